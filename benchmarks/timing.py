@@ -1,0 +1,68 @@
+"""Times `fit` in its steady state, with what the whole process tree uses meanwhile."""
+
+import contextlib
+import time
+import warnings
+
+import keras
+import psutil
+
+
+def trivial_model(shape):
+    """It reads one number of each sample, so that the step costs next to nothing."""
+    x = keras.Input(shape)
+    corner = x[(slice(None), *[0] * (len(shape) - 1), slice(1))]
+    model = keras.Model(x, keras.layers.Dense(1)(corner))
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    return model
+
+
+def tree(measure):
+    total, root = 0.0, psutil.Process()
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += measure(process)
+    return total
+
+
+def cpu_seconds():
+    return tree(lambda process: sum(process.cpu_times()[:4]))
+
+
+class Stopwatch(keras.callbacks.Callback):
+    """Lets the queues settle for `warm_up` seconds, then counts steps for `seconds`."""
+
+    def __init__(self, work, warm_up, seconds):
+        super().__init__()
+        self.work, self.warm_up, self.seconds = work, warm_up, seconds
+        self.steps, self.first, self.start, self.result = 0, None, None, None
+
+    def on_train_batch_end(self, batch, logs=None):
+        if self.work.step_seconds:
+            time.sleep(self.work.step_seconds)
+        self.steps += 1
+        now = time.perf_counter()
+        self.first = self.first or now
+        if self.start is None:
+            if self.steps >= 20 and now - self.first >= self.warm_up:
+                self.start = cpu_seconds(), self.steps, time.perf_counter()
+            return
+        cpu, steps, began = self.start
+        steps = self.steps - steps
+        if now - began >= self.seconds and steps % 10 == 0:  # whole short epochs
+            samples = steps * self.work.batch_size
+            self.result = {
+                "samples_per_second": samples / (now - began),
+                "cpu_ms_per_sample": 1000 * (cpu_seconds() - cpu) / samples,
+                "pss_mb": tree(lambda process: process.memory_full_info().pss) / 1e6,
+            }
+            self.model.stop_training = True
+
+
+def time_fit(data, work, *callbacks, warm_up=0.6, seconds=1.2):
+    stopwatch = Stopwatch(work, warm_up, seconds)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(shuffle=True|GPU idle time|worker processes)")
+        model = trivial_model(work.shape)
+        model.fit(data, epochs=10**6, callbacks=[stopwatch, *callbacks], verbose=0)
+    return stopwatch.result

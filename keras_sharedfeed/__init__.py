@@ -1,0 +1,52 @@
+"""Feed Keras from shared memory, and see in TensorBoard why the GPU waits.
+
+```python
+import keras_sharedfeed as sf
+
+train = sf.SharedQueueDataset((paths, labels), batch_size=64, transform=load_and_augment)
+model.fit(train, epochs=10, callbacks=[sf.FeedMonitor("logs")])
+```
+
+Names are loaded on first use, so that a producer, which imports this package, imports no framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keras_sharedfeed.callbacks.backup import BackupAndRestore as BackupAndRestore
+    from keras_sharedfeed.callbacks.loggers import DataAgeLogger as DataAgeLogger
+    from keras_sharedfeed.callbacks.loggers import FeedMonitor as FeedMonitor
+    from keras_sharedfeed.callbacks.loggers import GPUIdleLogger as GPUIdleLogger
+    from keras_sharedfeed.callbacks.loggers import QueueFillLogger as QueueFillLogger
+    from keras_sharedfeed.dataset import SharedQueueDataset as SharedQueueDataset
+    from keras_sharedfeed.errors import FeedError as FeedError
+    from keras_sharedfeed.errors import FeedTimeout as FeedTimeout
+    from keras_sharedfeed.errors import ProducerError as ProducerError
+    from keras_sharedfeed.sources.interleave import interleave as interleave
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "BackupAndRestore": "callbacks.backup",
+    "DataAgeLogger": "callbacks.loggers",
+    "FeedError": "errors",
+    "FeedMonitor": "callbacks.loggers",
+    "FeedTimeout": "errors",
+    "GPUIdleLogger": "callbacks.loggers",
+    "ProducerError": "errors",
+    "QueueFillLogger": "callbacks.loggers",
+    "SharedQueueDataset": "dataset",
+    "interleave": "sources.interleave",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,107 @@
+"""One call of `fit`, `evaluate` or `predict`, as seen from where Keras sets up its input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Literal, TypeAlias
+
+import keras
+import numpy as np
+
+from keras_sharedfeed.bridge.private import find, unsupported
+from keras_sharedfeed.engine import tree as trees
+from keras_sharedfeed.engine.batch import Batch, to_numpy
+from keras_sharedfeed.engine.plan import Route
+from keras_sharedfeed.engine.settings import Settings, optional_number
+from keras_sharedfeed.errors import BadValue
+
+Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
+
+_REMEDIES = {
+    "y": "Put the targets in the source: SharedQueueDataset((x, y), ...)",
+    "sample_weight": "Put the weights in the source: SharedQueueDataset((x, y, weights), ...)",
+    "batch_size": "Give it to SharedQueueDataset instead",
+    "validation_batch_size": "Give the validation dataset its batch_size instead",
+    "validation_split": "Use `train, validation = dataset.split(0.8)` instead",
+}
+
+
+def refusal(name: str, value: Any) -> BadValue:
+    shown = f"{name}={value!r}" if isinstance(value, int | float) else name
+    return BadValue(f"{shown} cannot apply to a SharedQueueDataset. {_REMEDIES[name]}.")
+
+
+@dataclass(frozen=True)
+class Call:
+    model: Any
+    role: Role
+    arguments: Mapping[str, Any]  # of Keras's EpochIterator
+
+    @classmethod
+    def seen_from(cls, frame: FrameType, arguments: dict[str, Any]) -> "Call | None":
+        """Keras tells its iterator neither the model nor the purpose, but its caller has both."""
+        name = frame.f_code.co_name
+        if name not in ("fit", "evaluate", "predict"):
+            return None
+        scope = frame.f_locals
+        role: Any = name
+        if name == "fit":
+            # Only training is given class weights, and validation inherits `batch_size`.
+            role = "train" if "class_weight" in arguments else "validation"
+            if role == "validation":
+                arguments = {
+                    **arguments,
+                    "validation_batch_size": scope.get("validation_batch_size"),
+                }
+        return cls(scope["self"], role, arguments) if "self" in scope else None
+
+    @property
+    def steps(self) -> int | None:
+        steps = self.arguments.get("steps_per_epoch")
+        steps = optional_number("The number of steps", None if steps == -1 else steps, 1)
+        cap = getattr(keras.config, "max_steps_per_epoch", lambda: None)()
+        return min(steps or cap, cap) if cap else steps
+
+    def refuse_what_cannot_apply(self) -> None:
+        size = "validation_batch_size" if self.role == "validation" else "batch_size"
+        for name in ("y", "sample_weight", size):
+            if self.arguments.get(name) is not None:
+                raise refusal(name, self.arguments[name])
+        known = {*_REMEDIES, "x", "shuffle", "class_weight", "distribute_strategy"}
+        if unknown := set(self.arguments) - known - {"steps_per_epoch", "steps_per_execution"}:
+            raise unsupported(f"its iterator takes a new argument, {min(unknown)}")
+
+    def route(self, settings: Settings) -> Route:
+        if self.role == "predict":
+            return Route(strict=True, from_top=True, ahead=False, limit=self.steps)
+        asked = self.arguments.get("shuffle") if settings.shuffle is None else settings.shuffle
+        if self.role == "train":
+            return Route(bool(asked))
+        return Route(bool(asked), from_top=True, ahead=self.role == "validation", limit=self.steps)
+
+    def weighted(self, batch: Batch) -> Batch:
+        """The batch with `class_weight` applied, as Keras would apply it to arrays."""
+        class_weight = self.arguments.get("class_weight")
+        if not class_weight:
+            return batch
+        tree = batch.tree
+        if tree == trees.LEAF or tree[0] != "tuple" or tree[1][1:] != (trees.LEAF,):
+            raise BadValue(
+                "class_weight needs batches of (x, y) with one array as y, but these are "
+                f"{trees.sketch(tree)}. Give sample weights as a third field instead."
+            )
+        weights = weights_by_class(to_numpy(batch.leaves[-1]), class_weight)
+        return Batch.of(("tuple", (*tree[1], trees.LEAF)), [*batch.leaves, weights])
+
+
+def weights_by_class(y: Any, class_weight: Mapping[Any, float]) -> Any:
+    if y.ndim > 2 or not isinstance(class_weight, Mapping):
+        convert = find(
+            "keras.src.trainers.data_adapters.data_adapter_utils", "class_weight_to_sample_weights"
+        )
+        return convert(y, class_weight)  # which explains what is wrong, or knows better
+    if y.ndim == 2:
+        y = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
+    by_class = {int(label): weight for label, weight in class_weight.items()}
+    labels = np.rint(y.astype(float)).astype(int).tolist()
+    return np.array([by_class.get(label, 1.0) for label in labels], keras.config.floatx())

@@ -1,0 +1,121 @@
+"""Hands a batch to each backend, without a copy where the backend allows it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_sharedfeed.bridge.private import find, unsupported
+from keras_sharedfeed.engine import tree as trees
+from keras_sharedfeed.engine.batch import ALIGNMENT, Batch, to_numpy
+from keras_sharedfeed.errors import BadValue
+
+_ADAPTER_TOOLS = "keras.src.trainers.data_adapters.data_adapter_utils"
+
+
+def converter() -> Callable[[Batch], Any]:
+    backend = keras.backend.backend()
+    if backend == "tensorflow":
+        convert = tensorflow_leaf()
+    elif backend == "jax":
+        return lambda batch: jax_place(jax_host(batch))
+    elif backend == "torch":
+        convert = _torch_leaf
+    else:
+        convert = _dense
+    return lambda batch: trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])
+
+
+@functools.cache
+def tensorflow_leaf() -> Callable[[Any], Any]:
+    import tensorflow as tf
+
+    from_dlpack = tf.experimental.dlpack.from_dlpack
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is not np.ndarray:
+            return leaf
+        if leaf.dtype == object:
+            return tf.constant(leaf, tf.string)
+        flags = leaf.flags
+        fit = leaf.size and leaf.dtype.kind in "fiub" and flags.c_contiguous and flags.writeable
+        # Anything less aligned would abort the process.
+        if fit and leaf.__array_interface__["data"][0] % ALIGNMENT == 0:
+            return from_dlpack(leaf.__dlpack__())
+        return tf.convert_to_tensor(leaf)
+
+    return convert
+
+
+def _dense(leaf: Any) -> Any:
+    array = to_numpy(leaf)
+    if hasattr(array, "values"):
+        raise BadValue(
+            f"The {keras.backend.backend()} backend cannot take a {type(leaf).__name__}. "
+            "Make it dense in the tf.data pipeline."
+        )
+    return np.asarray(array)
+
+
+def _torch_leaf(leaf: Any) -> Any:
+    array = _dense(leaf)
+    if array.dtype == object:
+        return array
+    if array.dtype == np.float64:  # as Keras does with arrays; Apple's GPUs have no float64
+        array = array.astype(keras.config.floatx(), copy=False)
+    return keras.ops.convert_to_tensor(array)
+
+
+def jax_host(batch: Batch) -> Any:
+    def convert(leaf: Any) -> Any:
+        sparse = hasattr(leaf, "dense_shape")
+        return find(_ADAPTER_TOOLS, "tf_sparse_to_jax_sparse")(leaf) if sparse else _dense(leaf)
+
+    return trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])
+
+
+def jax_place(value: Any, *, stacked: bool = False) -> Any:
+    distribution = keras.distribution.distribution()
+    if distribution is not None:
+        import jax
+
+        mesh = distribution.device_mesh
+        replicas = mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
+        if jax.process_count() == 1 and any(
+            v.shape[stacked] % replicas for v in jax.tree.leaves(value)
+        ):
+            # JAX cannot cut a short batch unevenly. Every device taking all of it is exact.
+            everywhere = jax.sharding.NamedSharding(mesh.backend_mesh, jax.sharding.PartitionSpec())
+            return jax.device_put(value, everywhere)
+    return _jax_placer()(value, **({"is_super_batch": True} if stacked else {}))
+
+
+@functools.cache
+def _jax_placer() -> Any:
+    return find(
+        "keras.src.backend.jax.trainer", "_data_to_jax_arrays_on_devices", "_distribute_data"
+    )
+
+
+def jax_execution(batches: list[Batch], steps_per_execution: int) -> Iterator[Any]:
+    """What one call of JAX's step function reads. Later releases of Keras want it stacked."""
+    values = map(jax_host, batches)
+    if steps_per_execution == 1 or not _jax_stacks():
+        return iter([jax_place(value) for value in values])
+    unstacked = find(_ADAPTER_TOOLS, "PartialBatchList")
+    group = next(find(_ADAPTER_TOOLS, "super_batch_iterator")(values, steps_per_execution))
+    if isinstance(group, unstacked):
+        return iter([unstacked(map(jax_place, group))])
+    return iter([jax_place(group, stacked=True)])
+
+
+@functools.cache
+def _jax_stacks() -> bool:
+    adapter = find("keras.src.trainers.data_adapters.data_adapter", "DataAdapter")
+    extra = set(inspect.signature(adapter.get_jax_iterator).parameters) - {"self"}
+    if extra - {"super_batch"}:
+        raise unsupported(f"its JAX iterator takes {sorted(extra)}")
+    return bool(extra)

@@ -1,0 +1,1 @@
+"""The Keras callbacks: the loggers for TensorBoard, and backup."""

@@ -1,0 +1,180 @@
+"""BackupAndRestore: a killed run goes on from the very step at which it was saved."""
+
+import io
+import json
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import Any, Literal
+
+import keras
+
+from keras_sharedfeed.bridge import snapshot
+from keras_sharedfeed.bridge.feed import Feed, feed_of
+from keras_sharedfeed.callbacks.backup_file import Backup, BackupFolder
+from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.engine.settings import whole_number
+from keras_sharedfeed.errors import BadValue, warn
+
+Logs = dict[str, Any] | None
+
+
+class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
+    """Keras's callback of this name, but it also saves the position in the data.
+
+    ```python
+    model.fit(dataset, epochs=10, callbacks=[sf.BackupAndRestore("backup", save_freq=500)])
+    ```
+
+    Run the same script again to resume. On SIGTERM it saves after the current step, and exits
+    with status 143.
+
+    Args:
+        backup_dir: A folder for this run alone, on a local or mounted file system.
+        save_freq: "epoch", or a number of steps. The end of each epoch is saved either way.
+        double_checkpoint: Also keep the backup before, for a disk that damages the latest.
+        delete_checkpoint: Delete the backup when `fit` has finished.
+    """
+
+    def __init__(
+        self,
+        backup_dir: str | os.PathLike[str],
+        save_freq: int | Literal["epoch"] = "epoch",
+        double_checkpoint: bool = False,
+        delete_checkpoint: bool = True,
+    ) -> None:
+        super().__init__()
+        path = os.fspath(backup_dir) if isinstance(backup_dir, str | os.PathLike) else ""
+        if not path or "://" in path:
+            raise BadValue(
+                "backup_dir must be a folder on a local or mounted file system, where a file can "
+                f"be replaced atomically. Received: backup_dir={backup_dir!r}."
+            )
+        if save_freq != "epoch":
+            save_freq = whole_number("save_freq", save_freq, 1, ', or "epoch"')
+        self.backup_dir, self.save_freq = path, save_freq
+        self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
+        self._folder = BackupFolder(path)
+        self._epoch = self._unsaved = self._begun = 0
+        self._terminated = False
+        self._metrics: list[Array] | None = None
+        self._outer_handler: Any = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        feed = self._feed()
+        if feed is None:
+            warn(
+                "BackupAndRestore can save the data position only for a SharedQueueDataset. With "
+                "this input, an interrupted epoch starts again from its first batch."
+            )
+        self._unsaved, self._terminated, self._metrics = 0, False, None
+        backup = self._folder.load()
+        if backup := _newest(backup, feed) if feed else backup:
+            self._restore(backup, feed)
+        if threading.current_thread() is threading.main_thread() and self._outer_handler is None:
+            self._outer_handler = signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._epoch = epoch
+        snapshot.start_at(self.model, None)
+        if self._metrics is not None:  # not sooner: Keras has just reset them
+            snapshot.assign(self.model, {"metrics": self._metrics})
+            self._metrics = None
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._begun = batch
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._unsaved += batch + 1 - self._begun
+        feed = self._feed()
+        if feed.should_stop() if feed else self._terminated:
+            self._save(epoch_done=bool(feed and feed.at_last_step()))
+            self._exit()
+        # The last step waits for the epoch's end, so that a resumed epoch always has a step.
+        due = self.save_freq != "epoch" and self._unsaved >= self.save_freq
+        if due and not (feed and feed.at_last_step()):
+            self._save(epoch_done=False)
+
+    def on_test_batch_end(self, batch: int, logs: Logs = None) -> None:
+        feed = self._feed()
+        if self._terminated and (feed is None or feed.is_alone):
+            self._save(epoch_done=True)
+            self._exit()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._save(epoch_done=True)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        snapshot.start_at(self.model, None)
+        feed = self._feed()
+        # Also a barrier: no worker deletes the backup while another is still writing it.
+        if any(feed.exchange(b"stop" * self._terminated)) if feed else self._terminated:
+            self._exit()
+        self._release_signal()
+        if self.delete_checkpoint:
+            self._folder.delete()
+
+    def _feed(self) -> Feed | None:
+        return feed_of(self._model, training=True)
+
+    def _save(self, *, epoch_done: bool) -> None:
+        feed = self._feed()
+        variables = snapshot.take(self.model)
+        state = feed.get_state(epoch_done=epoch_done) if feed else None
+        step = feed.step if feed and not epoch_done else 0
+        if not step:
+            del variables["metrics"]
+        backup = Backup(self._epoch + epoch_done, step, state, variables)
+        self._folder.save(backup, keep_previous=self.double_checkpoint)
+        self._unsaved = 0
+
+    def _restore(self, backup: Backup, feed: Feed | None) -> None:
+        if feed and backup.dataset:
+            feed.dataset.set_state(backup.dataset)
+            feed.resumed_step = backup.step
+        snapshot.build(self.model, feed)
+        if misfit := snapshot.misfit(self.model, backup.variables):
+            raise BadValue(
+                f"The backup in {self.backup_dir} is of another model: {misfit}. Build and compile "
+                "the model as before, or give this run a backup_dir of its own."
+            )
+        self._metrics = backup.variables.pop("metrics", None)
+        snapshot.assign(self.model, backup.variables)
+        snapshot.start_at(self.model, backup.epoch)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        if not snapshot.is_fitting(self._model, frame):
+            self._release_signal()
+            signal.raise_signal(number)
+            return
+        self._terminated = True
+        if feed := self._feed():
+            feed.stop_requested = True
+
+    def _release_signal(self) -> Any:
+        handler, self._outer_handler = self._outer_handler, None
+        if handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+        return handler
+
+    def _exit(self) -> None:
+        if feed := self._feed():
+            feed.exchange(b"")  # nobody leaves before all have saved
+        print(f"\nStopped by SIGTERM, and saved in {self.backup_dir}.", file=sys.stderr)
+        if callable(handler := self._release_signal()):
+            handler(signal.SIGTERM, None)
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
+    """The same backup on every worker, even if they share no disk or one of them is new."""
+    mine = [backup.epoch, backup.step] if backup else [-1, -1]
+    reached = [json.loads(message) for message in feed.exchange(json.dumps(mine).encode())]
+    if min(reached) == max(reached):
+        return backup
+    sender = reached.index(max(reached))
+    sends = backup is not None and feed.supply.settings.shard.index == sender
+    data = feed.exchange(backup.to_bytes() if backup and sends else b"")[sender]
+    return Backup.read(io.BytesIO(data))

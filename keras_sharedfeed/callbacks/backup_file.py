@@ -1,0 +1,122 @@
+"""A backup as one file, so that weights and position are replaced together or not at all.
+
+Format 1 is a zip archive: `backup.json`, and the bytes of each variable as `<kind>/<number>`.
+"""
+
+import contextlib
+import io
+import json
+import os
+import uuid
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.engine.slots import dtype_of
+from keras_sharedfeed.errors import BadValue, FeedError, warn
+
+VERSION = 1
+_LATEST, _PREVIOUS, _PARTIAL = "backup.zip", "backup.previous.zip", ".backup-{}.partial"
+
+
+@dataclass
+class Backup:
+    epoch: int  # the one to go on with
+    step: int  # steps of it that are done
+    dataset: dict[str, Any] | None
+    variables: dict[str, list[Array]]
+
+    def write(self, file: IO[bytes]) -> None:
+        specs = {k: [[a.dtype.name, a.shape] for a in v] for k, v in self.variables.items()}
+        head = {"version": VERSION, "epoch": self.epoch, "step": self.step, "dataset": self.dataset}
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("backup.json", json.dumps({**head, "variables": specs}))
+            for kind, arrays in self.variables.items():
+                for number, array in enumerate(arrays):
+                    archive.writestr(f"{kind}/{number}", array.tobytes())
+
+    @classmethod
+    def read(cls, file: IO[bytes] | Path) -> "Backup":
+        with zipfile.ZipFile(file) as archive:
+            head = json.loads(archive.read("backup.json"))
+            if head["version"] != VERSION:
+                raise BadValue(
+                    f"This release reads backups of version {VERSION}, but {file} is of version "
+                    f"{head['version']}. Upgrade keras_sharedfeed."
+                )
+            variables = {
+                kind: [
+                    np.frombuffer(archive.read(f"{kind}/{n}"), dtype_of(dtype))
+                    .reshape(shape)
+                    .copy()
+                    for n, (dtype, shape) in enumerate(specs)
+                ]
+                for kind, specs in head["variables"].items()
+            }
+        return cls(head["epoch"], head["step"], head["dataset"], variables)
+
+    def to_bytes(self) -> bytes:
+        file = io.BytesIO()
+        self.write(file)
+        return file.getvalue()
+
+
+class BackupFolder:
+    """Workers of a cluster may share one: they write the same backup, each by its own way in."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).expanduser().absolute()
+
+    def save(self, backup: Backup, *, keep_previous: bool) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        partial = self._path / _PARTIAL.format(uuid.uuid4().hex)
+        try:
+            with partial.open("wb") as file:
+                backup.write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_previous and (self._path / _LATEST).exists():
+                (self._path / _LATEST).replace(self._path / _PREVIOUS)
+            partial.replace(self._path / _LATEST)
+        finally:
+            partial.unlink(missing_ok=True)
+        folder = os.open(self._path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def load(self) -> Backup | None:
+        self._path.mkdir(parents=True, exist_ok=True)  # fail now, not after an epoch
+        for partial in self._path.glob(_PARTIAL.format("*")):
+            partial.unlink(missing_ok=True)
+        damage = None
+        for path in (self._path / _LATEST, self._path / _PREVIOUS):
+            try:
+                backup = Backup.read(path)
+            except FileNotFoundError:
+                continue
+            except FeedError:
+                raise
+            except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError) as error:
+                damage = damage or f"The backup {path} is damaged ({error})."
+                continue
+            if damage:
+                warn(f"{damage} Going on from the one before it.")
+            return backup
+        if damage:
+            raise BadValue(f"{damage} Put a copy in its place, or delete it to start afresh.")
+        if (self._path / "latest.weights.h5").exists():
+            warn(f"{self._path} holds a backup of Keras's own callback, which this one cannot use.")
+        return None
+
+    def delete(self) -> None:
+        """Only what we wrote: the folder may hold other things."""
+        for name in (_PREVIOUS, _LATEST):
+            (self._path / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._path.rmdir()

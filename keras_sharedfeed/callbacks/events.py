@@ -1,0 +1,93 @@
+"""Writes TensorBoard runs with TensorBoard's own writer, which works under any backend."""
+
+import hashlib
+import os
+import re
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import metadata as layout_metadata
+from tensorboard.plugins.scalar import metadata as scalar_metadata
+from tensorboard.plugins.text import metadata as text_metadata
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from keras_sharedfeed.callbacks import tags
+
+_FLUSH_SECONDS = 1
+_NAME_LENGTH = 60  # characters, which may take four bytes each
+
+_runs: "weakref.WeakValueDictionary[str, Run]" = weakref.WeakValueDictionary()
+
+
+def folder_name(name: str) -> str:
+    """A dataset's name as one harmless part of a path. Different names stay different."""
+    safe = re.sub(r"[^\w\- .]|^[. ]|[. ]$", "_", name)[:_NAME_LENGTH]
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return safe if safe == name else f"{safe}-{digest}"
+
+
+class Run:
+    """TensorBoard follows only the newest file of a run, so all callbacks share one."""
+
+    @classmethod
+    def at(cls, folder: str) -> "Run":
+        key = folder if "://" in folder else os.path.realpath(folder)
+        run = _runs.get(key)
+        if run is None or not ("://" in key or os.path.isdir(key)):
+            run = _runs[key] = cls(key)
+        return run
+
+    def __init__(self, folder: str) -> None:
+        self._writer = EventFileWriter(folder, max_queue_size=1000, flush_secs=_FLUSH_SECONDS)
+        weakref.finalize(self, self._writer.close)
+        self._described: set[str] = set()
+        tag, metadata = (
+            layout_metadata.CONFIG_SUMMARY_TAG,
+            layout_metadata.create_summary_metadata(),
+        )
+        self._write(0, [_string(tag, _layout().SerializeToString(), metadata)])
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        points = []
+        for tag, value in values.items():
+            tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_FLOAT, float_val=[value])
+            metadata = self._metadata(tag, scalar_metadata)
+            points.append(summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata))
+        self._write(step, points)
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._write(step, [_string(tag, text.encode(), self._metadata(tag, text_metadata))])
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def _metadata(self, tag: str, plugin: Any) -> Any:
+        if tag in self._described:
+            return None
+        self._described.add(tag)
+        return plugin.create_summary_metadata(None, tags.describe(tag))
+
+    def _write(self, step: int, values: list[Any]) -> None:
+        if values:
+            summary = summary_pb2.Summary(value=values)
+            self._writer.add_event(
+                event_pb2.Event(wall_time=time.time(), step=step, summary=summary)
+            )
+
+
+def _string(tag: str, data: bytes, metadata: Any) -> Any:
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[data])
+    return summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata)
+
+
+def _layout() -> Any:
+    layout = layout_pb2.Layout()
+    for category_title, charts in tags.LAYOUT.items():
+        category = layout.category.add(title=category_title)
+        for title, patterns in charts.items():
+            category.chart.add(title=title).multiline.tag.extend(patterns)
+    return layout

@@ -1,0 +1,255 @@
+"""SharedQueueDataset: the arguments that a user gives, and the ways to read the result."""
+
+import contextlib
+import numbers
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from keras_sharedfeed.engine import producer
+from keras_sharedfeed.engine import settings as check
+from keras_sharedfeed.engine.batch import Batch
+from keras_sharedfeed.engine.counters import Meter, Stats
+from keras_sharedfeed.engine.indexed import IndexedSupply
+from keras_sharedfeed.engine.order import key_of
+from keras_sharedfeed.engine.plan import Route
+from keras_sharedfeed.engine.settings import Settings
+from keras_sharedfeed.engine.source import Indexed, Source, Stream
+from keras_sharedfeed.engine.state import restore_state, save_state
+from keras_sharedfeed.engine.streams import StreamSupply
+from keras_sharedfeed.engine.supply import Supply
+from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.sources.detect import as_source
+from keras_sharedfeed.sources.tf_export import to_tf_dataset
+
+_SHAPE_EXAMPLES = 16
+
+
+class SharedQueueDataset:
+    """Batches that producer processes build in shared memory, for Keras to read without a copy.
+
+    ```python
+    train = sf.SharedQueueDataset((paths, labels), batch_size=64, transform=load_and_augment)
+    model.fit(train, epochs=10)
+    ```
+
+    With an indexed source, each sample comes once a pass, and the batches depend on the seed, the
+    pass and the position alone. Producers start on first use and live until `close()`.
+
+    Args:
+        source: Arrays, memmaps, HDF5 datasets or data frames, alone or in a tuple or dict;
+            anything with `__len__` and `__getitem__`; a `PyDataset`; a generator function; a
+            `tf.data.Dataset`; a `SharedQueue`; or what `interleave` or a file reader returns.
+        batch_size: Samples in a batch. None: the source's items are whole batches.
+        transform: Sample to sample, run in the producers. If it has a parameter `rng`, it gets a
+            `numpy.random.Generator` keyed to the sample and the pass.
+        batch_transform: Batch to batch, likewise.
+        shuffle: None: as the Keras call says. `fit` shuffles; `evaluate` and `iter` do not.
+            `predict` never does.
+        shuffle_buffer: Streams only: how many items to mix.
+        sampler: A function from a generator to one pass's batches, as lists of indices.
+        seed: None: that of `keras.utils.set_random_seed`; 0 if there is none, or once sharded.
+        drop_remainder: Leave out a last batch that is short, except in `predict`.
+        pad_value: Pad unequal samples with this: a scalar, or one for each field.
+        pad_to_multiple: Round padded lengths up to this, for fewer distinct shapes.
+        workers: Producer processes. 0: build batches in the caller, for debugging.
+        capacity: Batches that may be ready or being built.
+        max_bytes: The memory that those batches may take.
+        max_age: Streams only: drop and count batches older than this many seconds.
+        timeout: Seconds to wait for one batch before `FeedTimeout`. None: warn, and keep waiting.
+        on_error: "raise", or "skip" to leave out a sample that fails, warn and count it.
+        name: Names the TensorBoard run. None: "train" or "validation".
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None = None,
+        *,
+        transform: Callable[..., Any] | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        shuffle: bool | None = None,
+        shuffle_buffer: int | None = None,
+        sampler: Callable[[np.random.Generator], Iterable[Sequence[int]]] | None = None,
+        seed: int | None = None,
+        drop_remainder: bool = False,
+        pad_value: Any = None,
+        pad_to_multiple: int = 1,
+        workers: int | Literal["auto"] = "auto",
+        capacity: int | Literal["auto"] = "auto",
+        max_bytes: int | Literal["auto"] = "auto",
+        max_age: float | None = None,
+        timeout: float | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        name: str | None = None,
+    ) -> None:
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            kind = BadValue if isinstance(name, str) else BadType
+            raise kind(f"name must be text that is not blank, or None. Received: name={name!r}.")
+        if isinstance(source, SharedQueueDataset):
+            raise BadType("The source is a SharedQueueDataset already. Use it as it is.")
+        settings = Settings(
+            batch_size=check.optional_number("batch_size", batch_size, 1),
+            transform=transform,
+            batch_transform=batch_transform,
+            shuffle=shuffle,
+            shuffle_buffer=check.optional_number("shuffle_buffer", shuffle_buffer, 1),
+            sampler=sampler,
+            seed=check.optional_number("seed", seed, 0),
+            drop_remainder=drop_remainder,
+            pad_value=pad_value,
+            pad_to_multiple=check.whole_number("pad_to_multiple", pad_to_multiple, 1),
+            workers=check.auto_number("workers", workers, 0),
+            capacity=check.auto_number("capacity", capacity, 1),
+            max_bytes=check.auto_number("max_bytes", max_bytes, 1),
+            max_age=check.seconds("max_age", max_age),
+            timeout=check.seconds("timeout", timeout),
+            on_error=on_error,
+            keras_seed=_meet_keras(),
+        )
+        self._set_up(as_source(source), settings, name)
+        self._supply.check_picklable()
+
+    def __len__(self) -> int:
+        """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
+        route = Route()
+        length = self._settled().length(route, self._supply.start(route).pass_)
+        if length is None:
+            raise BadType("This dataset has no len(): its source is a stream of unknown length.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """One pass of NumPy batches, each valid for as long as it is referenced."""
+        return (batch.value() for batch in self._pass(Route(bool(self._supply.settings.shuffle))))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise BadType(
+            "A SharedQueueDataset cannot be pickled or copied, since it owns processes. Make a "
+            "new one, and carry the position over with get_state() and set_state()."
+        )
+
+    def stats(self) -> Stats:
+        """The figures that the callbacks log, over this dataset's whole life."""
+        return Stats.of(self._supply.totals, self._supply.workforce())
+
+    def get_state(self) -> dict[str, Any]:
+        """The position after the last batch that was trained on or yielded, fit for JSON."""
+        supply = self._settled()
+        return save_state(supply, supply.position, supply.shuffled)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Make the next `fit` or iteration go on from a position that `get_state` gave."""
+        restore_state(self._settled(), state)
+
+    def split(self, fraction: float) -> tuple[Self, Self]:
+        """Two disjoint datasets: this fraction of the samples, and the rest.
+
+        ```python
+        train, validation = dataset.split(0.9)
+        ```
+
+        The samples are drawn by `seed` alone (0 if it is None), so that every run and every worker
+        splits alike. With `shuffle=False` the first dataset has the first samples.
+        """
+        source, settings = self._supply.source, self._supply.settings
+        if not isinstance(source, Indexed) or source.has_hooks or settings.sampler is not None:
+            raise BadValue(
+                "split needs an indexed source with no sampler and no epoch hooks. "
+                "Split the data itself, and make a dataset of each part."
+            )
+        rows = settings.rows or source.rows()
+        valid = isinstance(fraction, numbers.Real) and 0 < fraction < 1
+        count = round(fraction * len(rows)) if valid else 0
+        if not 0 < count < len(rows):
+            raise BadValue(
+                f"fraction must lie between 0 and 1 and leave each side some of the {len(rows)} "
+                f"samples. Received: fraction={fraction!r}."
+            )
+        key = None if settings.shuffle is False else key_of(settings.seed or 0, "split")
+        first, second = rows.split(count, key)
+        return self._derive(rows=first), self._derive(rows=second)
+
+    def as_tf_dataset(self) -> Any:
+        """These batches as a `tf.data.Dataset`, for `layer.adapt` and the like.
+
+        Reading it moves this dataset's position only if `shuffle=True`, for a new order each time.
+        """
+        supply = self._settled()
+        settings, shuffle = supply.settings, bool(supply.settings.shuffle)
+        route = Route(shuffle, from_top=not shuffle, ahead=False)
+        start = route._replace(from_top=True, limit=_SHAPE_EXAMPLES)
+        with contextlib.closing(supply.open(start)) as reader:
+            examples = reader.examples(_SHAPE_EXAMPLES)
+        exact = settings.on_error == "raise" and not (settings.sampler or supply.source.has_hooks)
+        return to_tf_dataset(
+            lambda: (batch.value() for batch in self._pass(route)),
+            examples,
+            supply.length(route, 0) if exact else None,
+            padded=settings.pad_value is not None,
+        )
+
+    def close(self) -> None:
+        """Stop the producers and free the queue. Batches that you hold stay valid."""
+        self._supply.close()
+
+    def _set_up(self, source: Source, settings: Settings, name: str | None) -> None:
+        self._name = name
+        self._supply: Supply[Any] = _supply_for(source, settings)
+        self._seed_is_settled = settings.seed is not None or settings.keras_seed is not None
+        weakref.finalize(self, self._supply.close)
+
+    def _derive(self, **changes: Any) -> Self:
+        """A dataset of the same source with other settings, and producers of its own."""
+        self._supply.check_usable()
+        derived = object.__new__(type(self))
+        derived._set_up(self._supply.source, replace(self._supply.settings, **changes), self._name)
+        return derived
+
+    def _settled(self) -> Supply[Any]:
+        """The supply, with its seed fixed: `set_random_seed` counts until the first use."""
+        supply = self._supply
+        if not self._seed_is_settled:
+            self._seed_is_settled = True
+            supply.settings = replace(supply.settings, keras_seed=_meet_keras())
+        return supply
+
+    def _pass(self, route: Route) -> Iterator[Batch]:
+        supply = self._settled()
+        meter = Meter(supply.totals)
+        with contextlib.closing(supply.open(route)) as reader:
+            while True:
+                meter.lap()
+                batch = reader.take(meter)
+                if not route.from_top:
+                    supply.move(reader.position, route.shuffle)
+                if batch is None:
+                    return
+                yield batch
+
+
+def _supply_for(source: Source, settings: Settings) -> Supply[Any]:
+    if isinstance(source, Indexed):
+        return IndexedSupply(source, settings)
+    assert isinstance(source, Stream)
+    return StreamSupply(source, settings)
+
+
+def _meet_keras() -> int | None:
+    """Teach Keras to take our datasets, now or when it is imported, and ask for its seed."""
+    if producer.active:
+        return None
+    from keras_sharedfeed import bridge
+
+    return bridge.attach()

@@ -1,0 +1,1 @@
+"""Builds batches in producer processes and delivers them in order. Imports no framework."""

@@ -1,0 +1,87 @@
+"""The cores and memory that this process may count on, inside a container too."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOCAL_RANK_COUNTS = (
+    "SHAREDFEED_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "HOROVOD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+ROOT = Path("/")
+
+
+def local_ranks() -> int:
+    """How many trainers the launcher put on this machine."""
+    for name in _LOCAL_RANK_COUNTS:
+        value = os.environ.get(name, "").replace("(", ",").split(",")[0]  # Slurm writes 4(x2),3
+        if value.isdecimal():
+            return max(1, int(value))
+    return 1
+
+
+def cores(root: Path = ROOT) -> float:
+    """This trainer's share of the cores. Ranks that are pinned have their share already."""
+    ranks, total = local_ranks(), os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    limits = [float(allowed), total / ranks]
+    for folder in _cgroups(root, "cpu"):
+        quota = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            limits.append(quota[0] / quota[1] / ranks)
+    return min(limits)
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that can still be taken. The page cache counts as free."""
+    available = _table(root / "proc/meminfo").get("MemAvailable:")
+    pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [pages if available is None else available * 1024]
+    for folder in _cgroups(root, "memory"):
+        limit = _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes")
+        used = _numbers(folder / "memory.current") or _numbers(folder / "memory.usage_in_bytes")
+        if limit and used:
+            stat = _table(folder / "memory.stat")
+            lists = ("inactive_file", "active_file")
+            cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in lists)
+            limits.append(max(0, limit[0] - used[0] + cache))
+    return min(limits)
+
+
+def private_memory(pid: int) -> int:
+    """Bytes that a process holds for itself alone; 0 where the system does not say."""
+    return _table(Path(f"/proc/{pid}/status")).get("RssAnon:", 0) * 1024
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, v1 or v2: a limit may stand on any of them."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            path = Path(name.lstrip("/"))
+            yield from (mount / part for part in (path, *path.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The positive numbers in a file. "max" and -1 mean that there is no limit."""
+    return [int(word) for word in _read(path).split() if word.isdecimal()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,34 @@
+"""No wait is silent: a long one warns, and one past `timeout` raises."""
+
+import time
+from collections.abc import Callable
+
+from keras_sharedfeed.errors import FeedTimeout, warn
+
+TICK = 0.1  # the longest that any wait blocks before it looks around
+STALL_SECONDS = 20.0
+START_SECONDS = 120.0  # what `timeout` allows, at least, for a producer's imports
+
+
+class Patience:
+    """One wait for one batch. `explain` says what that batch is waiting for."""
+
+    def __init__(self, timeout: float | None, explain: Callable[[], str]) -> None:
+        self._timeout, self._explain = timeout, explain
+        self._asked = self._counted_from = time.monotonic()
+        self._warn_after = STALL_SECONDS
+
+    def check(self, *, starting: bool = False) -> None:
+        now = time.monotonic()
+        waited = now - self._asked
+        if starting and waited < START_SECONDS:
+            self._counted_from = now
+        if self._timeout is not None and now - self._counted_from > self._timeout:
+            raise FeedTimeout(
+                f"No batch came within timeout={self._timeout:g} seconds. Raise the timeout if "
+                f"this is normal. {self._explain()}"
+            )
+        if waited > self._warn_after:
+            self._warn_after *= 3
+            remedy = " Pass timeout= to make this an error." if self._timeout is None else ""
+            warn(f"Still waiting for a batch after {waited:.0f} s.{remedy} {self._explain()}")

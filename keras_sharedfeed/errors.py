@@ -1,0 +1,63 @@
+"""What the package raises and warns with. Every error is a `FeedError`."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class FeedError(Exception):
+    """The base of every error that this package raises."""
+
+
+class BadValue(FeedError, ValueError):
+    """An argument or a file holds a value that cannot be used."""
+
+
+class BadType(FeedError, TypeError):
+    """An argument is of a kind that cannot be used."""
+
+
+class OutOfMemory(FeedError, MemoryError):
+    """The machine has no room for a batch or for the source's shared copy."""
+
+
+class FeedTimeout(FeedError, TimeoutError):
+    """A batch took longer than `timeout`."""
+
+
+class ProducerError(FeedError):
+    """A source or a transform failed. The original exception is `__cause__`."""
+
+    original: BaseException | None = None
+
+    # Keras re-raises whatever leaves `fit` with `from None`, which erases an ordinary cause.
+    @property
+    def __cause__(self) -> BaseException | None:
+        return self.original
+
+    @__cause__.setter
+    def __cause__(self, cause: BaseException | None) -> None:
+        self.original = cause
+        vars(BaseException)["__cause__"].__set__(self, cause)  # the one that Python prints
+
+
+class BadBatch(ProducerError, ValueError):
+    """Samples cannot be put together, or a batch is unlike those before it."""
+
+
+class FeedWarning(UserWarning):
+    """Something that the user should know about, while training goes on."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FeedWarning` at the nearest line outside this package and Keras."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("keras.", __package__)):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FeedWarning, stacklevel=level)
+
+
+def megabytes(nbytes: float) -> str:
+    """A size as messages give it."""
+    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes:,.0f} bytes"

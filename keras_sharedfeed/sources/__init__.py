@@ -1,0 +1,1 @@
+"""The kinds of source that a dataset reads, one file for each."""

@@ -1,0 +1,166 @@
+"""Arrays, memmaps, HDF5 datasets and data frames, alone or in tuples and dicts."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_sharedfeed.engine import tree as trees
+from keras_sharedfeed.engine.batch import Allocate, Array, Batch, on_heap
+from keras_sharedfeed.engine.settings import Settings
+from keras_sharedfeed.engine.source import Indexed
+from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.sources.sequence import label_among
+
+
+class Columns(Indexed):
+    def __init__(self, table: Any) -> None:
+        self._tree, columns = trees.flatten(_unpacked(table), lists_are_leaves=True)
+        self._columns = [_column(c, trees.field_name(self._tree, n)) for n, c in enumerate(columns)]
+        lengths = [len(column) for column in self._columns]
+        if len(set(lengths)) > 1:
+            found = ", ".join(
+                f"{p} has {n}" for p, n in zip(trees.paths(self._tree), lengths, strict=True)
+            )
+            raise BadValue(
+                f"Columns must have one length, but {found}. Give each sample a row in each."
+            )
+        self._length = lengths[0] if lengths else 0
+        self._numeric = all(map(_is_numeric, self._columns))
+        self.runs_user_code = not all(
+            isinstance(column, np.ndarray | list) or _is_hdf5(column) for column in self._columns
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def check(self, settings: Settings) -> None:
+        if not self._numeric or settings.transform or settings.batch_transform:
+            return
+        if settings.whole_batches and any(len(column.shape) < 2 for column in self._columns):
+            raise BadValue(
+                "With batch_size=None the source's items are whole batches, but these rows are "
+                "single samples. Pass a batch_size."
+            )
+        row = sum(math.prod(column.shape[1:]) * column.dtype.itemsize for column in self._columns)
+        rows = min(settings.batch_size or 1, len(settings.rows or self))
+        settings.check_size(row * settings.shard._replace(index=0).bounds(rows)[1])
+
+    def sample(self, index: int) -> Any:
+        return trees.unflatten(self._tree, [_row(column, index) for column in self._columns])
+
+    def samples(self, indices: Array) -> Sequence[Any] | None:
+        if not any(map(_is_hdf5, self._columns)):
+            return None
+        columns = [
+            _gather(column, indices, on_heap)
+            if _is_numeric(column)
+            else [_row(column, index) for index in indices.tolist()]
+            for column in self._columns
+        ]
+        return [trees.unflatten(self._tree, row) for row in zip(*columns, strict=True)]
+
+    def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
+        if not self._numeric:
+            return None
+        return Batch.of(self._tree, [_gather(c, indices, allocate) for c in self._columns])
+
+    def label(self, index: int) -> str | None:
+        plain = (
+            c for c in self._columns if isinstance(c, list | np.ndarray) and not _is_numeric(c)
+        )
+        return label_among([column[index] for column in plain])
+
+
+def is_table(value: Any) -> bool:
+    return (
+        isinstance(value, np.ndarray) or _is_hdf5(value) or _is_pandas(value) or _is_tensor(value)
+    )
+
+
+def _is_hdf5(value: Any) -> bool:
+    return "h5py" in sys.modules and isinstance(value, sys.modules["h5py"].Dataset)
+
+
+def _is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series | pandas.Index)
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__") and hasattr(value, "shape")
+
+
+def _is_numeric(column: Any) -> bool:
+    is_array = isinstance(column, np.ndarray) or _is_hdf5(column)
+    return is_array and column.dtype.kind not in "OUST" and not column.dtype.names
+
+
+def _unpacked(value: Any) -> Any:
+    """Frames and record arrays become dicts of columns, so that each keeps its own dtype."""
+    if isinstance(value, tuple):
+        return tuple(map(_unpacked, value))
+    if isinstance(value, Mapping):
+        return {key: _unpacked(column) for key, column in value.items()}
+    if _is_pandas(value) and value.ndim == 2:
+        if not value.columns.is_unique:
+            repeated = value.columns[value.columns.duplicated()][0]
+            raise BadValue(f"A frame's columns need names of their own. Rename {repeated!r}.")
+        return {name: column.to_numpy() for name, column in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return {name: _unpacked(value[name]) for name in value.dtype.names}
+    return value
+
+
+def _column(value: Any, name: str) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        raise BadType(f"A batch has no place for the mask of {name}. Pass its .filled(value).")
+    is_numbers = isinstance(value, range) or (isinstance(value, list) and _is_one_type(value))
+    if _is_pandas(value):
+        value = value.to_numpy()
+    elif is_numbers or _is_tensor(value):
+        value = np.asarray(value)
+    try:
+        if not isinstance(value, str | bytes) and hasattr(value, "__getitem__"):
+            len(value)
+            return value
+    except TypeError:
+        pass
+    raise BadType(
+        f"Each part of a tuple or dict must be a column with a row for each sample, but {name} "
+        f"is {value!r:.80}. Pass arrays or lists as columns, or the samples in one list."
+    )
+
+
+def _is_one_type(values: list[Any]) -> bool:
+    """Of number. Python ints among floats count, as long as every one of them is exact as a float."""
+    kinds = set(map(type, values))
+    if kinds == {int, float}:
+        return all(abs(value) <= 2**53 for value in values if type(value) is int)
+    return len(kinds) == 1 and issubclass(kinds.pop(), int | float | np.number | np.bool_)
+
+
+def _row(column: Any, index: int) -> Any:
+    # A copy, so that a transform that works in place cannot change the source.
+    row = column[index]
+    if isinstance(row, np.ndarray):
+        return np.array(row)
+    if isinstance(row, list):
+        return row.copy()
+    return str(row) if isinstance(row, np.str_) else row
+
+
+def _gather(column: Any, indices: Array, allocate: Allocate) -> Array:
+    rows = allocate((len(indices), *column.shape[1:]), column.dtype.newbyteorder("="))
+    if _is_hdf5(column):  # which takes only rising indices, and is quickest on a slice
+        wanted, places = np.unique(indices, return_inverse=True)
+        first, last = wanted[0], wanted[-1]
+        column = column[first : last + 1] if last - first < 2 * len(wanted) else column[wanted]
+        indices = places if len(column) == len(wanted) else indices - first
+    if column.flags.c_contiguous and column.flags.aligned and column.dtype.isnative:
+        np.take(column, indices, axis=0, out=rows, mode="clip")  # "raise" would buffer `out`
+    else:
+        rows[...] = column[indices]  # `take` would first copy the whole column
+    return rows

@@ -1,0 +1,151 @@
+"""Several sources as one stream, each read by a thread of its own."""
+
+import copy
+import math
+import numbers
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from keras_sharedfeed.engine.order import key_of
+from keras_sharedfeed.engine.source import Indexed, Source, Stream, Visit
+from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.sources.detect import as_source
+
+_READ_AHEAD = 4  # items of each source
+
+
+def interleave(sources: Sequence[Any], weights: Sequence[float] | None = None) -> Source:
+    """Mix the items of several sources into one stream, until all are spent.
+
+    ```python
+    mixed = sf.interleave([(x, y), read_fresh_samples], weights=[3, 1])
+    model.fit(sf.SharedQueueDataset(mixed, batch_size=64))
+    ```
+
+    Args:
+        sources: A list of sources, of any kinds that `SharedQueueDataset` takes.
+        weights: Their proportions, kept while they last, even if that means waiting for a slow
+            one. With None, whichever sources have an item ready take turns.
+    """
+    if not isinstance(sources, list | tuple):
+        raise BadType(f"sources must be a list of sources. Received: {type(sources).__name__}.")
+    if not sources:
+        raise BadValue("sources must hold at least one source, but the list is empty.")
+    if weights is not None:
+        weights = list(weights)
+        positive = all(isinstance(w, numbers.Real) and 0 < float(w) < math.inf for w in weights)
+        if len(weights) != len(sources) or not positive:
+            raise BadValue(
+                f"weights must be one number above 0 for each of the {len(sources)} sources. "
+                f"Received: weights={weights!r}."
+            )
+    return Interleaved([as_source(source) for source in sources], weights)
+
+
+class Interleaved(Stream):
+    def __init__(self, sources: list[Source], weights: Sequence[float] | None) -> None:
+        self._sources, self._weights = sources, weights
+        self.in_process = any(source.in_process for source in sources)
+        self.shuffles_itself = all(isinstance(source, Indexed) for source in sources)
+        # Timing decides an unweighted order, so it cannot be split by leaving out rows.
+        self.shards_itself = True
+        self.runs_once = not all(isinstance(s, Stream) and s.shards_itself for s in sources)
+
+    def length(self) -> int | None:
+        lengths = [_length(source) for source in self._sources]
+        return None if None in lengths else sum(filter(None, lengths))
+
+    def items(self, visit: Visit) -> Iterator[Any]:
+        change = threading.Condition()
+        taps = [
+            _Tap(_items(source, visit._replace(key=key_of(visit.key, number))), change)
+            for number, source in enumerate(self._sources)
+        ]
+        try:
+            if self._weights is None:
+                yield from _as_they_come(taps, change)
+            else:
+                yield from _in_proportion(dict(zip(taps, self._weights, strict=True)))
+        finally:
+            for tap in taps:
+                tap.stop()
+
+
+def _length(source: Source) -> int | None:
+    if isinstance(source, Indexed):
+        return None if source.has_hooks else len(source)
+    return source.length() if isinstance(source, Stream) else None
+
+
+def _items(source: Source, visit: Visit) -> Iterator[Any]:
+    if isinstance(source, Indexed):
+        yield from source.items(visit)
+        return
+    assert isinstance(source, Stream)
+    index, count = (0, 1) if source.shards_itself else visit.shard
+    yield from (item for n, item in enumerate(source.items(visit)) if n % count == index)
+
+
+class _Tap:
+    """A few items of one source, read ahead."""
+
+    def __init__(self, items: Iterator[Any], change: threading.Condition) -> None:
+        self.ready: deque[Any] = deque()
+        self.ended = False
+        self._error: BaseException | None = None
+        self._change = change
+        threading.Thread(target=self._read, args=[items], name="interleave", daemon=True).start()
+
+    def take(self) -> list[Any]:
+        """Wait for the next item. The list is empty when the source is spent."""
+        with self._change:
+            self._change.wait_for(lambda: self.ready or self.ended)
+            self._change.notify_all()
+            if not self.ready and self._error is not None:
+                raise self._error
+            return [self.ready.popleft()] if self.ready else []
+
+    def stop(self) -> None:
+        with self._change:
+            self.ended = True
+            self._change.notify_all()
+
+    def _read(self, items: Iterator[Any]) -> None:
+        try:
+            for item in items:
+                item = copy.deepcopy(item)  # a generator may yield one buffer again and again
+                with self._change:
+                    self.ready.append(item)
+                    self._change.notify_all()
+                    self._change.wait_for(lambda: len(self.ready) < _READ_AHEAD or self.ended)
+                    if self.ended:
+                        return
+        except BaseException as error:
+            self._error = error
+        self.stop()
+
+
+def _as_they_come(taps: list[_Tap], change: threading.Condition) -> Iterator[Any]:
+    turns = deque(taps)
+    while turns:
+        with change:
+            tap = change.wait_for(lambda: next((t for t in turns if t.ready or t.ended), None))
+        assert tap is not None
+        turns.remove(tap)
+        for item in tap.take():
+            turns.append(tap)
+            yield item
+
+
+def _in_proportion(weights: dict[_Tap, float]) -> Iterator[Any]:
+    """Each item comes from the source that is furthest behind its share."""
+    due = {tap: 0.5 / weight for tap, weight in weights.items()}
+    while due:
+        tap = min(due, key=due.__getitem__)
+        items = tap.take()
+        due[tap] += 1 / weights[tap]
+        if not items:
+            del due[tap]
+        yield from items

@@ -1,0 +1,64 @@
+"""A `tf.data.Dataset`: a stream that lives in TensorFlow's runtime, so a thread reads it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from keras_sharedfeed.engine import tree as trees
+from keras_sharedfeed.engine.batch import Batch, to_numpy
+from keras_sharedfeed.engine.settings import Settings
+from keras_sharedfeed.engine.source import Stream, Visit
+from keras_sharedfeed.errors import BadValue
+
+
+class TFData(Stream):
+    in_process = True
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        cardinality = int(dataset.cardinality())
+        self._length = cardinality if cardinality >= 0 else None
+        specs = trees.flatten(dataset.element_spec)[1]
+        self._dense = all(type(spec).__name__ == "TensorSpec" for spec in specs)
+        self._scalars = self._dense and all(spec.shape.rank == 0 for spec in specs)
+
+    def length(self) -> int | None:
+        return self._length
+
+    def check(self, settings: Settings) -> None:
+        if self._length == 0:
+            raise BadValue("The source must hold a sample, but this tf.data.Dataset is empty.")
+        if _is_plain(settings) and settings.whole_batches and self._scalars:
+            raise BadValue(
+                "With batch_size=None the source's items are whole batches, but this "
+                "tf.data.Dataset gives single values. Pass a batch_size, or call its .batch()."
+            )
+        if not self._dense and not _is_plain(settings):
+            raise BadValue(
+                "Ragged and sparse tensors have no NumPy form, so transforms, padding and "
+                "shuffle_buffer cannot apply to them. Do that work in the tf.data pipeline."
+            )
+
+    def items(self, visit: Visit) -> Iterator[Any]:
+        for element in self._dataset:
+            tree, leaves = trees.flatten(element)
+            yield trees.unflatten(tree, [to_numpy(leaf) for leaf in leaves])
+
+    def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
+        """With nothing to do in Python, its tensors go to the step as they are."""
+        if not _is_plain(settings):
+            return None
+        return self._tensors(settings.batch_size, settings.drop_remainder and not visit.strict)
+
+    def _tensors(self, size: int | None, drop: bool) -> Iterator[Batch]:
+        for element in self._dataset.batch(size, drop_remainder=drop) if size else self._dataset:
+            yield Batch.of(*trees.flatten(element))
+
+
+def _is_plain(settings: Settings) -> bool:
+    wanted = (
+        settings.transform,
+        settings.batch_transform,
+        settings.pad_value,
+        settings.shuffle_buffer,
+    )
+    return all(option is None for option in wanted)

@@ -1,0 +1,121 @@
+"""Shared by the tests. It imports no framework, since producers import it too."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+
+def ids(batches):
+    """The ids in each batch, which are its first field or the batch itself."""
+    return [(b[0] if isinstance(b, tuple) else b).reshape(-1).astype(int).tolist() for b in batches]
+
+
+def flat(batches):
+    return [sample for batch in ids(batches) for sample in batch]
+
+
+def regression(n=50, width=4):
+    """Inputs whose first column is the sample's id over 100, and their targets."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, width)).astype("float32")
+    x[:, 0] = np.arange(n) / 100
+    return x, x.sum(axis=1, keepdims=True)
+
+
+def producers(parent=None):
+    children = psutil.Process(parent).children(recursive=True)
+    return [child for child in children if is_producer(child)]
+
+
+def is_producer(process):
+    try:
+        return "engine.producer" in " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true in time"
+        time.sleep(0.02)
+    return result
+
+
+def first_time(path):
+    """True once, across all processes."""
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def environment(**extra):
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    return {**os.environ, "PYTHONPATH": path, **extra}
+
+
+def write_script(folder, code, name="script.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(code))
+    return path
+
+
+def start_script(folder, code, *args, env=None, **options):
+    return subprocess.Popen(
+        [sys.executable, "-u", write_script(folder, code), *map(str, args)],
+        cwd=folder,
+        env=environment(**(env or {})),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, status=0, seconds=240):
+    try:
+        out, err = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    assert status is None or process.returncode == status, f"{out}\n{err}"
+    return out, err
+
+
+def run_script(folder, code, *args, env=None, status=0):
+    return finish(start_script(folder, code, *args, env=env), status)[0]
+
+
+def scalars(run):
+    """tag -> [(step, value)], read with TensorBoard's own loader."""
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+    points = {}
+    for path in sorted(Path(run).glob("events.*")):
+        for event in EventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                if value.tag != "custom_scalars__config__":
+                    tensor = value.tensor
+                    number = tensor.float_val[0] if tensor.float_val else tensor.string_val[0]
+                    points.setdefault(value.tag, []).append((event.step, number))
+    return points
+
+
+def median(points):
+    return float(np.median([value for _, value in points]))
