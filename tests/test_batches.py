@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from support import eventually, flat, ids, producers, run_script
+from support import eventually, finish, flat, ids, producers, run_script, start_script
 
 import keras_sharedfeed as sf
 
@@ -248,9 +248,10 @@ def test_a_script_needs_no_main_guard_and_loads_no_framework(tmp_path):
         frameworks = lambda: sum(m in sys.modules for m in ("keras", "tensorflow", "jax", "torch"))
         offset = 10
         data = sf.SharedQueueDataset([1, 2], 2, transform=lambda i: (i + offset, frameworks()))
-        print([field.tolist() for field in next(iter(data))], frameworks())
+        unfinished = iter(data)
+        print([field.tolist() for field in next(unfinished)], frameworks())
     """
-    assert run_script(tmp_path, script) == "ran\n[[11, 12], [0, 0]] 0\n"
+    assert finish(start_script(tmp_path, script)) == ("ran\n[[11, 12], [0, 0]] 0\n", "")
 
 
 def test_classes_defined_in_a_notebook_reach_the_producers(tmp_path):
@@ -260,7 +261,7 @@ def test_classes_defined_in_a_notebook_reach_the_producers(tmp_path):
         shell = InteractiveShell.instance()
         for cell in [
             "import keras_sharedfeed as sf",
-            "class Squares:\\n def __len__(self): return 3\\n def __getitem__(self, i): return i * i",
+            "class Squares:\\n __len__ = lambda _: 3\\n def __getitem__(self, i): return i * i",
             "print([b.tolist() for b in sf.SharedQueueDataset(Squares(), 2)])",
         ]:
             shell.run_cell(cell).raise_error()

@@ -8,9 +8,18 @@ from support import ROOT
 import keras_sharedfeed as sf
 
 PACKAGE = ROOT / "keras_sharedfeed"
-LAYERS = (
-    "errors engine queues sources dataset prepare bridge callbacks strategies cli __main__".split()
-)  # noqa: SIM905
+LAYERS = [
+    "errors",
+    "engine",
+    "queues",
+    "sources",
+    "dataset",
+    "prepare",
+    "bridge",
+    "callbacks",
+    "strategies",
+    "cli",
+]
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 

@@ -148,7 +148,7 @@ class IndexedReader(Reader):
     def pass_is_over(self) -> bool:
         return self._pass_ended
 
-    def close(self) -> None:
+    def _release(self) -> None:
         supply = self._indexed
         at_start = self._cursor.batch == 0 and not self._peeked
         if at_start and self._window and not self.broken and supply.parked is None:
@@ -263,7 +263,7 @@ class HookedReader(IndexedReader):
                 self._indexed.withdraw(probe._edition, list(probe._window))
                 probe.cancel()
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._end_edition()
         self.cancel()
 

@@ -41,8 +41,13 @@ class Reader(ABC):
     def _level(self) -> Level: ...
 
     @abstractmethod
+    def _release(self) -> None:
+        """Give up the batches that were asked for, or keep them for the next reader."""
+
     def close(self) -> None:
-        """Safe in a finalizer."""
+        """Safe in a finalizer, and when Python exits."""
+        if not self._supply.closed:
+            self._release()
 
     def pass_is_over(self) -> bool:
         """Whether `take` is known to give None next. It does not wait."""

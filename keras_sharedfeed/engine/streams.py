@@ -124,7 +124,7 @@ class StreamReader(Reader):
         self._visit = -1
         self._capacity = 1
 
-    def close(self) -> None:
+    def _release(self) -> None:
         lanes, self._lanes = self._lanes, []
         for lane in lanes:
             lane.cancel()

@@ -135,7 +135,7 @@ def _column(value: Any, name: str) -> Any:
 
 
 def _is_one_type(values: list[Any]) -> bool:
-    """Of number. Python ints among floats count, as long as every one of them is exact as a float."""
+    """Whether all are numbers of one type. Ints among floats count, if exact as floats."""
     kinds = set(map(type, values))
     if kinds == {int, float}:
         return all(abs(value) <= 2**53 for value in values if type(value) is int)

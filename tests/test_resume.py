@@ -1,0 +1,195 @@
+"""States and backups."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import keras
+import numpy as np
+import psutil
+import pytest
+from models import assert_same_weights, linear
+from support import ROOT, finish, ids, regression, run_script, start_script
+
+import keras_sharedfeed as sf
+
+X, Y = regression()
+
+TRAIN = """
+    import json, os, signal, sys, time
+    import keras, numpy as np
+    import keras_sharedfeed as sf
+    from support import regression
+
+    backup, workers, save_freq, fault, at = sys.argv[1:]
+    keras.utils.set_random_seed(1)
+    layers = [keras.layers.Dense(8), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "mse", metrics=["mae"])
+    noisy = lambda sample, rng: (sample[0] + rng.normal(size=4).astype("f4"), sample[1])
+    data = sf.SharedQueueDataset(regression(), 8, transform=noisy, workers=int(workers))
+    steps = []
+
+    class Fault(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            steps.append(0)
+
+        def on_train_batch_begin(self, batch, logs=None):
+            steps[-1] += 1
+            if int(self.model.optimizer.iterations) == int(at):
+                if fault == "kill":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                elif fault == "kill in save":
+                    os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL)
+                else:
+                    print("now", flush=True)
+                    sys.stdin.readline()
+
+    saver = sf.BackupAndRestore(backup, int(save_freq) or "epoch")
+    history = model.fit(data, epochs=4, callbacks=[Fault(), saver], verbose=0).history
+    weights = [w.tolist() for w in model.get_weights()]
+    print(json.dumps({"weights": weights, "steps": steps, "mae": history["mae"]}))
+"""
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return json.loads(run_script(tmp_path_factory.mktemp("whole"), TRAIN, "b", 2, 0, "", -1))
+
+
+def test_two_kills_one_of_them_during_a_save_change_nothing(tmp_path, undisturbed):
+    run_script(tmp_path, TRAIN, "b", 1, 2, "kill", 4, status=-signal.SIGKILL)
+    run_script(tmp_path, TRAIN, "b", 3, 2, "kill in save", 11, status=-signal.SIGKILL)
+    resumed = json.loads(run_script(tmp_path, TRAIN, "b", 0, 2, "", -1))
+    assert resumed["weights"] == undisturbed["weights"]
+    assert resumed["steps"] == [3, 7, 7]
+    assert resumed["mae"] == undisturbed["mae"][1:]
+    assert not (tmp_path / "b").exists()
+
+
+def test_sigterm_to_every_process_saves_after_the_current_step(tmp_path, undisturbed):
+    trainer = start_script(tmp_path, TRAIN, "b", 2, 0, "pause", 9, stdin=subprocess.PIPE)
+    assert trainer.stdout.readline() == "now\n"
+    for process in [*psutil.Process(trainer.pid).children(), trainer]:
+        process.terminate()
+    assert "saved in b" in finish(trainer, 143)[1]
+    resumed = json.loads(run_script(tmp_path, TRAIN, "b", 1, 0, "", -1))
+    assert resumed["steps"] == [4, 7, 7]
+    assert resumed["weights"] == undisturbed["weights"]
+
+
+class Crash(keras.callbacks.Callback):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def on_train_batch_end(self, batch, logs=None):
+        if int(self.model.optimizer.iterations) >= self.step:
+            raise ConnectionError
+
+
+@pytest.fixture(autouse=True)
+def sigterm_handler():
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+def fit(folder, *callbacks, source=(X, Y), model=None, save_freq=1, double=False, **options):
+    model = model or linear(optimizer="adam")
+    callbacks = [sf.BackupAndRestore(folder, save_freq, double), *callbacks]
+    data = sf.SharedQueueDataset(source, 20, workers=0)
+    model.fit(data, epochs=3, callbacks=callbacks, verbose=0, **options)
+    return model
+
+
+def crash(folder, step, **options):
+    with pytest.raises(ConnectionError):
+        fit(folder, Crash(step), **options)
+
+
+@pytest.mark.filterwarnings("ignore:Resuming a stream")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"steps_per_epoch": 2}, {"source": lambda: zip(X, Y, strict=True), "save_freq": 2}],
+    ids=["passes", "steps_per_epoch", "stream"],
+)
+def test_a_crash_at_any_step_changes_nothing(tmp_path, options):
+    whole = fit(tmp_path, **options)
+    for step in range(1, 7):
+        crash(tmp_path, step, **options)
+        assert_same_weights(fit(tmp_path, **options), whole, tolerance=0)
+
+
+def test_a_fit_after_a_resumed_one_starts_at_its_own_first_epoch(tmp_path):
+    crash(tmp_path, 5)
+    assert fit(tmp_path).fit(X, Y, epochs=2, verbose=0).epoch == [0, 1]
+
+
+def test_sigterm_still_ends_a_program_whose_fit_has_raised(tmp_path):
+    received = []
+    signal.signal(signal.SIGTERM, lambda *_: received.append(1))
+    crash(tmp_path, 1)
+    signal.raise_signal(signal.SIGTERM)
+    assert received == [1]
+
+
+def test_a_backup_of_another_model_or_source_is_refused_and_kept(tmp_path):
+    crash(tmp_path, 2)
+    with pytest.raises(sf.FeedError, match="another model"):
+        fit(tmp_path, model=linear(optimizer="sgd"))
+    with pytest.raises(sf.FeedError, match="its length is 50"):
+        fit(tmp_path, source=(X[1:], Y[1:]))
+    assert (tmp_path / "backup.zip").exists()
+
+
+def test_a_damaged_backup_is_an_error_unless_there_is_one_before_it(tmp_path):
+    crash(tmp_path / "single", 2)
+    crash(tmp_path / "double", 2, double=True)
+    for folder in tmp_path.iterdir():
+        os.truncate(folder / "backup.zip", 100)
+    with pytest.raises(sf.FeedError, match="is damaged"):
+        fit(tmp_path / "single")
+    with pytest.warns(UserWarning, match="the one before it"):
+        assert_same_weights(fit(tmp_path / "double"), fit(tmp_path / "new"), tolerance=0)
+
+
+def test_other_files_in_the_folder_are_left_alone(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    fit(tmp_path)
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"length": 9}, "its length is 9"),
+        ({"seed": 1}, "its seed is 1"),
+        ({"batch_size": 5}, "its batch_size is 5"),
+        ({"version": 2}, "Upgrade"),
+        ({"batch": -1}, "damaged"),
+        ({"batch": 5}, "has only 5"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(dataset, change, message):
+    data = dataset(np.arange(10), 2)
+    with pytest.raises(sf.FeedError, match=message):
+        data.set_state({**data.get_state(), **change})
+
+
+def test_a_state_of_version_1_gives_the_batches_that_it_always_gave(dataset):
+    stored = json.loads((ROOT / "tests/stored/states_v1.json").read_text())
+    for state, expected in stored:
+        data = dataset(range(state["length"]), 4, shuffle=True, seed=5, workers=0)
+        data.set_state(state)
+        assert ids([next(iter(data))]) == [expected]
+
+
+def test_a_backup_of_version_1_resumes(tmp_path):
+    shutil.copy(ROOT / "tests/stored/backup_v1.zip", tmp_path / "backup.zip")
+    steps = []
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(1))
+    assert_same_weights(fit(tmp_path, counter), fit(tmp_path / "new"))
+    assert len(steps) == 9 - 4
