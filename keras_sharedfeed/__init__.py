@@ -23,7 +23,12 @@ if TYPE_CHECKING:
     from keras_sharedfeed.errors import FeedError as FeedError
     from keras_sharedfeed.errors import FeedTimeout as FeedTimeout
     from keras_sharedfeed.errors import ProducerError as ProducerError
+    from keras_sharedfeed.errors import QueueFinished as QueueFinished
+    from keras_sharedfeed.queues.shared_queue import SharedQueue as SharedQueue
     from keras_sharedfeed.sources.interleave import interleave as interleave
+    from keras_sharedfeed.strategies.distribute import distribute as distribute
+    from keras_sharedfeed.strategies.serve import serve as serve
+    from keras_sharedfeed.strategies.shard import shard as shard
 
 __version__ = "0.1.0"
 
@@ -36,8 +41,13 @@ _HOMES = {
     "GPUIdleLogger": "callbacks.loggers",
     "ProducerError": "errors",
     "QueueFillLogger": "callbacks.loggers",
+    "QueueFinished": "errors",
+    "SharedQueue": "queues.shared_queue",
     "SharedQueueDataset": "dataset",
+    "distribute": "strategies.distribute",
     "interleave": "sources.interleave",
+    "serve": "strategies.serve",
+    "shard": "strategies.shard",
 }
 __all__ = sorted(_HOMES)
 

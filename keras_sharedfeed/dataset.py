@@ -23,6 +23,7 @@ from keras_sharedfeed.engine.streams import StreamSupply
 from keras_sharedfeed.engine.supply import Supply
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.sources.detect import as_source
+from keras_sharedfeed.sources.shared_queue import QueueSource, QueueSupply
 from keras_sharedfeed.sources.tf_export import to_tf_dataset
 
 _SHAPE_EXAMPLES = 16
@@ -206,6 +207,11 @@ class SharedQueueDataset:
 
     def _set_up(self, source: Source, settings: Settings, name: str | None) -> None:
         self._name = name
+        # What `shard` and `serve` have made of it: its number among the served datasets, and the
+        # cluster strategy that it is sharded for.
+        self._is_shard = False
+        self._served: int | None = None
+        self._strategy: Any = None
         self._supply: Supply[Any] = _supply_for(source, settings)
         self._seed_is_settled = settings.seed is not None or settings.keras_seed is not None
         weakref.finalize(self, self._supply.close)
@@ -215,6 +221,7 @@ class SharedQueueDataset:
         self._supply.check_usable()
         derived = object.__new__(type(self))
         derived._set_up(self._supply.source, replace(self._supply.settings, **changes), self._name)
+        derived._is_shard, derived._strategy = self._is_shard, self._strategy
         return derived
 
     def _settled(self) -> Supply[Any]:
@@ -242,6 +249,8 @@ class SharedQueueDataset:
 def _supply_for(source: Source, settings: Settings) -> Supply[Any]:
     if isinstance(source, Indexed):
         return IndexedSupply(source, settings)
+    if isinstance(source, QueueSource):
+        return QueueSupply(source, settings)
     assert isinstance(source, Stream)
     return StreamSupply(source, settings)
 

@@ -25,6 +25,14 @@ class FeedTimeout(FeedError, TimeoutError):
     """A batch took longer than `timeout`."""
 
 
+class QueueFinished(FeedError):
+    """A `SharedQueue` has been finished: it takes no more batches, and has none left to give."""
+
+
+class HostUnreachable(FeedError, ConnectionError):
+    """No host of a `SharedQueue` answers."""
+
+
 class ProducerError(FeedError):
     """A source or a transform failed. The original exception is `__cause__`."""
 

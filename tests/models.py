@@ -59,3 +59,38 @@ class SlowStep(keras.callbacks.Callback):
 def assert_same_weights(model, other, tolerance=1e-6):
     for ours, theirs in zip(model.get_weights(), other.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance)
+
+
+def classification(n=101):
+    x = np.random.default_rng(0).normal(size=(n, 4)).astype("float32")
+    return x, (x[:, 0] > 0).astype("int64") + (x[:, 1] > 0)
+
+
+def classifier(*extra):
+    """With a regulariser, and the same first weights wherever it is built."""
+    layers = [
+        keras.layers.Dense(8, "tanh", kernel_regularizer="l2"),
+        keras.layers.Dense(3, "softmax"),
+    ]
+    model = keras.Sequential([keras.Input((4,)), layers[0], *extra, layers[1]])
+    for layer in layers:
+        layer.kernel.assign(np.random.default_rng(1).normal(0, 0.5, layer.kernel.shape))
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def outcome(model, data, **options):
+    """All that a run reports, to compare with another's."""
+    history = model.fit(data, validation_data=data, epochs=2, verbose=0, **options).history
+    return {
+        "weights": np.concatenate([weight.ravel() for weight in model.get_weights()]),
+        "history": [history[key] for key in ("loss", "accuracy", "val_loss", "val_accuracy")],
+        "evaluate": model.evaluate(data, verbose=0),
+        "predict": model.predict(data, verbose=0),
+    }
+
+
+def assert_same_outcome(actual, expected):
+    for key, value in expected.items():
+        np.testing.assert_allclose(actual[key], value, atol=1e-5, err_msg=key)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
+from clusters import SHAREDFEED
 from support import ROOT, median, scalars
 
 
@@ -37,3 +39,20 @@ def test_fashion_mnist_reads_idx_files_plain_or_gzipped(tmp_path):
             head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             (tmp_path / f"{part}-{kind}-ubyte{suffix}").write_bytes(pack(head + array.tobytes()))
     assert accuracies(run_example(tmp_path, "fashion_mnist.py", ".", "--epochs=12")) == [100]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("multi_worker.py", []), ("parameter_server.py", ["--ps=1"]), ("queue_on_ps.py", ["--ps=1"])],
+)
+def test_cluster_examples(tmp_path, name, options):
+    output = run_example(tmp_path, name, launch=[*SHAREDFEED, "launch", "--workers=2", *options])
+    assert min(accuracies(output)) >= 95
+    assert {run.name for run in (tmp_path / "logs/feed/train").iterdir()} == {
+        "worker_0",
+        "worker_1",
+    }
+
+
+def test_self_play_learns_nim(tmp_path):
+    assert "Losing positions: [0, 4, 8, 12]" in run_example(tmp_path, "self_play.py")

@@ -36,6 +36,7 @@ class Call:
     model: Any
     role: Role
     arguments: Mapping[str, Any]  # of Keras's EpochIterator
+    epochs: int = 1
 
     @classmethod
     def seen_from(cls, frame: FrameType, arguments: dict[str, Any]) -> "Call | None":
@@ -53,7 +54,8 @@ class Call:
                     **arguments,
                     "validation_batch_size": scope.get("validation_batch_size"),
                 }
-        return cls(scope["self"], role, arguments) if "self" in scope else None
+        epochs = scope.get("epochs", 1) - scope.get("initial_epoch", 0)
+        return cls(scope["self"], role, arguments, epochs) if "self" in scope else None
 
     @property
     def steps(self) -> int | None:
@@ -80,21 +82,24 @@ class Call:
         return Route(bool(asked), from_top=True, ahead=self.role == "validation", limit=self.steps)
 
     def weighted(self, batch: Batch) -> Batch:
-        """The batch with `class_weight` applied, as Keras would apply it to arrays."""
-        class_weight = self.arguments.get("class_weight")
-        if not class_weight:
-            return batch
-        tree = batch.tree
-        if tree == trees.LEAF or tree[0] != "tuple" or tree[1][1:] != (trees.LEAF,):
-            raise BadValue(
-                "class_weight needs batches of (x, y) with one array as y, but these are "
-                f"{trees.sketch(tree)}. Give sample weights as a third field instead."
-            )
-        weights = weights_by_class(to_numpy(batch.leaves[-1]), class_weight)
-        return Batch.of(("tuple", (*tree[1], trees.LEAF)), [*batch.leaves, weights])
+        return weighted(batch, self.arguments.get("class_weight"))
 
 
-def weights_by_class(y: Any, class_weight: Mapping[Any, float]) -> Any:
+def weighted(batch: Batch, class_weight: Mapping[Any, float] | None) -> Batch:
+    """The batch with `class_weight` applied, as Keras would apply it to arrays."""
+    if not class_weight:
+        return batch
+    tree = batch.tree
+    if tree == trees.LEAF or tree[0] != "tuple" or tree[1][1:] != (trees.LEAF,):
+        raise BadValue(
+            "class_weight needs batches of (x, y) with one array as y, but these are "
+            f"{trees.sketch(tree)}. Give sample weights as a third field instead."
+        )
+    weights = _weights(to_numpy(batch.leaves[-1]), class_weight)
+    return Batch.of(("tuple", (*tree[1], trees.LEAF)), [*batch.leaves, weights])
+
+
+def _weights(y: Any, class_weight: Mapping[Any, float]) -> Any:
     if y.ndim > 2 or not isinstance(class_weight, Mapping):
         convert = find(
             "keras.src.trainers.data_adapters.data_adapter_utils", "class_weight_to_sample_weights"

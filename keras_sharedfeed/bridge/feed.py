@@ -19,6 +19,7 @@ from keras_sharedfeed.bridge.private import unsupported
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.engine.batch import Batch
 from keras_sharedfeed.engine.counters import Meter, Workforce
+from keras_sharedfeed.engine.order import Position
 from keras_sharedfeed.engine.reader import LOANS, Reader
 from keras_sharedfeed.engine.state import save_state
 from keras_sharedfeed.errors import BadValue, FeedError, warn
@@ -76,12 +77,13 @@ class Feed:
         self.step = 0  # steps taken in this epoch
         self.resumed_step: int | None = None  # where the coming epoch starts
         self.stop_requested = False
+        self.waits: list[float] = []  # by worker, where they step together: input wait so far
         self._per_execution: int = call.arguments.get("steps_per_execution", 1)
         self._convert = tensors.converter()
         self._is_jax = keras.backend.backend() == "jax"
         self._readers: list[Reader] = []
         self._restores = supply.restores
-        self._over = False
+        self._over, self._epochs = False, 0
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
         unbuilt = not all(layer.built for layer in call.model._flatten_layers())
         self._probing = call.role != "predict" or (self._is_jax and unbuilt)
@@ -108,6 +110,7 @@ class Feed:
     def __iter__(self) -> Iterator[Step]:
         if self._probing:
             return self._probe()
+        self._epochs += 1
         self._probing = self.call.role == "validation"  # which is probed anew each time
         return self._epoch()
 
@@ -189,12 +192,23 @@ class Feed:
             begin = self.step
             execution, batch = self._execution(batch), None
             yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
-        if self.step == first:
+        if self._is_spent() and (self.step > first or self.meter.has_delivered):
+            self._run_dry()
+        elif self.step == first:
             raise self._no_data()
         if self.route.from_top and self.steps and self.step < self.steps:
             warn(
                 f"{self.steps} steps were asked for, but a pass has {self.step}. None is repeated."
             )
+
+    def _is_spent(self) -> bool:
+        return self._readers[0].is_spent()
+
+    def _run_dry(self) -> None:
+        cut_short = self._epochs < self.call.epochs or self.step < (self.steps or 0)
+        if self.call.role == "train" and cut_short:
+            self.call.model.stop_training = True
+            warn(f"The queue is finished: training ends after {self.step} steps of this epoch.")
 
     def _execution(self, batch: Batch) -> Any:
         if self._is_jax:
@@ -203,7 +217,10 @@ class Feed:
             while len(batches) < self._per_execution and (more := self._fetch(len(batches))):
                 batches.append(more)
             return self._taking(tensors.jax_execution(batches, self._per_execution), len(batches))
-        return Execution(self._convert(batch), self._rest(), self._commit)
+        return Execution(self._hand_over(batch), self._rest(), self._commit)
+
+    def _hand_over(self, batch: Batch) -> Any:
+        return self._convert(batch)
 
     def _taking(self, values: Iterator[Any], steps: int) -> Iterator[Any]:
         self._commit(steps)
@@ -214,13 +231,16 @@ class Feed:
             if (batch := self._fetch()) is None:
                 return
             self._commit()
-            yield self._convert(batch)
+            yield self._hand_over(batch)
 
     def _commit(self, steps: int = 1) -> None:
         self.step += steps
-        self.position = self._readers[0].position
+        self.position = self._reached()
         if not self.route.from_top:
             self.supply.move(self.position, self.route.shuffle)
+
+    def _reached(self) -> Position:
+        return self._readers[0].position
 
     def _fetch(self, fetched: int = 0) -> Batch | None:
         """The next batch of the epoch. `fetched` are waiting for their step already."""

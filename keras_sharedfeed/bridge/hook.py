@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_sharedfeed.bridge.call import Call, refusal
-from keras_sharedfeed.bridge.feed import Feed, register
+from keras_sharedfeed.bridge.choose import feed_for
+from keras_sharedfeed.bridge.feed import register
 from keras_sharedfeed.bridge.private import find, unsupported
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadValue
@@ -35,21 +36,10 @@ def _patch() -> None:
 
 def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
     call = Call.seen_from(sys._getframe(1), arguments)
-    feed = None if call is None else _feed_for(call)
+    feed = None if call is None else feed_for(call)
     if call is not None:
         register(call, feed)
     return object.__new__(cls) if feed is None else feed
-
-
-def _feed_for(call: Call) -> Feed | None:
-    dataset = call.arguments.get("x")
-    if not isinstance(dataset, SharedQueueDataset):
-        return None
-    call.refuse_what_cannot_apply()
-    strategy = call.arguments.get("distribute_strategy")
-    if strategy is not None and strategy.num_replicas_in_sync > 1:
-        raise BadValue("A strategy with several replicas is not supported. Use one device.")
-    return Feed(dataset, call)
 
 
 def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:

@@ -106,6 +106,12 @@ class Ledger:
     dropped: int = 0
     repeated: int = 0
 
+    def absorb(self, before: "Workforce", now: "Workforce") -> None:
+        """Count what a remote worker has counted between two of its reports."""
+        self.restarts += max(0, now.restarts - before.restarts)
+        self.skipped += max(0, now.skipped - before.skipped)
+        self.dropped += max(0, now.dropped - before.dropped)
+
 
 class Workforce(NamedTuple):
     """The producers now, and their totals so far."""
@@ -212,11 +218,16 @@ class Meter:
             self._shapes.add(shapes)
             self._new_shape = True
 
-    def lap(self) -> None:
+    @property
+    def latest(self) -> Reading | None:
+        return self._open[-1] if self._open else None
+
+    def lap(self, seconds: float | None = None) -> None:
+        """`seconds` is given for a step that ran elsewhere."""
         readings, self._open = self._open, []
         if not readings:
             return
-        seconds = time.monotonic() - self._began
+        seconds = time.monotonic() - self._began if seconds is None else seconds
         traced = False
         if self._traces:
             work = (seconds - sum([reading.wait for reading in readings])) / len(readings)

@@ -60,6 +60,12 @@ class IndexedSupply(Supply[Indexed]):
         length = len(self.plan(route, pass_))
         return min(length, route.limit or length)
 
+    def after(self, route: Route, position: Position, batches: int = 1) -> Position:
+        pass_, batch = position
+        if batch + batches < self.length(route, pass_):
+            return Position(pass_, batch + batches)
+        return Position(0 if route.from_top else pass_ + 1)
+
     def plan(self, route: Route, pass_: int) -> Plan:
         sampled = self.settings.sampler is not None
         # Without a sampler the trainer needs only a plan's length, which no shuffle changes.
@@ -161,7 +167,7 @@ class IndexedReader(Reader):
         self._pool.cancel(self._window)
         self._window, self._opened, self.queued = deque(), deque(), 0
 
-    def _level(self) -> Level:
+    def _look(self) -> None:
         self._refill()
         self._pool.poll()
         ready = len(self._opened) + len(self._peeked)
@@ -170,7 +176,7 @@ class IndexedReader(Reader):
             if task.done:
                 ready += task.job.batches
                 nbytes += task.nbytes
-        return Level(ready, nbytes, max(self._capacity, self.queued))
+        self._level = Level(ready, nbytes, max(self._capacity, self.queued))
 
     def _next(self) -> Batch | None:
         if self._pass_ended:
@@ -180,7 +186,7 @@ class IndexedReader(Reader):
             self._open_task()
         batch = self._opened.popleft()
         self.queued -= 1
-        self._cursor = self._after(self._cursor, 1)
+        self._cursor = self._indexed.after(self.route, self._cursor)
         self._pass_ended = self._cursor.batch == 0
         self._indexed.largest = max(self._indexed.largest, batch.nbytes)
         self._refill()
@@ -198,12 +204,6 @@ class IndexedReader(Reader):
         if self._error is not None and not self._opened:
             raise self._error
 
-    def _after(self, position: Position, batches: int) -> Position:
-        pass_, batch = position
-        if batch + batches < self._indexed.length(self.route, pass_):
-            return Position(pass_, batch + batches)
-        return Position(0 if self.route.from_top else pass_ + 1)
-
     def _may_cross_passes(self) -> bool:
         return self.route.ahead and self._pool.size > 0
 
@@ -218,7 +218,7 @@ class IndexedReader(Reader):
             if self.queued and self.queued + count > capacity:
                 return
             self._submit(self._job(self._ahead, count), plan)
-            self._ahead = self._after(self._ahead, count)
+            self._ahead = supply.after(route, self._ahead, count)
             if self._ahead.batch == 0 and not self._may_cross_passes():
                 self._ahead = None
 

@@ -28,6 +28,7 @@ class Reader(ABC):
         self._supply = supply
         self._cursor = start  # of the next batch that `_next` gives
         self._peeked: deque[tuple[Batch | None, Position]] = deque()
+        self._level = Level()
         self._blank: Batch | None = None
         self._delivered, self._skipped = start.batch > 0, 0
         self._last_skip = ""
@@ -38,7 +39,8 @@ class Reader(ABC):
         """Wait for the batch at `_cursor` and move on. None comes once, after each pass."""
 
     @abstractmethod
-    def _level(self) -> Level: ...
+    def _look(self) -> None:
+        """Ask for batches to be built, and note the queue's `_level`."""
 
     @abstractmethod
     def _release(self) -> None:
@@ -53,21 +55,25 @@ class Reader(ABC):
         """Whether `take` is known to give None next. It does not wait."""
         return False
 
+    def is_spent(self) -> bool:
+        """Whether no pass will ever give a batch again."""
+        return False
+
     def take(self, meter: Meter) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
-        asked, max_age = time.monotonic(), self._supply.settings.max_age
+        asked = time.monotonic()
         with self._supply.lock:
             try:
                 self._supply.check_usable()
-                level = self._level()
+                self._look()
                 while True:
                     batch, self.position = self._peeked.popleft() if self._peeked else self._find()
                     if batch is None:
                         return None
-                    if max_age is None or time.monotonic() - batch.finished <= max_age:
-                        meter.deliver(batch, level, asked)
+                    if not self._is_stale(batch):
+                        meter.deliver(batch, self._level, asked)
                         return batch
-                    self._drop(batch)
+                    self._supply.ledger.dropped += 1
             except BaseException as error:
                 self._break(error)
                 raise
@@ -77,7 +83,7 @@ class Reader(ABC):
         with self._supply.lock:
             try:
                 if not self._peeked:
-                    self._level()
+                    self._look()
                     self._peeked.append(self._find())
                 return self._peeked[0][0]
             except BaseException as error:
@@ -89,8 +95,9 @@ class Reader(ABC):
         meter = Meter()
         return [batch.blank() for batch in islice(iter(lambda: self.take(meter), None), most)]
 
-    def _drop(self, batch: Batch) -> None:
-        self._supply.ledger.dropped += 1
+    def _is_stale(self, batch: Batch) -> bool:
+        max_age = self._supply.settings.max_age
+        return max_age is not None and time.monotonic() - batch.finished > max_age
 
     def _break(self, error: BaseException) -> None:
         self.broken = True

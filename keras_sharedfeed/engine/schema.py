@@ -15,6 +15,23 @@ class Schema:
         self.tree, self.kinds = tree, kinds
         self._accepted: Any = None
 
+    @classmethod
+    def of(cls, batch: Batch) -> "Schema":
+        return cls(batch.tree, [_kind(leaf) for leaf in batch.leaves])
+
+    @classmethod
+    def from_json(cls, described: list[Any]) -> "Schema":
+        tree, kinds = described
+        return cls(trees.from_json(tree), [(name, rank) for name, rank in kinds])
+
+    def to_json(self) -> list[Any]:
+        if not all(isinstance(key, str | int) for key in trees.keys(self.tree)):
+            raise BadBatch(
+                f"Between programs, a batch's keys must be text or whole numbers, but this one is "
+                f"{trees.sketch(self.tree)}. Rename them."
+            )
+        return [self.tree, self.kinds]
+
     def check(self, batch: Batch) -> None:
         """Raise if `batch` is unlike the first one; put its dict keys in that one's order."""
         summary = batch.tree, [(leaf.dtype, len(leaf.shape)) for leaf in batch.leaves]

@@ -134,11 +134,11 @@ class StreamReader(Reader):
         if self._visit < 0 or self._peeked:
             return False
         with self._supply.lock:
-            self._level()
+            self._look()
         heads = [lane.window[0] for lane in self._turns]
         return all(task.done and task.result.ended for task in heads)
 
-    def _level(self) -> Level:
+    def _look(self) -> None:
         if self._visit < 0:
             self._begin()
         self._refill()
@@ -148,7 +148,7 @@ class StreamReader(Reader):
         ready = sum(not task.result.ended for task in tasks) + len(self._peeked)
         # Near the end of a pass there are fewer batches left than places for them.
         capacity = max(1, self._capacity - sum(task.result.ended for task in tasks))
-        return Level(ready, sum(task.nbytes for task in tasks), capacity)
+        self._level = Level(ready, sum(task.nbytes for task in tasks), capacity)
 
     def _begin(self) -> None:
         self._visit, self._turns = next(self._stream.visits), deque(self._lanes)

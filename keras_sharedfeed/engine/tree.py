@@ -61,6 +61,13 @@ def paths(tree: Tree, prefix: str = "") -> list[str]:
     return [path for key, child in pairs for path in paths(child, f"{prefix}[{key!r}]")]
 
 
+def keys(tree: Tree) -> list[Any]:
+    """Of all its dicts."""
+    if tree is None or tree == LEAF:
+        return []
+    return [*(tree[2] if tree[0] == "dict" else ()), *(k for child in tree[1] for k in keys(child))]
+
+
 def field_name(tree: Tree, leaf: int) -> str:
     path = paths(tree)[leaf]
     return f"field {path}" if path else "the value"
@@ -77,3 +84,8 @@ def align(tree: Tree, other: Tree, leaves: list[Any]) -> list[Any] | None:
 def sketch(tree: Tree) -> str:
     """The structure as messages show it, such as `({'image': *}, *)`."""
     return repr(unflatten(tree, [LEAF] * len(paths(tree)))).replace(repr(LEAF), LEAF)
+
+
+def from_json(tree: Any) -> Tree:
+    """JSON gives a tree's tuples back as lists."""
+    return tuple(map(from_json, tree)) if isinstance(tree, list) else tree

@@ -8,16 +8,20 @@ from typing import Any
 
 from keras_sharedfeed.engine.source import Source
 from keras_sharedfeed.errors import BadType
+from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.columns import Columns, is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
+from keras_sharedfeed.sources.shared_queue import QueueSource
 from keras_sharedfeed.sources.tf_data import TFData
 
 
 def as_source(value: Any) -> Source:
     if isinstance(value, Source):
         return value
+    if isinstance(value, SharedQueue):
+        return QueueSource(value)
     # A framework that has not been imported cannot have made the value.
     keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
     if keras and isinstance(value, keras.utils.PyDataset):

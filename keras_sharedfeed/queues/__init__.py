@@ -1,0 +1,1 @@
+"""SharedQueue, and its transports: a Unix socket with shared memory, and a TensorFlow server."""

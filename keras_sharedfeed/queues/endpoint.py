@@ -1,0 +1,90 @@
+"""What both transports offer: one queue on one host."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keras_sharedfeed.engine.batch import Batch
+from keras_sharedfeed.errors import BadValue, QueueFinished, megabytes
+
+
+class Options(NamedTuple):
+    capacity: int
+    max_bytes: int
+    order: str
+    min_after_dequeue: int
+    when_full: str
+
+    def check_size(self, nbytes: int) -> None:
+        if nbytes > self.max_bytes:
+            raise BadValue(
+                f"A batch must fit in the queue's max_bytes, but takes {megabytes(nbytes)} and "
+                f"max_bytes is {megabytes(self.max_bytes)}. Put smaller batches, or raise it."
+            )
+
+
+class Status(NamedTuple):
+    size: int = 0
+    nbytes: int = 0
+    put: int = 0
+    taken: int = 0
+    dropped: int = 0
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class QueueStats:
+    """Summed over the hosts that answer. The counts are those of all clients together."""
+
+    size: int
+    capacity: int
+    nbytes: int
+    put: int
+    taken: int
+    dropped: int  # by when_full="drop_oldest"
+    lost: int  # with hosts that died, going by the size that this client last saw
+    finished: bool
+    hosts: int  # that answer
+
+
+class Taken(NamedTuple):
+    """The answer to a `get`, and what the queue held when it was asked."""
+
+    batch: Batch | None
+    size: int
+    nbytes: int
+
+
+class HostLost(Exception):
+    """The host does not answer, or no longer has the queue that it had."""
+
+
+class Endpoint(ABC):
+    """Safe for threads. A call that runs out of `seconds` has changed nothing."""
+
+    host: str  # as messages name it
+    options: Options | None = None  # known once it is open
+    seen = Status()  # as of the last answer
+
+    @abstractmethod
+    def open(self) -> None:
+        """Connect, or connect again after `HostLost`."""
+
+    @abstractmethod
+    def put(self, batch: Batch, seconds: float) -> bool: ...
+
+    @abstractmethod
+    def get(self, seconds: float) -> Taken: ...
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def finished_error(name: str) -> QueueFinished:
+    return QueueFinished(f"The queue {name!r} is finished: it takes and gives no more batches.")

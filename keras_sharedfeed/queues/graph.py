@@ -1,0 +1,208 @@
+"""A queue on a TensorFlow server, made of TensorFlow's own ops. Every client builds this graph.
+
+A step that is cancelled by a time-out may have had its effect all the same. So batches move only in
+steps that never wait: under a mutex, they look first. Waiting is done on two queues of tokens, the
+bells, where a lost or a spare token costs a moment and nothing else.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharedfeed.queues.endpoint import Options
+
+VERSION = 1
+_CONTAINER = f"keras-sharedfeed-{VERSION}"
+_BYTES, _PUT, _TAKEN, _DROPPED, _FINISHED = range(5)
+_ops = tf.raw_ops
+
+
+def _after(*before: Any) -> Any:
+    return tf.control_dependencies(tf.nest.flatten(before))
+
+
+def _variable(name: str, dtype: Any, shape: list[int]) -> Any:
+    return _ops.VarHandleOp(dtype=dtype, shape=shape, container=_CONTAINER, shared_name=name)
+
+
+def _read(variable: Any, dtype: Any) -> Any:
+    return _ops.ReadVariableOp(resource=variable, dtype=dtype)
+
+
+def _assign(variable: Any, value: Any) -> Any:
+    return _ops.AssignVariableOp(resource=variable, value=value)
+
+
+def _when(condition: Any, action: Callable[[], Any]) -> Any:
+    def act() -> Any:
+        with _after(action()):
+            return tf.constant(True)
+
+    return tf.cond(condition, act, lambda: tf.constant(False))
+
+
+def _locked(name: str, body: Callable[[], Any], inputs: Sequence[Any] = ()) -> Any:
+    """The lock is taken once `inputs` have arrived, and goes with the step if its client dies."""
+    with _after(*inputs):
+        lock = _ops.MutexLock(mutex=_ops.MutexV2(container=_CONTAINER, shared_name=f"{name}/lock"))
+    with _after(lock):
+        results = body()
+    with _after(results):
+        released = _ops.ConsumeMutexLock(mutex_lock=lock)
+    with _after(released):
+        return tf.nest.map_structure(tf.identity, results)
+
+
+class Register:
+    """A text on the server, which is replaced only by a client that knows what it says now."""
+
+    def __init__(self, name: str) -> None:
+        variable = _variable(name, tf.string, [])
+        self.expected, self.proposed = (tf.compat.v1.placeholder(tf.string, []) for _ in range(2))
+
+        def read() -> Any:
+            is_set = _ops.VarIsInitializedOp(resource=variable)
+            return tf.cond(is_set, lambda: _read(variable, tf.string), lambda: tf.constant(""))
+
+        def swap() -> Any:
+            with _after(
+                _when(tf.equal(read(), self.expected), lambda: _assign(variable, self.proposed))
+            ):
+                return read()
+
+        self.read, self.swap = read(), _locked(name, swap)
+
+
+class Bell:
+    def __init__(self, name: str, most: int) -> None:
+        self._most = most
+        self.tokens = _ops.FIFOQueueV2(
+            component_types=[tf.bool], container=_CONTAINER, shared_name=name
+        )
+
+    def ring(self) -> Any:
+        quiet = _ops.QueueSizeV2(handle=self.tokens) < self._most
+        return _when(quiet, lambda: _ops.QueueEnqueueV2(handle=self.tokens, components=[True]))
+
+    def wait(self) -> Any:
+        return _ops.QueueDequeueV2(handle=self.tokens, component_types=[tf.bool])
+
+
+class Control:
+    """What needs no knowledge of the batches. A status is a vector in the order of `Status`."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
+        self.schema = Register(f"{name}/schema")
+        self.counts = _variable(f"{name}/counts", tf.int64, [5])
+        self.data_bell, self.room_bell = (
+            Bell(f"{name}/data", options.capacity),
+            Bell(f"{name}/room", 1),
+        )
+        self.create = _locked(name, self._create)
+        self.status = self.read_status()
+        # As it was before waiting for data, and as it is after waiting for room.
+        with _after(self.status), _after(self.data_bell.wait()):
+            self.await_data = tf.identity(self.status)
+        with _after(self.room_bell.wait()):
+            self.await_room = self.read_status()
+        self.finish = _locked(name, self._finish)
+
+    def read_status(self) -> Any:
+        nbytes, put, taken, dropped, finished = tf.unstack(_read(self.counts, tf.int64), 5)
+        return tf.stack([put - taken - dropped, nbytes, put, taken, dropped, finished])
+
+    def _create(self) -> Any:
+        is_new = ~_ops.VarIsInitializedOp(resource=self.counts)
+        return _when(is_new, lambda: _assign(self.counts, tf.zeros(5, tf.int64)))
+
+    def _finish(self) -> Any:
+        counts = _read(self.counts, tf.int64)
+        with _after(_assign(self.counts, tf.tensor_scatter_nd_update(counts, [[_FINISHED]], [1]))):
+            bells = self.data_bell, self.room_bell
+            close = lambda: [_ops.QueueCloseV2(handle=bell.tokens) for bell in bells]  # noqa: E731
+            with _after(_when(tf.equal(counts[_FINISHED], 0), close)):
+                return self.read_status()
+
+
+class Transfer:
+    """Moves batches of one schema. An element is when it was put, its bytes, then its leaves."""
+
+    def __init__(self, control: Control, dtypes: list[Any]) -> None:
+        self._control, self._options = control, control.options
+        self._types = [tf.float64, tf.int64, *dtypes]
+        kind = _ops.RandomShuffleQueueV2 if control.options.order == "random" else _ops.FIFOQueueV2
+        self._queue = kind(
+            component_types=self._types, container=_CONTAINER, shared_name=f"{control.name}/batches"
+        )
+        self.inputs = [tf.compat.v1.placeholder(dtype) for dtype in self._types]
+        self.put = _locked(control.name, self._put, self.inputs)
+        self.get = _locked(control.name, self._get)
+
+    def _size(self) -> Any:
+        return tf.cast(_ops.QueueSizeV2(handle=self._queue), tf.int64)
+
+    def _enqueue(self, element: Sequence[Any]) -> Any:
+        return _ops.QueueEnqueueV2(handle=self._queue, components=element)
+
+    def _dequeue(self) -> Any:
+        return _ops.QueueDequeueV2(handle=self._queue, component_types=self._types)
+
+    def _look(self) -> tuple[Any, list[Any]]:
+        """The size and the counts, mended if a client died between moving and counting a batch."""
+        size, counts = self._size(), tf.unstack(_read(self._control.counts, tf.int64), 5)
+        missing = counts[_PUT] - counts[_TAKEN] - counts[_DROPPED] - size
+        counts[_TAKEN] += tf.maximum(missing, 0)
+        counts[_PUT] += tf.maximum(-missing, 0)
+        counts[_BYTES] = tf.maximum(counts[_BYTES], 0) * tf.minimum(size, 1)
+        return size, counts
+
+    def _settle(self, counts: list[Any], bell: Bell, moved: Any) -> Any:
+        with (
+            _after(_assign(self._control.counts, tf.stack(counts))),
+            _after(_when(moved & tf.equal(counts[_FINISHED], 0), bell.ring)),
+        ):
+            return self._control.read_status()
+
+    def _put(self) -> Any:
+        options, (age, nbytes, *leaves) = self._options, self.inputs
+        nbytes = tf.reshape(nbytes, [])
+        size, counts = self._look()
+        is_open = tf.equal(counts[_FINISHED], 0)
+
+        def is_full(size: Any, held: Any) -> Any:
+            return (size >= options.capacity) | ((held + nbytes > options.max_bytes) & (size > 0))
+
+        def drop(size: Any, held: Any) -> Any:
+            return size - 1, held - tf.reshape(self._dequeue()[1], [])
+
+        if options.when_full == "drop_oldest":
+            left, counts[_BYTES] = tf.while_loop(
+                lambda *state: is_open & is_full(*state),
+                drop,
+                (size, counts[_BYTES]),
+                parallel_iterations=1,
+            )
+            counts[_DROPPED], size = counts[_DROPPED] + size - left, left
+        fits = is_open & ~is_full(size, counts[_BYTES])
+        moved = _when(fits, lambda: self._enqueue([tf.timestamp() - age, nbytes, *leaves]))
+        count = tf.cast(moved, tf.int64)
+        counts[_PUT] += count
+        counts[_BYTES] += count * nbytes
+        return moved, self._settle(counts, self._control.data_bell, moved)
+
+    def _get(self) -> Any:
+        options = self._options
+        size, counts = self._look()
+        held = counts[_BYTES]
+        # When the bytes are full before `min_after_dequeue` is reached, waiting would never end.
+        drain = (counts[_FINISHED] > 0) | (held + held // tf.maximum(size, 1) > options.max_bytes)
+        moved = size > tf.cast(~drain, tf.int64) * options.min_after_dequeue
+        blank = lambda: [tf.zeros([], dtype) for dtype in self._types]  # noqa: E731
+        stamp, nbytes, *leaves = tf.cond(moved, self._dequeue, blank)
+        counts[_TAKEN] += tf.cast(moved, tf.int64)
+        counts[_BYTES] -= tf.reshape(nbytes, [])
+        with _after(stamp):
+            age = tf.timestamp() - stamp
+        return moved, self._settle(counts, self._control.room_bell, moved), age, leaves

@@ -1,0 +1,199 @@
+"""SharedQueue: a named queue of batches that any number of programs fill and read."""
+
+import math
+import queue
+import weakref
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from keras_sharedfeed.engine import machine, network
+from keras_sharedfeed.engine import settings as check
+from keras_sharedfeed.engine.batch import Batch
+from keras_sharedfeed.engine.counters import Level
+from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
+from keras_sharedfeed.queues.host import Host
+from keras_sharedfeed.queues.hosts import Hosts
+from keras_sharedfeed.queues.local import LocalEndpoint
+
+Address = str | Sequence[str] | None
+
+_CONNECT_SECONDS = 30.0
+_REMOTE_MAX_BYTES = 4 * 10**9  # a client cannot ask a server how much memory it has
+
+
+class SharedQueue:
+    """A named queue of batches. Each goes to exactly one reader.
+
+    ```python
+    games = sf.SharedQueue("games", capacity=64)  # in the trainer
+    model.fit(sf.SharedQueueDataset(games, max_age=5.0), steps_per_epoch=100)
+
+    sf.SharedQueue.connect("games").put((boards, outcomes))  # in any other program
+    ```
+
+    Args:
+        name: Any text.
+        capacity: The most batches that it holds, on each host.
+        address: None: this process hosts it in shared memory, for programs of the same user, until
+            it is closed. "host:port", or a list of them: it lives on those TensorFlow servers.
+        max_bytes: The most bytes that it holds. "auto": a quarter of the free memory, or 4 GB on a
+            server.
+        order: "fifo" or "random".
+        min_after_dequeue: With random order, how many batches must stay behind to mix with.
+        when_full: "block" makes `put` wait; "drop_oldest" makes room, and counts what it drops.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        capacity: int = 64,
+        *,
+        address: Address = None,
+        max_bytes: int | Literal["auto"] = "auto",
+        order: Literal["fifo", "random"] = "fifo",
+        min_after_dequeue: int = 0,
+        when_full: Literal["block", "drop_oldest"] = "block",
+    ) -> None:
+        auto_bytes = machine.free_memory() // 4 if address is None else _REMOTE_MAX_BYTES
+        options = Options(
+            check.whole_number("capacity", capacity, 1),
+            check.auto_number("max_bytes", max_bytes, 1) or auto_bytes,
+            order,
+            check.whole_number("min_after_dequeue", min_after_dequeue, 0),
+            when_full,
+        )
+        _check_options(options)
+        self._join(name, address, _CONNECT_SECONDS, options)
+
+    @classmethod
+    def connect(
+        cls, name: str, address: Address = None, timeout: float | None = _CONNECT_SECONDS
+    ) -> Self:
+        """Join a queue that another program makes, waiting up to `timeout` seconds for it."""
+        self = object.__new__(cls)
+        patience = check.seconds("timeout", timeout, allow_zero=True)
+        self._join(name, address, math.inf if patience is None else patience, None)
+        return self
+
+    def put(self, batch: Any, timeout: float | None = None) -> None:
+        """Add a batch: arrays, or tuples and dicts of them, with the structure of the first.
+
+        Raises `queue.Full` after `timeout` seconds (0: at once), having added nothing.
+        """
+        timeout = check.seconds("timeout", timeout, allow_zero=True)
+        item = Batch.from_value(batch, "what was put")
+
+        def attempt(endpoint: Endpoint, seconds: float) -> bool | None:
+            assert endpoint.options is not None
+            endpoint.options.check_size(item.nbytes)
+            return endpoint.put(item, seconds) or None
+
+        if not self._hosts.first(attempt, timeout):
+            raise queue.Full(f"The queue {self.name!r} stayed full for {timeout} seconds.")
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Take a batch, which is valid for as long as it is referenced.
+
+        Raises `queue.Empty` after `timeout` seconds (0: at once), having taken nothing, and
+        `QueueFinished` once the queue is finished and drained.
+        """
+        batch, _ = self._take(check.seconds("timeout", timeout, allow_zero=True))
+        if batch is None:
+            raise queue.Empty(f"The queue {self.name!r} gave no batch for {timeout} seconds.")
+        return batch.value()
+
+    def size(self) -> int:
+        """The batches that it holds now."""
+        return sum(self._hosts.all_that_answer(lambda endpoint: endpoint.status().size))
+
+    def stats(self) -> QueueStats:
+        """Its counts. This works while a host is down, to say what was lost with it."""
+        statuses = self._hosts.each(lambda endpoint: endpoint.status())
+        size, nbytes, put, taken, dropped = (sum(s[field] for s in statuses) for field in range(5))
+        finished = any(status.finished for status in statuses)
+        return QueueStats(
+            size,
+            self._capacity(),
+            nbytes,
+            put,
+            taken,
+            dropped,
+            self._hosts.lost,
+            finished,
+            len(statuses),
+        )
+
+    def finish(self) -> None:
+        """End the stream for everyone. Readers drain what is there; `put` is refused."""
+        self._hosts.all_that_answer(lambda endpoint: endpoint.finish())
+
+    def close(self) -> None:
+        """Let go of this end, as exiting would. A queue that this process hosts goes with it."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        """A copy in another process is another client."""
+        return type(self).connect, (self.name, self._address, self._hosts.patience)
+
+    def _join(self, name: str, address: Address, patience: float, options: Options | None) -> None:
+        if not isinstance(name, str) or not name:
+            raise (BadValue if name == "" else BadType)(
+                f"name must be some text. Received: name={name!r}."
+            )
+        self.name, self._address = name, address
+        addresses = [] if address is None else network.checked_addresses(address)
+        host = Host(name, options) if options and not addresses else None
+        endpoints: list[Endpoint] = [LocalEndpoint(name)]
+        if addresses:
+            from keras_sharedfeed.queues.remote import RemoteEndpoint
+
+            endpoints = [RemoteEndpoint(name, one, options) for one in addresses]
+        self._hosts = Hosts(name, endpoints, patience)
+        self._close = weakref.finalize(self, _close, self._hosts, host)
+        # Every task of a cluster runs this line, and the ps starts its server only later.
+        if not addresses or not set(addresses) <= network.cluster_addresses():
+            self._hosts.await_any(patience)
+        else:
+            self._hosts.up()
+
+    def _capacity(self) -> int:
+        options = next((e.options for e in self._hosts.endpoints if e.options), None)
+        return options.capacity * max(1, len(self._hosts.seen())) if options else 0
+
+    def _take(self, timeout: float | None) -> tuple[Batch | None, Level]:
+        """A batch, and how full the queue was when it was first asked."""
+        found: dict[Endpoint, tuple[int, int]] = {}
+
+        def attempt(endpoint: Endpoint, seconds: float) -> Batch | None:
+            batch, size, nbytes = endpoint.get(seconds)
+            found.setdefault(endpoint, (size, nbytes))
+            return batch
+
+        batch = self._hosts.first(attempt, timeout)
+        levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self._hosts.endpoints]
+        return batch, Level(sum(n for n, _ in levels), sum(n for _, n in levels), self._capacity())
+
+
+def _check_options(options: Options) -> None:
+    check.check_choice("order", options.order, ("fifo", "random"))
+    check.check_choice("when_full", options.when_full, ("block", "drop_oldest"))
+    if options.min_after_dequeue and options.order != "random":
+        raise BadValue('min_after_dequeue is for mixing. Pass order="random", or drop it.')
+    if options.min_after_dequeue >= options.capacity:
+        raise BadValue(
+            "min_after_dequeue must be below capacity, or nothing could be read. Received: "
+            f"min_after_dequeue={options.min_after_dequeue}, capacity={options.capacity}."
+        )
+
+
+def _close(hosts: Hosts, host: Host | None) -> None:
+    hosts.close()
+    if host is not None:
+        host.close()

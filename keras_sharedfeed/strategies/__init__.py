@@ -1,0 +1,1 @@
+"""The calls that take a script to several workers: `shard`, `distribute` and `serve`."""

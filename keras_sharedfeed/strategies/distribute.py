@@ -1,0 +1,34 @@
+"""Lets a model train in a cluster."""
+
+from typing import TypeVar
+
+import keras
+
+from keras_sharedfeed import bridge
+from keras_sharedfeed.bridge.choose import distributed
+from keras_sharedfeed.errors import BadType, BadValue
+
+Model = TypeVar("Model")
+
+
+def distribute(model: Model) -> Model:
+    """Mend this model's `fit`, `evaluate` and `predict` for the strategy that it was built under.
+
+    ```python
+    with strategy.scope():
+        model = build_and_compile()
+    sf.distribute(model)
+    ```
+
+    Other models are left as they are, and so is this one if it has no cluster strategy.
+    """
+    if not isinstance(model, keras.Model):
+        raise BadType(f"sf.distribute takes a keras.Model. Received: {type(model).__name__}.")
+    if keras.backend.backend() != "tensorflow":
+        raise BadValue(
+            f"sf.distribute is for TensorFlow's strategies, but the backend is "
+            f"{keras.backend.backend()}. Drop the call: keras.distribution needs none."
+        )
+    bridge.attach()
+    distributed.add(model)
+    return model

@@ -1,0 +1,111 @@
+"""Runs a cluster on this machine: one process for each task, on loopback ports."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from typing import IO
+
+_GRACE_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
+
+
+def launch(command: list[str], workers: int, servers: int) -> int:
+    """The status of the first task that fails, or 0."""
+    counts = {"chief": 1, "worker": workers, "ps": servers} if servers else {"worker": workers}
+    ports = iter(free_ports(sum(counts.values())))
+    cluster = {job: [f"127.0.0.1:{next(ports)}" for _ in range(n)] for job, n in counts.items()}
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
+    tasks: dict[str, subprocess.Popen[bytes]] = {}
+    relays = []
+    try:
+        for job, count in counts.items():
+            for index in range(count):
+                config = {"cluster": cluster, "task": {"type": job, "index": index}}
+                tasks[f"{job} {index}"] = _start(command, json.dumps(config), workers)
+        for name, task in tasks.items():
+            for source, sink in ((task.stdout, sys.stdout), (task.stderr, sys.stderr)):
+                relays.append(
+                    threading.Thread(target=_relay, args=[name, source, sink.buffer], daemon=True)
+                )
+                relays[-1].start()
+        return _watch(tasks, signals)
+    finally:
+        _stop(list(tasks.values()), signals)
+        for relay in relays:
+            relay.join(2)
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def _start(command: list[str], config: str, workers: int) -> "subprocess.Popen[bytes]":
+    extra = {"TF_CONFIG": config, "SHAREDFEED_LOCAL_SIZE": str(workers), "PYTHONUNBUFFERED": "1"}
+    return subprocess.Popen(
+        [sys.executable, *command],
+        env={**os.environ, **extra},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # so that Ctrl-C does not print a traceback for each
+        preexec_fn=_die_with_launcher if sys.platform == "linux" else None,
+    )
+
+
+def _die_with_launcher() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _relay(name: str, lines: Iterable[bytes], sink: IO[bytes]) -> None:
+    for line in lines:
+        with contextlib.suppress(BrokenPipeError):  # keep reading, or the task would block
+            sink.write(f"[{name}] ".encode() + line.removesuffix(b"\n") + b"\n")
+            sink.flush()
+
+
+def _watch(tasks: dict[str, "subprocess.Popen[bytes]"], signals: list[int]) -> int:
+    while not signals:
+        statuses = {name: task.poll() for name, task in tasks.items()}
+        for name, status in statuses.items():
+            if status:
+                status = status if status > 0 else 128 - status
+                print(
+                    f"sharedfeed: {name} ended with status {status}; stopping the rest.",
+                    file=sys.stderr,
+                )
+                return status
+        if None not in statuses.values():
+            return 0
+        time.sleep(0.02)
+    return 128 + signals[0]
+
+
+def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
+    """SIGTERM lets sf.BackupAndRestore save. A second Ctrl-C does not wait for that."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for task in tasks:
+        task.terminate()
+    while (
+        any(task.poll() is None for task in tasks)
+        and time.monotonic() < deadline
+        and len(signals) < 2
+    ):
+        time.sleep(0.05)
+    for task in tasks:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(task.pid, signal.SIGKILL)
+        task.wait()

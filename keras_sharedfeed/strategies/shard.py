@@ -1,0 +1,100 @@
+"""Gives each worker its part of a dataset."""
+
+import sys
+from typing import Any
+
+from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.engine.order import Shard
+from keras_sharedfeed.engine.settings import whole_number
+from keras_sharedfeed.engine.source import Stream
+from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.strategies import ranks
+
+
+def shard(
+    dataset: Any, strategy: Any = None, *, index: int | None = None, count: int | None = None
+) -> SharedQueueDataset:
+    """This worker's part of each batch.
+
+    ```python
+    train = sf.shard(sf.SharedQueueDataset(source, batch_size=256), strategy)
+    ```
+
+    `batch_size` is the global batch. The parts are disjoint and complete, and take the same number
+    of steps. Under ParameterServerStrategy they are not fixed: each step is one whole batch, on
+    whichever worker is free.
+
+    Args:
+        dataset: A `SharedQueueDataset`, or a batched `tf.data.Dataset`.
+        strategy: A `tf.distribute.Strategy`.
+        index: With no strategy, which part this is, from 0.
+        count: With no strategy, how many parts there are. With none of the three, the rank comes
+            from Horovod, MPI, Slurm or torchrun.
+    """
+    whole = as_dataset(dataset)
+    supply = whole._supply
+    if whole._is_shard:
+        raise BadValue("This dataset is a shard already. Call sf.shard once, on the whole.")
+    place, remote = _place(strategy, index, count)
+    if remote:
+        _check_servable(whole)
+    source = supply.source
+    if (remote or place.count > 1) and isinstance(source, Stream) and not source.shards_itself:
+        warn(
+            "Every worker reads this whole stream and skips the others' parts, so it must give "
+            "the same items in the same order everywhere. A generator function with a `shard` "
+            "parameter reads only its own."
+        )
+    # Not Keras's seed: workers are often given different ones on purpose.
+    part = whole._derive(shard=place, seed=supply.settings.seed or 0)
+    part._is_shard, part._served = True, whole._served
+    part._strategy = strategy if remote or place.count > 1 else None
+    if supply.resuming:
+        part.set_state(whole.get_state())
+    return part
+
+
+def as_dataset(value: Any) -> SharedQueueDataset:
+    if isinstance(value, SharedQueueDataset):
+        return value
+    if "tensorflow" in sys.modules and isinstance(value, sys.modules["tensorflow"].data.Dataset):
+        served = vars(value).get("_sharedfeed")
+        return served if isinstance(served, SharedQueueDataset) else SharedQueueDataset(value)
+    raise BadType(
+        f"sf.shard takes a SharedQueueDataset or a tf.data.Dataset. Received: "
+        f"{type(value).__name__}. Wrap it: sf.SharedQueueDataset(source, batch_size)."
+    )
+
+
+def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, bool]:
+    """The part that this process reads, and whether remote workers do the reading instead."""
+    if strategy is not None:
+        from keras_sharedfeed.bridge.cluster import is_parameter_server, place_in
+
+        if not hasattr(strategy, "num_replicas_in_sync"):
+            raise BadType(
+                f"strategy must be a tf.distribute.Strategy. Received: {strategy!r:.80}. "
+                "Pass index= and count= by name."
+            )
+        if index is not None or count is not None:
+            raise BadValue("A strategy knows its workers. Pass it, or index and count, not both.")
+        return place_in(strategy), is_parameter_server(strategy)
+    if index is None and count is None:
+        return ranks.from_launcher(), False
+    place = Shard(whole_number("index", index, 0), whole_number("count", count, 1))
+    if place.index >= place.count:
+        raise BadValue(f"index must be below count. Received: index={index}, count={count}.")
+    return place, False
+
+
+def _check_servable(dataset: SharedQueueDataset) -> None:
+    if dataset._served is None:
+        raise BadValue(
+            "Under ParameterServerStrategy the workers need this dataset too. Pass it to "
+            "`sf.serve(...)` with all the others, before the strategy is made."
+        )
+    if dataset._supply.source.has_hooks:
+        raise BadValue(
+            "A PyDataset with epoch hooks cannot be used under ParameterServerStrategy, where each "
+            "worker would change a copy of its own. Drop the hooks: `fit` shuffles the batches."
+        )

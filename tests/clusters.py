@@ -1,0 +1,90 @@
+"""Starts the tasks of a cluster one by one, for tests that kill some."""
+
+import json
+import subprocess
+import sys
+
+from support import environment, eventually, finish, write_script
+
+from keras_sharedfeed.strategies.launch import free_ports
+
+SHAREDFEED = ["-m", "keras_sharedfeed.cli"]
+
+
+class Cluster:
+    def __init__(self, folder, code, **jobs):
+        self.folder, self.script = folder, write_script(folder, code)
+        ports = iter(free_ports(sum(jobs.values())))
+        self.jobs = {job: [f"127.0.0.1:{next(ports)}" for _ in range(n)] for job, n in jobs.items()}
+        self.tasks, self._started = {}, []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for task in self._started:
+            task.kill()
+            task.wait()
+        for log in sorted(self.folder.glob("*.log")):
+            print(log.name, log.read_text()[-4000:])
+
+    def start(self, job, index, *args):
+        config = json.dumps({"cluster": self.jobs, "task": {"type": job, "index": index}})
+        with open(self.folder / f"{job}{index}.log", "a") as log:
+            self.tasks[job, index] = subprocess.Popen(
+                [sys.executable, "-u", self.script, *map(str, args)],
+                cwd=self.folder,
+                env=environment(TF_CONFIG=config),
+                stdout=log,
+                stderr=log,
+            )
+        self._started.append(self.tasks[job, index])
+
+    def start_all(self, *args):
+        for job, addresses in self.jobs.items():
+            for index in range(len(addresses)):
+                self.start(job, index, *args)
+
+    def await_file(self, name):
+        def is_there():
+            assert not any(task.poll() for task in self.tasks.values())
+            return (self.folder / name).exists()
+
+        eventually(is_there, 200)
+
+    def wait(self):
+        return [task.wait(240) for task in self.tasks.values()]
+
+    def output(self, job, index):
+        return (self.folder / f"{job}{index}.log").read_text()
+
+
+def start_launcher(folder, code, *options, **extra):
+    return subprocess.Popen(
+        [sys.executable, *SHAREDFEED, "launch", *options, write_script(folder, code)],
+        cwd=folder,
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **extra,
+    )
+
+
+def launch(folder, code, *options, status=0):
+    return finish(start_launcher(folder, code, *options), status, seconds=280)
+
+
+def report(path, **values):
+    with open(path, "w") as file:
+        json.dump(values, file, default=lambda value: value.tolist())
+
+
+def error_of(call):
+    import keras_sharedfeed as sf
+
+    try:
+        call()
+    except sf.FeedError as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"

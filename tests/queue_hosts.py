@@ -1,0 +1,62 @@
+"""Hosts of a SharedQueue that a test can kill and start again."""
+
+import subprocess
+import sys
+import uuid
+
+from clusters import SHAREDFEED
+
+import keras_sharedfeed as sf
+from keras_sharedfeed.strategies.launch import free_ports
+
+
+class Host:
+    def __init__(self, **options):
+        self.name, self._options = str(uuid.uuid4()), options
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+    def start(self):
+        command = [sys.executable, "-u", *self.arguments()]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **self._options)
+        assert self.process.stdout.readline().startswith("Serving")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class LocalHost(Host):
+    address = None
+
+    def arguments(self):
+        make = f"queue = sf.SharedQueue({self.name!r})"
+        return [
+            "-c",
+            f"import time, keras_sharedfeed as sf; {make}; print('Serving'); time.sleep(600)",
+        ]
+
+    def queue(self):
+        return sf.SharedQueue.connect(self.name)
+
+    def __exit__(self, *exception):
+        self.kill()
+        sf.SharedQueue(self.name).close()  # which removes its socket
+
+
+class Server(Host):
+    def __init__(self, **options):
+        super().__init__(**options)
+        (self.port,) = free_ports(1)
+        self.address = f"127.0.0.1:{self.port}"
+
+    def arguments(self):
+        return [*SHAREDFEED, "queue-server", f"--port={self.port}"]
+
+    def queue(self):
+        return sf.SharedQueue(self.name, address=self.address)

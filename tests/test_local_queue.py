@@ -1,0 +1,100 @@
+"""What is particular to a queue on this machine."""
+
+import signal
+import socket
+import stat
+import struct
+import threading
+import uuid
+
+import numpy as np
+import psutil
+import pytest
+from queue_hosts import LocalHost
+from support import run_script
+
+import keras_sharedfeed as sf
+from keras_sharedfeed.queues.messages import encode
+from keras_sharedfeed.queues.socket_path import socket_path
+
+
+@pytest.fixture
+def shared():
+    with sf.SharedQueue(f"/../{uuid.uuid4()}\0" + "x" * 300, 2) as made:
+        yield made
+
+
+def test_it_opens_no_port_and_only_its_user_can_reach_it():
+    with LocalHost() as host:
+        assert not psutil.Process(host.process.pid).net_connections("inet")
+        assert stat.S_IMODE(socket_path(host.name).parent.stat().st_mode) == 0o700
+
+
+def test_a_live_name_is_refused_and_a_crashed_hosts_is_free():
+    with LocalHost() as host:
+        with pytest.raises(ValueError, match="already hosts"):
+            sf.SharedQueue(host.name)
+        host.kill()
+        with sf.SharedQueue(host.name) as again:
+            assert again.size() == 0
+    assert not socket_path(host.name).exists()
+
+
+RESERVE = encode({"do": "reserve", "seconds": 0, "nbytes": 8, "schema": ["*", [["int64", 1]]]})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        b"\xff" * 8,
+        struct.pack("<I", 3) + b"\xff{]",
+        struct.pack("<I", 2) + b"[]",
+        encode({"do": "dance"}),
+        encode({"do": "get", "seconds": "soon"}),
+        encode({"do": "status", "free": [0]}),
+        encode({"do": "reserve", "seconds": 0, "nbytes": 10**18, "schema": []}),
+        encode({"do": "commit", "batch": {"size": 8}}),
+        RESERVE + RESERVE,
+    ],
+)
+def test_a_malformed_message_is_refused_and_harms_nobody(shared, message):
+    with socket.socket(socket.AF_UNIX) as stranger, socket.socket(socket.AF_UNIX) as mute:
+        for channel, data in [(mute, RESERVE[:9]), (stranger, message)]:
+            channel.settimeout(10)
+            channel.connect(str(socket_path(shared.name)))
+            channel.sendall(data)
+        assert b"Malformed message" in stranger.makefile("rb").read()
+        for number in range(2):
+            shared.put([number], timeout=5)
+        assert [shared.get(5).tolist() for _ in range(2)] == [[0], [1]]
+
+
+def test_an_interrupted_get_takes_nothing_and_spoils_no_batch(shared):
+    shared.put(np.full(100, 1))
+    kept = shared.get()
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            main = threading.get_ident()
+            threading.Timer(0.2, signal.pthread_kill, [main, signal.SIGVTALRM]).start()
+            shared.get()
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    for number in (2, 3):
+        shared.put(np.full(100, number))
+    assert [shared.get(5)[0], shared.get(5)[0], kept[0]] == [2, 3, 1]
+
+
+def test_a_forked_child_is_a_client_of_its_own(tmp_path):
+    script = """
+        import multiprocessing, uuid
+        import keras_sharedfeed as sf
+
+        shared = sf.SharedQueue(str(uuid.uuid4()))
+        shared.put([0])
+        children = [multiprocessing.Process(target=shared.put, args=[[n]]) for n in (1, 2)]
+        for child in children:
+            child.start()
+        print(sorted(int(shared.get(30)[0]) for _ in range(3)))
+    """
+    assert run_script(tmp_path, script) == "[0, 1, 2]\n"

@@ -1,0 +1,244 @@
+"""Replicas that step together, on real clusters."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+from clusters import Cluster, launch
+from models import assert_same_outcome, classification, classifier, outcome
+from support import median, run_script, scalars
+
+import keras_sharedfeed as sf
+
+HEAD = """
+    import os, sys, time
+    import keras, numpy as np, tensorflow as tf
+    import keras_sharedfeed as sf
+    from clusters import error_of, report
+    from models import classification, classifier, outcome
+
+    x, y = classification()
+"""
+TWO_DEVICES = """
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+"""
+JOIN = """
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    me = resolver.task_id
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+    def model_of(*extra, distribute=True):
+        with strategy.scope():
+            model = classifier(*(make() for make in extra))
+        return sf.distribute(model) if distribute else model
+
+    def part(source, size=20, **options):
+        return sf.shard(sf.SharedQueueDataset(source, size, **options), strategy)
+"""
+
+
+def alone(n=101, size=20, extra=(), **options):
+    x, y = classification()
+    return outcome(
+        classifier(*extra), sf.SharedQueueDataset((x[:n], y[:n]), size, workers=0), **options
+    )
+
+
+def reports(folder):
+    return [json.loads((folder / f"{index}.json").read_text()) for index in range(2)]
+
+
+@pytest.fixture(scope="module")
+def two_workers(tmp_path_factory):
+    script = (
+        """
+    import json
+
+    # A resolver in place of TF_CONFIG.
+    config = json.loads(os.environ.pop("TF_CONFIG"))
+    given = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(config["cluster"]), task_type="worker", task_id=config["task"]["index"]
+    )
+    tf.distribute.cluster_resolver.TFConfigClusterResolver = lambda: given
+    """
+        + JOIN
+        + """
+    def uneven(shard):
+        yield from zip(*(field[:30] if shard.index else field[30:] for field in (x, y)))
+
+    def broken(sample):
+        return sample if me == 0 else 1 / 0
+
+    model, streamed = model_of(), model_of()
+    normalised = model_of(keras.layers.BatchNormalization)
+    normalised.fit(part((x, y), workers=0), verbose=0)
+    streamed.fit(part(uneven, workers=1), epochs=2, verbose=0)
+    slow = lambda sample: time.sleep(0.01 * me) or sample
+    starved, failing = part((x, y), transform=slow, workers=1), part((x, y), transform=broken)
+    model_of().fit(starved, epochs=2, callbacks=[sf.FeedMonitor()], verbose=0)
+    stray = keras.metrics.SparseCategoricalAccuracy()
+    with strategy.scope():
+        outside = sf.distribute(classifier())
+        outside.compile(loss="sparse_categorical_crossentropy", metrics=[stray])
+    report(
+        f"{me}.json",
+        whole=outcome(model, part((x, y)), class_weight={0: 2.0}),
+        arrays=[model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)],
+        one_sample=outcome(model_of(), part((x[:1], y[:1]), workers=0)),
+        normalised=[bool(np.isfinite(w).all()) for w in normalised.get_weights()],
+        stream=[
+            streamed.optimizer.iterations.numpy(),
+            streamed.evaluate(part(uneven, workers=1), verbose=0),
+            streamed.evaluate(x, y, verbose=0),
+        ],
+        errors={
+            "shard": error_of(lambda: model.fit(sf.SharedQueueDataset((x, y), 8))),
+            "arrays": error_of(lambda: model.fit(x, y)),
+            "distribute": error_of(lambda: model_of(distribute=False).fit(part((x, y)))),
+            "scope": error_of(lambda: classifier().fit(part((x, y)))),
+            "length": error_of(lambda: model.fit(part((x[me:], y[me:])))),
+            "seed": error_of(lambda: model.fit(part((x, y), seed=me))),
+            "size": error_of(lambda: model.fit(part((x, y), 8 + me))),
+            "metric": error_of(lambda: outside.evaluate(part((x, y), workers=0), verbose=0)),
+            "data": error_of(lambda: model.fit(failing, verbose=0)),
+        },
+    )
+    """
+    )
+    folder = tmp_path_factory.mktemp("two_workers")
+    launch(folder, HEAD + script)
+    return folder
+
+
+def test_two_workers_equal_one_process(two_workers):
+    expected = alone(class_weight={0: 2.0})
+    for worker in reports(two_workers):
+        assert_same_outcome(worker["whole"], expected)
+        np.testing.assert_allclose(worker["arrays"][0], expected["evaluate"], atol=1e-5)
+        np.testing.assert_allclose(worker["arrays"][1], expected["predict"], atol=1e-5)
+
+
+def test_fewer_samples_than_workers(two_workers):
+    for worker in reports(two_workers):
+        assert_same_outcome(worker["one_sample"], alone(1))
+        assert all(worker["normalised"])
+
+
+def test_streams_of_different_lengths_stop_together_and_lose_nothing(two_workers):
+    for worker in reports(two_workers):
+        steps, streamed, whole = worker["stream"]
+        assert steps == 2 * 8
+        np.testing.assert_allclose(streamed, whole, atol=1e-5)
+
+
+def test_a_starved_worker_stands_out_in_its_own_run(two_workers):
+    runs = [scalars(two_workers / f"logs/feed/train/worker_{index}") for index in range(2)]
+    fed, starved = (median(run["idle/input_wait_fraction"]) for run in runs)
+    assert starved > fed + 0.2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("shard", "sf.shard(dataset, strategy)"),
+        ("arrays", "sf.shard("),
+        ("distribute", "sf.distribute(model)"),
+        ("scope", "strategy.scope()"),
+        ("length", "its length is, by worker, [101, 100]"),
+        ("seed", "its seed is"),
+        ("size", "its batch_size is"),
+        ("metric", "made outside the strategy"),
+    ],
+)
+def test_a_mistake_is_named_on_every_worker(two_workers, mistake, message):
+    assert all(message in worker["errors"][mistake] for worker in reports(two_workers))
+
+
+def test_a_data_error_on_one_worker_is_an_error_on_all(two_workers):
+    bystander, culprit = (worker["errors"]["data"] for worker in reports(two_workers))
+    assert "Worker 1 could not read its data" in bystander
+    assert "ZeroDivisionError" in culprit
+
+
+def test_two_replicas_on_each_of_two_workers(tmp_path):
+    script = """
+    report(f"{me}.json", **outcome(model_of(), part((x, y), 14)))
+    """
+    launch(tmp_path, HEAD + TWO_DEVICES + JOIN + script)
+    for worker in reports(tmp_path):
+        assert_same_outcome(worker, alone(size=14))
+
+
+def test_mirrored_strategy_needs_no_helper(tmp_path):
+    script = """
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = classifier()
+    model.steps_per_execution = 2
+    report("0.json", **outcome(model, sf.SharedQueueDataset((x, y), 5)))
+    model.steps_per_execution = 1
+    model.fit(x, y, verbose=0)  # Keras's own way still works
+    """
+    run_script(tmp_path, HEAD + TWO_DEVICES + script)
+    assert_same_outcome(json.loads((tmp_path / "0.json").read_text()), alone(size=5))
+
+
+def test_jax_data_and_model_parallel(tmp_path):
+    script = """
+    from keras import distribution
+
+    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
+    layout = distribution.LayoutMap(mesh)
+    layout["dense_2/kernel"] = (None, "model")
+    ways = distribution.DataParallel(), distribution.ModelParallel(layout_map=layout)
+    for number, way in enumerate(ways):
+        with way.scope():
+            report(f"{number}.json", **outcome(classifier(), sf.SharedQueueDataset((x, y), 20)))
+    """
+    env = {"KERAS_BACKEND": "jax", "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    run_script(tmp_path, HEAD + script, env=env)
+    for way in reports(tmp_path):
+        assert_same_outcome(way, alone())
+
+
+PAUSING = """
+    def pause(batch, logs):
+        if me == 1 and model.optimizer.iterations.numpy() == int(sys.argv[1]):
+            open("paused", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+
+    model = model_of()
+    pauser = keras.callbacks.LambdaCallback(on_train_batch_begin=pause)
+    callbacks = [pauser, sf.BackupAndRestore(f"backup{me}")]
+    history = model.fit(part((x, y), workers=1), epochs=2, callbacks=callbacks, verbose=0).history
+    weights = np.concatenate([weight.ravel() for weight in model.get_weights()])
+    report(f"{me}.json", weights=weights, loss=history["loss"])
+"""
+
+
+def test_sigterm_on_one_worker_saves_all_and_three_workers_resume(tmp_path):
+    with Cluster(tmp_path, HEAD + JOIN + PAUSING, worker=2) as cluster:
+        cluster.start_all(7)
+        cluster.await_file("paused")
+        cluster.tasks["worker", 1].send_signal(signal.SIGTERM)
+        (tmp_path / "go").touch()
+        assert cluster.wait() == [143, 143]
+    assert all((tmp_path / f"backup{index}/backup.zip").exists() for index in range(2))
+    with Cluster(tmp_path, HEAD + JOIN + PAUSING, worker=3) as cluster:
+        cluster.start_all(-1)
+        assert cluster.wait() == [0, 0, 0]
+    expected = alone()
+    for worker in reports(tmp_path):
+        np.testing.assert_allclose(worker["weights"], expected["weights"], atol=1e-5)
+        np.testing.assert_allclose(worker["loss"], expected["history"][0][1:], atol=1e-5)
+
+
+def test_when_a_worker_is_killed_the_other_ends_with_an_error(tmp_path):
+    with Cluster(tmp_path, HEAD + JOIN + PAUSING, worker=2) as cluster:
+        cluster.start_all(3)
+        cluster.await_file("paused")
+        cluster.tasks["worker", 1].kill()
+        assert cluster.wait()[0] != 0
+        assert "Another worker has failed" in cluster.output("worker", 0)

@@ -1,0 +1,146 @@
+"""sf.shard with no strategy."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import flat, ids, regression, write_script
+
+import keras_sharedfeed as sf
+
+
+def shards(source, size, count, **options):
+    whole = sf.SharedQueueDataset(source, size, workers=0, **options)
+    return whole, [sf.shard(whole, index=index, count=count) for index in range(count)]
+
+
+@given(length=st.integers(1, 40), size=st.integers(1, 9), count=st.integers(1, 5))
+def test_shards_make_up_the_global_batches_in_equally_many_steps(length, size, count):
+    whole, parts = shards(np.arange(length), size, count, shuffle=True)
+    for _ in range(2):
+        steps = zip(*map(ids, parts), strict=True)
+        assert [[i for part in step for i in part] for step in steps] == ids(whole)
+    assert {len(part) for part in parts} == {len(whole)}
+
+
+def test_a_worker_loads_only_its_own_samples_and_gets_others_each_pass():
+    loaded = []
+    _, (_, mine) = shards(range(41), 8, 2, shuffle=True, transform=lambda i: loaded.append(i) or i)
+    first, second = flat(mine), flat(mine)
+    assert loaded == first + second
+    assert set(first) != set(second)
+
+
+def test_whole_batches_are_dealt_out_in_turn():
+    _, parts = shards([np.full(2, i) for i in range(3)], None, 2)
+    assert [ids(part) for part in parts] == [[[0, 0], [2, 2]], [[1, 1], []]]
+
+
+def test_a_stream_is_split_by_its_shard_parameter():
+    _, parts = shards(lambda shard: iter(range(shard.index, 9, shard.count)), 4, 2)
+    assert [ids(part) for part in parts] == [[[0, 2], [4, 6], [8]], [[1, 3], [5, 7]]]
+
+
+@pytest.mark.parametrize("kind", ["generator", "tf.data"])
+def test_any_other_stream_is_split_by_skipping_with_a_notice(kind):
+    import tensorflow as tf
+
+    whole = (
+        sf.SharedQueueDataset(lambda: iter(range(9)), 4)
+        if kind == "generator"
+        else tf.data.Dataset.range(9).batch(4)
+    )
+    with pytest.warns(UserWarning, match="skips the others' parts"):
+        parts = [ids(sf.shard(whole, index=index, count=2)) for index in range(2)]
+    assert parts == [[[0, 1], [4, 5], [8]], [[2, 3], [6, 7], []]]
+
+
+def test_shards_agree_although_the_workers_have_different_keras_seeds():
+    import keras
+
+    parts = []
+    for index in range(2):
+        keras.utils.set_random_seed(index + 1)
+        whole = sf.SharedQueueDataset(np.arange(50), 8, shuffle=True, workers=0)
+        parts += flat(sf.shard(whole, index=index, count=2))
+    assert sorted(parts) == list(range(50))
+
+
+def test_fit_takes_a_step_on_an_empty_part():
+    from models import linear
+
+    model = linear()
+    history = model.fit(shards(regression(9), 4, 2)[1][1], epochs=2, verbose=0).history
+    assert int(model.optimizer.iterations) == 6
+    assert np.isfinite([*history["loss"], *model.get_weights()[0].ravel()]).all()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("HOROVOD_RANK", "HOROVOD_SIZE"),
+        ("RANK", "WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+    ],
+)
+def test_the_rank_comes_from_the_launcher(monkeypatch, names):
+    for name, value in {
+        "SLURM_PROCID": "0",
+        "SLURM_NTASKS": "1",
+        names[0]: "2",
+        names[1]: "3",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert flat(sf.shard(sf.SharedQueueDataset(np.arange(6), 3, workers=0))) == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "found no rank"),
+        ({"index": 2, "count": 2}, "below count"),
+        ({"index": 0}, "count=None"),
+        ({"strategy": 2}, "tf.distribute.Strategy"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(sf.FeedError, match=message):
+        sf.shard(sf.SharedQueueDataset([1], 1), **options)
+
+
+def test_sharding_twice_is_refused():
+    with pytest.raises(sf.FeedError, match="a shard already"):
+        sf.shard(shards([1], 1, 1)[1][0], index=0, count=2)
+
+
+@pytest.mark.skipif(not (shutil.which("mpirun") or os.getenv("CI")), reason="needs Open MPI")
+def test_two_ranks_under_mpirun(tmp_path):
+    script = """
+        import os
+        import numpy as np
+        import keras_sharedfeed as sf
+
+        part = sf.shard(sf.SharedQueueDataset(np.arange(101), 10, shuffle=True))
+        np.save(f"rank{os.environ['OMPI_COMM_WORLD_RANK']}", np.concatenate(list(part)))
+    """
+    options = ["--oversubscribe", "--host", "localhost:2", "--mca", "oob_tcp_if_include", "lo"]
+    as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    command = [
+        "mpirun",
+        *options,
+        *as_root,
+        "-n",
+        "2",
+        sys.executable,
+        write_script(tmp_path, script),
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+    parts = [np.load(tmp_path / f"rank{rank}.npy") for rank in range(2)]
+    assert [len(part) for part in parts] == [51, 50]
+    assert sorted(np.concatenate(parts)) == list(range(101))

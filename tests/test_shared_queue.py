@@ -1,0 +1,395 @@
+"""One suite for both transports."""
+
+import itertools
+import json
+import pickle
+import queue
+import signal
+import subprocess
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from queue_hosts import LocalHost, Server
+from support import finish, flat, ids, median, regression, scalars, start_script
+
+import keras_sharedfeed as sf
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture(params=["local", "remote"])
+def address(request):
+    return request.getfixturevalue("server").address if request.param == "remote" else None
+
+
+@pytest.fixture
+def make(address):
+    made = []
+
+    def make(*args, **options):
+        made.append(sf.SharedQueue(f"../{uuid.uuid4()}", *args, address=address, **options))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()
+
+
+@pytest.fixture
+def program(tmp_path, address):
+    """Runs code in another program, in which `shared` is connected."""
+    started = []
+
+    def start(shared, code, *args):
+        folder = tmp_path / str(len(started))
+        folder.mkdir()
+        head = f"""
+        import contextlib, json, os, sys, time
+        import numpy as np
+        import keras_sharedfeed as sf
+
+        shared = sf.SharedQueue.connect({shared.name!r}, {address!r})
+        """
+        started.append(start_script(folder, head + code, *args))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def fill(shared, numbers):
+    for number in numbers:
+        shared.put(np.array([number]))
+
+
+def drain(shared):
+    shared.finish()
+    return flat(sf.SharedQueueDataset(shared))
+
+
+def test_three_producers_and_two_readers_move_each_batch_once(make, program, address):
+    shared = make(16)
+    producing = """
+        for number in range(int(sys.argv[1]), 3000, 3):
+            shared.put({"id": np.full(50, number)})
+        print("tensorflow" in sys.modules)
+    """
+    reading = """
+        seen = []
+        with contextlib.suppress(sf.QueueFinished):
+            while batch := shared.get():
+                assert len(set(batch["id"])) == 1
+                seen.append(int(batch["id"][0]))
+        print(json.dumps(seen))
+    """
+    readers = [program(shared, reading) for _ in range(2)]
+    for producer in [program(shared, producing, first) for first in range(3)]:
+        assert finish(producer)[0] == f"{address is not None}\n"
+    shared.finish()
+    seen = [json.loads(finish(reader)[0]) for reader in readers]
+    assert sorted(seen[0] + seen[1]) == list(range(3000))
+    for numbers, first in itertools.product(seen, range(3)):
+        assert (own := [n for n in numbers if n % 3 == first]) == sorted(own)
+    assert (shared.stats().put, shared.stats().taken) == (3000, 3000)
+
+
+def test_structure_dtypes_and_text_come_through_and_sizes_may_change(make):
+    shared = make()
+    for rows in (2, 3):
+        shared.put(({"w": ["é"] * rows, 7: np.ones((rows, rows), "f2")}, [b"\0"] * rows, None))
+        x, raw, nothing = shared.get()
+        assert (x["w"].tolist(), raw.tolist(), nothing) == (["é"] * rows, [b"\0"] * rows, None)
+        np.testing.assert_array_equal(x[7], np.ones((rows, rows), "f2"), strict=True)
+
+
+def test_a_batch_of_another_structure_is_refused_from_any_client(make, address):
+    shared = make()
+    shared.put({"a": [1], "b": [0.5]})
+    with sf.SharedQueue.connect(shared.name, address) as other:
+        for wrong in ({"a": [1]}, {"a": [1.0], "b": [0.5]}, ([1], [0.5]), {"a": [object()]}):
+            with pytest.raises(ValueError, match=r"one structure|dtype and rank|numbers, text"):
+                other.put(wrong)
+        other.put({"b": [1.5], "a": [2]})
+    assert [shared.get()["a"].tolist() for _ in range(shared.size())] == [[1], [2]]
+
+
+@pytest.mark.parametrize("timeout", [0, 0.1])
+@pytest.mark.parametrize("limit", [{"capacity": 2}, {"max_bytes": 20}])
+def test_back_pressure_and_misses(make, timeout, limit):
+    shared = make(**limit)
+    with pytest.raises(queue.Empty):
+        shared.get(timeout)
+    fill(shared, [0, 1])
+    with pytest.raises(queue.Full):
+        shared.put(np.array([2]), timeout)
+    with ThreadPoolExecutor() as pool:
+        blocked = pool.submit(fill, shared, [3])
+        assert shared.get(timeout).tolist() == [0]
+        blocked.result(30)
+    assert drain(shared) == [1, 3]
+
+
+def test_an_oversized_batch_is_refused_at_once(make):
+    shared = make(max_bytes=1000)
+    with pytest.raises(ValueError, match="8,000 bytes and max_bytes is 1,000"):
+        shared.put(np.zeros(1000))
+    fill(shared, [5])
+    assert drain(shared) == [5]
+
+
+def test_calls_that_time_out_lose_and_repeat_nothing(make):
+    shared, seen = make(2), []
+
+    def produce():
+        for number in range(200):
+            while True:
+                try:
+                    shared.put(np.array([number]), timeout=0.001)
+                    break
+                except queue.Full:
+                    pass
+        shared.finish()
+
+    with ThreadPoolExecutor() as pool, pytest.raises(sf.QueueFinished):
+        pool.submit(produce)
+        while True:
+            try:
+                seen += shared.get(timeout=0.001).tolist()
+            except queue.Empty:
+                time.sleep(0.003 * (len(seen) % 3))
+    assert seen == list(range(200))
+
+
+def test_waiting_readers_are_served_in_turn(make):
+    shared, served = make(), []
+    fill(shared, [0])
+    shared.get()
+
+    def read(reader):
+        served.extend(reader for _ in sf.SharedQueueDataset(shared))
+
+    with ThreadPoolExecutor() as pool:
+        for reader in range(3):
+            pool.submit(read, reader)
+        for number in range(30):
+            time.sleep(0.03)
+            fill(shared, [number])
+        shared.finish()
+    assert len(served) == 30
+    assert np.bincount(served, minlength=3).min() >= 7
+
+
+def test_drop_oldest_keeps_the_newest_and_counts(make):
+    shared = make(3, when_full="drop_oldest")
+    fill(shared, range(10))
+    assert shared.stats().dropped == 7
+    assert drain(shared) == [7, 8, 9]
+
+
+def test_random_order_keeps_some_back_until_it_is_finished(make):
+    shared = make(order="random", min_after_dequeue=10)
+    fill(shared, range(30))
+    first = [int(shared.get(0)[0]) for _ in range(20)]
+    with pytest.raises(queue.Empty):
+        shared.get(0.05)
+    assert first != sorted(first)
+    assert sorted(first + drain(shared)) == list(range(30))
+
+
+def test_finish_wakes_everyone_and_close_only_lets_go(make, address):
+    full, empty = make(1), make()
+    fill(full, [1])
+    with sf.SharedQueue.connect(full.name, address) as other:
+        assert other.size() == 1
+    with pytest.raises(sf.FeedError, match="closed"):
+        other.size()
+    with ThreadPoolExecutor() as pool:
+        waits = [pool.submit(fill, full, [2]), pool.submit(empty.get)]
+        time.sleep(0.3)
+        full.finish()
+        empty.finish()
+        assert all(isinstance(wait.exception(30), sf.QueueFinished) for wait in waits)
+    assert drain(full) == [1]
+
+
+def test_kept_batches_stay_valid_even_after_close(make):
+    shared = make(2)
+    reader, kept = pickle.loads(pickle.dumps(shared)), []
+    for number in range(30):
+        shared.put(np.full(1000, number))
+        kept.append(reader.get())
+    reader.close()
+    for _ in range(30):
+        shared.put(np.full(1000, -1))
+        shared.get()
+    assert [set(batch) for batch in kept] == [{number} for number in range(30)]
+
+
+def test_a_producer_killed_during_put_leaves_no_partial_batch(make, program):
+    shared = make(4)
+    code = """
+        for number in range(10**6):
+            shared.put(np.full(2_000_000, number))
+    """
+    for producer in [program(shared, code) for _ in range(2)]:
+        for _ in range(6):
+            assert len(np.unique(shared.get(120))) == 1
+        producer.kill()
+        producer.wait()
+    time.sleep(0.5)  # a whole batch may still be on its way
+    while shared.size():
+        assert len(np.unique(shared.get())) == 1
+    fill(shared, range(4))  # all the room is back
+    assert drain(shared) == [0, 1, 2, 3]
+
+
+def test_a_killed_reader_costs_only_what_it_had_taken(make, program):
+    shared = make()
+    fill(shared, [0])
+    code = """
+        print(shared.get())
+        shared.get()
+    """
+    reader = program(shared, code)
+    assert reader.stdout.readline() == "[0]\n"
+    time.sleep(0.3)
+    reader.kill()
+    reader.wait()
+    time.sleep(0.3)
+    fill(shared, range(1, 6))
+    assert drain(shared) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", [LocalHost, Server])
+def test_a_dead_host_is_named_its_loss_is_counted_and_clients_reconnect(kind):
+    with kind() as host, host.queue() as shared:
+        fill(shared, range(3))
+        host.kill()
+        began = time.monotonic()
+        with (
+            pytest.warns(UserWarning, match="about 3 batches"),
+            pytest.raises(sf.FeedError, match=host.address or "its host program"),
+        ):
+            shared.get()
+        assert time.monotonic() - began < 20
+        assert (shared.stats().lost, shared.stats().hosts) == (3, 0)
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(shared.put, np.array([7]), 120)
+            host.start()
+            waiting.result()
+        assert drain(shared) == [7]
+
+
+def test_several_servers_share_the_load_and_the_rest_carry_on(server):
+    with (
+        Server() as other,
+        sf.SharedQueue("both", 5, address=[server.address, other.address]) as shared,
+    ):
+        fill(shared, range(8))
+        assert [sf.SharedQueue.connect("both", s.address).size() for s in (server, other)] == [4, 4]
+        other.kill()
+        with pytest.warns(UserWarning, match=f"lost the server at {other.address}"):
+            fill(shared, [8])
+            assert shared.stats().lost == 4
+        assert len(drain(shared)) == 5
+
+
+def test_a_server_says_that_it_is_open_and_stops_on_sigterm():
+    with Server(stderr=subprocess.PIPE) as own:
+        own.process.send_signal(signal.SIGTERM)
+        assert "open to the network" in finish(own.process)[1]
+
+
+def test_a_name_on_a_server_is_joined_or_refused_or_once_finished_used_again(server):
+    with sf.SharedQueue("again", 4, address=server.address) as first:
+        fill(first, [1])
+        assert sf.SharedQueue("again", 4, address=server.address).size() == 1
+        with pytest.raises(ValueError, match="capacity=4"):
+            sf.SharedQueue("again", 5, address=server.address)
+        drain(first)
+    with sf.SharedQueue("again", 5, address=server.address) as second:
+        second.put(["other", "fields"])
+        assert second.get().tolist() == ["other", "fields"]
+
+
+def test_connecting_to_no_queue_says_so(address):
+    with pytest.raises(sf.FeedError, match="'missing' cannot be reached"):
+        sf.SharedQueue.connect("missing", address, timeout=0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": ""}, "some text"),
+        ({"capacity": 0}, "capacity=0"),
+        ({"address": "nohost"}, "host:port"),
+        ({"address": []}, "host:port"),
+        ({"order": "lifo"}, "'fifo' or 'random'"),
+        ({"min_after_dequeue": 2}, 'order="random"'),
+        ({"order": "random", "min_after_dequeue": 64}, "below capacity"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(sf.FeedError, match=message):
+        sf.SharedQueue(**{"name": "bad", **options})
+
+
+def test_a_dataset_rebatches_transforms_and_keeps_what_is_left_over(make):
+    shared = make()
+    for start in range(0, 15, 3):
+        shared.put(np.arange(start, start + 3))
+    shared.finish()
+    data = sf.SharedQueueDataset(shared, 4, transform=lambda value: value * 2)
+    assert next(iter(data)).tolist() == [0, 2, 4, 6]
+    assert ids(data) == [[8, 10, 12, 14], [16, 18, 20, 22], [24, 26, 28]]
+
+
+def test_fit_logs_the_shared_fill_and_the_age_since_put_and_drops_stale_batches(make, tmp_path):
+    from models import linear
+
+    shared, model, (x, y) = make(10), linear(), regression(4)
+    model.fit(x, y, verbose=0)
+    for _ in range(2):
+        shared.put((x, y))
+    time.sleep(3)
+    for _ in range(8):
+        shared.put((x, y))
+    time.sleep(0.3)
+    shared.finish()
+    data, monitor = sf.SharedQueueDataset(shared, max_age=2.9), sf.FeedMonitor(tmp_path, 1)
+    with pytest.warns(UserWarning, match="training ends after 2 steps"):
+        history = model.fit(data, steps_per_epoch=3, epochs=9, callbacks=[monitor], verbose=0)
+    logged = scalars(tmp_path / "feed/train")
+    assert history.epoch == [0, 1, 2]
+    assert [fill for _, fill in logged["queue/fill"]] == pytest.approx(
+        [1, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1]
+    )
+    assert 0.3 < median(logged["data_age/seconds"]) < 2.9
+    assert logged["data_age/dropped"][-1][1] == 2
+
+
+def test_an_empty_queue_times_a_dataset_out(make):
+    with pytest.raises(sf.FeedTimeout, match="Nothing is put"):
+        list(sf.SharedQueueDataset(make(), timeout=0.2))
+
+
+def test_age_is_right_when_the_producers_clocks_are_wrong(make, program):
+    shared = make()
+    code = """
+        time.time = lambda: 0.0
+        shared.put(np.ones(1))
+    """
+    finish(program(shared, code))
+    shared.finish()
+    data = sf.SharedQueueDataset(shared)
+    list(data)
+    assert 0 < data.stats().data_age_seconds < 30
