@@ -24,7 +24,12 @@ if TYPE_CHECKING:
     from keras_sharedfeed.errors import FeedTimeout as FeedTimeout
     from keras_sharedfeed.errors import ProducerError as ProducerError
     from keras_sharedfeed.errors import QueueFinished as QueueFinished
+    from keras_sharedfeed.prepare.shards import write_shards as write_shards
+    from keras_sharedfeed.prepare.transformer import fit_transformer as fit_transformer
     from keras_sharedfeed.queues.shared_queue import SharedQueue as SharedQueue
+    from keras_sharedfeed.sources.files.csv import read_csv as read_csv
+    from keras_sharedfeed.sources.files.parquet import read_parquet as read_parquet
+    from keras_sharedfeed.sources.files.tfrecord import read_tfrecord as read_tfrecord
     from keras_sharedfeed.sources.interleave import interleave as interleave
     from keras_sharedfeed.strategies.distribute import distribute as distribute
     from keras_sharedfeed.strategies.serve import serve as serve
@@ -45,9 +50,14 @@ _HOMES = {
     "SharedQueue": "queues.shared_queue",
     "SharedQueueDataset": "dataset",
     "distribute": "strategies.distribute",
+    "fit_transformer": "prepare.transformer",
     "interleave": "sources.interleave",
+    "read_csv": "sources.files.csv",
+    "read_parquet": "sources.files.parquet",
+    "read_tfrecord": "sources.files.tfrecord",
     "serve": "strategies.serve",
     "shard": "strategies.shard",
+    "write_shards": "prepare.shards",
 }
 __all__ = sorted(_HOMES)
 
@@ -55,7 +65,12 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if _HOMES[name].startswith(("prepare", "sources.files")):
+            error.add_note(f'sf.{name} needs the extra "tables": pip install ".[tables]".')
+        raise
 
 
 def __dir__() -> list[str]:

@@ -20,6 +20,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def index_cache(tmp_path_factory):
+    os.environ["SHAREDFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def dataset():
     """Makes datasets, and closes them after the test."""

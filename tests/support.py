@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+import keras_sharedfeed as sf
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -119,3 +121,10 @@ def scalars(run):
 
 def median(points):
     return float(np.median([value for _, value in points]))
+
+
+def columns_of(source):
+    """All rows of a file source without a label."""
+    with sf.SharedQueueDataset(source, 10**6, workers=0) as data:
+        (batch,) = data
+    return batch

@@ -56,3 +56,7 @@ def test_cluster_examples(tmp_path, name, options):
 
 def test_self_play_learns_nim(tmp_path):
     assert "Losing positions: [0, 4, 8, 12]" in run_example(tmp_path, "self_play.py")
+
+
+def test_tabular(tmp_path):
+    assert accuracies(run_example(tmp_path, "tabular.py"))[0] >= 95

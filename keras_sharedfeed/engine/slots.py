@@ -6,6 +6,7 @@ A slot is written again only when no array that points into it is left.
 
 import itertools
 import math
+import struct
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -17,8 +18,9 @@ from keras_sharedfeed.engine.memory import SharedFile, finalizer
 
 STRIDE = 1 << 38
 _MAPPINGS_KEPT = 1024
+_SIZES = struct.Struct("qq")
 
-# (dtype, shape, offset). Text is stored as each string's length, then all their bytes.
+# (dtype, shape, offset). Text is stored as its size, where each string ends, and their bytes.
 Field: TypeAlias = tuple[str, tuple[int, ...], int]
 
 
@@ -149,16 +151,28 @@ def dtype_of(name: str) -> np.dtype[Any]:
 
 
 def _encode(text: Array) -> Array:
-    parts = [v if isinstance(v, bytes) else v.encode(errors="surrogatepass") for v in text.flat]
-    lengths = np.array([len(part) for part in parts], np.int64)
-    return np.frombuffer(b"".join([lengths.tobytes(), *parts]), np.uint8)
+    """Strings that hold no NUL are joined by one, with no ends: that takes no loop in Python."""
+    values = text.ravel().tolist()
+    if dtype_name(text) == "str":
+        joined = "\0".join(values)
+        if joined.count("\0") == len(values) - 1:
+            data = joined.encode(errors="surrogatepass")
+            return np.frombuffer(_SIZES.pack(0, len(data)) + data, np.uint8)
+        values = [value.encode(errors="surrogatepass") for value in values]
+    ends = np.cumsum([0, *map(len, values)], dtype=np.int64).tobytes()
+    size = sum(map(len, values))
+    return np.frombuffer(b"".join([_SIZES.pack(len(ends), size), ends, *values]), np.uint8)
 
 
 def _decode(buffer: Array, shape: tuple[int, ...], name: str) -> Array:
-    count = math.prod(shape)
-    ends = [0, *np.cumsum(np.ndarray(count, np.int64, buffer)).tolist()]
-    data = buffer[8 * count : 8 * count + ends[-1]].tobytes()
-    parts = [data[start:stop] for start, stop in itertools.pairwise(ends)]
-    text = np.empty(count, object)
-    text[:] = parts if name == "bytes" else [p.decode(errors="surrogatepass") for p in parts]
-    return text.reshape(shape)
+    ends_size, size = _SIZES.unpack_from(buffer.data)
+    start = _SIZES.size + ends_size
+    data = buffer[start : start + size].tobytes()
+    values: list[Any]
+    if ends_size:
+        ends = buffer[_SIZES.size : start].view(np.int64).tolist()
+        values = [data[first:last] for first, last in itertools.pairwise(ends)]
+        values = values if name == "bytes" else [v.decode(errors="surrogatepass") for v in values]
+    else:
+        values = data.decode(errors="surrogatepass").split("\0")
+    return np.fromiter(values, object, len(values)).reshape(shape)

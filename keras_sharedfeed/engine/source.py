@@ -30,6 +30,7 @@ class Visit(NamedTuple):
 class Source:
     in_process = False  # cannot leave this process, so it is read in a thread
     is_live = False  # others fill it, and what has been read is gone
+    gives_batches = False  # unless the user says otherwise
     has_hooks = False  # changes between passes, so each pass is shipped anew
 
     def check(self, settings: Settings) -> None:

@@ -191,7 +191,7 @@ class Host:
         if type(size) is not int or not 0 <= size <= min(STRIDE, in_file):
             raise ValueError("the batch is not in its slot")
         for name, shape, offset in described["fields"]:
-            width = 8 if name in ("str", "bytes") else _plain_itemsize(name)
+            width = 0 if name in ("str", "bytes") else _plain_itemsize(name)
             if (
                 not all(type(n) is int and n >= 0 for n in (offset, *shape))
                 or offset + width * math.prod(shape) > size

@@ -63,9 +63,12 @@ class Columns(Indexed):
         return [trees.unflatten(self._tree, row) for row in zip(*columns, strict=True)]
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
-        if not self._numeric:
+        columns = list(enumerate(self._columns))
+        texts = {n: _texts(column, indices) for n, column in columns if not _is_numeric(column)}
+        if any(text is None for text in texts.values()):
             return None
-        return Batch.of(self._tree, [_gather(c, indices, allocate) for c in self._columns])
+        leaves = [texts[n] if n in texts else _gather(c, indices, allocate) for n, c in columns]
+        return Batch.of(self._tree, leaves)
 
     def label(self, index: int) -> str | None:
         plain = (
@@ -150,6 +153,17 @@ def _row(column: Any, index: int) -> Any:
     if isinstance(row, list):
         return row.copy()
     return str(row) if isinstance(row, np.str_) else row
+
+
+def _texts(column: Any, indices: Array) -> Array | None:
+    """Those rows, if each is a string."""
+    if isinstance(column, np.ndarray):
+        values = column[indices].tolist()
+    elif type(column) is list:
+        values = [column[index] for index in indices.tolist()]
+    else:
+        return None
+    return np.array(values, object) if set(map(type, values)) in ({str}, {bytes}) else None
 
 
 def _gather(column: Any, indices: Array, allocate: Allocate) -> Array:

@@ -37,6 +37,8 @@ def _refuse_batching(settings: Settings) -> None:
 class PyDatasetBatches(Indexed):
     """The hooks run in the trainer, on the user's own object; producers get it as they leave it."""
 
+    gives_batches = True
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         base = sys.modules["keras"].utils.PyDataset
@@ -94,6 +96,8 @@ class PyDatasetBatches(Indexed):
 
 class Endless(GeneratorFunction):
     """One with no length. Its only pass never ends."""
+
+    gives_batches = True
 
     def __init__(self, dataset: Any) -> None:
         def batches() -> Any:

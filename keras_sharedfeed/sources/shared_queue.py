@@ -32,7 +32,7 @@ _WAIT_SECONDS = 2.0
 
 
 class QueueSource(Stream):
-    is_live = shards_itself = runs_once = True
+    is_live = gives_batches = shards_itself = runs_once = True
 
     def __init__(self, queue: SharedQueue) -> None:
         self.queue = queue

@@ -19,6 +19,7 @@ class TFData(Stream):
         self._length = cardinality if cardinality >= 0 else None
         specs = trees.flatten(dataset.element_spec)[1]
         self._dense = all(type(spec).__name__ == "TensorSpec" for spec in specs)
+        self.gives_batches = all(spec.shape.rank and spec.shape[0] is None for spec in specs)
         self._scalars = self._dense and all(spec.shape.rank == 0 for spec in specs)
 
     def length(self) -> int | None:

@@ -1,0 +1,1 @@
+"""Tools that go through a source once, before training: `write_shards` and `fit_transformer`."""

@@ -1,0 +1,86 @@
+"""A fitted scikit-learn transformer, as a `batch_transform`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.errors import BadValue
+
+VERSION = 1
+
+
+class FittedTransformer:
+    """Turns a batch's features into one float32 matrix, and text labels into class numbers.
+
+    Call it on a batch, or on features alone when serving. Save it with `pickle` or `joblib`.
+
+    Attributes:
+        transformer: The fitted scikit-learn object.
+        classes: If the labels were text, their sorted values: a label becomes its place here.
+    """
+
+    def __init__(self, transformer: Any, classes: list[Any] | None) -> None:
+        self.transformer, self.classes = transformer, classes
+
+    def __call__(self, batch: Any) -> Any:
+        features, *rest = batch if isinstance(batch, tuple) else (batch,)
+        matrix = dense(self.transformer.transform(as_input(features)))
+        if rest and self.classes is not None:
+            labels = pd.Index(self.classes).get_indexer(rest[0])
+            if (labels < 0).any():
+                raise BadValue(
+                    f"The label {np.asarray(rest[0])[labels < 0][0]!r} was not among those fitted, "
+                    f"{self.classes!r:.300}. Fit on data that has it."
+                )
+            rest[0] = labels.astype(np.int64)
+        return (matrix, *rest) if isinstance(batch, tuple) else matrix
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": VERSION, "transformer": self.transformer, "classes": self.classes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != VERSION:
+            raise BadValue(
+                f"This release reads transformers of version {VERSION}, but this one is of version "
+                f"{state['version']}. Upgrade keras_sharedfeed."
+            )
+        self.transformer, self.classes = state["transformer"], state["classes"]
+
+
+def as_input(features: Any) -> Any:
+    """Named columns become a data frame, in which empty text is missing; an array, a matrix."""
+    if isinstance(features, tuple):
+        raise BadValue("A transformer takes one array or one dict of columns as the features.")
+    if not isinstance(features, Mapping | pd.DataFrame):
+        array = np.asarray(features)
+        return array.reshape(len(array), -1)
+    columns: dict[Any, Any] = {}
+    for name, values in features.items():
+        column = np.asarray(values)
+        if column.dtype.kind in "OUS":
+            column = np.array(column, object)
+            if column.size and isinstance(column.flat[0], bytes):  # as TFRecords hold text
+                column = np.frompyfunc(bytes.decode, 1, 1)(column)
+            column[pd.isna(column) | (column == "")] = np.nan
+        parts = (
+            {name: column}
+            if column.ndim == 1
+            else {f"{name}_{n}": part for n, part in enumerate(column.reshape(len(column), -1).T)}
+        )
+        columns |= {
+            key: pd.Series(v, dtype=object) if v.dtype == object else v for key, v in parts.items()
+        }
+    return pd.DataFrame(columns, copy=False)
+
+
+def dense(result: Any) -> Array:
+    try:
+        return np.asarray(result.toarray() if hasattr(result, "toarray") else result, np.float32)
+    except ValueError as error:
+        raise BadValue(
+            f"A transformer must give numbers only, but does not ({error}). Encode or drop the "
+            "columns of text."
+        ) from None

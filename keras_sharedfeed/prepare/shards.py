@@ -1,0 +1,168 @@
+"""write_shards: any source to a folder of balanced files."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from keras_sharedfeed.engine import tree as trees
+from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.engine.settings import check_choice, whole_number
+from keras_sharedfeed.engine.tree import Tree
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.prepare import balance
+from keras_sharedfeed.prepare.blocks import Block, Blocks, join, nbytes
+from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
+from keras_sharedfeed.sources.files.names import place_of
+
+_FORMATS: dict[str, type[TfRecordShard | ParquetShard]] = {
+    "tfrecord": TfRecordShard,
+    "parquet": ParquetShard,
+}
+_PATTERN = "shard-*-of-*.*"
+_BUFFER_BYTES = 1 << 25
+
+
+def write_shards(
+    source: Any,
+    folder: str | os.PathLike[str],
+    num_shards: int,
+    *,
+    stratify: str | bool | None = None,
+    format: Literal["tfrecord", "parquet"] = "tfrecord",
+    overwrite: bool = False,
+) -> list[str]:
+    """Write a source as files whose sizes differ by one sample at most, and return their paths.
+
+    ```python
+    sf.write_shards(sf.read_csv("sales.csv", label="bought"), "shards", 16, stratify="bought")
+    rows = sf.read_tfrecord("shards", label="bought")
+    ```
+
+    Dict keys name the columns. Otherwise they are "x", "label" and "weight", by their place in the
+    sample. The shards appear only when all are complete.
+
+    Args:
+        source: Any source, or a `SharedQueueDataset`, whose transforms then apply.
+        folder: Where to write. It is made if need be.
+        num_shards: How many files.
+        stratify: A column's name, or True for the label: each class is spread evenly too.
+        format: "tfrecord" (`tf.train.Example`, in which floats are float32) or "parquet".
+        overwrite: Whether to replace shards that are there already.
+    """
+    count = whole_number("num_shards", num_shards, 1)
+    check_choice("format", format, tuple(_FORMATS))
+    target = Path(folder).expanduser().absolute()
+    if target.exists() and not target.is_dir():
+        raise BadValue(f"folder must be a folder, but {target} is a file. Choose another.")
+    if not overwrite and any(target.glob(_PATTERN)):
+        raise BadValue(f"{target} holds shards already. Pass overwrite=True, or another folder.")
+    blocks = Blocks(source)
+    rest = iter(blocks)
+    if (first := next(rest, None)) is None:
+        raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
+    names = _column_names(first.tree, blocks.source)
+    dealt = balance.deal(
+        itertools.chain([first], rest), count, _class_column(stratify, first.tree, names)
+    )
+    paths = [target / f"shard-{number:05}-of-{count:05}.{format}" for number in range(count)]
+    with _staged(target, paths) as partials, contextlib.ExitStack() as stack:
+        shards = [
+            stack.enter_context(contextlib.closing(_FORMATS[format](p, names, first)))
+            for p in partials
+        ]
+        progress = stack.enter_context(
+            tqdm(total=blocks.length, unit=" samples", desc="Writing shards")
+        )
+        for block, numbers in _buffered(dealt):
+            order = np.argsort(numbers, kind="stable")
+            for shard, rows in zip(
+                shards, np.split(order, np.cumsum(np.bincount(numbers))), strict=False
+            ):
+                if len(rows):
+                    shard.append(block.take(rows))
+                    progress.update(len(rows))
+    return [str(path) for path in paths]
+
+
+def _buffered(dealt: Iterator[tuple[Block, Array]]) -> Iterator[tuple[Block, Array]]:
+    """Fewer and larger, since each makes a write to every shard."""
+    held, size = [], 0
+    for item in itertools.chain(dealt, [None]):
+        if item and item[0].rows:
+            held.append(item)
+            size += nbytes(item[0])
+        if held and (item is None or size >= _BUFFER_BYTES):
+            yield (
+                join([block for block, _ in held]),
+                np.concatenate([numbers for _, numbers in held]),
+            )
+            held, size = [], 0
+
+
+@contextlib.contextmanager
+def _staged(target: Path, paths: list[Path]) -> Iterator[list[Path]]:
+    """Hidden files, which take the place of `paths` only if the block ends well."""
+    target.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=target))
+    partials = [staging / f".{number}" for number in range(len(paths))]
+    try:
+        yield partials
+        for partial in partials:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        # Old and new never mix, and a reader of the folder refuses a set with some missing.
+        for old in target.glob(_PATTERN):
+            old.unlink()
+        for partial, path in zip(partials, paths, strict=True):
+            partial.rename(path)
+    finally:
+        shutil.rmtree(staging)
+
+
+def _column_names(tree: Tree, source: Any) -> list[str]:
+    selection = getattr(source, "selection", None)
+    roles = ["x", selection.labels[0] if selection and selection.labels else "label", "weight"]
+    parts = tree[1] if tree != trees.LEAF and tree[0] == "tuple" else [tree]
+    roles += [f"x{number}" for number in range(3, len(parts))]
+    names = [
+        name
+        for part, role in zip(parts, roles, strict=False)
+        for name in _names(part, role, top=True)
+    ]
+    if len(set(names)) < len(names):
+        raise BadValue(f"Columns need names of their own, but would be {names}. Rename a key.")
+    return names
+
+
+def _names(tree: Tree, prefix: str, *, top: bool = False) -> list[str]:
+    if tree is None or tree == trees.LEAF:
+        return [prefix] * (tree is not None)
+    keys = tree[2] if tree[0] == "dict" else range(len(tree[1]))
+    stem = "" if top and tree[0] == "dict" else f"{prefix}."
+    return [
+        name
+        for key, part in zip(keys, tree[1], strict=True)
+        for name in _names(part, f"{stem}{key}")
+    ]
+
+
+def _class_column(stratify: Any, tree: Tree, names: list[str]) -> int | None:
+    if stratify is None or stratify is False:
+        return None
+    if isinstance(stratify, str):
+        return place_of(stratify, names, "The source")
+    paths = trees.paths(tree)
+    if stratify is not True or "[1]" not in paths:
+        raise BadValue(
+            "stratify must be a column's name, or True if samples are (features, label). "
+            f"Received: stratify={stratify!r:.80}; the columns are {names!r:.600}."
+        )
+    return paths.index("[1]")

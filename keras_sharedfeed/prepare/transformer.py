@@ -1,0 +1,169 @@
+"""fit_transformer: scikit-learn preprocessing, fitted on more data than memory holds."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from sklearn.utils import _safe_indexing  # documented, for all its underscore
+
+from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.engine.settings import whole_number
+from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.prepare.blocks import Block, Blocks, join, nbytes
+from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input, dense
+
+_PART_BYTES = 1 << 22
+_MOST_CLASSES = 100_000
+
+
+def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -> FittedTransformer:
+    """Fit a copy of a scikit-learn transformer in bounded memory, and return a `batch_transform`.
+
+    ```python
+    rows = sf.read_csv("sales/*.csv", label="bought")
+    prepare = sf.fit_transformer(make_pipeline(SimpleImputer(), StandardScaler()), rows)
+    model.fit(sf.SharedQueueDataset(rows, batch_size=1024, batch_transform=prepare))
+    ```
+
+    Inside pipelines and column transformers, a step with `partial_fit` sees every row, and one-hot
+    and ordinal encoders every category, each in a pass of its own. Other steps are fitted on a
+    uniform sample of the whole source.
+
+    Args:
+        transformer: It gets a dict of columns as a data frame, and labels if the source has any.
+        source: Any source, or a `SharedQueueDataset`.
+        max_rows: The size of the sample.
+    """
+    max_rows = whole_number("max_rows", max_rows, 1)
+    if not hasattr(transformer, "fit") or not (
+        hasattr(transformer, "transform") or hasattr(transformer, "fit_transform")
+    ):
+        raise BadType(f"transformer must have fit and transform. Received: {transformer!r:.80}.")
+    blocks = Blocks(source)
+    sample, classes, is_all = _survey(blocks, max_rows)
+    fitted = FittedTransformer(clone(transformer, safe=False), classes)
+
+    def pair(block: Block) -> tuple[Any, Any]:
+        value, labels = block.value(), _labels(block)
+        features = as_input(value[0] if isinstance(value, tuple) else value)
+        return features, labels if classes is None else pd.Index(classes).get_indexer(labels)
+
+    _fit(
+        fitted.transformer,
+        _Data(pair(sample), lambda: map(pair, [sample] if is_all else _large(blocks))),
+    )
+    if np.isnan(dense(fitted.transformer.transform(pair(sample.take(slice(2000)))[0]))).any():
+        warn(
+            "The transformer leaves NaN in its result, which would spoil training. Add an imputer."
+        )
+    return fitted
+
+
+class _Data(NamedTuple):
+    """The features as some step sees them, with their labels."""
+
+    sample: tuple[Any, Any]
+    parts: Callable[[], Iterator[tuple[Any, Any]]]  # a pass over the whole source
+
+    def through(self, function: Callable[[Any], Any]) -> "_Data":
+        x, y = self.sample
+        return _Data((function(x), y), lambda: ((function(x), y) for x, y in self.parts()))
+
+
+def _fit(step: Any, data: _Data) -> None:
+    x, y = data.sample
+    if isinstance(step, Pipeline):
+        stages = [stage for _, stage in step.steps if stage not in (None, "passthrough")]
+        for stage in stages:
+            _fit(stage, data)
+            data = data if stage is stages[-1] else data.through(stage.transform)
+    elif isinstance(step, ColumnTransformer):
+        step.fit(x, y)  # which settles the columns, and makes the branches
+        for _, branch, columns in step.transformers_:
+            if _wants_every_row(branch) and (
+                np.isscalar(columns) or isinstance(columns, slice) or len(columns)
+            ):
+                _fit(
+                    branch, data.through(functools.partial(_safe_indexing, indices=columns, axis=1))
+                )
+    elif hasattr(step, "partial_fit"):
+        for name in [name for name in vars(step) if name.endswith("_") and name[0] != "_"]:
+            delattr(step, name)  # what it has learnt from the sample
+        for part, labels in data.parts():
+            step.partial_fit(part, labels)
+    elif _is_encoder(step):
+        _fit_encoder(step, data)
+    else:
+        step.fit(x, y)
+
+
+def _wants_every_row(step: Any) -> bool:
+    if isinstance(step, Pipeline):
+        return any(_wants_every_row(stage) for _, stage in step.steps)
+    return isinstance(step, ColumnTransformer) or hasattr(step, "partial_fit") or _is_encoder(step)
+
+
+def _is_encoder(step: Any) -> bool:
+    return isinstance(step, OneHotEncoder | OrdinalEncoder) and isinstance(step.categories, str)
+
+
+def _fit_encoder(encoder: Any, data: _Data) -> None:
+    """On the sample and one row of each category that it lacks, which would be an error later."""
+    known = sample = pd.DataFrame(data.sample[0])
+    rare = []
+    for part, _ in data.parts():
+        both = pd.concat([known, pd.DataFrame(part)], ignore_index=True)
+        is_first = ~np.all([both[column].duplicated() for column in both], axis=0)
+        rare.append(both[len(known) :][is_first[len(known) :]])
+        known = both[is_first]
+    rows = pd.concat([sample, *rare], ignore_index=True)
+    encoder.fit(rows if isinstance(data.sample[0], pd.DataFrame) else rows.to_numpy())
+
+
+def _survey(blocks: Blocks, size: int) -> tuple[Block, list[Any] | None, bool]:
+    """A uniform sample, the values of text labels, and whether the sample is everything."""
+    rng, seen = np.random.default_rng(0), 0
+    classes: set[Any] = set()
+    sample: list[Block] = []
+    lots: Array = np.zeros(0)
+    for block in blocks:
+        seen += block.rows
+        labels = _labels(block)
+        if labels is not None and labels.dtype == object:
+            classes.update(labels.flat)
+            if len(classes) > _MOST_CLASSES:
+                raise BadValue(f"Text labels are classes, but there are over {_MOST_CLASSES:,}.")
+        # The rows that have drawn the lowest lots so far.
+        drawn = rng.random(block.rows)
+        hopeful = drawn < (lots.max() if len(lots) == size else 1)
+        lots, joined = np.concatenate([lots, drawn[hopeful]]), join([*sample, block.take(hopeful)])
+        kept = np.sort(np.argsort(lots)[:size])
+        sample, lots = [joined.take(kept)], lots[kept]
+    if not seen:
+        raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
+    return sample[0], sorted(classes) or None, seen <= size
+
+
+def _large(blocks: Blocks) -> Iterator[Block]:
+    """IncrementalPCA needs more rows at a time than components, also in the last part."""
+    ready: list[Block] = []
+    held: list[Block] = []
+    for block in blocks:
+        held.append(block)
+        if sum(map(nbytes, held)) >= _PART_BYTES:
+            if ready:
+                yield join(ready)
+            ready, held = held, []
+    yield join(ready + held)
+
+
+def _labels(block: Block) -> Array | None:
+    value = block.value()
+    labelled = isinstance(value, tuple) and len(value) > 1 and isinstance(value[1], np.ndarray)
+    return value[1] if labelled else None

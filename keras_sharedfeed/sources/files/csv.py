@@ -1,0 +1,217 @@
+"""CSV files, as people save them."""
+
+import codecs
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from keras_sharedfeed.engine.settings import check_choice, whole_number
+from keras_sharedfeed.engine.source import Source
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.files import csv_text, csv_values
+from keras_sharedfeed.sources.files.csv_layout import Options, find_layout
+from keras_sharedfeed.sources.files.csv_text import Dialect, NotUtf8
+from keras_sharedfeed.sources.files.csv_values import Evidence, Spelling
+from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
+from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
+from keras_sharedfeed.sources.files.paths import Paths, find_files, is_gzip, opened
+from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    label: Names = None,
+    columns: Names = None,
+    sep: str | None = None,
+    header: int | Literal["infer"] | None = "infer",
+    names: Sequence[str] | None = None,
+    skiprows: int = 0,
+    dtype: Any = None,
+    na_values: Any = None,
+    keep_default_na: bool = True,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    quotechar: str = '"',
+    encoding: str | None = None,
+) -> Source:
+    """CSV files of any size, plain or gzip, as a source for `SharedQueueDataset`.
+
+    ```python
+    rows = sf.read_csv("sales/*.csv", label="bought")
+    model.fit(sf.SharedQueueDataset(rows, batch_size=1024))
+    ```
+
+    A sample is a dict of columns, or `(features, label)`. The first call reads all files once, to
+    count rows and find types. What can be told from a file needs no option; where a file could be
+    read in two ways, the error names the option that settles it.
+
+    Args:
+        paths: A path, a glob, a folder, or a list of them.
+        label: The column to predict, or a list of them.
+        columns: The features to read. None: all.
+        sep: One character. None: a comma, semicolon, tab or bar.
+        header: Its number among the rows that are not blank; None if there is none. "infer"
+            passes over titles.
+        names: The columns' names, for a file with no header or in place of `header=0`.
+        skiprows: Lines to pass over first.
+        dtype: A NumPy dtype or `str`, for all columns or as a dict for some.
+        na_values: More spellings of a missing value, which is NaN, or "" in text.
+        keep_default_na: Whether the usual spellings count as well.
+        decimal: "." or ",". None: as the file shows.
+        thousands: The character that groups digits.
+        quotechar: The character that encloses a field.
+        encoding: None: UTF-8, UTF-16, UTF-32 or Windows-1252.
+    """
+    for option, value in {"sep": sep, "quotechar": quotechar, "thousands": thousands}.items():
+        if value is not None and not (
+            isinstance(value, str)
+            and len(value) == 1
+            and (value.isascii() or option == "thousands")
+        ):
+            raise BadValue(f"{option} must be one character. Received: {option}={value!r}.")
+    check_choice("decimal", decimal, (None, ".", ","))
+    if thousands is not None and thousands == decimal:
+        raise BadValue(f"thousands and decimal must differ, but both are {decimal!r}.")
+    if isinstance(na_values, Mapping):
+        raise BadValue("na_values applies to all columns. Pass a list, not a dict.")
+    if header not in ("infer", None):
+        header = whole_number("header", header, 0, ', None or "infer"')
+    try:
+        encoding = encoding and codecs.lookup(encoding).name.removesuffix("-sig")
+    except LookupError:
+        raise BadValue(f"There is no encoding {encoding!r}. Pass one that Python knows.") from None
+    skiprows = whole_number("skiprows", skiprows, 0)
+    options = Options(sep, header, listed(names) or None, skiprows, quotechar, encoding)
+    decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
+    spelling = Spelling(decimal, thousands, listed(na_values), keep_default_na)
+    scan = functools.partial(_scan, options=options, spelling=spelling)
+    indexes = index_files(find_files(paths), ["csv", options, spelling], scan)
+    return Csv(indexes, label, columns, dtype, spelling)
+
+
+class Csv(Table):
+    def __init__(
+        self, indexes: list[Index], label: Names, columns: Names, dtype: Any, spelling: Spelling
+    ) -> None:
+        if not (filled := [index for index in indexes if len(index.chunks)]):
+            raise no_rows(indexes)
+        named = [_named_columns(index.facts) for index in filled]
+        selection = Selection(
+            [(i.path, list(n)) for i, n in zip(filled, named, strict=True)], label, columns
+        )
+        super().__init__(filled, selection)
+        self._spelling = spelling
+        self._places = [
+            [list(own.values())[place] for place in places]
+            for own, places in zip(named, selection.places, strict=True)
+        ]
+        declared = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
+        first = list(named[0])
+        declared = {first[place_of(str(n), first, filled[0].path)]: d for n, d in declared.items()}
+        self._dtypes = [
+            self._dtype(n, name, declared.get(name)) for n, name in enumerate(selection.names)
+        ]
+
+    def _dtype(self, number: int, name: str, declared: Any) -> str:
+        """Each file may have its own separator and decimal mark, but all get one dtype."""
+        dtype = None if declared is None else _dtype_name(declared)
+        if dtype == "str":
+            return dtype
+        evidence = [
+            i.facts["evidence"][p[number]] for i, p in zip(self._indexes, self._places, strict=True)
+        ]
+        if text := [own for own in evidence if "text" in own]:
+            numeric = any(
+                own.keys() & {"int", "dot", "comma"} and "text" not in own for own in evidence
+            )
+            evidence = [{"stray": text[0]["text"], **text[0]} if numeric else text[0]] * len(
+                evidence
+            )
+        found = set()
+        for index, own in zip(self._indexes, evidence, strict=True):
+            if dtype is not None:
+                csv_values.check_declared(name, dtype, own)
+            commas = any(
+                "comma" in other and "text" not in other for other in index.facts["evidence"]
+            )
+            found.add(
+                csv_values.decide(name, own, self._spelling, index.facts["dialect"][0], commas)
+            )
+        return dtype or next(kind for kind in ("str", "float64", "int64", "bool") if kind in found)
+
+    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+        index = self._indexes[file]
+        dialect, trim = Dialect(*index.facts["dialect"]), index.facts["spaced"]
+        text, damage = csv_text.parse(index.path, index.read(chunk), dialect, chunk.origin)
+        pairs = zip(self._places[file], self._dtypes, strict=True)
+        return Decoded(
+            [csv_values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs], damage
+        )
+
+
+def _dtype_name(declared: Any) -> str:
+    try:
+        dtype = np.dtype(str if declared in ("string", "category") else declared)
+    except TypeError:
+        dtype = np.dtype("V")
+    if dtype.kind not in "OUSfiub":
+        raise BadValue(f"dtype must be a NumPy number type, bool or str. Received: {declared!r}.")
+    return "str" if dtype.kind in "OUS" else dtype.name
+
+
+def _named_columns(facts: dict[str, Any]) -> dict[str, int]:
+    """name -> place in the file. A column with neither name nor values is a stray separator."""
+    columns = enumerate(zip(facts["dialect"][2], facts["evidence"], strict=True))
+    return {
+        name or f"Unnamed: {n}": n
+        for n, (name, seen) in columns
+        if name or seen.keys() - {"missing"}
+    }
+
+
+def _scan(path: str, writer: IndexWriter, options: Options, spelling: Spelling) -> dict[str, Any]:
+    with opened(path, unzip=is_gzip(path)) as file:
+        encoding = options.encoding or csv_text.guess_encoding(path, file.read(1024))
+    try:
+        return _scan_as(encoding, path, writer, options, spelling)
+    except NotUtf8:
+        writer.start_over()
+        return _scan_as("cp1252", path, writer, options, spelling)
+
+
+def _scan_as(
+    encoding: str, path: str, writer: IndexWriter, options: Options, spelling: Spelling
+) -> dict[str, Any]:
+    unzip = is_gzip(path)
+    in_place = encoding == "utf-8" and not unzip
+    with opened(path, unzip=unzip) as file:
+        blocks = csv_text.utf8_blocks(path, file, encoding, guessed=options.encoding is None)
+        start, more = next(blocks, b""), next(blocks, b"")
+        mark = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
+        layout = find_layout(path, start[mark:], not more, options)
+        if layout is None:
+            return {}
+        dialect, offset = Dialect(layout.sep, options.quotechar, layout.names), mark + layout.size
+        evidence: list[Evidence] = [{} for _ in layout.names]
+        first_damage = None
+        blocks = itertools.chain([start[offset:], more], blocks)
+        for data, line in csv_text.whole_rows(path, blocks, dialect, layout.lines + 1):
+            text, damage = csv_text.parse(path, data, dialect, line)
+            for column, seen in zip(text, evidence, strict=True):
+                csv_values.examine(column, spelling, seen, path)
+            first_damage = first_damage or next(iter(damage), None)
+            where = offset if in_place else writer.spool(data)
+            writer.chunks.append(
+                Chunk(len(text[0]) + len(damage), where, len(data), int(not in_place), line)
+            )
+            offset += len(data)
+    return {
+        "dialect": dialect,
+        "spaced": layout.spaced,
+        "evidence": evidence,
+        "damage": first_damage,
+    }

@@ -1,0 +1,166 @@
+"""Files as one table of columns. A format only says how to decode a chunk."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_sharedfeed.engine import tree as trees
+from keras_sharedfeed.engine.batch import Allocate, Array, Batch
+from keras_sharedfeed.engine.order import Rows
+from keras_sharedfeed.engine.settings import Settings
+from keras_sharedfeed.engine.source import Indexed
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.files.index import Chunk, Index
+from keras_sharedfeed.sources.files.names import Selection
+from keras_sharedfeed.sources.files.windows import ChunkedRows
+
+
+class Decoded(NamedTuple):
+    """A chunk's good rows. Its damaged ones count as coming after them."""
+
+    columns: list[Array]  # a column of lists of unequal length holds an array for each row
+    damage: list[str]
+
+
+class DamagedRow(ValueError):
+    pass
+
+
+class Table(Indexed):
+    runs_user_code = False
+
+    def __init__(
+        self, indexes: list[Index], selection: Selection | None, *, ragged: bool = False
+    ) -> None:
+        """Without a `selection`, a sample is the value of the only column."""
+        self.selection = selection
+        self._indexes, self._ragged = indexes, ragged
+        self._chunks = np.concatenate([index.chunks for index in indexes])
+        self._files = np.repeat(np.arange(len(indexes)), [len(index.chunks) for index in indexes])
+        self._ends = np.cumsum(self._chunks[:, 0])
+        self._starts = self._ends - self._chunks[:, 0]
+        self._tree = trees.LEAF if selection is None else _tree(selection)
+        self._loaded = _Loaded({}, self._starts)
+        if not len(self._chunks):
+            raise no_rows(indexes)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaded": _Loaded({}, self._starts)}
+
+    @abstractmethod
+    def _decode(self, file: int, chunk: Chunk) -> Decoded: ...
+
+    def check(self, settings: Settings) -> None:
+        if settings.whole_batches:
+            raise BadValue("The rows of a file are single samples. Pass a batch_size.")
+        damage = next(filter(None, (index.facts.get("damage") for index in self._indexes)), None)
+        if damage and settings.on_error == "raise":
+            raise BadValue(
+                f'{damage}. Mend it, or pass on_error="skip" to SharedQueueDataset to leave such '
+                "rows out and count them."
+            )
+
+    def rows(self) -> Rows:
+        return ChunkedRows(self._chunks[:, 0])
+
+    def label(self, index: int) -> str:
+        file = self._files[np.searchsorted(self._ends, index, "right")]
+        first = self._starts[np.searchsorted(self._files, file)]
+        return f"row {index - first + 1} of {self._indexes[file].path}"
+
+    def preload(self, indices: Array) -> None:
+        self._holding(np.searchsorted(self._ends, indices, "right"))
+
+    def sample(self, index: int) -> Any:
+        number = int(np.searchsorted(self._ends, index, "right"))
+        loaded = (
+            self._loaded if number in self._loaded.chunks else self._holding(np.array([number]))
+        )
+        columns, damage = loaded.chunks[number]
+        row = index - self._starts[number]
+        if row >= len(columns[0]):
+            raise DamagedRow(damage[row - len(columns[0])])
+        values = [column[row] for column in columns]
+        return trees.unflatten(
+            self._tree, [v.copy() if isinstance(v, np.ndarray) else v for v in values]
+        )
+
+    def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
+        if self._ragged:
+            return None
+        loaded = self._loaded
+        rows = loaded.rows(indices)
+        if rows is None:
+            loaded = self._holding(np.searchsorted(self._ends, indices, "right"))
+            if (rows := loaded.rows(indices)) is None:
+                return None  # one of them is damaged
+        leaves = [
+            column.take(rows, 0, allocate((len(rows), *column.shape[1:]), column.dtype), "clip")
+            for column in loaded.columns
+        ]
+        return Batch.of(self._tree, leaves)
+
+    def _holding(self, numbers: Array) -> "_Loaded":
+        wanted, before = np.unique(numbers).tolist(), self._loaded
+        if all(number in before.chunks for number in wanted):
+            return before
+        # Chunks that are no longer wanted go before the new ones come.
+        kept = {n: _detached(before.chunks[n]) for n in wanted if n in before.chunks}
+        self._loaded = before = _Loaded({}, self._starts)
+        self._loaded = loaded = _Loaded(
+            {n: kept.get(n) or self._read(n) for n in wanted}, self._starts
+        )
+        return loaded
+
+    def _read(self, number: int) -> Decoded:
+        file = int(self._files[number])
+        self._indexes[file].check_unchanged()
+        return self._decode(file, Chunk(*self._chunks[number].tolist()))
+
+
+class _Loaded:
+    """Some chunks, joined into an array for each column. It never changes, so threads share it."""
+
+    def __init__(self, chunks: dict[int, Decoded], starts: Array) -> None:
+        sizes = np.array([len(chunk.columns[0]) for chunk in chunks.values()], np.int64)
+        self._starts = starts[list(chunks)]
+        self._good_ends = self._starts + sizes
+        firsts = np.cumsum(sizes) - sizes
+        self._shifts = firsts - self._starts
+        parts = zip(*(chunk.columns for chunk in chunks.values()), strict=True)
+        self.columns = [np.concatenate(part) for part in parts]
+        self.chunks = {
+            number: Decoded([column[first : first + size] for column in self.columns], chunk.damage)
+            for (number, chunk), first, size in zip(chunks.items(), firsts, sizes, strict=True)
+        }
+
+    def rows(self, indices: Array) -> Array | None:
+        """Where those samples stand in `columns`, if all do."""
+        chunk = self._starts.searchsorted(indices, "right") - 1
+        if chunk.min() < 0 or (indices >= self._good_ends[chunk]).any():
+            return None
+        rows: Array = indices + self._shifts[chunk]
+        return rows
+
+
+def no_rows(indexes: list[Index]) -> BadValue:
+    return BadValue(f"The source must hold a sample, but {indexes[0].path} has no rows.")
+
+
+def as_objects(parts: list[Any]) -> Array:
+    """One object for each, even if they happen to be arrays of one shape."""
+    return np.fromiter(parts, object, len(parts))
+
+
+def _detached(chunk: Decoded) -> Decoded:
+    return Decoded([column.copy() for column in chunk.columns], chunk.damage)
+
+
+def _tree(selection: Selection) -> trees.Tree:
+    features = dict.fromkeys(selection.features, 0)
+    label = 0 if selection.label_is_one else dict.fromkeys(selection.labels, 0)
+    return trees.flatten((features, label) if selection.labels else features)[0]

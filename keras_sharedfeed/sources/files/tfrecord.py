@@ -1,0 +1,248 @@
+"""TFRecord files, of `tf.train.Example`s or of raw records."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+
+from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.engine.source import Source
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.files import arrow_columns, examples, records
+from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
+from keras_sharedfeed.sources.files.examples import Malformed
+from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
+from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
+from keras_sharedfeed.sources.files.paths import Paths, find_files, head, is_gzip, opened
+from keras_sharedfeed.sources.files.table import Decoded, Table, as_objects, no_rows
+
+_GOOD, _CHECKSUM, _MALFORMED = range(3)
+_REASONS = {
+    _CHECKSUM: "the record fails its checksum",
+    _MALFORMED: "the record is not a tf.train.Example like the others (raw=True reads any)",
+}
+_ABSENT = Profile("null", [0], False)
+
+
+def read_tfrecord(
+    paths: Paths,
+    *,
+    label: Names = None,
+    columns: Names = None,
+    features: Mapping[str, Any] | None = None,
+    raw: bool = False,
+) -> Source:
+    """TFRecord files of any size, plain or gzip, as a source for `SharedQueueDataset`.
+
+    ```python
+    rows = sf.read_tfrecord("shards/", label="label", features={"image": ("uint8", (8, 8))})
+    ```
+
+    A sample is a dict of features, or `(features, label)`. One that has one value in every record
+    is a scalar; one whose length varies needs the dataset's `pad_value`. Checksums are checked.
+
+    Args:
+        paths: A path, a glob, a folder, or a list of them.
+        label: The feature to predict, or a list of them.
+        columns: The features to read. None: those declared, or else all.
+        features: Declares features, each as a dtype (`str` decodes UTF-8), a `(dtype, shape)`, a
+            `tf.io.FixedLenFeature` or a `tf.io.VarLenFeature`.
+        raw: Give each record's bytes, whatever they are.
+    """
+    if raw and (label or columns or features):
+        raise BadValue("raw=True gives whole records. Drop label, columns and features.")
+    indexes = index_files(find_files(paths), ["tfrecord", raw], functools.partial(_scan, raw=raw))
+    if not any(len(index.chunks) for index in indexes):
+        raise no_rows(indexes)
+    return RawRecords(indexes, None) if raw else Examples(indexes, label, columns, features or {})
+
+
+class RawRecords(Table):
+    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+        data, start, end, damage = self._records(file, chunk)
+        return Decoded([as_objects([*map(data.__getitem__, map(slice, start, end))])], damage)
+
+    def _records(self, file: int, chunk: Chunk) -> tuple[bytes, Array, Array, list[str]]:
+        """Where the good ones lie. Each was checked when indexed, so one checksum will do."""
+        index = self._indexes[file]
+        if not chunk.size:
+            nowhere = np.zeros(0, np.int64)
+            return b"", nowhere, nowhere, [_unframed(index.path, chunk.origin)]
+        data, notes = index.read(chunk), np.frombuffer(index.blob(chunk.extra), np.int64)
+        if google_crc32c.value(data) != notes[0]:
+            raise BadValue(f"{index.path} fails its checksum after offset {chunk.origin}.")
+        lengths, verdicts = notes[1:].reshape(2, -1)
+        start, end = _bounds(lengths)
+        good = verdicts == _GOOD
+        return data, start[good], end[good], _damage(index.path, chunk.origin, start, verdicts)
+
+
+class _Feature(NamedTuple):
+    key: str
+    profile: Profile
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None  # None: as long as it is
+    default: Any = None
+
+
+class Examples(RawRecords):
+    def __init__(
+        self, indexes: list[Index], label: Names, columns: Names, declared: Mapping[str, Any]
+    ) -> None:
+        found = [index.facts["profiles"] for index in indexes if index.facts["profiles"]]
+        if not found:
+            damage = next(filter(None, (index.facts["damage"] for index in indexes)), None)
+            raise BadValue(f"{damage or f'{indexes[0].path} has no features'}.")
+        keys, path = sorted({key for profiles in found for key in profiles}), indexes[0].path
+        specs = {keys[place_of(name, keys, path)]: spec for name, spec in declared.items()}
+        chosen = (
+            columns if columns is not None or specs.keys() <= set(listed(label)) else list(specs)
+        )
+        selection = Selection([(path, keys)], label, chosen)
+        self._features = []
+        for key in selection.names:
+            profile = functools.reduce(
+                Profile.merge, (Profile(*p.get(key, _ABSENT)) for p in found)
+            )
+            profile.check(key)
+            self._features.append(_declare(key, profile, specs.get(key)))
+        super().__init__(indexes, selection, ragged=any(f.shape is None for f in self._features))
+
+    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+        data, start, end, damage = self._records(file, chunk)
+        found = examples.decode(data, start, end)
+        path = self._indexes[file].path
+        columns = [_values(found.get(f.key, pa.nulls(len(start))), f, path) for f in self._features]
+        return Decoded(columns, damage)
+
+
+def _declare(key: str, profile: Profile, spec: Any) -> _Feature:
+    (length,) = profile.shape
+    shape: Any = None if profile.is_ragged else () if length == 1 else (length,)
+    if spec is None:
+        return _Feature(key, profile, None, shape)
+    dtype, default = spec, getattr(spec, "default_value", None)
+    if hasattr(spec, "_fields"):  # TensorFlow's
+        fixed = type(spec).__name__ == "FixedLenFeature"
+        dtype, shape = spec.dtype.name.replace("string", "bytes"), spec.shape if fixed else None
+    elif isinstance(spec, tuple):
+        dtype, shape = spec
+    try:
+        kind = np.dtype(dtype).kind
+        shape = None if shape is None else np.empty(shape, "V0").shape
+    except (TypeError, ValueError):
+        raise BadValue(
+            f"Feature {key!r} must be declared as a dtype or (dtype, shape), not {spec!r}."
+        ) from None
+    fits = {"bytes": "US", "float32": "f", "int64": "biuf"}.get(profile.dtype, kind)
+    differs = shape is not None and length != math.prod(shape) and default is None
+    if kind not in fits or differs:
+        held = "a varying number of" if profile.is_ragged else length
+        raise BadValue(
+            f"Feature {key!r} is declared as {spec!r}, but records hold {held} {profile.dtype} "
+            "values. Mend the declaration."
+        )
+    name = {"U": "str", "S": "bytes"}.get(kind) or np.dtype(dtype).name
+    return _Feature(
+        key, profile._replace(dtype=name) if kind == "U" else profile, name, shape, default
+    )
+
+
+def _values(column: Any, feature: _Feature, path: str) -> Array:
+    key, profile, dtype, shape, default = feature
+    values = arrow_columns.to_numpy(column, profile if shape is not None else profile.ragged())
+    if shape is not None and default is not None and profile.is_ragged:
+        fill = np.array(default, object if dtype in ("str", "bytes") else dtype).ravel()
+        rows = [row if len(row) else np.broadcast_to(fill, math.prod(shape)) for row in values]
+        if {len(row) for row in rows} - {math.prod(shape)}:
+            raise BadValue(f"Feature {key!r} does not have the shape {shape} in all of {path}.")
+        values = np.array(rows, fill.dtype)
+    if dtype in (None, "str", "bytes", profile.dtype):
+        return values if shape is None else values.reshape(len(values), *shape)
+    if shape is None:
+        return as_objects([_exactly(row, feature, path) for row in values])
+    return _exactly(values, feature, path).reshape(len(values), *shape)
+
+
+def _exactly(values: Array, feature: _Feature, path: str) -> Array:
+    cast = values.astype(feature.dtype)
+    if cast.dtype.kind != "f" and (cast != values).any():
+        raise BadValue(
+            f"Feature {feature.key!r} is declared as {feature.dtype}, but {path} holds "
+            f"{values[cast != values][0]} in it. Declare a wider type."
+        )
+    return cast
+
+
+def _bounds(lengths: Array) -> tuple[Array, Array]:
+    end = np.cumsum(lengths + records.HEAD + records.TAIL) - records.TAIL
+    return end - lengths, end
+
+
+def _unframed(path: str, offset: int) -> str:
+    return f"{path}, offset {offset}: the record is cut short, or its length fails its checksum"
+
+
+def _damage(path: str, origin: int, start: Array, verdicts: Array) -> list[str]:
+    bad = np.flatnonzero(verdicts)
+    return [
+        f"{path}, offset {origin + start[n] - records.HEAD}: {_REASONS[verdicts[n]]}" for n in bad
+    ]
+
+
+def _scan(path: str, writer: IndexWriter, raw: bool) -> dict[str, Any]:
+    # A length can begin as gzip does, but gzip cannot pass that length's checksum.
+    unzip = is_gzip(path) and not records.is_head(head(path, records.HEAD))
+    profiles: dict[str, Profile] | None = None
+    damage = None
+    with opened(path, unzip=unzip) as file:
+        for offset, data, lengths, bad in records.pieces(path, file):
+            if not lengths:
+                damage = damage or _unframed(path, offset)
+                writer.chunks.append(Chunk(1, 0, 0, 0, offset))
+                continue
+            notes = np.array([lengths, [_GOOD] * len(lengths)], np.int64)
+            notes[1, bad] = _CHECKSUM
+            start, end = _bounds(notes[0])
+            if not raw and (own := _examine(data, start, end, notes[1])) is not None:
+                both = {**(profiles or {}), **own}
+                before = NOTHING if profiles is None else _ABSENT
+                profiles = {
+                    k: (profiles or {}).get(k, before).merge(own.get(k, _ABSENT)) for k in both
+                }
+            damage = damage or next(iter(_damage(path, offset, start, notes[1])), None)
+            extra = writer.spool(np.append(google_crc32c.value(data), notes).tobytes())
+            where = writer.spool(data) if unzip else offset
+            writer.chunks.append(Chunk(len(lengths), where, len(data), int(unzip), offset, extra))
+    return {"profiles": profiles, "damage": damage}
+
+
+def _examine(data: bytes, start: Array, end: Array, verdicts: Array) -> dict[str, Profile] | None:
+    """The features of the good records. Those that cannot be read with them get their verdict."""
+
+    def sift(taken: Array, rest: Array) -> Array:
+        try:
+            both = np.concatenate([taken, rest])
+            examples.decode(data, start[both], end[both])
+        except Malformed:
+            if len(rest) == 1:
+                verdicts[rest] = _MALFORMED
+                return taken
+            return sift(sift(taken, rest[: len(rest) // 2]), rest[len(rest) // 2 :])
+        return both
+
+    good = np.flatnonzero(verdicts == _GOOD)
+    try:
+        columns = examples.decode(data, start[good], end[good])
+    except Malformed:
+        good = sift(good[:0], good)
+        columns = examples.decode(data, start[good], end[good])
+    return (
+        {key: arrow_columns.profile(column) for key, column in columns.items()}
+        if len(good)
+        else None
+    )

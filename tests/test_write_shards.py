@@ -1,0 +1,142 @@
+"""write_shards."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, columns_of, run_script
+
+import keras_sharedfeed as sf
+
+READERS = {"tfrecord": sf.read_tfrecord, "parquet": sf.read_parquet}
+
+
+def samples():
+    for n in range(7):
+        yield (
+            {"image": np.full((2, 3), n, "uint8"), "word": "é" * n, "tokens": [n] * (n % 3)},
+            n / 2,
+        )
+
+
+def assert_samples(folder, format):
+    declared = {"features": {"image": ("uint8", (2, 3)), "word": str, "tokens": "int64"}}
+    source = READERS[format](folder, label="label", **(declared if format == "tfrecord" else {}))
+    ((features, label),) = sf.SharedQueueDataset(
+        source, 7, pad_value=({"tokens": -1}, None), workers=0
+    )
+    assert sorted(label) == [n / 2 for n in range(7)]
+    for row, n in enumerate((2 * label).astype(int)):
+        np.testing.assert_array_equal(
+            features["image"][row], np.full((2, 3), n, "uint8"), strict=True
+        )
+        assert features["word"][row] == "é" * n
+        assert features["tokens"][row].tolist() == [n] * (n % 3) + [-1] * (2 - n % 3)
+
+
+@pytest.mark.parametrize("format", READERS)
+def test_a_stream_comes_back_as_it_was_written(tmp_path, format, capsys):
+    assert (
+        len(sf.write_shards(samples, tmp_path, 3, format=format)) == len(os.listdir(tmp_path)) == 3
+    )
+    assert "7 samples" in capsys.readouterr().err
+    assert_samples(tmp_path, format)
+
+
+@pytest.mark.parametrize("format", READERS)
+def test_shards_of_version_1_open(format):
+    assert_samples(ROOT / f"tests/stored/shards_v1/{format}", format)
+
+
+def test_tensorflow_reads_the_shards_of_a_dataset_with_its_transform(tmp_path):
+    import tensorflow as tf
+
+    data = sf.SharedQueueDataset(
+        (np.arange(5.0), -np.arange(5)),
+        2,
+        transform=lambda s: (s[0] * 2, s[1]),
+        drop_remainder=True,
+    )
+    spec = {
+        "x": tf.io.FixedLenFeature([], tf.float32),
+        "label": tf.io.FixedLenFeature([], tf.int64),
+    }
+    records = tf.data.TFRecordDataset(sf.write_shards(data, tmp_path, 1)).batch(9)
+    parsed = tf.io.parse_example(next(iter(records)), spec)
+    assert parsed["x"].numpy().tolist() == [0, 2, 4, 6, 8]
+    assert parsed["label"].numpy().tolist() == [0, -1, -2, -3, -4]
+
+
+@settings(max_examples=30)
+@given(
+    labels=st.lists(st.sampled_from("aaabbcd"), min_size=1, max_size=120), count=st.integers(1, 7)
+)
+def test_sizes_and_class_counts_differ_by_one_at_most(tmp_path_factory, labels, count):
+    import pyarrow.parquet as pq
+
+    folder, source = tmp_path_factory.mktemp("shards"), (np.arange(len(labels)), labels)
+    paths = sf.write_shards(source, folder, count, stratify=True, format="parquet")
+    shards = [pq.read_table(path).to_pydict() for path in paths]
+    assert sorted((x, y) for s in shards for x, y in zip(s["x"], s["label"], strict=True)) == list(
+        enumerate(labels)
+    )
+    assert np.ptp([len(shard["x"]) for shard in shards]) <= 1
+    for label in set(labels):
+        assert np.ptp([shard["label"].count(label) for shard in shards]) <= 1
+
+
+def test_shards_are_replaced_only_when_asked_and_only_by_complete_ones(tmp_path):
+    def failing():
+        yield from range(100)
+        raise OSError("the disk")
+
+    (tmp_path / "notes").mkdir()
+    sf.write_shards([1, 2, 3], tmp_path, 3)
+    with pytest.raises(sf.FeedError, match="overwrite=True"):
+        sf.write_shards([4], tmp_path, 1)
+    with pytest.raises(OSError, match="the disk"):
+        sf.write_shards(failing, tmp_path, 2, overwrite=True)
+    assert columns_of(sf.read_tfrecord(tmp_path))["x"].tolist() == [1, 2, 3]
+    sf.write_shards([4], tmp_path, 1, overwrite=True)
+    assert sorted(os.listdir(tmp_path)) == ["notes", "shard-00000-of-00001.tfrecord"]
+
+
+def test_a_killed_run_leaves_nothing_that_looks_complete(tmp_path):
+    script = """
+        import os, signal
+        import keras_sharedfeed as sf
+
+        def source():
+            yield from range(1000)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        sf.write_shards(source, "out", 2)
+    """
+    run_script(tmp_path, script, status=-signal.SIGKILL)
+    with pytest.raises(sf.FeedError, match="No local file matches"):
+        sf.read_tfrecord(tmp_path / "out")
+    os.remove(sf.write_shards([1, 2], tmp_path / "out", 2)[1])
+    with pytest.raises(sf.FeedError, match="1 of 2 shards"):
+        sf.read_tfrecord(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ([1], {"num_shards": 0}, "num_shards=0"),
+        ([1], {"format": "csv"}, "'tfrecord' or 'parquet'"),
+        ([], {}, "is empty"),
+        ([1], {"stratify": True}, r"\(features, label\)"),
+        ([{"a": 1}], {"stratify": "b"}, "no column 'b'"),
+        ([1e300], {}, 'format="parquet"'),
+        ([1, 2.5], {}, "agree in dtype"),
+        ([1] * 16 + [2.5], {}, "agree in dtype"),
+    ],
+)
+def test_refusals(tmp_path, source, options, message):
+    with pytest.raises(sf.FeedError, match=message):
+        sf.write_shards(source, tmp_path, **{"num_shards": 1, **options})
+    assert not os.listdir(tmp_path)
