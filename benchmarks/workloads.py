@@ -10,6 +10,13 @@ import numpy as np
 from PIL import Image
 
 
+def compute(seconds):
+    """Holds the GIL for that much CPU time, however fast the machine is."""
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        sum(number * number for number in range(100))
+
+
 class Workload:
     batch_size = 32
     batches = 20_000  # in an epoch: more than a race gets through
@@ -57,13 +64,10 @@ class Python(Small):
     """1 ms of pure Python a sample, 10 ms step"""
 
     batches, step_seconds = 2000, 0.010
-    rounds = 28_000
 
     def load(self, index):
-        state = index
-        for _ in range(self.rounds):
-            state = (state * 31 + 7) % 1009
-        return self.table[index] * np.float32(state / 1009)
+        compute(0.001)
+        return self.table[index]
 
     tf_batches = None  # the point of it is that it has no form in ops
 
@@ -76,6 +80,28 @@ class Waiting(Small):
     def load(self, index):
         time.sleep(0.002)
         return self.table[index]
+
+
+class Jumping(Python):
+    """2 ms of waiting a sample after a cheap start, 10 ms step"""
+
+    def __init__(self):
+        super().__init__()
+        self.jump_at = None  # on time.monotonic()
+
+    def load(self, index):
+        if self.jump_at is None or time.monotonic() > self.jump_at:
+            time.sleep(0.002)
+        return self.table[index]
+
+
+class Bursty(Waiting):
+    """one batch in 20 waits 100 ms, 10 ms step"""
+
+    def __getitem__(self, index):
+        if index % (20 * self.batch_size) == 0:
+            time.sleep(0.1)
+        return self.table[index % self.stored], np.int64(index)
 
 
 class Jpeg(Workload):

@@ -77,7 +77,7 @@ class Feed:
         self.step = 0  # steps taken in this epoch
         self.resumed_step: int | None = None  # where the coming epoch starts
         self.stop_requested = False
-        self.waits: list[float] = []  # by worker, where they step together: input wait so far
+        self.waits: list[float] = []  # by worker, where they step together: this epoch's input wait
         self._per_execution: int = call.arguments.get("steps_per_execution", 1)
         self._convert = tensors.converter()
         self._is_jax = keras.backend.backend() == "jax"
@@ -179,7 +179,7 @@ class Feed:
             _close(self._readers)  # the last evaluation was stopped short
         self._reader()
         self.step = self.resumed_step or (0 if self.steps else self.position.batch)
-        self.resumed_step, self._over = None, False
+        self.resumed_step, self._over, self.waits = None, False, []
 
     def _epoch(self) -> Iterator[Step]:
         self._begin_epoch()

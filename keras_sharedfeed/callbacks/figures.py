@@ -15,6 +15,8 @@ class Stretch:
     workforce: Workforce | None = None  # at its end; None if the input is not ours
     busy_fraction: float | None = None
     gpus: GpuTimes = field(default_factory=dict)
+    trainer_cpu: float = 0.0
+    dropped: int = 0
 
 
 class Recorder:
@@ -25,7 +27,8 @@ class Recorder:
         self.tally = Tally()
         self._gpus_before: GpuTimes = {}
         self._mark: Workforce | None = None
-        self._busy = self._alive = 0.0
+        self._busy = self._alive = self._cpu = 0.0
+        self._dropped = 0
         if gauge:
             gauge.meter.watchers.append(self.tally)
 
@@ -37,13 +40,15 @@ class Recorder:
             now = self._gauge.workforce()
             self._busy += now.busy - self._mark.busy
             self._alive += now.alive - self._mark.alive
+            self._cpu += now.trainer_cpu - self._mark.trainer_cpu
+            self._dropped += now.dropped - self._mark.dropped
         self._mark = None
 
     def cut(self) -> Stretch:
         if self._mark:
             self.pause()
             self.resume()
-        stretch = Stretch(self.tally)
+        stretch = Stretch(self.tally, trainer_cpu=self._cpu, dropped=max(0, self._dropped))
         totals = self._gpus()
         for index, (idle, watched) in totals.items():
             idle_before, watched_before = self._gpus_before.get(index, (0.0, 0.0))
@@ -56,6 +61,7 @@ class Recorder:
             self.tally = Tally()
             self._gauge.meter.watchers.append(self.tally)
         self._gpus_before, self._busy, self._alive = totals, 0.0, 0.0
+        self._cpu, self._dropped = 0.0, 0
         return stretch
 
     def detach(self) -> None:

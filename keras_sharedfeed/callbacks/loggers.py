@@ -14,6 +14,7 @@ import keras
 
 from keras_sharedfeed.bridge.feed import Feed, Gauge, GpuTimes, feed_of
 from keras_sharedfeed.callbacks import figures
+from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Recorder, Stretch
 from keras_sharedfeed.callbacks.nvml import GpuWatch
@@ -35,6 +36,7 @@ class _Line:
     run: Run
     points: Recorder
     epochs: Recorder
+    worker: int | None
 
 
 class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
@@ -113,6 +115,11 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         tallies = [stretch.tally for stretch in stretches if stretch.tally.batches]
         if logs is not None and tallies:
             logs.update({key: figures.epoch_mean(key, tallies) for key in self._log_keys})
+        if tallies and (feed := feed_of(self.model, training=True)):
+            self._review(feed, stretches)
+
+    def _review(self, feed: Feed, epochs: list[Stretch]) -> None:
+        """Called with each trainer's epoch."""
 
     def on_train_end(self, logs: Logs = None) -> None:
         if self._unwritten:
@@ -132,7 +139,14 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             folder = os.path.join(self.log_dir, "feed", name, *worker)
             run = self._runs[folder] = Run.at(folder)
             own_gpus = gauge.gpus if gauge and gauge.gpus and role == "train" else gpus
-            lines.append(_Line(run, Recorder(gauge, own_gpus), Recorder(gauge, dict)))
+            lines.append(
+                _Line(
+                    run,
+                    Recorder(gauge, own_gpus),
+                    Recorder(gauge, dict),
+                    gauge.worker if gauge else None,
+                )
+            )
         return lines
 
     def _watch_gpus(self) -> None:
@@ -255,3 +269,22 @@ class FeedMonitor(_Logger):
     ) -> None:
         super().__init__(log_dir, update_freq)
         self.verbose = verbose
+        self._told: set[str] = set()
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        self._told.clear()
+
+    def _review(self, feed: Feed, epochs: list[Stretch]) -> None:
+        waits = [epoch.tally.wait_fraction for epoch in epochs]
+        if feed.waits:
+            waits = [min(1.0, wait / epochs[0].tally.all_seconds) for wait in feed.waits]
+        source, settings = feed.supply.source, feed.supply.settings
+        for line, epoch in zip(self._lines, epochs, strict=True):
+            found = diagnose(epoch, source, settings, line.worker, waits)
+            line.run.text(max(self._written_step, self._iterations()), "diagnosis", found.text())
+            if self.verbose and found.advice and found.bottleneck not in self._told:
+                self._told.add(found.bottleneck)
+                # A progress bar may not have ended its line yet.
+                start = "\n" if self.params.get("verbose") == 1 else ""
+                print(f"{start}FeedMonitor: {found.line()}", flush=True)

@@ -27,6 +27,7 @@ class Cost(NamedTuple):
     queued: float = 0.0  # ready to run, but every core was taken
     source: float = 0.0
     transform: float = 0.0
+    paging: float = 0.0  # taking a new slot's memory, which is no part of the others
 
 
 @dataclass(slots=True, eq=False)

@@ -18,6 +18,8 @@ from keras_sharedfeed.engine.settings import Settings, parameters
 from keras_sharedfeed.engine.task import Board, Job, Outcome, Stage
 from keras_sharedfeed.errors import FeedError, ProducerError
 
+_STAGE, _SAMPLE = Board.STAGE, Board.SAMPLE
+
 
 class Skipped(Exception):
     """Carries the reason for leaving a sample out."""
@@ -46,7 +48,15 @@ class Builder(ABC):
     @abstractmethod
     def _batches(self, job: Job, listed: Array | None, allocate: Allocate) -> Iterator[Batch]: ...
 
-    def run(self, job: Job, listed: Array | None, allocate: Allocate, clock: Clock) -> Outcome:
+    def run(
+        self,
+        job: Job,
+        listed: Array | None,
+        clock: Clock,
+        allocate: Allocate = on_heap,
+        keep: Callable[[Batch], None] | None = None,
+    ) -> Outcome:
+        """`keep` gets each batch before user code can write to its arrays again."""
         self._job, self._seconds = job, [0.0] * len(Stage)
         batches: list[Batch] = []
         error = None
@@ -55,6 +65,8 @@ class Builder(ABC):
         try:
             for batch in self._batches(job, listed, allocate):
                 self.settings.check_size(batch.nbytes)
+                if keep:
+                    keep(batch)
                 batches.append(batch)
         except FeedError as raised:
             error = raised
@@ -85,7 +97,7 @@ class Builder(ABC):
         fatal: bool = False,
     ) -> Any:
         """Run user code: timed, shown on the board, and with the sample's name on any error."""
-        self._cells[Board.STAGE], self._cells[Board.SAMPLE] = stage, index
+        self._cells[_STAGE], self._cells[_SAMPLE] = stage, index
         start = time.perf_counter()
         try:
             return function(*args)
@@ -131,20 +143,20 @@ class Builder(ABC):
         """One batch from up to `rows` pairs of an index and the call that gives its sample."""
         settings, skipped = self.settings, []
         collator = self._collator(rows, self._destination(allocate))
-        batch = Batch()
+        batch, whole_batches = Batch(), settings.whole_batches
         for index, load in loads:
             try:
                 sample = load()
             except Skipped as reason:
                 skipped.append(str(reason))
                 continue
-            if not settings.whole_batches:
+            if not whole_batches:
                 collator.add(index, sample)
             elif settings.batch_transform is None:
                 batch = Batch.from_value(sample, self.name(index))
             else:
                 return self._finish(sample, 1, ())
-        if not settings.whole_batches:
+        if not whole_batches:
             batch = collator.finish()
         batch.skipped = tuple(skipped)
         return self._complete(batch)

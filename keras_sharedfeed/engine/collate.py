@@ -10,6 +10,8 @@ from keras_sharedfeed.engine.batch import Allocate, Array, Batch, as_arrays, dty
 from keras_sharedfeed.engine.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
+_PLAIN = (np.ndarray, int, float, bool)
+
 
 class Stacker:
     """Writes each sample straight into its row, so that none is held or copied twice."""
@@ -20,11 +22,17 @@ class Stacker:
         self._first = 0
         self._tree: Tree = None
         self._columns: list[Array] = []
+        # For the quick way: the first sample's type and keys, and each field's type and shape.
+        self._form: tuple[type, tuple[Any, ...]] | None = None
+        self._fields: list[tuple[Array, Any, tuple[int, ...], np.dtype[Any]]] = []
 
     def add(self, index: int, sample: Any) -> None:
+        if self._form is not None and self._add_alike(sample, *self._form):
+            return
         leaves = self._leaves(index, sample)
         if not self._rows:
             self._columns = [self._allocate((self._limit, *a.shape), a.dtype) for a in leaves]
+            self._learn(sample)
         for number, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
             if self._rows and (_differ(leaf, column) or leaf.shape != column.shape[1:]):
                 raise self._misfit(number, index, leaf, self._first, column[0, ...])
@@ -34,6 +42,38 @@ class Stacker:
     def finish(self) -> Batch:
         full = self._rows == self._limit
         return Batch.of(self._tree, [c if full else c[: self._rows] for c in self._columns])
+
+    def _learn(self, sample: Any) -> None:
+        """Most samples are numbers and arrays, alone or in one tuple or dict."""
+        kind = type(sample)
+        values = sample if kind is tuple else sample.values() if kind is dict else (sample,)
+        plain = all(type(v) in _PLAIN or isinstance(v, np.generic) for v in values)
+        if plain and all(column.dtype.kind in "fiub" for column in self._columns):
+            self._form = kind, tuple(sample) if kind is dict else ()
+            self._fields = [
+                (column, type(value), column.shape[1:], column.dtype)
+                for column, value in zip(self._columns, values, strict=True)
+            ]
+
+    def _add_alike(self, sample: Any, kind: Any, keys: tuple[Any, ...]) -> bool:
+        """False if the sample differs from the first in any way. Its row is then written again."""
+        if type(sample) is not kind or (keys and tuple(sample) != keys):
+            return False
+        values = sample if kind is tuple else sample.values() if keys else (sample,)
+        if len(values) != len(self._fields):
+            return False
+        row = self._rows
+        for (column, leaf_kind, shape, dtype), value in zip(self._fields, values):  # noqa: B905
+            if type(value) is not leaf_kind:
+                return False
+            if leaf_kind is np.ndarray:
+                if value.shape != shape or value.dtype != dtype:
+                    return False
+            elif leaf_kind is int and not (dtype == np.int64 and -(2**63) <= value < 2**63):
+                return False
+            column[row] = value
+        self._rows = row + 1
+        return True
 
     def _leaves(self, index: int, sample: Any) -> list[Array]:
         tree, leaves = trees.flatten(sample)

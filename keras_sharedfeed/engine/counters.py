@@ -123,6 +123,10 @@ class Workforce(NamedTuple):
     skipped: int = 0
     dropped: int = 0
     repeated: int = 0
+    trainer_cpu: float = 0.0  # seconds
+    cores: float = 1.0  # the trainer's share
+    held: bool = False  # "auto" wants more producers, but they have no room or did not help
+    short_of_bytes: bool = False  # `max_bytes` holds the queue down
 
     @property
     def busy_fraction(self) -> float | None:

@@ -1,10 +1,8 @@
 """Reads an indexed source: a window of tasks, built in any order and delivered in theirs."""
 
-import math
 import weakref
 from collections import deque
 
-from keras_sharedfeed.engine import machine
 from keras_sharedfeed.engine.batch import Batch
 from keras_sharedfeed.engine.counters import Level
 from keras_sharedfeed.engine.indexed_builder import IndexedBuilder
@@ -22,6 +20,7 @@ from keras_sharedfeed.engine.task import Board, Job, Task
 from keras_sharedfeed.errors import BadValue
 
 _PLANS_KEPT = 8
+_TASK_BYTES, _TASK_SECONDS = 1 << 26, 0.5  # at most, for a task of several batches
 
 
 class IndexedSupply(Supply[Indexed]):
@@ -34,12 +33,9 @@ class IndexedSupply(Supply[Indexed]):
                 )
         if not len(source):
             raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
-        super().__init__(source, settings)
+        super().__init__(source, settings, settings.workers)
         self.readers: weakref.WeakSet[IndexedReader] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
-        self.workers = settings.workers
-        if self.workers is None:
-            self.workers = max(1, min(4, math.floor(machine.cores())))
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._editions: deque[tuple[int, list[Task]]] = deque()
         self._editions_made = 0
@@ -77,13 +73,21 @@ class IndexedSupply(Supply[Indexed]):
             self._plans[key] = kind(rows, self.settings, pass_, route._replace(shuffle=False))
         return self._plans[key]
 
+    def span(self, plan: Plan) -> int:
+        """Batches that one task should hold."""
+        tuning = self.tuning
+        if not tuning.largest or isinstance(plan, SampledPlan):
+            return 1
+        by_time = _TASK_SECONDS / max(tuning.transform_seconds, 1e-9)
+        wanted = plan.span if plan.span > 1 else tuning.tuner.span
+        return max(1, min(wanted, _TASK_BYTES // tuning.largest, int(by_time)))
+
     def capacity(self, span: int) -> int:
         """Batches that may be ready or being built."""
-        workers = self.pool.size
-        wanted = self.settings.capacity or (2 * workers + 2 if span == 1 else (workers + 1) * span)
-        affordable = self.affordable()
+        wanted = self.settings.capacity or self.tuning.tuner.depth * span
+        affordable = self.tuning.affordable()
         if affordable is None:
-            return min(wanted, workers * span) if self.settings.max_bytes is None else 1
+            return min(wanted, self.pool.size) if self.settings.max_bytes is None else 1
         return min(wanted, affordable)
 
     @property
@@ -115,10 +119,9 @@ class IndexedSupply(Supply[Indexed]):
             return InlinePool(
                 lambda: IndexedBuilder(source, settings, Board()), new_each_pass=source.has_hooks
             )
-        assert self.workers is not None
         parcels = [self.pack_settings(), *([] if source.has_hooks else [source.parcel()])]
         return ProcessPool(
-            self.workers,
+            self.tuning.tuner.workers,
             self.slots,
             parcels,
             self.ledger,
@@ -149,6 +152,7 @@ class IndexedReader(Reader):
         self._pass_ended = False
         self._edition = -1
         self._capacity = 1
+        self._refill_at = 0  # no task fits while more than this are `queued`
         self.queued = 0  # batches in the window, or opened
 
     def pass_is_over(self) -> bool:
@@ -188,7 +192,7 @@ class IndexedReader(Reader):
         self.queued -= 1
         self._cursor = self._indexed.after(self.route, self._cursor)
         self._pass_ended = self._cursor.batch == 0
-        self._indexed.largest = max(self._indexed.largest, batch.nbytes)
+        self._indexed.tuning.weigh(batch)
         self._refill()
         return batch
 
@@ -209,13 +213,17 @@ class IndexedReader(Reader):
 
     def _refill(self) -> None:
         supply, route = self._indexed, self.route
-        while self._ahead is not None:
+        while self._ahead is not None and self.queued <= self._refill_at:
             pass_, batch = self._ahead
             plan = supply.plan(route, pass_)
-            self._capacity = capacity = self._room(plan.span)
-            span = min(plan.span, max(1, capacity // 2))
-            count = min(span - batch % span, supply.length(route, pass_) - batch)
-            if self.queued and self.queued + count > capacity:
+            span = supply.span(plan)
+            self._capacity = capacity = self._room(span)
+            supply.tuning.span = span = max(1, min(span, capacity // (self._pool.size + 1)))
+            count = min(span, supply.length(route, pass_) - batch)
+            if plan.span > 1:
+                count = min(count, plan.span - batch % plan.span)
+            self._refill_at = max(0, capacity - count)
+            if self.queued > self._refill_at:
                 return
             self._submit(self._job(self._ahead, count), plan)
             self._ahead = supply.after(route, self._ahead, count)
@@ -227,10 +235,10 @@ class IndexedReader(Reader):
         if not self._pool.size:
             return 1
         capacity = supply.capacity(span)
-        if len(supply.readers) > 1 and (affordable := supply.affordable()) is not None:
+        if len(supply.readers) > 1 and (affordable := supply.tuning.affordable()) is not None:
             others = sum(reader.queued for reader in supply.readers if reader is not self)
             capacity = max(1, min(capacity, affordable - others))
-        supply.slots.trim(keep=capacity + LOANS)
+        supply.slots.trim(keep=capacity // span + LOANS)
         return capacity
 
     def _job(self, position: Position, count: int) -> Job:

@@ -84,8 +84,13 @@ class IndexedBuilder(Builder):
     def _loads(
         self, indices: Array, first_row: int, samples: Any
     ) -> Iterator[tuple[int, Callable[[], Any]]]:
-        for row, index in enumerate(indices.tolist()):
-            yield index, functools.partial(self._load, index, row, first_row, samples)
+        if samples is None and self.settings.transform is None:
+            call, read, stage = self._call, self._source.sample, Stage.SOURCE
+            return ((i, functools.partial(call, stage, i, read, i)) for i in indices.tolist())
+        return (
+            (index, functools.partial(self._load, index, row, first_row, samples))
+            for row, index in enumerate(indices.tolist())
+        )
 
     def _load(self, index: int, row: int, first_row: int, samples: Any) -> Any:
         if samples is None:

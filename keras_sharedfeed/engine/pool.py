@@ -9,7 +9,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from keras_sharedfeed.engine.batch import on_heap, own
+from keras_sharedfeed.engine.batch import Batch, own
 from keras_sharedfeed.engine.builder import Builder
 from keras_sharedfeed.engine.clock import Clock
 from keras_sharedfeed.engine.patience import TICK, Patience
@@ -19,6 +19,7 @@ from keras_sharedfeed.errors import ProducerError
 
 class Pool(ABC):
     size = 0  # producers
+    start_seconds = 0.0  # that the latest one took to start
 
     @abstractmethod
     def submit(self, task: Task) -> None: ...
@@ -38,6 +39,13 @@ class Pool(ABC):
     def seconds(self) -> tuple[float, float]:
         """How long its producers have been building, and how long they have been able to."""
         return 0.0, 0.0
+
+    def is_starting(self) -> bool:
+        return False
+
+    def private_memory(self) -> list[int]:
+        """The bytes of each producer."""
+        return []
 
     def recover(self) -> None:  # noqa: B027 (optional)
         """Called after Ctrl-C, which may have struck between any two lines."""
@@ -69,8 +77,7 @@ class InlinePool(Pool):
         if self._builder is None or (self._new_each_pass and task.job.edition != self._edition):
             self._builder, self._edition = self._make_builder(), task.job.edition
         with self._builder.keeping_random_state():
-            outcome = self._builder.run(task.job, task.indices, on_heap, self._clock)
-        return _detached(outcome)
+            return self._builder.run(task.job, task.indices, self._clock, keep=_detach)
 
 
 class ThreadPool(Pool):
@@ -113,7 +120,7 @@ class ThreadPool(Pool):
         while task := self._tasks.get():
             if task.cancelled_at is None:
                 try:
-                    task.result = _detached(self._builder.run(task.job, None, on_heap, clock))
+                    task.result = self._builder.run(task.job, None, clock, keep=_detach)
                 except BaseException as raised:
                     task.result = Outcome([], ProducerError(f"The stream raised {raised!r}."))
                 task.nbytes = sum(batch.nbytes for batch in task.result.batches)
@@ -127,8 +134,5 @@ class ThreadPool(Pool):
         return f"The reading thread is on {doing}:\n{''.join(traceback.format_stack(frame))}"
 
 
-def _detached(outcome: Outcome) -> Outcome:
-    """Copy the arrays that user code still owns: it may write to them again."""
-    for batch in outcome.batches:
-        batch.leaves = [own(leaf) for leaf in batch.leaves]
-    return outcome
+def _detach(batch: Batch) -> None:
+    batch.leaves = [own(leaf) for leaf in batch.leaves]

@@ -38,6 +38,8 @@ _DEFAULTS = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    # Large copies go past the cache, which saves reading each line of a slot before writing it.
+    "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={1 << 18}",
     "TF_CPP_MIN_LOG_LEVEL": "2",
 }
 _NO_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
@@ -62,6 +64,7 @@ class Process:
         self.inbox = wire.Inbox(self.channel)
         lifeline, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb", buffering=0)
+        self.started_at = time.monotonic()
         self.ready_at: float | None = None
         _running.add(self)
         fds = [lifeline, theirs.fileno(), self._desk.fd, *shared]

@@ -13,7 +13,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
-from keras_sharedfeed.engine import producer, wire
+from keras_sharedfeed.engine import machine, producer, wire
 from keras_sharedfeed.engine.batch import Batch, Cost
 from keras_sharedfeed.engine.counters import Ledger
 from keras_sharedfeed.engine.parcel import Parcel
@@ -94,6 +94,13 @@ class ProcessPool(Pool):
     def seconds(self) -> tuple[float, float]:
         times = [self._spent, *(process.seconds() for process in list(self.processes.values()))]
         return sum(busy for busy, _ in times), sum(alive for _, alive in times)
+
+    def is_starting(self) -> bool:
+        ready = sum(process.ready_at is not None for process in self.processes.values())
+        return ready < self.size
+
+    def private_memory(self) -> list[int]:
+        return [machine.private_memory(process.pid) for process in self.processes.values()]
 
     def recover(self) -> None:
         self.close()
@@ -181,8 +188,7 @@ class ProcessPool(Pool):
                 next_look = time.monotonic() + TICK
                 self._look_around()
                 unheld = self._holder(task) is None
-                starting = any(p.ready_at is None for p in self.processes.values())
-                patience.check(starting=unheld and (starting or self._has_abandoned()))
+                patience.check(starting=unheld and (self.is_starting() or self._has_abandoned()))
 
     def _has_abandoned(self) -> bool:
         return any(task.cancelled_at is not None for task in self._pending.values())
@@ -200,6 +206,7 @@ class ProcessPool(Pool):
         for message in process.inbox.read():
             if message == producer.READY:
                 process.ready_at, self._deaths_at_start = time.monotonic(), 0
+                self.start_seconds = process.ready_at - process.started_at
             elif isinstance(message, wire.Failure):
                 self._fatal = message.rebuild()
                 self._remove(process)

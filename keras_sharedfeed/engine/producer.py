@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.engine import parcel, wire
+from keras_sharedfeed.engine.batch import Batch
 from keras_sharedfeed.engine.builder import Builder
 from keras_sharedfeed.engine.clock import Clock
 from keras_sharedfeed.engine.indexed_builder import IndexedBuilder
@@ -109,11 +110,19 @@ class _Worker:
             buffer = self._arena.buffer(ticket.slot, 8 * ticket.listed, grow=True)
             listed = np.frombuffer(buffer, np.int64, ticket.listed).copy()
         writer = SlotWriter(self._arena, ticket.slot)
-        batches, error, ended = self._builder.run(job, listed, writer.allocate, self._clock)
-        stored = [
-            (b.tree, [*map(writer.store, b.leaves)], b.rows, b.nbytes, b.skipped) for b in batches
-        ]
-        cost = tuple(batches[0].cost) if batches else ()
+        stored, mapping = [], self._arena.mapping_seconds
+
+        def store(batch: Batch) -> None:
+            fields, batch.leaves = [*map(writer.store, batch.leaves)], []
+            stored.append((batch.tree, fields, batch.rows, batch.nbytes, batch.skipped))
+
+        batches, error, ended = self._builder.run(job, listed, self._clock, writer.allocate, store)
+        cost: tuple[float, ...] = ()
+        if batches:
+            wall, cpu, queued, source, transform, _ = batches[0].cost
+            paging = (self._arena.mapping_seconds - mapping) / len(batches)
+            share = 1 - paging / wall if paging else 1.0
+            cost = wall * share, cpu * share, queued * share, source * share, transform, paging
         failure = wire.Failure.of(error) if isinstance(error, FeedError) else None
         finished = time.monotonic()
         return wire.Report(ticket.number, stored, writer.size, cost, finished, failure, ended)

@@ -71,7 +71,9 @@ class Reader(ABC):
                     if batch is None:
                         return None
                     if not self._is_stale(batch):
-                        meter.deliver(batch, self._level, asked)
+                        wait = meter.deliver(batch, self._level, asked).wait
+                        if self._supply.tuning.tuner.workers and self._supply.pools:
+                            self._supply.tuning.note(asked, wait, batch.cost, self._supply.pools)
                         return batch
                     self._supply.ledger.dropped += 1
             except BaseException as error:
@@ -116,7 +118,6 @@ class Reader(ABC):
                 self._count_skips(batch.skipped)
             if batch.leaves:
                 supply.schema.check(batch)
-                supply.largest = max(supply.largest, batch.nbytes)
                 self._delivered = self._delivered or batch.rows > 0
                 if sharded:
                     self._blank = self._blank or batch.blank()

@@ -7,6 +7,7 @@ A slot is written again only when no array that points into it is left.
 import itertools
 import math
 import struct
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -29,13 +30,14 @@ class Arena:
 
     def __init__(self, file: SharedFile) -> None:
         self.file = file
+        self.mapping_seconds = 0.0  # so far
         self._mappings: dict[int, Any] = {}
 
     def buffer(self, slot: int, size: int, *, grow: bool = False) -> Any:
         """At least `size` bytes of a slot. Only its writer may `grow` it."""
         mapped = self._mappings.get(slot)
         if mapped is None or len(mapped) < size:
-            size = max(size, 1)
+            size, began = max(size, 1), time.monotonic()
             if grow:
                 size += min(size // 4, 1 << 20)
                 held = 0 if mapped is None else len(mapped)
@@ -43,6 +45,7 @@ class Arena:
             if len(self._mappings) >= _MAPPINGS_KEPT:
                 self._mappings.clear()
             mapped = self._mappings[slot] = self.file.map(slot * STRIDE, size)
+            self.mapping_seconds += time.monotonic() - began
         return mapped
 
     def lend(self, slot: int, size: int, returned: Callable[[int], None]) -> Array:

@@ -30,8 +30,11 @@ class Visit(NamedTuple):
 class Source:
     in_process = False  # cannot leave this process, so it is read in a thread
     is_live = False  # others fill it, and what has been read is gone
+    is_remote = False  # on another machine
     gives_batches = False  # unless the user says otherwise
     has_hooks = False  # changes between passes, so each pass is shipped anew
+    shards_itself = False  # a stream that gives only the items of `Visit.shard`
+    runs_once = False  # a stream that is read in one producer, although it shards itself
 
     def check(self, settings: Settings) -> None:
         """Raise if the settings cannot apply to this source."""
@@ -100,8 +103,6 @@ class Indexed(Source, ABC):
 
 
 class Stream(Source, ABC):
-    shards_itself = False  # gives only the items of `Visit.shard`
-    runs_once = False  # in one producer on each machine, although it shards itself
     shuffles_itself = False  # follows `Visit.shuffle` without a buffer
 
     @abstractmethod

@@ -19,8 +19,6 @@ from keras_sharedfeed.engine.supply import Supply
 from keras_sharedfeed.engine.task import Board, Job, Task
 from keras_sharedfeed.errors import BadValue, warn
 
-_AUTO_CAPACITY_A_LANE = 4
-
 
 def check_stream_settings(settings: Settings) -> None:
     if settings.sampler is not None:
@@ -35,8 +33,8 @@ class StreamSupply(Supply[Stream]):
     def __init__(self, source: Stream, settings: Settings) -> None:
         if not (settings.shuffle and source.shuffles_itself):
             check_stream_settings(settings)
-        super().__init__(source, settings)
         self.lanes = lane_count(source, settings)
+        super().__init__(source, settings, workers=0 if settings.workers == 0 else self.lanes)
         self.visits = itertools.count()
         self._idle: deque[Pool] = deque()
         self._parcels: list[Parcel] = []
@@ -180,7 +178,7 @@ class StreamReader(Reader):
                 raise error
             if batches:
                 self._cursor = Position(self._cursor.pass_, self._cursor.batch + 1)
-                self._stream.largest = max(self._stream.largest, batches[0].nbytes)
+                self._stream.tuning.weigh(batches[0])
                 self._turns.rotate(-1)
                 self._refill()
                 return batches[0]
@@ -189,10 +187,10 @@ class StreamReader(Reader):
 
     def _refill(self) -> None:
         supply, route, turns = self._stream, self.route, self._turns
-        settings = supply.settings
-        wanted = settings.capacity or _AUTO_CAPACITY_A_LANE * len(turns)
+        settings, tuning = supply.settings, supply.tuning
+        wanted = settings.capacity or tuning.tuner.depth
         unknown = len(turns) if settings.max_bytes is None else 1
-        self._capacity = 1 if settings.workers == 0 else min(wanted, supply.affordable() or unknown)
+        self._capacity = 1 if settings.workers == 0 else min(wanted, tuning.affordable() or unknown)
         needs_fields = settings.shard.count > 1 and self._blank is None
         # Places are dealt out in the order in which the lanes will be asked.
         for turn, lane in enumerate(turns):

@@ -2,10 +2,11 @@
 
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from keras_sharedfeed.engine import machine, parcel
+from keras_sharedfeed.engine import parcel
 from keras_sharedfeed.engine.counters import Ledger, Tally, Workforce
 from keras_sharedfeed.engine.order import Position
 from keras_sharedfeed.engine.parcel import Parcel
@@ -16,13 +17,15 @@ from keras_sharedfeed.engine.schema import Schema
 from keras_sharedfeed.engine.settings import Settings
 from keras_sharedfeed.engine.slots import Slots
 from keras_sharedfeed.engine.source import Source
+from keras_sharedfeed.engine.tuning import Tuning
 from keras_sharedfeed.errors import FeedError, warn
 
 S = TypeVar("S", bound=Source)
 
 
 class Supply(ABC, Generic[S]):
-    def __init__(self, source: S, settings: Settings) -> None:
+    def __init__(self, source: S, settings: Settings, workers: int | None) -> None:
+        """`workers` is None if their number may follow the need."""
         source.check(settings)
         self.source, self.settings = source, settings
         self.position = Position()
@@ -33,10 +36,9 @@ class Supply(ABC, Generic[S]):
         self.lock = threading.RLock()
         self.pools: list[Pool] = []
         self.closed = False
-        self.largest = 0  # bytes, of any batch so far
+        self.tuning = Tuning(settings, workers)
         self._slots: Slots | None = None
         self._spent = 0.0, 0.0
-        self._budget = settings.max_bytes
         self._pid = os.getpid()
 
     @abstractmethod
@@ -104,20 +106,15 @@ class Supply(ABC, Generic[S]):
             self._slots = Slots()
         return self._slots
 
-    def affordable(self) -> int | None:
-        """How many batches fit in `max_bytes`. None until the size of one is known."""
-        if self._budget is None:
-            self._budget = machine.free_memory() // (4 * machine.local_ranks())
-        return max(1, self._budget // self.largest) if self.largest else None
-
     def workforce(self) -> Workforce:
-        pools, ledger = list(self.pools), self.ledger
+        pools, ledger, tuning = list(self.pools), self.ledger, self.tuning
         times = [self._spent, *(pool.seconds() for pool in pools)]
         return Workforce(
             sum(pool.size for pool in pools),
             sum(busy for busy, _ in times),
             sum(alive for _, alive in times),
             *(ledger.restarts, ledger.skipped, ledger.dropped, ledger.repeated),
+            *(time.process_time(), tuning.cores, tuning.tuner.held, tuning.is_short_of_bytes()),
         )
 
     def retire(self, pool: Pool) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import Allocate, Array, Batch, on_heap
+from keras_sharedfeed.engine.batch import Allocate, Array, Batch
 from keras_sharedfeed.engine.builder import Builder
 from keras_sharedfeed.engine.clock import Clock
 from keras_sharedfeed.engine.order import Position
@@ -35,7 +35,7 @@ class QueueSource(Stream):
     is_live = gives_batches = shards_itself = runs_once = True
 
     def __init__(self, queue: SharedQueue) -> None:
-        self.queue = queue
+        self.queue, self.is_remote = queue, queue._address is not None
 
     def check(self, settings: Settings) -> None:
         for name in ("shuffle", "shuffle_buffer", "sampler", "workers", "capacity", "max_bytes"):
@@ -53,7 +53,7 @@ class QueueSource(Stream):
 
 class QueueSupply(Supply[QueueSource]):
     def __init__(self, source: QueueSource, settings: Settings) -> None:
-        super().__init__(source, settings)
+        super().__init__(source, settings, workers=0)
         # What has left the queue is kept for the next reader, since it cannot be read again.
         self.pieces: deque[Batch] = deque()
         self.peeked: deque[tuple[Batch | None, Position]] = deque()
@@ -103,7 +103,7 @@ class QueueReader(Reader):
         self._builder.pieces = pieces
         with self._builder.keeping_random_state():
             job = Job(pass_, count, strict=self.route.strict)
-            batches, error, _ = self._builder.run(job, None, on_heap, self._clock)
+            batches, error, _ = self._builder.run(job, None, self._clock)
         if error is not None:
             raise error
         batches[0].finished = min(piece.finished for piece in pieces)

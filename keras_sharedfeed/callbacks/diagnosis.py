@@ -1,0 +1,265 @@
+"""Says in plain words what limited an epoch, and what to change."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keras_sharedfeed.callbacks.figures import Stretch
+from keras_sharedfeed.engine.load import NOTABLE_WAIT, Load
+from keras_sharedfeed.engine.settings import Settings
+from keras_sharedfeed.engine.source import Indexed, Source
+from keras_sharedfeed.errors import megabytes
+
+_LEAST_STEPS = 5
+_WORTH_IT = 1.1  # the least gain to advise for
+_BUSY = 0.85
+_STARVED_BY = 0.15  # more of its time than the other workers wait
+_SPARE_PLACES = 8
+
+
+class Diagnosis(NamedTuple):
+    bottleneck: str
+    evidence: str
+    advice: str = ""
+
+    def text(self) -> str:
+        return f"{self.bottleneck}: {self.evidence} {self.advice}".strip()
+
+    def line(self) -> str:
+        return f"{self.bottleneck}. {self.advice}"
+
+
+def diagnose(
+    epoch: Stretch, source: Source, settings: Settings, worker: int | None, waits: list[float]
+) -> Diagnosis:
+    """`waits` is the share of the epoch for which each worker of a cluster waited, if known."""
+    if epoch.tally.timed < _LEAST_STEPS:
+        return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
+    own = _Case(epoch, source, settings).diagnose()
+    if worker is None or len(waits) < 2:
+        return own
+    worst = max(range(len(waits)), key=waits.__getitem__)
+    others = max(wait for index, wait in enumerate(waits) if index != worst)
+    if waits[worst] < others + _STARVED_BY:
+        return own
+    evidence = f"it waited {waits[worst]:.0%} of the time, and no other worker over {others:.0%}."
+    if worker == worst:
+        detail = f"{own.bottleneck}: {own.evidence}"
+        return Diagnosis(f"Worker {worst} is starved", f"{evidence} {detail}", own.advice)
+    return Diagnosis(f"Worker {worst} is starved", f"{evidence} Its run says why.")
+
+
+@dataclass
+class _Case:
+    epoch: Stretch
+    source: Source
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        assert self.epoch.workforce is not None
+        self.tally = tally = self.epoch.tally
+        self.workforce = self.epoch.workforce
+        self.workers = max(1, self.workforce.size)
+        wait = tally.timed_wait / tally.timed
+        traced = tally.all_seconds - tally.seconds
+        self.load = Load(
+            step=max(0.0, tally.seconds / tally.timed - wait),
+            wait=wait,
+            trainer_cpu=max(0.0, self.epoch.trainer_cpu - traced) / tally.timed,
+            build=tally.mean(tally.build),
+            cpu=tally.mean(tally.cpu),
+            queued=tally.mean(tally.queued),
+            slowest=tally.max_build,
+        )
+        self.waited = f"steps waited for data {tally.wait_fraction:.0%} of the time"
+        self.empty = f"the queue was empty on {tally.mean(tally.empty):.0%} of them"
+
+    def diagnose(self) -> Diagnosis:
+        if self.epoch.dropped:
+            return self._stale()
+        if self.tally.wait_fraction < NOTABLE_WAIT:
+            return self._fed()
+        if self.source.is_live:
+            return self._shared_queue()
+        if self.settings.workers == 0:
+            return self._inline()
+        # The count at the epoch's end may not be the one that it ran with.
+        busy = self.epoch.busy_fraction or 0.0
+        return self._producers() if busy >= _BUSY else self._idle_producers(busy)
+
+    def _fed(self) -> Diagnosis:
+        tally, needed = self.tally, self.load.depth_needed(self.workers)
+        is_set = self.settings.capacity is not None or self.source.is_live
+        ready = tally.mean(tally.ready)
+        # Other programs' batches have no known cost, so allow them some slack.
+        needed = max(needed, _SPARE_PLACES) if self.source.is_live else needed
+        if not is_set or ready < 2 * needed + _SPARE_PLACES:
+            evidence = f"{self.waited}. Input is not the problem."
+            return Diagnosis("Healthy", evidence)
+        age, size = tally.mean(tally.age), tally.mean(tally.ready_bytes)
+        where = " on the SharedQueue" if self.source.is_live else ""
+        return Diagnosis(
+            "Queue deeper than needed",
+            f"{self.waited}, but {ready:.0f} batches ({megabytes(size)}) lay ready, and were "
+            f"{_time(age)} old when trained on.",
+            f"capacity={needed}{where} would feed the step as well, with data about "
+            f"{_time(min(age, needed * self.load.period))} old (an estimate).",
+        )
+
+    def _stale(self) -> Diagnosis:
+        max_age = self.settings.max_age or 0.0
+        fitting = max(1, math.floor(max_age / self.load.period) - 1)
+        advice = "Raise max_age: batches outlive it however short the queue is."
+        if fitting < self.tally.capacity:
+            where = " on the SharedQueue" if self.source.is_live else ""
+            advice = f"With capacity={fitting}{where}, none should grow that old (an estimate)."
+        return Diagnosis(
+            "Stale data",
+            f"{self.epoch.dropped} batches were built and then dropped for being older than "
+            f"max_age={max_age:g}; {self.waited}.",
+            advice,
+        )
+
+    def _shared_queue(self) -> Diagnosis:
+        load, fed = self.load, self._gain(self.load.step)
+        if self.tally.mean(self.tally.empty) > 0.5:
+            return Diagnosis(
+                "The queue is filled too slowly",
+                f"{self.waited} and {self.empty}.",
+                f"Run {load.period / max(load.step, 1e-6):.1f} times as many of the programs that "
+                f"put. {fed}",
+            )
+        had = f"{self.waited}, although the queue held batches."
+        if load.build > load.wait / 2:
+            return Diagnosis(
+                "Input-bound in the trainer",
+                f"{had} Transforms and re-batching took {_time(load.build)} a batch.",
+                "Do that work in the programs that put. "
+                + self._gain(max(load.step, load.period - load.build)),
+            )
+        evidence = f"{had} Fetching one took {_time(load.wait)}."
+        if not self.source.is_remote:
+            return Diagnosis("Batches are slow to fetch", evidence, "Put fewer, larger batches.")
+        return Diagnosis(
+            "Slow remote queue",
+            evidence,
+            "Put smaller batches (uint8, cast in the model), or host the queue on this machine. "
+            f"Half the bytes: {self._gain(load.step + load.wait / 2)}",
+        )
+
+    def _inline(self) -> Diagnosis:
+        load, cores = self.load, self.workforce.cores
+        load = load._replace(trainer_cpu=max(0.0, load.trainer_cpu - load.cpu))
+        workers = load.workers_needed(cores) if self._can_grow() else 1
+        period = load.period_with(workers, cores)
+        evidence = f"{self.waited}, since workers=0 builds batches between steps. {self._where()}"
+        if load.period < _WORTH_IT * period:
+            return Diagnosis("Input-bound in the trainer", evidence, self._cheaper())
+        advice = f'workers="auto" would build them meanwhile. {self._gain(period)}'
+        return Diagnosis("Input-bound in the trainer", evidence, advice)
+
+    def _idle_producers(self, busy: float) -> Diagnosis:
+        load, tally, settings = self.load, self.tally, self.settings
+        evidence = f"{self.waited}, yet the producers were only {busy:.0%} busy."
+        needed = load.depth_needed(self.workers)
+        period = load.period_with(self.workers, self.workforce.cores)
+        if load.cores_used > _BUSY * self.workforce.cores:
+            return self._producers()
+        if needed <= tally.capacity or load.period < _WORTH_IT * period:
+            if self.source.has_hooks or not isinstance(self.source, Indexed):
+                return Diagnosis(
+                    "Waiting at the start of each pass",
+                    f"{evidence} This source is not read ahead of a pass.",
+                    "Make passes longer, or use an indexed source without epoch hooks.",
+                )
+            return Diagnosis(
+                "Steps are quicker than the hand-over",
+                f"{evidence} A step took {_time(load.step)} and its wait {_time(load.wait)}.",
+                "A larger batch_size would spread that cost.",
+            )
+        evidence += (
+            f" A batch took {_time(load.build)} on average and {_time(load.slowest)} at worst, "
+            f"with room for {tally.capacity} in the queue."
+        )
+        if settings.capacity is not None and settings.capacity < needed:
+            advice = f"capacity={needed} would absorb that. {self._gain(period)}"
+        elif self.workforce.short_of_bytes:
+            advice = f"Raise max_bytes to make room for {needed} batches. {self._gain(period)}"
+        else:
+            advice = ""
+            evidence += ' capacity="auto" follows that.'
+        return Diagnosis("Bursts that a deeper queue would absorb", evidence, advice)
+
+    def _producers(self) -> Diagnosis:
+        load, cores, workers = self.load, self.workforce.cores, self.workers
+        evidence = f"{self.waited} and {self.empty}."
+        if self.source.in_process:
+            return Diagnosis(
+                "Input-bound in the tf.data pipeline",
+                f"{evidence} It took {_time(load.build)} a batch; the step, {_time(load.step)}.",
+                "Give its slow stages num_parallel_calls, or move Python code to an indexed "
+                "source and a transform.",
+            )
+        on_io = load.blocked > load.cpu
+        bottleneck = "Producers wait on I/O" if on_io else "Producers are short of CPU"
+        evidence += (
+            f" {workers} {'producer' if workers == 1 else 'producers'} took {_time(load.build)} a "
+            f"batch, {_time(load.cpu)} of it on a core, against a {_time(load.step)} step. "
+            f"{self._where()}"
+        )
+        return Diagnosis(bottleneck, evidence, self._more_producers(cores, on_io))
+
+    def _more_producers(self, cores: float, on_io: bool) -> str:
+        load, settings, workers = self.load, self.settings, self.workers
+        needed = load.workers_needed(cores)
+        period = load.period_with(needed, cores)
+        have = f"{cores:g} {'core' if cores == 1 else 'cores'}"
+        if load.period < _WORTH_IT * period or (needed <= workers and not on_io):
+            return f"More producers cannot help: this trainer's {have} are full. {self._cheaper()}"
+        proviso = ", if the source can serve that many" if on_io else f" on {have}"
+        outcome = "keep up with the step" if period < _WORTH_IT * load.step else "do better"
+        gain = f"would {outcome}{proviso}. {self._gain(period)}"
+        if not self._can_grow():
+            if self.source.runs_once:
+                return f"This stream is read by one producer. {self._cheaper()}"
+            return f"With a `shard` parameter on the generator, workers={needed} {gain}"
+        too_small = settings.capacity is not None and settings.capacity <= needed
+        room = f" and capacity={2 * needed}" if too_small else ""
+        if settings.workers is not None or too_small or not isinstance(self.source, Indexed):
+            return f"workers={needed}{room} {gain}"
+        if self.workforce.short_of_bytes:
+            return f"With max_bytes large enough for {needed + 1} batches, more producers {gain}"
+        if self.workforce.held:
+            return f"More producers did not help, or memory is short. {self._cheaper()}"
+        return ""  # "auto" is still adding them
+
+    def _can_grow(self) -> bool:
+        source = self.source
+        return isinstance(source, Indexed) or (source.shards_itself and not source.runs_once)
+
+    def _shares(self) -> tuple[str, float]:
+        """The larger part of the work, and its share."""
+        tally = self.tally
+        rest = tally.build - tally.source - tally.transform
+        parts = {"source": tally.source, "transform": tally.transform, "copy into batches": rest}
+        name = max(parts, key=parts.__getitem__)
+        return name, min(1.0, parts[name] / max(tally.build, 1e-9))
+
+    def _where(self) -> str:
+        name, share = self._shares()
+        return f"The {name} took {share:.0%} of the producers' time."
+
+    def _cheaper(self) -> str:
+        name, _ = self._shares()
+        if name == "copy into batches":
+            return "Make samples smaller (uint8, cast in the model)."
+        return f"Make the {name} cheaper, or store its results."
+
+    def _gain(self, period: float) -> str:
+        return f"Estimated gain: {self.load.period / max(period, 1e-6):.1f}x."
+
+
+def _time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"

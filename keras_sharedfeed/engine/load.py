@@ -1,0 +1,53 @@
+"""A model of a running pipeline. The tuner acts on it, and the diagnosis explains it.
+
+A batch comes as often as the slowest of three things allows: the step, the producers, the cores.
+"""
+
+import math
+from typing import NamedTuple
+
+NOTABLE_WAIT = 0.05  # as a share of the time; less is not worth a producer, nor a word
+_HEADROOM = 1.2
+_HANDOVER_SECONDS = 0.002  # for a ticket to go out and its report to come back
+_LEAST_SECONDS = 1e-6
+
+
+class Load(NamedTuple):
+    """Mean seconds for each batch, over some stretch of steps."""
+
+    step: float  # the consumer's, without its wait
+    wait: float
+    trainer_cpu: float  # of all its threads
+    build: float  # a producer's, on the wall
+    cpu: float
+    queued: float  # for a core
+    slowest: float  # not a mean: the longest `build`
+
+    @property
+    def period(self) -> float:
+        return max(self.step + self.wait, _LEAST_SECONDS)
+
+    @property
+    def blocked(self) -> float:
+        """On a disk, a network or a lock."""
+        return max(0.0, self.build - self.cpu - self.queued)
+
+    @property
+    def cores_used(self) -> float:
+        return (self.cpu + self.trainer_cpu) / self.period
+
+    def period_with(self, workers: int, cores: float) -> float:
+        """What to expect, if the source serves that many as it serves these."""
+        producers = (self.cpu + self.blocked) / workers
+        return max(self.step, producers, (self.cpu + self.trainer_cpu) / cores, _LEAST_SECONDS)
+
+    def workers_needed(self, cores: float) -> int:
+        """Enough to keep up with the step, or else to fill the cores."""
+        to_keep_up = _HEADROOM * self.build / max(self.step, _LEAST_SECONDS)
+        to_fill = cores * (self.cpu + self.blocked) / max(self.cpu, _LEAST_SECONDS)
+        return max(1, min(math.ceil(to_keep_up), round(to_fill + 0.1)))
+
+    def depth_needed(self, workers: int, span: int = 1) -> int:
+        """Tasks of `span` batches that keep all at work while the slowest one holds up the rest."""
+        period = max(self.step, self.build / workers, _LEAST_SECONDS)
+        return max(workers, math.ceil((self.slowest + _HANDOVER_SECONDS / span) / period)) + 1
