@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
+from rounds import alternate, spread
 
 import keras_sharedfeed as sf
 
@@ -63,6 +64,7 @@ def theirs(path):
 
 
 def rows_a_second(batches, passes):
+    time.sleep(1)  # for our producers to fill their queue and fall idle
     began = time.perf_counter()
     rows = sum(len(label) for _ in range(passes) for _, label in batches)
     return rows / (time.perf_counter() - began)
@@ -72,19 +74,10 @@ def speed(path, rounds):
     began = time.perf_counter()
     with ours(path) as mine:
         indexed = time.perf_counter() - began
-        entrants, rates = (
-            [("ours", mine, 3), ("theirs", theirs(path), 1)],
-            {"ours": [], "theirs": []},
-        )
-        for _ in range(rounds):
-            for name, batches, passes in entrants:
-                rates[name].append(rows_a_second(batches, passes))
-                time.sleep(1)  # for our producers to fill the queue and fall idle
-            entrants.reverse()
-    cells = [
-        f"{statistics.median(r):,.0f} ({min(r):,.0f} to {max(r):,.0f})" for r in rates.values()
-    ]
-    ratio = statistics.median(rates["ours"]) / statistics.median(rates["theirs"])
+        peer = theirs(path)
+        rates = alternate([lambda: rows_a_second(mine, 3), lambda: rows_a_second(peer, 1)], rounds)
+    cells = map(spread, rates)
+    ratio = statistics.median(rates[0]) / statistics.median(rates[1])
     print(f"| {path.suffix[1:]} | {' | '.join(cells)} | {ratio:.2f} | {indexed:.1f} |", flush=True)
 
 

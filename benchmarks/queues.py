@@ -15,6 +15,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from rounds import alternate, spread
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.strategies.launch import free_ports
@@ -89,19 +90,10 @@ def ours(address=None):
 
 
 def compare(entrants, rounds):
-    """Each against the first, in alternating order."""
-    rates, names = {name: [] for name in entrants}, list(entrants)
-    for _ in range(rounds):
-        for name in names:
-            rates[name].append(entrants[name]())
-        names.reverse()
-    base = statistics.median(next(iter(rates.values())))
-    for name, values in rates.items():
-        rate, spread = statistics.median(values), f"{min(values):,.0f} to {max(values):,.0f}"
-        print(
-            f"| {name} | {rate:,.0f} | {spread} | {rate / base:.2f} |",
-            flush=True,
-        )
+    rates = alternate(entrants.values(), rounds)
+    for name, values in zip(entrants, rates, strict=True):
+        ratio = statistics.median(values) / statistics.median(rates[0])
+        print(f"| {name} | {spread(values)} | {ratio:.2f} |", flush=True)
 
 
 def with_settings(on_server=(), on_clients=(), threads=1):
@@ -121,7 +113,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.once:
         sys.exit(print(megabytes_a_second(ours(args.once[0]), 120, int(args.once[1]))))
-    print("| queue | MB/s | range | over the first |\n| --- | --: | --: | --: |")
+    print("| queue | MB/s | ratio |\n| --- | --: | --: |")
     if args.threads:
         rpc = {"TF_GRPC_WORKER_CACHE_THREADS": "1", "TF_GRPC_WORKER_CACHE_QUEUES": "1"}
         inter_op = {"TF_NUM_INTEROP_THREADS": "1"}

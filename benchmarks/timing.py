@@ -59,10 +59,10 @@ class Stopwatch(keras.callbacks.Callback):
             self.model.stop_training = True
 
 
-def time_fit(data, work, *callbacks, warm_up=0.6, seconds=1.2):
+def time_fit(data, work, *callbacks, model=None, warm_up=0.6, seconds=1.2):
     stopwatch = Stopwatch(work, warm_up, seconds)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(shuffle=True|GPU idle time|worker processes)")
-        model = trivial_model(work.shape)
+        model = model or trivial_model(work.shape)
         model.fit(data, epochs=10**6, callbacks=[stopwatch, *callbacks], verbose=0)
     return stopwatch.result

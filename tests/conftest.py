@@ -1,5 +1,9 @@
+import fcntl
+import gc
 import os
+import signal
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +12,10 @@ import keras_sharedfeed as sf
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# A shell's background jobs ignore Ctrl-C, and would hand that down to the scripts under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(50_000)
+HERE = Path(__file__).parent
 
 settings.register_profile(
     "seeded",
@@ -20,8 +28,33 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests first, so that no process is left with one at the end."""
+    long = ("parameter_server", "multi_worker", "examples", "shared_queue", "resume")
+    items.sort(key=lambda item: (is_quiet(item), not item.path.stem.endswith(long)))
+
+
+def is_quiet(item):
+    return item.get_closest_marker("quiet") is not None
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A quiet test runs beside no other. While it waits for that, the gate lets none start."""
+    with open(HERE / "support.py") as gate, open(__file__) as machine:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(machine, fcntl.LOCK_EX if is_quiet(item) else fcntl.LOCK_SH)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(machine, fcntl.LOCK_UN)  # a forked child may still hold the file
+
+
 @pytest.fixture(autouse=True, scope="session")
-def index_cache(tmp_path_factory):
+def surroundings(tmp_path_factory):
+    paths = [str(HERE / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ["SHAREDFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

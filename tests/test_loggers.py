@@ -44,6 +44,7 @@ def paced(dataset, folder, producer, step):
     }, history
 
 
+@pytest.mark.quiet
 def test_a_slow_producer_shows_as_waiting_and_an_empty_queue(dataset, tmp_path):
     logged, history = paced(dataset, tmp_path, producer=0.04, step=0.01)
     assert logged["idle/input_wait_fraction"] == pytest.approx(0.75, abs=0.12)
@@ -54,6 +55,7 @@ def test_a_slow_producer_shows_as_waiting_and_an_empty_queue(dataset, tmp_path):
     assert logged["throughput/samples_per_second"] == pytest.approx(25, rel=0.2)
 
 
+@pytest.mark.quiet
 def test_a_slow_step_shows_as_a_full_queue_of_old_batches(dataset, tmp_path):
     logged, history = paced(dataset, tmp_path, producer=0.01, step=0.04)
     assert logged["idle/input_wait_fraction"] < 0.05
@@ -65,6 +67,7 @@ def test_a_slow_step_shows_as_a_full_queue_of_old_batches(dataset, tmp_path):
     assert logged["producers/busy_fraction"] == pytest.approx(0.25, abs=0.1)
 
 
+@pytest.mark.quiet
 def test_validation_and_tracing_are_not_training_time(dataset, tmp_path):
     class SlowToTrace(keras.Sequential):
         def train_step(self, data):

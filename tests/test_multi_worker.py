@@ -75,7 +75,7 @@ def two_workers(tmp_path_factory):
     normalised = model_of(keras.layers.BatchNormalization)
     normalised.fit(part((x, y), workers=0), verbose=0)
     streamed.fit(part(uneven, workers=1), epochs=2, verbose=0)
-    slow = lambda sample: time.sleep(0.01 * me) or sample
+    slow = lambda sample: time.sleep(0.05 * me) or sample
     starved, failing = part((x, y), transform=slow, workers=1), part((x, y), transform=broken)
     model_of().fit(starved, epochs=2, callbacks=[sf.FeedMonitor()], verbose=0)
     stray = keras.metrics.SparseCategoricalAccuracy()
@@ -137,6 +137,10 @@ def test_a_starved_worker_stands_out_in_its_own_run(two_workers):
     runs = [scalars(two_workers / f"logs/feed/train/worker_{index}") for index in range(2)]
     fed, starved = (median(run["idle/input_wait_fraction"]) for run in runs)
     assert starved > fed + 0.2
+    other, own = (run["diagnosis"][-1][1].decode() for run in runs)
+    assert other.startswith("Worker 1 is starved")
+    assert own.startswith("Worker 1 is starved")
+    assert "Producers wait on I/O" in own
 
 
 @pytest.mark.parametrize(

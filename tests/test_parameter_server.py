@@ -63,7 +63,7 @@ def calm(tmp_path_factory):
 
     datasets = {
         "even": numbered(0.002),
-        "uneven": numbered(0.02 if me else 0.004),
+        "uneven": numbered(0.1 if me else 0.02),
         "labelled": sf.SharedQueueDataset((x, y), 4, workers=1),
         "stream": sf.SharedQueueDataset(lambda shard: samples(*shard), 4, workers=1),
         "skipped": sf.SharedQueueDataset(samples, 4),
@@ -125,6 +125,7 @@ def test_a_worker_slowed_five_times_takes_less_and_stands_out(calm):
     runs = [scalars(calm["folder"] / f"logs/feed/train/worker_{index}") for index in range(2)]
     fast, slow = (median(run["idle/input_wait_seconds"]) for run in runs)
     assert slow > 2 * fast
+    assert runs[1]["diagnosis"][-1][1].startswith(b"Worker 1 is starved")
 
 
 def test_metrics_iterations_and_predictions_are_exact(calm):

@@ -71,7 +71,8 @@ class Tuner:
     def _staff(self, now: float, load: Load, limits: Limits) -> None:
         trial, self._trial = self._trial, None
         if trial and not self._has_helped(trial, load, limits):
-            self.workers, self.held = trial.workers, True
+            useful = round(trial.workers * trial.load.period / load.period)
+            self.workers, self.held = min(self.workers, max(trial.workers, useful)), True
             self._hold_until = now + self._hold_seconds
             self._hold_seconds *= 2
             return
@@ -99,7 +100,11 @@ class Tuner:
 
     def _has_helped(self, trial: _Trial, load: Load, limits: Limits) -> bool:
         """A source with a limit of its own answers more producers by keeping each waiting."""
-        hoped = trial.load.period - trial.load.period_with(self.workers, limits.cores)
-        gained = trial.load.period - load.period
-        work_has_grown = load.cpu > 1.5 * trial.load.cpu and load.cpu > load.blocked
-        return load.wait < NOTABLE_WAIT * load.period or gained > 0.1 * hoped or work_has_grown
+        before = 1 / trial.load.period
+        hoped = 1 / trial.load.period_with(self.workers, limits.cores) - before
+        gained = 1 / load.period - before
+        if load.wait < NOTABLE_WAIT * load.period:
+            return True
+        if load.cpu > load.blocked:  # hyperthreads give little, and the work itself may have grown
+            return gained > hoped / 10 or load.cpu > 1.5 * trial.load.cpu
+        return gained > hoped / 2

@@ -1,0 +1,137 @@
+"""What the package itself costs: monitoring, start-up, memory, and how they scale."""
+
+import argparse
+import itertools
+import tempfile
+import time
+
+import numpy as np
+import psutil
+from rounds import alternate, spread
+from timing import time_fit, tree, trivial_model
+from workloads import Small, Waiting
+
+import keras_sharedfeed as sf
+
+
+def row(what, ours, reference, unit, digits=0):
+    ratio = np.median(ours) / np.median(reference)
+    cells = [f"{spread(values, digits)} {unit}" for values in (ours, reference)]
+    print(f"| {what} | {' | '.join(cells)} | {ratio:.3f} |", flush=True)
+
+
+def pss():
+    return tree(lambda process: process.memory_full_info().pss) / 1e6
+
+
+def monitor(rounds):
+    work = Small()
+    work.step_seconds = 0.0045  # Keras's own part of a step makes up the rest
+
+    def step(*callbacks):
+        return 1000 * work.batch_size / time_fit(data, work, *callbacks)["samples_per_second"]
+
+    with tempfile.TemporaryDirectory() as logs, sf.SharedQueueDataset(work, 32) as data:
+        times = alternate([lambda: step(sf.FeedMonitor(logs, verbose=0)), step], 3 * rounds)
+    row("a step with `FeedMonitor`, and without", *times, "ms", 3)
+
+
+def first_batch(source):
+    with sf.SharedQueueDataset(source, 32) as data:
+        began = time.perf_counter()
+        next(iter(data))
+        return time.perf_counter() - began
+
+
+def start_up(rounds):
+    large = np.ones((250_000, 1000), "float32")
+
+    def copy():
+        began = time.perf_counter()
+        large.copy()
+        return time.perf_counter() - began
+
+    small, *times = alternate(
+        [lambda: first_batch(Small()), lambda: first_batch(large), copy], rounds
+    )
+    print(f"| the first batch | {spread(small, 2)} s | | |")
+    row("the first batch of a 1 GB array, and a NumPy copy of it", *times, "s", 2)
+
+
+def small_arrays(rounds):
+    x, y = np.ones((64_000, 100), "float32"), np.ones(64_000, "float32")
+
+    def timer(*data):
+        model = trivial_model((100,))
+
+        def epoch():
+            began = time.perf_counter()
+            model.fit(*data, verbose=0)
+            return time.perf_counter() - began
+
+        epoch()
+        return epoch
+
+    with sf.SharedQueueDataset((x, y), 32) as data:
+        times = alternate([timer(data), timer(x, y)], 2 * rounds)
+    row("an epoch of 64,000 x 100 floats, and the same as plain arrays", *times, "s", 2)
+
+
+def memory(rounds):
+    def producer():
+        with sf.SharedQueueDataset(np.ones((10_000, 100)), 32, transform=np.sqrt) as data:
+            sum(1 for _ in data)
+            return max(p.memory_full_info().uss for p in psutil.Process().children()) / 1e6
+
+    def array():
+        before = pss()
+        with sf.SharedQueueDataset(large, 32, shuffle=True, workers=4) as data:
+            sum(1 for _ in data)
+            return pss() - before
+
+    large = np.ones((250_000, 1000), "float32")
+    own, added = alternate([producer, array], rounds)
+    print(f"| a NumPy-only producer's own memory | {spread(own)} MB | | |")
+    row("memory added by 4 producers over a 1 GB array, and its size", added, [1000], "MB")
+
+
+def more_samples(rounds):
+    def run(batches):
+        work, before = Small(), pss()
+        work.batches = batches
+        with sf.SharedQueueDataset(work, 32, shuffle=True, workers=2) as data:
+            per_sample = 1e6 / samples_a_second(data, 200, 10_000)
+            return per_sample, pss() - before
+
+    many, few = np.array(alternate([lambda: run(3_000_000), lambda: run(300_000)], rounds))
+    row("time a sample, with 96 and with 9.6 million of them", many[:, 0], few[:, 0], "us", 2)
+    row("memory, likewise", many[:, 1], few[:, 1], "MB")
+
+
+def samples_a_second(data, warm_up, count):
+    batches = iter(data)
+    sum(1 for _ in itertools.islice(batches, warm_up))
+    began = time.perf_counter()
+    samples = sum(len(x) for x, _ in itertools.islice(batches, count))
+    return samples / (time.perf_counter() - began)
+
+
+def waiting_producers(rounds):
+    def rate(workers):
+        with sf.SharedQueueDataset(Waiting(), 32, workers=workers) as data:
+            return samples_a_second(data, 20 * workers, 40 * workers)
+
+    rates = alternate([lambda: rate(16), lambda: rate(1)], rounds)
+    row("16 producers that wait, and one", *rates, "samples/s")
+
+
+if __name__ == "__main__":
+    everything = [monitor, start_up, small_arrays, memory, more_samples, waiting_producers]
+    parts = {part.__name__: part for part in everything}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print("| | measured | reference | ratio |\n| --- | --: | --: | --: |")
+    for name in args.only:
+        parts[name](args.rounds)

@@ -1,0 +1,24 @@
+"""Runs in each Python that a test starts, and halves the time that TensorFlow takes to import.
+
+Keras and TensorFlow import these packages if they are installed, as the test extra has them.
+While either is loading they appear absent, as they are after a plain install.
+"""
+
+import gc
+import os
+import sys
+
+OPTIONAL = {"IPython", "jax", "matplotlib", "pandas", "scipy", "sklearn"}
+
+
+class WithoutOptional:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        specs = (sys.modules[one].__spec__ for one in ("keras", "tensorflow") if one in sys.modules)
+        if name in OPTIONAL and any(getattr(spec, "_initializing", False) for spec in specs):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+if os.environ.get("KERAS_BACKEND") == "tensorflow":
+    sys.meta_path.insert(0, WithoutOptional)
+gc.set_threshold(50_000)
