@@ -7,77 +7,29 @@ allocator as it comes and tuned; later rounds, in alternating order, repeat the 
 """
 
 import argparse
-import contextlib
-import itertools
-import json
-import os
-import signal
 import statistics
-import subprocess
-import sys
-import tempfile
 
-import numpy as np
+from heats import Track
 from loaders import LOADERS, PEERS
+from rounds import spread
 from workloads import RACED
 
-TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 OURS, OPS = "sharedfeed", "tf.data ops"
 
 
-def heat(workload, name, settings, result_file):
-    """Runs in the child. It leaves at once when done, since some peers hang when stopped early."""
-    from timing import time_fit
-
-    work = RACED[workload]()
-    with LOADERS[name][0](work, **json.loads(settings)) as data:
-        result = time_fit(data, work)
-        for x, labels in itertools.islice(data, 2):
-            expected = np.stack([work[int(label)][0] for label in labels])
-            assert len(set(map(int, labels))) == work.batch_size
-            np.testing.assert_allclose(np.asarray(x)[:, ::7], expected[:, ::7], atol=0.01)
-        with open(result_file, "w") as file:
-            json.dump(result, file)
-        os._exit(0)
-
-
-def run_heat(workload, name, settings, tuned):
-    env = {**os.environ, **(TUNED if tuned else {}), "TF_CPP_MIN_LOG_LEVEL": "3"}
-    with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as log:
-        command = [
-            sys.executable,
-            __file__,
-            "--heat",
-            workload,
-            name,
-            json.dumps(settings),
-            result.name,
-        ]
-        child = subprocess.Popen(command, env=env, stderr=log, start_new_session=True)
-        try:
-            status = child.wait(300)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-        if status:
-            log.seek(0)
-            sys.exit(f"{name} {settings} failed on {workload}:\n{log.read()[-3000:]}")
-        return json.load(result)
-
-
-def race(workload, names, rounds):
+def race(tracks, workload, names, rounds):
     """(loader, tuned) -> its best settings, and one result for each round."""
     names = [name for name in names if name != OPS or RACED[workload].tf_batches]
     entrants = [(n, tuned) for n in names for tuned in ([False, True] if n in PEERS else [False])]
     table = {}
     for name, tuned in entrants:
-        tries = [(s, [run_heat(workload, name, s, tuned)]) for s in LOADERS[name][1]]
+        tries = [(s, [tracks[tuned].run(workload, name, s)]) for s in LOADERS[name][1]]
         table[name, tuned] = max(tries, key=lambda tried: speed(tried[1]))
     for _ in range(rounds - 1):
         entrants.reverse()
         for name, tuned in entrants:
             settings, results = table[name, tuned]
-            results.append(run_heat(workload, name, settings, tuned))
+            results.append(tracks[tuned].run(workload, name, settings))
     return table
 
 
@@ -95,13 +47,13 @@ def label(name, tuned):
 
 def report(workload, table):
     print(f"\n### {RACED[workload].__doc__}\n")
-    print("| loader | settings | samples/s | range | CPU ms/sample | PSS MB | ours over it |")
-    print("| --- | --- | --: | --: | --: | --: | --: |")
+    print("| loader | settings | samples/s | CPU ms/sample | PSS MB | ours over it |")
+    print("| --- | --- | --: | --: | --: | --: |")
     for entrant, (settings, results) in sorted(table.items(), key=lambda row: -speed(row[1][1])):
         rates = [result["samples_per_second"] for result in results]
         print(
             f"| {label(*entrant)} | {', '.join(f'{k}={v}' for k, v in settings.items())} "
-            f"| {speed(results):,.0f} | {min(rates):,.0f} to {max(rates):,.0f} "
+            f"| {spread(rates)} "
             f"| {median(results, 'cpu_ms_per_sample'):.3f} | {median(results, 'pss_mb'):,.0f} "
             f"| {speed(table[OURS, False][1]) / speed(results):.2f} |",
             flush=True,
@@ -141,13 +93,10 @@ if __name__ == "__main__":
     parser.add_argument("--against", nargs="*", choices=LOADERS, default=list(LOADERS)[1:])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", help="write a PNG here")
-    parser.add_argument("--heat", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.heat:
-        heat(*args.heat)
-    tables = {}
+    tracks, tables = {tuned: Track(tuned) for tuned in (False, True)}, {}
     for workload in args.workloads:
-        tables[workload] = race(workload, [OURS, *args.against], args.rounds)
+        tables[workload] = race(tracks, workload, [OURS, *args.against], args.rounds)
         report(workload, tables[workload])
     if args.chart:
         chart(tables, args.chart)

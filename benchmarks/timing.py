@@ -7,6 +7,8 @@ import warnings
 import keras
 import psutil
 
+ROOT = psutil.Process()  # in the race, a heat's parent, with which it shares its pages
+
 
 def trivial_model(shape):
     """It reads one number of each sample, so that the step costs next to nothing."""
@@ -18,8 +20,8 @@ def trivial_model(shape):
 
 
 def tree(measure):
-    total, root = 0.0, psutil.Process()
-    for process in [root, *root.children(recursive=True)]:
+    total = 0.0
+    for process in [ROOT, *ROOT.children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
             total += measure(process)
     return total
