@@ -11,7 +11,7 @@ _GROWTH = 4  # at most, in one move
 _IDLE_SECONDS = 3.0  # for which producers must be spare before they go
 _JITTER_SECONDS = 30.0  # for which a slow batch is remembered
 _FIRST_HOLD_SECONDS = 10.0  # after more producers did not help; it doubles each time
-_TASK_SECONDS = 0.004  # quick batches are built several to a task, which saves wake-ups
+_TASK_SECONDS = 0.016  # quick batches are built several to a task, which saves wake-ups
 _MOST_SPAN = 16
 _MOST_DEPTH_A_WORKER = 64
 
