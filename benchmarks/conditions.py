@@ -24,7 +24,7 @@ PANELS = ["queue/fill", "idle/input_wait_fraction", "producers/busy_fraction", "
 
 
 def fit(logs, data, model=None, step=0.01, steps=STEPS):
-    sleep = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: time.sleep(step))
+    sleep = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: time.sleep(step))
     monitor = sf.FeedMonitor(logs, update_freq=steps // 50, verbose=0)
     model = model or trivial_model(Small.shape)
     with data:

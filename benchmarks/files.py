@@ -22,6 +22,7 @@ from rounds import alternate, spread
 import keras_sharedfeed as sf
 
 ROWS, BATCH = 100_000, 1024
+PARTS, SUFFIXES = ["speed", "memory"], ["csv", "tfrecord"]
 FLOATS, INTS = [f"f{n}" for n in range(16)], ["i0", "i1", "i2", "label"]
 
 
@@ -83,7 +84,7 @@ def speed(path, rounds):
 
 def peak_megabytes(path):
     """The PSS of a fresh process and its producers, over indexing and one pass."""
-    shutil.rmtree(os.environ["SHAREDFEED_CACHE"])
+    shutil.rmtree(os.environ["SHAREDFEED_CACHE"], ignore_errors=True)
     child, peak = psutil.Popen([sys.executable, __file__, "--read", path]), 0
     while child.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -96,7 +97,7 @@ def peak_megabytes(path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--read", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.read:
@@ -104,12 +105,14 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["SHAREDFEED_CACHE"] = str(folder / "cache")
-        make_files(folder, [200] if args.no_memory else [200, 2000])
-        print("| 200 MB of | ours, rows/s | tf.data, rows/s | ratio | indexing, s |")
-        print("| --- | --: | --: | --: | --: |")
-        for suffix in ("csv", "tfrecord"):
-            speed(folder / f"200.{suffix}", args.rounds)
-        print("\n| peak MB | 200 MB input | 2 GB input | ratio |\n| --- | --: | --: | --: |")
-        for suffix in () if args.no_memory else ("csv", "tfrecord"):
-            small, large = (peak_megabytes(folder / f"{size}.{suffix}") for size in (200, 2000))
-            print(f"| {suffix} | {small:.0f} | {large:.0f} | {large / small:.2f} |", flush=True)
+        make_files(folder, [200, 2000] if "memory" in args.only else [200])
+        if "speed" in args.only:
+            print("| 200 MB of | ours, rows/s | tf.data, rows/s | ratio | indexing, s |")
+            print("| --- | --: | --: | --: | --: |")
+            for suffix in SUFFIXES:
+                speed(folder / f"200.{suffix}", args.rounds)
+        if "memory" in args.only:
+            print("\n| peak MB | 200 MB input | 2 GB input | ratio |\n| --- | --: | --: | --: |")
+            for suffix in SUFFIXES:
+                small, large = (peak_megabytes(folder / f"{size}.{suffix}") for size in (200, 2000))
+                print(f"| {suffix} | {small:.0f} | {large:.0f} | {large / small:.2f} |", flush=True)

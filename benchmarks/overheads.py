@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import tempfile
 import time
 
@@ -26,13 +27,14 @@ def pss():
 
 def monitor(rounds):
     work = Small()
-    work.step_seconds = 0.0045  # Keras's own part of a step makes up the rest
+    work.step_seconds = 0.003
 
     def step(*callbacks):
         return 1000 * work.batch_size / time_fit(data, work, *callbacks)["samples_per_second"]
 
     with tempfile.TemporaryDirectory() as logs, sf.SharedQueueDataset(work, 32) as data:
-        times = alternate([lambda: step(sf.FeedMonitor(logs, verbose=0)), step], 3 * rounds)
+        work.step_seconds += 0.005 - step() / 1000  # so that it is 5 ms with Keras's own part
+        times = alternate([lambda: step(sf.FeedMonitor(logs, verbose=0)), step], 5 * rounds)
     row("a step with `FeedMonitor`, and without", *times, "ms", 3)
 
 
@@ -47,15 +49,16 @@ def start_up(rounds):
     large = np.ones((250_000, 1000), "float32")
 
     def copy():
-        began = time.perf_counter()
-        large.copy()
-        return time.perf_counter() - began
+        with open(os.memfd_create("copy"), "wb") as memory:
+            began = time.perf_counter()
+            memory.write(large.data)
+            return time.perf_counter() - began
 
     small, *times = alternate(
         [lambda: first_batch(Small()), lambda: first_batch(large), copy], rounds
     )
     print(f"| the first batch | {spread(small, 2)} s | | |")
-    row("the first batch of a 1 GB array, and a NumPy copy of it", *times, "s", 2)
+    row("the first batch of a 1 GB array, and copying it to shared memory", *times, "s", 2)
 
 
 def small_arrays(rounds):

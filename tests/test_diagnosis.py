@@ -133,6 +133,16 @@ def test_bursts_ask_for_a_deeper_queue(dataset, diagnose):
     assert 8 <= number("capacity=#", text) <= 16  # a hiccup lasts ten steps
 
 
+def test_a_stream_with_short_passes(dataset, diagnose):
+    def slow_to_open():
+        time.sleep(0.2)
+        yield from zip(X[:10], Y[:10], strict=True)
+
+    text, _ = diagnose(dataset(slow_to_open, 1, capacity=2), 0.03)
+    assert text.startswith("Waiting at the start of each pass")
+    assert "capacity=" not in text
+
+
 def test_a_queue_deeper_than_needed(dataset, diagnose):
     text, _ = diagnose(dataset((X, Y), 1, workers=1, capacity=100), 0.03)
     assert text.startswith("Queue deeper than needed")
@@ -163,6 +173,29 @@ def test_a_shared_queue_that_is_filled_too_slowly(dataset, diagnose):
             filler.join()
     assert text.startswith("The queue is filled too slowly")
     assert number("Run # times", text) == pytest.approx(4, rel=0.4)
+
+
+@pytest.mark.parametrize(
+    ("transform", "finding"),
+    [(None, "Batches are slow to fetch"), (waiting(0.02), "Input-bound in the trainer")],
+)
+def test_a_full_local_queue_is_not_blamed_on_its_fillers(dataset, diagnose, transform, finding):
+    with sf.SharedQueue(uuid.uuid4().hex, 80) as queue:
+        for _ in range(80):
+            queue.put((X, Y))
+        text, _ = diagnose(dataset(queue, transform=transform), 0, steps_per_epoch=40)
+    assert text.startswith(finding)
+
+
+def test_steps_that_are_quicker_than_the_hand_over(dataset, diagnose):
+    class Idle(keras.Sequential):
+        def train_step(self, data):
+            return {}
+
+    model = Idle([keras.layers.Identity()])
+    model.compile()
+    text, _ = diagnose(dataset(regression(300), 1, workers=1, capacity=600), 0, model=model)
+    assert text.startswith("Steps are quicker than the hand-over")
 
 
 def test_a_slow_remote_queue(dataset, diagnose):

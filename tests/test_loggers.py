@@ -117,7 +117,7 @@ def test_steps_rise_when_the_models_optimizer_is_never_used(dataset, tmp_path):
 
 def test_points_reach_the_disk_while_training_runs(dataset, tmp_path):
     def look(batch, logs):
-        if batch == 20:
+        if batch == 28:
             eventually(lambda: len(scalars(tmp_path / "feed/train").get("queue/fill", [])) > 2, 10)
 
     looker = keras.callbacks.LambdaCallback(on_train_batch_end=look)

@@ -83,7 +83,6 @@ class _Case:
             return self._shared_queue()
         if self.settings.workers == 0:
             return self._inline()
-        # The count at the epoch's end may not be the one that it ran with.
         busy = self.epoch.busy_fraction or 0.0
         return self._producers() if busy >= _BUSY else self._idle_producers(busy)
 
@@ -144,7 +143,7 @@ class _Case:
             "Slow remote queue",
             evidence,
             "Put smaller batches (uint8, cast in the model), or host the queue on this machine. "
-            f"Half the bytes: {self._gain(load.step + load.wait / 2)}",
+            + self._gain(load.step + load.wait / 2, " at half the size"),
         )
 
     def _inline(self) -> Diagnosis:
@@ -165,13 +164,15 @@ class _Case:
         period = load.period_with(self.workers, self.workforce.cores)
         if load.cores_used > _BUSY * self.workforce.cores:
             return self._producers()
+        reads_ahead = isinstance(self.source, Indexed) and not self.source.has_hooks
+        if not reads_ahead and tally.first_wait > tally.wait / 2:
+            return Diagnosis(
+                "Waiting at the start of each pass",
+                f"{evidence} This source is not read ahead of a pass, whose first batch took "
+                f"{_time(tally.first_wait)}.",
+                "Make passes longer, or use an indexed source without epoch hooks.",
+            )
         if needed <= tally.capacity or load.period < _WORTH_IT * period:
-            if self.source.has_hooks or not isinstance(self.source, Indexed):
-                return Diagnosis(
-                    "Waiting at the start of each pass",
-                    f"{evidence} This source is not read ahead of a pass.",
-                    "Make passes longer, or use an indexed source without epoch hooks.",
-                )
             return Diagnosis(
                 "Steps are quicker than the hand-over",
                 f"{evidence} A step took {_time(load.step)} and its wait {_time(load.wait)}.",
@@ -255,8 +256,8 @@ class _Case:
             return "Make samples smaller (uint8, cast in the model)."
         return f"Make the {name} cheaper, or store its results."
 
-    def _gain(self, period: float) -> str:
-        return f"Estimated gain: {self.load.period / max(period, 1e-6):.1f}x."
+    def _gain(self, period: float, given: str = "") -> str:
+        return f"Estimated gain{given}: {self.load.period / max(period, 1e-6):.1f}x."
 
 
 def _time(seconds: float) -> str:

@@ -25,8 +25,8 @@ Logs = dict[str, Any] | None
 UpdateFreq = int | Literal["auto", "epoch"]
 
 # With "auto", points start close together and spread out as the run gets longer.
-_AUTO_SECONDS = (0.05, 2.0)
-_AUTO_SHARE_OF_RUN = 0.02
+_AUTO_SECONDS = (0.1, 2.0)
+_AUTO_SHARE_OF_RUN = 0.05
 
 
 @dataclass

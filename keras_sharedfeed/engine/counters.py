@@ -38,12 +38,12 @@ class Tally:
     batches: int = 0
     samples: int = 0
     wait: float = 0.0
+    first_wait: float = 0.0
     fill: float = 0.0
     ready: int = 0
     ready_bytes: int = 0
     capacity: int = 0
     empty: int = 0
-    full: int = 0
     age: float = 0.0
     max_age: float = 0.0
     age_steps: int = 0
@@ -61,6 +61,8 @@ class Tally:
 
     def add(self, reading: Reading) -> None:
         rows, wait, (ready, nbytes, capacity), age, age_steps, cost = reading
+        if not self.batches:
+            self.first_wait = wait
         self.batches += 1
         self.samples += rows
         self.wait += wait
@@ -69,7 +71,6 @@ class Tally:
         self.ready_bytes += nbytes
         self.capacity = capacity
         self.empty += not ready
-        self.full += ready >= capacity
         self.age += age
         self.max_age = max(self.max_age, age)
         self.age_steps += age_steps
