@@ -18,6 +18,7 @@ import numpy as np
 from rounds import alternate, spread
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.engine.memory import keep_freed_buffers
 from keras_sharedfeed.strategies.launch import free_ports
 
 SHAPE, CAPACITY = (8, 224, 224, 3), 8
@@ -30,6 +31,7 @@ class BareOps:
     def __init__(self, name, address):
         import tensorflow as tf
 
+        keep_freed_buffers()  # as our client does
         self.where = name, address
         with tf.Graph().as_default():
             types = [tf.float32]

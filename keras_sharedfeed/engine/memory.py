@@ -16,6 +16,7 @@ from keras_sharedfeed.errors import OutOfMemory, megabytes
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.malloc.restype = ctypes.c_void_p
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
@@ -66,6 +67,14 @@ class SharedFile:
         buffer = (ctypes.c_ubyte * size).from_address(address)
         finalizer(buffer, _libc.munmap, address, size)
         return buffer
+
+
+def keep_freed_buffers() -> None:
+    """Stop glibc from handing back, and so paging in anew, the copies that each RPC makes.
+
+    It keeps twice the size of the largest block, up to 32 MB, that it has seen freed.
+    """
+    _libc.free(ctypes.c_void_p(_libc.malloc(31 << 20)))
 
 
 def finalizer(owner: Any, function: Any, *args: Any) -> "weakref.finalize[Any, Any]":

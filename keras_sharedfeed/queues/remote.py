@@ -27,6 +27,7 @@ from keras_sharedfeed.queues.graph import Control, Register, Transfer
 from keras_sharedfeed.queues.session import Session
 
 _BELL_SECONDS = 2.0  # how long a lost token can hold a client up
+_GLANCE_SECONDS = 0.02
 _TRANSFER_LIMIT = 2**31 - 2**24  # a protocol buffer's
 
 
@@ -87,23 +88,23 @@ class RemoteEndpoint(Endpoint):
             left = deadline - time.monotonic()
             if left <= 0 and fresh:
                 return False
-            status = (
-                link.session.wait_for(link.control.await_room, min(left, _BELL_SECONDS))
-                if left > 0 and fresh
-                else None
-            )
+            # There may be room by now, and another client may have taken the token for it.
+            patience = min(left, _BELL_SECONDS if fresh else _GLANCE_SECONDS)
+            status = link.session.wait_for(link.control.await_room, patience) if left > 0 else None
             self._note(link.session.run(link.control.status) if status is None else status)
             fresh = True
 
     def get(self, seconds: float) -> Taken:
         link, deadline = self._linked(), time.monotonic() + seconds
-        found = None
+        options, found = link.control.options, None
+        # The bell is where readers stand in line. At a well-filled queue there is none.
+        in_line = 2 * self.seen.size <= options.capacity + options.min_after_dequeue
         while True:
-            # Even if batches are there: the bell is where readers stand in line.
             left, status = deadline - time.monotonic(), None
-            if left > 0 and not self.seen.finished:
+            if in_line and left > 0 and not self.seen.finished:
                 status = link.session.wait_for(link.control.await_data, min(left, _BELL_SECONDS))
                 found = found or (Status() if status is None else Status(*status.tolist()))
+            in_line = True
             if transfer := self._transfer(link, None):
                 moved, status, age, leaves = link.session.run(transfer.get)
             else:

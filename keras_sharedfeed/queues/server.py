@@ -3,6 +3,8 @@
 import signal
 import sys
 
+from keras_sharedfeed.engine.memory import keep_freed_buffers
+
 
 def serve_queues(port: int) -> int:
     """Runs until SIGINT or SIGTERM. The result is the exit status."""
@@ -15,6 +17,7 @@ def serve_queues(port: int) -> int:
         "and runs any TensorFlow graph that it is sent. Keep it behind a firewall.",
         file=sys.stderr,
     )
+    keep_freed_buffers()
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     try:
         server = tf.distribute.Server({"queue": [f"localhost:{port}"]}, config=config)

@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_sharedfeed.engine.memory import keep_freed_buffers
 from keras_sharedfeed.engine.network import listens
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.queues.endpoint import HostLost
@@ -30,6 +31,7 @@ _GONE = (
 
 class Session:
     def __init__(self, address: str) -> None:
+        keep_freed_buffers()
         self.graph = tf.Graph()
         self._address = address
         self._idle: list[queue.SimpleQueue[Any]] = []
