@@ -111,6 +111,20 @@ def test_a_generator_is_told_of_shard_and_verbose_0_is_silent(dataset, diagnose)
     assert not printed
 
 
+def test_producers_that_rest_during_tracing_are_not_taken_for_idle(dataset, diagnose):
+    class SlowToTrace(keras.Sequential):
+        def train_step(self, data):
+            time.sleep(1)
+            return super().train_step(data)
+
+    model = SlowToTrace([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    data = dataset((X, Y), 1, transform=waiting(0.03), workers=1)
+    assert re.fullmatch(
+        r"FeedMonitor: Producers wait on I/O.*\n", diagnose(data, 0, model=model)[1]
+    )
+
+
 def test_building_in_the_trainer(dataset, diagnose):
     text, _ = diagnose(dataset((X, Y), 1, transform=waiting(0.02), workers=0), 0.02)
     assert text.startswith("Input-bound in the trainer")
@@ -193,7 +207,7 @@ def test_steps_that_are_quicker_than_the_hand_over(dataset, diagnose):
             return {}
 
     model = Idle([keras.layers.Identity()])
-    model.compile()
+    model.compile(run_eagerly=True)
     text, _ = diagnose(dataset(regression(300), 1, workers=1, capacity=600), 0, model=model)
     assert text.startswith("Steps are quicker than the hand-over")
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Stretch
-from keras_sharedfeed.engine.load import NOTABLE_WAIT, Load
+from keras_sharedfeed.engine.load import Load
 from keras_sharedfeed.engine.settings import Settings
 from keras_sharedfeed.engine.source import Indexed, Source
 from keras_sharedfeed.errors import megabytes
 
 _LEAST_STEPS = 5
 _WORTH_IT = 1.1  # the least gain to advise for
+_FED = 0.1  # a share of time spent waiting, below which no change could gain much more
 _BUSY = 0.85
 _STARVED_BY = 0.15  # more of its time than the other workers wait
 _SPARE_PLACES = 8
@@ -77,13 +78,15 @@ class _Case:
     def diagnose(self) -> Diagnosis:
         if self.epoch.dropped:
             return self._stale()
-        if self.tally.wait_fraction < NOTABLE_WAIT:
+        if self.tally.wait_fraction < _FED:
             return self._fed()
         if self.source.is_live:
             return self._shared_queue()
         if self.settings.workers == 0:
             return self._inline()
-        busy = self.epoch.busy_fraction or 0.0
+        # The measured share counts tracing, through which even too few producers rest.
+        busy = self.load.build / (self.workers * self.load.period)
+        busy = max(busy, self.epoch.busy_fraction or 0.0)
         return self._producers() if busy >= _BUSY else self._idle_producers(busy)
 
     def _fed(self) -> Diagnosis:
@@ -205,7 +208,7 @@ class _Case:
         bottleneck = "Producers wait on I/O" if on_io else "Producers are short of CPU"
         evidence += (
             f" {workers} {'producer' if workers == 1 else 'producers'} took {_time(load.build)} a "
-            f"batch, {_time(load.cpu)} of it on a core, against a {_time(load.step)} step. "
+            f"batch, {_time(load.cpu)} of it on a core, and a step took {_time(load.step)}. "
             f"{self._where()}"
         )
         return Diagnosis(bottleneck, evidence, self._more_producers(cores, on_io))

@@ -6,7 +6,7 @@ A batch comes as often as the slowest of three things allows: the step, the prod
 import math
 from typing import NamedTuple
 
-NOTABLE_WAIT = 0.05  # as a share of the time; less is not worth a producer, nor a word
+NOTABLE_WAIT = 0.05  # as a share of the time; less is not worth a producer
 _HEADROOM = 1.2
 _HANDOVER_SECONDS = 0.002  # for a ticket to go out and its report to come back
 _LEAST_SECONDS = 1e-6
