@@ -32,6 +32,7 @@ def fractions(points):
     return {tag[8]: median(p) for tag, p in points.items() if "gpu" in tag and "fraction" in tag}
 
 
+@pytest.mark.quiet
 def test_idle_time_is_the_rest_of_the_utilisation(nvml, tmp_path):
     points = logged(tmp_path, SlowStep(0.05))
     assert fractions(points) == {"0": pytest.approx(0.7)}

@@ -66,6 +66,12 @@ def calm(tmp_path_factory):
         "uneven": numbered(0.1 if me else 0.02),
         "labelled": sf.SharedQueueDataset((x, y), 4, workers=1),
         "stream": sf.SharedQueueDataset(lambda shard: samples(*shard), 4, workers=1),
+        "starved": sf.SharedQueueDataset(
+            lambda shard: (time.sleep(0.04 * me) or sample for sample in samples(*shard)),
+            4,
+            workers=1,
+            name="starved",
+        ),
         "skipped": sf.SharedQueueDataset(samples, 4),
         "broken": sf.SharedQueueDataset((x, y), 4, transform=lambda sample: {}["key"], workers=1),
     }
@@ -74,6 +80,7 @@ def calm(tmp_path_factory):
     parts = {name: sf.shard(data, strategy) for name, data in datasets.items()}
     counter, frozen, model = build(Counting), build(classifier), build(classifier)
     labelled = parts["labelled"]
+    count_epochs(build(Counting), parts["starved"], 2, sf.FeedMonitor())
     frozen.optimizer.learning_rate = 0.0
     callbacks = [
         keras.callbacks.ModelCheckpoint("best.keras"),
@@ -125,7 +132,12 @@ def test_a_worker_slowed_five_times_takes_less_and_stands_out(calm):
     runs = [scalars(calm["folder"] / f"logs/feed/train/worker_{index}") for index in range(2)]
     fast, slow = (median(run["idle/input_wait_seconds"]) for run in runs)
     assert slow > 2 * fast
-    assert runs[1]["diagnosis"][-1][1].startswith(b"Worker 1 is starved")
+
+
+def test_every_workers_diagnosis_names_the_starved_one(calm):
+    for index in range(2):
+        run = scalars(calm["folder"] / f"logs/feed/starved/worker_{index}")
+        assert run["diagnosis"][-1][1].startswith(b"Worker 1 is starved")
 
 
 def test_metrics_iterations_and_predictions_are_exact(calm):
