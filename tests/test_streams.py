@@ -53,6 +53,13 @@ def test_passes_of_different_lengths_are_trained_whole(dataset, tmp_path):
     ]
 
 
+def test_many_short_passes_keep_their_order_and_lose_nothing(dataset):
+    """Each pass begins while the last one's spare tickets are being taken back."""
+    data = dataset(lambda: iter(range(6)), 1, capacity=32)
+    for _ in range(1000):
+        assert flat(data) == list(range(6))
+
+
 @pytest.mark.parametrize("steps", [None, 3])
 def test_an_empty_stream_is_an_error_not_a_hang(dataset, steps):
     from models import linear

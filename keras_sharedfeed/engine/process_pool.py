@@ -58,6 +58,10 @@ class ProcessPool(Pool):
         self._open_queue()
 
     def submit(self, task: Task) -> None:
+        # Now, while no live ticket of a stream is out: its producer could take a later one during
+        # a recall, and so build its batches out of turn.
+        if self._cancelled:
+            self._withdraw()
         task.number, task.slot = next(self._numbers), self._slots.take()
         self._pending[task.number] = task
         self._unsent.append(task)
