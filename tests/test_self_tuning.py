@@ -9,6 +9,10 @@ import pytest
 from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.engine import machine
+from keras_sharedfeed.engine.counters import Meter
+from keras_sharedfeed.engine.leased import LeasedReader
+from keras_sharedfeed.engine.order import Position
+from keras_sharedfeed.engine.plan import Route
 
 
 def steps(data, seconds):
@@ -49,6 +53,19 @@ def test_no_more_producers_than_the_queue_has_places(dataset, limit):
     batches = steps(data, 0.001)
     until(lambda: data.stats().producers == 3, batches)
     assert {data.stats().producers for _ in itertools.islice(batches, 80)} == {3}
+
+
+def test_a_parameter_server_workers_producers_grow_too(dataset):
+    data = dataset(range(10**6), 1, transform=lambda index: time.sleep(0.1) or index)
+    reader, meter = LeasedReader(data._supply, Route()), Meter()
+
+    def dealt():
+        for first in itertools.count():
+            reader.lease([Position(0, first + ahead) for ahead in range(reader.room)])
+            yield reader.take(meter).value()
+
+    taken = until(lambda: data.stats().producers > 4, dealt())
+    assert taken == [[index] for index in range(len(taken))]
 
 
 def test_a_stream_keeps_its_producers(dataset):

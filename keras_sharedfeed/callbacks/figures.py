@@ -40,7 +40,8 @@ class Recorder:
             now = self._gauge.workforce()
             self._busy += now.busy - self._mark.busy
             self._alive += now.alive - self._mark.alive
-            self._cpu += now.trainer_cpu - self._mark.trainer_cpu
+            if self._mark.trainer_cpu:  # a remote worker may not have reported yet
+                self._cpu += now.trainer_cpu - self._mark.trainer_cpu
             self._dropped += now.dropped - self._mark.dropped
         self._mark = None
 

@@ -49,4 +49,5 @@ class LeasedReader(IndexedReader):
             return None
         self._wanted = False
         self._open_task()
+        self._indexed.tuning.weigh(self._opened[0])
         return self._opened.popleft()
