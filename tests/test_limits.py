@@ -41,11 +41,12 @@ def test_running_out_of_memory_is_an_error_with_the_sizes(dataset):
 
 
 def footprint():
+    """It may fall during a test, as what earlier tests left is collected. It must not rise."""
     gc.collect()
     me, family = psutil.Process(), producers()
     counts = me.num_fds(), threading.active_count(), len(family), sum(p.num_fds() for p in family)
     shared = sum(m.rss for m in me.memory_maps() if "memfd" in m.path)
-    return counts, shared + sum(process.memory_info().rss for process in family)
+    return np.array(counts), shared + sum(process.memory_info().rss for process in family)
 
 
 def test_two_hundred_epochs_level_off(dataset):
@@ -56,7 +57,7 @@ def test_two_hundred_epochs_level_off(dataset):
                 break
         if epoch == 50:
             counts, memory = footprint()
-    assert footprint()[0] == counts
+    assert (footprint()[0] <= counts).all()
     assert footprint()[1] < memory + 15e6  # a leak of one batch an epoch would be 100 MB
 
 
@@ -67,10 +68,11 @@ def test_fifty_open_and_close_cycles_leave_nothing():
             next(iter(data))
 
     cycle(0)
-    before = footprint()
+    counts, memory = footprint()
     for number in range(50):
         cycle(number)
-    assert footprint() == before
+    assert (footprint()[0] <= counts).all()
+    assert footprint()[1] <= memory
 
 
 class Augmenter:
