@@ -9,7 +9,7 @@ import time
 import numpy as np
 import psutil
 from rounds import alternate, spread
-from timing import time_fit, tree, trivial_model
+from timing import pss, time_fit, trivial_model
 from workloads import Small, Waiting
 
 import keras_sharedfeed as sf
@@ -19,10 +19,6 @@ def row(what, ours, reference, unit, digits=0):
     ratio = np.median(ours) / np.median(reference)
     cells = [f"{spread(values, digits)} {unit}" for values in (ours, reference)]
     print(f"| {what} | {' | '.join(cells)} | {ratio:.3f} |", flush=True)
-
-
-def pss():
-    return tree(lambda process: process.memory_full_info().pss) / 1e6
 
 
 def monitor(rounds):

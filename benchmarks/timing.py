@@ -27,6 +27,11 @@ def tree(measure):
     return total
 
 
+def pss():
+    """In MB."""
+    return tree(lambda process: process.memory_full_info().pss) / 1e6
+
+
 def cpu_seconds():
     return tree(lambda process: sum(process.cpu_times()[:4]))
 
@@ -56,7 +61,7 @@ class Stopwatch(keras.callbacks.Callback):
             self.result = {
                 "samples_per_second": samples / (now - began),
                 "cpu_ms_per_sample": 1000 * (cpu_seconds() - cpu) / samples,
-                "pss_mb": tree(lambda process: process.memory_full_info().pss) / 1e6,
+                "pss_mb": pss(),
             }
             self.model.stop_training = True
 

@@ -42,6 +42,17 @@ def recorder(**options):
     return model, new_epoch, epochs
 
 
+def slow_to_trace():
+    class SlowToTrace(keras.Sequential):
+        def train_step(self, data):
+            time.sleep(1)
+            return super().train_step(data)
+
+    model = SlowToTrace([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
 class SlowStep(keras.callbacks.Callback):
     """Makes each step last `seconds` in all, without using the CPU."""
 

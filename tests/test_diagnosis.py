@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from models import SlowStep, linear
+from models import SlowStep, linear, slow_to_trace
 from queue_hosts import Server
 from support import regression, scalars
 
@@ -112,13 +112,7 @@ def test_a_generator_is_told_of_shard_and_verbose_0_is_silent(dataset, diagnose)
 
 
 def test_producers_that_rest_during_tracing_are_not_taken_for_idle(dataset, diagnose):
-    class SlowToTrace(keras.Sequential):
-        def train_step(self, data):
-            time.sleep(1)
-            return super().train_step(data)
-
-    model = SlowToTrace([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
+    model = slow_to_trace()
     data = dataset((X, Y), 1, transform=waiting(0.03), workers=1)
     assert re.fullmatch(
         r"FeedMonitor: Producers wait on I/O.*\n", diagnose(data, 0, model=model)[1]

@@ -11,7 +11,7 @@ import urllib.request
 import keras
 import numpy as np
 import pytest
-from models import SlowStep, linear
+from models import SlowStep, linear, slow_to_trace
 from support import eventually, median, regression, scalars
 
 import keras_sharedfeed as sf
@@ -69,13 +69,7 @@ def test_a_slow_step_shows_as_a_full_queue_of_old_batches(dataset, tmp_path):
 
 @pytest.mark.quiet
 def test_validation_and_tracing_are_not_training_time(dataset, tmp_path):
-    class SlowToTrace(keras.Sequential):
-        def train_step(self, data):
-            time.sleep(1)
-            return super().train_step(data)
-
-    model = SlowToTrace([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
+    model = slow_to_trace()
     nap = keras.callbacks.LambdaCallback(on_test_end=lambda logs: time.sleep(1))
     data = dataset((X, Y), 7)  # the short last batch is traced too
     callbacks = [SlowStep(0.02), nap, sf.FeedMonitor(tmp_path, "epoch")]
