@@ -1,5 +1,6 @@
 """Shared by the tests. It imports no framework, since producers import it too."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -42,6 +43,18 @@ def is_producer(process):
         return "engine.producer" in " ".join(process.cmdline())
     except psutil.Error:
         return False
+
+
+def shared_bytes():
+    """Of the shared memory that this process holds open or has mapped, each page counted once."""
+    files = {}
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the listing's own
+            if "memfd:" in os.readlink(path):
+                files[str(path.stat().st_ino)] = path.stat().st_blocks * 512
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    closed = [row[0].split("-") for row in maps if "memfd:" in str(row) and row[4] not in files]
+    return sum(files.values()) + sum(int(end, 16) - int(start, 16) for start, end in closed)
 
 
 def is_alive(process):

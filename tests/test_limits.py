@@ -1,13 +1,10 @@
 """Small machines, long runs, and generators that travel inside a transform."""
 
-import gc
 import random
-import threading
 
 import numpy as np
-import psutil
 import pytest
-from support import producers, run_script
+from support import run_script
 
 import keras_sharedfeed as sf
 
@@ -40,39 +37,59 @@ def test_running_out_of_memory_is_an_error_with_the_sizes(dataset):
     assert isinstance(caught.value, MemoryError)
 
 
-def footprint():
-    """It may fall during a test, as what earlier tests left is collected. It must not rise."""
-    gc.collect()
-    me, family = psutil.Process(), producers()
-    counts = me.num_fds(), threading.active_count(), len(family), sum(p.num_fds() for p in family)
-    shared = sum(m.rss for m in me.memory_maps() if "memfd" in m.path)
-    return np.array(counts), shared + sum(process.memory_info().rss for process in family)
+FOOTPRINT = """
+    import gc, threading
+    import numpy as np, psutil
+    import keras_sharedfeed as sf
+    from support import producers, shared_bytes
+
+    def counts():
+        gc.collect()
+        me, family = psutil.Process(), producers()
+        return me.num_fds(), threading.active_count(), [one.num_fds() for one in family]
+
+    def private_bytes():
+        sizes = [one.memory_info() for one in [psutil.Process(), *producers()]]
+        return sum(size.rss - size.shared for size in sizes)
+"""
 
 
-def test_two_hundred_epochs_level_off(dataset):
-    data = dataset(np.zeros((64, 10_000)), 8, transform=lambda row: row + 1, workers=2, capacity=6)
+def test_two_hundred_epochs_level_off(tmp_path):
+    """Slots have a bound, but may reach it late: they grow when a task takes on a second batch."""
+    script = """
+    data = sf.SharedQueueDataset(
+        np.zeros((64, 10_000)), 8, transform=lambda row: row + 1, workers=2, capacity=6
+    )
     for epoch in range(200):
         for number, _ in enumerate(data):
             if number == 3 and epoch % 3 == 0:
                 break
         if epoch == 50:
-            counts, memory = footprint()
-    assert (footprint()[0] <= counts).all()
-    assert footprint()[1] < memory + 15e6  # a leak of one batch an epoch would be 100 MB
+            before = counts(), private_bytes()
+    assert counts() == before[0], (counts(), before)
+    print(private_bytes() - before[1], shared_bytes())
+    """
+    growth, shared = map(int, run_script(tmp_path, FOOTPRINT + script).split())
+    batch = 8 * 10_000 * 8
+    assert growth < 5 * batch
+    assert 0 < shared < 40 * batch  # a slot lost at each `break` would be 67 more
 
 
-def test_fifty_open_and_close_cycles_leave_nothing():
+def test_fifty_open_and_close_cycles_leave_nothing(tmp_path):
+    script = """
     def cycle(number):
         source = np.zeros((8, 10_000)) if number % 2 else lambda: iter(range(8))
         with sf.SharedQueueDataset(source, 2, workers=1) as data:
             next(iter(data))
 
     cycle(0)
-    counts, memory = footprint()
+    before = counts(), shared_bytes()
     for number in range(50):
         cycle(number)
-    assert (footprint()[0] <= counts).all()
-    assert footprint()[1] <= memory
+    assert (counts(), shared_bytes()) == before, (counts(), shared_bytes(), before)
+    print(len(producers()))
+    """
+    assert run_script(tmp_path, FOOTPRINT + script) == "0\n"
 
 
 class Augmenter:
