@@ -1,10 +1,8 @@
-"""Starts the tasks of a cluster one by one, for tests that kill some."""
+"""Starts the tasks of a cluster one by one, or through `sharedfeed launch`."""
 
 import json
-import subprocess
-import sys
 
-from support import environment, eventually, finish, write_script
+from support import PIPES, environment, eventually, finish, python, write_script
 
 from keras_sharedfeed.strategies.launch import free_ports
 
@@ -12,8 +10,10 @@ SHAREDFEED = ["-m", "keras_sharedfeed.cli"]
 
 
 class Cluster:
-    def __init__(self, folder, code, **jobs):
-        self.folder, self.script = folder, write_script(folder, code)
+    def __init__(self, folder, script, **jobs):
+        """`script` is its code or its path."""
+        self.folder = folder
+        self.script = write_script(folder, script) if isinstance(script, str) else script
         ports = iter(free_ports(sum(jobs.values())))
         self.jobs = {job: [f"127.0.0.1:{next(ports)}" for _ in range(n)] for job, n in jobs.items()}
         self.tasks, self._started = {}, []
@@ -30,13 +30,10 @@ class Cluster:
 
     def start(self, job, index, *args):
         config = json.dumps({"cluster": self.jobs, "task": {"type": job, "index": index}})
+        env = environment(TF_CONFIG=config, SHAREDFEED_LOCAL_SIZE=str(len(self.jobs["worker"])))
         with open(self.folder / f"{job}{index}.log", "a") as log:
-            self.tasks[job, index] = subprocess.Popen(
-                [sys.executable, "-u", self.script, *map(str, args)],
-                cwd=self.folder,
-                env=environment(TF_CONFIG=config),
-                stdout=log,
-                stderr=log,
+            self.tasks[job, index] = python(
+                [self.script, *args], forked=True, cwd=self.folder, env=env, stdout=log, stderr=log
             )
         self._started.append(self.tasks[job, index])
 
@@ -59,16 +56,19 @@ class Cluster:
         return (self.folder / f"{job}{index}.log").read_text()
 
 
-def start_launcher(folder, code, *options, **extra):
-    return subprocess.Popen(
-        [sys.executable, *SHAREDFEED, "launch", *options, write_script(folder, code)],
-        cwd=folder,
-        env=environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        **extra,
-    )
+def run_cluster(folder, script, **jobs):
+    """All tasks must end with status 0. The result is what they printed."""
+    with Cluster(folder, script, **jobs) as cluster:
+        cluster.start_all()
+        tasks = cluster.tasks.values()
+        eventually(lambda: any(t.poll() for t in tasks) or all(t.poll() == 0 for t in tasks), 280)
+        assert {task.poll() for task in tasks} == {0}
+        return "".join(cluster.output(*name) for name in cluster.tasks)
+
+
+def start_launcher(folder, code, *options):
+    command = [*SHAREDFEED, "launch", *options, write_script(folder, code)]
+    return python(command, cwd=folder, env=environment(), **PIPES)
 
 
 def launch(folder, code, *options, status=0):

@@ -1,10 +1,10 @@
 """Hosts of a SharedQueue that a test can kill and start again."""
 
 import subprocess
-import sys
 import uuid
 
 from clusters import SHAREDFEED
+from support import python
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.strategies.launch import free_ports
@@ -22,8 +22,7 @@ class Host:
         self.kill()
 
     def start(self):
-        command = [sys.executable, "-u", *self.arguments()]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **self._options)
+        self.process = python(self.arguments(), stdout=subprocess.PIPE, **self._options)
         assert self.process.stdout.readline().startswith("Serving")
 
     def kill(self):
@@ -50,8 +49,8 @@ class LocalHost(Host):
 
 
 class Server(Host):
-    def __init__(self, **options):
-        super().__init__(**options)
+    def __init__(self, forked=True, **options):
+        super().__init__(forked=forked, **options)
         (self.port,) = free_ports(1)
         self.address = f"127.0.0.1:{self.port}"
 

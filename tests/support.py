@@ -14,6 +14,7 @@ import psutil
 import keras_sharedfeed as sf
 
 ROOT = Path(__file__).parents[1]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 def ids(batches):
@@ -92,16 +93,18 @@ def write_script(folder, code, name="script.py"):
     return path
 
 
+def python(command, forked=False, **options):
+    """Starts `python *command`. `forked`: with TensorFlow, and Keras on it, imported already."""
+    if forked:
+        from forked import Forked
+
+        return Forked(command, **options)
+    return subprocess.Popen([sys.executable, "-u", *map(str, command)], text=True, **options)
+
+
 def start_script(folder, code, *args, env=None, **options):
-    return subprocess.Popen(
-        [sys.executable, "-u", write_script(folder, code), *map(str, args)],
-        cwd=folder,
-        env=environment(**(env or {})),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        **options,
-    )
+    command, env = [write_script(folder, code), *args], environment(**(env or {}))
+    return python(command, cwd=folder, env=env, **PIPES, **options)
 
 
 def finish(process, status=0, seconds=240):
@@ -113,8 +116,8 @@ def finish(process, status=0, seconds=240):
     return out, err
 
 
-def run_script(folder, code, *args, env=None, status=0):
-    return finish(start_script(folder, code, *args, env=env), status)[0]
+def run_script(folder, code, *args, status=0, **options):
+    return finish(start_script(folder, code, *args, **options), status)[0]
 
 
 def scalars(run):

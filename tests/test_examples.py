@@ -1,21 +1,19 @@
 """The examples run as a user would run them."""
 
+import functools
 import gzip
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from clusters import SHAREDFEED
-from support import ROOT, median, scalars
+from clusters import SHAREDFEED, run_cluster
+from support import PIPES, ROOT, finish, median, python, scalars
+
+EXAMPLES = ROOT / "examples"
 
 
-def run_example(folder, name, *args, launch=()):
-    command = [sys.executable, *launch, ROOT / "examples" / name, *args]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+def run_example(folder, name, *args):
+    return finish(python([EXAMPLES / name, *args], forked=True, cwd=folder, **PIPES))[0]
 
 
 def accuracies(output):
@@ -41,12 +39,22 @@ def test_fashion_mnist_reads_idx_files_plain_or_gzipped(tmp_path):
     assert accuracies(run_example(tmp_path, "fashion_mnist.py", ".", "--epochs=12")) == [100]
 
 
+def launch(folder, script):
+    command = [*SHAREDFEED, "launch", "--workers=2", "--ps=1", script]
+    return finish(python(command, cwd=folder, **PIPES))[0]
+
+
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [("multi_worker.py", []), ("parameter_server.py", ["--ps=1"]), ("queue_on_ps.py", ["--ps=1"])],
+    ("name", "run"),
+    [
+        ("multi_worker.py", functools.partial(run_cluster, worker=2)),
+        ("parameter_server.py", launch),
+        ("queue_on_ps.py", functools.partial(run_cluster, chief=1, worker=2, ps=1)),
+    ],
+    ids=["multi_worker", "parameter_server", "queue_on_ps"],
 )
-def test_cluster_examples(tmp_path, name, options):
-    output = run_example(tmp_path, name, launch=[*SHAREDFEED, "launch", "--workers=2", *options])
+def test_cluster_examples(tmp_path, name, run):
+    output = run(tmp_path, EXAMPLES / name)
     assert min(accuracies(output)) >= 95
     assert {run.name for run in (tmp_path / "logs/feed/train").iterdir()} == {
         "worker_0",

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from clusters import Cluster, launch
+from clusters import Cluster, run_cluster
 from models import assert_same_outcome, classification, classifier, outcome
 from support import median, run_script, scalars
 
@@ -108,7 +108,7 @@ def two_workers(tmp_path_factory):
     """
     )
     folder = tmp_path_factory.mktemp("two_workers")
-    launch(folder, HEAD + script)
+    run_cluster(folder, HEAD + script, worker=2)
     return folder
 
 
@@ -170,7 +170,7 @@ def test_two_replicas_on_each_of_two_workers(tmp_path):
     script = """
     report(f"{me}.json", **outcome(model_of(), part((x, y), 14)))
     """
-    launch(tmp_path, HEAD + TWO_DEVICES + JOIN + script)
+    run_cluster(tmp_path, HEAD + TWO_DEVICES + JOIN + script, worker=2)
     for worker in reports(tmp_path):
         assert_same_outcome(worker, alone(size=14))
 
@@ -184,7 +184,7 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
     model.steps_per_execution = 1
     model.fit(x, y, verbose=0)  # Keras's own way still works
     """
-    run_script(tmp_path, HEAD + TWO_DEVICES + script)
+    run_script(tmp_path, HEAD + TWO_DEVICES + script, forked=True)
     assert_same_outcome(json.loads((tmp_path / "0.json").read_text()), alone(size=5))
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from clusters import Cluster, launch
+from clusters import Cluster, run_cluster
 from models import classification, classifier
 from support import median, scalars
 
@@ -110,7 +110,7 @@ def calm(tmp_path_factory):
     )
     """
     folder = tmp_path_factory.mktemp("calm")
-    launch(folder, HEAD + script, "--workers=2", "--ps=1")  # which checks that all tasks end with 0
+    run_cluster(folder, HEAD + script, chief=1, worker=2, ps=1)
     return {**json.loads((folder / "chief.json").read_text()), "folder": folder}
 
 

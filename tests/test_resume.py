@@ -54,15 +54,19 @@ TRAIN = """
 """
 
 
+def train(folder, *args, status=0):
+    return run_script(folder, TRAIN, *args, status=status, forked=True)
+
+
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    return json.loads(run_script(tmp_path_factory.mktemp("whole"), TRAIN, "b", 2, 0, "", -1))
+    return json.loads(train(tmp_path_factory.mktemp("whole"), "b", 2, 0, "", -1))
 
 
 def test_two_kills_one_of_them_during_a_save_change_nothing(tmp_path, undisturbed):
-    run_script(tmp_path, TRAIN, "b", 1, 2, "kill", 4, status=-signal.SIGKILL)
-    run_script(tmp_path, TRAIN, "b", 3, 2, "kill in save", 11, status=-signal.SIGKILL)
-    resumed = json.loads(run_script(tmp_path, TRAIN, "b", 0, 2, "", -1))
+    train(tmp_path, "b", 1, 2, "kill", 4, status=-signal.SIGKILL)
+    train(tmp_path, "b", 3, 2, "kill in save", 11, status=-signal.SIGKILL)
+    resumed = json.loads(train(tmp_path, "b", 0, 2, "", -1))
     assert resumed["weights"] == undisturbed["weights"]
     assert resumed["steps"] == [3, 7, 7]
     assert resumed["mae"] == undisturbed["mae"][1:]
@@ -70,12 +74,14 @@ def test_two_kills_one_of_them_during_a_save_change_nothing(tmp_path, undisturbe
 
 
 def test_sigterm_to_every_process_saves_after_the_current_step(tmp_path, undisturbed):
-    trainer = start_script(tmp_path, TRAIN, "b", 2, 0, "pause", 9, stdin=subprocess.PIPE)
+    trainer = start_script(
+        tmp_path, TRAIN, "b", 2, 0, "pause", 9, forked=True, stdin=subprocess.PIPE
+    )
     assert trainer.stdout.readline() == "now\n"
     for process in [*psutil.Process(trainer.pid).children(), trainer]:
         process.terminate()
     assert "saved in b" in finish(trainer, 143)[1]
-    resumed = json.loads(run_script(tmp_path, TRAIN, "b", 1, 0, "", -1))
+    resumed = json.loads(train(tmp_path, "b", 1, 0, "", -1))
     assert resumed["steps"] == [4, 7, 7]
     assert resumed["weights"] == undisturbed["weights"]
 

@@ -57,7 +57,7 @@ def program(tmp_path, address):
 
         shared = sf.SharedQueue.connect({shared.name!r}, {address!r})
         """
-        started.append(start_script(folder, head + code, *args))
+        started.append(start_script(folder, head + code, *args, forked=bool(address)))
         return started[-1]
 
     yield start
@@ -304,7 +304,7 @@ def test_several_servers_share_the_load_and_the_rest_carry_on(server):
 
 
 def test_a_server_says_that_it_is_open_and_stops_on_sigterm():
-    with Server(stderr=subprocess.PIPE) as own:
+    with Server(forked=False, stderr=subprocess.PIPE) as own:
         own.process.send_signal(signal.SIGTERM)
         assert "open to the network" in finish(own.process)[1]
 
