@@ -78,6 +78,16 @@ def two_workers(tmp_path_factory):
     slow = lambda sample: time.sleep(0.05 * me) or sample
     starved, failing = part((x, y), transform=slow, workers=1), part((x, y), transform=broken)
     model_of().fit(starved, epochs=2, callbacks=[sf.FeedMonitor()], verbose=0)
+    name = os.getcwd()
+    shared = sf.SharedQueue.connect(name, timeout=200) if me else sf.SharedQueue(name)
+    if me == 0:
+        for start in range(0, 63, 3):
+            shared.put((np.zeros((3, 1), "float32"), np.arange(start, start + 3.0)))
+        shared.finish()
+    with strategy.scope():
+        zero = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        zero.compile("sgd", "mae")
+    queued = part(shared, 8)
     stray = keras.metrics.SparseCategoricalAccuracy()
     with strategy.scope():
         outside = sf.distribute(classifier())
@@ -93,6 +103,7 @@ def two_workers(tmp_path_factory):
             streamed.evaluate(part(uneven, workers=1), verbose=0),
             streamed.evaluate(x, y, verbose=0),
         ],
+        queue=[sf.distribute(zero).fit(queued, verbose=0).history["loss"], queued.stats().samples],
         errors={
             "shard": error_of(lambda: model.fit(sf.SharedQueueDataset((x, y), 8))),
             "arrays": error_of(lambda: model.fit(x, y)),
@@ -131,6 +142,13 @@ def test_streams_of_different_lengths_stop_together_and_lose_nothing(two_workers
         steps, streamed, whole = worker["stream"]
         assert steps == 2 * 8
         np.testing.assert_allclose(streamed, whole, atol=1e-5)
+
+
+def test_two_workers_train_each_batch_of_one_queue_once(two_workers):
+    losses, samples = zip(*(worker["queue"] for worker in reports(two_workers)), strict=True)
+    assert sum(samples) == 63
+    assert all(samples)
+    np.testing.assert_allclose(losses, [[31]] * 2, atol=1e-4)
 
 
 def test_a_starved_worker_stands_out_in_its_own_run(two_workers):
