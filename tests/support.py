@@ -1,6 +1,7 @@
 """Shared by the tests. It imports no framework, since producers import it too."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -56,6 +57,14 @@ def shared_bytes():
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     closed = [row[0].split("-") for row in maps if "memfd:" in str(row) and row[4] not in files]
     return sum(files.values()) + sum(int(end, 16) - int(start, 16) for start, end in closed)
+
+
+def require(backend):
+    """Skips a test of a backend that is not installed, except in CI."""
+    import pytest
+
+    if not (importlib.util.find_spec(backend) or os.getenv("CI")):
+        pytest.skip(f'needs {backend}: pip install ".[backends]"')
 
 
 def is_alive(process):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from models import assert_same_weights, echo, linear, recorder
-from support import regression, run_script
+from support import regression, require, run_script
 
 import keras_sharedfeed as sf
 
@@ -204,6 +204,7 @@ def test_a_keras_that_no_longer_resets_its_iterator_gives_an_error_not_wrong_tra
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_other_backends(tmp_path, backend):
+    require(backend)
     script = """
         import numpy as np
         import keras_sharedfeed as sf

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from clusters import Cluster, run_cluster
 from models import assert_same_outcome, classification, classifier, outcome
-from support import median, run_script, scalars
+from support import median, require, run_script, scalars
 
 import keras_sharedfeed as sf
 
@@ -207,6 +207,7 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
 
 
 def test_jax_data_and_model_parallel(tmp_path):
+    require("jax")
     script = """
     from keras import distribution
 
