@@ -41,7 +41,7 @@ SAVED = {
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
-    "title": "Sizes, as measured\n\n".replace(",", ":") + CLEAN,
+    "title": "Sizes: as measured\n\n" + CLEAN,
     "padded title": "Sizes,,\n,,\n" + CLEAN,
     "spaces": CLEAN.replace(",", ", "),
     "spaces and a quoted cell": CLEAN.replace(",", ", ").replace(", b", ',"b"'),
@@ -59,6 +59,11 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_each_way_of_saving_gives_the_same_batches(tmp_path, form):
     assert_columns(read(tmp_path, SAVED[form]), EXPECTED)
+
+
+@pytest.mark.xfail(raises=sf.FeedError, strict=True, reason="the title is taken for the header")
+def test_a_title_may_hold_a_comma(tmp_path):
+    assert_columns(read(tmp_path, "Sizes, as measured\n\n" + CLEAN), EXPECTED)
 
 
 def test_another_file_may_have_another_order_case_and_dialect(tmp_path):

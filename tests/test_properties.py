@@ -69,7 +69,7 @@ def test_any_structure_comes_through_shared_memory_unchanged_and_aligned(table, 
 
 
 @given(
-    length=st.integers(4, 14), size=st.integers(1, 4), drop=st.booleans(), seed=st.integers(0, 9)
+    length=st.integers(4, 30), size=st.integers(1, 4), drop=st.booleans(), seed=st.integers(0, 9)
 )
 def test_resuming_from_every_step_gives_the_rest_of_the_run(length, size, drop, seed):
     def make():
