@@ -1,5 +1,7 @@
 """Small Keras models for the tests."""
 
+import inspect
+import textwrap
 import time
 
 import keras
@@ -105,3 +107,15 @@ def outcome(model, data, **options):
 def assert_same_outcome(actual, expected):
     for key, value in expected.items():
         np.testing.assert_allclose(actual[key], value, atol=1e-5, err_msg=key)
+
+
+def edit_keras(monkeypatch, method, *replacements):
+    """Changes the source of one of `keras.Model`'s methods, as a later release might."""
+    function = inspect.unwrap(getattr(keras.Model, method))
+    source = textwrap.dedent(inspect.getsource(function))
+    for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+        assert old in source
+        source = source.replace(old, new)
+    defined = {}
+    exec(source, function.__globals__, defined)
+    monkeypatch.setattr(keras.Model, method, defined[method])

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from models import assert_same_weights, echo, linear, recorder
+from models import assert_same_weights, echo, edit_keras, linear, recorder
 from support import regression, require, run_script
 
 import keras_sharedfeed as sf
@@ -196,10 +196,10 @@ def test_the_seed_defaults_to_that_of_keras(dataset):
 def test_a_keras_that_no_longer_resets_its_iterator_gives_an_error_not_wrong_training(
     dataset, monkeypatch
 ):
-    data = dataset((X, Y), 8, workers=0)
-    monkeypatch.setattr("keras_sharedfeed.bridge.feed.Feed.reset", lambda self: None)
-    with pytest.raises(sf.FeedError, match=r"tested with Keras 3\.12"):
-        linear().fit(data, verbose=0)
+    edit_keras(monkeypatch, "fit", "epoch_iterator.reset()", "pass")
+    model = linear()
+    with pytest.raises(sf.FeedError, match=r"only have looked at.*tested with Keras 3\.12"):
+        model.fit(dataset((X, Y), 8, workers=0), verbose=0)
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])

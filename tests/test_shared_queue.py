@@ -47,12 +47,15 @@ def program(tmp_path, address):
     """Runs code in another program, in which `shared` is connected."""
     started = []
 
-    def start(shared, code, *args):
+    def start(shared, code, *args, fast_clocks=()):
         folder = tmp_path / str(len(started))
         folder.mkdir()
         head = f"""
         import contextlib, json, os, sys, time
         import numpy as np
+
+        for name in {fast_clocks!r}:
+            setattr(time, name, lambda clock=getattr(time, name): clock() + 10**6)
         import keras_sharedfeed as sf
 
         shared = sf.SharedQueue.connect({shared.name!r}, {address!r})
@@ -382,14 +385,13 @@ def test_an_empty_queue_times_a_dataset_out(make):
         list(sf.SharedQueueDataset(make(), timeout=0.2))
 
 
-def test_age_is_right_when_the_producers_clocks_are_wrong(make, program):
+def test_age_is_right_when_the_producers_clocks_are_wrong(make, program, address):
+    """Another machine's clocks may stand anywhere. On one machine only the wall clock can jump."""
     shared = make()
-    code = """
-        time.time = lambda: 0.0
-        shared.put(np.ones(1))
-    """
-    finish(program(shared, code))
+    clocks, began = ["time", "monotonic"] if address else ["time"], time.monotonic()
+    finish(program(shared, "shared.put(np.ones(1))", fast_clocks=clocks))
+    time.sleep(0.3)
     shared.finish()
     data = sf.SharedQueueDataset(shared)
     list(data)
-    assert 0 < data.stats().data_age_seconds < 30
+    assert 0.3 < data.stats().data_age_seconds < time.monotonic() - began
