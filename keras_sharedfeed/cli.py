@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from keras_sharedfeed.queues.server import serve_queues
+from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
 
 

@@ -9,22 +9,22 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from keras_sharedfeed.engine import producer
-from keras_sharedfeed.engine import settings as check
-from keras_sharedfeed.engine.batch import Batch
-from keras_sharedfeed.engine.counters import Meter, Stats
-from keras_sharedfeed.engine.indexed import IndexedSupply
-from keras_sharedfeed.engine.order import key_of
-from keras_sharedfeed.engine.plan import Route
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Indexed, Source, Stream
-from keras_sharedfeed.engine.state import restore_state, save_state
-from keras_sharedfeed.engine.streams import StreamSupply
-from keras_sharedfeed.engine.supply import Supply
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge.tf_export import to_tf_dataset
+from keras_sharedfeed.delivery.indexed import IndexedSupply
+from keras_sharedfeed.delivery.state import restore_state, save_state
+from keras_sharedfeed.delivery.streams import StreamSupply
+from keras_sharedfeed.delivery.supply import Supply
 from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.measure.counters import Meter, Stats
+from keras_sharedfeed.plan import settings as check
+from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.processes import producer
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.shared_queue import QueueSource, QueueSupply
-from keras_sharedfeed.sources.tf_export import to_tf_dataset
+from keras_sharedfeed.sources.source import Indexed, Source, Stream
 
 _SHAPE_EXAMPLES = 16
 

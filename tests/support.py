@@ -42,7 +42,7 @@ def producers(parent=None):
 
 def is_producer(process):
     try:
-        return "engine.producer" in " ".join(process.cmdline())
+        return "processes.producer" in " ".join(process.cmdline())
     except psutil.Error:
         return False
 

@@ -14,8 +14,8 @@ from queue_hosts import LocalHost
 from support import run_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.queues.messages import encode
-from keras_sharedfeed.queues.socket_path import socket_path
+from keras_sharedfeed.queues.local.messages import encode
+from keras_sharedfeed.system.socket_path import socket_path
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from support import eventually, flat, ids, producers, run_script
 
-from keras_sharedfeed.engine import machine
-from keras_sharedfeed.engine.counters import Meter
-from keras_sharedfeed.engine.leased import LeasedReader
-from keras_sharedfeed.engine.order import Position
-from keras_sharedfeed.engine.plan import Route
+from keras_sharedfeed.delivery.leased import LeasedReader
+from keras_sharedfeed.measure.counters import Meter
+from keras_sharedfeed.plan.order import Position
+from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.system import machine
 
 
 def steps(data, seconds):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from keras_sharedfeed.engine.load import Load
-from keras_sharedfeed.engine.tuner import MOST_WORKERS, Limits, Tuner
+from keras_sharedfeed.measure.load import Load
+from keras_sharedfeed.measure.tuner import MOST_WORKERS, Limits, Tuner
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias
 import keras
 import numpy as np
 
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.bridge.private import find, unsupported
-from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import Batch, to_numpy
-from keras_sharedfeed.engine.plan import Route
-from keras_sharedfeed.engine.settings import Settings, optional_number
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.settings import Settings, optional_number
 
 Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster import is_parameter_server, place_in
+from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadValue
@@ -37,7 +37,7 @@ def feed_for(call: Call) -> Feed | None:
             "would train a model of its own. Build and compile it inside `with strategy.scope():`."
         )
     if remote:
-        from keras_sharedfeed.bridge.asynchronous import AsyncFeed
+        from keras_sharedfeed.bridge.cluster.asynchronous import AsyncFeed
 
         return AsyncFeed(dataset, call)
     if strategy is not None and strategy.num_replicas_in_sync > 1:
@@ -46,7 +46,7 @@ def feed_for(call: Call) -> Feed | None:
 
 
 def _lockstep(dataset: SharedQueueDataset, call: Call) -> Feed:
-    from keras_sharedfeed.bridge.lockstep import LockstepFeed
+    from keras_sharedfeed.bridge.cluster.lockstep import LockstepFeed
 
     return LockstepFeed(dataset, call)
 

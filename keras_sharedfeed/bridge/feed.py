@@ -13,16 +13,16 @@ from typing import Any, TypeAlias
 
 import keras
 
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.private import unsupported
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.engine.batch import Batch
-from keras_sharedfeed.engine.counters import Meter, Workforce
-from keras_sharedfeed.engine.order import Position
-from keras_sharedfeed.engine.reader import LOANS, Reader
-from keras_sharedfeed.engine.state import save_state
+from keras_sharedfeed.delivery.reader import LOANS, Reader
+from keras_sharedfeed.delivery.state import save_state
 from keras_sharedfeed.errors import BadValue, FeedError, warn
+from keras_sharedfeed.measure.counters import Meter, Workforce
+from keras_sharedfeed.plan.order import Position
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
 GpuTimes: TypeAlias = dict[int, tuple[float, float]]  # by GPU: seconds idle, and seconds watched

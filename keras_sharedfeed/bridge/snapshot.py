@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.private import find, member
-from keras_sharedfeed.engine.batch import Array
 
 
 def _variables(model: Any) -> dict[str, list[Any]]:

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
 from keras_sharedfeed.bridge.private import find, unsupported
-from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import ALIGNMENT, Batch, to_numpy
 from keras_sharedfeed.errors import BadValue
 
 _ADAPTER_TOOLS = "keras.src.trainers.data_adapters.data_adapter_utils"

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from keras_sharedfeed.engine.batch import Array
-from keras_sharedfeed.engine.slots import dtype_of
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.slots import dtype_of
 from keras_sharedfeed.errors import BadValue, FeedError, warn
 
 VERSION = 1

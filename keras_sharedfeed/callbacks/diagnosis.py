@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Stretch
-from keras_sharedfeed.engine.load import Load
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Indexed, Source
 from keras_sharedfeed.errors import megabytes
+from keras_sharedfeed.measure.load import Load
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.source import Indexed, Source
 
 _LEAST_STEPS = 5
 _WORTH_IT = 1.1  # the least gain to advise for

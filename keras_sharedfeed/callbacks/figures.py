@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from keras_sharedfeed.bridge.feed import Gauge, GpuTimes
-from keras_sharedfeed.engine.counters import Tally, Workforce
+from keras_sharedfeed.measure.counters import Tally, Workforce
 
 
 @dataclass

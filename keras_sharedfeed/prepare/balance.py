@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.prepare.blocks import Block, join
 

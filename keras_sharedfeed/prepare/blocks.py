@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Array, as_arrays, on_heap, to_numpy
+from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import Array, as_arrays, on_heap, to_numpy
-from keras_sharedfeed.engine.order import Shard
-from keras_sharedfeed.engine.plan import Route
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Indexed, Stream, Visit
-from keras_sharedfeed.engine.tree import Tree
 from keras_sharedfeed.errors import BadBatch
+from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.files.table import as_objects
+from keras_sharedfeed.sources.source import Indexed, Stream, Visit
 
 _BLOCK_BYTES = 1 << 23
 _FIRST_ROWS, _MOST_ROWS = 16, 1 << 16

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 
 VERSION = 1

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.prepare.blocks import Block, nbytes
 from keras_sharedfeed.sources.files import examples, records

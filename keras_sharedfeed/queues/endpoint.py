@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keras_sharedfeed.engine.batch import Batch
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadValue, QueueFinished, megabytes
 
 

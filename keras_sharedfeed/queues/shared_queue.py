@@ -6,15 +6,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from keras_sharedfeed.engine import machine, network
-from keras_sharedfeed.engine import settings as check
-from keras_sharedfeed.engine.batch import Batch
-from keras_sharedfeed.engine.counters import Level
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.measure.counters import Level
+from keras_sharedfeed.plan import settings as check
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
-from keras_sharedfeed.queues.host import Host
 from keras_sharedfeed.queues.hosts import Hosts
-from keras_sharedfeed.queues.local import LocalEndpoint
+from keras_sharedfeed.queues.local.client import LocalEndpoint
+from keras_sharedfeed.queues.local.host import Host
+from keras_sharedfeed.system import machine, network
 
 Address = str | Sequence[str] | None
 
@@ -152,7 +152,7 @@ class SharedQueue:
         host = Host(name, options) if options and not addresses else None
         endpoints: list[Endpoint] = [LocalEndpoint(name)]
         if addresses:
-            from keras_sharedfeed.queues.remote import RemoteEndpoint
+            from keras_sharedfeed.queues.remote.client import RemoteEndpoint
 
             endpoints = [RemoteEndpoint(name, one, options) for one in addresses]
         self._hosts = Hosts(name, endpoints, patience)

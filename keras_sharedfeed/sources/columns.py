@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import Allocate, Array, Batch, on_heap
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Indexed
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch, on_heap
 from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.sequence import label_among
+from keras_sharedfeed.sources.source import Indexed
 
 
 class Columns(Indexed):

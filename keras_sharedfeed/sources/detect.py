@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from keras_sharedfeed.engine.source import Source
 from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.columns import Columns, is_table
@@ -14,6 +13,7 @@ from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
 from keras_sharedfeed.sources.shared_queue import QueueSource
+from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.tf_data import TFData
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_sharedfeed.engine.settings import parameters, required
-from keras_sharedfeed.engine.source import Stream, Visit
 from keras_sharedfeed.errors import BadType
+from keras_sharedfeed.plan.settings import parameters, required
+from keras_sharedfeed.sources.source import Stream, Visit
 
 
 class GeneratorFunction(Stream):

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras_sharedfeed.engine.order import key_of
-from keras_sharedfeed.engine.source import Indexed, Source, Stream, Visit
 from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.sources.detect import as_source
+from keras_sharedfeed.sources.source import Indexed, Source, Stream, Visit
 
 _READ_AHEAD = 4  # items of each source
 

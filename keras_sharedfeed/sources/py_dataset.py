@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from keras_sharedfeed.engine.order import key_of
-from keras_sharedfeed.engine.randomness import Randomness
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Indexed, Source
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.generator import GeneratorFunction
+from keras_sharedfeed.sources.source import Indexed, Source
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 

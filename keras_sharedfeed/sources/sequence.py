@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from keras_sharedfeed.engine.batch import Array
-from keras_sharedfeed.engine.source import Indexed
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.sources.source import Indexed
 
 
 class Samples(Indexed):

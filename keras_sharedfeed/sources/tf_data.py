@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import Batch, to_numpy
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Stream, Visit
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.source import Stream, Visit
 
 
 class TFData(Stream):

@@ -2,8 +2,8 @@
 
 import os
 
-from keras_sharedfeed.engine.order import Shard
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.order import Shard
 
 # The innermost launcher first: torchrun or mpirun may itself run under Slurm.
 _VARIABLES = (

@@ -9,9 +9,9 @@ import time
 from typing import Any
 
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.engine.network import listens
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.strategies.shard import as_dataset
+from keras_sharedfeed.system.network import listens
 
 _NOTICE_SECONDS = 60
 _FAREWELL_SECONDS = 10
@@ -63,7 +63,7 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
 def _stay(resolver: Any, datasets: list[SharedQueueDataset]) -> None:
     import tensorflow as tf
 
-    from keras_sharedfeed.bridge.station import Station
+    from keras_sharedfeed.bridge.cluster.station import Station
     from keras_sharedfeed.callbacks.nvml import GpuWatch
 
     station = Station(datasets, GpuWatch)
@@ -93,7 +93,7 @@ def _dismiss(tasks: dict[str, str]) -> None:
     """By sessions of their own, which also reach a worker that restarted and has not rejoined."""
     import tensorflow as tf
 
-    from keras_sharedfeed.bridge.station import ask_op
+    from keras_sharedfeed.bridge.cluster.station import ask_op
 
     for task, address in tasks.items():
         if listens(address):

@@ -4,10 +4,10 @@ import sys
 from typing import Any
 
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.engine.order import Shard
-from keras_sharedfeed.engine.settings import whole_number
-from keras_sharedfeed.engine.source import Stream
 from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.settings import whole_number
+from keras_sharedfeed.sources.source import Stream
 from keras_sharedfeed.strategies import ranks
 
 
@@ -69,7 +69,7 @@ def as_dataset(value: Any) -> SharedQueueDataset:
 def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, bool]:
     """The part that this process reads, and whether remote workers do the reading instead."""
     if strategy is not None:
-        from keras_sharedfeed.bridge.cluster import is_parameter_server, place_in
+        from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
 
         if not hasattr(strategy, "num_replicas_in_sync"):
             raise BadType(

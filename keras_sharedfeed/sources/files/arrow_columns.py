@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.table import as_objects
 

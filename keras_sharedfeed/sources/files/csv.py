@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keras_sharedfeed.engine.settings import check_choice, whole_number
-from keras_sharedfeed.engine.source import Source
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.settings import check_choice, whole_number
 from keras_sharedfeed.sources.files import csv_text, csv_values
 from keras_sharedfeed.sources.files.csv_layout import Options, find_layout
 from keras_sharedfeed.sources.files.csv_text import Dialect, NotUtf8
@@ -19,6 +18,7 @@ from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, inde
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
 from keras_sharedfeed.sources.files.paths import Paths, find_files, is_gzip, opened
 from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
+from keras_sharedfeed.sources.source import Source
 
 
 def read_csv(

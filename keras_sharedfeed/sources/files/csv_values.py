@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, warn
 
 # What pandas takes for missing in any column, and what people write for it among numbers.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 
 BYTES, FLOAT, INT = 1, 2, 3  # the fields of tf.train.Feature
 _VARINT, _SIZED, _FIXED32 = 0, 2, 5  # wire types

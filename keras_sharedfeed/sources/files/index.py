@@ -20,9 +20,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from keras_sharedfeed.engine import machine
-from keras_sharedfeed.engine.batch import Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.system import machine
 
 VERSION = 1
 CHUNK_BYTES = 1 << 19

@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_sharedfeed.engine.source import Source
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
@@ -18,6 +17,7 @@ from keras_sharedfeed.sources.files.index import CHUNK_BYTES, Chunk, Index, Inde
 from keras_sharedfeed.sources.files.names import Names, Selection
 from keras_sharedfeed.sources.files.paths import Paths, find_files, is_gzip, opened
 from keras_sharedfeed.sources.files.table import Decoded, Table
+from keras_sharedfeed.sources.source import Source
 
 _IN_PLACE_BYTES = 4 * CHUNK_BYTES
 _FOOTERS_KEPT = 64

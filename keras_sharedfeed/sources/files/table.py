@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_sharedfeed.engine import tree as trees
-from keras_sharedfeed.engine.batch import Allocate, Array, Batch
-from keras_sharedfeed.engine.order import Rows
-from keras_sharedfeed.engine.settings import Settings
-from keras_sharedfeed.engine.source import Indexed
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.order import Rows
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.plan.windows import ChunkedRows
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.names import Selection
-from keras_sharedfeed.sources.files.windows import ChunkedRows
+from keras_sharedfeed.sources.source import Indexed
 
 
 class Decoded(NamedTuple):

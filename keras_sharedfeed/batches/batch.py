@@ -1,0 +1,166 @@
+"""A batch, and the arrays that it may hold: numbers, or text as objects."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.tree import Tree
+from keras_sharedfeed.errors import BadBatch
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+# TensorFlow aborts the process when DLPack hands it a pointer aligned to less.
+ALIGNMENT = 64
+
+
+class Cost(NamedTuple):
+    """Seconds that one batch took to build."""
+
+    wall: float = 0.0
+    cpu: float = 0.0
+    queued: float = 0.0  # ready to run, but every core was taken
+    source: float = 0.0
+    transform: float = 0.0
+    paging: float = 0.0  # taking a new slot's memory, which is no part of the others
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Leaves are NumPy arrays, or the tensors of a tf.data pipeline.
+
+    A batch without leaves stands for a step whose samples were all skipped or belong to others.
+    """
+
+    tree: Tree = None
+    leaves: list[Any] = field(default_factory=list)
+    rows: int = 0
+    nbytes: int = 0
+    skipped: tuple[str, ...] = ()  # one reason for each sample left out
+    finished: float = field(default_factory=time.monotonic)
+    cost: Cost = Cost()  # noqa: RUF009 (immutable)
+
+    @classmethod
+    def of(cls, tree: Tree, leaves: list[Any]) -> "Batch":
+        return cls(tree, leaves, _rows(leaves), sum(map(_nbytes, leaves)))
+
+    @classmethod
+    def from_value(cls, value: Any, origin: str) -> "Batch":
+        """Take a whole batch as user code returned it. `origin` names that code in errors."""
+        tree, leaves = trees.flatten(value)
+        leaves = as_arrays(tree, leaves, origin)
+        if not any(leaf.ndim for leaf in leaves):
+            raise BadBatch(
+                f"A batch must hold arrays with one row for each sample, but {origin} is "
+                f"{value!r:.80}. Return arrays, or pass batch_size if these are single samples."
+            )
+        return cls.of(tree, leaves)
+
+    def value(self) -> Any:
+        """The batch in the user's structure, as NumPy where it can be."""
+        return trees.unflatten(self.tree, [to_numpy(leaf) for leaf in self.leaves])
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        part = Batch.of(self.tree, [_slice(leaf, start, stop) for leaf in self.leaves])
+        part.finished = self.finished
+        return part
+
+    def blank(self) -> "Batch":
+        """A batch like this one with no rows, which does not keep this one's memory."""
+        return Batch.of(self.tree, [own(leaf) for leaf in self.slice(0, 0).leaves])
+
+
+def _rows(leaves: list[Any]) -> int:
+    for leaf in leaves:
+        if len(leaf.shape):
+            return int(leaf.dense_shape[0] if hasattr(leaf, "dense_shape") else leaf.shape[0])
+    return 0
+
+
+def _nbytes(leaf: Any) -> int:
+    if isinstance(leaf, np.ndarray):
+        return sum(map(len, leaf.flat)) if leaf.dtype == object else leaf.nbytes
+    if hasattr(leaf, "values"):  # ragged or sparse
+        return _nbytes(leaf.values)
+    return int(math.prod(leaf.shape) * leaf.dtype.size)
+
+
+def _slice(leaf: Any, start: int, stop: int) -> Any:
+    if hasattr(leaf, "dense_shape"):
+        rows, shape = leaf.indices[:, 0], leaf.dense_shape.numpy()
+        keep = (rows >= start) & (rows < stop)
+        shift = [start] + [0] * (len(shape) - 1)
+        return type(leaf)(leaf.indices[keep] - shift, leaf.values[keep], [stop - start, *shape[1:]])
+    return leaf[start:stop] if len(leaf.shape) else leaf
+
+
+def to_numpy(leaf: Any) -> Any:
+    """Ragged and sparse tensors have no NumPy form, and stay as they are."""
+    return leaf if type(leaf) is np.ndarray or hasattr(leaf, "values") else leaf.numpy()
+
+
+def as_arrays(tree: Tree, leaves: list[Any], origin: str) -> list[Array]:
+    arrays = []
+    for number, leaf in enumerate(leaves):
+        array = as_array(leaf)
+        if array is None:
+            raise BadBatch(
+                f"Data must be numbers, text or regular arrays of one of them, but in {origin} "
+                f"{trees.field_name(tree, number)} is {leaf!r:.80} ({type(leaf).__name__}). "
+                "Convert it in the source or in a transform."
+            )
+        arrays.append(array)
+    return arrays
+
+
+def as_array(leaf: Any) -> Array | None:
+    """`leaf` as an array, with no value changed; None if there is no such array."""
+    try:
+        array = np.asarray(leaf)
+    except (ValueError, TypeError):
+        return None
+    dtype = array.dtype
+    if dtype.kind in "OUST":
+        # From the leaf again: NumPy's own text types drop trailing zeros and spell out numbers.
+        array = np.array(leaf, dtype=object)
+        is_text = any(all(isinstance(v, kind) for v in array.flat) for kind in (str, bytes))
+        return array if is_text else None
+    if dtype.names:
+        return None
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def dtype_name(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+        return "bytes" if leaf.size and isinstance(leaf.flat[0], bytes) else "str"
+    return str(leaf.dtype.name)
+
+
+class _Heap(np.ndarray[Any, np.dtype[Any]]):
+    """Marks the memory that `on_heap` gave out."""
+
+
+def on_heap(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An `Allocate` for private memory, aligned as a slot is."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    raw = _Heap(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+def copy_to(allocate: Allocate, array: Array) -> Array:
+    copy = allocate(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def own(leaf: Any) -> Any:
+    """`leaf` in memory that no user code holds. Tensors cannot change, so they stay."""
+    if not isinstance(leaf, np.ndarray) or (type(leaf.base) is _Heap and leaf.flags.c_contiguous):
+        return leaf
+    return copy_to(on_heap, leaf)

@@ -1,0 +1,198 @@
+"""Puts samples together into a batch. No value is cast on the way: a misfit is an error."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays, dtype_name
+from keras_sharedfeed.batches.tree import Tree
+from keras_sharedfeed.errors import BadBatch
+
+_PLAIN = (np.ndarray, int, float, bool)
+
+
+class Stacker:
+    """Writes each sample straight into its row, so that none is held or copied twice."""
+
+    def __init__(self, rows: int, allocate: Allocate, name: Callable[[int], str]) -> None:
+        self._limit, self._allocate, self._name = rows, allocate, name
+        self._rows = 0
+        self._first = 0
+        self._tree: Tree = None
+        self._columns: list[Array] = []
+        # For the quick way: the first sample's type and keys, and each field's type and shape.
+        self._form: tuple[type, tuple[Any, ...]] | None = None
+        self._fields: list[tuple[Array, Any, tuple[int, ...], np.dtype[Any]]] = []
+
+    def add(self, index: int, sample: Any) -> None:
+        if self._form is not None and self._add_alike(sample, *self._form):
+            return
+        leaves = self._leaves(index, sample)
+        if not self._rows:
+            self._columns = [self._allocate((self._limit, *a.shape), a.dtype) for a in leaves]
+            self._learn(sample)
+        for number, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
+            if self._rows and (_differ(leaf, column) or leaf.shape != column.shape[1:]):
+                raise self._misfit(number, index, leaf, self._first, column[0, ...])
+            column[self._rows, ...] = leaf
+        self._rows += 1
+
+    def finish(self) -> Batch:
+        full = self._rows == self._limit
+        return Batch.of(self._tree, [c if full else c[: self._rows] for c in self._columns])
+
+    def _learn(self, sample: Any) -> None:
+        """Most samples are numbers and arrays, alone or in one tuple or dict."""
+        kind = type(sample)
+        values = sample if kind is tuple else sample.values() if kind is dict else (sample,)
+        plain = all(type(v) in _PLAIN or isinstance(v, np.generic) for v in values)
+        if plain and all(column.dtype.kind in "fiub" for column in self._columns):
+            self._form = kind, tuple(sample) if kind is dict else ()
+            self._fields = [
+                (column, type(value), column.shape[1:], column.dtype)
+                for column, value in zip(self._columns, values, strict=True)
+            ]
+
+    def _add_alike(self, sample: Any, kind: Any, keys: tuple[Any, ...]) -> bool:
+        """False if the sample differs from the first in any way. Its row is then written again."""
+        if type(sample) is not kind or (keys and tuple(sample) != keys):
+            return False
+        values = sample if kind is tuple else sample.values() if keys else (sample,)
+        if len(values) != len(self._fields):
+            return False
+        row = self._rows
+        for (column, leaf_kind, shape, dtype), value in zip(self._fields, values):  # noqa: B905
+            if type(value) is not leaf_kind:
+                return False
+            if leaf_kind is np.ndarray:
+                if value.shape != shape or value.dtype != dtype:
+                    return False
+            elif leaf_kind is int and not (dtype == np.int64 and -(2**63) <= value < 2**63):
+                return False
+            column[row] = value
+        self._rows = row + 1
+        return True
+
+    def _leaves(self, index: int, sample: Any) -> list[Array]:
+        tree, leaves = trees.flatten(sample)
+        if not leaves:
+            raise BadBatch(
+                f"A sample must hold data, but {self._name(index)} is {sample!r}. "
+                "Return the sample from the source and from the transform."
+            )
+        if not self._rows:
+            self._first, self._tree = index, tree
+        aligned = trees.align(self._tree, tree, leaves)
+        if aligned is None:
+            raise BadBatch(
+                f"Samples must have one structure, but {self._name(index)} is {trees.sketch(tree)} "
+                f"and {self._name(self._first)} is {trees.sketch(self._tree)}. "
+                "Give every sample the same fields."
+            )
+        if all(type(leaf) in (np.ndarray, int, float) for leaf in aligned):
+            arrays = [np.asarray(leaf) for leaf in aligned]
+            if all(a.dtype.kind in "fiub" and a.dtype.isnative for a in arrays):
+                return arrays
+        return as_arrays(self._tree, aligned, f"sample {index}")
+
+    def _misfit(self, number: int, index: int, leaf: Array, other: int, model: Array) -> BadBatch:
+        if _differ(leaf, model):
+            what, found, wanted = "dtype", dtype_name(leaf), dtype_name(model)
+            remedy = "Cast it in the source or in a transform."
+        else:
+            what, found, wanted = "shape", str(leaf.shape), str(model.shape)
+            remedy = "Reshape it in a transform."
+            if leaf.ndim == model.ndim:
+                remedy = "Pass a pad_value for it, or resize it in a transform."
+        return BadBatch(
+            f"Samples in a batch must agree in {what}, but {trees.field_name(self._tree, number)} "
+            f"is {found} in {self._name(index)} and {wanted} in {self._name(other)}. {remedy}"
+        )
+
+
+class Padder(Stacker):
+    """Holds the samples until the largest is known, then pads each axis at its end."""
+
+    def __init__(
+        self, allocate: Allocate, name: Callable[[int], str], pad_value: Any, multiple: int
+    ) -> None:
+        super().__init__(0, allocate, name)
+        self._pad_value, self._multiple = pad_value, multiple
+        self._indices: list[int] = []
+        self._samples: list[list[Array]] = []
+
+    def add(self, index: int, sample: Any) -> None:
+        # Copied, since a source may hand out one buffer again and again.
+        self._samples.append([leaf.copy() for leaf in self._leaves(index, sample)])
+        self._indices.append(index)
+        self._rows += 1
+
+    def finish(self) -> Batch:
+        if not self._rows:
+            return Batch()
+        fills = self._spread(self._pad_value, self._tree)
+        columns = zip(*self._samples, strict=True)
+        return Batch.of(self._tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
+
+    def _spread(self, value: Any, tree: Tree) -> list[Any]:
+        """One pad value for each leaf of `tree`. A scalar serves all the leaves below it."""
+        if not isinstance(value, tuple | list | dict):
+            return [value] * len(trees.paths(tree))
+        if isinstance(value, dict) and tree and tree[0] == "dict" and set(value) <= set(tree[2]):
+            value = [value.get(key) for key in tree[2]]
+        elif isinstance(value, dict) or not tree or tree[0] != "tuple":
+            value = None
+        if value is None or len(value) != len(tree[1]):
+            raise BadBatch(
+                f"pad_value must be a scalar or have the samples' structure, which is "
+                f"{trees.sketch(self._tree)}. Received: pad_value={self._pad_value!r}."
+            )
+        return [fill for v, t in zip(value, tree[1], strict=True) for fill in self._spread(v, t)]
+
+    def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
+        # An empty list has no dtype of its own.
+        first = next((row for row, leaf in enumerate(leaves) if leaf.size), 0)
+        model = leaves[first]
+        for index, leaf in zip(self._indices, leaves, strict=True):
+            fits = leaf.shape == model.shape if fill is None else leaf.ndim == model.ndim
+            if not fits or (leaf.size and _differ(leaf, model)):
+                raise self._misfit(number, index, leaf, self._indices[first], model)
+        shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
+        if fill is not None:
+            # The first axis is rounded even when this batch happens to agree on it.
+            for axis, size in enumerate(shape):
+                if axis == 0 or any(leaf.shape[axis] != size for leaf in leaves):
+                    shape[axis] = -(-size // self._multiple) * self._multiple
+        column = self._allocate((len(leaves), *shape), model.dtype)
+        if any(list(leaf.shape) != shape for leaf in leaves):
+            column[...] = self._exact(fill, number, model)
+        for row, leaf in enumerate(leaves):
+            place: Any = (row, *map(slice, leaf.shape), ...)
+            column[place] = leaf
+        return column
+
+    def _exact(self, fill: Any, number: int, model: Array) -> Any:
+        if model.dtype == object:
+            fits = type(fill).__name__ == dtype_name(model)
+        elif isinstance(fill, str | bytes):
+            fits = False
+        else:
+            with np.errstate(all="ignore"):
+                stored = np.asarray(fill).astype(model.dtype)
+            rounds = model.dtype.kind not in "iub"
+            fits = np.isfinite(stored) == np.isfinite(fill) if rounds else stored.item() == fill
+        if not fits:
+            raise BadBatch(
+                f"A pad value must fit its field, but {trees.field_name(self._tree, number)} is "
+                f"{dtype_name(model)} and its pad_value is {fill!r}. Give one for each field."
+            )
+        return fill
+
+
+def _differ(leaf: Array, other: Array) -> bool:
+    """In dtype, with str and bytes counted as two."""
+    if leaf.dtype != other.dtype:
+        return True
+    return leaf.dtype.hasobject and leaf.size > 0 and dtype_name(leaf) != dtype_name(other)

@@ -1,0 +1,181 @@
+"""Reused slots of shared memory, in which batches are written once and read in place.
+
+A slot is only a number: a far-apart offset in one sparse file, which its writer grows to fit.
+A slot is written again only when no array that points into it is left.
+"""
+
+import itertools
+import math
+import struct
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, dtype_name, on_heap
+from keras_sharedfeed.system.memory import SharedFile, finalizer
+
+STRIDE = 1 << 38
+_MAPPINGS_KEPT = 1024
+_SIZES = struct.Struct("qq")
+
+# (dtype, shape, offset). Text is stored as its size, where each string ends, and their bytes.
+Field: TypeAlias = tuple[str, tuple[int, ...], int]
+
+
+class Arena:
+    """One process's view of the slots."""
+
+    def __init__(self, file: SharedFile) -> None:
+        self.file = file
+        self.mapping_seconds = 0.0  # so far
+        self._mappings: dict[int, Any] = {}
+
+    def buffer(self, slot: int, size: int, *, grow: bool = False) -> Any:
+        """At least `size` bytes of a slot. Only its writer may `grow` it."""
+        mapped = self._mappings.get(slot)
+        if mapped is None or len(mapped) < size:
+            size, began = max(size, 1), time.monotonic()
+            if grow:
+                size += min(size // 4, 1 << 20)
+                held = 0 if mapped is None else len(mapped)
+                self.file.reserve(slot * STRIDE + held, size - held, "a batch")
+            if len(self._mappings) >= _MAPPINGS_KEPT:
+                self._mappings.clear()
+            mapped = self._mappings[slot] = self.file.map(slot * STRIDE, size)
+            self.mapping_seconds += time.monotonic() - began
+        return mapped
+
+    def lend(self, slot: int, size: int, returned: Callable[[int], None]) -> Array:
+        """A slot's bytes. `returned(slot)` is called, in any thread, when their last view dies."""
+        # NumPy makes this array the base of all views, since it is the last array of the chain.
+        loan = np.frombuffer(self.buffer(slot, size), np.uint8, size)
+        finalizer(loan, returned, slot)
+        return loan
+
+    def discard(self, slot: int) -> None:
+        """Free a slot's memory. Its number must never be used again."""
+        self._mappings.pop(slot, None)
+        self.file.discard(slot * STRIDE, STRIDE)
+
+
+class Slots(Arena):
+    """The owner's view, which also knows which slots are free."""
+
+    def __init__(self) -> None:
+        super().__init__(SharedFile())
+        self._numbers = itertools.count()
+        self._free: deque[int] = deque()
+        self._taken: set[int] = set()
+        self.lent: set[int] = set()
+
+    def take(self, *, fresh: bool = False) -> int:
+        slot = self._free.pop() if self._free and not fresh else next(self._numbers)
+        self._taken.add(slot)
+        return slot
+
+    def give_back(self, slot: int) -> None:
+        """Safe in a finalizer."""
+        self.lent.discard(slot)
+        self._taken.discard(slot)
+        self._free.append(slot)
+
+    def read(self, slot: int, size: int, loans: int) -> Array:
+        """A written slot's bytes: on loan, or copied out if `loans` are out already."""
+        if len(self.lent) < loans:
+            self.lent.add(slot)
+            return self.lend(slot, size, self.give_back)
+        copy = copy_to(on_heap, np.frombuffer(self.buffer(slot, size), np.uint8, size))
+        self.give_back(slot)
+        return copy
+
+    def discard(self, slot: int) -> None:
+        self._taken.discard(slot)
+        super().discard(slot)
+
+    def trim(self, keep: int) -> None:
+        while len(self._free) > keep:
+            self.discard(self._free.popleft())
+
+    def close(self) -> None:
+        # A batch that the user keeps holds the whole file open, so empty the rest of it.
+        for slot in {*self._free.copy(), *self._taken.copy()} - self.lent.copy():
+            self.discard(slot)
+        self._mappings.clear()
+        self.file.close()
+
+
+class SlotWriter:
+    """Lays arrays out in one slot, one after another."""
+
+    def __init__(self, arena: Arena, slot: int) -> None:
+        self._arena, self._slot = arena, slot
+        self._offsets: dict[int, tuple[int, Array]] = {}
+        self.size = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if dtype.hasobject:
+            return np.empty(shape, dtype)
+        offset = -(-self.size // ALIGNMENT) * ALIGNMENT
+        self.size = offset + math.prod(shape) * dtype.itemsize
+        buffer = self._arena.buffer(self._slot, self.size, grow=True)
+        array: Array = np.ndarray(shape, dtype, buffer, offset)
+        self._offsets[id(array)] = offset, array
+        return array
+
+    def store(self, array: Array) -> Field:
+        """Say where `array` lies, after copying it in if it was made elsewhere."""
+        if array.dtype.hasobject:
+            name, data = dtype_name(array), _encode(array)
+        else:
+            # `str` is much the quicker, but says only "void" of bfloat16 and its like.
+            name, data = array.dtype.name if array.dtype.kind == "V" else array.dtype.str, array
+        if id(data) not in self._offsets:
+            data = copy_to(self.allocate, data)
+        return name, array.shape, self._offsets[id(data)][0]
+
+
+def load(buffer: Array, field: Field) -> Array:
+    name, shape, offset = field
+    if name in ("str", "bytes"):
+        return _decode(buffer[offset:], shape, name)
+    return np.ndarray(shape, dtype_of(name), buffer, offset)
+
+
+def dtype_of(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes  # noqa: F401 (registers bfloat16 and the 8-bit floats)
+
+        return np.dtype(name)
+
+
+def _encode(text: Array) -> Array:
+    """Strings that hold no NUL are joined by one, with no ends: that takes no loop in Python."""
+    values = text.ravel().tolist()
+    if dtype_name(text) == "str":
+        joined = "\0".join(values)
+        if joined.count("\0") == len(values) - 1:
+            data = joined.encode(errors="surrogatepass")
+            return np.frombuffer(_SIZES.pack(0, len(data)) + data, np.uint8)
+        values = [value.encode(errors="surrogatepass") for value in values]
+    ends = np.cumsum([0, *map(len, values)], dtype=np.int64).tobytes()
+    size = sum(map(len, values))
+    return np.frombuffer(b"".join([_SIZES.pack(len(ends), size), ends, *values]), np.uint8)
+
+
+def _decode(buffer: Array, shape: tuple[int, ...], name: str) -> Array:
+    ends_size, size = _SIZES.unpack_from(buffer.data)
+    start = _SIZES.size + ends_size
+    data = buffer[start : start + size].tobytes()
+    values: list[Any]
+    if ends_size:
+        ends = buffer[_SIZES.size : start].view(np.int64).tolist()
+        values = [data[first:last] for first, last in itertools.pairwise(ends)]
+        values = values if name == "bytes" else [v.decode(errors="surrogatepass") for v in values]
+    else:
+        values = data.decode(errors="surrogatepass").split("\0")
+    return np.fromiter(values, object, len(values)).reshape(shape)

@@ -1,0 +1,350 @@
+"""Feeds ParameterServerStrategy: a thread for each worker runs steps there, at that worker's pace.
+
+Keras's loop on the chief only hears of steps that have finished. TensorFlow's ClusterCoordinator
+would not do: it cannot tell a worker which batches to build ahead.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch, Cost
+from keras_sharedfeed.batches.outline import stand_in
+from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.cluster import station
+from keras_sharedfeed.bridge.cluster.dealer import Card, Dealer, StreamDealer
+from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
+from keras_sharedfeed.bridge.cluster.replica_step import (
+    FUNCTIONS,
+    ReplicaStep,
+    check_made_in_scope,
+    replaced,
+)
+from keras_sharedfeed.bridge.cluster.station import Message
+from keras_sharedfeed.bridge.feed import Feed, Gauge, GpuTimes, Step
+from keras_sharedfeed.bridge.private import member
+from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.delivery.indexed import IndexedSupply
+from keras_sharedfeed.delivery.state import identity
+from keras_sharedfeed.errors import FeedError, warn
+from keras_sharedfeed.measure.counters import Level, Meter, Reading, Workforce
+from keras_sharedfeed.measure.patience import TICK, Patience
+
+_RETRY_SECONDS = 0.5
+_FIRST_ROOM = 2
+
+
+@dataclass
+class _Worker:
+    remote: Remote
+    meter: Meter
+    room: int = _FIRST_ROOM
+    steps: int = 0
+    lost: bool = False
+    playing: Card | None = None
+    workforce: Workforce = field(default_factory=Workforce)
+    gpus: GpuTimes = field(default_factory=dict)
+
+
+@dataclass
+class _Done:
+    """A card that has been played. Without a reading there was no batch for it, and no step."""
+
+    worker: _Worker
+    card: Card
+    result: Any = None
+    reading: Reading | None = None
+    shapes: Any = None
+    seconds: float = 0.0
+
+
+class AsyncFeed(Feed):
+    def __init__(self, dataset: SharedQueueDataset, call: Call) -> None:
+        super().__init__(dataset, call)
+        cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
+        self._workers = workers = [
+            _Worker(Remote(index, cluster.num_tasks("ps")), Meter(self.supply.totals, traces=True))
+            for index in range(cluster.num_tasks("worker"))
+        ]
+        self.gauges = [
+            Gauge(
+                w.meter,
+                functools.partial(getattr, w, "workforce"),
+                w.remote.index,
+                functools.partial(getattr, w, "gpus"),
+            )
+            for w in workers
+        ]
+        self._id = uuid.uuid4().hex
+        self._dealer: Dealer | StreamDealer | None = None
+        self._outline: Any = None
+        self._change = threading.Condition()
+        self._done: deque[_Done] = deque()
+        self._failure: BaseException | None = None
+        self._threads: list[threading.Thread] = []
+        self._running = False
+
+    @contextlib.contextmanager
+    def catch_stop_iteration(self) -> Iterator[None]:
+        model, role = self.call.model, self.call.role
+        if role != "predict":
+            check_made_in_scope(model)
+        self._step = ReplicaStep.of(model, role)
+
+        def function(finished: Any) -> Any:
+            results = [done.result for done in finished]
+            if role != "predict":
+                return results[-1]
+            return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+
+        vars(function)["_replica_step"] = self._step
+        with replaced(model, f"{FUNCTIONS[role]}_function", function):
+            try:
+                yield
+            except BaseException:
+                self._stop(wait=False)
+                raise
+            self._stop(wait=True)
+
+    def peek(self) -> Batch:
+        """A stand-in: real batches never come to the chief."""
+        positions = [
+            self.position._replace(batch=n)
+            for n in range(self.supply.length(self.route, self.position.pass_) or 1)
+        ]
+        attempts = ((worker, position) for position in positions for worker in self._workers)
+        while self._outline is None:
+            worker, position = next(attempts, (None, None))
+            if worker is None:
+                raise self._no_data()
+            with contextlib.suppress(WorkerLost):
+                self._outline = worker.remote.ask(self._request("peek", worker, [position]))[
+                    "outline"
+                ]
+        return stand_in(self._outline, 1)
+
+    def at_last_step(self) -> bool:
+        return self._dealer is not None and self._dealer.epoch_is_over
+
+    def _epoch(self) -> Iterator[Step]:
+        self._begin_epoch()
+        first, in_order = (
+            self.step,
+            self.call.role == "predict" and isinstance(self._dealer, Dealer),
+        )
+        self._running, self._failure = True, None
+        self._threads = [
+            threading.Thread(target=self._drive, args=[worker], name="sharedfeed", daemon=True)
+            for worker in self._workers
+        ]
+        for thread in self._threads:
+            thread.start()
+        early: dict[int, _Done] = {}
+        while done := self._await():
+            if done.reading is not None:
+                early[done.card.number if in_order else self.step] = done
+            while self.step in early:
+                self.step += 1
+                yield self.step - 1, self.step - 1, iter([early.pop(self.step - 1)])
+        if self._dealer and self._dealer.is_spent:
+            self._run_dry()
+        elif self.step == first:
+            raise self._no_data()
+
+    def _begin_epoch(self) -> None:
+        supply, route = self.supply, self.route
+        restored = self._restores != supply.restores
+        if self._dealer is None or restored or not self._dealer.epoch_is_over:
+            self._restores, self.position, self._id = (
+                supply.restores,
+                supply.start(route),
+                uuid.uuid4().hex,
+            )
+            if isinstance(supply, IndexedSupply):
+                after = functools.partial(supply.after, route)
+                self._dealer = Dealer(self.position, after, route.ahead)
+            else:
+                self._dealer = StreamDealer(self.position, len(self._workers), route, self.steps)
+        indexed = isinstance(self._dealer, Dealer)
+        self.step = self.resumed_step or (self.position.batch if indexed and not self.steps else 0)
+        self.resumed_step = None
+        if self.steps and (self.call.role == "train" or not indexed):
+            self._dealer.begin_epoch(self.steps - self.step)
+            if route.from_top:
+                self._id = uuid.uuid4().hex
+        else:
+            length = supply.length(route, self.position.pass_) if indexed else None
+            self._dealer.begin_epoch(length and length - self.position.batch)
+
+    def _await(self) -> _Done | None:
+        """The next card that a worker has played; None when the epoch is over."""
+        assert self._dealer is not None
+        # Each worker applies `timeout` to its own batches. Here it covers having no worker left.
+        patience = Patience(None, self._explain)
+        orphaned = Patience(self.supply.settings.timeout, self._explain)
+        with self._change:
+            while not self._done:
+                if self._failure is not None:
+                    raise self._failure
+                if self._dealer.epoch_is_over:
+                    return None
+                self._change.wait(TICK)
+                (orphaned if all(worker.lost for worker in self._workers) else patience).check()
+            done = self._done.popleft()
+            self._account(done)
+            self._change.notify_all()
+        return done
+
+    def _account(self, done: _Done) -> None:
+        assert self._dealer is not None
+        self._dealer.finish(done.card, stepped=done.reading is not None)
+        self.position = self._dealer.position
+        if not self.route.from_top:
+            self.supply.move(self.position, self.route.shuffle)
+        if done.reading is not None:
+            done.worker.meter.record(done.reading, 0.0, done.shapes)
+            done.worker.meter.lap(done.seconds)
+
+    def _stop(self, *, wait: bool) -> None:
+        """Steps that are under way finish before Keras reads the metrics."""
+        with self._change:
+            self._running = False
+            self._change.notify_all()
+        patience = Patience(None, self._explain)
+        for thread, worker in zip(self._threads if wait else [], self._workers, strict=False):
+            while thread.is_alive() and not worker.lost:
+                thread.join(TICK)
+                patience.check()
+        while wait and self._done:
+            self._account(self._done.popleft())
+
+    def _explain(self) -> str:
+        busy = [w.remote.index for w in self._workers if w.playing is not None]
+        lost = [w.remote.index for w in self._workers if w.lost]
+        return f"Workers in a step or waiting for data: {busy}. Workers that are gone: {lost}."
+
+    # The workers' threads.
+
+    def _drive(self, worker: _Worker) -> None:
+        try:
+            while cards := self._draw(worker):
+                try:
+                    done = self._play(worker, cards)
+                except WorkerLost:
+                    self._lose(worker, cards[0])
+                    continue
+                with self._change:
+                    worker.playing = None
+                    self._done.append(done)
+                    self._change.notify_all()
+            if worker.gpus and not worker.lost:
+                with contextlib.suppress(WorkerLost):
+                    worker.remote.ask({"do": "rest"})
+        except BaseException as error:
+            with self._change:
+                self._failure, self._running = self._failure or error, False
+                self._change.notify_all()
+
+    def _draw(self, worker: _Worker) -> list[Card]:
+        assert self._dealer is not None
+        me = threading.current_thread()
+        while self._running and me in self._threads:
+            back = worker.lost and worker.remote.reconnect()
+            with self._change:
+                worker.lost &= not back
+                # No running ahead of Keras's loop: a callback may be about to stop it.
+                unheard = sum(done.worker is worker for done in self._done)
+                may_play = self._running and me in self._threads and not worker.lost and not unheard
+                if may_play and (cards := self._dealer.play(worker.remote.index, worker.room)):
+                    worker.playing = cards[0]
+                    return cards
+                if self._running and not worker.lost:
+                    self._change.wait(TICK)
+            if worker.lost:
+                time.sleep(_RETRY_SECONDS)
+        return []
+
+    def _play(self, worker: _Worker, cards: list[Card]) -> _Done:
+        began = time.monotonic()
+        answer = worker.remote.ask(
+            self._request("stage", worker, [card.position for card in cards])
+        )
+        before, now = worker.workforce, Workforce(*answer["workforce"])
+        with self._change:
+            self.supply.ledger.absorb(before, now)
+            if answer["spent"] and isinstance(self._dealer, StreamDealer):
+                self._dealer.is_spent = True
+        worker.room, worker.workforce = answer["room"], now
+        worker.gpus = {index: tuple(times) for index, times in answer["gpus"]}
+        if answer["outline"] is None:
+            return _Done(worker, cards[0])
+        function = self._function(answer["outline"])
+        try:
+            result = worker.remote.run(function, tf.constant(self._id))
+        except WorkerLost:
+            with self._change:
+                self.supply.ledger.repeated += 1  # it may have got as far as the update
+            raise
+        worker.steps += 1
+        rows, wait, level, age, age_steps, cost = answer["reading"]
+        reading = Reading(rows, wait, Level(*level), age, age_steps, Cost(*cost))
+        return _Done(worker, cards[0], result, reading, id(function), time.monotonic() - began)
+
+    def _lose(self, worker: _Worker, card: Card) -> None:
+        assert self._dealer is not None
+        index = worker.remote.index
+        if isinstance(self._dealer, StreamDealer) and not self.supply.source.is_live:
+            raise FeedError(
+                f"Worker {index} is gone, and its part of the stream cannot be rebuilt. With an "
+                "indexed source or a SharedQueue, the others would take over."
+            )
+        with self._change:
+            worker.lost, worker.playing, worker.workforce = True, None, Workforce()
+            self._dealer.fold(index, card)
+            self._change.notify_all()
+        warn(f"Worker {index} is gone. The others take over until it is started again.")
+
+    def _request(self, do: str, worker: _Worker, positions: list[Any]) -> Message:
+        class_weight = self.call.arguments.get("class_weight") or {}
+        return {
+            "do": do,
+            "feed": self._id,
+            "role": self.call.role,
+            "dataset": self.dataset._served,
+            "identity": identity(self.supply),
+            "route": self.route,
+            "place": [worker.remote.index, len(self._workers)],
+            "positions": positions,
+            "pass": positions[0].pass_,
+            "class_weight": [(int(label), float(weight)) for label, weight in class_weight.items()],
+            "warm": worker.steps > 0,
+        }
+
+    def _function(self, described: Any) -> Any:
+        tree, step = trees.from_json(described[0]), self._step
+        specs = [
+            tf.TensorSpec(shape, tf.string if name in ("str", "bytes") else name)
+            for name, shape in described[1]
+        ]
+
+        def trace(specs: list[Any]) -> Any:
+            def run(feed: Any) -> Any:
+                return step(trees.unflatten(tree, station.take_op(feed, specs)))
+
+            return tf.function(run, autograph=False).get_concrete_function(
+                tf.TensorSpec((), tf.string)
+            )
+
+        return step.traced(
+            ("remote", tree, tuple((s.dtype, s.shape.rank) for s in specs)), specs, trace
+        )

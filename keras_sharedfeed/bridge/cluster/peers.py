@@ -1,0 +1,73 @@
+"""What kind of tf.distribute strategy this is, and how the workers of a synchronous one talk."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.bridge.private import member
+from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.plan.order import Shard
+
+_GROUP = 0x5F00_0000  # far from the collective keys that TensorFlow counts up
+_VOTE = _GROUP
+_instances = itertools.count(_VOTE + 1)
+
+
+def is_parameter_server(strategy: Any) -> bool:
+    import tensorflow as tf
+
+    return isinstance(strategy, tf.distribute.ParameterServerStrategy)
+
+
+def place_in(strategy: Any) -> Shard:
+    """This process among the workers that step together."""
+    import tensorflow as tf
+
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return Shard()
+    count = member(strategy.extended, "_num_workers")
+    return Shard(member(strategy.extended, "_id_in_cluster"), count) if count > 1 else Shard()
+
+
+def lost_worker(error: Exception) -> FeedError:
+    return FeedError(
+        f"Another worker has failed or cannot be reached ({type(error).__name__}). "
+        "Its output says why. Start all workers again; sf.BackupAndRestore resumes them."
+    )
+
+
+class Peers:
+    """Every worker must make the same calls in the same order."""
+
+    def __init__(self, place: Shard) -> None:
+        self.place = place
+
+    def vote(self, *numbers: float) -> Array:
+        """A row of numbers from each worker. Its length must never change."""
+        return self._gather(np.array([numbers], np.float64), _VOTE)
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        sizes = self._gather(np.array([len(message)]), next(_instances))
+        padded = message.ljust((sizes.max() // 8 + 1) * 8, b"\0")
+        rows = self._gather(np.frombuffer(padded, np.int64)[None], next(_instances))
+        return [row.tobytes()[:size] for row, size in zip(rows, sizes, strict=True)]
+
+    def _gather(self, mine: Array, instance: int) -> Array:
+        import tensorflow as tf
+
+        if self.place.count == 1:
+            return mine
+        try:
+            with tf.device("CPU:0"):
+                rows: Array = tf.raw_ops.CollectiveGatherV2(
+                    input=mine,
+                    group_size=self.place.count,
+                    group_key=_GROUP,
+                    instance_key=instance,
+                    ordering_token=[],
+                ).numpy()
+        except tf.errors.OpError as error:
+            raise lost_worker(error) from error
+        return rows

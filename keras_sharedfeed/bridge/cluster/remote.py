@@ -1,0 +1,109 @@
+"""The chief's line to one parameter-server worker."""
+
+import builtins
+import functools
+import json
+import threading
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharedfeed import errors
+from keras_sharedfeed.bridge.cluster import station
+from keras_sharedfeed.bridge.cluster.station import Message
+from keras_sharedfeed.bridge.private import find
+
+_reconnecting = threading.Lock()
+
+
+class WorkerLost(Exception):
+    pass
+
+
+class Remote:
+    """Each thread needs its own."""
+
+    def __init__(self, index: int, servers: int) -> None:
+        self.index, self._servers = index, servers
+        self._task = f"/job:worker/replica:0/task:{index}"
+        self._context = find("tensorflow.python.eager.context", "context")()
+        self._executor = find("tensorflow.python.eager.executor", "new_executor")(
+            enable_async=False
+        )
+        self._scope = find("tensorflow.python.eager.context", "executor_scope")
+
+    def ask(self, request: Message) -> Message:
+        answer: Message = json.loads(self.run(_ask(), tf.constant(json.dumps(request))))
+        if "error" in answer:
+            raise self._rebuilt(answer)
+        return answer
+
+    def run(self, function: Any, *args: Any) -> Any:
+        """The results as NumPy. Raises `WorkerLost` if the worker itself is at fault."""
+        try:
+            return self._call(function, *args)
+        except tf.errors.OpError as error:
+            for number in range(self._servers):
+                if not self._context.check_alive(f"/job:ps/replica:0/task:{number}"):
+                    raise errors.FeedError(
+                        f"Parameter server {number} is gone, and its variables with it. Start the "
+                        "cluster again; sf.BackupAndRestore resumes it."
+                    ) from error
+            if station.ASK in str(error) and "Could not find callback" in str(error):
+                raise errors.BadValue(
+                    f"Worker {self.index} serves no data. Call sf.serve(dataset) in every task, "
+                    "in place of starting a tf.distribute.Server."
+                ) from None
+            passing = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
+            if isinstance(error, passing) or not self._answers():
+                raise WorkerLost from error
+            raise
+
+    def reconnect(self) -> bool:
+        """Take the worker back into the cluster, if it runs again."""
+        if not self._context.check_alive(self._task):
+            return False
+        with _reconnecting:
+            try:
+                if not self._answers():
+                    self._context.update_server_def(self._context.get_server_def())
+            except tf.errors.OpError:
+                return False
+        return self._answers()
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        with tf.device(f"{self._task}/device:CPU:0"), self._scope(self._executor):
+            results = function(*args)
+        return tf.nest.map_structure(lambda v: v.numpy() if hasattr(v, "numpy") else v, results)
+
+    def _answers(self) -> bool:
+        try:
+            self._call(_ask(), tf.constant(json.dumps({"do": "nothing"})))
+        except tf.errors.OpError:
+            return False
+        return True
+
+    def _rebuilt(self, answer: Message) -> errors.FeedError:
+        """No pickle crosses the network, so only a built-in cause keeps its type."""
+        error: errors.FeedError = getattr(errors, answer["error"])(
+            f"On worker {self.index}: {answer['message']}"
+        )
+        for note in answer["notes"]:
+            error.add_note(note)
+        if "cause" in answer:
+            name, text = answer["cause"]
+            kind = getattr(builtins, name, None)
+            is_plain = (
+                isinstance(kind, type)
+                and issubclass(kind, Exception)
+                and "Unicode" not in name
+                and "Group" not in name
+            )
+            error.__cause__ = kind(text) if kind and is_plain else RuntimeError(f"{name}: {text}")
+        return error
+
+
+@functools.cache
+def _ask() -> Any:
+    function = tf.function(station.ask_op, autograph=False)
+    return function.get_concrete_function(tf.TensorSpec((), tf.string))

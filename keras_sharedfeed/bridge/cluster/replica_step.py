@@ -1,0 +1,233 @@
+"""One step of a model on all replicas of a strategy, exact however unevenly the rows divide.
+
+Keras's own step function fails under both cluster strategies, and averages the replicas' mean
+losses as if each had as many rows. The model is mended only while this step is being traced.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharedfeed.bridge.call import Role
+from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
+from keras_sharedfeed.bridge.private import member
+from keras_sharedfeed.errors import BadValue
+
+FUNCTIONS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for a while, past Keras's tracking."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if attributes.get(name) is value:  # unless `compile` has been called meanwhile
+            del attributes[name]
+            attributes.update(before)
+
+
+class ReplicaStep:
+    def __init__(self, model: Any, role: Role) -> None:
+        self._model, self._kind = model, FUNCTIONS[role]
+        self._strategy = model.distribute_strategy
+        self._replica = threading.local()  # each replica is traced in a thread of its own
+        self._traced: dict[Any, tuple[list[Any], Any]] = {}
+        self._tracing = threading.Lock()
+
+    @classmethod
+    def of(cls, model: Any, role: Role) -> "ReplicaStep":
+        """Kept on Keras's own step function, so that it lasts until the next `compile`."""
+        stock = getattr(model, f"{FUNCTIONS[role]}_function")
+        step: ReplicaStep = vars(stock).setdefault("_replica_step", cls(model, role))
+        return step
+
+    def traced(self, key: Any, specs: list[Any], make: Callable[[list[Any]], Any]) -> Any:
+        """The function that `make` gives for these leaves. Sizes that have varied are left open."""
+        with self._tracing:
+            known, function = self._traced.get(key, (None, None))
+            specs = [_with_open_rows(spec) for spec in specs]
+            if known is None or not all(map(_fits, specs, known)):
+                pairs = zip(specs, known or specs, strict=True)
+                specs = [spec.most_specific_common_supertype([other]) for spec, other in pairs]
+                function = make(specs)
+                self._traced[key] = specs, function
+            return function
+
+    def __call__(self, data: Any, all_rows: Any = None) -> Any:
+        """`data` is this worker's part of `all_rows` rows; None if it is the whole batch."""
+        strategy, rows = self._strategy, _rows(data)
+        local = len(strategy.extended.worker_devices)
+        all_rows = tf.cast(rows if all_rows is None else all_rows, tf.float32)
+
+        def part(context: Any) -> Any:
+            index = context.replica_id_in_sync_group % local
+            size, extra = rows // local, rows % local
+            start = index * size + tf.minimum(index, extra)
+            count = size + tf.cast(index < extra, size.dtype)
+            with tf.device("CPU:0"):
+                own = (
+                    data
+                    if local == 1
+                    else keras.tree.map_structure(lambda v: _cut(v, start, count), data)
+                )
+            return own, tf.cast(count, tf.float32) / all_rows
+
+        with self._mended():
+            parts = (
+                strategy.experimental_distribute_values_from_function(part)
+                if local > 1
+                else part(_First)
+            )
+            results = strategy.run(self._on_replica, parts)
+            if self._kind == "predict":
+                return keras.tree.map_structure(self._joined, results)
+            return self._averaged(*results)
+
+    def _on_replica(self, data: Any, share: Any) -> Any:
+        self._replica.share = share
+        result = getattr(self._model, f"{self._kind}_step")(data)
+        if self._kind == "predict":
+            return result
+        scalars = {k: v for k, v in result.items() if tf.is_tensor(v) and v.shape.rank == 0}
+        values = tf.stack([0.0, *(tf.cast(value, tf.float32) for value in scalars.values())])
+        self._scalars = list(scalars)
+        return result, tf.math.multiply_no_nan(values, share)
+
+    def _averaged(self, logs: dict[str, Any], weighted: Any) -> dict[str, Any]:
+        """The running figures, alike on every worker. Keras reads exact ones after the epoch."""
+        means = tf.unstack(
+            self._strategy.reduce("SUM", weighted, axis=None), len(self._scalars) + 1
+        )
+        own = self._strategy.experimental_local_results(logs)[0]
+        return {**own, **dict(zip(self._scalars, means[1:], strict=True))}
+
+    def _joined(self, outputs: Any) -> Any:
+        strategy = self._strategy
+        if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+            return strategy.gather(outputs, axis=0)
+        return tf.concat(strategy.experimental_local_results(outputs), axis=0)
+
+    @contextlib.contextmanager
+    def _mended(self) -> Iterator[None]:
+        model, extended = self._model, self._strategy.extended
+        with contextlib.ExitStack() as stack:
+
+            def wrap(owner: Any, name: str, wrapper: Callable[[Any, Any], Any]) -> None:
+                stack.enter_context(replaced(owner, name, wrapper(owner, member(owner, name))))
+
+            wrap(model, "compute_loss", self._weighted_loss)
+            for layer in model._flatten_layers():
+                if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
+                    wrap(layer, "_moments", _moments_of_no_rows)
+            if is_parameter_server(self._strategy):
+                member(extended, "_allow_run_without_coordinator")
+                stack.enter_context(replaced(extended, "_allow_run_without_coordinator", True))
+                for metric in _outermost(model.metrics):
+                    wrap(metric, "update_state", _atomic_update)
+                if self._kind == "train":
+                    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+                    wrap(
+                        member(inner, "_iterations"), "assign_add", lambda v, _: v.value.assign_add
+                    )
+            yield
+
+    def _weighted_loss(self, model: Any, compute_loss: Any) -> Any:
+        losses = keras.tree.flatten(model.loss)
+        summed = all(getattr(loss, "reduction", None) == "sum" for loss in losses)
+
+        def weighted(*args: Any, **kwargs: Any) -> Any:
+            loss, share = compute_loss(*args, **kwargs), self._replica.share
+            loss = tf.where(share > 0, loss, tf.zeros_like(loss))
+            if summed:
+                return loss
+            # Only the gradient is scaled, so the loss that is tracked stays true. The shares add
+            # up to one, which leaves the regularisers' gradient as it was.
+            scale = tf.cast(share * self._strategy.num_replicas_in_sync, loss.dtype)
+            return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
+
+        return weighted
+
+
+class _First:
+    replica_id_in_sync_group = 0
+
+
+def check_made_in_scope(model: Any) -> None:
+    extended = model.distribute_strategy.extended
+    for variable in model.metrics_variables:
+        if not extended.variable_created_in_scope(variable.value):
+            raise BadValue(
+                f"The metric variable {variable.path} was made outside the strategy, and would "
+                "count one replica's samples only. Make metrics inside `with strategy.scope():`."
+            )
+
+
+def _moments_of_no_rows(layer: Any, moments: Any) -> Any:
+    """They would be NaN, and spoil the moving statistics and the gradients of all replicas."""
+
+    def safe(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        pairs = zip(
+            moments(inputs, *args, **kwargs),
+            (layer.moving_mean, layer.moving_variance),
+            strict=True,
+        )
+        return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
+
+    return safe
+
+
+def _outermost(metrics: list[Any]) -> list[Any]:
+    inner = {id(part) for metric in metrics for part in getattr(metric, "_metrics", ())}
+    return list({id(m): m for m in metrics if id(m) not in inner}.values())
+
+
+def _atomic_update(metric: Any, update_state: Any) -> Any:
+    """Keras reads, adds and writes back, which loses the updates of workers that overlap."""
+
+    def update(*args: Any, **kwargs: Any) -> None:
+        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in metric.variables]
+        with keras.StatelessScope(zeros) as scope:
+            update_state(*args, **kwargs)
+        for variable, _ in zeros:
+            variable.value.assign_add(scope.get_current_value(variable))
+
+    return update
+
+
+def _rows(data: Any) -> Any:
+    leaf = next(v for v in keras.tree.flatten(data) if v is not None and v.shape.rank)
+    return tf.cast(
+        leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32
+    )
+
+
+def _cut(leaf: Any, start: Any, count: Any) -> Any:
+    if isinstance(leaf, tf.SparseTensor):
+        rest = leaf.dense_shape[1:]
+        begin, size = (tf.cast([n], tf.int64) for n in (start, count))
+        part = tf.sparse.slice(leaf, tf.concat([begin, 0 * rest], 0), tf.concat([size, rest], 0))
+        part.set_shape(leaf.shape)
+        return part
+    return leaf if leaf is None or not leaf.shape.rank else leaf[start : start + count]
+
+
+def _with_open_rows(spec: Any) -> Any:
+    """Keras's losses misbehave on a batch known to have no rows, so never let it be known."""
+    if not spec.shape.rank:
+        return spec
+    shape = [None, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def _fits(spec: Any, known: Any) -> bool:
+    return bool(spec.is_subtype_of(known))

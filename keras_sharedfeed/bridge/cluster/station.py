@@ -1,0 +1,178 @@
+"""A parameter-server worker's side: it answers the chief, and gives each step its batch.
+
+TensorFlow's server runs in this very process, so a PyFunc op in the chief's function can call us
+by a name agreed beforehand. Requests and answers are JSON; the batch never leaves this machine.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharedfeed.batches.batch import Batch, to_numpy
+from keras_sharedfeed.batches.outline import outline
+from keras_sharedfeed.bridge.call import weighted
+from keras_sharedfeed.bridge.feed import GpuTimes, show_cause
+from keras_sharedfeed.bridge.private import find, member
+from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.delivery.indexed import IndexedSupply
+from keras_sharedfeed.delivery.leased import LeasedReader
+from keras_sharedfeed.delivery.reader import Reader
+from keras_sharedfeed.delivery.state import identity
+from keras_sharedfeed.errors import BadValue, FeedError
+from keras_sharedfeed.measure.counters import Meter
+from keras_sharedfeed.plan.order import Position, Shard
+from keras_sharedfeed.plan.plan import Route
+
+ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
+Message = dict[str, Any]
+
+
+def ask_op(request: Any) -> Any:
+    return tf.raw_ops.PyFunc(input=[request], token=ASK, Tout=[tf.string])[0]
+
+
+def take_op(feed: Any, specs: list[Any]) -> list[Any]:
+    leaves = tf.raw_ops.PyFunc(input=[feed], token=TAKE, Tout=[spec.dtype for spec in specs])
+    return [tf.ensure_shape(leaf, spec.shape) for leaf, spec in zip(leaves, specs, strict=True)]
+
+
+class Watch(Protocol):
+    def resume(self) -> None: ...
+    def pause(self) -> None: ...
+    def totals(self) -> GpuTimes: ...
+
+
+@dataclass
+class _Use:
+    """One `fit`, validation, `evaluate` or `predict`."""
+
+    feed: str
+    dataset: SharedQueueDataset
+    reader: Reader
+    meter: Meter
+    turn: Shard  # which of the reader's batches are this worker's
+    staged: Batch | None = None
+
+
+class Station:
+    def __init__(self, datasets: Sequence[SharedQueueDataset], watch: Callable[[], Watch]) -> None:
+        self.finished = threading.Event()
+        self._served = datasets
+        self._derived: dict[tuple[int, int], SharedQueueDataset] = {}
+        self._uses: dict[str, _Use] = {}  # by role
+        self._make_watch = watch
+        self._watch: Watch | None = None
+        self._entries = {ASK: self._ask, TAKE: self._take}  # the registry holds them weakly
+        registry = find("tensorflow.python.ops.script_ops", "_py_funcs")
+        member(registry, "_funcs").update(self._entries)
+
+    def close(self) -> None:
+        for dataset in self._derived.values():
+            dataset.close()
+
+    def _ask(self, encoded: bytes) -> bytes:
+        request = json.loads(encoded)
+        operations = {"peek": self._peek, "stage": self._stage, "rest": self._rest}
+        if request["do"] == "finish":
+            self.finished.set()
+        try:
+            answer = operations[request["do"]](request) if request["do"] in operations else {}
+        except FeedError as error:
+            show_cause(error)
+            notes = getattr(error, "__notes__", [])
+            answer = {"error": type(error).__name__, "message": str(error), "notes": notes}
+            if (cause := error.__cause__) is not None:
+                answer["cause"] = [type(cause).__name__, str(cause)]
+        return json.dumps(answer).encode()
+
+    def _take(self, feed: bytes) -> list[Any]:
+        use = next(use for use in self._uses.values() if use.feed == feed.decode())
+        batch, use.staged = use.staged, None
+        assert batch is not None
+        return batch.leaves
+
+    def _peek(self, request: Message) -> Message:
+        reader = self._use(request).reader
+        batch = reader.take(Meter()) if isinstance(reader, LeasedReader) else reader.peek()
+        return {"outline": batch and outline(self._ready(batch, request))}
+
+    def _stage(self, request: Message) -> Message:
+        """Wait for the batch of the coming step."""
+        use = self._use(request)
+        reader = use.reader
+        batch = reader.take(use.meter)
+        while batch and (reader.position.batch - 1) % use.turn.count != use.turn.index:
+            batch = reader.take(use.meter)
+        if request["role"] == "train" and request["warm"]:
+            self._watch = self._watch or self._make_watch()
+            self._watch.resume()
+        use.staged = batch and self._ready(batch, request)
+        reading = use.meter.latest
+        use.meter.lap()
+        return {
+            "outline": use.staged and outline(use.staged),
+            "reading": reading,
+            "room": reader.room if isinstance(reader, LeasedReader) else 1,
+            "workforce": use.dataset._supply.workforce(),
+            "gpus": list(self._watch.totals().items()) if self._watch else [],
+            "spent": reader.is_spent(),
+        }
+
+    def _rest(self, request: Message) -> Message:
+        if self._watch:
+            self._watch.pause()
+        return {}
+
+    def _ready(self, batch: Batch, request: Message) -> Batch:
+        batch = Batch.of(batch.tree, [to_numpy(leaf) for leaf in batch.leaves])
+        if not all(isinstance(leaf, np.ndarray | np.generic) for leaf in batch.leaves):
+            raise BadValue("ParameterServerStrategy takes dense batches only. Make them dense.")
+        return weighted(batch, dict(request["class_weight"]))
+
+    def _use(self, request: Message) -> _Use:
+        """Every request says all there is to know, so a worker that has restarted can join in."""
+        use = self._uses.get(request["role"])
+        if use is None or use.feed != request["feed"] or use.reader.broken:
+            if use is not None:
+                use.reader.close()
+            use = self._uses[request["role"]] = self._open(request)
+        if isinstance(use.reader, LeasedReader):
+            use.reader.lease([Position(*position) for position in request["positions"]])
+        return use
+
+    def _open(self, request: Message) -> _Use:
+        place, route, expected = (
+            Shard(*request["place"]),
+            Route(*request["route"]),
+            request["identity"],
+        )
+        if request["dataset"] >= len(self._served):
+            raise BadValue("Every task must pass the same datasets to sf.serve, in one order.")
+        served = self._served[request["dataset"]]
+        source, size = served._supply.source, served._supply.settings.batch_size
+        for name, value in identity(served._supply).items():
+            if name != "seed" and value != expected[name]:
+                raise BadValue(
+                    f"All tasks must have the same dataset, but its {name} is {value} here and "
+                    f"{expected[name]} on the chief. Run the same script on the same data."
+                )
+        changes: dict[str, Any] = {"seed": expected["seed"]}
+        if source.shards_itself:  # a step is still a whole batch
+            changes |= {"shard": place, "batch_size": size and size * place.count}
+        key = request["dataset"], expected["seed"]
+        if key not in self._derived:
+            self._derived[key] = served._derive(**changes)
+        dataset = self._derived[key]
+        supply = dataset._settled()
+        if isinstance(supply, IndexedSupply):
+            return _Use(request["feed"], dataset, LeasedReader(supply, route), Meter(), Shard())
+        supply.restore(Position(request["pass"]), route.shuffle)
+        turn = Shard() if "shard" in changes else place
+        return _Use(
+            request["feed"], dataset, supply.open(route._replace(limit=None)), Meter(), turn
+        )

@@ -1,0 +1,49 @@
+"""The other way round: batches as a `tf.data.Dataset`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch, dtype_name
+from keras_sharedfeed.errors import BadBatch, BadValue
+
+
+def to_tf_dataset(
+    batches: Callable[[], Iterator[Any]], examples: list[Batch], length: int | None, padded: bool
+) -> Any:
+    """An axis has a fixed size if `examples` agree on it, since `layer.adapt` needs to know it."""
+    import tensorflow as tf
+
+    if not examples:
+        raise BadValue("The source must hold a sample, but this stream gave none.")
+    tree = examples[0].tree
+    columns = zip(*(batch.leaves for batch in examples), strict=True)
+    specs = [_spec(tf, column, padded) for column in columns]
+
+    def checked() -> Iterator[Any]:
+        for batch in batches():
+            for number, (leaf, spec) in enumerate(zip(trees.flatten(batch)[1], specs, strict=True)):
+                if not spec.shape.is_compatible_with(leaf.shape):
+                    raise BadBatch(
+                        f"as_tf_dataset() took {trees.field_name(tree, number)} for {spec.shape} "
+                        f"from the first batches, but a later one is {leaf.shape}. Use "
+                        "tf.data.Dataset.from_generator with an output_signature of your own."
+                    )
+            yield batch
+
+    dataset = tf.data.Dataset.from_generator(checked, output_signature=trees.unflatten(tree, specs))
+    return dataset.apply(tf.data.experimental.assert_cardinality(length)) if length else dataset
+
+
+def _spec(tf: Any, column: tuple[Any, ...], padded: bool) -> Any:
+    first, name = column[0], dtype_name(column[0])
+    dtype = tf.string if name in ("str", "bytes") else tf.as_dtype(name)
+    sizes = zip(*(leaf.shape for leaf in column), strict=True)
+    shape = [axis[0] if len(set(axis)) == 1 else None for axis in sizes]
+    free = 2 if padded and (not dtype.is_floating or len(shape) > 2) else 1  # a sequence's length
+    shape = [None if axis < free else size for axis, size in enumerate(shape)]
+    if isinstance(first, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, dtype, first.ragged_rank, first.row_splits.dtype)
+    return (tf.SparseTensorSpec if isinstance(first, tf.SparseTensor) else tf.TensorSpec)(
+        shape, dtype
+    )

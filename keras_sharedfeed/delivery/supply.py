@@ -1,0 +1,135 @@
+"""A dataset at run time: its position, its producers, and the readers that go through it."""
+
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+from keras_sharedfeed.batches.schema import Schema
+from keras_sharedfeed.batches.slots import Slots
+from keras_sharedfeed.delivery.reader import Reader
+from keras_sharedfeed.delivery.tuning import Tuning
+from keras_sharedfeed.errors import FeedError, warn
+from keras_sharedfeed.measure.counters import Ledger, Tally, Workforce
+from keras_sharedfeed.plan.order import Position
+from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers import parcel
+from keras_sharedfeed.producers.parcel import Parcel
+from keras_sharedfeed.producers.pool import Pool
+from keras_sharedfeed.sources.source import Source
+
+S = TypeVar("S", bound=Source)
+
+
+class Supply(ABC, Generic[S]):
+    def __init__(self, source: S, settings: Settings, workers: int | None) -> None:
+        """`workers` is None if their number may follow the need."""
+        source.check(settings)
+        self.source, self.settings = source, settings
+        self.position = Position()
+        self.shuffled = False  # whether the pass at `position` is
+        self.resuming = False  # the position was restored, so go on from the middle of its pass
+        self.restores = 0
+        self.totals, self.ledger, self.schema = Tally(), Ledger(), Schema()
+        self.lock = threading.RLock()
+        self.pools: list[Pool] = []
+        self.closed = False
+        self.tuning = Tuning(settings, workers)
+        self._slots: Slots | None = None
+        self._spent = 0.0, 0.0
+        self._pid = os.getpid()
+
+    @abstractmethod
+    def length(self, route: Route, pass_: int) -> int | None:
+        """Batches in that pass, where that is known."""
+
+    @abstractmethod
+    def _reader(self, route: Route, start: Position) -> Reader: ...
+
+    def samples(self) -> int | None:
+        """The source's length, where it has one that stays."""
+        return None
+
+    def parts(self) -> int:
+        """Into how many parts a pass is cut, where that changes what its batches hold."""
+        return 1
+
+    def start(self, route: Route) -> Position:
+        """Where a reader that opened now would begin."""
+        position = self.position
+        if route.from_top:
+            return Position()
+        return position if self.resuming or not position.batch else Position(position.pass_ + 1)
+
+    def open(self, route: Route) -> Reader:
+        self.check_usable()
+        start = self.start(route)
+        if start.batch and route.shuffle != self.shuffled:
+            warn(
+                f"This pass was saved with shuffle={self.shuffled} and goes on with shuffle="
+                f"{route.shuffle}, so it will repeat some samples and miss others. Give the "
+                "dataset an explicit `shuffle`."
+            )
+        with self.lock:
+            return self._reader(route, start)
+
+    def move(self, position: Position, shuffled: bool) -> None:
+        self.position, self.shuffled, self.resuming = position, shuffled, False
+
+    def restore(self, position: Position, shuffled: bool) -> None:
+        self.position, self.shuffled, self.resuming = position, shuffled, True
+        self.restores += 1
+
+    def check_usable(self) -> None:
+        if self.closed:
+            raise FeedError("This dataset is closed. Make a new one, or close it later.")
+        if self._pid != os.getpid():
+            if self.pools:
+                raise FeedError(
+                    "A dataset that is running cannot be used after a fork. Make it in the child."
+                )
+            self._pid = os.getpid()
+
+    def check_picklable(self) -> None:
+        if self.settings.workers != 0 and not self.source.in_process:
+            parcel.dump(self.source, "source")
+            parcel.dump(self.settings.for_producers(), "transform")
+
+    def pack_settings(self) -> Parcel:
+        return Parcel(self.settings.for_producers(), "transform")
+
+    @property
+    def slots(self) -> Slots:
+        if self._slots is None:
+            self._slots = Slots()
+        return self._slots
+
+    def workforce(self) -> Workforce:
+        pools, ledger, tuning = list(self.pools), self.ledger, self.tuning
+        times = [self._spent, *(pool.seconds() for pool in pools)]
+        return Workforce(
+            sum(pool.size for pool in pools),
+            sum(busy for busy, _ in times),
+            sum(alive for _, alive in times),
+            *(ledger.restarts, ledger.skipped, ledger.dropped, ledger.repeated),
+            *(time.process_time(), tuning.cores, tuning.tuner.held, tuning.is_short_of_bytes()),
+        )
+
+    def retire(self, pool: Pool) -> None:
+        if pool in self.pools and self._pid == os.getpid():
+            self.pools.remove(pool)
+            pool.close()
+            busy, alive = pool.seconds()
+            self._spent = self._spent[0] + busy, self._spent[1] + alive
+
+    def close(self) -> None:
+        if self.closed or self._pid != os.getpid():
+            return
+        self.closed = True
+        # A reader that waits in another thread sees `closed` when its producers are gone.
+        for pool in list(self.pools):
+            self.retire(pool)
+        if self._slots is not None:
+            self._slots.close()

@@ -1,1 +1,0 @@
-"""Builds batches in producer processes and delivers them in order. Imports no framework."""

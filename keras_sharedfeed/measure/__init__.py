@@ -1,0 +1,1 @@
+"""Counters, the throughput model, the tuning policy and the stall watchdog."""

@@ -1,0 +1,110 @@
+"""Chooses the number of producers and the queue's depth. It reads no clock and starts nothing."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from keras_sharedfeed.measure.load import NOTABLE_WAIT, Load
+
+MOST_WORKERS = 256
+_GROWTH = 4  # at most, in one move
+_IDLE_SECONDS = 3.0  # for which producers must be spare before they go
+_JITTER_SECONDS = 30.0  # for which a slow batch is remembered
+_FIRST_HOLD_SECONDS = 10.0  # after more producers did not help; it doubles each time
+_TASK_SECONDS = 0.016  # quick batches are built several to a task, which saves wake-ups
+_MOST_SPAN = 16
+_MOST_DEPTH_A_WORKER = 64
+
+
+class Limits(NamedTuple):
+    cores: float
+    workers: int = MOST_WORKERS  # that memory and the capacity have room for
+    start_seconds: float = 0.0  # that a producer takes to start
+
+
+class _Trial(NamedTuple):
+    """How things stood before producers were added."""
+
+    workers: int
+    load: Load
+
+
+class Tuner:
+    def __init__(self, workers: int, *, fixed: bool) -> None:
+        self.workers = workers
+        self.depth = 2 * workers + 2  # tasks
+        self.span = 1  # batches a task
+        self.held = False  # more producers are called for, but have no room or did not help
+        self._fixed = fixed
+        self._called_for = 0
+        self._trial: _Trial | None = None
+        self._hold_until, self._hold_seconds = 0.0, _FIRST_HOLD_SECONDS
+        self._spare: tuple[float, int] | None = None  # since when, and the most needed since
+        self._peaks: deque[tuple[float, float]] = deque()  # when, and the slowest over the mean
+
+    def update(self, now: float, load: Load, limits: Limits, span: int = 1) -> None:
+        """`load` was measured with all of `workers` running, and tasks of `span` batches."""
+        before = self.workers
+        if not self._fixed:
+            self._staff(now, load, limits)
+        self._deepen(now, load, span, before)
+        quick = _TASK_SECONDS / max(load.step, load.build, _TASK_SECONDS / _MOST_SPAN)
+        if not self.span <= quick < 2 * self.span + 1:
+            self.span = 2 ** int(math.log2(max(1.0, quick)))
+        if self.workers != before:
+            self._spare = None
+
+    def _deepen(self, now: float, load: Load, span: int, workers_before: int) -> None:
+        """The queue grows only if steps waited while producers had nothing to do."""
+        while self._peaks and self._peaks[0][0] < now - _JITTER_SECONDS:
+            self._peaks.popleft()
+        self._peaks.append((now, load.slowest - load.build))
+        slowest = load.build + max(excess for _, excess in self._peaks)
+        needed = load._replace(slowest=slowest).depth_needed(self.workers, span)
+        idle = 1 - load.build / (workers_before * load.period)
+        if min(idle, load.wait / load.period) > NOTABLE_WAIT:
+            most = min(_GROWTH * self.depth, _MOST_DEPTH_A_WORKER * self.workers)
+        else:
+            most = self.depth
+        self.depth = max(min(needed, most), self.workers + 1 + self.workers // 4)
+
+    def _staff(self, now: float, load: Load, limits: Limits) -> None:
+        trial, self._trial = self._trial, None
+        if trial and not self._has_helped(trial, load, limits):
+            useful = round(trial.workers * trial.load.period / load.period)
+            self.workers, self.held = min(self.workers, max(trial.workers, useful)), True
+            self._hold_until = now + self._hold_seconds
+            self._hold_seconds *= 2
+            return
+        needed = load.workers_needed(limits.cores)
+        if load.cores_used > 0.9 * limits.cores:  # a CPU quota's pauses pass for I/O
+            needed = min(needed, max(self.workers, math.ceil(limits.cores)))
+        room = max(1, min(limits.workers, MOST_WORKERS))
+        starved = needed > self.workers and load.wait > NOTABLE_WAIT / 2 * load.period
+        self.held = starved and (self.workers >= room or now < self._hold_until)
+        # Twice in a row, since a virtual machine's pause passes for I/O as well.
+        called_for, self._called_for = self._called_for, needed if starved else 0
+        if self.workers > room:
+            self.workers = room
+        elif starved and not self.held and called_for > self.workers:
+            self._trial = _Trial(self.workers, load)
+            self.workers = min(needed, called_for, room, _GROWTH * self.workers)
+            self._called_for = 0
+        elif needed >= self.workers:
+            self._spare = None
+        else:
+            since, most = self._spare or (now, needed)
+            self._spare = since, max(most, needed)
+            if now - since >= max(_IDLE_SECONDS, 10 * limits.start_seconds):
+                self.workers = self._spare[1]
+
+    def _has_helped(self, trial: _Trial, load: Load, limits: Limits) -> bool:
+        """A source with a limit of its own answers more producers by keeping each waiting."""
+        before = 1 / trial.load.period
+        hoped = 1 / trial.load.period_with(self.workers, limits.cores) - before
+        gained = 1 / load.period - before
+        if load.wait < NOTABLE_WAIT * load.period:
+            return True
+        if load.cpu > load.blocked:  # hyperthreads give little, and the work itself may have grown
+            return gained > hoped / 10 or load.cpu > 1.5 * trial.load.cpu
+        return gained > hoped / 2

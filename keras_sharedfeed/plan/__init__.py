@@ -1,0 +1,1 @@
+"""Which samples and which random draws: arithmetic, with no I/O."""

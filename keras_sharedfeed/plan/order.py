@@ -1,0 +1,125 @@
+"""Which samples form which batch: arithmetic on (seed, pass, position), and nothing else.
+
+The permutations are part of the saved state's format. They use no generator of NumPy's, whose
+streams may change between releases.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+
+# (start, stop) -> what stands at those places of a pass
+Order: TypeAlias = Callable[[int, int], Array]
+
+_TABLE_LIMIT = 1 << 14
+_BLOCK = 1 << 12
+_ROUNDS = 8
+
+
+class Position(NamedTuple):
+    """The next batch to deliver. Both numbers count from 0."""
+
+    pass_: int = 0
+    batch: int = 0
+
+
+class Shard(NamedTuple):
+    """Part `index` of `count`."""
+
+    index: int = 0  # type: ignore[assignment]
+    count: int = 1  # type: ignore[assignment]
+
+    def bounds(self, rows: int) -> tuple[int, int]:
+        """This part's run of `rows` rows. Parts differ by one row at most, the longer first."""
+        size, extra = divmod(rows, self.count)
+        start = self.index * size + min(self.index, extra)
+        return start, start + size + (self.index < extra)
+
+
+def key_of(*parts: int | str) -> int:
+    """A 64-bit key. Different parts give unrelated keys."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def scramble(values: Array, key: int) -> Array:
+    """A keyed hash of each value (the SplitMix64 finaliser), one-to-one on 64 bits."""
+    x: Array = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def shuffled_range(length: int, key: int) -> Array:
+    return np.argsort(scramble(np.arange(length), key))
+
+
+class Permutation:
+    """A keyed shuffle of range(length) whose memory does not grow with the length.
+
+    A short range is a table. A long one is a Feistel network over the next power of two, applied
+    again to the values that fall outside the range.
+    """
+
+    def __init__(self, length: int, key: int) -> None:
+        self._length = length
+        self._keys = [key_of(key, round_) for round_ in range(_ROUNDS)]
+        self._start = 0
+        self._block = shuffled_range(length if length <= _TABLE_LIMIT else 0, key)
+
+    def at(self, places: Array) -> Array:
+        if self._length <= _TABLE_LIMIT:
+            found: Array = self._block[places]
+            return found
+        values = self._encrypt(places.astype(np.uint64))
+        while (outside := np.flatnonzero(values >= self._length)).size:
+            values[outside] = self._encrypt(values[outside])
+        return values.astype(np.int64)
+
+    def between(self, start: int, stop: int) -> Array:
+        """An `Order`. It works a block ahead, since NumPy's cost is for each call."""
+        if start < self._start or stop > self._start + len(self._block):
+            end = min(self._length, max(stop, start + _BLOCK))
+            self._start, self._block = start, self.at(np.arange(start, end))
+        return self._block[start - self._start : stop - self._start]
+
+    def _encrypt(self, values: Array) -> Array:
+        bits = (self._length - 1).bit_length()
+        low, high = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+        one = np.uint64(1)
+        for key in self._keys:
+            right = values & ((one << low) - one)
+            left = ((values >> low) ^ scramble(right, key)) & ((one << high) - one)
+            values = (right << high) | left
+        return values
+
+
+class Rows:
+    """The samples of a source that a dataset reads: all of them, or one side of a split."""
+
+    def __init__(self, length: int, resolve: Callable[[Array], Array] = np.asarray) -> None:
+        self._length = length
+        self.resolve = resolve  # places among these rows -> indices in the source
+
+    def __len__(self) -> int:
+        return self._length
+
+    def shuffled(self, key: int, batch_size: int) -> Order:
+        return Permutation(len(self), key).between
+
+    def span(self, batch_size: int) -> int:
+        """How many consecutive batches are cheaper to build together."""
+        return 1
+
+    def split(self, count: int, key: int | None) -> tuple["Rows", "Rows"]:
+        """`count` rows and the rest: drawn by `key`, or the first ones if there is none."""
+        draw = np.asarray if key is None else Permutation(len(self), key).at
+        return (
+            Rows(count, lambda places: self.resolve(draw(places))),
+            Rows(len(self) - count, lambda places: self.resolve(draw(places + count))),
+        )

@@ -1,0 +1,79 @@
+"""One pass over an indexed source, as a list of batches of indices."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.order import Rows, key_of
+from keras_sharedfeed.plan.settings import Settings
+
+
+class Route(NamedTuple):
+    """How one use of a dataset goes through it."""
+
+    shuffle: bool = False
+    strict: bool = False  # `predict`: every sample, in the source's order, or an error
+    from_top: bool = False  # every pass is pass 0, and the dataset's position stays
+    ahead: bool = True  # another pass is likely, so start on it before this one ends
+    limit: int | None = None  # end a pass after this many batches
+
+
+class Plan:
+    """Batches of `batch_size`, computed wherever they are needed."""
+
+    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: Route) -> None:
+        self._rows = rows
+        # Whole batches cannot be cut without loading them, so each worker takes one in turn.
+        self._size = size = settings.batch_size or settings.shard.count
+        key = key_of(settings.key, "order", pass_)
+        self._order = rows.shuffled(key, size) if route.shuffle else np.arange
+        drop = settings.drop_remainder and not route.strict
+        self._length = len(rows) // size if drop else -(-len(rows) // size)
+        self.span = rows.span(size)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def whole(self, batch: int) -> Array:
+        """The indices of a batch, before it is cut into shards."""
+        start = batch * self._size
+        return self._rows.resolve(self._order(start, min(start + self._size, len(self._rows))))
+
+
+class SampledPlan(Plan):
+    """Batches as the user's sampler lists them. It runs in the trainer, once a pass."""
+
+    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: Route) -> None:
+        assert settings.sampler is not None
+        self.span = 1
+        drawn = settings.sampler(np.random.default_rng(key_of(settings.key, "sampler", pass_)))
+        batches = [_checked(batch, len(rows)) for batch in drawn]
+        if not batches:
+            raise BadValue(f"A sampler must give at least one batch, but pass {pass_} got none.")
+        size = settings.batch_size or max(map(len, batches))
+        if route.strict:
+            batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
+        elif settings.drop_remainder:
+            batches = [batch for batch in batches if len(batch) >= size]
+        self._batches, self._length = batches, len(batches)
+
+    def whole(self, batch: int) -> Array:
+        return self._batches[batch]
+
+
+def _checked(batch: object, length: int) -> Array:
+    indices = np.array(batch)
+    if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
+        raise BadValue(
+            "A sampler must give batches, each a non-empty list of whole numbers. "
+            f"Received a batch {batch!r:.80}."
+        )
+    outside = indices[(indices < 0) | (indices >= length)]
+    if outside.size:
+        raise BadValue(
+            f"A sampler's indices must lie in range({length}), the source's length. "
+            f"Received: {outside[0]}."
+        )
+    return indices.astype(np.int64)

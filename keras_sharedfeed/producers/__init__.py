@@ -1,0 +1,1 @@
+"""Building batches: the builders, and a pool for each place where they can run."""

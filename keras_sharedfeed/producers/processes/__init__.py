@@ -1,0 +1,1 @@
+"""Producers as processes: dispatch, transport, supervision, and the program that they run."""

@@ -1,0 +1,192 @@
+"""A client of a queue on this machine. It writes and reads batches in the host's slots."""
+
+import contextlib
+import os
+import socket
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+from keras_sharedfeed.batches.batch import Batch, copy_to, on_heap
+from keras_sharedfeed.batches.schema import Schema
+from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
+from keras_sharedfeed.batches.tree import from_json
+from keras_sharedfeed.delivery.reader import LOANS
+from keras_sharedfeed.errors import BadValue, FeedError
+from keras_sharedfeed.queues.endpoint import (
+    Endpoint,
+    HostLost,
+    Options,
+    Status,
+    Taken,
+    finished_error,
+)
+from keras_sharedfeed.queues.local import messages
+from keras_sharedfeed.queues.local.messages import Message
+from keras_sharedfeed.system.memory import SharedFile
+from keras_sharedfeed.system.socket_path import socket_path
+
+_ANSWER_SECONDS = 10  # beyond the wait that was asked for; after that the host counts as hung
+
+_lines: "weakref.WeakSet[_Line]" = weakref.WeakSet()
+
+
+class _Line:
+    """One connection, for one call at a time. The batches that it lends keep it open."""
+
+    def __init__(self, name: str) -> None:
+        self.channel = socket.socket(socket.AF_UNIX)
+        weakref.finalize(self, self.channel.close).atexit = False
+        self.channel.settimeout(_ANSWER_SECONDS)
+        self.channel.connect(str(socket_path(name)))
+        data, fds, _, _ = socket.recv_fds(self.channel, 1 << 16, 1)
+        if not fds:
+            raise ConnectionError("it hung up")
+        os.set_inheritable(fds[0], False)
+        self.arena = Arena(SharedFile(fds[0]))
+        self._received = bytearray(data)
+        self.hello = self._answer()
+        self.loans = 0
+        self.returned: deque[int] = deque()
+        self.answered = True
+        _lines.add(self)
+
+    def ask(self, seconds: float = 0.0, **request: object) -> Message:
+        self.channel.settimeout(seconds + _ANSWER_SECONDS)
+        self.tell(seconds=seconds, **request)
+        self.answered = False
+        answer = self._answer()
+        self.answered = True
+        return answer
+
+    def tell(self, **request: object) -> None:
+        free = [self.returned.popleft() for _ in range(len(self.returned))]
+        self.loans -= len(free)
+        data = messages.encode({**request, "free": free})
+        if len(data) > messages.LIMIT:
+            raise BadValue("This batch has too many fields to describe. Stack them into arrays.")
+        self.channel.sendall(data)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            self.tell(do="abandon", answered=self.answered)
+
+    def give_back(self, slot: int) -> None:
+        self.returned.append(slot)
+
+    def _answer(self) -> Message:
+        while (answer := messages.pop(self._received)) is None:
+            if not (data := self.channel.recv(1 << 16)):
+                raise ConnectionError("it hung up")
+            self._received += data
+        return answer
+
+
+class LocalEndpoint(Endpoint):
+    def __init__(self, name: str) -> None:
+        self.host = "its host program on this machine"
+        self._name = name
+        self._idle: list[_Line] = []
+        self._host_id: str | None = None
+
+    def open(self) -> None:
+        self._idle, self._host_id = [], None
+        with self._line():
+            pass
+
+    def put(self, batch: Batch, seconds: float) -> bool:
+        with self._line() as line:
+            request = {"do": "reserve", "nbytes": batch.nbytes}
+            answer = self._ask(line, seconds, **request, schema=Schema.of(batch).to_json())
+            if "schema" in answer:  # the queue's: this raises, or puts the keys in its order
+                Schema.from_json(answer["schema"]).check(batch)
+                answer = self._ask(line, seconds, **request, schema=answer["schema"])
+            if "slot" in answer:
+                writer = SlotWriter(line.arena, answer["slot"])
+                fields = [writer.store(leaf) for leaf in batch.leaves]
+                described = {"tree": batch.tree, "fields": fields, "size": writer.size}
+                self._ask(line, do="commit", batch={**described, "finished": batch.finished})
+        if answer.get("over"):
+            raise finished_error(self._name)
+        return "slot" in answer
+
+    def get(self, seconds: float) -> Taken:
+        with self._line() as line:
+            answer, batch = self._ask(line, seconds, do="get"), None
+            if "slot" in answer:
+                slot, described = answer["slot"], answer["batch"]
+                line.loans += 1
+                memory = line.arena.lend(slot, described["size"], line.give_back)
+                if line.loans > LOANS:
+                    memory = copy_to(on_heap, memory)
+                leaves = [
+                    load(memory, (name, tuple(shape), at))
+                    for name, shape, at in described["fields"]
+                ]
+                batch = Batch.of(from_json(described["tree"]), leaves)
+                batch.finished = described["finished"]
+        if answer.get("over"):
+            raise finished_error(self._name)
+        return Taken(batch, *answer["found"][:2])
+
+    def status(self) -> Status:
+        with self._line() as line:
+            self._ask(line, do="status")
+        return self.seen
+
+    def finish(self) -> None:
+        with self._line() as line:
+            self._ask(line, do="finish")
+
+    def close(self) -> None:
+        self._idle = []
+
+    def _ask(self, line: _Line, seconds: float = 0.0, **request: object) -> Message:
+        answer = line.ask(seconds, **request)
+        if "refused" in answer:
+            raise FeedError(f"The host of the queue {self._name!r} refused: {answer['refused']}")
+        self.seen = Status(*answer["status"])
+        return answer
+
+    @contextlib.contextmanager
+    def _line(self) -> Iterator[_Line]:
+        line = None
+        try:
+            line = self._idle_line() or self._connect()
+            yield line
+        except BaseException as error:
+            if line is not None:
+                line.abandon()
+            if isinstance(error, OSError):
+                raise HostLost(str(error)) from error
+            raise
+        self._idle.append(line)
+
+    def _idle_line(self) -> _Line | None:
+        with contextlib.suppress(IndexError):
+            while (line := self._idle.pop()).channel.fileno() < 0:
+                pass  # it was our parent's, before a fork
+            return line
+        return None
+
+    def _connect(self) -> _Line:
+        line = _Line(self._name)
+        hello = line.hello
+        if hello["version"] != messages.VERSION:
+            raise FeedError(
+                f"The queue {self._name!r} speaks version {hello['version']}, and this program "
+                f"{messages.VERSION}. Use one release of keras_sharedfeed for both."
+            )
+        if self._host_id not in (None, hello["id"]):
+            raise HostLost("it has been started anew")
+        self._host_id, self.options = hello["id"], Options(*hello["options"])
+        self.seen = Status(*hello["status"])
+        return line
+
+
+def _after_fork() -> None:
+    for line in list(_lines):
+        line.channel.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""A queue on a TensorFlow server."""

@@ -1,0 +1,1 @@
+"""All that depends on the operating system: memory, processes, sockets and cores."""

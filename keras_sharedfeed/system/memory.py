@@ -1,0 +1,98 @@
+"""Shared memory with no name: it lies outside /dev/shm and goes with its last holder."""
+
+import ctypes
+import errno
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+from keras_sharedfeed.errors import OutOfMemory, megabytes
+from keras_sharedfeed.system import machine
+
+# Python's own mmap keeps a descriptor open for each mapping, and there may be hundreds.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.malloc.restype = ctypes.c_void_p
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_WORTH_CHECKING = 1 << 24
+
+
+class SharedFile:
+    """A sparse file in memory. Mappings of it outlive `close`."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = _create() if fd is None else fd
+        self.close = finalizer(self, os.close, self.fd)
+
+    def reserve(self, offset: int, size: int, purpose: str) -> None:
+        """Take the pages now. Left until they are touched, a shortage would be a SIGBUS."""
+        # A container's limit is enforced by killing, so ask before taking much.
+        if size >= _WORTH_CHECKING and size > machine.free_memory():
+            raise _shortage(size, purpose)
+        try:
+            if sys.platform == "linux":
+                os.posix_fallocate(self.fd, offset, size)
+            else:
+                os.pwrite(
+                    self.fd, os.pread(self.fd, 1, offset + size - 1) or b"\0", offset + size - 1
+                )
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
+                raise _shortage(size, purpose) from error
+            raise
+
+    def discard(self, offset: int, size: int) -> None:
+        """Give these pages back, whoever has them mapped."""
+        if sys.platform == "linux" and self.close.alive:
+            _libc.fallocate(self.fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+    def write(self, offset: int, data: memoryview) -> None:
+        while data:
+            written = os.pwrite(self.fd, data, offset)
+            offset, data = offset + written, data[written:]
+
+    def map(self, offset: int, size: int, *, private: bool = False) -> Any:
+        """A writable buffer, unmapped when it is collected. `private` is copy-on-write."""
+        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd, offset)
+        if address == -1:
+            cause = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _shortage(size, "a mapping of shared memory") from cause
+        buffer = (ctypes.c_ubyte * size).from_address(address)
+        finalizer(buffer, _libc.munmap, address, size)
+        return buffer
+
+
+def keep_freed_buffers() -> None:
+    """Stop glibc from handing back, and so paging in anew, the copies that each RPC makes.
+
+    It keeps twice the size of the largest block, up to 32 MB, that it has seen freed.
+    """
+    _libc.free(ctypes.c_void_p(_libc.malloc(31 << 20)))
+
+
+def finalizer(owner: Any, function: Any, *args: Any) -> "weakref.finalize[Any, Any]":
+    """Call `function` when `owner` is collected, but not at exit, when it may still be in use."""
+    finalize = weakref.finalize(owner, function, *args)
+    finalize.atexit = False
+    return finalize
+
+
+def _create() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("keras_sharedfeed")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _shortage(size: int, purpose: str) -> OutOfMemory:
+    return OutOfMemory(
+        f"Out of memory: {purpose} needs {megabytes(size)}, and {megabytes(machine.free_memory())} "
+        "is free. Lower batch_size, capacity or max_bytes, or keep the source on disk as a memmap."
+    )
