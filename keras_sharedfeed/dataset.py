@@ -12,9 +12,9 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
 from keras_sharedfeed.delivery.indexed import IndexedSupply
-from keras_sharedfeed.delivery.state import restore_state, save_state
+from keras_sharedfeed.delivery.pipeline import Supply
+from keras_sharedfeed.delivery.position import restore_state, save_state
 from keras_sharedfeed.delivery.streams import StreamSupply
-from keras_sharedfeed.delivery.supply import Supply
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Meter, Stats
 from keras_sharedfeed.plan import settings as check

@@ -205,7 +205,7 @@ def test_without_a_timeout_a_stall_warns_and_the_wait_goes_on(dataset, monkeypat
     data = dataset(np.arange(2), 1, transform=dawdle, workers=1)
     batches = iter(data)
     next(batches)
-    monkeypatch.setattr("keras_sharedfeed.measure.patience.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("keras_sharedfeed.measure.watchdog.STALL_SECONDS", 0.5)
     with pytest.warns(UserWarning, match=r"(?s)Still waiting.*sample 1.*dawdle"):
         assert flat(batches) == [1]
 

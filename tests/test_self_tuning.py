@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import eventually, flat, ids, producers, run_script
 
-from keras_sharedfeed.delivery.leased import LeasedReader
+from keras_sharedfeed.delivery.assigned import LeasedReader
 from keras_sharedfeed.measure.counters import Meter
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Route

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
-from keras_sharedfeed.bridge.private import find, unsupported
+from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.plan import Route
 from keras_sharedfeed.plan.settings import Settings, optional_number

@@ -11,8 +11,8 @@ from typing import Any
 
 from keras_sharedfeed.bridge.call import Call, refusal
 from keras_sharedfeed.bridge.choose import feed_for
+from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.bridge.feed import register
-from keras_sharedfeed.bridge.private import find, unsupported
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadValue
 

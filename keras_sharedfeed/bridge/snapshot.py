@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import tensors
+from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.feed import Feed
-from keras_sharedfeed.bridge.private import find, member
 
 
 def _variables(model: Any) -> dict[str, list[Any]]:

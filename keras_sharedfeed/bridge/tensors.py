@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
-from keras_sharedfeed.bridge.private import find, unsupported
+from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.errors import BadValue
 
 _ADAPTER_TOOLS = "keras.src.trainers.data_adapters.data_adapter_utils"

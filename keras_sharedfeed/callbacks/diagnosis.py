@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Stretch
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.measure.load import Load
+from keras_sharedfeed.measure.throughput import Load
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Indexed, Source
 

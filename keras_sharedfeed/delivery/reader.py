@@ -13,7 +13,7 @@ from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Route
 
 if TYPE_CHECKING:
-    from keras_sharedfeed.delivery.supply import Supply
+    from keras_sharedfeed.delivery.pipeline import Supply
 
 LOANS = 8  # slots that a consumer may hold before its batches become copies
 _SKIPS_NAMED = 10

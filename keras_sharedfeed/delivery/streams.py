@@ -5,18 +5,18 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.delivery.pipeline import Supply
 from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.delivery.supply import Supply
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.measure.counters import Level
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Route
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.parcel import Parcel
+from keras_sharedfeed.producers.jobs import Board, Job, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool, ThreadPool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.stream_builder import StreamBuilder, lane_count
-from keras_sharedfeed.producers.task import Board, Job, Task
+from keras_sharedfeed.producers.shared_pickle import Parcel
+from keras_sharedfeed.producers.streams import StreamBuilder, lane_count
 from keras_sharedfeed.sources.source import Stream
 
 

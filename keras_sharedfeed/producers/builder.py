@@ -15,7 +15,7 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings, parameters
-from keras_sharedfeed.producers.task import Board, Job, Outcome, Stage
+from keras_sharedfeed.producers.jobs import Board, Job, Outcome, Stage
 from keras_sharedfeed.system.clock import Clock
 
 _STAGE, _SAMPLE = Board.STAGE, Board.SAMPLE

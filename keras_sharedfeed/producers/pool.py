@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 
 from keras_sharedfeed.batches.batch import Batch, own
 from keras_sharedfeed.errors import ProducerError
-from keras_sharedfeed.measure.patience import TICK, Patience
+from keras_sharedfeed.measure.watchdog import TICK, Patience
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.task import Board, Job, Outcome, Stage, Task
+from keras_sharedfeed.producers.jobs import Board, Job, Outcome, Stage, Task
 from keras_sharedfeed.system.clock import Clock
 
 

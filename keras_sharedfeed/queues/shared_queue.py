@@ -11,7 +11,7 @@ from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Level
 from keras_sharedfeed.plan import settings as check
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
-from keras_sharedfeed.queues.hosts import Hosts
+from keras_sharedfeed.queues.failover import Hosts
 from keras_sharedfeed.queues.local.client import LocalEndpoint
 from keras_sharedfeed.queues.local.host import Host
 from keras_sharedfeed.system import machine, network

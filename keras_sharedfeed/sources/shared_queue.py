@@ -15,15 +15,15 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.delivery.pipeline import Supply
 from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.delivery.supply import Supply
 from keras_sharedfeed.errors import BadBatch, BadValue, HostUnreachable, QueueFinished
-from keras_sharedfeed.measure.patience import Patience
+from keras_sharedfeed.measure.watchdog import Patience
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Route
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.task import Board, Job
+from keras_sharedfeed.producers.jobs import Board, Job
 from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.source import Stream, Visit
 from keras_sharedfeed.system.clock import Clock

@@ -11,7 +11,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.plan.order import Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.parcel import Parcel
+from keras_sharedfeed.producers.shared_pickle import Parcel
 
 _parcels: "weakref.WeakKeyDictionary[Source, weakref.ref[Parcel]]" = weakref.WeakKeyDictionary()
 _BLOCK = 64

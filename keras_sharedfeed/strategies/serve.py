@@ -63,7 +63,7 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
 def _stay(resolver: Any, datasets: list[SharedQueueDataset]) -> None:
     import tensorflow as tf
 
-    from keras_sharedfeed.bridge.cluster.station import Station
+    from keras_sharedfeed.bridge.cluster.service import Station
     from keras_sharedfeed.callbacks.nvml import GpuWatch
 
     station = Station(datasets, GpuWatch)
@@ -93,7 +93,7 @@ def _dismiss(tasks: dict[str, str]) -> None:
     """By sessions of their own, which also reach a worker that restarted and has not rejoined."""
     import tensorflow as tf
 
-    from keras_sharedfeed.bridge.cluster.station import ask_op
+    from keras_sharedfeed.bridge.cluster.service import ask_op
 
     for task, address in tasks.items():
         if listens(address):

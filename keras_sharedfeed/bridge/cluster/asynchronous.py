@@ -21,8 +21,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.outline import stand_in
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster import station
-from keras_sharedfeed.bridge.cluster.dealer import Card, Dealer, StreamDealer
+from keras_sharedfeed.bridge.cluster import service
 from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
 from keras_sharedfeed.bridge.cluster.replica_step import (
     FUNCTIONS,
@@ -30,15 +29,16 @@ from keras_sharedfeed.bridge.cluster.replica_step import (
     check_made_in_scope,
     replaced,
 )
-from keras_sharedfeed.bridge.cluster.station import Message
+from keras_sharedfeed.bridge.cluster.scheduler import Card, Dealer, StreamDealer
+from keras_sharedfeed.bridge.cluster.service import Message
+from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.feed import Feed, Gauge, GpuTimes, Step
-from keras_sharedfeed.bridge.private import member
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.indexed import IndexedSupply
-from keras_sharedfeed.delivery.state import identity
+from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import Level, Meter, Reading, Workforce
-from keras_sharedfeed.measure.patience import TICK, Patience
+from keras_sharedfeed.measure.watchdog import TICK, Patience
 
 _RETRY_SECONDS = 0.5
 _FIRST_ROOM = 2
@@ -339,7 +339,7 @@ class AsyncFeed(Feed):
 
         def trace(specs: list[Any]) -> Any:
             def run(feed: Any) -> Any:
-                return step(trees.unflatten(tree, station.take_op(feed, specs)))
+                return step(trees.unflatten(tree, service.take_op(feed, specs)))
 
             return tf.function(run, autograph=False).get_concrete_function(
                 tf.TensorSpec((), tf.string)

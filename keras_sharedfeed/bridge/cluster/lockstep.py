@@ -27,7 +27,7 @@ from keras_sharedfeed.bridge.cluster.replica_step import (
 from keras_sharedfeed.bridge.feed import Execution, Feed, show_cause
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.delivery.state import identity
+from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.sources.source import Indexed

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.bridge.private import member
+from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.plan.order import Shard
 

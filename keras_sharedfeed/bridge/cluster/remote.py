@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharedfeed import errors
-from keras_sharedfeed.bridge.cluster import station
-from keras_sharedfeed.bridge.cluster.station import Message
-from keras_sharedfeed.bridge.private import find
+from keras_sharedfeed.bridge.cluster import service
+from keras_sharedfeed.bridge.cluster.service import Message
+from keras_sharedfeed.bridge.compat import find
 
 _reconnecting = threading.Lock()
 
@@ -49,7 +49,7 @@ class Remote:
                         f"Parameter server {number} is gone, and its variables with it. Start the "
                         "cluster again; sf.BackupAndRestore resumes it."
                     ) from error
-            if station.ASK in str(error) and "Could not find callback" in str(error):
+            if service.ASK in str(error) and "Could not find callback" in str(error):
                 raise errors.BadValue(
                     f"Worker {self.index} serves no data. Call sf.serve(dataset) in every task, "
                     "in place of starting a tf.distribute.Server."
@@ -105,5 +105,5 @@ class Remote:
 
 @functools.cache
 def _ask() -> Any:
-    function = tf.function(station.ask_op, autograph=False)
+    function = tf.function(service.ask_op, autograph=False)
     return function.get_concrete_function(tf.TensorSpec((), tf.string))

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_sharedfeed.bridge.call import Role
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
-from keras_sharedfeed.bridge.private import member
+from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.errors import BadValue
 
 FUNCTIONS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}

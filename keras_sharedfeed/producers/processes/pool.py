@@ -17,12 +17,12 @@ from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.slots import Slots, SlotWriter, load
 from keras_sharedfeed.errors import FeedError, ProducerError, warn
 from keras_sharedfeed.measure.counters import Ledger
-from keras_sharedfeed.measure.patience import TICK, Patience
-from keras_sharedfeed.producers.parcel import Parcel
+from keras_sharedfeed.measure.watchdog import TICK, Patience
+from keras_sharedfeed.producers.jobs import RETIRE, TICKET, Board, Outcome, Task, Ticket
 from keras_sharedfeed.producers.pool import Pool, activity
 from keras_sharedfeed.producers.processes import producer, wire
 from keras_sharedfeed.producers.processes.process import Process
-from keras_sharedfeed.producers.task import RETIRE, TICKET, Board, Outcome, Task, Ticket
+from keras_sharedfeed.producers.shared_pickle import Parcel
 from keras_sharedfeed.system import machine
 
 DEATHS_A_SAMPLE = 4

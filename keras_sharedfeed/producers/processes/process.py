@@ -16,8 +16,8 @@ import weakref
 from pathlib import Path
 
 from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.producers.jobs import Board, Ticket
 from keras_sharedfeed.producers.processes import producer, wire
-from keras_sharedfeed.producers.task import Board, Ticket
 from keras_sharedfeed.system.memory import SharedFile
 
 _PROGRAM = (

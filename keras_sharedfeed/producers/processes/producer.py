@@ -15,12 +15,12 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import STRIDE, Arena, SlotWriter
 from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers import parcel
+from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.indexed_builder import IndexedBuilder
+from keras_sharedfeed.producers.indexed import IndexedBuilder
+from keras_sharedfeed.producers.jobs import RETIRE, Board, Ticket
 from keras_sharedfeed.producers.processes import wire
-from keras_sharedfeed.producers.stream_builder import StreamBuilder
-from keras_sharedfeed.producers.task import RETIRE, Board, Ticket
+from keras_sharedfeed.producers.streams import StreamBuilder
 from keras_sharedfeed.sources.source import Indexed, Source, Stream
 from keras_sharedfeed.system.clock import Clock
 from keras_sharedfeed.system.memory import SharedFile
@@ -131,7 +131,7 @@ class _Worker:
 
 def _load(file: SharedFile, at: int) -> Any:
     try:
-        return parcel.unpack(file, at)
+        return shared_pickle.unpack(file, at)
     except Exception as raised:
         raise ProducerError(
             f"A producer could not load the source or a transform: {type(raised).__name__}: "

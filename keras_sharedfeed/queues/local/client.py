@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from keras_sharedfeed.batches.batch import Batch, copy_to, on_heap
-from keras_sharedfeed.batches.schema import Schema
 from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
+from keras_sharedfeed.batches.spec import Schema
 from keras_sharedfeed.batches.tree import from_json
 from keras_sharedfeed.delivery.reader import LOANS
 from keras_sharedfeed.errors import BadValue, FeedError

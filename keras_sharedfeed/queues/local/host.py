@@ -21,8 +21,8 @@ from keras_sharedfeed.batches.tree import from_json, paths
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.queues.endpoint import Options, Status
 from keras_sharedfeed.queues.local import messages
+from keras_sharedfeed.queues.local.buffer import Item, Shelf
 from keras_sharedfeed.queues.local.messages import Message
-from keras_sharedfeed.queues.local.shelf import Item, Shelf
 from keras_sharedfeed.system.socket_path import Claim
 
 _hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.schema import Schema
+from keras_sharedfeed.batches.spec import Schema
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues.endpoint import (
     Endpoint,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from keras_sharedfeed.measure.load import Load
-from keras_sharedfeed.measure.tuner import MOST_WORKERS, Limits, Tuner
+from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Tuner
+from keras_sharedfeed.measure.throughput import Load
 
 
 @dataclass(frozen=True)

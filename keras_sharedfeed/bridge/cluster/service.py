@@ -16,13 +16,13 @@ import tensorflow as tf
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.batches.outline import outline
 from keras_sharedfeed.bridge.call import weighted
+from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.feed import GpuTimes, show_cause
-from keras_sharedfeed.bridge.private import find, member
 from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.delivery.assigned import LeasedReader
 from keras_sharedfeed.delivery.indexed import IndexedSupply
-from keras_sharedfeed.delivery.leased import LeasedReader
+from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.delivery.state import identity
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.counters import Meter
 from keras_sharedfeed.plan.order import Position, Shard

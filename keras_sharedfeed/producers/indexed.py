@@ -12,7 +12,7 @@ from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.plan.plan import Plan, Route
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.task import Board, Job, Stage
+from keras_sharedfeed.producers.jobs import Board, Job, Stage
 from keras_sharedfeed.sources.source import Indexed
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keras_sharedfeed.delivery.supply import Supply
+from keras_sharedfeed.delivery.pipeline import Supply
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Route

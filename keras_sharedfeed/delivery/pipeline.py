@@ -6,18 +6,18 @@ import time
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from keras_sharedfeed.batches.schema import Schema
 from keras_sharedfeed.batches.slots import Slots
+from keras_sharedfeed.batches.spec import Schema
+from keras_sharedfeed.delivery.autotuner import Tuning
 from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.delivery.tuning import Tuning
 from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import Ledger, Tally, Workforce
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Route
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers import parcel
-from keras_sharedfeed.producers.parcel import Parcel
+from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.pool import Pool
+from keras_sharedfeed.producers.shared_pickle import Parcel
 from keras_sharedfeed.sources.source import Source
 
 S = TypeVar("S", bound=Source)
@@ -94,8 +94,8 @@ class Supply(ABC, Generic[S]):
 
     def check_picklable(self) -> None:
         if self.settings.workers != 0 and not self.source.in_process:
-            parcel.dump(self.source, "source")
-            parcel.dump(self.settings.for_producers(), "transform")
+            shared_pickle.dump(self.source, "source")
+            shared_pickle.dump(self.settings.for_producers(), "transform")
 
     def pack_settings(self) -> Parcel:
         return Parcel(self.settings.for_producers(), "transform")

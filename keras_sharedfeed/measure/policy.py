@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from keras_sharedfeed.measure.load import NOTABLE_WAIT, Load
+from keras_sharedfeed.measure.throughput import NOTABLE_WAIT, Load
 
 MOST_WORKERS = 256
 _GROWTH = 4  # at most, in one move

@@ -5,8 +5,8 @@ import time
 import weakref
 
 from keras_sharedfeed.batches.batch import Batch, Cost
-from keras_sharedfeed.measure.load import Load
-from keras_sharedfeed.measure.tuner import MOST_WORKERS, Limits, Tuner
+from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Tuner
+from keras_sharedfeed.measure.throughput import Load
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.pool import Pool
 from keras_sharedfeed.system import machine
