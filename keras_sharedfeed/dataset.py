@@ -11,19 +11,19 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
-from keras_sharedfeed.delivery.indexed import IndexedSupply
-from keras_sharedfeed.delivery.pipeline import Supply
+from keras_sharedfeed.delivery.indexed import IndexedPipeline
+from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import restore_state, save_state
-from keras_sharedfeed.delivery.streams import StreamSupply
+from keras_sharedfeed.delivery.streams import StreamPipeline
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Meter, Stats
 from keras_sharedfeed.plan import settings as check
 from keras_sharedfeed.plan.order import key_of
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.processes import producer
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.shared_queue import QueueSource, QueueSupply
+from keras_sharedfeed.sources.shared_queue import QueuePipeline, QueueSource
 from keras_sharedfeed.sources.source import Indexed, Source, Stream
 
 _SHAPE_EXAMPLES = 16
@@ -112,12 +112,12 @@ class SharedQueueDataset:
             keras_seed=_meet_keras(),
         )
         self._set_up(as_source(source), settings, name)
-        self._supply.check_picklable()
+        self._pipeline.check_picklable()
 
     def __len__(self) -> int:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
-        route = Route()
-        length = self._settled().length(route, self._supply.start(route).pass_)
+        route = ReadOptions()
+        length = self._settled().length(route, self._pipeline.start(route).pass_)
         if length is None:
             raise BadType("This dataset has no len(): its source is a stream of unknown length.")
         return length
@@ -127,7 +127,10 @@ class SharedQueueDataset:
 
     def __iter__(self) -> Iterator[Any]:
         """One pass of NumPy batches, each valid for as long as it is referenced."""
-        return (batch.value() for batch in self._pass(Route(bool(self._supply.settings.shuffle))))
+        return (
+            batch.value()
+            for batch in self._pass(ReadOptions(bool(self._pipeline.settings.shuffle)))
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -143,12 +146,12 @@ class SharedQueueDataset:
 
     def stats(self) -> Stats:
         """The figures that the callbacks log, over this dataset's whole life."""
-        return Stats.of(self._supply.totals, self._supply.workforce())
+        return Stats.of(self._pipeline.totals, self._pipeline.workforce())
 
     def get_state(self) -> dict[str, Any]:
         """The position after the last batch that was trained on or yielded, fit for JSON."""
-        supply = self._settled()
-        return save_state(supply, supply.position, supply.shuffled)
+        pipeline = self._settled()
+        return save_state(pipeline, pipeline.position, pipeline.shuffled)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Make the next `fit` or iteration go on from a position that `get_state` gave."""
@@ -164,7 +167,7 @@ class SharedQueueDataset:
         The samples are drawn by `seed` alone (0 if it is None), so that every run and every worker
         splits alike. With `shuffle=False` the first dataset has the first samples.
         """
-        source, settings = self._supply.source, self._supply.settings
+        source, settings = self._pipeline.source, self._pipeline.settings
         if not isinstance(source, Indexed) or source.has_hooks or settings.sampler is not None:
             raise BadValue(
                 "split needs an indexed source with no sampler and no epoch hooks. "
@@ -187,23 +190,23 @@ class SharedQueueDataset:
 
         Reading it moves this dataset's position only if `shuffle=True`, for a new order each time.
         """
-        supply = self._settled()
-        settings, shuffle = supply.settings, bool(supply.settings.shuffle)
-        route = Route(shuffle, from_top=not shuffle, ahead=False)
-        start = route._replace(from_top=True, limit=_SHAPE_EXAMPLES)
-        with contextlib.closing(supply.open(start)) as reader:
+        pipeline = self._settled()
+        settings, shuffle = pipeline.settings, bool(pipeline.settings.shuffle)
+        route = ReadOptions(shuffle, rewind=not shuffle, ahead=False)
+        start = route._replace(rewind=True, limit=_SHAPE_EXAMPLES)
+        with contextlib.closing(pipeline.open(start)) as reader:
             examples = reader.examples(_SHAPE_EXAMPLES)
-        exact = settings.on_error == "raise" and not (settings.sampler or supply.source.has_hooks)
+        exact = settings.on_error == "raise" and not (settings.sampler or pipeline.source.has_hooks)
         return to_tf_dataset(
             lambda: (batch.value() for batch in self._pass(route)),
             examples,
-            supply.length(route, 0) if exact else None,
+            pipeline.length(route, 0) if exact else None,
             padded=settings.pad_value is not None,
         )
 
     def close(self) -> None:
         """Stop the producers and free the queue. Batches that you hold stay valid."""
-        self._supply.close()
+        self._pipeline.close()
 
     def _set_up(self, source: Source, settings: Settings, name: str | None) -> None:
         self._name = name
@@ -212,47 +215,49 @@ class SharedQueueDataset:
         self._is_shard = False
         self._served: int | None = None
         self._strategy: Any = None
-        self._supply: Supply[Any] = _supply_for(source, settings)
+        self._pipeline: Pipeline[Any] = _pipeline_for(source, settings)
         self._seed_is_settled = settings.seed is not None or settings.keras_seed is not None
-        weakref.finalize(self, self._supply.close)
+        weakref.finalize(self, self._pipeline.close)
 
     def _derive(self, **changes: Any) -> Self:
         """A dataset of the same source with other settings, and producers of its own."""
-        self._supply.check_usable()
+        self._pipeline.check_usable()
         derived = object.__new__(type(self))
-        derived._set_up(self._supply.source, replace(self._supply.settings, **changes), self._name)
+        derived._set_up(
+            self._pipeline.source, replace(self._pipeline.settings, **changes), self._name
+        )
         derived._is_shard, derived._strategy = self._is_shard, self._strategy
         return derived
 
-    def _settled(self) -> Supply[Any]:
-        """The supply, with its seed fixed: `set_random_seed` counts until the first use."""
-        supply = self._supply
+    def _settled(self) -> Pipeline[Any]:
+        """The pipeline, with its seed fixed: `set_random_seed` counts until the first use."""
+        pipeline = self._pipeline
         if not self._seed_is_settled:
             self._seed_is_settled = True
-            supply.settings = replace(supply.settings, keras_seed=_meet_keras())
-        return supply
+            pipeline.settings = replace(pipeline.settings, keras_seed=_meet_keras())
+        return pipeline
 
-    def _pass(self, route: Route) -> Iterator[Batch]:
-        supply = self._settled()
-        meter = Meter(supply.totals)
-        with contextlib.closing(supply.open(route)) as reader:
+    def _pass(self, route: ReadOptions) -> Iterator[Batch]:
+        pipeline = self._settled()
+        meter = Meter(pipeline.totals)
+        with contextlib.closing(pipeline.open(route)) as reader:
             while True:
                 meter.lap()
                 batch = reader.take(meter)
-                if not route.from_top:
-                    supply.move(reader.position, route.shuffle)
+                if not route.rewind:
+                    pipeline.move(reader.position, route.shuffle)
                 if batch is None:
                     return
                 yield batch
 
 
-def _supply_for(source: Source, settings: Settings) -> Supply[Any]:
+def _pipeline_for(source: Source, settings: Settings) -> Pipeline[Any]:
     if isinstance(source, Indexed):
-        return IndexedSupply(source, settings)
+        return IndexedPipeline(source, settings)
     if isinstance(source, QueueSource):
-        return QueueSupply(source, settings)
+        return QueuePipeline(source, settings)
     assert isinstance(source, Stream)
-    return StreamSupply(source, settings)
+    return StreamPipeline(source, settings)
 
 
 def _meet_keras() -> int | None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Tuner
-from keras_sharedfeed.measure.throughput import Load
+from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy
+from keras_sharedfeed.measure.throughput import ThroughputModel
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Machine:
             heapq.heappush(free, done)
             taken.append(max(done, taken[-1] + self.step))
         wait, builds = (taken[-1] - taken[-1 - batches]) / batches - self.step, builds[-batches:]
-        load = Load(self.step, wait, 0.0, sum(builds) / batches, self.cpu, queued, max(builds))
+        load = ThroughputModel(
+            self.step, wait, 0.0, sum(builds) / batches, self.cpu, queued, max(builds)
+        )
         return load, batches * load.period
 
     def period(self, workers, depth):
@@ -46,26 +48,26 @@ class Machine:
 
 class Run:
     def __init__(self, workers=2, *, fixed=False):
-        self.tuner, self.now, self.counts = Tuner(workers, fixed=fixed), 0.0, []
+        self.policy, self.now, self.counts = Policy(workers, fixed=fixed), 0.0, []
         self._rng = random.Random(0)
 
     def on(self, machine, seconds, **limits):
-        tuner, until = self.tuner, self.now + seconds
+        policy, until = self.policy, self.now + seconds
         while self.now < until:
-            load, elapsed = machine.window(tuner.workers, tuner.depth, self._rng)
+            load, elapsed = machine.window(policy.workers, policy.depth, self._rng)
             self.now += elapsed
-            tuner.update(self.now, load, Limits(machine.cores, **limits))
-            self.counts.append(tuner.workers)
-        return tuner
+            policy.update(self.now, load, Limits(machine.cores, **limits))
+            self.counts.append(policy.workers)
+        return policy
 
 
-def assert_near_the_grids_best(tuner, machine):
+def assert_near_the_grids_best(policy, machine):
     counts = sorted({round(1.25**power) for power in range(25)} | {MOST_WORKERS})
     grid = {workers: machine.period(workers, 4 * workers + 60) for workers in counts}
     best = min(grid.values())
-    assert machine.period(tuner.workers, tuner.depth) < 1.1 * best
+    assert machine.period(policy.workers, policy.depth) < 1.1 * best
     fewest = min(workers for workers, period in grid.items() if period < 1.02 * best)
-    assert tuner.workers <= 1.5 * fewest + 1
+    assert policy.workers <= 1.5 * fewest + 1
 
 
 @pytest.mark.parametrize("cores", [1, 2, 8, 32, 128])
@@ -90,24 +92,24 @@ def test_it_follows_a_cost_that_jumps_up_and_down_again():
     run, cheap = Run(), Machine(64, 0.01, 0.005)
     for machine in (cheap, replace(cheap, cpu=0.3), cheap, replace(cheap, io=0.8), cheap):
         assert_near_the_grids_best(run.on(machine, 60), machine)
-    assert (run.tuner.workers, run.tuner.depth) == (1, 2)
+    assert (run.policy.workers, run.policy.depth) == (1, 2)
 
 
 def test_producers_that_a_saturated_source_cannot_use_are_taken_back():
     run, machine = Run(), Machine(8, 0.001, 0.0005, 0.04, lanes=4)
-    tuner = run.on(machine, 600)
-    assert tuner.held
-    assert machine.period(tuner.workers, tuner.depth) < 1.1 * 0.04 / 4
+    policy = run.on(machine, 600)
+    assert policy.held
+    assert machine.period(policy.workers, policy.depth) < 1.1 * 0.04 / 4
     assert sum(count > 12 for count in run.counts) < 0.02 * len(run.counts)
 
 
 def test_the_queue_deepens_for_jitter_and_shrinks_when_that_is_over():
     run, calm = Run(4, fixed=True), Machine(8, 0.01, 0.001, 0.01)
     jittery = replace(calm, hiccup=0.3)
-    assert jittery.period(4, run.tuner.depth) > 0.013
-    tuner = run.on(jittery, 30)
-    assert jittery.period(4, tuner.depth) < 0.0105
-    assert tuner.depth < 40  # a hiccup lasts 30 steps
+    assert jittery.period(4, run.policy.depth) > 0.013
+    policy = run.on(jittery, 30)
+    assert jittery.period(4, policy.depth) < 0.0105
+    assert policy.depth < 40  # a hiccup lasts 30 steps
     assert run.on(calm, 60).depth <= 6
     assert set(run.counts) == {4}
 

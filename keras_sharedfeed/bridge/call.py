@@ -12,7 +12,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings, optional_number
 
 Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
@@ -73,13 +73,15 @@ class Call:
         if unknown := set(self.arguments) - known - {"steps_per_epoch", "steps_per_execution"}:
             raise unsupported(f"its iterator takes a new argument, {min(unknown)}")
 
-    def route(self, settings: Settings) -> Route:
+    def route(self, settings: Settings) -> ReadOptions:
         if self.role == "predict":
-            return Route(strict=True, from_top=True, ahead=False, limit=self.steps)
+            return ReadOptions(every_sample=True, rewind=True, ahead=False, limit=self.steps)
         asked = self.arguments.get("shuffle") if settings.shuffle is None else settings.shuffle
         if self.role == "train":
-            return Route(bool(asked))
-        return Route(bool(asked), from_top=True, ahead=self.role == "validation", limit=self.steps)
+            return ReadOptions(bool(asked))
+        return ReadOptions(
+            bool(asked), rewind=True, ahead=self.role == "validation", limit=self.steps
+        )
 
     def weighted(self, batch: Batch) -> Batch:
         return weighted(batch, self.arguments.get("class_weight"))

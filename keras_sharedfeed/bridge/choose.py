@@ -61,7 +61,7 @@ def _check_calls(model: Any, dataset: SharedQueueDataset, strategy: Any) -> None
     if is_parameter_server(strategy):
         sharded = dataset._strategy is strategy
     else:
-        sharded = dataset._supply.settings.shard == place_in(strategy)
+        sharded = dataset._pipeline.settings.shard == place_in(strategy)
     if not sharded:
         missing.append("dataset = sf.shard(dataset, strategy)")
     if missing:

@@ -64,16 +64,16 @@ class Feed:
 
     def __init__(self, dataset: SharedQueueDataset, call: Call) -> None:
         self.dataset, self.call = dataset, call
-        self.supply = supply = dataset._settled()
-        supply.check_usable()
-        self.route = call.route(supply.settings)
+        self.pipeline = pipeline = dataset._settled()
+        pipeline.check_usable()
+        self.route = call.route(pipeline.settings)
         self.steps = call.steps
-        self.meter = Meter(supply.totals, traces=True)
-        shard = supply.settings.shard
+        self.meter = Meter(pipeline.totals, traces=True)
+        shard = pipeline.settings.shard
         self.gauges = [
-            Gauge(self.meter, supply.workforce, shard.index if shard.count > 1 else None)
+            Gauge(self.meter, pipeline.workforce, shard.index if shard.count > 1 else None)
         ]
-        self.position = supply.start(self.route)  # after the last batch that a step took
+        self.position = pipeline.start(self.route)  # after the last batch that a step took
         self.step = 0  # steps taken in this epoch
         self.resumed_step: int | None = None  # where the coming epoch starts
         self.stop_requested = False
@@ -82,7 +82,7 @@ class Feed:
         self._convert = tensors.converter()
         self._is_jax = keras.backend.backend() == "jax"
         self._readers: list[Reader] = []
-        self._restores = supply.restores
+        self._restores = pipeline.restores
         self._over, self._epochs = False, 0
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
         unbuilt = not all(layer.built for layer in call.model._flatten_layers())
@@ -95,7 +95,7 @@ class Feed:
     def num_batches(self) -> int | None:
         if self.call.role == "train" and self.steps:
             return self.steps
-        return self.supply.length(self.route, self.position.pass_) or self.steps
+        return self.pipeline.length(self.route, self.position.pass_) or self.steps
 
     @property
     def data_adapter(self) -> "Feed":
@@ -142,7 +142,7 @@ class Feed:
         position = self.position
         if epoch_done and not self.steps and position.batch:
             position = position._replace(pass_=position.pass_ + 1, batch=0)
-        return save_state(self.supply, position, self.route.shuffle)
+        return save_state(self.pipeline, position, self.route.shuffle)
 
     def at_last_step(self) -> bool:
         """Whether the step just taken is known to be the epoch's last."""
@@ -161,11 +161,11 @@ class Feed:
     # The epoch.
 
     def _reader(self) -> Reader:
-        restored = self._restores != self.supply.restores and not self.route.from_top
+        restored = self._restores != self.pipeline.restores and not self.route.rewind
         if restored or not self._readers or self._readers[0].broken:
             _close(self._readers)
-            self._restores = self.supply.restores
-            self._readers.append(self.supply.open(self.route))
+            self._restores = self.pipeline.restores
+            self._readers.append(self.pipeline.open(self.route))
             self._readers[0].loans = LOANS + self._per_execution
             self.position = self._readers[0].position
         return self._readers[0]
@@ -175,7 +175,7 @@ class Feed:
         raise unsupported("it trains on a batch that it should only have looked at")
 
     def _begin_epoch(self) -> None:
-        if self.route.from_top and self._readers and self._readers[0].position.batch:
+        if self.route.rewind and self._readers and self._readers[0].position.batch:
             _close(self._readers)  # the last evaluation was stopped short
         self._reader()
         self.step = self.resumed_step or (0 if self.steps else self.position.batch)
@@ -196,7 +196,7 @@ class Feed:
             self._run_dry()
         elif self.step == first:
             raise self._no_data()
-        if self.route.from_top and self.steps and self.step < self.steps:
+        if self.route.rewind and self.steps and self.step < self.steps:
             warn(
                 f"{self.steps} steps were asked for, but a pass has {self.step}. None is repeated."
             )
@@ -236,8 +236,8 @@ class Feed:
     def _commit(self, steps: int = 1) -> None:
         self.step += steps
         self.position = self._reached()
-        if not self.route.from_top:
-            self.supply.move(self.position, self.route.shuffle)
+        if not self.route.rewind:
+            self.pipeline.move(self.position, self.route.shuffle)
 
     def _reached(self) -> Position:
         return self._readers[0].position

@@ -175,6 +175,6 @@ def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
     if min(reached) == max(reached):
         return backup
     sender = reached.index(max(reached))
-    sends = backup is not None and feed.supply.settings.shard.index == sender
+    sends = backup is not None and feed.pipeline.settings.shard.index == sender
     data = feed.exchange(backup.to_bytes() if backup and sends else b"")[sender]
     return Backup.read(io.BytesIO(data))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Stretch
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.measure.throughput import Load
+from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Indexed, Source
 
@@ -63,7 +63,7 @@ class _Case:
         self.workers = max(1, self.workforce.size)
         wait = tally.timed_wait / tally.timed
         traced = tally.all_seconds - tally.seconds
-        self.load = Load(
+        self.load = ThroughputModel(
             step=max(0.0, tally.seconds / tally.timed - wait),
             wait=wait,
             trainer_cpu=max(0.0, self.epoch.trainer_cpu - traced) / tally.timed,

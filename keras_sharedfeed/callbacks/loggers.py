@@ -279,7 +279,7 @@ class FeedMonitor(_Logger):
         waits = [epoch.tally.wait_fraction for epoch in epochs]
         if feed.waits:
             waits = [min(1.0, wait / epochs[0].tally.all_seconds) for wait in feed.waits]
-        source, settings = feed.supply.source, feed.supply.settings
+        source, settings = feed.pipeline.source, feed.pipeline.settings
         for line, epoch in zip(self._lines, epochs, strict=True):
             found = diagnose(epoch, source, settings, line.worker, waits)
             line.run.text(max(self._written_step, self._iterations()), "diagnosis", found.text())

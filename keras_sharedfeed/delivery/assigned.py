@@ -3,16 +3,16 @@
 from collections import deque
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.delivery.indexed import IndexedReader, IndexedSupply
+from keras_sharedfeed.delivery.indexed import IndexedPipeline, IndexedReader
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 
 
-class LeasedReader(IndexedReader):
+class AssignedReader(IndexedReader):
     """`take` gives the first batch of the last `lease`, or None if it was skipped whole."""
 
-    def __init__(self, supply: IndexedSupply, route: Route) -> None:
-        super().__init__(supply, route, Position())
+    def __init__(self, pipeline: IndexedPipeline, route: ReadOptions) -> None:
+        super().__init__(pipeline, route, Position())
         self._wanted = False
 
     @property
@@ -22,7 +22,7 @@ class LeasedReader(IndexedReader):
 
     def lease(self, positions: list[Position]) -> None:
         """Build these, and give up any others: another worker has taken them."""
-        with self._supply.lock:
+        with self._pipeline.lock:
             held, self._window, self.queued = self._window, deque(), 0
             for position in positions:
                 task = next((t for t in held if t.job[:2] == position), None)
@@ -49,5 +49,5 @@ class LeasedReader(IndexedReader):
             return None
         self._wanted = False
         self._open_task()
-        self._indexed.tuning.weigh(self._opened[0])
+        self._indexed.autotuner.weigh(self._opened[0])
         return self._opened.popleft()

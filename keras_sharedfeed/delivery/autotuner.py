@@ -1,12 +1,12 @@
-"""Measures a running dataset for its tuner, and carries out what the tuner decides."""
+"""Measures a running dataset for its policy, and carries out what the policy decides."""
 
 import math
 import time
 import weakref
 
 from keras_sharedfeed.batches.batch import Batch, Cost
-from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Tuner
-from keras_sharedfeed.measure.throughput import Load
+from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy
+from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.pool import Pool
 from keras_sharedfeed.system import machine
@@ -18,17 +18,17 @@ _FIRST_WORKERS = 4
 _NOTABLE_PAGING = 0.05
 _PAGED_WINDOWS = 10  # in a row that are passed over, at most
 
-_all: "weakref.WeakSet[Tuning]" = weakref.WeakSet()
+_all: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 
-class Tuning:
+class Autotuner:
     def __init__(self, settings: Settings, workers: int | None) -> None:
         """`workers` is None if it is free to choose them."""
         self._settings, fixed = settings, workers is not None
         self.cores = machine.cores()
         if workers is None:
             workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places()))
-        self.tuner = Tuner(workers, fixed=fixed)
+        self.policy = Policy(workers, fixed=fixed)
         self.largest = 0  # bytes, of any batch so far
         self.transform_seconds = 0.0  # of the latest batch
         self.span = 1  # batches in the latest task
@@ -53,7 +53,7 @@ class Tuning:
         return max(1, (self._settings.max_bytes or self._free // 4) // self.largest)
 
     def is_short_of_bytes(self) -> bool:
-        return (self.affordable() or math.inf) < (self._settings.capacity or self.tuner.depth)
+        return (self.affordable() or math.inf) < (self._settings.capacity or self.policy.depth)
 
     def note(self, asked: float, wait: float, cost: Cost, pools: list[Pool]) -> None:
         """A batch has been delivered."""
@@ -62,7 +62,7 @@ class Tuning:
             self._window = _Window(now)
             return
         window.add(asked, now, cost)
-        enough = max(_LEAST_BATCHES, 2 * self.tuner.workers * self.span)
+        enough = max(_LEAST_BATCHES, 2 * self.policy.workers * self.span)
         if window.batches < enough:
             return
         # The first batches of a new producer are slow, and those in the queue tell of the past.
@@ -80,7 +80,7 @@ class Tuning:
         return self._settings.capacity or MOST_WORKERS
 
     def _decide(self, now: float, window: "_Window", pools: list[Pool]) -> None:
-        tuner, load, before = self.tuner, window.load(), self.tuner.workers
+        policy, load, before = self.policy, window.load(), self.policy.workers
         if now - self._surveyed > _SURVEY_SECONDS:
             self._survey(now, pools)
         assert self._free is not None
@@ -92,14 +92,14 @@ class Tuning:
             min(self._places(), self.affordable() or 1, by_memory),
             max(pool.start_seconds for pool in pools),
         )
-        tuner.update(now, load, limits, self.span)
-        if tuner.workers != before:
-            pools[0].size, self._settling, self._surveyed = tuner.workers, True, 0.0
+        policy.update(now, load, limits, self.span)
+        if policy.workers != before:
+            pools[0].size, self._settling, self._surveyed = policy.workers, True, 0.0
 
     def _survey(self, now: float, pools: list[Pool]) -> None:
         """What this dataset holds already counts as free to it."""
         held = [size for pool in pools for size in pool.private_memory()]
-        queue = min(self.tuner.depth * self.span, self.affordable() or 0) * self.largest
+        queue = min(self.policy.depth * self.span, self.affordable() or 0) * self.largest
         self._free = machine.free_memory() // machine.local_ranks() + sum(held) + queue
         self._producer_bytes = max(held, default=0)
         self._surveyed, self.cores = now, machine.cores()
@@ -129,10 +129,10 @@ class _Window:
         if cost.wall > self._slowest:
             self._slowest = cost.wall
 
-    def load(self) -> Load:
+    def load(self) -> ThroughputModel:
         """The longest step is left out: it may hold tracing, validation or a checkpoint."""
         count = self.batches
         step = (self._steps - self._longest_step) / (count - 1)
         cpu = (time.process_time() - self._cpu_before) * step / max(self._steps, 1e-9)
         build = self._build / count, self._cpu / count, self._queued / count
-        return Load(step, self._wait / count, cpu, *build, self._slowest)
+        return ThroughputModel(step, self._wait / count, cpu, *build, self._slowest)

@@ -5,25 +5,25 @@ from collections import deque
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import STRIDE
-from keras_sharedfeed.delivery.pipeline import Supply
+from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.reader import LOANS, Reader
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import Level
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Plan, Route, SampledPlan
+from keras_sharedfeed.plan.plan import Plan, ReadOptions, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.indexed import IndexedBuilder
-from keras_sharedfeed.producers.jobs import Board, Job, Task
+from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.shared_pickle import Parcel
+from keras_sharedfeed.producers.shared_pickle import SharedPickle
 from keras_sharedfeed.sources.source import Indexed
 
 _PLANS_KEPT = 8
 _TASK_BYTES, _TASK_SECONDS = 1 << 26, 0.5  # at most, for a task of several batches
 
 
-class IndexedSupply(Supply[Indexed]):
+class IndexedPipeline(Pipeline[Indexed]):
     def __init__(self, source: Indexed, settings: Settings) -> None:
         for name in ("shuffle_buffer", "max_age"):
             if getattr(settings, name) is not None:
@@ -40,7 +40,7 @@ class IndexedSupply(Supply[Indexed]):
         self._editions: deque[tuple[int, list[Task]]] = deque()
         self._editions_made = 0
         self._first_length = len(settings.rows or source)
-        if settings.sampler is None and not len(self.plan(Route(), 0)):
+        if settings.sampler is None and not len(self.plan(ReadOptions(), 0)):
             raise BadValue(
                 f"drop_remainder=True leaves no batch: there are {self.samples()} samples and "
                 f"batch_size is {settings.batch_size}. Lower batch_size, or keep the remainder."
@@ -52,20 +52,20 @@ class IndexedSupply(Supply[Indexed]):
     def parts(self) -> int:
         return self.settings.shard.count if self.settings.whole_batches else 1
 
-    def length(self, route: Route, pass_: int) -> int:
+    def length(self, route: ReadOptions, pass_: int) -> int:
         length = len(self.plan(route, pass_))
         return min(length, route.limit or length)
 
-    def after(self, route: Route, position: Position, batches: int = 1) -> Position:
+    def after(self, route: ReadOptions, position: Position, batches: int = 1) -> Position:
         pass_, batch = position
         if batch + batches < self.length(route, pass_):
             return Position(pass_, batch + batches)
-        return Position(0 if route.from_top else pass_ + 1)
+        return Position(0 if route.rewind else pass_ + 1)
 
-    def plan(self, route: Route, pass_: int) -> Plan:
+    def plan(self, route: ReadOptions, pass_: int) -> Plan:
         sampled = self.settings.sampler is not None
         # Without a sampler the trainer needs only a plan's length, which no shuffle changes.
-        key = (pass_ if sampled else len(self.source)), route.strict
+        key = (pass_ if sampled else len(self.source)), route.every_sample
         if key not in self._plans:
             rows = self.settings.rows or self.source.rows()
             kind = SampledPlan if sampled else Plan
@@ -75,17 +75,17 @@ class IndexedSupply(Supply[Indexed]):
 
     def span(self, plan: Plan) -> int:
         """Batches that one task should hold."""
-        tuning = self.tuning
-        if not tuning.largest or isinstance(plan, SampledPlan):
+        autotuner = self.autotuner
+        if not autotuner.largest or isinstance(plan, SampledPlan):
             return 1
-        by_time = _TASK_SECONDS / max(tuning.transform_seconds, 1e-9)
-        wanted = plan.span if plan.span > 1 else tuning.tuner.span
-        return max(1, min(wanted, _TASK_BYTES // tuning.largest, int(by_time)))
+        by_time = _TASK_SECONDS / max(autotuner.transform_seconds, 1e-9)
+        wanted = plan.span if plan.span > 1 else autotuner.policy.span
+        return max(1, min(wanted, _TASK_BYTES // autotuner.largest, int(by_time)))
 
     def capacity(self, span: int) -> int:
         """Batches that may be ready or being built."""
-        wanted = self.settings.capacity or self.tuning.tuner.depth * span
-        affordable = self.tuning.affordable()
+        wanted = self.settings.capacity or self.autotuner.policy.depth * span
+        affordable = self.autotuner.affordable()
         if affordable is None:
             return min(wanted, self.pool.size) if self.settings.max_bytes is None else 1
         return min(wanted, affordable)
@@ -98,30 +98,31 @@ class IndexedSupply(Supply[Indexed]):
         return self.pools[0]
 
     def publish(self) -> int:
-        """Ship the source as it is now. The result is a `Job.edition`."""
+        """Ship the source as it is now. The result is a `Job.source_version`."""
         if self.settings.workers == 0:
             self._editions_made += 1
             return self._editions_made
         while self._editions and all(task.done for task in self._editions[0][1]):
             self.slots.discard(self._editions.popleft()[0])
         slot = self.slots.take(fresh=True)
-        Parcel(self.source, "source", self.slots.file, slot * STRIDE)
+        SharedPickle(self.source, "source", self.slots.file, slot * STRIDE)
         return slot
 
-    def withdraw(self, edition: int, users: list[Task]) -> None:
-        """Free an edition's memory once these tasks are done. Safe in a finalizer."""
+    def withdraw(self, source_version: int, users: list[Task]) -> None:
+        """Free an source_version's memory once these tasks are done. Safe in a finalizer."""
         if self.settings.workers != 0:
-            self._editions.append((edition, users))
+            self._editions.append((source_version, users))
 
     def _make_pool(self) -> Pool:
         source, settings = self.source, self.settings
         if settings.workers == 0:
             return InlinePool(
-                lambda: IndexedBuilder(source, settings, Board()), new_each_pass=source.has_hooks
+                lambda: IndexedBuilder(source, settings, ProducerStatus()),
+                new_each_pass=source.has_hooks,
             )
         parcels = [self.pack_settings(), *([] if source.has_hooks else [source.parcel()])]
         return ProcessPool(
-            self.tuning.tuner.workers,
+            self.autotuner.policy.workers,
             self.slots,
             parcels,
             self.ledger,
@@ -130,7 +131,7 @@ class IndexedSupply(Supply[Indexed]):
             can_rebuild=True,
         )
 
-    def _reader(self, route: Route, start: Position) -> Reader:
+    def _reader(self, route: ReadOptions, start: Position) -> Reader:
         reader, self.parked = self.parked, None
         if reader is not None and (reader.route, reader.position) == (route, start):
             return reader
@@ -142,15 +143,15 @@ class IndexedSupply(Supply[Indexed]):
 
 
 class IndexedReader(Reader):
-    def __init__(self, supply: IndexedSupply, route: Route, start: Position) -> None:
-        super().__init__(supply, route, start)
-        self._indexed, self._pool = supply, supply.pool
+    def __init__(self, pipeline: IndexedPipeline, route: ReadOptions, start: Position) -> None:
+        super().__init__(pipeline, route, start)
+        self._indexed, self._pool = pipeline, pipeline.pool
         self._window: deque[Task] = deque()
         self._opened: deque[Batch] = deque()  # the rest of a task of several batches
         self._error: BaseException | None = None  # what came after those
         self._ahead: Position | None = start  # the next batch to ask for
         self._pass_ended = False
-        self._edition = -1
+        self._source_version = -1
         self._capacity = 1
         self._refill_at = 0  # no task fits while more than this are `queued`
         self.queued = 0  # batches in the window, or opened
@@ -159,12 +160,12 @@ class IndexedReader(Reader):
         return self._pass_ended
 
     def _release(self) -> None:
-        supply = self._indexed
+        pipeline = self._indexed
         at_start = self._cursor.batch == 0 and not self._peeked
-        if at_start and self._window and not self.broken and supply.parked is None:
+        if at_start and self._window and not self.broken and pipeline.parked is None:
             self._pass_ended, self._delivered, self._skipped = False, False, 0
-            supply.parked = self
-        elif supply.parked is not self:
+            pipeline.parked = self
+        elif pipeline.parked is not self:
             self.cancel()
 
     def cancel(self) -> None:
@@ -192,7 +193,7 @@ class IndexedReader(Reader):
         self.queued -= 1
         self._cursor = self._indexed.after(self.route, self._cursor)
         self._pass_ended = self._cursor.batch == 0
-        self._indexed.tuning.weigh(batch)
+        self._indexed.autotuner.weigh(batch)
         self._refill()
         return batch
 
@@ -212,39 +213,42 @@ class IndexedReader(Reader):
         return self.route.ahead and self._pool.size > 0
 
     def _refill(self) -> None:
-        supply, route = self._indexed, self.route
+        pipeline, route = self._indexed, self.route
         while self._ahead is not None and self.queued <= self._refill_at:
             pass_, batch = self._ahead
-            plan = supply.plan(route, pass_)
-            span = supply.span(plan)
+            plan = pipeline.plan(route, pass_)
+            span = pipeline.span(plan)
             self._capacity = capacity = self._room(span)
-            supply.tuning.span = span = max(1, min(span, capacity // (self._pool.size + 1)))
-            count = min(span, supply.length(route, pass_) - batch)
+            pipeline.autotuner.span = span = max(1, min(span, capacity // (self._pool.size + 1)))
+            count = min(span, pipeline.length(route, pass_) - batch)
             if plan.span > 1:
                 count = min(count, plan.span - batch % plan.span)
             self._refill_at = max(0, capacity - count)
             if self.queued > self._refill_at:
                 return
             self._submit(self._job(self._ahead, count), plan)
-            self._ahead = supply.after(route, self._ahead, count)
+            self._ahead = pipeline.after(route, self._ahead, count)
             if self._ahead.batch == 0 and not self._may_cross_passes():
                 self._ahead = None
 
     def _room(self, span: int) -> int:
-        supply = self._indexed
+        pipeline = self._indexed
         if not self._pool.size:
             return 1
-        capacity = supply.capacity(span)
-        if len(supply.readers) > 1 and (affordable := supply.tuning.affordable()) is not None:
-            others = sum(reader.queued for reader in supply.readers if reader is not self)
+        capacity = pipeline.capacity(span)
+        if (
+            len(pipeline.readers) > 1
+            and (affordable := pipeline.autotuner.affordable()) is not None
+        ):
+            others = sum(reader.queued for reader in pipeline.readers if reader is not self)
             capacity = max(1, min(capacity, affordable - others))
-        supply.slots.trim(keep=capacity // span + LOANS)
+        pipeline.slots.trim(keep=capacity // span + LOANS)
         return capacity
 
     def _job(self, position: Position, count: int) -> Job:
-        needs_fields = self._supply.settings.shard.count > 1 and not (self._blank or self.queued)
-        shuffle, strict = self.route.shuffle, self.route.strict
-        return Job(*position, count, shuffle, strict, self._edition, False, needs_fields)
+        needs_fields = self._pipeline.settings.shard.count > 1 and not (self._blank or self.queued)
+        shuffle, strict = self.route.shuffle, self.route.every_sample
+        return Job(*position, count, shuffle, strict, self._source_version, False, needs_fields)
 
     def _submit(self, job: Job, plan: Plan) -> None:
         task = Task(job, plan.whole(job.batch) if isinstance(plan, SampledPlan) else None)
@@ -256,19 +260,19 @@ class IndexedReader(Reader):
 class HookedReader(IndexedReader):
     """For a source that changes between passes: nothing is built until its hooks have run."""
 
-    def __init__(self, supply: IndexedSupply, route: Route, start: Position) -> None:
-        super().__init__(supply, route, start)
+    def __init__(self, pipeline: IndexedPipeline, route: ReadOptions, start: Position) -> None:
+        super().__init__(pipeline, route, start)
         self._ahead = None
 
     def peek(self) -> Batch | None:
         # Keras looks at a batch before its callbacks have run, too early to begin the pass.
         probe = IndexedReader(self._indexed, self.route._replace(ahead=False, limit=1), Position())
-        with self._supply.lock:
-            probe._edition = self._indexed.publish()
+        with self._pipeline.lock:
+            probe._source_version = self._indexed.publish()
             try:
                 return probe.peek()
             finally:
-                self._indexed.withdraw(probe._edition, list(probe._window))
+                self._indexed.withdraw(probe._source_version, list(probe._window))
                 probe.cancel()
 
     def _release(self) -> None:
@@ -279,17 +283,17 @@ class HookedReader(IndexedReader):
         return False
 
     def _next(self) -> Batch | None:
-        supply = self._indexed
+        pipeline = self._indexed
         if self._pass_ended:
             self._end_edition()
-            supply.source.end_pass()
-        elif self._edition < 0:
-            own_pass = None if self.route.from_top else self._cursor.pass_
-            supply.source.begin_pass(supply.settings.key, own_pass)
-            self._edition = supply.publish()
+            pipeline.source.end_pass()
+        elif self._source_version < 0:
+            own_pass = None if self.route.rewind else self._cursor.pass_
+            pipeline.source.begin_pass(pipeline.settings.key, own_pass)
+            self._source_version = pipeline.publish()
         return super()._next()
 
     def _end_edition(self) -> None:
-        if self._edition >= 0:
-            self._indexed.withdraw(self._edition, list(self._window))
-            self._edition = -1
+        if self._source_version >= 0:
+            self._indexed.withdraw(self._source_version, list(self._window))
+            self._source_version = -1

@@ -8,22 +8,22 @@ from typing import Generic, TypeVar
 
 from keras_sharedfeed.batches.slots import Slots
 from keras_sharedfeed.batches.spec import Schema
-from keras_sharedfeed.delivery.autotuner import Tuning
+from keras_sharedfeed.delivery.autotuner import Autotuner
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import Ledger, Tally, Workforce
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.pool import Pool
-from keras_sharedfeed.producers.shared_pickle import Parcel
+from keras_sharedfeed.producers.shared_pickle import SharedPickle
 from keras_sharedfeed.sources.source import Source
 
 S = TypeVar("S", bound=Source)
 
 
-class Supply(ABC, Generic[S]):
+class Pipeline(ABC, Generic[S]):
     def __init__(self, source: S, settings: Settings, workers: int | None) -> None:
         """`workers` is None if their number may follow the need."""
         source.check(settings)
@@ -36,17 +36,17 @@ class Supply(ABC, Generic[S]):
         self.lock = threading.RLock()
         self.pools: list[Pool] = []
         self.closed = False
-        self.tuning = Tuning(settings, workers)
+        self.autotuner = Autotuner(settings, workers)
         self._slots: Slots | None = None
         self._spent = 0.0, 0.0
         self._pid = os.getpid()
 
     @abstractmethod
-    def length(self, route: Route, pass_: int) -> int | None:
+    def length(self, route: ReadOptions, pass_: int) -> int | None:
         """Batches in that pass, where that is known."""
 
     @abstractmethod
-    def _reader(self, route: Route, start: Position) -> Reader: ...
+    def _reader(self, route: ReadOptions, start: Position) -> Reader: ...
 
     def samples(self) -> int | None:
         """The source's length, where it has one that stays."""
@@ -56,14 +56,14 @@ class Supply(ABC, Generic[S]):
         """Into how many parts a pass is cut, where that changes what its batches hold."""
         return 1
 
-    def start(self, route: Route) -> Position:
+    def start(self, route: ReadOptions) -> Position:
         """Where a reader that opened now would begin."""
         position = self.position
-        if route.from_top:
+        if route.rewind:
             return Position()
         return position if self.resuming or not position.batch else Position(position.pass_ + 1)
 
-    def open(self, route: Route) -> Reader:
+    def open(self, route: ReadOptions) -> Reader:
         self.check_usable()
         start = self.start(route)
         if start.batch and route.shuffle != self.shuffled:
@@ -97,8 +97,8 @@ class Supply(ABC, Generic[S]):
             shared_pickle.dump(self.source, "source")
             shared_pickle.dump(self.settings.for_producers(), "transform")
 
-    def pack_settings(self) -> Parcel:
-        return Parcel(self.settings.for_producers(), "transform")
+    def pack_settings(self) -> SharedPickle:
+        return SharedPickle(self.settings.for_producers(), "transform")
 
     @property
     def slots(self) -> Slots:
@@ -107,14 +107,19 @@ class Supply(ABC, Generic[S]):
         return self._slots
 
     def workforce(self) -> Workforce:
-        pools, ledger, tuning = list(self.pools), self.ledger, self.tuning
+        pools, ledger, autotuner = list(self.pools), self.ledger, self.autotuner
         times = [self._spent, *(pool.seconds() for pool in pools)]
         return Workforce(
             sum(pool.size for pool in pools),
             sum(busy for busy, _ in times),
             sum(alive for _, alive in times),
             *(ledger.restarts, ledger.skipped, ledger.dropped, ledger.repeated),
-            *(time.process_time(), tuning.cores, tuning.tuner.held, tuning.is_short_of_bytes()),
+            *(
+                time.process_time(),
+                autotuner.cores,
+                autotuner.policy.held,
+                autotuner.is_short_of_bytes(),
+            ),
         )
 
     def retire(self, pool: Pool) -> None:

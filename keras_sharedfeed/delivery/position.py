@@ -3,41 +3,41 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keras_sharedfeed.delivery.pipeline import Supply
+from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.sources.source import Indexed
 
 VERSION = 1
 
 
-def save_state(supply: Supply[Any], position: Position, shuffled: bool) -> dict[str, Any]:
+def save_state(pipeline: Pipeline[Any], position: Position, shuffled: bool) -> dict[str, Any]:
     return {
         "version": VERSION,
         "pass": position.pass_,
         "batch": position.batch,
         "shuffled": shuffled,
-        **identity(supply),
+        **identity(pipeline),
     }
 
 
-def identity(supply: Supply[Any]) -> dict[str, Any]:
+def identity(pipeline: Pipeline[Any]) -> dict[str, Any]:
     """Datasets that agree on this have the same batch at the same position."""
-    settings = supply.settings
+    settings = pipeline.settings
     return {
-        "length": supply.samples(),
+        "length": pipeline.samples(),
         "batch_size": settings.batch_size,
         "seed": settings.key,
         "drop_remainder": bool(settings.drop_remainder),
         "sampler": settings.sampler is not None,
         "shuffle_buffer": settings.shuffle_buffer,
-        "parts": supply.parts(),
+        "parts": pipeline.parts(),
     }
 
 
-def restore_state(supply: Supply[Any], state: Mapping[str, Any]) -> None:
-    expected = identity(supply)
+def restore_state(pipeline: Pipeline[Any], state: Mapping[str, Any]) -> None:
+    expected = identity(pipeline)
     if not isinstance(state, Mapping) or "version" not in state:
         raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
     if state["version"] != VERSION:
@@ -58,11 +58,11 @@ def restore_state(supply: Supply[Any], state: Mapping[str, Any]) -> None:
                 f"{state[key]} and this dataset's is {value}. Use the same source and arguments "
                 "(and keras.utils.set_random_seed), or start afresh without the state."
             )
-    length = None if supply.source.has_hooks else supply.length(Route(), position.pass_)
+    length = None if pipeline.source.has_hooks else pipeline.length(ReadOptions(), position.pass_)
     # A stream may stand at its end: it learns that only when it is asked for more.
-    if length is not None and position.batch > length - isinstance(supply.source, Indexed):
+    if length is not None and position.batch > length - isinstance(pipeline.source, Indexed):
         raise BadValue(
             f"This state is at batch {position.batch}, but the pass has only {length}. "
             "Use the same source and sampler, or start afresh without the state."
         )
-    supply.restore(position, bool(state["shuffled"]))
+    pipeline.restore(position, bool(state["shuffled"]))

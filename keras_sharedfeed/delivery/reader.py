@@ -10,10 +10,10 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import Level, Meter
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 
 if TYPE_CHECKING:
-    from keras_sharedfeed.delivery.pipeline import Supply
+    from keras_sharedfeed.delivery.pipeline import Pipeline
 
 LOANS = 8  # slots that a consumer may hold before its batches become copies
 _SKIPS_NAMED = 10
@@ -21,11 +21,11 @@ _SKIPS_BEFORE_GIVING_UP = 10_000  # in a pass that has delivered nothing, and ma
 
 
 class Reader(ABC):
-    def __init__(self, supply: "Supply[Any]", route: Route, start: Position) -> None:
+    def __init__(self, pipeline: "Pipeline[Any]", route: ReadOptions, start: Position) -> None:
         self.route = route
         self.position = start  # of the next batch that `take` gives
         self.loans = LOANS
-        self._supply = supply
+        self._pipeline = pipeline
         self._cursor = start  # of the next batch that `_next` gives
         self._peeked: deque[tuple[Batch | None, Position]] = deque()
         self._level = Level()
@@ -48,7 +48,7 @@ class Reader(ABC):
 
     def close(self) -> None:
         """Safe in a finalizer, and when Python exits."""
-        if not self._supply.closed:
+        if not self._pipeline.closed:
             self._release()
 
     def pass_is_over(self) -> bool:
@@ -62,9 +62,9 @@ class Reader(ABC):
     def take(self, meter: Meter) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
         asked = time.monotonic()
-        with self._supply.lock:
+        with self._pipeline.lock:
             try:
-                self._supply.check_usable()
+                self._pipeline.check_usable()
                 self._look()
                 while True:
                     batch, self.position = self._peeked.popleft() if self._peeked else self._find()
@@ -72,17 +72,19 @@ class Reader(ABC):
                         return None
                     if not self._is_stale(batch):
                         wait = meter.deliver(batch, self._level, asked).wait
-                        if self._supply.tuning.tuner.workers and self._supply.pools:
-                            self._supply.tuning.note(asked, wait, batch.cost, self._supply.pools)
+                        if self._pipeline.autotuner.policy.workers and self._pipeline.pools:
+                            self._pipeline.autotuner.note(
+                                asked, wait, batch.cost, self._pipeline.pools
+                            )
                         return batch
-                    self._supply.ledger.dropped += 1
+                    self._pipeline.ledger.dropped += 1
             except BaseException as error:
                 self._break(error)
                 raise
 
     def peek(self) -> Batch | None:
         """The batch that `take` gives next."""
-        with self._supply.lock:
+        with self._pipeline.lock:
             try:
                 if not self._peeked:
                     self._look()
@@ -98,26 +100,26 @@ class Reader(ABC):
         return [batch.blank() for batch in islice(iter(lambda: self.take(meter), None), most)]
 
     def _is_stale(self, batch: Batch) -> bool:
-        max_age = self._supply.settings.max_age
+        max_age = self._pipeline.settings.max_age
         return max_age is not None and time.monotonic() - batch.finished > max_age
 
     def _break(self, error: BaseException) -> None:
         self.broken = True
-        if self._supply.closed:
-            self._supply.check_usable()
+        if self._pipeline.closed:
+            self._pipeline.check_usable()
         if not isinstance(error, Exception):
-            for pool in self._supply.pools:
+            for pool in self._pipeline.pools:
                 pool.recover()
         self.close()
 
     def _find(self) -> tuple[Batch | None, Position]:
-        supply = self._supply
-        sharded = supply.settings.shard.count > 1
+        pipeline = self._pipeline
+        sharded = pipeline.settings.shard.count > 1
         while (batch := self._next()) is not None:
             if batch.skipped:
                 self._count_skips(batch.skipped)
             if batch.leaves:
-                supply.schema.check(batch)
+                pipeline.schema.check(batch)
                 self._delivered = self._delivered or batch.rows > 0
                 if sharded:
                     self._blank = self._blank or batch.blank()
@@ -131,13 +133,13 @@ class Reader(ABC):
         return None, self._cursor
 
     def _count_skips(self, reasons: tuple[str, ...]) -> None:
-        ledger = self._supply.ledger
+        ledger = self._pipeline.ledger
         for reason in dict.fromkeys(reasons[: max(0, _SKIPS_NAMED - ledger.skipped)]):
             warn(f"Skipped: {reason}\nstats().skipped counts these; the first ten are named.")
         ledger.skipped += len(reasons)
         self._skipped += len(reasons)
         self._last_skip = reasons[-1]
-        endless = self._supply.length(self.route, self._cursor.pass_) is None
+        endless = self._pipeline.length(self.route, self._cursor.pass_) is None
         if endless and not self._delivered and self._skipped >= _SKIPS_BEFORE_GIVING_UP:
             raise self._all_skipped()
 

@@ -5,17 +5,17 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.delivery.pipeline import Supply
+from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.measure.counters import Level
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import Board, Job, Task
+from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool, ThreadPool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.shared_pickle import Parcel
+from keras_sharedfeed.producers.shared_pickle import SharedPickle
 from keras_sharedfeed.producers.streams import StreamBuilder, lane_count
 from keras_sharedfeed.sources.source import Stream
 
@@ -29,7 +29,7 @@ def check_stream_settings(settings: Settings) -> None:
         raise BadValue("shuffle=False leaves shuffle_buffer nothing to do. Drop one of them.")
 
 
-class StreamSupply(Supply[Stream]):
+class StreamPipeline(Pipeline[Stream]):
     def __init__(self, source: Stream, settings: Settings) -> None:
         if not (settings.shuffle and source.shuffles_itself):
             check_stream_settings(settings)
@@ -37,7 +37,7 @@ class StreamSupply(Supply[Stream]):
         super().__init__(source, settings, workers=0 if settings.workers == 0 else self.lanes)
         self.visits = itertools.count()
         self._idle: deque[Pool] = deque()
-        self._parcels: list[Parcel] = []
+        self._parcels: list[SharedPickle] = []
         if (settings.workers or 0) > self.lanes:
             warn(
                 f"workers={settings.workers} has no effect: this stream is read by one producer, "
@@ -45,13 +45,15 @@ class StreamSupply(Supply[Stream]):
                 "in all of them."
             )
 
-    def length(self, route: Route, pass_: int) -> int | None:
+    def length(self, route: ReadOptions, pass_: int) -> int | None:
         items, settings = self.source.length(), self.settings
         if items is None or self.parts() > 1 or settings.max_age is not None:
             return None
         size = settings.batch_size or 1
         length = (
-            items // size if settings.drop_remainder and not route.strict else -(-items // size)
+            items // size
+            if settings.drop_remainder and not route.every_sample
+            else -(-items // size)
         )
         return min(length, route.limit or length)
 
@@ -68,9 +70,11 @@ class StreamSupply(Supply[Stream]):
         if self._idle:
             return self._idle.popleft()
         if settings.workers == 0:
-            pool = InlinePool(lambda: StreamBuilder(source, settings, Board()), new_each_pass=False)
+            pool = InlinePool(
+                lambda: StreamBuilder(source, settings, ProducerStatus()), new_each_pass=False
+            )
         elif source.in_process:
-            pool = ThreadPool(StreamBuilder(source, settings, Board()), settings.timeout)
+            pool = ThreadPool(StreamBuilder(source, settings, ProducerStatus()), settings.timeout)
         else:
             self._parcels = self._parcels or [self.pack_settings(), source.parcel()]
             pool = ProcessPool(
@@ -96,7 +100,7 @@ class StreamSupply(Supply[Stream]):
         self._idle.clear()
         self._parcels = []
 
-    def _reader(self, route: Route, start: Position) -> Reader:
+    def _reader(self, route: ReadOptions, start: Position) -> Reader:
         return StreamReader(self, route, start)
 
 
@@ -114,10 +118,10 @@ class _Lane:
 class StreamReader(Reader):
     """A pass is begun only when it is asked for: calling a generator may have effects."""
 
-    def __init__(self, supply: StreamSupply, route: Route, start: Position) -> None:
-        super().__init__(supply, route, start)
-        self._stream = supply
-        self._lanes = [_Lane(number, supply.hire()) for number in range(supply.lanes)]
+    def __init__(self, pipeline: StreamPipeline, route: ReadOptions, start: Position) -> None:
+        super().__init__(pipeline, route, start)
+        self._stream = pipeline
+        self._lanes = [_Lane(number, pipeline.hire()) for number in range(pipeline.lanes)]
         self._turns: deque[_Lane] = deque()  # the lanes that have not ended, the next one first
         self._visit = -1
         self._capacity = 1
@@ -131,7 +135,7 @@ class StreamReader(Reader):
     def pass_is_over(self) -> bool:
         if self._visit < 0 or self._peeked:
             return False
-        with self._supply.lock:
+        with self._pipeline.lock:
             self._look()
         heads = [lane.window[0] for lane in self._turns]
         return all(task.done and task.result.ended for task in heads)
@@ -151,7 +155,7 @@ class StreamReader(Reader):
     def _begin(self) -> None:
         self._visit, self._turns = next(self._stream.visits), deque(self._lanes)
         pass_, trained = self._cursor
-        if trained and self._supply.settings.max_age is None:
+        if trained and self._pipeline.settings.max_age is None:
             warn(f"Resuming a stream: its first {trained} batches are read again and passed over.")
             self._cursor = Position(pass_)
             while self._cursor.batch < trained and self._turns:
@@ -165,7 +169,7 @@ class StreamReader(Reader):
             return batch
         for lane in self._turns:
             lane.cancel()
-        self._visit, self._cursor = -1, Position(0 if self.route.from_top else pass_ + 1)
+        self._visit, self._cursor = -1, Position(0 if self.route.rewind else pass_ + 1)
         return None
 
     def _pull(self) -> Batch | None:
@@ -178,7 +182,7 @@ class StreamReader(Reader):
                 raise error
             if batches:
                 self._cursor = Position(self._cursor.pass_, self._cursor.batch + 1)
-                self._stream.tuning.weigh(batches[0])
+                self._stream.autotuner.weigh(batches[0])
                 self._turns.rotate(-1)
                 self._refill()
                 return batches[0]
@@ -186,18 +190,20 @@ class StreamReader(Reader):
         return None
 
     def _refill(self) -> None:
-        supply, route, turns = self._stream, self.route, self._turns
-        settings, tuning = supply.settings, supply.tuning
-        wanted = settings.capacity or tuning.tuner.depth
+        pipeline, route, turns = self._stream, self.route, self._turns
+        settings, autotuner = pipeline.settings, pipeline.autotuner
+        wanted = settings.capacity or autotuner.policy.depth
         unknown = len(turns) if settings.max_bytes is None else 1
-        self._capacity = 1 if settings.workers == 0 else min(wanted, tuning.affordable() or unknown)
+        self._capacity = (
+            1 if settings.workers == 0 else min(wanted, autotuner.affordable() or unknown)
+        )
         needs_fields = settings.shard.count > 1 and self._blank is None
         # Places are dealt out in the order in which the lanes will be asked.
         for turn, lane in enumerate(turns):
             share = len(range(turn, self._capacity, len(turns)))
             while len(lane.window) < share:
-                job = Job(self._cursor.pass_, lane.number, 1, route.shuffle, route.strict)
+                job = Job(self._cursor.pass_, lane.number, 1, route.shuffle, route.every_sample)
                 lane.window.append(
-                    Task(job._replace(edition=self._visit, needs_fields=needs_fields))
+                    Task(job._replace(source_version=self._visit, needs_fields=needs_fields))
                 )
                 lane.pool.submit(lane.window[-1])

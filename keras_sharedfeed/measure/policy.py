@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from keras_sharedfeed.measure.throughput import NOTABLE_WAIT, Load
+from keras_sharedfeed.measure.throughput import NOTABLE_WAIT, ThroughputModel
 
 MOST_WORKERS = 256
 _GROWTH = 4  # at most, in one move
@@ -26,10 +26,10 @@ class _Trial(NamedTuple):
     """How things stood before producers were added."""
 
     workers: int
-    load: Load
+    load: ThroughputModel
 
 
-class Tuner:
+class Policy:
     def __init__(self, workers: int, *, fixed: bool) -> None:
         self.workers = workers
         self.depth = 2 * workers + 2  # tasks
@@ -42,7 +42,7 @@ class Tuner:
         self._spare: tuple[float, int] | None = None  # since when, and the most needed since
         self._peaks: deque[tuple[float, float]] = deque()  # when, and the slowest over the mean
 
-    def update(self, now: float, load: Load, limits: Limits, span: int = 1) -> None:
+    def update(self, now: float, load: ThroughputModel, limits: Limits, span: int = 1) -> None:
         """`load` was measured with all of `workers` running, and tasks of `span` batches."""
         before = self.workers
         if not self._fixed:
@@ -54,7 +54,7 @@ class Tuner:
         if self.workers != before:
             self._spare = None
 
-    def _deepen(self, now: float, load: Load, span: int, workers_before: int) -> None:
+    def _deepen(self, now: float, load: ThroughputModel, span: int, workers_before: int) -> None:
         """The queue grows only if steps waited while producers had nothing to do."""
         while self._peaks and self._peaks[0][0] < now - _JITTER_SECONDS:
             self._peaks.popleft()
@@ -68,7 +68,7 @@ class Tuner:
             most = self.depth
         self.depth = max(min(needed, most), self.workers + 1 + self.workers // 4)
 
-    def _staff(self, now: float, load: Load, limits: Limits) -> None:
+    def _staff(self, now: float, load: ThroughputModel, limits: Limits) -> None:
         trial, self._trial = self._trial, None
         if trial and not self._has_helped(trial, load, limits):
             useful = round(trial.workers * trial.load.period / load.period)
@@ -98,7 +98,7 @@ class Tuner:
             if now - since >= max(_IDLE_SECONDS, 10 * limits.start_seconds):
                 self.workers = self._spare[1]
 
-    def _has_helped(self, trial: _Trial, load: Load, limits: Limits) -> bool:
+    def _has_helped(self, trial: _Trial, load: ThroughputModel, limits: Limits) -> bool:
         """A source with a limit of its own answers more producers by keeping each waiting."""
         before = 1 / trial.load.period
         hoped = 1 / trial.load.period_with(self.workers, limits.cores) - before

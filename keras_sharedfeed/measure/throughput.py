@@ -1,4 +1,4 @@
-"""A model of a running pipeline. The tuner acts on it, and the diagnosis explains it.
+"""A model of a running pipeline. The policy acts on it, and the diagnosis explains it.
 
 A batch comes as often as the slowest of three things allows: the step, the producers, the cores.
 """
@@ -12,7 +12,7 @@ _HANDOVER_SECONDS = 0.002  # for a ticket to go out and its report to come back
 _LEAST_SECONDS = 1e-6
 
 
-class Load(NamedTuple):
+class ThroughputModel(NamedTuple):
     """Mean seconds for each batch, over some stretch of steps."""
 
     step: float  # the consumer's, without its wait

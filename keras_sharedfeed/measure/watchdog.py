@@ -10,7 +10,7 @@ STALL_SECONDS = 20.0
 START_SECONDS = 120.0  # what `timeout` allows, at least, for a producer's imports
 
 
-class Patience:
+class Watchdog:
     """One wait for one batch. `explain` says what that batch is waiting for."""
 
     def __init__(self, timeout: float | None, explain: Callable[[], str]) -> None:

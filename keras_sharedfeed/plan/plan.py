@@ -10,12 +10,12 @@ from keras_sharedfeed.plan.order import Rows, key_of
 from keras_sharedfeed.plan.settings import Settings
 
 
-class Route(NamedTuple):
+class ReadOptions(NamedTuple):
     """How one use of a dataset goes through it."""
 
     shuffle: bool = False
-    strict: bool = False  # `predict`: every sample, in the source's order, or an error
-    from_top: bool = False  # every pass is pass 0, and the dataset's position stays
+    every_sample: bool = False  # `predict`: every sample, in the source's order, or an error
+    rewind: bool = False  # every pass is pass 0, and the dataset's position stays
     ahead: bool = True  # another pass is likely, so start on it before this one ends
     limit: int | None = None  # end a pass after this many batches
 
@@ -23,13 +23,13 @@ class Route(NamedTuple):
 class Plan:
     """Batches of `batch_size`, computed wherever they are needed."""
 
-    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: Route) -> None:
+    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: ReadOptions) -> None:
         self._rows = rows
         # Whole batches cannot be cut without loading them, so each worker takes one in turn.
         self._size = size = settings.batch_size or settings.shard.count
         key = key_of(settings.key, "order", pass_)
         self._order = rows.shuffled(key, size) if route.shuffle else np.arange
-        drop = settings.drop_remainder and not route.strict
+        drop = settings.drop_remainder and not route.every_sample
         self._length = len(rows) // size if drop else -(-len(rows) // size)
         self.span = rows.span(size)
 
@@ -45,7 +45,7 @@ class Plan:
 class SampledPlan(Plan):
     """Batches as the user's sampler lists them. It runs in the trainer, once a pass."""
 
-    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: Route) -> None:
+    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: ReadOptions) -> None:
         assert settings.sampler is not None
         self.span = 1
         drawn = settings.sampler(np.random.default_rng(key_of(settings.key, "sampler", pass_)))
@@ -53,7 +53,7 @@ class SampledPlan(Plan):
         if not batches:
             raise BadValue(f"A sampler must give at least one batch, but pass {pass_} got none.")
         size = settings.batch_size or max(map(len, batches))
-        if route.strict:
+        if route.every_sample:
             batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
         elif settings.drop_remainder:
             batches = [batch for batch in batches if len(batch) >= size]

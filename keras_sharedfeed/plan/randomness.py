@@ -24,7 +24,7 @@ _OBJECTS_SEARCHED = 50_000
 _OPAQUE = (str, bytes, int, float, np.ndarray, np.generic, type(None))
 
 
-class Dial(NamedTuple):
+class SeededGenerator(NamedTuple):
     """One generator's controls."""
 
     seed: Callable[[int], Any]
@@ -36,62 +36,64 @@ class Randomness:
     """The global generators, and those found inside `roots`."""
 
     def __init__(self, *roots: Any) -> None:
-        self._dials = [
-            Dial(random.seed, random.getstate, random.setstate),
-            Dial(_narrow(np.random.seed), np.random.get_state, np.random.set_state),
+        self._generators = [
+            SeededGenerator(random.seed, random.getstate, random.setstate),
+            SeededGenerator(_narrow(np.random.seed), np.random.get_state, np.random.set_state),
             *_search(roots),
         ]
         # Last, so that the others' keys do not depend on whether torch happens to be loaded.
-        if (torch := sys.modules.get("torch")) and (dial := _dial(torch.default_generator)):
-            self._dials.append(dial)
+        if (torch := sys.modules.get("torch")) and (generator := _seeded(torch.default_generator)):
+            self._generators.append(generator)
 
     def seed(self, key: int) -> None:
-        for number, dial in enumerate(self._dials):
-            dial.seed(key_of(key, number))
+        for number, generator in enumerate(self._generators):
+            generator.seed(key_of(key, number))
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        states = [dial.get() for dial in self._dials]
+        states = [generator.get() for generator in self._generators]
         try:
             yield
         finally:
-            for dial, state in zip(self._dials, states, strict=True):
-                dial.set(state)
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set(state)
 
 
 def _narrow(seed: Callable[[int], Any]) -> Callable[[int], Any]:
     return lambda key: seed(key & 0x7FFFFFFF)
 
 
-def _dial(value: Any) -> Dial | None:
+def _seeded(value: Any) -> SeededGenerator | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         put = functools.partial(setattr, bits, "state")
-        return Dial(lambda key: put(type(bits)(key).state), lambda: bits.state, put)
+        return SeededGenerator(lambda key: put(type(bits)(key).state), lambda: bits.state, put)
     if isinstance(value, np.random.RandomState):
-        return Dial(_narrow(value.seed), value.get_state, value.set_state)
+        return SeededGenerator(_narrow(value.seed), value.get_state, value.set_state)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Dial(value.seed, value.getstate, value.setstate)
+        return SeededGenerator(value.seed, value.getstate, value.setstate)
     kind = str(type(value).__module__).partition(".")[0], type(value).__name__
     if kind == ("keras", "SeedGenerator"):
         state = value.state
-        return Dial(_narrow(lambda key: state.assign([key, 0])), state.numpy, state.assign)
+        return SeededGenerator(
+            _narrow(lambda key: state.assign([key, 0])), state.numpy, state.assign
+        )
     if kind == ("torch", "Generator"):
-        return Dial(value.manual_seed, value.get_state, value.set_state)
+        return SeededGenerator(value.manual_seed, value.get_state, value.set_state)
     if kind == ("tensorflow", "Generator"):
-        return Dial(_narrow(value.reset_from_seed), value.state.numpy, value.reset)
+        return SeededGenerator(_narrow(value.reset_from_seed), value.state.numpy, value.reset)
     return None
 
 
-def _search(roots: Iterable[Any]) -> Iterator[Dial]:
+def _search(roots: Iterable[Any]) -> Iterator[SeededGenerator]:
     """Breadth first and in a fixed order, so that every process numbers the generators alike."""
     found, seen = list(roots), set()
     for value in itertools.islice(found, _OBJECTS_SEARCHED):
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if dial := _dial(value):
-            yield dial
+        if generator := _seeded(value):
+            yield generator
         else:
             parts = itertools.islice(_parts(value), _ITEMS_SEARCHED)
             found.extend(part for part in parts if not issubclass(type(part), _OPAQUE))

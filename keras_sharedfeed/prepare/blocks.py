@@ -12,7 +12,7 @@ from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadBatch
 from keras_sharedfeed.plan.order import Shard
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.files.table import as_objects
@@ -48,14 +48,14 @@ class Blocks:
                 self.source.check(Settings(batch_size=1))
                 return
             source = SharedQueueDataset(self.source, workers=0)
-        self.source, self._dataset = source._supply.source, source
+        self.source, self._dataset = source._pipeline.source, source
 
     @property
     def length(self) -> int | None:
         """In samples, where that is known."""
         if self._dataset is not None:
-            supply = self._dataset._supply
-            return None if supply.settings.whole_batches else supply.samples()
+            pipeline = self._dataset._pipeline
+            return None if pipeline.settings.whole_batches else pipeline.samples()
         return len(self.source) if isinstance(self.source, Indexed) else None
 
     def __iter__(self) -> Iterator[Block]:
@@ -74,7 +74,7 @@ class Blocks:
         source = self.source
         if self._dataset is not None:
             with self._dataset._derive(drop_remainder=False) as whole:
-                for batch in whole._pass(Route(from_top=True, ahead=False)):
+                for batch in whole._pass(ReadOptions(rewind=True, ahead=False)):
                     yield Block(batch.tree, [np.array(to_numpy(leaf)) for leaf in batch.leaves])
             return
         start, rows = 0, _FIRST_ROWS

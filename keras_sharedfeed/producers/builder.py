@@ -15,10 +15,10 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings, parameters
-from keras_sharedfeed.producers.jobs import Board, Job, Outcome, Stage
+from keras_sharedfeed.producers.jobs import Job, Outcome, ProducerStatus, Stage
 from keras_sharedfeed.system.clock import Clock
 
-_STAGE, _SAMPLE = Board.STAGE, Board.SAMPLE
+_STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
 
 
 class Skipped(Exception):
@@ -28,13 +28,13 @@ class Skipped(Exception):
 class Builder(ABC):
     """Applies the transforms and collates. Subclasses say where the samples come from."""
 
-    def __init__(self, settings: Settings, board: Board, *reachable: Any) -> None:
+    def __init__(self, settings: Settings, status: ProducerStatus, *reachable: Any) -> None:
         self.settings = settings
-        self.board = board
+        self.status = status
         self.randomness: Randomness | None = Randomness(
             *reachable, settings.transform, settings.batch_transform
         )
-        self._cells = board.cells
+        self._cells = status.cells
         self._job = Job()
         self._batch_key: tuple[int | str, ...] = ()
         self._seconds = [0.0] * len(Stage)
@@ -61,7 +61,7 @@ class Builder(ABC):
         batches: list[Batch] = []
         error = None
         before = clock.read()
-        self.board.begin()
+        self.status.begin()
         try:
             for batch in self._batches(job, listed, allocate):
                 self.settings.check_size(batch.nbytes)
@@ -73,7 +73,7 @@ class Builder(ABC):
         except Exception as raised:
             error = self._failure(raised, "building a batch failed", can_skip=False)
         finally:
-            self.board.end()
+            self.status.end()
         if batches:
             spent = [now - then for now, then in zip(clock.read(), before, strict=True)]
             spent += [self._seconds[Stage.SOURCE], sum(self._seconds[Stage.TRANSFORM :])]
@@ -83,7 +83,7 @@ class Builder(ABC):
         return Outcome(batches, error, ended=not batches and error is None)
 
     def _begin_batch(self, number: int, *key: int) -> None:
-        self._cells[Board.BATCH], self._cells[Board.SAMPLE] = number, -1
+        self._cells[ProducerStatus.BATCH], self._cells[ProducerStatus.SAMPLE] = number, -1
         self._batch_key = ("batch", self._job.pass_, number, *key)
         if self.randomness:
             self.randomness.seed(key_of(self.settings.key, "global", *self._batch_key))
@@ -96,14 +96,16 @@ class Builder(ABC):
         *args: Any,
         fatal: bool = False,
     ) -> Any:
-        """Run user code: timed, shown on the board, and with the sample's name on any error."""
+        """Run user code: timed, shown on the status, and with the sample's name on any error."""
         self._cells[_STAGE], self._cells[_SAMPLE] = stage, index
         start = time.perf_counter()
         try:
             return function(*args)
         except Exception as raised:
-            subject = self.name(index) if index >= 0 else f"batch {self._cells[Board.BATCH]}"
-            can_skip = not fatal and not self._job.strict
+            subject = (
+                self.name(index) if index >= 0 else f"batch {self._cells[ProducerStatus.BATCH]}"
+            )
+            can_skip = not fatal and not self._job.every_sample
             error = self._failure(raised, f"{stage} failed on {subject}", can_skip)
             if can_skip and self.settings.on_error == "skip":
                 raise Skipped(error.args[0].partition("\n")[0]) from None

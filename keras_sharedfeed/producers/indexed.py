@@ -9,16 +9,16 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.plan.plan import Plan, Route
+from keras_sharedfeed.plan.plan import Plan, ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Board, Job, Stage
+from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Stage
 from keras_sharedfeed.sources.source import Indexed
 
 
 class IndexedBuilder(Builder):
-    def __init__(self, source: Indexed, settings: Settings, board: Board) -> None:
-        super().__init__(settings, board, source if source.runs_user_code else None)
+    def __init__(self, source: Indexed, settings: Settings, status: ProducerStatus) -> None:
+        super().__init__(settings, status, source if source.runs_user_code else None)
         if not (source.runs_user_code or settings.transform or settings.batch_transform):
             self.randomness = None
         self._source = source
@@ -48,9 +48,9 @@ class IndexedBuilder(Builder):
             yield batch
 
     def _plan(self, job: Job) -> Plan:
-        key = job.pass_, job.shuffle, job.strict
+        key = job.pass_, job.shuffle, job.every_sample
         if key not in self._plans:
-            route = Route(bool(job.shuffle), bool(job.strict))
+            route = ReadOptions(bool(job.shuffle), bool(job.every_sample))
             rows = self.settings.rows or self._source.rows()
             self._plans = dict(list(self._plans.items())[-2:])
             self._plans[key] = Plan(rows, self.settings, job.pass_, route)
@@ -61,7 +61,7 @@ class IndexedBuilder(Builder):
             return Batch()
         samples = failure = None
         start = time.perf_counter()
-        self._cells[Board.STAGE] = Stage.SOURCE
+        self._cells[ProducerStatus.STAGE] = Stage.SOURCE
         try:
             if self._may_gather and not self._job.careful:
                 batch = self._source.gather(indices, self._destination(allocate))

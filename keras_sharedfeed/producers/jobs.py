@@ -1,4 +1,4 @@
-"""What a reader asks of a producer, what comes back, and the board that shows the work between."""
+"""What a reader asks of a producer, what comes back, and the status that shows the work between."""
 
 import enum
 import struct
@@ -16,8 +16,8 @@ class Job(NamedTuple):
     batch: int = 0  # the first of them; for a stream, which of its producers this is
     batches: int = 1
     shuffle: bool = False
-    strict: bool = False
-    edition: int = -1  # the slot of this pass's copy of the source; for a stream, the visit
+    every_sample: bool = False
+    source_version: int = -1  # the slot of this pass's copy of the source; for a stream, the visit
     careful: bool = False  # read sample by sample, since a producer died on this job
     needs_fields: bool = False  # if this worker's part is empty, find out what a batch looks like
 
@@ -74,7 +74,7 @@ class Stage(enum.IntEnum):
         return self.name.lower()
 
 
-class Board:
+class ProducerStatus:
     """What one producer is doing. The trainer can read it when the producer is stuck, or dead."""
 
     SIZE = TICKET.size + 5 * 8

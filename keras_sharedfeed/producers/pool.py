@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 
 from keras_sharedfeed.batches.batch import Batch, own
 from keras_sharedfeed.errors import ProducerError
-from keras_sharedfeed.measure.watchdog import TICK, Patience
+from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Board, Job, Outcome, Stage, Task
+from keras_sharedfeed.producers.jobs import Job, Outcome, ProducerStatus, Stage, Task
 from keras_sharedfeed.system.clock import Clock
 
 
@@ -54,10 +54,10 @@ class Pool(ABC):
         """Stop the producers."""
 
 
-def activity(board: Board, job: Job, name: Callable[[int], str]) -> str:
+def activity(status: ProducerStatus, job: Job, name: Callable[[int], str]) -> str:
     """What a producer is at, such as "sample 7 in pass 1 (in the transform)"."""
-    sample, stage = board.cells[Board.SAMPLE], Stage(board.cells[Board.STAGE])
-    subject = name(sample) if sample >= 0 else f"batch {board.cells[Board.BATCH]}"
+    sample, stage = status.cells[ProducerStatus.SAMPLE], Stage(status.cells[ProducerStatus.STAGE])
+    subject = name(sample) if sample >= 0 else f"batch {status.cells[ProducerStatus.BATCH]}"
     return f"{subject} in pass {job.pass_ + 1} (in the {stage})"
 
 
@@ -67,15 +67,17 @@ class InlinePool(Pool):
     def __init__(self, make_builder: Callable[[], Builder], *, new_each_pass: bool) -> None:
         self._make_builder, self._new_each_pass = make_builder, new_each_pass
         self._builder: Builder | None = None
-        self._edition = -1
+        self._source_version = -1
         self._clock = Clock(time.thread_time)
 
     def submit(self, task: Task) -> None:
         pass
 
     def collect(self, task: Task, loans: int) -> Outcome:
-        if self._builder is None or (self._new_each_pass and task.job.edition != self._edition):
-            self._builder, self._edition = self._make_builder(), task.job.edition
+        if self._builder is None or (
+            self._new_each_pass and task.job.source_version != self._source_version
+        ):
+            self._builder, self._source_version = self._make_builder(), task.job.source_version
         with self._builder.keeping_random_state():
             return self._builder.run(task.job, task.indices, self._clock, keep=_detach)
 
@@ -97,17 +99,17 @@ class ThreadPool(Pool):
         self._tasks.put(task)
 
     def collect(self, task: Task, loans: int) -> Outcome:
-        patience = Patience(self._timeout, lambda: self._explain(task))
+        watchdog = Watchdog(self._timeout, lambda: self._explain(task))
         while not task.done:
             with self._progress:
                 self._progress.wait_for(lambda: task.done, TICK)
             if not task.done:
-                patience.check()
+                watchdog.check()
         outcome: Outcome = task.result
         return outcome
 
     def seconds(self) -> tuple[float, float]:
-        return self._builder.board.busy_seconds(), time.monotonic() - self._started
+        return self._builder.status.busy_seconds(), time.monotonic() - self._started
 
     def close(self) -> None:
         self._tasks.put(None)
@@ -130,7 +132,7 @@ class ThreadPool(Pool):
 
     def _explain(self, task: Task) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)
-        doing = activity(self._builder.board, task.job, self._builder.name)
+        doing = activity(self._builder.status, task.job, self._builder.name)
         return f"The reading thread is on {doing}:\n{''.join(traceback.format_stack(frame))}"
 
 

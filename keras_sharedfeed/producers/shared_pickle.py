@@ -23,7 +23,7 @@ _HEADER = struct.Struct("qq")  # the size of the parcel, and where its table of 
 _WORTH_SHARING = 512
 
 
-class Parcel:
+class SharedPickle:
     def __init__(self, value: Any, what: str, file: SharedFile | None = None, at: int = 0) -> None:
         self.file = file or SharedFile()
         parts = dump(value, what)

@@ -13,7 +13,7 @@ from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Board, Job, Stage
+from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Stage
 from keras_sharedfeed.sources.source import Stream, Visit
 
 # Not the number of cores: every worker of a cluster must cut a stream into as many shards.
@@ -29,10 +29,10 @@ def lane_count(source: Stream, settings: Settings) -> int:
 
 
 class StreamBuilder(Builder):
-    def __init__(self, source: Stream, settings: Settings, board: Board) -> None:
-        super().__init__(settings, board)
+    def __init__(self, source: Stream, settings: Settings, status: ProducerStatus) -> None:
+        super().__init__(settings, status)
         self._source = source
-        self._edition = -1
+        self._source_version = -1
         self._items: Iterator[Any] = iter(())
         self._finished: Iterator[Batch] | None = None
         self._read = self._built = self._lane = 0
@@ -45,7 +45,7 @@ class StreamBuilder(Builder):
         return f"item {index} of the stream"
 
     def _batches(self, job: Job, listed: Array | None, allocate: Allocate) -> Iterator[Batch]:
-        if job.edition != self._edition:
+        if job.source_version != self._source_version:
             self._visit(job)
         self._begin_batch(self._built, self._lane)
         self._built += 1
@@ -67,10 +67,12 @@ class StreamBuilder(Builder):
         if source.shards_itself:
             shard = Shard(self._lane, settings.shard.count * lanes)
         key = key_of(settings.key, "stream", job.pass_, shard.index)
-        self._edition, self._read, self._built = job.edition, 0, 0
+        self._source_version, self._read, self._built = job.source_version, 0, 0
         if shard.count > 1:
             Randomness(source).seed(key)  # or every shard would make the same draws
-        visit = Visit(key_of(settings.key, job.pass_), bool(job.shuffle), shard, bool(job.strict))
+        visit = Visit(
+            key_of(settings.key, job.pass_), bool(job.shuffle), shard, bool(job.every_sample)
+        )
         self._finished = source.batches(visit, settings)
         self._items = source.items(visit) if self._finished is None else iter(())
         if settings.shuffle_buffer and job.shuffle:
@@ -87,7 +89,7 @@ class StreamBuilder(Builder):
         others: list[tuple[int, Callable[[], Any]]] = []
         batch = self._assemble(min(size, len(own)), self._loads(size, own, others), allocate)
         read = self._read - start
-        if not read or (read < size and settings.drop_remainder and not job.strict):
+        if not read or (read < size and settings.drop_remainder and not job.every_sample):
             return None
         if job.needs_fields and others and not batch.leaves and not batch.skipped:
             return self._assemble(1, iter(others), allocate).slice(0, 0)

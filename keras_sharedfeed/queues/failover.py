@@ -18,7 +18,7 @@ _RETRY_SECONDS = (0.05, 1.0)  # for a lost host, when there is no other and when
 _NEWS_SECONDS = 5.0  # how long a call with no time-out hopes for a host that has just died
 
 
-class Hosts:
+class Failover:
     def __init__(self, name: str, endpoints: list[Endpoint], patience: float) -> None:
         self.name, self.endpoints, self.patience = name, endpoints, patience
         self.lost = 0  # batches
@@ -52,7 +52,7 @@ class Hosts:
         return up
 
     def first(self, call: Callable[[Endpoint, float], T | None], timeout: float | None) -> T | None:
-        """The first result that any host gives in time. Hosts take turns at being asked first."""
+        """The first result that any host gives in time. They take turns at being asked first."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         patience, may_wait = self.patience, len(self.endpoints) == 1
         while True:

@@ -11,7 +11,7 @@ from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Level
 from keras_sharedfeed.plan import settings as check
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
-from keras_sharedfeed.queues.failover import Hosts
+from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
 from keras_sharedfeed.queues.local.host import Host
 from keras_sharedfeed.system import machine, network
@@ -89,7 +89,7 @@ class SharedQueue:
             endpoint.options.check_size(item.nbytes)
             return endpoint.put(item, seconds) or None
 
-        if not self._hosts.first(attempt, timeout):
+        if not self._failover.first(attempt, timeout):
             raise queue.Full(f"The queue {self.name!r} stayed full for {timeout} seconds.")
 
     def get(self, timeout: float | None = None) -> Any:
@@ -105,11 +105,11 @@ class SharedQueue:
 
     def size(self) -> int:
         """The batches that it holds now."""
-        return sum(self._hosts.all_that_answer(lambda endpoint: endpoint.status().size))
+        return sum(self._failover.all_that_answer(lambda endpoint: endpoint.status().size))
 
     def stats(self) -> QueueStats:
         """Its counts. This works while a host is down, to say what was lost with it."""
-        statuses = self._hosts.each(lambda endpoint: endpoint.status())
+        statuses = self._failover.each(lambda endpoint: endpoint.status())
         size, nbytes, put, taken, dropped = (sum(s[field] for s in statuses) for field in range(5))
         finished = any(status.finished for status in statuses)
         return QueueStats(
@@ -119,14 +119,14 @@ class SharedQueue:
             put,
             taken,
             dropped,
-            self._hosts.lost,
+            self._failover.lost,
             finished,
             len(statuses),
         )
 
     def finish(self) -> None:
         """End the stream for everyone. Readers drain what is there; `put` is refused."""
-        self._hosts.all_that_answer(lambda endpoint: endpoint.finish())
+        self._failover.all_that_answer(lambda endpoint: endpoint.finish())
 
     def close(self) -> None:
         """Let go of this end, as exiting would. A queue that this process hosts goes with it."""
@@ -140,7 +140,7 @@ class SharedQueue:
 
     def __reduce__(self) -> Any:
         """A copy in another process is another client."""
-        return type(self).connect, (self.name, self._address, self._hosts.patience)
+        return type(self).connect, (self.name, self._address, self._failover.patience)
 
     def _join(self, name: str, address: Address, patience: float, options: Options | None) -> None:
         if not isinstance(name, str) or not name:
@@ -155,17 +155,17 @@ class SharedQueue:
             from keras_sharedfeed.queues.remote.client import RemoteEndpoint
 
             endpoints = [RemoteEndpoint(name, one, options) for one in addresses]
-        self._hosts = Hosts(name, endpoints, patience)
-        self._close = weakref.finalize(self, _close, self._hosts, host)
+        self._failover = Failover(name, endpoints, patience)
+        self._close = weakref.finalize(self, _close, self._failover, host)
         # Every task of a cluster runs this line, and the ps starts its server only later.
         if not addresses or not set(addresses) <= network.cluster_addresses():
-            self._hosts.await_any(patience)
+            self._failover.await_any(patience)
         else:
-            self._hosts.up()
+            self._failover.up()
 
     def _capacity(self) -> int:
-        options = next((e.options for e in self._hosts.endpoints if e.options), None)
-        return options.capacity * max(1, len(self._hosts.seen())) if options else 0
+        options = next((e.options for e in self._failover.endpoints if e.options), None)
+        return options.capacity * max(1, len(self._failover.seen())) if options else 0
 
     def _take(self, timeout: float | None) -> tuple[Batch | None, Level]:
         """A batch, and how full the queue was when it was first asked."""
@@ -176,8 +176,8 @@ class SharedQueue:
             found.setdefault(endpoint, (size, nbytes))
             return batch
 
-        batch = self._hosts.first(attempt, timeout)
-        levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self._hosts.endpoints]
+        batch = self._failover.first(attempt, timeout)
+        levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self._failover.endpoints]
         return batch, Level(sum(n for n, _ in levels), sum(n for _, n in levels), self._capacity())
 
 
@@ -193,7 +193,7 @@ def _check_options(options: Options) -> None:
         )
 
 
-def _close(hosts: Hosts, host: Host | None) -> None:
-    hosts.close()
+def _close(failover: Failover, host: Host | None) -> None:
+    failover.close()
     if host is not None:
         host.close()

@@ -15,15 +15,15 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.delivery.pipeline import Supply
+from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadBatch, BadValue, HostUnreachable, QueueFinished
-from keras_sharedfeed.measure.watchdog import Patience
+from keras_sharedfeed.measure.watchdog import Watchdog
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Board, Job
+from keras_sharedfeed.producers.jobs import Job, ProducerStatus
 from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.source import Stream, Visit
 from keras_sharedfeed.system.clock import Clock
@@ -51,32 +51,36 @@ class QueueSource(Stream):
                 yield self.queue.get()
 
 
-class QueueSupply(Supply[QueueSource]):
+class QueuePipeline(Pipeline[QueueSource]):
     def __init__(self, source: QueueSource, settings: Settings) -> None:
         super().__init__(source, settings, workers=0)
         # What has left the queue is kept for the next reader, since it cannot be read again.
         self.pieces: deque[Batch] = deque()
         self.peeked: deque[tuple[Batch | None, Position]] = deque()
 
-    def length(self, route: Route, pass_: int) -> None:
+    def length(self, route: ReadOptions, pass_: int) -> None:
         return None
 
     def check_picklable(self) -> None:
         """Nothing leaves this process."""
 
-    def _reader(self, route: Route, start: Position) -> Reader:
+    def _reader(self, route: ReadOptions, start: Position) -> Reader:
         return QueueReader(self, route, start)
 
 
 class QueueReader(Reader):
-    def __init__(self, supply: QueueSupply, route: Route, start: Position) -> None:
-        super().__init__(supply, route, start)
-        self._queue, self._pieces, self._peeked = supply.source.queue, supply.pieces, supply.peeked
-        self._builder = _Rebatcher(supply.settings, Board())
+    def __init__(self, pipeline: QueuePipeline, route: ReadOptions, start: Position) -> None:
+        super().__init__(pipeline, route, start)
+        self._queue, self._pieces, self._peeked = (
+            pipeline.source.queue,
+            pipeline.pieces,
+            pipeline.peeked,
+        )
+        self._builder = _Rebatcher(pipeline.settings, ProducerStatus())
         self._clock = Clock(time.thread_time)
         self._asked = False
-        size = supply.settings.batch_size
-        self._rows = size and max(1, len(range(*supply.settings.shard.bounds(size))))
+        size = pipeline.settings.batch_size
+        self._rows = size and max(1, len(range(*pipeline.settings.shard.bounds(size))))
 
     def is_spent(self) -> bool:
         if self._pieces or any(batch for batch, _ in self._peeked):
@@ -97,12 +101,12 @@ class QueueReader(Reader):
         pass_, count = self._cursor
         pieces = self._gather() if count != self.route.limit else []
         if not pieces:
-            self._cursor = Position(0 if self.route.from_top else pass_ + 1)
+            self._cursor = Position(0 if self.route.rewind else pass_ + 1)
             return None
         self._cursor = Position(pass_, count + 1)
         self._builder.pieces = pieces
         with self._builder.keeping_random_state():
-            job = Job(pass_, count, strict=self.route.strict)
+            job = Job(pass_, count, every_sample=self.route.every_sample)
             batches, error, _ = self._builder.run(job, None, self._clock)
         if error is not None:
             raise error
@@ -111,18 +115,18 @@ class QueueReader(Reader):
 
     def _gather(self) -> list[Batch]:
         """One of the queue's batches, or as many rows of them as `batch_size` asks for."""
-        settings, pieces, wanted = self._supply.settings, self._pieces, self._rows or 1
-        patience = Patience(
+        settings, pieces, wanted = self._pipeline.settings, self._pieces, self._rows or 1
+        watchdog = Watchdog(
             settings.timeout, lambda: f"Nothing is put into the queue {self._queue.name!r}."
         )
         with contextlib.suppress(QueueFinished):
             while True:
                 for stale in [piece for piece in pieces if self._is_stale(piece)]:
                     pieces.remove(stale)
-                    self._supply.ledger.dropped += 1
+                    self._pipeline.ledger.dropped += 1
                 if sum(piece.rows for piece in pieces) >= wanted:
                     break
-                pieces.append(self._fetch(patience))
+                pieces.append(self._fetch(watchdog))
         if not self._rows:
             return [pieces.popleft()] if pieces else []
         taken: list[Batch] = []
@@ -133,17 +137,19 @@ class QueueReader(Reader):
                 piece = piece.slice(0, wanted)
             taken.append(piece)
             wanted -= piece.rows
-        return [] if wanted and settings.drop_remainder and not self.route.strict else taken
+        return [] if wanted and settings.drop_remainder and not self.route.every_sample else taken
 
-    def _fetch(self, patience: Patience) -> Batch:
-        timeout, unreachable_since = self._supply.settings.timeout, None
+    def _fetch(self, watchdog: Watchdog) -> Batch:
+        timeout, unreachable_since = self._pipeline.settings.timeout, None
         while True:
-            patience.check()
+            watchdog.check()
             try:
                 batch, level = self._queue._take(min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
             except HostUnreachable:
                 unreachable_since = unreachable_since or time.monotonic() - _WAIT_SECONDS
-                if time.monotonic() - unreachable_since >= (timeout or self._queue._hosts.patience):
+                if time.monotonic() - unreachable_since >= (
+                    timeout or self._queue._failover.patience
+                ):
                     raise
                 continue
             unreachable_since = None
@@ -154,8 +160,8 @@ class QueueReader(Reader):
 
 
 class _Rebatcher(Builder):
-    def __init__(self, settings: Settings, board: Board) -> None:
-        super().__init__(settings, board)
+    def __init__(self, settings: Settings, status: ProducerStatus) -> None:
+        super().__init__(settings, status)
         if not (settings.transform or settings.batch_transform):
             self.randomness = None
         self.pieces: list[Batch] = []

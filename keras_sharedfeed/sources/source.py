@@ -11,9 +11,11 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.plan.order import Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.shared_pickle import Parcel
+from keras_sharedfeed.producers.shared_pickle import SharedPickle
 
-_parcels: "weakref.WeakKeyDictionary[Source, weakref.ref[Parcel]]" = weakref.WeakKeyDictionary()
+_parcels: "weakref.WeakKeyDictionary[Source, weakref.ref[SharedPickle]]" = (
+    weakref.WeakKeyDictionary()
+)
 _BLOCK = 64
 _packing = threading.Lock()
 
@@ -24,7 +26,7 @@ class Visit(NamedTuple):
     key: int  # the same for all shards of a pass
     shuffle: bool
     shard: Shard
-    strict: bool = False
+    every_sample: bool = False
 
 
 class Source:
@@ -39,12 +41,12 @@ class Source:
     def check(self, settings: Settings) -> None:
         """Raise if the settings cannot apply to this source."""
 
-    def parcel(self) -> Parcel:
+    def parcel(self) -> SharedPickle:
         """The shared copy. The sides of a split use one, for as long as either holds it."""
         with _packing:
             parcel = _parcels[self]() if self in _parcels else None
             if parcel is None:
-                parcel = Parcel(self, "source")
+                parcel = SharedPickle(self, "source")
                 _parcels[self] = weakref.ref(parcel)
             return parcel
 

@@ -48,7 +48,9 @@ class TFData(Stream):
         """With nothing to do in Python, its tensors go to the step as they are."""
         if not _is_plain(settings):
             return None
-        return self._tensors(settings.batch_size, settings.drop_remainder and not visit.strict)
+        return self._tensors(
+            settings.batch_size, settings.drop_remainder and not visit.every_sample
+        )
 
     def _tensors(self, size: int | None, drop: bool) -> Iterator[Batch]:
         for element in self._dataset.batch(size, drop_remainder=drop) if size else self._dataset:

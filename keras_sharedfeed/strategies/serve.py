@@ -63,18 +63,18 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
 def _stay(resolver: Any, datasets: list[SharedQueueDataset]) -> None:
     import tensorflow as tf
 
-    from keras_sharedfeed.bridge.cluster.service import Station
+    from keras_sharedfeed.bridge.cluster.service import WorkerService
     from keras_sharedfeed.callbacks.nvml import GpuWatch
 
-    station = Station(datasets, GpuWatch)
+    service = WorkerService(datasets, GpuWatch)
     server = tf.distribute.Server(
         resolver.cluster_spec(), resolver.task_type, resolver.task_id, resolver.rpc_layer or "grpc"
     )
     try:
-        station.finished.wait()
+        service.finished.wait()
         time.sleep(1)  # for the answer to reach the chief
     finally:
-        station.close()
+        service.close()
     del server
     sys.exit(0)
 

@@ -32,13 +32,13 @@ def shard(
             from Horovod, MPI, Slurm or torchrun.
     """
     whole = as_dataset(dataset)
-    supply = whole._supply
+    pipeline = whole._pipeline
     if whole._is_shard:
         raise BadValue("This dataset is a shard already. Call sf.shard once, on the whole.")
     place, remote = _place(strategy, index, count)
     if remote:
         _check_servable(whole)
-    source = supply.source
+    source = pipeline.source
     if (remote or place.count > 1) and isinstance(source, Stream) and not source.shards_itself:
         warn(
             "Every worker reads this whole stream and skips the others' parts, so it must give "
@@ -46,10 +46,10 @@ def shard(
             "parameter reads only its own."
         )
     # Not Keras's seed: workers are often given different ones on purpose.
-    part = whole._derive(shard=place, seed=supply.settings.seed or 0)
+    part = whole._derive(shard=place, seed=pipeline.settings.seed or 0)
     part._is_shard, part._served = True, whole._served
     part._strategy = strategy if remote or place.count > 1 else None
-    if supply.resuming:
+    if pipeline.resuming:
         part.set_state(whole.get_state())
     return part
 
@@ -93,7 +93,7 @@ def _check_servable(dataset: SharedQueueDataset) -> None:
             "Under ParameterServerStrategy the workers need this dataset too. Pass it to "
             "`sf.serve(...)` with all the others, before the strategy is made."
         )
-    if dataset._supply.source.has_hooks:
+    if dataset._pipeline.source.has_hooks:
         raise BadValue(
             "A PyDataset with epoch hooks cannot be used under ParameterServerStrategy, where each "
             "worker would change a copy of its own. Drop the hooks: `fit` shuffles the batches."

@@ -29,16 +29,16 @@ from keras_sharedfeed.bridge.cluster.replica_step import (
     check_made_in_scope,
     replaced,
 )
-from keras_sharedfeed.bridge.cluster.scheduler import Card, Dealer, StreamDealer
+from keras_sharedfeed.bridge.cluster.scheduler import Assignment, Scheduler, StreamScheduler
 from keras_sharedfeed.bridge.cluster.service import Message
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.feed import Feed, Gauge, GpuTimes, Step
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.delivery.indexed import IndexedSupply
+from keras_sharedfeed.delivery.indexed import IndexedPipeline
 from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import Level, Meter, Reading, Workforce
-from keras_sharedfeed.measure.watchdog import TICK, Patience
+from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 
 _RETRY_SECONDS = 0.5
 _FIRST_ROOM = 2
@@ -51,7 +51,7 @@ class _Worker:
     room: int = _FIRST_ROOM
     steps: int = 0
     lost: bool = False
-    playing: Card | None = None
+    playing: Assignment | None = None
     workforce: Workforce = field(default_factory=Workforce)
     gpus: GpuTimes = field(default_factory=dict)
 
@@ -61,7 +61,7 @@ class _Done:
     """A card that has been played. Without a reading there was no batch for it, and no step."""
 
     worker: _Worker
-    card: Card
+    card: Assignment
     result: Any = None
     reading: Reading | None = None
     shapes: Any = None
@@ -73,7 +73,9 @@ class AsyncFeed(Feed):
         super().__init__(dataset, call)
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         self._workers = workers = [
-            _Worker(Remote(index, cluster.num_tasks("ps")), Meter(self.supply.totals, traces=True))
+            _Worker(
+                Remote(index, cluster.num_tasks("ps")), Meter(self.pipeline.totals, traces=True)
+            )
             for index in range(cluster.num_tasks("worker"))
         ]
         self.gauges = [
@@ -86,7 +88,7 @@ class AsyncFeed(Feed):
             for w in workers
         ]
         self._id = uuid.uuid4().hex
-        self._dealer: Dealer | StreamDealer | None = None
+        self._scheduler: Scheduler | StreamScheduler | None = None
         self._outline: Any = None
         self._change = threading.Condition()
         self._done: deque[_Done] = deque()
@@ -120,7 +122,7 @@ class AsyncFeed(Feed):
         """A stand-in: real batches never come to the chief."""
         positions = [
             self.position._replace(batch=n)
-            for n in range(self.supply.length(self.route, self.position.pass_) or 1)
+            for n in range(self.pipeline.length(self.route, self.position.pass_) or 1)
         ]
         attempts = ((worker, position) for position in positions for worker in self._workers)
         while self._outline is None:
@@ -134,13 +136,13 @@ class AsyncFeed(Feed):
         return stand_in(self._outline, 1)
 
     def at_last_step(self) -> bool:
-        return self._dealer is not None and self._dealer.epoch_is_over
+        return self._scheduler is not None and self._scheduler.epoch_is_over
 
     def _epoch(self) -> Iterator[Step]:
         self._begin_epoch()
         first, in_order = (
             self.step,
-            self.call.role == "predict" and isinstance(self._dealer, Dealer),
+            self.call.role == "predict" and isinstance(self._scheduler, Scheduler),
         )
         self._running, self._failure = True, None
         self._threads = [
@@ -156,61 +158,63 @@ class AsyncFeed(Feed):
             while self.step in early:
                 self.step += 1
                 yield self.step - 1, self.step - 1, iter([early.pop(self.step - 1)])
-        if self._dealer and self._dealer.is_spent:
+        if self._scheduler and self._scheduler.is_spent:
             self._run_dry()
         elif self.step == first:
             raise self._no_data()
 
     def _begin_epoch(self) -> None:
-        supply, route = self.supply, self.route
-        restored = self._restores != supply.restores
-        if self._dealer is None or restored or not self._dealer.epoch_is_over:
+        pipeline, route = self.pipeline, self.route
+        restored = self._restores != pipeline.restores
+        if self._scheduler is None or restored or not self._scheduler.epoch_is_over:
             self._restores, self.position, self._id = (
-                supply.restores,
-                supply.start(route),
+                pipeline.restores,
+                pipeline.start(route),
                 uuid.uuid4().hex,
             )
-            if isinstance(supply, IndexedSupply):
-                after = functools.partial(supply.after, route)
-                self._dealer = Dealer(self.position, after, route.ahead)
+            if isinstance(pipeline, IndexedPipeline):
+                after = functools.partial(pipeline.after, route)
+                self._scheduler = Scheduler(self.position, after, route.ahead)
             else:
-                self._dealer = StreamDealer(self.position, len(self._workers), route, self.steps)
-        indexed = isinstance(self._dealer, Dealer)
+                self._scheduler = StreamScheduler(
+                    self.position, len(self._workers), route, self.steps
+                )
+        indexed = isinstance(self._scheduler, Scheduler)
         self.step = self.resumed_step or (self.position.batch if indexed and not self.steps else 0)
         self.resumed_step = None
         if self.steps and (self.call.role == "train" or not indexed):
-            self._dealer.begin_epoch(self.steps - self.step)
-            if route.from_top:
+            self._scheduler.begin_epoch(self.steps - self.step)
+            if route.rewind:
                 self._id = uuid.uuid4().hex
         else:
-            length = supply.length(route, self.position.pass_) if indexed else None
-            self._dealer.begin_epoch(length and length - self.position.batch)
+            length = pipeline.length(route, self.position.pass_) if indexed else None
+            self._scheduler.begin_epoch(length and length - self.position.batch)
 
     def _await(self) -> _Done | None:
         """The next card that a worker has played; None when the epoch is over."""
-        assert self._dealer is not None
+        assert self._scheduler is not None
         # Each worker applies `timeout` to its own batches. Here it covers having no worker left.
-        patience = Patience(None, self._explain)
-        orphaned = Patience(self.supply.settings.timeout, self._explain)
+        watchdog = Watchdog(None, self._explain)
+        orphaned = Watchdog(self.pipeline.settings.timeout, self._explain)
         with self._change:
             while not self._done:
                 if self._failure is not None:
                     raise self._failure
-                if self._dealer.epoch_is_over:
+                if self._scheduler.epoch_is_over:
                     return None
                 self._change.wait(TICK)
-                (orphaned if all(worker.lost for worker in self._workers) else patience).check()
+                (orphaned if all(worker.lost for worker in self._workers) else watchdog).check()
             done = self._done.popleft()
             self._account(done)
             self._change.notify_all()
         return done
 
     def _account(self, done: _Done) -> None:
-        assert self._dealer is not None
-        self._dealer.finish(done.card, stepped=done.reading is not None)
-        self.position = self._dealer.position
-        if not self.route.from_top:
-            self.supply.move(self.position, self.route.shuffle)
+        assert self._scheduler is not None
+        self._scheduler.finish(done.card, stepped=done.reading is not None)
+        self.position = self._scheduler.position
+        if not self.route.rewind:
+            self.pipeline.move(self.position, self.route.shuffle)
         if done.reading is not None:
             done.worker.meter.record(done.reading, 0.0, done.shapes)
             done.worker.meter.lap(done.seconds)
@@ -220,11 +224,11 @@ class AsyncFeed(Feed):
         with self._change:
             self._running = False
             self._change.notify_all()
-        patience = Patience(None, self._explain)
+        watchdog = Watchdog(None, self._explain)
         for thread, worker in zip(self._threads if wait else [], self._workers, strict=False):
             while thread.is_alive() and not worker.lost:
                 thread.join(TICK)
-                patience.check()
+                watchdog.check()
         while wait and self._done:
             self._account(self._done.popleft())
 
@@ -255,8 +259,8 @@ class AsyncFeed(Feed):
                 self._failure, self._running = self._failure or error, False
                 self._change.notify_all()
 
-    def _draw(self, worker: _Worker) -> list[Card]:
-        assert self._dealer is not None
+    def _draw(self, worker: _Worker) -> list[Assignment]:
+        assert self._scheduler is not None
         me = threading.current_thread()
         while self._running and me in self._threads:
             back = worker.lost and worker.remote.reconnect()
@@ -265,7 +269,7 @@ class AsyncFeed(Feed):
                 # No running ahead of Keras's loop: a callback may be about to stop it.
                 unheard = sum(done.worker is worker for done in self._done)
                 may_play = self._running and me in self._threads and not worker.lost and not unheard
-                if may_play and (cards := self._dealer.play(worker.remote.index, worker.room)):
+                if may_play and (cards := self._scheduler.play(worker.remote.index, worker.room)):
                     worker.playing = cards[0]
                     return cards
                 if self._running and not worker.lost:
@@ -274,16 +278,16 @@ class AsyncFeed(Feed):
                 time.sleep(_RETRY_SECONDS)
         return []
 
-    def _play(self, worker: _Worker, cards: list[Card]) -> _Done:
+    def _play(self, worker: _Worker, cards: list[Assignment]) -> _Done:
         began = time.monotonic()
         answer = worker.remote.ask(
             self._request("stage", worker, [card.position for card in cards])
         )
         before, now = worker.workforce, Workforce(*answer["workforce"])
         with self._change:
-            self.supply.ledger.absorb(before, now)
-            if answer["spent"] and isinstance(self._dealer, StreamDealer):
-                self._dealer.is_spent = True
+            self.pipeline.ledger.absorb(before, now)
+            if answer["spent"] and isinstance(self._scheduler, StreamScheduler):
+                self._scheduler.is_spent = True
         worker.room, worker.workforce = answer["room"], now
         worker.gpus = {index: tuple(times) for index, times in answer["gpus"]}
         if answer["outline"] is None:
@@ -293,24 +297,24 @@ class AsyncFeed(Feed):
             result = worker.remote.run(function, tf.constant(self._id))
         except WorkerLost:
             with self._change:
-                self.supply.ledger.repeated += 1  # it may have got as far as the update
+                self.pipeline.ledger.repeated += 1  # it may have got as far as the update
             raise
         worker.steps += 1
         rows, wait, level, age, age_steps, cost = answer["reading"]
         reading = Reading(rows, wait, Level(*level), age, age_steps, Cost(*cost))
         return _Done(worker, cards[0], result, reading, id(function), time.monotonic() - began)
 
-    def _lose(self, worker: _Worker, card: Card) -> None:
-        assert self._dealer is not None
+    def _lose(self, worker: _Worker, card: Assignment) -> None:
+        assert self._scheduler is not None
         index = worker.remote.index
-        if isinstance(self._dealer, StreamDealer) and not self.supply.source.is_live:
+        if isinstance(self._scheduler, StreamScheduler) and not self.pipeline.source.is_live:
             raise FeedError(
                 f"Worker {index} is gone, and its part of the stream cannot be rebuilt. With an "
                 "indexed source or a SharedQueue, the others would take over."
             )
         with self._change:
             worker.lost, worker.playing, worker.workforce = True, None, Workforce()
-            self._dealer.fold(index, card)
+            self._scheduler.fold(index, card)
             self._change.notify_all()
         warn(f"Worker {index} is gone. The others take over until it is started again.")
 
@@ -321,7 +325,7 @@ class AsyncFeed(Feed):
             "feed": self._id,
             "role": self.call.role,
             "dataset": self.dataset._served,
-            "identity": identity(self.supply),
+            "identity": identity(self.pipeline),
             "route": self.route,
             "place": [worker.remote.index, len(self._workers)],
             "positions": positions,

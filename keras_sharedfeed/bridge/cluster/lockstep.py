@@ -51,7 +51,7 @@ class LockstepFeed(Feed):
         self._ended = self._stop_agreed = False
         self._all_rows = self._steps_in_pass = 0
         self._pass = self.position.pass_
-        self._agree(identity(self.supply) | {"shuffle": self.route.shuffle, "steps": self.steps})
+        self._agree(identity(self.pipeline) | {"shuffle": self.route.shuffle, "steps": self.steps})
 
     @contextlib.contextmanager
     def catch_stop_iteration(self) -> Iterator[None]:
@@ -94,7 +94,7 @@ class LockstepFeed(Feed):
 
     def at_last_step(self) -> bool:
         # One worker cannot tell for all that a stream is at its end.
-        knows = self.is_alone or self.steps or isinstance(self.supply.source, Indexed)
+        knows = self.is_alone or self.steps or isinstance(self.pipeline.source, Indexed)
         return bool(knows) and super().at_last_step()
 
     def exchange(self, message: bytes) -> list[bytes]:
@@ -112,9 +112,7 @@ class LockstepFeed(Feed):
 
     def _begin_epoch(self) -> None:
         super()._begin_epoch()
-        if not self.is_alone and not (
-            self.steps and self._steps_in_pass and not self.route.from_top
-        ):
+        if not self.is_alone and not (self.steps and self._steps_in_pass and not self.route.rewind):
             self._agree({"position": list(self.position)})
             self._pass, self._steps_in_pass = self.position
             self._ended = False
@@ -123,10 +121,10 @@ class LockstepFeed(Feed):
 
     def _is_spent(self) -> bool:
         spent = super()._is_spent()
-        return any(self.exchange(b"!" * spent)) if self.supply.source.is_live else spent
+        return any(self.exchange(b"!" * spent)) if self.pipeline.source.is_live else spent
 
     def _reached(self) -> Position:
-        if self.is_alone or isinstance(self.supply.source, Indexed):
+        if self.is_alone or isinstance(self.pipeline.source, Indexed):
             return super()._reached()
         return Position(self._pass, self._steps_in_pass)
 
@@ -151,7 +149,7 @@ class LockstepFeed(Feed):
             ]
             self._stop_agreed, self._all_rows = bool(stopping.any()), int(rows.sum())
             if not going.any():
-                self._pass += not self.route.from_top
+                self._pass += not self.route.rewind
                 self._steps_in_pass, self._ended = 0, False
                 return None
             self._steps_in_pass += 1

@@ -9,27 +9,27 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 
 
-class Card(NamedTuple):
+class Assignment(NamedTuple):
     number: int  # counts on through the passes
     position: Position
 
 
-class Dealer:
+class Scheduler:
     is_spent = False
 
     def __init__(self, start: Position, after: Callable[[Position], Position], ahead: bool) -> None:
         self._after, self._ahead = after, ahead
-        self._top = Card(0, start)  # the first that has not been dealt
+        self._top = Assignment(0, start)  # the first that has not been dealt
         self._limit = 0  # the first number that belongs to a later epoch
-        self._hands: dict[int, list[Card]] = {}
-        self._returned: list[Card] = []
-        self._unfinished: set[Card] = set()
+        self._hands: dict[int, list[Assignment]] = {}
+        self._returned: list[Assignment] = []
+        self._unfinished: set[Assignment] = set()
 
     @property
-    def first_unfinished(self) -> Card:
+    def first_unfinished(self) -> Assignment:
         return min(self._unfinished, default=self._top)
 
     @property
@@ -45,7 +45,7 @@ class Dealer:
         assert batches is not None
         self._limit = self.first_unfinished.number + batches
 
-    def play(self, worker: int, room: int) -> list[Card]:
+    def play(self, worker: int, room: int) -> list[Assignment]:
         """The batch to train now, then those to build ahead. Empty if there is none to train."""
         hand = self._hands.setdefault(worker, [])
         while self._returned and (len(hand) < room or not self._can_play(hand)):
@@ -53,7 +53,7 @@ class Dealer:
         while len(hand) < room and (self._ahead or self._top.number < self._limit):
             hand.append(self._top)
             self._unfinished.add(self._top)
-            self._top = Card(self._top.number + 1, self._after(self._top.position))
+            self._top = Assignment(self._top.number + 1, self._after(self._top.position))
         if not self._can_play(hand):
             # Better to build a batch twice than to wait for a slow worker to get to it.
             left = [(c, h) for h in self._hands.values() for c in h if c.number < self._limit]
@@ -65,26 +65,28 @@ class Dealer:
         hand.sort()
         return [hand.pop(0), *hand[: room - 1]]
 
-    def finish(self, card: Card, *, stepped: bool) -> None:
+    def finish(self, card: Assignment, *, stepped: bool) -> None:
         self._unfinished.remove(card)
 
-    def fold(self, worker: int, card: Card) -> None:
+    def fold(self, worker: int, card: Assignment) -> None:
         """The worker has failed while playing `card`."""
         self._returned += [card, *self._hands.pop(worker, [])]
         self._returned.sort(reverse=True)
 
-    def _can_play(self, hand: list[Card]) -> bool:
+    def _can_play(self, hand: list[Assignment]) -> bool:
         return any(card.number < self._limit for card in hand)
 
 
-class StreamDealer:
+class StreamScheduler:
     """The same for a stream, of which each worker has its own part. A card is only a turn."""
 
-    def __init__(self, start: Position, workers: int, route: Route, steps: int | None) -> None:
+    def __init__(
+        self, start: Position, workers: int, route: ReadOptions, steps: int | None
+    ) -> None:
         self.position = Position(start.pass_)
         self.is_spent = False  # no pass will ever give a batch again
-        self._workers, self._from_top = workers, route.from_top
-        self._runs_on = bool(steps) and not route.from_top
+        self._workers, self._from_top = workers, route.rewind
+        self._runs_on = bool(steps) and not route.rewind
         self._ended: set[int] = set()  # workers that have come to the end of this pass
         self._in_play = 0
         self._left: float = 0  # steps of this epoch that are still to be begun
@@ -99,14 +101,14 @@ class StreamDealer:
         if self._from_top:
             self._ended.clear()
 
-    def play(self, worker: int, room: int) -> list[Card]:
+    def play(self, worker: int, room: int) -> list[Assignment]:
         if self._left <= 0 or worker in self._ended or self.is_spent:
             return []
         self._left -= 1
         self._in_play += 1
-        return [Card(worker, self.position)]
+        return [Assignment(worker, self.position)]
 
-    def finish(self, card: Card, *, stepped: bool) -> None:
+    def finish(self, card: Assignment, *, stepped: bool) -> None:
         self._in_play -= 1
         self._stepped |= stepped
         if not stepped:
@@ -118,6 +120,6 @@ class StreamDealer:
             self._ended, self._stepped = set(), False
             self.position = Position(self.position.pass_ + (not self._from_top))
 
-    def fold(self, worker: int, card: Card) -> None:
+    def fold(self, worker: int, card: Assignment) -> None:
         self._in_play -= 1
         self._left += 1

@@ -19,14 +19,14 @@ from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.feed import GpuTimes, show_cause
 from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.delivery.assigned import LeasedReader
-from keras_sharedfeed.delivery.indexed import IndexedSupply
+from keras_sharedfeed.delivery.assigned import AssignedReader
+from keras_sharedfeed.delivery.indexed import IndexedPipeline
 from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.counters import Meter
 from keras_sharedfeed.plan.order import Position, Shard
-from keras_sharedfeed.plan.plan import Route
+from keras_sharedfeed.plan.plan import ReadOptions
 
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
 Message = dict[str, Any]
@@ -59,7 +59,7 @@ class _Use:
     staged: Batch | None = None
 
 
-class Station:
+class WorkerService:
     def __init__(self, datasets: Sequence[SharedQueueDataset], watch: Callable[[], Watch]) -> None:
         self.finished = threading.Event()
         self._served = datasets
@@ -98,7 +98,7 @@ class Station:
 
     def _peek(self, request: Message) -> Message:
         reader = self._use(request).reader
-        batch = reader.take(Meter()) if isinstance(reader, LeasedReader) else reader.peek()
+        batch = reader.take(Meter()) if isinstance(reader, AssignedReader) else reader.peek()
         return {"outline": batch and outline(self._ready(batch, request))}
 
     def _stage(self, request: Message) -> Message:
@@ -117,8 +117,8 @@ class Station:
         return {
             "outline": use.staged and outline(use.staged),
             "reading": reading,
-            "room": reader.room if isinstance(reader, LeasedReader) else 1,
-            "workforce": use.dataset._supply.workforce(),
+            "room": reader.room if isinstance(reader, AssignedReader) else 1,
+            "workforce": use.dataset._pipeline.workforce(),
             "gpus": list(self._watch.totals().items()) if self._watch else [],
             "spent": reader.is_spent(),
         }
@@ -141,21 +141,21 @@ class Station:
             if use is not None:
                 use.reader.close()
             use = self._uses[request["role"]] = self._open(request)
-        if isinstance(use.reader, LeasedReader):
+        if isinstance(use.reader, AssignedReader):
             use.reader.lease([Position(*position) for position in request["positions"]])
         return use
 
     def _open(self, request: Message) -> _Use:
         place, route, expected = (
             Shard(*request["place"]),
-            Route(*request["route"]),
+            ReadOptions(*request["route"]),
             request["identity"],
         )
         if request["dataset"] >= len(self._served):
             raise BadValue("Every task must pass the same datasets to sf.serve, in one order.")
         served = self._served[request["dataset"]]
-        source, size = served._supply.source, served._supply.settings.batch_size
-        for name, value in identity(served._supply).items():
+        source, size = served._pipeline.source, served._pipeline.settings.batch_size
+        for name, value in identity(served._pipeline).items():
             if name != "seed" and value != expected[name]:
                 raise BadValue(
                     f"All tasks must have the same dataset, but its {name} is {value} here and "
@@ -168,11 +168,11 @@ class Station:
         if key not in self._derived:
             self._derived[key] = served._derive(**changes)
         dataset = self._derived[key]
-        supply = dataset._settled()
-        if isinstance(supply, IndexedSupply):
-            return _Use(request["feed"], dataset, LeasedReader(supply, route), Meter(), Shard())
-        supply.restore(Position(request["pass"]), route.shuffle)
+        pipeline = dataset._settled()
+        if isinstance(pipeline, IndexedPipeline):
+            return _Use(request["feed"], dataset, AssignedReader(pipeline, route), Meter(), Shard())
+        pipeline.restore(Position(request["pass"]), route.shuffle)
         turn = Shard() if "shard" in changes else place
         return _Use(
-            request["feed"], dataset, supply.open(route._replace(limit=None)), Meter(), turn
+            request["feed"], dataset, pipeline.open(route._replace(limit=None)), Meter(), turn
         )

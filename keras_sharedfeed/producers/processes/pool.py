@@ -17,12 +17,12 @@ from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.slots import Slots, SlotWriter, load
 from keras_sharedfeed.errors import FeedError, ProducerError, warn
 from keras_sharedfeed.measure.counters import Ledger
-from keras_sharedfeed.measure.watchdog import TICK, Patience
-from keras_sharedfeed.producers.jobs import RETIRE, TICKET, Board, Outcome, Task, Ticket
+from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.producers.jobs import RETIRE, TICKET, Outcome, ProducerStatus, Task, Ticket
 from keras_sharedfeed.producers.pool import Pool, activity
 from keras_sharedfeed.producers.processes import producer, wire
 from keras_sharedfeed.producers.processes.process import Process
-from keras_sharedfeed.producers.shared_pickle import Parcel
+from keras_sharedfeed.producers.shared_pickle import SharedPickle
 from keras_sharedfeed.system import machine
 
 DEATHS_A_SAMPLE = 4
@@ -35,7 +35,7 @@ class ProcessPool(Pool):
         self,
         size: int,
         slots: Slots,
-        parcels: list[Parcel],
+        parcels: list[SharedPickle],
         ledger: Ledger,
         *,
         name: Callable[[int], str],
@@ -180,7 +180,7 @@ class ProcessPool(Pool):
                 self._retiring += 1
 
     def _wait(self, task: Task) -> None:
-        patience = Patience(self._timeout, lambda: self._explain(task))
+        watchdog = Watchdog(self._timeout, lambda: self._explain(task))
         next_look = time.monotonic() + TICK
         while True:
             self.poll(TICK)
@@ -193,7 +193,7 @@ class ProcessPool(Pool):
                 next_look = time.monotonic() + TICK
                 self._look_around()
                 unheld = self._holder(task) is None
-                patience.check(starting=unheld and (self.is_starting() or self._has_abandoned()))
+                watchdog.check(starting=unheld and (self.is_starting() or self._has_abandoned()))
 
     def _has_abandoned(self) -> bool:
         return any(task.cancelled_at is not None for task in self._pending.values())
@@ -219,7 +219,7 @@ class ProcessPool(Pool):
             elif task := self._pending.get(message[0]):
                 self._finish(task, wire.Report(*message))
         if dead or process.inbox.closed:
-            self._bury(process)
+            self._handle_exit(process)
 
     def _finish(self, task: Task, report: wire.Report) -> None:
         task.result, task.nbytes, task.done = report, report.size, True
@@ -239,7 +239,7 @@ class ProcessPool(Pool):
         self._spent = self._spent[0] + busy, self._spent[1] + alive
         return process.stop(grace)
 
-    def _bury(self, process: Process) -> None:
+    def _handle_exit(self, process: Process) -> None:
         ticket = process.ticket
         if ticket.number == RETIRE.number:
             self._retiring -= 1
@@ -247,7 +247,7 @@ class ProcessPool(Pool):
             return
         how = self._remove(process, grace=1.0)
         task = self._pending.get(ticket.number)
-        doing = f" on {activity(process.board, task.job, self._name)}" if task else ""
+        doing = f" on {activity(process.status, task.job, self._name)}" if task else ""
         if how == "SIGKILL":
             how += ", which is also what a machine that is out of memory sends"
         if process.ready_at is None:
@@ -265,7 +265,7 @@ class ProcessPool(Pool):
             )
             return
         elif task:
-            self._retry(task, process.board.cells[Board.SAMPLE], f"{doing} ({how})")
+            self._retry(task, process.status.cells[ProducerStatus.SAMPLE], f"{doing} ({how})")
         self._ledger.restarts += 1
         if self._ledger.restarts == 1:
             warn(f"A producer died{doing} ({how}) and is replaced. stats().restarts counts these.")
@@ -294,5 +294,5 @@ class ProcessPool(Pool):
         process = self._holder(task)
         if process is None:
             return "The producers are still starting, or busy with another use of the dataset."
-        doing = activity(process.board, task.job, self._name)
+        doing = activity(process.status, task.job, self._name)
         return f"Producer {process.pid} is on {doing}:\n{process.stack()}"

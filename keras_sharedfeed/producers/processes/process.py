@@ -16,7 +16,7 @@ import weakref
 from pathlib import Path
 
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.producers.jobs import Board, Ticket
+from keras_sharedfeed.producers.jobs import ProducerStatus, Ticket
 from keras_sharedfeed.producers.processes import producer, wire
 from keras_sharedfeed.system.memory import SharedFile
 
@@ -55,11 +55,11 @@ class Process:
                 "A producer cannot start producers. A module that it imported reads a dataset: "
                 'move that code under `if __name__ == "__main__":`, or pass workers=0 there.'
             )
-        # One page for the board, and after it room for a dump of the stack.
+        # One page for the status, and after it room for a dump of the stack.
         self._desk = SharedFile()
-        self._desk.reserve(0, Board.SIZE, "a producer's board")
-        self.board = Board(self._desk.map(0, Board.SIZE))
-        self.board.cells[Board.SAMPLE] = -1
+        self._desk.reserve(0, ProducerStatus.SIZE, "a producer's status")
+        self.status = ProducerStatus(self._desk.map(0, ProducerStatus.SIZE))
+        self.status.cells[ProducerStatus.SAMPLE] = -1
         self.channel, theirs = socket.socketpair()
         self.inbox = wire.Inbox(self.channel)
         lifeline, held = os.pipe()
@@ -87,7 +87,7 @@ class Process:
     @property
     def ticket(self) -> Ticket:
         """The last one that it took."""
-        return Ticket.unpack(self.board.ticket)
+        return Ticket.unpack(self.status.ticket)
 
     def has_exited(self) -> bool:
         return self._popen.poll() is not None
@@ -95,17 +95,17 @@ class Process:
     def seconds(self) -> tuple[float, float]:
         """How long it has been building, and how long it has been able to."""
         alive = 0.0 if self.ready_at is None else time.monotonic() - self.ready_at
-        return self.board.busy_seconds(), alive
+        return self.status.busy_seconds(), alive
 
     def stack(self) -> str:
         fd = self._desk.fd
-        os.ftruncate(fd, Board.SIZE)
-        os.lseek(fd, Board.SIZE, os.SEEK_SET)
+        os.ftruncate(fd, ProducerStatus.SIZE)
+        os.lseek(fd, ProducerStatus.SIZE, os.SEEK_SET)
         self._popen.send_signal(producer.STACK_SIGNAL)
         text, deadline = b"", time.monotonic() + _STACK_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.05)
-            text, before = os.pread(fd, 1 << 14, Board.SIZE), text
+            text, before = os.pread(fd, 1 << 14, ProducerStatus.SIZE), text
             if text and text == before:
                 break
         return text.decode(errors="replace").rstrip() or "(it did not answer)"

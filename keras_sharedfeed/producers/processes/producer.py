@@ -18,7 +18,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.builder import Builder
 from keras_sharedfeed.producers.indexed import IndexedBuilder
-from keras_sharedfeed.producers.jobs import RETIRE, Board, Ticket
+from keras_sharedfeed.producers.jobs import RETIRE, ProducerStatus, Ticket
 from keras_sharedfeed.producers.processes import wire
 from keras_sharedfeed.producers.streams import StreamBuilder
 from keras_sharedfeed.sources.source import Indexed, Source, Stream
@@ -30,11 +30,11 @@ STACK_SIGNAL = signal.SIGUSR1
 active = False  # true in a producer
 
 
-def make_builder(source: Source, settings: Settings, board: Board) -> Builder:
+def make_builder(source: Source, settings: Settings, status: ProducerStatus) -> Builder:
     if isinstance(source, Indexed):
-        return IndexedBuilder(source, settings, board)
+        return IndexedBuilder(source, settings, status)
     assert isinstance(source, Stream)
-    return StreamBuilder(source, settings, board)
+    return StreamBuilder(source, settings, status)
 
 
 def main(lifeline: int, results: int, desk: int, tickets: int, slots: int, *parcels: int) -> None:
@@ -51,7 +51,9 @@ def main(lifeline: int, results: int, desk: int, tickets: int, slots: int, *parc
     channel = socket.socket(fileno=results)
     desk_file = SharedFile(desk)
     try:
-        worker = _Worker(Board(desk_file.map(0, Board.SIZE)), SharedFile(slots), parcels)
+        worker = _Worker(
+            ProducerStatus(desk_file.map(0, ProducerStatus.SIZE)), SharedFile(slots), parcels
+        )
     except FeedError as error:
         wire.send(channel, wire.Failure.of(error))
         os._exit(1)
@@ -80,18 +82,18 @@ def _die_with_trainer(lifeline: int) -> None:
 
 
 class _Worker:
-    def __init__(self, board: Board, slots: SharedFile, parcels: tuple[int, ...]) -> None:
-        self._board, self._arena = board, Arena(slots)
+    def __init__(self, status: ProducerStatus, slots: SharedFile, parcels: tuple[int, ...]) -> None:
+        self._status, self._arena = status, Arena(slots)
         self._clock = Clock(time.process_time)
         self._settings, *source = (_load(SharedFile(fd), 0) for fd in parcels)
-        self._builder = make_builder(source[0], self._settings, board) if source else None
-        self._takes_editions, self._edition = not source, -1
+        self._builder = make_builder(source[0], self._settings, status) if source else None
+        self._takes_editions, self._source_version = not source, -1
 
     def serve(self, tickets: socket.socket, channel: socket.socket) -> None:
-        # The kernel takes a ticket off the common queue and puts it on our board in one call, so
+        # The kernel takes a ticket off the common queue and puts it on our status in one call, so
         # wherever we die, the trainer knows which job went with us.
-        while tickets.recv_into(self._board.ticket):
-            ticket = Ticket.unpack(self._board.ticket)
+        while tickets.recv_into(self._status.ticket):
+            ticket = Ticket.unpack(self._status.ticket)
             if ticket.number == RETIRE.number:
                 return
             try:
@@ -102,10 +104,10 @@ class _Worker:
 
     def _work(self, ticket: Ticket) -> wire.Report:
         job, listed = ticket.job, None
-        if self._takes_editions and job.edition != self._edition:
-            source = _load(self._arena.file, job.edition * STRIDE)
-            self._builder = make_builder(source, self._settings, self._board)
-            self._edition = job.edition
+        if self._takes_editions and job.source_version != self._source_version:
+            source = _load(self._arena.file, job.source_version * STRIDE)
+            self._builder = make_builder(source, self._settings, self._status)
+            self._source_version = job.source_version
         assert self._builder is not None
         if ticket.listed >= 0:
             buffer = self._arena.buffer(ticket.slot, 8 * ticket.listed, grow=True)

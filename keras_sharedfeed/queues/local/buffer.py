@@ -17,7 +17,7 @@ class Item(NamedTuple):
     described: Message  # what a reader needs to find the batch in the slot
 
 
-class Shelf:
+class Buffer:
     """A batch is written into a reserved slot, and only then committed: none is ever partial."""
 
     def __init__(self, options: Options) -> None:

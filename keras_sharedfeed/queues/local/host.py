@@ -21,7 +21,7 @@ from keras_sharedfeed.batches.tree import from_json, paths
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.queues.endpoint import Options, Status
 from keras_sharedfeed.queues.local import messages
-from keras_sharedfeed.queues.local.buffer import Item, Shelf
+from keras_sharedfeed.queues.local.buffer import Buffer, Item
 from keras_sharedfeed.queues.local.messages import Message
 from keras_sharedfeed.system.socket_path import Claim
 
@@ -48,7 +48,7 @@ class _Waiter(NamedTuple):
 class Host:
     def __init__(self, name: str, options: Options) -> None:
         self._name, self._claim, self._pid = name, Claim(name), os.getpid()
-        self._shelf, self._id = Shelf(options), uuid.uuid4().hex
+        self._buffer, self._id = Buffer(options), uuid.uuid4().hex
         self._schema: list[object] | None = None
         self._readers: deque[_Waiter] = deque()
         self._writers: deque[_Waiter] = deque()
@@ -71,7 +71,7 @@ class Host:
         self._bell.close()
         with contextlib.suppress(RuntimeError):  # collected in that very thread
             self._thread.join(5)
-        status = self._shelf.status
+        status = self._buffer.status
         if status.size and status.finished:
             warn(
                 f"The host of the queue {self._name!r} has closed with {status.size} batches "
@@ -104,7 +104,7 @@ class Host:
             self._claim.release()
             self.let_go()
             self._selector.close()
-            self._shelf.slots.close()
+            self._buffer.slots.close()
 
     def _accept(self) -> None:
         try:
@@ -112,11 +112,11 @@ class Host:
         except OSError:  # out of descriptors, perhaps
             time.sleep(0.01)
             return
-        hello = {"version": messages.VERSION, "id": self._id, "options": self._shelf.options}
+        hello = {"version": messages.VERSION, "id": self._id, "options": self._buffer.options}
         try:
             channel.setblocking(False)
-            data = messages.encode({**hello, "status": self._shelf.status})
-            socket.send_fds(channel, [data], [self._shelf.slots.file.fd])
+            data = messages.encode({**hello, "status": self._buffer.status})
+            socket.send_fds(channel, [data], [self._buffer.slots.file.fd])
         except OSError:
             channel.close()
             return
@@ -145,27 +145,27 @@ class Host:
             self._dismiss(client)
 
     def _handle(self, client: _Client, request: Message) -> None:
-        shelf, do = self._shelf, request["do"]
+        buffer, do = self._buffer, request["do"]
         if do == "abandon":  # the client stopped waiting, but still holds batches
             if client.unconfirmed and not request["answered"]:
                 client.loans.remove(client.unconfirmed.slot)
-                shelf.put_back(client.unconfirmed)
+                buffer.put_back(client.unconfirmed)
             self._withdraw(client)
         client.unconfirmed = None
         for slot in request.get("free", ()):
             client.loans.remove(slot)
-            shelf.slots.lent.discard(slot)
-            shelf.free(slot)
+            buffer.slots.lent.discard(slot)
+            buffer.free(slot)
         if any(waiter.client is client for waiter in (*self._readers, *self._writers)):
             raise ValueError("a request must be answered before the next")
         if do == "get":
-            self._readers.append(_Waiter(client, _deadline(request), shelf.status))
+            self._readers.append(_Waiter(client, _deadline(request), buffer.status))
         elif do == "reserve":
             self._reserve(client, request)
         elif do == "commit":
             self._commit(client, request["batch"])
         elif do in ("status", "finish"):
-            shelf.finished |= do == "finish"
+            buffer.finished |= do == "finish"
             self._answer(client)
         elif do != "abandon":
             raise ValueError(f"there is no request {do!r}")
@@ -174,12 +174,12 @@ class Host:
         nbytes = request["nbytes"]
         if client.reserved is not None or type(nbytes) is not int or nbytes < 0:
             raise ValueError("a client may reserve one slot, of some bytes")
-        self._shelf.options.check_size(nbytes)
+        self._buffer.options.check_size(nbytes)
         if self._schema in (None, request["schema"]):
             self._schema = (
                 _checked_schema(request["schema"]) if self._schema is None else self._schema
             )
-            self._writers.append(_Waiter(client, _deadline(request), self._shelf.status, nbytes))
+            self._writers.append(_Waiter(client, _deadline(request), self._buffer.status, nbytes))
         else:
             self._answer(client, schema=self._schema)
 
@@ -187,7 +187,7 @@ class Host:
         slot, size = client.reserved, described["size"]
         if slot is None or self._schema is None:
             raise ValueError("nothing is reserved")
-        in_file = os.fstat(self._shelf.slots.file.fd).st_size - slot * STRIDE
+        in_file = os.fstat(self._buffer.slots.file.fd).st_size - slot * STRIDE
         if type(size) is not int or not 0 <= size <= min(STRIDE, in_file):
             raise ValueError("the batch is not in its slot")
         for name, shape, offset in described["fields"]:
@@ -200,42 +200,42 @@ class Host:
         if described["tree"] != self._schema[0] or len(described["fields"]) != len(self._schema[1]):  # type: ignore[arg-type]
             raise ValueError("the batch is not the one that was announced")
         described["finished"] = float(described["finished"])
-        self._shelf.commit(slot, described)
+        self._buffer.commit(slot, described)
         client.reserved = None
         self._answer(client)
 
     def _serve_waiters(self) -> None:
         """First come, first served, on both sides."""
-        shelf = self._shelf
-        while self._readers and (item := shelf.take()):
+        buffer = self._buffer
+        while self._readers and (item := buffer.take()):
             client, _, found, _ = self._readers.popleft()
             client.loans.add(item.slot)
-            shelf.slots.lent.add(item.slot)
+            buffer.slots.lent.add(item.slot)
             client.unconfirmed = item
             self._answer(client, slot=item.slot, batch=item.described, found=found)
-        while self._writers and not shelf.finished:
-            if (slot := shelf.reserve(self._writers[0].nbytes)) is None:
+        while self._writers and not buffer.finished:
+            if (slot := buffer.reserve(self._writers[0].nbytes)) is None:
                 break
             client = self._writers.popleft().client
             client.reserved = slot
             self._answer(client, slot=slot)
         now = time.monotonic()
         for waiters, over in (
-            (self._readers, shelf.status.finished),
-            (self._writers, shelf.finished),
+            (self._readers, buffer.status.finished),
+            (self._writers, buffer.finished),
         ):
             for waiter in [waiter for waiter in waiters if over or waiter.deadline <= now]:
                 waiters.remove(waiter)
                 self._answer(waiter.client, found=waiter.found, over=over)
 
     def _answer(self, client: _Client, **answer: object) -> None:
-        client.unsent += messages.encode({**answer, "status": self._shelf.status})
+        client.unsent += messages.encode({**answer, "status": self._buffer.status})
         try:
             self._flush(client)
         except OSError:
             if client.unconfirmed:  # it never got there
                 client.loans.remove(client.unconfirmed.slot)
-                self._shelf.put_back(client.unconfirmed)
+                self._buffer.put_back(client.unconfirmed)
             self._dismiss(client)
 
     def _flush(self, client: _Client) -> None:
@@ -250,7 +250,7 @@ class Host:
             for waiter in [waiter for waiter in waiters if waiter.client is client]:
                 waiters.remove(waiter)
         if client.reserved is not None:
-            self._shelf.free(client.reserved)
+            self._buffer.free(client.reserved)
             client.reserved = None
 
     def _dismiss(self, client: _Client) -> None:
@@ -258,7 +258,7 @@ class Host:
             self._clients.remove(client)
             self._withdraw(client)
             for slot in client.loans:
-                self._shelf.free(slot)
+                self._buffer.free(slot)
             self._selector.unregister(client.channel)
             client.channel.close()
 
