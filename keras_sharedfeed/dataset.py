@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
 from keras_sharedfeed.delivery.indexed import IndexedPipeline
@@ -17,7 +18,6 @@ from keras_sharedfeed.delivery.position import restore_state, save_state
 from keras_sharedfeed.delivery.streams import StreamPipeline
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Meter, Stats
-from keras_sharedfeed.plan import settings as check
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
@@ -93,21 +93,21 @@ class SharedQueueDataset:
         if isinstance(source, SharedQueueDataset):
             raise BadType("The source is a SharedQueueDataset already. Use it as it is.")
         settings = Settings(
-            batch_size=check.optional_number("batch_size", batch_size, 1),
+            batch_size=checks.optional_number("batch_size", batch_size, 1),
             transform=transform,
             batch_transform=batch_transform,
             shuffle=shuffle,
-            shuffle_buffer=check.optional_number("shuffle_buffer", shuffle_buffer, 1),
+            shuffle_buffer=checks.optional_number("shuffle_buffer", shuffle_buffer, 1),
             sampler=sampler,
-            seed=check.optional_number("seed", seed, 0),
+            seed=checks.optional_number("seed", seed, 0),
             drop_remainder=drop_remainder,
             pad_value=pad_value,
-            pad_to_multiple=check.whole_number("pad_to_multiple", pad_to_multiple, 1),
-            workers=check.auto_number("workers", workers, 0),
-            capacity=check.auto_number("capacity", capacity, 1),
-            max_bytes=check.auto_number("max_bytes", max_bytes, 1),
-            max_age=check.seconds("max_age", max_age),
-            timeout=check.seconds("timeout", timeout),
+            pad_to_multiple=checks.whole_number("pad_to_multiple", pad_to_multiple, 1),
+            workers=checks.auto_number("workers", workers, 0),
+            capacity=checks.auto_number("capacity", capacity, 1),
+            max_bytes=checks.auto_number("max_bytes", max_bytes, 1),
+            max_age=checks.seconds("max_age", max_age),
+            timeout=checks.seconds("timeout", timeout),
             on_error=on_error,
             keras_seed=_meet_keras(),
         )

@@ -11,9 +11,10 @@ import numpy as np
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.bridge.compat import find, unsupported
+from keras_sharedfeed.checks import optional_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.plan import ReadOptions
-from keras_sharedfeed.plan.settings import Settings, optional_number
+from keras_sharedfeed.plan.settings import Settings
 
 Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
 

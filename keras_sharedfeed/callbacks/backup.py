@@ -15,8 +15,8 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import snapshot
 from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.callbacks.backup_file import Backup, BackupFolder
+from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadValue, warn
-from keras_sharedfeed.plan.settings import whole_number
 
 Logs = dict[str, Any] | None
 

@@ -18,8 +18,8 @@ from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Recorder, Stretch
 from keras_sharedfeed.callbacks.nvml import GpuWatch
+from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, warn
-from keras_sharedfeed.plan.settings import whole_number
 
 Logs = dict[str, Any] | None
 UpdateFreq = int | Literal["auto", "epoch"]

@@ -1,14 +1,12 @@
 """A dataset's arguments, checked once and then shared with its producers."""
 
-import inspect
-import math
-import numbers
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from keras_sharedfeed.checks import check_choice, check_function
 from keras_sharedfeed.errors import BadType, BadValue, megabytes
 from keras_sharedfeed.plan.order import Rows, Shard
 
@@ -41,8 +39,8 @@ class Settings:
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("shuffle", self.shuffle, (None, True, False))
         check_choice("drop_remainder", self.drop_remainder, (True, False))
-        _check_function("transform", self.transform, "sample")
-        _check_function("batch_transform", self.batch_transform, "batch")
+        check_function("transform", self.transform, "sample")
+        check_function("batch_transform", self.batch_transform, "batch")
         if self.sampler is not None and not callable(self.sampler):
             raise BadType(
                 "sampler must be a function from a NumPy Generator to one pass's batches of "
@@ -83,68 +81,3 @@ class Settings:
 
 def _in_the_trainer(rng: np.random.Generator) -> Iterable[Sequence[int]]:
     raise AssertionError("a producer is sent a sampler's indices")
-
-
-def whole_number(name: str, value: Any, least: int, alternative: str = "") -> int:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not least <= value < math.inf or value != int(value):
-        raise (BadValue if is_number else BadType)(
-            f"{name} must be a whole number, {least} or more{alternative}. "
-            f"Received: {name}={value!r}."
-        )
-    return int(value)
-
-
-def optional_number(name: str, value: Any, least: int) -> int | None:
-    return None if value is None else whole_number(name, value, least, ", or None")
-
-
-def auto_number(name: str, value: Any, least: int) -> int | None:
-    return None if value == "auto" else whole_number(name, value, least, ', or "auto"')
-
-
-def seconds(name: str, value: Any, *, allow_zero: bool = False) -> float | None:
-    if value is None:
-        return None
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not (value > 0 or (allow_zero and value == 0)):
-        least = "0 or more" if allow_zero else "above 0"
-        raise (BadValue if is_number else BadType)(
-            f"{name} must be a number of seconds, {least}, or None. Received: {name}={value!r}."
-        )
-    return None if value == math.inf else float(value)
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        listed = " or ".join(map(repr, choices))
-        raise BadValue(f"{name} must be {listed}. Received: {name}={value!r}.")
-
-
-def parameters(function: Callable[..., Any] | None) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(function).parameters) if function is not None else {}
-    except (TypeError, ValueError):  # a built-in
-        return {}
-
-
-def required(function: Callable[..., Any], but: str) -> list[str]:
-    """The parameters that a call must fill, except the one called `but`."""
-    return [
-        name
-        for name, p in parameters(function).items()
-        if name != but and p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-
-
-def _check_function(name: str, function: Any, item: str) -> None:
-    if function is None:
-        return
-    if not callable(function):
-        raise BadType(f"{name} must be a function of one {item}. Received: {function!r:.80}.")
-    if len(names := required(function, but="rng")) > 1:
-        listed = ", ".join(names)
-        raise BadType(
-            f"{name} gets the whole {item} as one argument, unlike tf.data's map, but this one "
-            f"takes ({listed}). Write `def {name}({item}):` and start with `{listed} = {item}`."
-        )

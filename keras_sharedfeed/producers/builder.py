@@ -11,10 +11,11 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, Cost, on_heap
 from keras_sharedfeed.batches.collate import Padder, Stacker
+from keras_sharedfeed.checks import parameters
 from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
-from keras_sharedfeed.plan.settings import Settings, parameters
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome, ProducerStatus, Stage
 from keras_sharedfeed.system.clock import Clock
 

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
+from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Level
-from keras_sharedfeed.plan import settings as check
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
@@ -57,10 +57,10 @@ class SharedQueue:
     ) -> None:
         auto_bytes = machine.free_memory() // 4 if address is None else _REMOTE_MAX_BYTES
         options = Options(
-            check.whole_number("capacity", capacity, 1),
-            check.auto_number("max_bytes", max_bytes, 1) or auto_bytes,
+            checks.whole_number("capacity", capacity, 1),
+            checks.auto_number("max_bytes", max_bytes, 1) or auto_bytes,
             order,
-            check.whole_number("min_after_dequeue", min_after_dequeue, 0),
+            checks.whole_number("min_after_dequeue", min_after_dequeue, 0),
             when_full,
         )
         _check_options(options)
@@ -72,7 +72,7 @@ class SharedQueue:
     ) -> Self:
         """Join a queue that another program makes, waiting up to `timeout` seconds for it."""
         self = object.__new__(cls)
-        patience = check.seconds("timeout", timeout, allow_zero=True)
+        patience = checks.seconds("timeout", timeout, allow_zero=True)
         self._join(name, address, math.inf if patience is None else patience, None)
         return self
 
@@ -81,7 +81,7 @@ class SharedQueue:
 
         Raises `queue.Full` after `timeout` seconds (0: at once), having added nothing.
         """
-        timeout = check.seconds("timeout", timeout, allow_zero=True)
+        timeout = checks.seconds("timeout", timeout, allow_zero=True)
         item = Batch.from_value(batch, "what was put")
 
         def attempt(endpoint: Endpoint, seconds: float) -> bool | None:
@@ -98,7 +98,7 @@ class SharedQueue:
         Raises `queue.Empty` after `timeout` seconds (0: at once), having taken nothing, and
         `QueueFinished` once the queue is finished and drained.
         """
-        batch, _ = self._take(check.seconds("timeout", timeout, allow_zero=True))
+        batch, _ = self._take(checks.seconds("timeout", timeout, allow_zero=True))
         if batch is None:
             raise queue.Empty(f"The queue {self.name!r} gave no batch for {timeout} seconds.")
         return batch.value()
@@ -182,8 +182,8 @@ class SharedQueue:
 
 
 def _check_options(options: Options) -> None:
-    check.check_choice("order", options.order, ("fifo", "random"))
-    check.check_choice("when_full", options.when_full, ("block", "drop_oldest"))
+    checks.check_choice("order", options.order, ("fifo", "random"))
+    checks.check_choice("when_full", options.when_full, ("block", "drop_oldest"))
     if options.min_after_dequeue and options.order != "random":
         raise BadValue('min_after_dequeue is for mixing. Pass order="random", or drop it.')
     if options.min_after_dequeue >= options.capacity:

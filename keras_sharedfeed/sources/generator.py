@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_sharedfeed.checks import parameters, required
 from keras_sharedfeed.errors import BadType
-from keras_sharedfeed.plan.settings import parameters, required
 from keras_sharedfeed.sources.source import Stream, Visit
 
 

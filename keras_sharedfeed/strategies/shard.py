@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
+from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.order import Shard
-from keras_sharedfeed.plan.settings import whole_number
 from keras_sharedfeed.sources.source import Stream
 from keras_sharedfeed.strategies import ranks
 

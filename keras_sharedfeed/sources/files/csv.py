@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.settings import check_choice, whole_number
 from keras_sharedfeed.sources.files import csv_text, csv_values
 from keras_sharedfeed.sources.files.csv_layout import Options, find_layout
 from keras_sharedfeed.sources.files.csv_text import Dialect, NotUtf8
