@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import socket
-import struct
 import traceback
 from typing import Any, NamedTuple
 
@@ -12,13 +11,11 @@ import cloudpickle
 from keras_sharedfeed.batches.slots import Field
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import FeedError
-
-_LENGTH = struct.Struct("I")
+from keras_sharedfeed.system import framing
 
 
 def send(channel: socket.socket, message: Any) -> None:
-    data = pickle.dumps(message, protocol=5)
-    channel.sendall(_LENGTH.pack(len(data)) + data)
+    channel.sendall(framing.frame(pickle.dumps(message, protocol=5)))
 
 
 class Inbox:
@@ -37,12 +34,8 @@ class Inbox:
                 chunk = self._channel.recv(size)
                 data += chunk
                 size, self.closed = len(chunk), not chunk
-        while len(data) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-            if len(data) < end:
-                break
-            messages.append(pickle.loads(data[_LENGTH.size : end]))
-            del data[:end]
+        while (message := framing.pop(data)) is not None:
+            messages.append(pickle.loads(message))
         return messages
 
 
