@@ -10,6 +10,7 @@ from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.pool import Pool
 from keras_sharedfeed.system import machine
+from keras_sharedfeed.system.launchers import local_ranks
 
 _WINDOW_SECONDS = 0.2
 _LEAST_BATCHES = 4
@@ -49,7 +50,7 @@ class Autotuner:
         if not self.largest:
             return None
         if self._free is None:
-            self._free = machine.free_memory() // machine.local_ranks()
+            self._free = machine.free_memory() // local_ranks()
         return max(1, (self._settings.max_bytes or self._free // 4) // self.largest)
 
     def is_short_of_bytes(self) -> bool:
@@ -100,7 +101,7 @@ class Autotuner:
         """What this dataset holds already counts as free to it."""
         held = [size for pool in pools for size in pool.private_memory()]
         queue = min(self.policy.depth * self.span, self.affordable() or 0) * self.largest
-        self._free = machine.free_memory() // machine.local_ranks() + sum(held) + queue
+        self._free = machine.free_memory() // local_ranks() + sum(held) + queue
         self._producer_bytes = max(held, default=0)
         self._surveyed, self.cores = now, machine.cores()
 

@@ -14,7 +14,7 @@ from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
 from keras_sharedfeed.queues.local.host import Host
-from keras_sharedfeed.system import machine, network
+from keras_sharedfeed.system import launchers, machine, network
 
 Address = str | Sequence[str] | None
 
@@ -158,7 +158,7 @@ class SharedQueue:
         self._failover = Failover(name, endpoints, patience)
         self._close = weakref.finalize(self, _close, self._failover, host)
         # Every task of a cluster runs this line, and the ps starts its server only later.
-        if not addresses or not set(addresses) <= network.cluster_addresses():
+        if not addresses or not set(addresses) <= launchers.cluster_addresses():
             self._failover.await_any(patience)
         else:
             self._failover.up()

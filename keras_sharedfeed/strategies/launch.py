@@ -5,13 +5,15 @@ import ctypes
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from typing import IO
+
+from keras_sharedfeed.system.launchers import LOCAL_SIZE
+from keras_sharedfeed.system.network import free_ports
 
 _GRACE_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
@@ -45,16 +47,8 @@ def launch(command: list[str], workers: int, servers: int) -> int:
             relay.join(2)
 
 
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
-
-
 def _start(command: list[str], config: str, workers: int) -> "subprocess.Popen[bytes]":
-    extra = {"TF_CONFIG": config, "SHAREDFEED_LOCAL_SIZE": str(workers), "PYTHONUNBUFFERED": "1"}
+    extra = {"TF_CONFIG": config, LOCAL_SIZE: str(workers), "PYTHONUNBUFFERED": "1"}
     return subprocess.Popen(
         [sys.executable, *command],
         env={**os.environ, **extra},

@@ -8,7 +8,7 @@ from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.sources.source import Stream
-from keras_sharedfeed.strategies import ranks
+from keras_sharedfeed.system import launchers
 
 
 def shard(
@@ -80,7 +80,12 @@ def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, 
             raise BadValue("A strategy knows its workers. Pass it, or index and count, not both.")
         return place_in(strategy), is_parameter_server(strategy)
     if index is None and count is None:
-        return ranks.from_launcher(), False
+        if (rank := launchers.rank()) is None:
+            raise BadValue(
+                "sf.shard found no rank from Horovod, MPI, Slurm or torchrun. Pass the strategy, "
+                "or index and count (index=0, count=1 to run alone)."
+            )
+        return Shard(*rank), False
     place = Shard(whole_number("index", index, 0), whole_number("count", count, 1))
     if place.index >= place.count:
         raise BadValue(f"index must be below count. Received: index={index}, count={count}.")

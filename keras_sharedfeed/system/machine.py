@@ -4,24 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-_LOCAL_RANK_COUNTS = (
-    "SHAREDFEED_LOCAL_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "HOROVOD_LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
+from keras_sharedfeed.system.launchers import local_ranks
+
 ROOT = Path("/")
-
-
-def local_ranks() -> int:
-    """How many trainers the launcher put on this machine."""
-    for name in _LOCAL_RANK_COUNTS:
-        value = os.environ.get(name, "").replace("(", ",").split(",")[0]  # Slurm writes 4(x2),3
-        if value.isdecimal():
-            return max(1, int(value))
-    return 1
 
 
 def cores(root: Path = ROOT) -> float:

@@ -1,7 +1,6 @@
 """The addresses of TensorFlow servers."""
 
-import json
-import os
+import contextlib
 import socket
 from typing import Any
 
@@ -23,14 +22,6 @@ def checked_addresses(given: Any) -> list[str]:
     return list(dict.fromkeys(plain))
 
 
-def cluster_addresses() -> set[str]:
-    """Those of the tasks in TF_CONFIG."""
-    jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-    return {
-        a for tasks in jobs.values() for a in (tasks.values() if isinstance(tasks, dict) else tasks)
-    }
-
-
 def listens(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
@@ -38,3 +29,11 @@ def listens(address: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
