@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from queue_hosts import LocalHost
-from support import run_script
+from support import run_script, start_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.queues.local.messages import encode
@@ -98,3 +98,29 @@ def test_a_forked_child_is_a_client_of_its_own(tmp_path):
         print(sorted(int(shared.get(30)[0]) for _ in range(3)))
     """
     assert run_script(tmp_path, script) == "[0, 1, 2]\n"
+
+
+def test_a_forked_child_neither_frees_a_live_hosts_name_nor_keeps_a_dead_ones(tmp_path):
+    script = """
+        import os, sys, time
+        import keras_sharedfeed as sf
+
+        shared = sf.SharedQueue(os.getcwd())
+        os.fork() or sys.exit()
+        os.wait()
+        print(os.fork() or time.sleep(600))
+        time.sleep(600)
+    """
+    host = start_script(tmp_path, script)
+    child = psutil.Process(int(host.stdout.readline()))
+    try:
+        with pytest.raises(ValueError, match="already hosts"):
+            sf.SharedQueue(str(tmp_path))
+        host.kill()
+        host.wait()
+        sf.SharedQueue(str(tmp_path)).close()
+        path = socket_path(str(tmp_path))
+        assert not list(path.parent.glob(f"{path.name}*"))
+    finally:
+        host.kill()
+        child.kill()

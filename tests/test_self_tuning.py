@@ -5,6 +5,7 @@ import os
 import time
 
 import numpy as np
+import psutil
 import pytest
 from support import eventually, flat, ids, producers, run_script
 
@@ -136,7 +137,7 @@ V1 = {  # as in Docker, which mounts the container's own group at the top
 
 
 def root_with(folder, files):
-    for name, text in {"proc/meminfo": "MemAvailable: 100 kB\n", **files}.items():
+    for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
@@ -157,4 +158,4 @@ def test_a_container_without_limits_has_the_whole_machine(tmp_path):
     }
     root = root_with(tmp_path, V1 | no_limits)
     assert machine.cores(root) == len(os.sched_getaffinity(0))
-    assert machine.free_memory(root) == 100 * 1024
+    assert machine.free_memory(root) == pytest.approx(psutil.virtual_memory().available, 0.2)

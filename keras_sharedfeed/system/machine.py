@@ -26,9 +26,9 @@ def cores(root: Path = ROOT) -> float:
 
 def free_memory(root: Path = ROOT) -> int:
     """Bytes that can still be taken. The page cache counts as free."""
-    available = _table(root / "proc/meminfo").get("MemAvailable:")
-    pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = [pages if available is None else available * 1024]
+    import psutil  # here, since most producers never ask
+
+    limits: list[int] = [psutil.virtual_memory().available]
     for folder in _cgroups(root, "memory"):
         limit = _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes")
         used = _numbers(folder / "memory.current") or _numbers(folder / "memory.usage_in_bytes")
@@ -41,8 +41,14 @@ def free_memory(root: Path = ROOT) -> int:
 
 
 def private_memory(pid: int) -> int:
-    """Bytes that a process holds for itself alone; 0 where the system does not say."""
-    return _table(Path(f"/proc/{pid}/status")).get("RssAnon:", 0) * 1024
+    """Bytes that a process holds for itself alone; 0 if it is gone."""
+    import psutil
+
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """Where a local queue's socket lies, and who owns its name."""
 
-import fcntl
 import hashlib
 import os
 import stat
@@ -25,26 +24,20 @@ class Claim:
     """A lock on a name. The kernel lets go of it when its host dies, however that happens."""
 
     def __init__(self, name: str) -> None:
+        import filelock  # here, since only a host needs it
+
         self.path = socket_path(name)
-        self._lock_path = self.path.with_suffix(".lock")
-        while True:
-            self.file = self._lock_path.open("w")
-            try:
-                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.path.samestat(os.fstat(self.file.fileno()), self._lock_path.stat()):
-                    break
-            except BlockingIOError:
-                self.file.close()
-                raise BadValue(
-                    f"A running program already hosts a queue named {name!r}. Join it with "
-                    "SharedQueue.connect, or choose another name."
-                ) from None
-            except FileNotFoundError:
-                pass
-            self.file.close()  # its last host removed the file while we were locking it
+        self._lock = filelock.FileLock(self.path.with_suffix(".lock"), thread_local=False)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise BadValue(
+                f"A running program already hosts a queue named {name!r}. Join it with "
+                "SharedQueue.connect, or choose another name."
+            ) from None
         self.path.unlink(missing_ok=True)
 
     def release(self) -> None:
         self.path.unlink(missing_ok=True)
-        self._lock_path.unlink(missing_ok=True)
-        self.file.close()
+        Path(self._lock.lock_file).unlink(missing_ok=True)
+        self._lock.release()

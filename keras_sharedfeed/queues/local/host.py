@@ -86,7 +86,6 @@ class Host:
             *(c.channel for c in list(self._clients)),
         ):
             channel.close()
-        self._claim.file.close()
 
     def _serve(self) -> None:
         try:
@@ -284,7 +283,7 @@ def _plain_itemsize(name: str) -> int:
 
 
 def _after_fork() -> None:
-    """A forked child must not keep the name taken, or the host's death unseen."""
+    """A forked child must not keep the host's death unseen."""
     for host in list(_hosts):
         host.let_go()
 

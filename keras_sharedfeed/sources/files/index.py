@@ -149,8 +149,9 @@ def _digest(value: Any) -> str:
 
 
 def _cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = Path(os.environ.get("SHAREDFEED_CACHE") or caches / "keras_sharedfeed").absolute()
+    from platformdirs import user_cache_dir  # here, since producers import this module
+
+    folder = Path(os.getenv("SHAREDFEED_CACHE") or user_cache_dir("keras_sharedfeed")).absolute()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
