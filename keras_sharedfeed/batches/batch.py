@@ -135,12 +135,6 @@ def as_array(leaf: Any) -> Array | None:
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
-def dtype_name(leaf: Any) -> str:
-    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
-        return "bytes" if leaf.size and isinstance(leaf.flat[0], bytes) else "str"
-    return str(leaf.dtype.name)
-
-
 class _Heap(np.ndarray[Any, np.dtype[Any]]):
     """Marks the memory that `on_heap` gave out."""
 

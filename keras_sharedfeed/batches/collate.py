@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays, dtype_name
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays
+from keras_sharedfeed.batches.dtypes import dtype_name
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 

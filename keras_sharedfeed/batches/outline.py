@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch, dtype_name
-from keras_sharedfeed.batches.slots import dtype_of
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.dtypes import dtype_name, numpy_dtype
 
 
 def outline(batch: Batch) -> list[Any]:
@@ -21,6 +21,6 @@ def stand_in(described: list[Any], rows: int) -> Batch:
         shape = [rows, *shape[1:]][: len(shape)]
         blank = {"str": "", "bytes": b""}.get(name)
         leaves.append(
-            np.zeros(shape, dtype_of(name)) if blank is None else np.full(shape, blank, object)
+            np.zeros(shape, numpy_dtype(name)) if blank is None else np.full(shape, blank, object)
         )
     return Batch.of(trees.from_json(tree), leaves)

@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, dtype_name, on_heap
+from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
+from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.system.memory import SharedFile, finalizer
 
 STRIDE = 1 << 38
@@ -139,18 +140,9 @@ class SlotWriter:
 
 def load(buffer: Array, field: Field) -> Array:
     name, shape, offset = field
-    if name in ("str", "bytes"):
+    if name in TEXT:
         return _decode(buffer[offset:], shape, name)
-    return np.ndarray(shape, dtype_of(name), buffer, offset)
-
-
-def dtype_of(name: str) -> np.dtype[Any]:
-    try:
-        return np.dtype(name)
-    except TypeError:
-        import ml_dtypes  # noqa: F401 (registers bfloat16 and the 8-bit floats)
-
-        return np.dtype(name)
+    return np.ndarray(shape, numpy_dtype(name), buffer, offset)
 
 
 def _encode(text: Array) -> Array:

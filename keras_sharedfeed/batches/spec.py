@@ -3,7 +3,8 @@
 from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch, dtype_name
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.dtypes import dtype_name
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 

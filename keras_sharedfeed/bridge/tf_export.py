@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch, dtype_name
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.dtypes import dtype_name, tensorflow_dtype
 from keras_sharedfeed.errors import BadBatch, BadValue
 
 
@@ -36,8 +37,8 @@ def to_tf_dataset(
 
 
 def _spec(tf: Any, column: tuple[Any, ...], padded: bool) -> Any:
-    first, name = column[0], dtype_name(column[0])
-    dtype = tf.string if name in ("str", "bytes") else tf.as_dtype(name)
+    first = column[0]
+    dtype = tf.as_dtype(tensorflow_dtype(dtype_name(first)))
     sizes = zip(*(leaf.shape for leaf in column), strict=True)
     shape = [axis[0] if len(set(axis)) == 1 else None for axis in sizes]
     free = 2 if padded and (not dtype.is_floating or len(shape) > 2) else 1  # a sequence's length

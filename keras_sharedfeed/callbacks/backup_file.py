@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.slots import dtype_of
+from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.errors import BadValue, FeedError, warn
 
 VERSION = 1
@@ -50,7 +50,7 @@ class Backup:
                 )
             variables = {
                 kind: [
-                    np.frombuffer(archive.read(f"{kind}/{n}"), dtype_of(dtype))
+                    np.frombuffer(archive.read(f"{kind}/{n}"), numpy_dtype(dtype))
                     .reshape(shape)
                     .copy()
                     for n, (dtype, shape) in enumerate(specs)

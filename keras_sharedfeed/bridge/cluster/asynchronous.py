@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, Cost
+from keras_sharedfeed.batches.dtypes import tensorflow_dtype
 from keras_sharedfeed.batches.outline import stand_in
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service
@@ -336,10 +337,7 @@ class AsyncFeed(Feed):
 
     def _function(self, described: Any) -> Any:
         tree, step = trees.from_json(described[0]), self._step
-        specs = [
-            tf.TensorSpec(shape, tf.string if name in ("str", "bytes") else name)
-            for name, shape in described[1]
-        ]
+        specs = [tf.TensorSpec(shape, tensorflow_dtype(name)) for name, shape in described[1]]
 
         def trace(specs: list[Any]) -> Any:
             def run(feed: Any) -> Any:

@@ -16,7 +16,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from keras_sharedfeed.batches.slots import STRIDE, dtype_of
+from keras_sharedfeed.batches.dtypes import TEXT, numpy_dtype
+from keras_sharedfeed.batches.slots import STRIDE
 from keras_sharedfeed.batches.tree import from_json, paths
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.queues.endpoint import Options, Status
@@ -190,7 +191,7 @@ class Host:
         if type(size) is not int or not 0 <= size <= min(STRIDE, in_file):
             raise ValueError("the batch is not in its slot")
         for name, shape, offset in described["fields"]:
-            width = 0 if name in ("str", "bytes") else _plain_itemsize(name)
+            width = 0 if name in TEXT else _plain_itemsize(name)
             if (
                 not all(type(n) is int and n >= 0 for n in (offset, *shape))
                 or offset + width * math.prod(shape) > size
@@ -276,7 +277,7 @@ def _checked_schema(schema: list[object]) -> list[object]:
 
 
 def _plain_itemsize(name: str) -> int:
-    dtype = dtype_of(name)
+    dtype = numpy_dtype(name)
     if dtype.hasobject:
         raise ValueError("a field cannot hold objects")
     return dtype.itemsize

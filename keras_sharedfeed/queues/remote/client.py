@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.dtypes import TEXT, tensorflow_dtype
 from keras_sharedfeed.batches.spec import Schema
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues.endpoint import (
@@ -201,9 +202,7 @@ class RemoteEndpoint(Endpoint):
 
 def _dtypes(schema: Schema) -> list[Any]:
     try:
-        return [
-            tf.string if n in ("str", "bytes") else tf.as_dtype(n) for n, _ in schema.kinds or ()
-        ]
+        return [tf.as_dtype(tensorflow_dtype(name)) for name, _ in schema.kinds or ()]
     except TypeError as error:
         raise BadValue(
             f"A server holds only TensorFlow's dtypes: {error} Convert the field."
@@ -221,7 +220,7 @@ def _decoded(link: _Link, leaves: list[Any]) -> Batch:
     assert link.schema is not None and link.schema.kinds is not None
     arrays = []
     for leaf, (name, _) in zip(leaves, link.schema.kinds, strict=True):
-        array = np.asarray(leaf, object if name in ("str", "bytes") else None)
+        array = np.asarray(leaf, object if name in TEXT else None)
         if name == "str":
             text = [value.decode(errors="surrogatepass") for value in array.flat]
             array = np.array(text, object).reshape(array.shape)
