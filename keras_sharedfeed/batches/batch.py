@@ -70,7 +70,7 @@ class Batch:
         part.finished = self.finished
         return part
 
-    def blank(self) -> "Batch":
+    def emptied(self) -> "Batch":
         """A batch like this one with no rows, which does not keep this one's memory."""
         return Batch.of(self.tree, [own(leaf) for leaf in self.slice(0, 0).leaves])
 

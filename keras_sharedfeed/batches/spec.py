@@ -1,63 +1,85 @@
-"""What the batches of one dataset or queue must have in common: structure, dtypes and ranks."""
+"""A batch described without its data: its structure, and each field's dtype and shape."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.dtypes import dtype_name
+from keras_sharedfeed.batches.dtypes import dtype_name, numpy_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
 
-class Schema:
-    """Learns from the first batch. Sizes are free to change from batch to batch."""
-
-    def __init__(self, tree: Tree = None, kinds: list[tuple[str, int]] | None = None) -> None:
-        self.tree, self.kinds = tree, kinds
-        self._accepted: Any = None
+class FieldSpec(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, batch: Batch) -> "Schema":
-        return cls(batch.tree, [_kind(leaf) for leaf in batch.leaves])
+    def of(cls, leaf: Any) -> "FieldSpec":
+        return cls(dtype_name(leaf), tuple(leaf.shape))
+
+
+class BatchSpec:
+    """One without fields takes on those of the first batch that it checks."""
+
+    def __init__(self, tree: Tree = None, fields: Sequence[FieldSpec] = ()) -> None:
+        self.tree, self.fields = tree, fields
+        self._accepted: object = None
 
     @classmethod
-    def from_json(cls, described: list[Any]) -> "Schema":
-        tree, kinds = described
-        return cls(trees.from_json(tree), [(name, rank) for name, rank in kinds])
+    def of(cls, batch: Batch) -> "BatchSpec":
+        return cls(batch.tree, [*map(FieldSpec.of, batch.leaves)])
+
+    @classmethod
+    def from_json(cls, described: list[Any]) -> "BatchSpec":
+        tree, fields = described
+        shapes = [(name, [0] * shape if type(shape) is int else shape) for name, shape in fields]
+        return cls(trees.from_json(tree), [FieldSpec(name, tuple(shape)) for name, shape in shapes])
 
     def to_json(self) -> list[Any]:
+        return [self.tree, self.fields]
+
+    def ranks_to_json(self) -> list[Any]:
+        """With ranks in place of shapes: what all batches of a SharedQueue have in common."""
         if not all(isinstance(key, str | int) for key in trees.keys(self.tree)):
             raise BadBatch(
                 f"Between programs, a batch's keys must be text or whole numbers, but this one is "
                 f"{trees.sketch(self.tree)}. Rename them."
             )
-        return [self.tree, self.kinds]
+        return [self.tree, [(name, len(shape)) for name, shape in self.fields]]
+
+    def zeros(self, rows: int) -> Batch:
+        """A batch of this spec, in which text is empty."""
+        leaves = []
+        for name, shape in self.fields:
+            zero = {"str": "", "bytes": b""}.get(name, 0)
+            leaves.append(np.full((rows, *shape[1:])[: len(shape)], zero, numpy_dtype(name)))
+        return Batch.of(self.tree, leaves)
 
     def check(self, batch: Batch) -> None:
-        """Raise if `batch` is unlike the first one; put its dict keys in that one's order."""
+        """Raise if more than the sizes of `batch` differ. Put its dict keys in this order."""
         summary = batch.tree, [(leaf.dtype, len(leaf.shape)) for leaf in batch.leaves]
         if summary == self._accepted:
             return
-        if self.kinds is None:
-            self.tree, self.kinds = batch.tree, [_kind(leaf) for leaf in batch.leaves]
+        if not self.fields:
+            self.tree, self.fields = batch.tree, [*map(FieldSpec.of, batch.leaves)]
         leaves = trees.align(self.tree, batch.tree, batch.leaves)
         if leaves is None:
             raise BadBatch(
                 f"All batches must have one structure, but {trees.sketch(batch.tree)} follows "
                 f"{trees.sketch(self.tree)}. Give every batch the same fields."
             )
-        for number, (leaf, kind) in enumerate(zip(leaves, self.kinds, strict=True)):
-            if _kind(leaf) != kind and 0 not in tuple(leaf.shape):
+        for number, (leaf, (dtype, shape)) in enumerate(zip(leaves, self.fields, strict=True)):
+            found = FieldSpec.of(leaf)
+            if (found.dtype, len(found.shape)) != (dtype, len(shape)) and 0 not in found.shape:
                 raise BadBatch(
                     "A field must keep its dtype and rank from batch to batch, but "
-                    f"{trees.field_name(self.tree, number)} is {dtype_name(leaf)} of shape "
-                    f"{tuple(leaf.shape)} after {kind[0]} of rank {kind[1]}. "
+                    f"{trees.field_name(self.tree, number)} is {found.dtype} of shape "
+                    f"{found.shape} after {dtype} of rank {len(shape)}. "
                     "Cast or reshape it where it is made."
                 )
         if batch.tree == self.tree:
             self._accepted = summary
         batch.tree, batch.leaves = self.tree, leaves
-
-
-def _kind(leaf: Any) -> tuple[str, int]:
-    return dtype_name(leaf), len(leaf.shape)

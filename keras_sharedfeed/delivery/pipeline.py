@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
 from keras_sharedfeed.batches.slots import Slots
-from keras_sharedfeed.batches.spec import Schema
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.autotuner import Autotuner
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import FeedError, warn
@@ -32,7 +32,7 @@ class Pipeline(ABC, Generic[S]):
         self.shuffled = False  # whether the pass at `position` is
         self.resuming = False  # the position was restored, so go on from the middle of its pass
         self.restores = 0
-        self.totals, self.ledger, self.schema = Tally(), Ledger(), Schema()
+        self.totals, self.ledger, self.spec = Tally(), Ledger(), BatchSpec()
         self.lock = threading.RLock()
         self.pools: list[Pool] = []
         self.closed = False

@@ -97,7 +97,7 @@ class Reader(ABC):
     def examples(self, most: int) -> list[Batch]:
         """The first batches, to learn their shapes from. Their rows are left out."""
         meter = Meter()
-        return [batch.blank() for batch in islice(iter(lambda: self.take(meter), None), most)]
+        return [batch.emptied() for batch in islice(iter(lambda: self.take(meter), None), most)]
 
     def _is_stale(self, batch: Batch) -> bool:
         max_age = self._pipeline.settings.max_age
@@ -119,14 +119,14 @@ class Reader(ABC):
             if batch.skipped:
                 self._count_skips(batch.skipped)
             if batch.leaves:
-                pipeline.schema.check(batch)
+                pipeline.spec.check(batch)
                 self._delivered = self._delivered or batch.rows > 0
                 if sharded:
-                    self._blank = self._blank or batch.blank()
+                    self._blank = self._blank or batch.emptied()
                 if batch.rows or sharded:
                     return batch, self._cursor
             elif self._blank is not None:  # every shard takes every step
-                return self._blank.blank(), self._cursor
+                return self._blank.emptied(), self._cursor
         if self._skipped and not self._delivered:
             raise self._all_skipped()
         self._delivered, self._skipped = False, 0

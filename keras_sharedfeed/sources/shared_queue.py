@@ -89,7 +89,7 @@ class QueueReader(Reader):
         return stats.finished and not stats.size
 
     def examples(self, most: int) -> list[Batch]:
-        return [batch.blank()] if (batch := self.peek()) else []
+        return [batch.emptied()] if (batch := self.peek()) else []
 
     def _release(self) -> None:
         pass

@@ -20,7 +20,7 @@ import tensorflow as tf
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.dtypes import tensorflow_dtype
-from keras_sharedfeed.batches.outline import stand_in
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service
 from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
@@ -90,7 +90,7 @@ class AsyncFeed(Feed):
         ]
         self._id = uuid.uuid4().hex
         self._scheduler: Scheduler | StreamScheduler | None = None
-        self._outline: Any = None
+        self._spec: Any = None
         self._change = threading.Condition()
         self._done: deque[_Done] = deque()
         self._failure: BaseException | None = None
@@ -126,15 +126,13 @@ class AsyncFeed(Feed):
             for n in range(self.pipeline.length(self.route, self.position.pass_) or 1)
         ]
         attempts = ((worker, position) for position in positions for worker in self._workers)
-        while self._outline is None:
+        while self._spec is None:
             worker, position = next(attempts, (None, None))
             if worker is None:
                 raise self._no_data()
             with contextlib.suppress(WorkerLost):
-                self._outline = worker.remote.ask(self._request("peek", worker, [position]))[
-                    "outline"
-                ]
-        return stand_in(self._outline, 1)
+                self._spec = worker.remote.ask(self._request("peek", worker, [position]))["spec"]
+        return BatchSpec.from_json(self._spec).zeros(1)
 
     def at_last_step(self) -> bool:
         return self._scheduler is not None and self._scheduler.epoch_is_over
@@ -291,9 +289,9 @@ class AsyncFeed(Feed):
                 self._scheduler.is_spent = True
         worker.room, worker.workforce = answer["room"], now
         worker.gpus = {index: tuple(times) for index, times in answer["gpus"]}
-        if answer["outline"] is None:
+        if answer["spec"] is None:
             return _Done(worker, cards[0])
-        function = self._function(answer["outline"])
+        function = self._function(answer["spec"])
         try:
             result = worker.remote.run(function, tf.constant(self._id))
         except WorkerLost:

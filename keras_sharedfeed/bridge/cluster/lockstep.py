@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.outline import outline, stand_in
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers, lost_worker, place_in
 from keras_sharedfeed.bridge.cluster.replica_step import (
@@ -81,13 +81,15 @@ class LockstepFeed(Feed):
         # A worker that has no sample still needs the shapes, to build the model and to step.
         with self._failing_together(lambda: self.exchange(b"!")):
             batch = self._reader().peek()
-        answers = self.exchange(json.dumps(outline(batch)).encode() if batch else b"")
+        answers = self.exchange(
+            json.dumps(BatchSpec.of(batch).to_json()).encode() if batch else b""
+        )
         self._raise_if_failed([answer == b"!" for answer in answers])
         if not any(answers):
             raise self._no_data()
-        described = json.loads(next(filter(None, answers)))
-        self._blank = batch.blank() if batch else stand_in(described, 0)
-        return self.call.weighted(batch if batch and batch.rows else stand_in(described, 1))
+        spec = BatchSpec.from_json(json.loads(next(filter(None, answers))))
+        self._blank = batch.emptied() if batch else spec.zeros(0)
+        return self.call.weighted(batch if batch and batch.rows else spec.zeros(1))
 
     def should_stop(self) -> bool:
         return self.stop_requested if self.is_alone else self._stop_agreed

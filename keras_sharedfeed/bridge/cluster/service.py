@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharedfeed.batches.batch import Batch, to_numpy
-from keras_sharedfeed.batches.outline import outline
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.feed import GpuTimes, show_cause
@@ -99,7 +99,7 @@ class WorkerService:
     def _peek(self, request: Message) -> Message:
         reader = self._use(request).reader
         batch = reader.take(Meter()) if isinstance(reader, AssignedReader) else reader.peek()
-        return {"outline": batch and outline(self._ready(batch, request))}
+        return {"spec": batch and BatchSpec.of(self._ready(batch, request)).to_json()}
 
     def _stage(self, request: Message) -> Message:
         """Wait for the batch of the coming step."""
@@ -115,7 +115,7 @@ class WorkerService:
         reading = use.meter.latest
         use.meter.lap()
         return {
-            "outline": use.staged and outline(use.staged),
+            "spec": use.staged and BatchSpec.of(use.staged).to_json(),
             "reading": reading,
             "room": reader.room if isinstance(reader, AssignedReader) else 1,
             "workforce": use.dataset._pipeline.workforce(),

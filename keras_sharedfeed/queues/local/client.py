@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from keras_sharedfeed.batches.batch import Batch, copy_to, on_heap
 from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
-from keras_sharedfeed.batches.spec import Schema
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import from_json
 from keras_sharedfeed.delivery.reader import LOANS
 from keras_sharedfeed.errors import BadValue, FeedError
@@ -97,9 +97,9 @@ class LocalEndpoint(Endpoint):
     def put(self, batch: Batch, seconds: float) -> bool:
         with self._line() as line:
             request = {"do": "reserve", "nbytes": batch.nbytes}
-            answer = self._ask(line, seconds, **request, schema=Schema.of(batch).to_json())
+            answer = self._ask(line, seconds, **request, schema=BatchSpec.of(batch).ranks_to_json())
             if "schema" in answer:  # the queue's: this raises, or puts the keys in its order
-                Schema.from_json(answer["schema"]).check(batch)
+                BatchSpec.from_json(answer["schema"]).check(batch)
                 answer = self._ask(line, seconds, **request, schema=answer["schema"])
             if "slot" in answer:
                 writer = SlotWriter(line.arena, answer["slot"])

@@ -8,7 +8,7 @@ from keras_sharedfeed.system import framing
 Message: TypeAlias = dict[str, Any]
 
 VERSION = 1
-LIMIT = 1 << 20  # batches are not in messages, only their outlines
+LIMIT = 1 << 20  # batches are not in messages, only their specs
 
 
 def encode(message: Message) -> bytes:

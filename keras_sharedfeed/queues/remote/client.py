@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.dtypes import TEXT, tensorflow_dtype
-from keras_sharedfeed.batches.spec import Schema
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues.endpoint import (
     Endpoint,
@@ -38,7 +38,7 @@ class _Link:
 
     session: Session
     control: Control
-    schema: Schema | None = None
+    spec: BatchSpec | None = None
     transfer: Transfer | None = None
 
 
@@ -68,9 +68,9 @@ class RemoteEndpoint(Endpoint):
         link, deadline = self._linked(), time.monotonic() + seconds
         if batch.nbytes > _TRANSFER_LIMIT:
             raise BadValue("A batch must take under 2 GB to reach a server. Put smaller ones.")
-        transfer = self._transfer(link, Schema.of(batch))
-        assert transfer is not None and link.schema is not None
-        link.schema.check(batch)
+        transfer = self._transfer(link, BatchSpec.of(batch))
+        assert transfer is not None and link.spec is not None
+        link.spec.check(batch)
         leaves = [_encoded(leaf) for leaf in batch.leaves]
         fresh = False  # whether `seen` is
         while True:
@@ -179,7 +179,7 @@ class RemoteEndpoint(Endpoint):
         self._note(session.run(control.status))
         return _Link(session, control)
 
-    def _transfer(self, link: _Link, proposed: Schema | None) -> Transfer | None:
+    def _transfer(self, link: _Link, proposed: BatchSpec | None) -> Transfer | None:
         """None until the first `put` of any client has set the schema."""
         with self._building:
             if link.transfer is None:
@@ -190,19 +190,19 @@ class RemoteEndpoint(Endpoint):
                     _dtypes(proposed)
                     feeds = {
                         register.expected: "",
-                        register.proposed: json.dumps(proposed.to_json()),
+                        register.proposed: json.dumps(proposed.ranks_to_json()),
                     }
                     text = link.session.run(register.swap, feeds)
                 if text:
-                    link.schema = Schema.from_json(json.loads(text))
+                    link.spec = BatchSpec.from_json(json.loads(text))
                     with link.session.graph.as_default():
-                        link.transfer = Transfer(link.control, _dtypes(link.schema))
+                        link.transfer = Transfer(link.control, _dtypes(link.spec))
             return link.transfer
 
 
-def _dtypes(schema: Schema) -> list[Any]:
+def _dtypes(spec: BatchSpec) -> list[Any]:
     try:
-        return [tf.as_dtype(tensorflow_dtype(name)) for name, _ in schema.kinds or ()]
+        return [tf.as_dtype(tensorflow_dtype(name)) for name, _ in spec.fields]
     except TypeError as error:
         raise BadValue(
             f"A server holds only TensorFlow's dtypes: {error} Convert the field."
@@ -217,12 +217,12 @@ def _encoded(leaf: Any) -> Any:
 
 
 def _decoded(link: _Link, leaves: list[Any]) -> Batch:
-    assert link.schema is not None and link.schema.kinds is not None
+    assert link.spec is not None
     arrays = []
-    for leaf, (name, _) in zip(leaves, link.schema.kinds, strict=True):
+    for leaf, (name, _) in zip(leaves, link.spec.fields, strict=True):
         array = np.asarray(leaf, object if name in TEXT else None)
         if name == "str":
             text = [value.decode(errors="surrogatepass") for value in array.flat]
             array = np.array(text, object).reshape(array.shape)
         arrays.append(array)
-    return Batch.of(link.schema.tree, arrays)
+    return Batch.of(link.spec.tree, arrays)
