@@ -9,7 +9,6 @@ import math
 import struct
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.system.memory import SharedFile, finalizer
 
 STRIDE = 1 << 38
+LOANS = 8  # slots that a consumer may hold before its batches become copies
 _MAPPINGS_KEPT = 1024
 _SIZES = struct.Struct("qq")
 
@@ -32,6 +32,8 @@ class Arena:
     def __init__(self, file: SharedFile) -> None:
         self.file = file
         self.mapping_seconds = 0.0  # so far
+        self.lent: set[int] = set()
+        self.free: deque[int] = deque()  # given back, to be written again
         self._mappings: dict[int, Any] = {}
 
     def buffer(self, slot: int, size: int, *, grow: bool = False) -> Any:
@@ -49,60 +51,53 @@ class Arena:
             self.mapping_seconds += time.monotonic() - began
         return mapped
 
-    def lend(self, slot: int, size: int, returned: Callable[[int], None]) -> Array:
-        """A slot's bytes. `returned(slot)` is called, in any thread, when their last view dies."""
+    def lend(self, slot: int, size: int, loans: int = LOANS) -> Array:
+        """A written slot's bytes: on loan, or copied out if `loans` are out already.
+
+        Either way `give_back` is called, in any thread, once nothing points into the slot.
+        """
         # NumPy makes this array the base of all views, since it is the last array of the chain.
-        loan = np.frombuffer(self.buffer(slot, size), np.uint8, size)
-        finalizer(loan, returned, slot)
-        return loan
-
-    def discard(self, slot: int) -> None:
-        """Free a slot's memory. Its number must never be used again."""
-        self._mappings.pop(slot, None)
-        self.file.discard(slot * STRIDE, STRIDE)
-
-
-class Slots(Arena):
-    """The owner's view, which also knows which slots are free."""
-
-    def __init__(self) -> None:
-        super().__init__(SharedFile())
-        self._numbers = itertools.count()
-        self._free: deque[int] = deque()
-        self._taken: set[int] = set()
-        self.lent: set[int] = set()
-
-    def take(self, *, fresh: bool = False) -> int:
-        slot = self._free.pop() if self._free and not fresh else next(self._numbers)
-        self._taken.add(slot)
-        return slot
+        memory = np.frombuffer(self.buffer(slot, size), np.uint8, size)
+        if len(self.lent) < loans:
+            self.lent.add(slot)
+            finalizer(memory, self.give_back, slot)
+        else:
+            memory = copy_to(on_heap, memory)
+            self.give_back(slot)
+        return memory
 
     def give_back(self, slot: int) -> None:
         """Safe in a finalizer."""
         self.lent.discard(slot)
-        self._taken.discard(slot)
-        self._free.append(slot)
+        self.free.append(slot)
 
-    def read(self, slot: int, size: int, loans: int) -> Array:
-        """A written slot's bytes: on loan, or copied out if `loans` are out already."""
-        if len(self.lent) < loans:
-            self.lent.add(slot)
-            return self.lend(slot, size, self.give_back)
-        copy = copy_to(on_heap, np.frombuffer(self.buffer(slot, size), np.uint8, size))
-        self.give_back(slot)
-        return copy
+
+class Slots(Arena):
+    """The owner's view, which hands slots out to be written."""
+
+    def __init__(self) -> None:
+        super().__init__(SharedFile())
+        self._numbers = itertools.count()
+        self._in_use: set[int] = set()  # all that hold memory
+
+    def take(self, *, fresh: bool = False) -> int:
+        slot = self.free.pop() if self.free and not fresh else next(self._numbers)
+        self._in_use.add(slot)
+        return slot
 
     def discard(self, slot: int) -> None:
-        self._taken.discard(slot)
-        super().discard(slot)
+        """Free a slot's memory. Its number is never used again."""
+        self._in_use.discard(slot)
+        self._mappings.pop(slot, None)
+        self.file.discard(slot * STRIDE, STRIDE)
 
     def trim(self, keep: int) -> None:
-        while len(self._free) > keep:
-            self.discard(self._free.popleft())
+        while len(self.free) > keep:
+            self.discard(self.free.popleft())
 
     def close(self) -> None:
         # A batch that the user keeps holds the whole file open, so empty the rest of it.
-        for slot in {*self._free.copy(), *self._taken.copy()} - self.lent.copy():
+        for slot in self._in_use - self.lent.copy():
             self.discard(slot)
         self._mappings.clear()
         self.file.close()

@@ -14,12 +14,13 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import unsupported
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.position import save_state
-from keras_sharedfeed.delivery.reader import LOANS, Reader
+from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.measure.counters import Meter, Workforce
 from keras_sharedfeed.plan.order import Position

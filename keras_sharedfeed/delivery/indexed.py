@@ -4,9 +4,9 @@ import weakref
 from collections import deque
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.slots import STRIDE
+from keras_sharedfeed.batches.slots import LOANS, STRIDE
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.reader import LOANS, Reader
+from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import Level
 from keras_sharedfeed.plan.order import Position

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import Level, Meter
 from keras_sharedfeed.plan.order import Position
@@ -15,7 +16,6 @@ from keras_sharedfeed.plan.plan import ReadOptions
 if TYPE_CHECKING:
     from keras_sharedfeed.delivery.pipeline import Pipeline
 
-LOANS = 8  # slots that a consumer may hold before its batches become copies
 _SKIPS_NAMED = 10
 _SKIPS_BEFORE_GIVING_UP = 10_000  # in a pass that has delivered nothing, and may never end
 

@@ -88,7 +88,7 @@ class ProcessPool(Pool):
             self._wait(task)
         report: wire.Report = task.result
         slot, task.slot = task.slot, -1
-        memory = self._slots.read(slot, report.size, loans)
+        memory = self._slots.lend(slot, report.size, loans)
         cost, finished = Cost(*report.cost), report.finished
         batches = [
             Batch(tree, [load(memory, f) for f in fields], rows, nbytes, skipped, finished, cost)

@@ -4,14 +4,12 @@ import contextlib
 import os
 import socket
 import weakref
-from collections import deque
 from collections.abc import Iterator
 
-from keras_sharedfeed.batches.batch import Batch, copy_to, on_heap
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import from_json
-from keras_sharedfeed.delivery.reader import LOANS
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.queues.endpoint import (
     Endpoint,
@@ -31,8 +29,8 @@ _ANSWER_SECONDS = 10  # beyond the wait that was asked for; after that the host 
 _lines: "weakref.WeakSet[_Line]" = weakref.WeakSet()
 
 
-class _Line:
-    """One connection, for one call at a time. The batches that it lends keep it open."""
+class _Line(Arena):
+    """The host's slots, over a connection for one call at a time. Lent batches keep it open."""
 
     def __init__(self, name: str) -> None:
         self.channel = socket.socket(socket.AF_UNIX)
@@ -43,11 +41,9 @@ class _Line:
         if not fds:
             raise ConnectionError("it hung up")
         os.set_inheritable(fds[0], False)
-        self.arena = Arena(SharedFile(fds[0]))
+        super().__init__(SharedFile(fds[0]))
         self._received = bytearray(data)
         self.hello = self._answer()
-        self.loans = 0
-        self.returned: deque[int] = deque()
         self.answered = True
         _lines.add(self)
 
@@ -60,8 +56,7 @@ class _Line:
         return answer
 
     def tell(self, **request: object) -> None:
-        free = [self.returned.popleft() for _ in range(len(self.returned))]
-        self.loans -= len(free)
+        free = [self.free.popleft() for _ in range(len(self.free))]
         data = messages.encode({**request, "free": free})
         if len(data) > messages.LIMIT:
             raise BadValue("This batch has too many fields to describe. Stack them into arrays.")
@@ -70,9 +65,6 @@ class _Line:
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
             self.tell(do="abandon", answered=self.answered)
-
-    def give_back(self, slot: int) -> None:
-        self.returned.append(slot)
 
     def _answer(self) -> Message:
         while (answer := messages.pop(self._received)) is None:
@@ -102,7 +94,7 @@ class LocalEndpoint(Endpoint):
                 BatchSpec.from_json(answer["schema"]).check(batch)
                 answer = self._ask(line, seconds, **request, schema=answer["schema"])
             if "slot" in answer:
-                writer = SlotWriter(line.arena, answer["slot"])
+                writer = SlotWriter(line, answer["slot"])
                 fields = [writer.store(leaf) for leaf in batch.leaves]
                 described = {"tree": batch.tree, "fields": fields, "size": writer.size}
                 self._ask(line, do="commit", batch={**described, "finished": batch.finished})
@@ -114,11 +106,8 @@ class LocalEndpoint(Endpoint):
         with self._line() as line:
             answer, batch = self._ask(line, seconds, do="get"), None
             if "slot" in answer:
-                slot, described = answer["slot"], answer["batch"]
-                line.loans += 1
-                memory = line.arena.lend(slot, described["size"], line.give_back)
-                if line.loans > LOANS:
-                    memory = copy_to(on_heap, memory)
+                described = answer["batch"]
+                memory = line.lend(answer["slot"], described["size"])
                 leaves = [
                     load(memory, (name, tuple(shape), at))
                     for name, shape, at in described["fields"]

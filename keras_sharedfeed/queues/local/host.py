@@ -154,7 +154,6 @@ class Host:
         client.unconfirmed = None
         for slot in request.get("free", ()):
             client.loans.remove(slot)
-            buffer.slots.lent.discard(slot)
             buffer.free(slot)
         if any(waiter.client is client for waiter in (*self._readers, *self._writers)):
             raise ValueError("a request must be answered before the next")
