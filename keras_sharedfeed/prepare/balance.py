@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.blocks import Block, join
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.prepare.blocks import Block, join
 
 _MOST_CLASSES = 100_000
 

@@ -14,11 +14,12 @@ from tqdm.auto import tqdm
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.prepare import balance
-from keras_sharedfeed.prepare.blocks import Block, Blocks, join, nbytes
+from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
 from keras_sharedfeed.sources.files.names import place_of
 

@@ -13,10 +13,11 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 from sklearn.utils import _safe_indexing  # documented, for all its underscore
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, BadValue, warn
-from keras_sharedfeed.prepare.blocks import Block, Blocks, join, nbytes
 from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input, dense
+from keras_sharedfeed.prepare.scan import Blocks
 
 _PART_BYTES = 1 << 22
 _MOST_CLASSES = 100_000

@@ -151,11 +151,6 @@ def no_rows(indexes: list[Index]) -> BadValue:
     return BadValue(f"The source must hold a sample, but {indexes[0].path} has no rows.")
 
 
-def as_objects(parts: list[Any]) -> Array:
-    """One object for each, even if they happen to be arrays of one shape."""
-    return np.fromiter(parts, object, len(parts))
-
-
 def _detached(chunk: Decoded) -> Decoded:
     return Decoded([column.copy() for column in chunk.columns], chunk.damage)
 

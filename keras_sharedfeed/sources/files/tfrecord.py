@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.blocks import as_objects
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns, examples, records
 from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
@@ -17,7 +18,7 @@ from keras_sharedfeed.sources.files.examples import Malformed
 from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
 from keras_sharedfeed.sources.files.paths import Paths, find_files, head, is_gzip, opened
-from keras_sharedfeed.sources.files.table import Decoded, Table, as_objects, no_rows
+from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
 from keras_sharedfeed.sources.source import Source
 
 _GOOD, _CHECKSUM, _MALFORMED = range(3)

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array, as_arrays, on_heap, to_numpy
+from keras_sharedfeed.batches.blocks import Block, as_objects, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadBatch
@@ -15,26 +16,10 @@ from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.files.table import as_objects
 from keras_sharedfeed.sources.source import Indexed, Stream, Visit
 
 _BLOCK_BYTES = 1 << 23
 _FIRST_ROWS, _MOST_ROWS = 16, 1 << 16
-
-
-class Block(NamedTuple):
-    tree: Tree
-    columns: list[Array]  # one whose rows differ in shape holds an array for each
-
-    @property
-    def rows(self) -> int:
-        return len(self.columns[0])
-
-    def take(self, rows: Array | slice) -> "Block":
-        return Block(self.tree, [column[rows] for column in self.columns])
-
-    def value(self) -> Any:
-        return trees.unflatten(self.tree, self.columns)
 
 
 class Blocks:
@@ -89,24 +74,6 @@ class Blocks:
             yield block
             start += block.rows
             rows = min(_MOST_ROWS, max(1, block.rows * _BLOCK_BYTES // (nbytes(block) + 1)))
-
-
-def nbytes(block: Block) -> int:
-    """Roughly."""
-    objects = (v for column in block.columns if column.dtype == object for v in column.flat)
-    return sum(c.nbytes for c in block.columns) + sum(
-        getattr(v, "nbytes", None) or len(v) for v in objects
-    )
-
-
-def join(blocks: list[Block]) -> Block:
-    columns = []
-    for parts in zip(*(block.columns for block in blocks), strict=True):
-        alike = len({part.shape[1:] for part in parts}) == 1
-        columns.append(
-            np.concatenate(parts) if alike else as_objects([r for p in parts for r in p])
-        )
-    return Block(blocks[0].tree, columns)
 
 
 def _read(source: Indexed, indices: Array) -> Block | None:
