@@ -1,12 +1,13 @@
 """Puts samples together into a batch. No value is cast on the way: a misfit is an error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays
+from keras_sharedfeed.batches.blocks import Block, as_objects
 from keras_sharedfeed.batches.dtypes import dtype_name
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
@@ -14,14 +15,57 @@ from keras_sharedfeed.errors import BadBatch
 _PLAIN = (np.ndarray, int, float, bool)
 
 
+class _Samples:
+    """Takes samples apart, and holds each to the structure of the first."""
+
+    def __init__(self, name: Callable[[int], str]) -> None:
+        self._name = name
+        self.tree: Tree = None
+        self.first: int | None = None
+
+    def leaves(self, index: int, sample: Any) -> list[Array]:
+        tree, leaves = trees.flatten(sample)
+        if not leaves:
+            raise BadBatch(
+                f"A sample must hold data, but {self._name(index)} is {sample!r}. "
+                "Return the sample from the source and from the transform."
+            )
+        if self.first is None:
+            self.first, self.tree = index, tree
+        aligned = trees.align(self.tree, tree, leaves)
+        if aligned is None:
+            raise BadBatch(
+                f"Samples must have one structure, but {self._name(index)} is {trees.sketch(tree)} "
+                f"and {self._name(self.first)} is {trees.sketch(self.tree)}. "
+                "Give every sample the same fields."
+            )
+        if all(type(leaf) in (np.ndarray, int, float) for leaf in aligned):
+            arrays = [np.asarray(leaf) for leaf in aligned]
+            if all(a.dtype.kind in "fiub" and a.dtype.isnative for a in arrays):
+                return arrays
+        return as_arrays(self.tree, aligned, f"sample {index}")
+
+    def misfit(self, number: int, index: int, leaf: Array, other: int, model: Array) -> BadBatch:
+        if _differ(leaf, model):
+            what, found, wanted = "dtype", dtype_name(leaf), dtype_name(model)
+            remedy = "Cast it in the source or in a transform."
+        else:
+            what, found, wanted = "shape", str(leaf.shape), str(model.shape)
+            remedy = "Reshape it in a transform."
+            if leaf.ndim == model.ndim:
+                remedy = "Pass a pad_value for it, or resize it in a transform."
+        return BadBatch(
+            f"Samples must agree in {what}, but {trees.field_name(self.tree, number)} "
+            f"is {found} in {self._name(index)} and {wanted} in {self._name(other)}. {remedy}"
+        )
+
+
 class Stacker:
     """Writes each sample straight into its row, so that none is held or copied twice."""
 
     def __init__(self, rows: int, allocate: Allocate, name: Callable[[int], str]) -> None:
-        self._limit, self._allocate, self._name = rows, allocate, name
-        self._rows = 0
-        self._first = 0
-        self._tree: Tree = None
+        self._limit, self._allocate, self._samples = rows, allocate, _Samples(name)
+        self._rows = self._first = 0
         self._columns: list[Array] = []
         # For the quick way: the first sample's type and keys, and each field's type and shape.
         self._form: tuple[type, tuple[Any, ...]] | None = None
@@ -30,19 +74,20 @@ class Stacker:
     def add(self, index: int, sample: Any) -> None:
         if self._form is not None and self._add_alike(sample, *self._form):
             return
-        leaves = self._leaves(index, sample)
+        leaves = self._samples.leaves(index, sample)
         if not self._rows:
+            self._first = index
             self._columns = [self._allocate((self._limit, *a.shape), a.dtype) for a in leaves]
             self._learn(sample)
         for number, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
             if self._rows and (_differ(leaf, column) or leaf.shape != column.shape[1:]):
-                raise self._misfit(number, index, leaf, self._first, column[0, ...])
+                raise self._samples.misfit(number, index, leaf, self._first, column[0, ...])
             column[self._rows, ...] = leaf
         self._rows += 1
 
     def finish(self) -> Batch:
         full = self._rows == self._limit
-        return Batch.of(self._tree, [c if full else c[: self._rows] for c in self._columns])
+        return Batch.of(self._samples.tree, [c if full else c[: self._rows] for c in self._columns])
 
     def _learn(self, sample: Any) -> None:
         """Most samples are numbers and arrays, alone or in one tuple or dict."""
@@ -76,66 +121,30 @@ class Stacker:
         self._rows = row + 1
         return True
 
-    def _leaves(self, index: int, sample: Any) -> list[Array]:
-        tree, leaves = trees.flatten(sample)
-        if not leaves:
-            raise BadBatch(
-                f"A sample must hold data, but {self._name(index)} is {sample!r}. "
-                "Return the sample from the source and from the transform."
-            )
-        if not self._rows:
-            self._first, self._tree = index, tree
-        aligned = trees.align(self._tree, tree, leaves)
-        if aligned is None:
-            raise BadBatch(
-                f"Samples must have one structure, but {self._name(index)} is {trees.sketch(tree)} "
-                f"and {self._name(self._first)} is {trees.sketch(self._tree)}. "
-                "Give every sample the same fields."
-            )
-        if all(type(leaf) in (np.ndarray, int, float) for leaf in aligned):
-            arrays = [np.asarray(leaf) for leaf in aligned]
-            if all(a.dtype.kind in "fiub" and a.dtype.isnative for a in arrays):
-                return arrays
-        return as_arrays(self._tree, aligned, f"sample {index}")
 
-    def _misfit(self, number: int, index: int, leaf: Array, other: int, model: Array) -> BadBatch:
-        if _differ(leaf, model):
-            what, found, wanted = "dtype", dtype_name(leaf), dtype_name(model)
-            remedy = "Cast it in the source or in a transform."
-        else:
-            what, found, wanted = "shape", str(leaf.shape), str(model.shape)
-            remedy = "Reshape it in a transform."
-            if leaf.ndim == model.ndim:
-                remedy = "Pass a pad_value for it, or resize it in a transform."
-        return BadBatch(
-            f"Samples in a batch must agree in {what}, but {trees.field_name(self._tree, number)} "
-            f"is {found} in {self._name(index)} and {wanted} in {self._name(other)}. {remedy}"
-        )
-
-
-class Padder(Stacker):
+class Padder:
     """Holds the samples until the largest is known, then pads each axis at its end."""
 
     def __init__(
         self, allocate: Allocate, name: Callable[[int], str], pad_value: Any, multiple: int
     ) -> None:
-        super().__init__(0, allocate, name)
+        self._allocate, self._samples = allocate, _Samples(name)
         self._pad_value, self._multiple = pad_value, multiple
         self._indices: list[int] = []
-        self._samples: list[list[Array]] = []
+        self._rows: list[list[Array]] = []
 
     def add(self, index: int, sample: Any) -> None:
         # Copied, since a source may hand out one buffer again and again.
-        self._samples.append([leaf.copy() for leaf in self._leaves(index, sample)])
+        self._rows.append([leaf.copy() for leaf in self._samples.leaves(index, sample)])
         self._indices.append(index)
-        self._rows += 1
 
     def finish(self) -> Batch:
         if not self._rows:
             return Batch()
-        fills = self._spread(self._pad_value, self._tree)
-        columns = zip(*self._samples, strict=True)
-        return Batch.of(self._tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
+        tree = self._samples.tree
+        fills = self._spread(self._pad_value, tree)
+        columns = zip(*self._rows, strict=True)
+        return Batch.of(tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
 
     def _spread(self, value: Any, tree: Tree) -> list[Any]:
         """One pad value for each leaf of `tree`. A scalar serves all the leaves below it."""
@@ -148,7 +157,7 @@ class Padder(Stacker):
         if value is None or len(value) != len(tree[1]):
             raise BadBatch(
                 f"pad_value must be a scalar or have the samples' structure, which is "
-                f"{trees.sketch(self._tree)}. Received: pad_value={self._pad_value!r}."
+                f"{trees.sketch(self._samples.tree)}. Received: pad_value={self._pad_value!r}."
             )
         return [fill for v, t in zip(value, tree[1], strict=True) for fill in self._spread(v, t)]
 
@@ -159,7 +168,7 @@ class Padder(Stacker):
         for index, leaf in zip(self._indices, leaves, strict=True):
             fits = leaf.shape == model.shape if fill is None else leaf.ndim == model.ndim
             if not fits or (leaf.size and _differ(leaf, model)):
-                raise self._misfit(number, index, leaf, self._indices[first], model)
+                raise self._samples.misfit(number, index, leaf, self._indices[first], model)
         shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
         if fill is not None:
             # The first axis is rounded even when this batch happens to agree on it.
@@ -185,11 +194,40 @@ class Padder(Stacker):
             rounds = model.dtype.kind not in "iub"
             fits = np.isfinite(stored) == np.isfinite(fill) if rounds else stored.item() == fill
         if not fits:
+            field = trees.field_name(self._samples.tree, number)
             raise BadBatch(
-                f"A pad value must fit its field, but {trees.field_name(self._tree, number)} is "
-                f"{dtype_name(model)} and its pad_value is {fill!r}. Give one for each field."
+                f"A pad value must fit its field, but {field} is {dtype_name(model)} and its "
+                f"pad_value is {fill!r}. Give one for each field."
             )
         return fill
+
+
+class RaggedStacker:
+    """Stacks samples whose shapes may differ. Its blocks all have one structure and dtypes."""
+
+    def __init__(self, name: Callable[[int], str]) -> None:
+        self._samples = _Samples(name)
+        self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
+
+    def stack(self, samples: Iterable[Any], first: int) -> Block | None:
+        """`first` is the index of the first sample. None if there is none."""
+        rows = [self._row(index, sample) for index, sample in enumerate(samples, first)]
+        columns = []
+        for number, leaves in enumerate(zip(*rows, strict=True)):
+            _, model = self._models.get(number, (0, leaves[0]))
+            arrays = [leaf.astype(model.dtype, copy=False) for leaf in leaves]
+            alike = len({array.shape for array in arrays}) == 1
+            columns.append(np.stack(arrays) if alike else as_objects(arrays))
+        return Block(self._samples.tree, columns) if rows else None
+
+    def _row(self, index: int, sample: Any) -> list[Array]:
+        leaves = [leaf.copy() for leaf in self._samples.leaves(index, sample)]
+        for number, leaf in enumerate(leaves):
+            if leaf.size:
+                other, model = self._models.setdefault(number, (index, leaf))
+                if leaf.dtype != model.dtype:
+                    raise self._samples.misfit(number, index, leaf, other, model)
+        return leaves
 
 
 def _differ(leaf: Array, other: Array) -> bool:

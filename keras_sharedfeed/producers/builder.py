@@ -164,7 +164,7 @@ class Builder(ABC):
         batch.skipped = tuple(skipped)
         return self._complete(batch)
 
-    def _collator(self, rows: int, allocate: Allocate) -> Stacker:
+    def _collator(self, rows: int, allocate: Allocate) -> Stacker | Padder:
         settings = self.settings
         if settings.pad_value is None:
             return Stacker(rows, allocate, self.name)
