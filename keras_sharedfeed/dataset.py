@@ -17,7 +17,7 @@ from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import restore_state, save_state
 from keras_sharedfeed.delivery.streams import StreamPipeline
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.measure.counters import Meter, Stats
+from keras_sharedfeed.measure.counters import Stats, StepTimer
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
@@ -146,7 +146,7 @@ class SharedQueueDataset:
 
     def stats(self) -> Stats:
         """The figures that the callbacks log, over this dataset's whole life."""
-        return Stats.of(self._pipeline.totals, self._pipeline.workforce())
+        return Stats.of(self._pipeline.totals, self._pipeline.producer_totals())
 
     def get_state(self) -> dict[str, Any]:
         """The position after the last batch that was trained on or yielded, fit for JSON."""
@@ -239,11 +239,11 @@ class SharedQueueDataset:
 
     def _pass(self, route: ReadOptions) -> Iterator[Batch]:
         pipeline = self._settled()
-        meter = Meter(pipeline.totals)
+        timer = StepTimer(pipeline.totals)
         with contextlib.closing(pipeline.open(route)) as reader:
             while True:
-                meter.lap()
-                batch = reader.take(meter)
+                timer.lap()
+                batch = reader.take(timer)
                 if not route.rewind:
                     pipeline.move(reader.position, route.shuffle)
                 if batch is None:

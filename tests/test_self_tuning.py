@@ -10,7 +10,7 @@ import pytest
 from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.delivery.assigned import AssignedReader
-from keras_sharedfeed.measure.counters import Meter
+from keras_sharedfeed.measure.counters import StepTimer
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.system import machine
@@ -58,7 +58,7 @@ def test_no_more_producers_than_the_queue_has_places(dataset, limit):
 
 def test_a_parameter_server_workers_producers_grow_too(dataset):
     data = dataset(range(10**6), 1, transform=lambda index: time.sleep(0.1) or index)
-    reader, meter = AssignedReader(data._pipeline, ReadOptions()), Meter()
+    reader, meter = AssignedReader(data._pipeline, ReadOptions()), StepTimer()
 
     def dealt():
         for first in itertools.count():

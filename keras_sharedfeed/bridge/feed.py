@@ -8,7 +8,6 @@ import contextlib
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import keras
@@ -22,11 +21,10 @@ from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.position import save_state
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, FeedError, warn
-from keras_sharedfeed.measure.counters import Meter, Workforce
+from keras_sharedfeed.measure.counters import StepTimer
 from keras_sharedfeed.plan.order import Position
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
-GpuTimes: TypeAlias = dict[int, tuple[float, float]]  # by GPU: seconds idle, and seconds watched
 
 _feeds: "weakref.WeakKeyDictionary[Any, dict[bool, weakref.ref[Feed]]]" = (
     weakref.WeakKeyDictionary()
@@ -50,16 +48,6 @@ def feed_of(model: Any, *, training: bool) -> "Feed | None":
     return reference() if reference else None
 
 
-@dataclass
-class Gauge:
-    """The measurements of one trainer, which make one run in TensorBoard."""
-
-    meter: Meter
-    workforce: Callable[[], Workforce]
-    worker: int | None = None  # its number in a cluster
-    gpus: Callable[[], GpuTimes] | None = None  # None: it is this process
-
-
 class Feed:
     is_alone = True  # no other process must take the same steps
 
@@ -69,11 +57,12 @@ class Feed:
         pipeline.check_usable()
         self.route = call.route(pipeline.settings)
         self.steps = call.steps
-        self.meter = Meter(pipeline.totals, traces=True)
         shard = pipeline.settings.shard
-        self.gauges = [
-            Gauge(self.meter, pipeline.workforce, shard.index if shard.count > 1 else None)
-        ]
+        worker = shard.index if shard.count > 1 else None
+        self.timer = StepTimer(
+            pipeline.totals, traces=True, producers=pipeline.producer_totals, worker=worker
+        )
+        self.timers = [self.timer]  # one for each trainer, and so for each run in TensorBoard
         self.position = pipeline.start(self.route)  # after the last batch that a step took
         self.step = 0  # steps taken in this epoch
         self.resumed_step: int | None = None  # where the coming epoch starts
@@ -136,8 +125,8 @@ class Feed:
 
     def settle(self) -> None:
         """End the step that is being timed."""
-        for gauge in self.gauges:
-            gauge.meter.lap()
+        for timer in self.timers:
+            timer.lap()
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.position
@@ -186,14 +175,14 @@ class Feed:
         self._begin_epoch()
         first, last = self.step, (self.num_batches or 1 << 62) - 1
         while True:
-            self.meter.lap()
+            self.timer.lap()
             batch = self._fetch()
             if batch is None:
                 break
             begin = self.step
             execution, batch = self._execution(batch), None
             yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
-        if self._is_spent() and (self.step > first or self.meter.has_delivered):
+        if self._is_spent() and (self.step > first or self.timer.has_delivered):
             self._run_dry()
         elif self.step == first:
             raise self._no_data()
@@ -250,7 +239,7 @@ class Feed:
             return None
         batch = self._take()
         # A resumed stream may turn out to have stood at its very end.
-        if batch is None and training and (self.steps or not self.meter.has_delivered):
+        if batch is None and training and (self.steps or not self.timer.has_delivered):
             batch = self._take()
         if batch is None:
             self._over = True
@@ -261,7 +250,7 @@ class Feed:
 
     def _take(self) -> Batch | None:
         try:
-            return self._readers[0].take(self.meter)
+            return self._readers[0].take(self.timer)
         except FeedError as error:
             show_cause(error)
             raise

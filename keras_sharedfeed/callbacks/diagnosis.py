@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keras_sharedfeed.callbacks.figures import Stretch
+from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
@@ -31,10 +31,10 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(
-    epoch: Stretch, source: Source, settings: Settings, worker: int | None, waits: list[float]
+    epoch: Interval, source: Source, settings: Settings, worker: int | None, waits: list[float]
 ) -> Diagnosis:
     """`waits` is the share of the epoch for which each worker of a cluster waited, if known."""
-    if epoch.tally.timed < _LEAST_STEPS:
+    if epoch.totals.timed < _LEAST_STEPS:
         return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
     own = _Case(epoch, source, settings).diagnose()
     if worker is None or len(waits) < 2:
@@ -52,33 +52,33 @@ def diagnose(
 
 @dataclass
 class _Case:
-    epoch: Stretch
+    epoch: Interval
     source: Source
     settings: Settings
 
     def __post_init__(self) -> None:
-        assert self.epoch.workforce is not None
-        self.tally = tally = self.epoch.tally
-        self.workforce = self.epoch.workforce
-        self.workers = max(1, self.workforce.size)
-        wait = tally.timed_wait / tally.timed
-        traced = tally.all_seconds - tally.seconds
+        assert self.epoch.producers is not None
+        self.totals = totals = self.epoch.totals
+        self.producers = self.epoch.producers
+        self.workers = max(1, self.producers.size)
+        wait = totals.timed_wait / totals.timed
+        traced = totals.all_seconds - totals.seconds
         self.load = ThroughputModel(
-            step=max(0.0, tally.seconds / tally.timed - wait),
+            step=max(0.0, totals.seconds / totals.timed - wait),
             wait=wait,
-            trainer_cpu=max(0.0, self.epoch.trainer_cpu - traced) / tally.timed,
-            build=tally.mean(tally.build),
-            cpu=tally.mean(tally.cpu),
-            queued=tally.mean(tally.queued),
-            slowest=tally.max_build,
+            trainer_cpu=max(0.0, self.epoch.growth.trainer_cpu - traced) / totals.timed,
+            build=totals.mean(totals.build),
+            cpu=totals.mean(totals.cpu),
+            queued=totals.mean(totals.queued),
+            slowest=totals.max_build,
         )
-        self.waited = f"steps waited for data {tally.wait_fraction:.0%} of the time"
-        self.empty = f"the queue was empty on {tally.mean(tally.empty):.0%} of them"
+        self.waited = f"steps waited for data {totals.wait_fraction:.0%} of the time"
+        self.empty = f"the queue was empty on {totals.mean(totals.empty):.0%} of them"
 
     def diagnose(self) -> Diagnosis:
-        if self.epoch.dropped:
+        if self.epoch.growth.dropped:
             return self._stale()
-        if self.tally.wait_fraction < _FED:
+        if self.totals.wait_fraction < _FED:
             return self._fed()
         if self.source.is_live:
             return self._shared_queue()
@@ -86,19 +86,19 @@ class _Case:
             return self._inline()
         # The measured share counts tracing, through which even too few producers rest.
         busy = self.load.build / (self.workers * self.load.period)
-        busy = max(busy, self.epoch.busy_fraction or 0.0)
+        busy = max(busy, self.epoch.growth.busy_fraction or 0.0)
         return self._producers() if busy >= _BUSY else self._idle_producers(busy)
 
     def _fed(self) -> Diagnosis:
-        tally, needed = self.tally, self.load.depth_needed(self.workers)
+        totals, needed = self.totals, self.load.depth_needed(self.workers)
         is_set = self.settings.capacity is not None or self.source.is_live
-        ready = tally.mean(tally.ready)
+        ready = totals.mean(totals.ready)
         # Other programs' batches have no known cost, so allow them some slack.
         needed = max(needed, _SPARE_PLACES) if self.source.is_live else needed
         if not is_set or ready < 2 * needed + _SPARE_PLACES:
             evidence = f"{self.waited}. Input is not the problem."
             return Diagnosis("Healthy", evidence)
-        age, size = tally.mean(tally.age), tally.mean(tally.ready_bytes)
+        age, size = totals.mean(totals.age), totals.mean(totals.ready_bytes)
         where = " on the SharedQueue" if self.source.is_live else ""
         return Diagnosis(
             "Queue deeper than needed",
@@ -112,19 +112,19 @@ class _Case:
         max_age = self.settings.max_age or 0.0
         fitting = max(1, math.floor(max_age / self.load.period) - 1)
         advice = "Raise max_age: batches outlive it however short the queue is."
-        if fitting < self.tally.capacity:
+        if fitting < self.totals.capacity:
             where = " on the SharedQueue" if self.source.is_live else ""
             advice = f"With capacity={fitting}{where}, none should grow that old (an estimate)."
         return Diagnosis(
             "Stale data",
-            f"{self.epoch.dropped} batches were built and then dropped for being older than "
+            f"{self.epoch.growth.dropped} batches were built and then dropped for being older than "
             f"max_age={max_age:g}; {self.waited}.",
             advice,
         )
 
     def _shared_queue(self) -> Diagnosis:
         load, fed = self.load, self._gain(self.load.step)
-        if self.tally.mean(self.tally.empty) > 0.5:
+        if self.totals.mean(self.totals.empty) > 0.5:
             return Diagnosis(
                 "The queue is filled too slowly",
                 f"{self.waited} and {self.empty}.",
@@ -150,7 +150,7 @@ class _Case:
         )
 
     def _inline(self) -> Diagnosis:
-        load, cores = self.load, self.workforce.cores
+        load, cores = self.load, self.producers.cores
         load = load._replace(trainer_cpu=max(0.0, load.trainer_cpu - load.cpu))
         workers = load.workers_needed(cores) if self._can_grow() else 1
         period = load.period_with(workers, cores)
@@ -161,21 +161,21 @@ class _Case:
         return Diagnosis("Input-bound in the trainer", evidence, advice)
 
     def _idle_producers(self, busy: float) -> Diagnosis:
-        load, tally, settings = self.load, self.tally, self.settings
+        load, totals, settings = self.load, self.totals, self.settings
         evidence = f"{self.waited}, yet the producers were only {busy:.0%} busy."
         needed = load.depth_needed(self.workers)
-        period = load.period_with(self.workers, self.workforce.cores)
-        if load.cores_used > _BUSY * self.workforce.cores:
+        period = load.period_with(self.workers, self.producers.cores)
+        if load.cores_used > _BUSY * self.producers.cores:
             return self._producers()
         reads_ahead = isinstance(self.source, Indexed) and not self.source.has_hooks
-        if not reads_ahead and tally.first_wait > tally.wait / 2:
+        if not reads_ahead and totals.first_wait > totals.wait / 2:
             return Diagnosis(
                 "Waiting at the start of each pass",
                 f"{evidence} This source is not read ahead of a pass, whose first batch took "
-                f"{_time(tally.first_wait)}.",
+                f"{_time(totals.first_wait)}.",
                 "Make passes longer, or use an indexed source without epoch hooks.",
             )
-        if needed <= tally.capacity or load.period < _WORTH_IT * period:
+        if needed <= totals.capacity or load.period < _WORTH_IT * period:
             return Diagnosis(
                 "Steps are quicker than the hand-over",
                 f"{evidence} A step took {_time(load.step)} and its wait {_time(load.wait)}.",
@@ -183,11 +183,11 @@ class _Case:
             )
         evidence += (
             f" A batch took {_time(load.build)} on average and {_time(load.slowest)} at worst, "
-            f"with room for {tally.capacity} in the queue."
+            f"with room for {totals.capacity} in the queue."
         )
         if settings.capacity is not None and settings.capacity < needed:
             advice = f"capacity={needed} would absorb that. {self._gain(period)}"
-        elif self.workforce.short_of_bytes:
+        elif self.producers.short_of_bytes:
             advice = f"Raise max_bytes to make room for {needed} batches. {self._gain(period)}"
         else:
             advice = ""
@@ -195,7 +195,7 @@ class _Case:
         return Diagnosis("Bursts that a deeper queue would absorb", evidence, advice)
 
     def _producers(self) -> Diagnosis:
-        load, cores, workers = self.load, self.workforce.cores, self.workers
+        load, cores, workers = self.load, self.producers.cores, self.workers
         evidence = f"{self.waited} and {self.empty}."
         if self.source.in_process:
             return Diagnosis(
@@ -231,9 +231,9 @@ class _Case:
         room = f" and capacity={2 * needed}" if too_small else ""
         if settings.workers is not None or too_small or not isinstance(self.source, Indexed):
             return f"workers={needed}{room} {gain}"
-        if self.workforce.short_of_bytes:
+        if self.producers.short_of_bytes:
             return f"With max_bytes large enough for {needed + 1} batches, more producers {gain}"
-        if self.workforce.held:
+        if self.producers.held:
             return f"More producers did not help, or memory is short. {self._cheaper()}"
         return ""  # "auto" is still adding them
 
@@ -243,11 +243,11 @@ class _Case:
 
     def _shares(self) -> tuple[str, float]:
         """The larger part of the work, and its share."""
-        tally = self.tally
-        rest = tally.build - tally.source - tally.transform
-        parts = {"source": tally.source, "transform": tally.transform, "copy into batches": rest}
+        totals = self.totals
+        rest = totals.build - totals.source - totals.transform
+        parts = {"source": totals.source, "transform": totals.transform, "copy into batches": rest}
         name = max(parts, key=parts.__getitem__)
-        return name, min(1.0, parts[name] / max(tally.build, 1e-9))
+        return name, min(1.0, parts[name] / max(totals.build, 1e-9))
 
     def _where(self) -> str:
         name, share = self._shares()

@@ -1,130 +1,118 @@
-"""From a stretch of steps to the numbers that are logged for it."""
+"""From an interval of steps to the numbers that are logged for it."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from keras_sharedfeed.bridge.feed import Gauge, GpuTimes
-from keras_sharedfeed.measure.counters import Tally, Workforce
+from keras_sharedfeed.measure.counters import BatchTotals, GpuTimes, ProducerTotals, StepTimer
 
 
-@dataclass
-class Stretch:
-    """Some consecutive steps of one trainer."""
+class Interval:
+    """Some consecutive steps of one trainer. It counts time only between `resume` and `pause`."""
 
-    tally: Tally = field(default_factory=Tally)
-    workforce: Workforce | None = None  # at its end; None if the input is not ours
-    busy_fraction: float | None = None
-    gpus: GpuTimes = field(default_factory=dict)
-    trainer_cpu: float = 0.0
-    dropped: int = 0
-
-
-class Recorder:
-    """Cuts what a gauge measures into stretches, leaving out the time between epochs."""
-
-    def __init__(self, gauge: Gauge | None, gpus: Callable[[], GpuTimes]) -> None:
-        self._gauge, self._gpus = gauge, gpus
-        self.tally = Tally()
+    def __init__(self, timer: StepTimer | None = None, gpus: Callable[[], GpuTimes] = dict) -> None:
+        """`timer` is None if the input is not ours."""
+        self.producers: ProducerTotals | None = None  # as they stood at its end
+        self.gpus: GpuTimes = {}
+        self._timer, self._gpu_totals = timer, gpus
         self._gpus_before: GpuTimes = {}
-        self._mark: Workforce | None = None
-        self._busy = self._alive = self._cpu = 0.0
-        self._dropped = 0
-        if gauge:
-            gauge.meter.watchers.append(self.tally)
+        self._mark: ProducerTotals | None = None
+        self._begin()
 
     def resume(self) -> None:
-        self._mark = self._gauge.workforce() if self._gauge else None
+        self._mark = self._timer.producers() if self._timer else None
 
     def pause(self) -> None:
-        if self._gauge and self._mark:
-            now = self._gauge.workforce()
-            self._busy += now.busy - self._mark.busy
-            self._alive += now.alive - self._mark.alive
-            if self._mark.trainer_cpu:  # a remote worker may not have reported yet
-                self._cpu += now.trainer_cpu - self._mark.trainer_cpu
-            self._dropped += now.dropped - self._mark.dropped
+        if self._timer and (before := self._mark):
+            cpu = (
+                ["trainer_cpu"] if before.trainer_cpu else []
+            )  # a remote one may not have reported
+            self.growth.add_growth(
+                before, self._timer.producers(), "busy", "alive", "dropped", *cpu
+            )
         self._mark = None
 
-    def cut(self) -> Stretch:
+    def cut(self) -> "Interval":
+        """What has been measured so far. This one starts anew."""
         if self._mark:
             self.pause()
             self.resume()
-        stretch = Stretch(self.tally, trainer_cpu=self._cpu, dropped=max(0, self._dropped))
-        totals = self._gpus()
+        self.detach()
+        finished, totals = copy.copy(self), self._gpu_totals()
+        finished.producers = self._timer.producers() if self._timer else None
+        finished.gpus = {}
         for index, (idle, watched) in totals.items():
             idle_before, watched_before = self._gpus_before.get(index, (0.0, 0.0))
             if watched > watched_before:
-                stretch.gpus[index] = idle - idle_before, watched - watched_before
-        if self._gauge:
-            stretch.workforce = self._gauge.workforce()
-            stretch.busy_fraction = Workforce(busy=self._busy, alive=self._alive).busy_fraction
-            self.detach()
-            self.tally = Tally()
-            self._gauge.meter.watchers.append(self.tally)
-        self._gpus_before, self._busy, self._alive = totals, 0.0, 0.0
-        self._cpu, self._dropped = 0.0, 0
-        return stretch
+                finished.gpus[index] = idle - idle_before, watched - watched_before
+        self._gpus_before = totals
+        self._begin()
+        return finished
 
     def detach(self) -> None:
-        if self._gauge:
-            self._gauge.meter.watchers.remove(self.tally)
+        if self._timer:
+            self._timer.watchers.remove(self.totals)
+
+    def _begin(self) -> None:
+        self.totals, self.growth = BatchTotals(), ProducerTotals()
+        if self._timer:
+            self._timer.watchers.append(self.totals)
 
 
-def queue(stretch: Stretch) -> dict[str, float]:
-    tally = stretch.tally
-    if not tally.batches:
+def queue(interval: Interval) -> dict[str, float]:
+    totals = interval.totals
+    if not totals.batches:
         return {}
     return {
-        "queue/fill": tally.mean(tally.fill),
-        "queue/batches": tally.mean(tally.ready),
-        "queue/bytes": tally.mean(tally.ready_bytes),
+        "queue/fill": totals.mean(totals.fill),
+        "queue/batches": totals.mean(totals.ready),
+        "queue/bytes": totals.mean(totals.ready_bytes),
     }
 
 
-def age(stretch: Stretch) -> dict[str, float]:
-    tally = stretch.tally
-    if not tally.batches or not stretch.workforce:
+def age(interval: Interval) -> dict[str, float]:
+    totals = interval.totals
+    if not totals.batches or not interval.producers:
         return {}
     return {
-        "data_age/seconds": tally.mean(tally.age),
-        "data_age/max_seconds": tally.max_age,
-        "data_age/steps": tally.mean(tally.age_steps),
-        "data_age/dropped": stretch.workforce.dropped,
+        "data_age/seconds": totals.mean(totals.age),
+        "data_age/max_seconds": totals.max_age,
+        "data_age/steps": totals.mean(totals.age_steps),
+        "data_age/dropped": interval.producers.dropped,
     }
 
 
-def idle(stretch: Stretch) -> dict[str, float]:
-    tally, values = stretch.tally, {}
-    if tally.timed:
-        values["idle/input_wait_seconds"] = tally.timed_wait / tally.timed
-        values["idle/input_wait_fraction"] = tally.wait_fraction
-    for index, (seconds, watched) in stretch.gpus.items():
+def idle(interval: Interval) -> dict[str, float]:
+    totals, values = interval.totals, {}
+    if totals.timed:
+        values["idle/input_wait_seconds"] = totals.timed_wait / totals.timed
+        values["idle/input_wait_fraction"] = totals.wait_fraction
+    for index, (seconds, watched) in interval.gpus.items():
         values[f"idle/gpu{index}_seconds"] = seconds
         values[f"idle/gpu{index}_fraction"] = seconds / watched
     return values
 
 
-def production(stretch: Stretch) -> dict[str, float]:
-    tally, workforce = stretch.tally, stretch.workforce
-    if not tally.batches or not workforce:
+def production(interval: Interval) -> dict[str, float]:
+    totals, producers = interval.totals, interval.producers
+    if not totals.batches or not producers:
         return {}
     values: dict[str, float] = {
-        "producers/count": workforce.size,
-        "producers/restarts": workforce.restarts,
-        "producers/skipped": workforce.skipped,
+        "producers/count": producers.size,
+        "producers/restarts": producers.restarts,
+        "producers/skipped": producers.skipped,
     }
-    if stretch.busy_fraction is not None:
-        values["producers/busy_fraction"] = stretch.busy_fraction
-    if tally.seconds:
-        values["throughput/samples_per_second"] = tally.timed_samples / tally.seconds
+    if interval.growth.busy_fraction is not None:
+        values["producers/busy_fraction"] = interval.growth.busy_fraction
+    if totals.seconds:
+        values["throughput/samples_per_second"] = totals.timed_samples / totals.seconds
     return values
 
 
-def epoch_mean(key: str, tallies: list[Tally]) -> float:
+def epoch_mean(key: str, all_totals: list[BatchTotals]) -> float:
     """What enters Keras's `logs`, over all the trainers that this process sees."""
 
     def total(name: str) -> float:
-        return float(sum(getattr(tally, name) for tally in tallies))
+        return float(sum(getattr(totals, name) for totals in all_totals))
 
     if key != "input_wait":
         return total("fill" if key == "queue_fill" else "age") / total("batches")

@@ -12,14 +12,15 @@ from typing import Any, ClassVar, Literal
 
 import keras
 
-from keras_sharedfeed.bridge.feed import Feed, Gauge, GpuTimes, feed_of
+from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.events import Run, folder_name
-from keras_sharedfeed.callbacks.figures import Recorder, Stretch
+from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.nvml import GpuWatch
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, warn
+from keras_sharedfeed.measure.counters import GpuTimes
 
 Logs = dict[str, Any] | None
 UpdateFreq = int | Literal["auto", "epoch"]
@@ -34,13 +35,13 @@ class _Line:
     """One trainer's run."""
 
     run: Run
-    points: Recorder
-    epochs: Recorder
+    points: Interval
+    epochs: Interval
     worker: int | None
 
 
 class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
-    _figures: ClassVar[tuple[Callable[[Stretch], dict[str, float]], ...]]
+    _figures: ClassVar[tuple[Callable[[Interval], dict[str, float]], ...]]
     _log_keys: ClassVar[tuple[str, ...]]
 
     def __init__(
@@ -69,7 +70,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
                 "SharedQueueDataset. Wrap the input: `sf.SharedQueueDataset(your_input, ...)`."
             )
         self._lines = self._watch(feed, "train", self._gpu_totals)
-        self._trains_here = feed is None or feed.gauges[0].gpus is None
+        self._trains_here = feed is None or feed.timers[0].gpus is None
         self._calls = self._unwritten = 0
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -111,14 +112,14 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._end_steps()
-        stretches = [line.epochs.cut() for line in self._lines]
-        tallies = [stretch.tally for stretch in stretches if stretch.tally.batches]
-        if logs is not None and tallies:
-            logs.update({key: figures.epoch_mean(key, tallies) for key in self._log_keys})
-        if tallies and (feed := feed_of(self.model, training=True)):
-            self._review(feed, stretches)
+        intervals = [line.epochs.cut() for line in self._lines]
+        all_totals = [interval.totals for interval in intervals if interval.totals.batches]
+        if logs is not None and all_totals:
+            logs.update({key: figures.epoch_mean(key, all_totals) for key in self._log_keys})
+        if all_totals and (feed := feed_of(self.model, training=True)):
+            self._review(feed, intervals)
 
-    def _review(self, feed: Feed, epochs: list[Stretch]) -> None:
+    def _review(self, feed: Feed, epochs: list[Interval]) -> None:
         """Called with each trainer's epoch."""
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -132,21 +133,14 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             self._train_name = name
         elif self._lines and name == self._train_name:
             name = f"{name}_{role}"
-        gauges: list[Gauge | None] = [*feed.gauges] if feed else [None]
         lines = []
-        for gauge in gauges:
-            worker = [] if gauge is None or gauge.worker is None else [f"worker_{gauge.worker}"]
-            folder = os.path.join(self.log_dir, "feed", name, *worker)
+        for timer in feed.timers if feed else [None]:
+            worker = timer.worker if timer else None
+            below = [] if worker is None else [f"worker_{worker}"]
+            folder = os.path.join(self.log_dir, "feed", name, *below)
             run = self._runs[folder] = Run.at(folder)
-            own_gpus = gauge.gpus if gauge and gauge.gpus and role == "train" else gpus
-            lines.append(
-                _Line(
-                    run,
-                    Recorder(gauge, own_gpus),
-                    Recorder(gauge, dict),
-                    gauge.worker if gauge else None,
-                )
-            )
+            own_gpus = timer.gpus if timer and timer.gpus and role == "train" else gpus
+            lines.append(_Line(run, Interval(timer, own_gpus), Interval(timer), worker))
         return lines
 
     def _watch_gpus(self) -> None:
@@ -204,8 +198,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._written_step, self._written_at, self._unwritten = step, time.monotonic(), 0
 
     def _log(self, line: _Line, step: int) -> None:
-        stretch = line.points.cut()
-        line.run.scalars(step, {k: v for of in self._figures for k, v in of(stretch).items()})
+        interval = line.points.cut()
+        line.run.scalars(step, {k: v for of in self._figures for k, v in of(interval).items()})
 
     def _let_go(self) -> None:
         for run in self._runs.values():
@@ -275,10 +269,10 @@ class FeedMonitor(_Logger):
         super().on_train_begin(logs)
         self._told.clear()
 
-    def _review(self, feed: Feed, epochs: list[Stretch]) -> None:
-        waits = [epoch.tally.wait_fraction for epoch in epochs]
+    def _review(self, feed: Feed, epochs: list[Interval]) -> None:
+        waits = [epoch.totals.wait_fraction for epoch in epochs]
         if feed.waits:
-            waits = [min(1.0, wait / epochs[0].tally.all_seconds) for wait in feed.waits]
+            waits = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in feed.waits]
         source, settings = feed.pipeline.source, feed.pipeline.settings
         for line, epoch in zip(self._lines, epochs, strict=True):
             found = diagnose(epoch, source, settings, line.worker, waits)

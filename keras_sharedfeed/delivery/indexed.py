@@ -8,7 +8,7 @@ from keras_sharedfeed.batches.slots import LOANS, STRIDE
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.measure.counters import Level
+from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Plan, ReadOptions, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
@@ -125,7 +125,7 @@ class IndexedPipeline(Pipeline[Indexed]):
             self.autotuner.policy.workers,
             self.slots,
             parcels,
-            self.ledger,
+            self.counts,
             name=source.name,
             timeout=settings.timeout,
             can_rebuild=True,
@@ -181,7 +181,7 @@ class IndexedReader(Reader):
             if task.done:
                 ready += task.job.batches
                 nbytes += task.nbytes
-        self._level = Level(ready, nbytes, max(self._capacity, self.queued))
+        self._level = QueueFill(ready, nbytes, max(self._capacity, self.queued))
 
     def _next(self) -> Batch | None:
         if self._pass_ended:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from keras_sharedfeed.batches.slots import Slots
@@ -11,7 +12,7 @@ from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.autotuner import Autotuner
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import FeedError, warn
-from keras_sharedfeed.measure.counters import Ledger, Tally, Workforce
+from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
@@ -32,7 +33,7 @@ class Pipeline(ABC, Generic[S]):
         self.shuffled = False  # whether the pass at `position` is
         self.resuming = False  # the position was restored, so go on from the middle of its pass
         self.restores = 0
-        self.totals, self.ledger, self.spec = Tally(), Ledger(), BatchSpec()
+        self.totals, self.counts, self.spec = BatchTotals(), ProducerTotals(), BatchSpec()
         self.lock = threading.RLock()
         self.pools: list[Pool] = []
         self.closed = False
@@ -106,20 +107,18 @@ class Pipeline(ABC, Generic[S]):
             self._slots = Slots()
         return self._slots
 
-    def workforce(self) -> Workforce:
-        pools, ledger, autotuner = list(self.pools), self.ledger, self.autotuner
+    def producer_totals(self) -> ProducerTotals:
+        pools, counts, autotuner = list(self.pools), self.counts, self.autotuner
         times = [self._spent, *(pool.seconds() for pool in pools)]
-        return Workforce(
-            sum(pool.size for pool in pools),
-            sum(busy for busy, _ in times),
-            sum(alive for _, alive in times),
-            *(ledger.restarts, ledger.skipped, ledger.dropped, ledger.repeated),
-            *(
-                time.process_time(),
-                autotuner.cores,
-                autotuner.policy.held,
-                autotuner.is_short_of_bytes(),
-            ),
+        return replace(
+            counts,
+            busy=sum(busy for busy, _ in times),
+            alive=sum(alive for _, alive in times),
+            trainer_cpu=time.process_time(),
+            size=sum(pool.size for pool in pools),
+            cores=autotuner.cores,
+            held=autotuner.policy.held,
+            short_of_bytes=autotuner.is_short_of_bytes(),
         )
 
     def retire(self, pool: Pool) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.errors import ProducerError, warn
-from keras_sharedfeed.measure.counters import Level, Meter
+from keras_sharedfeed.measure.counters import QueueFill, StepTimer
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
 
@@ -28,7 +28,7 @@ class Reader(ABC):
         self._pipeline = pipeline
         self._cursor = start  # of the next batch that `_next` gives
         self._peeked: deque[tuple[Batch | None, Position]] = deque()
-        self._level = Level()
+        self._level = QueueFill()
         self._blank: Batch | None = None
         self._delivered, self._skipped = start.batch > 0, 0
         self._last_skip = ""
@@ -59,7 +59,7 @@ class Reader(ABC):
         """Whether no pass will ever give a batch again."""
         return False
 
-    def take(self, meter: Meter) -> Batch | None:
+    def take(self, timer: StepTimer) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
         asked = time.monotonic()
         with self._pipeline.lock:
@@ -71,13 +71,13 @@ class Reader(ABC):
                     if batch is None:
                         return None
                     if not self._is_stale(batch):
-                        wait = meter.deliver(batch, self._level, asked).wait
+                        wait = timer.deliver(batch, self._level, asked).wait
                         if self._pipeline.autotuner.policy.workers and self._pipeline.pools:
                             self._pipeline.autotuner.note(
                                 asked, wait, batch.cost, self._pipeline.pools
                             )
                         return batch
-                    self._pipeline.ledger.dropped += 1
+                    self._pipeline.counts.dropped += 1
             except BaseException as error:
                 self._break(error)
                 raise
@@ -96,8 +96,8 @@ class Reader(ABC):
 
     def examples(self, most: int) -> list[Batch]:
         """The first batches, to learn their shapes from. Their rows are left out."""
-        meter = Meter()
-        return [batch.emptied() for batch in islice(iter(lambda: self.take(meter), None), most)]
+        timer = StepTimer()
+        return [batch.emptied() for batch in islice(iter(lambda: self.take(timer), None), most)]
 
     def _is_stale(self, batch: Batch) -> bool:
         max_age = self._pipeline.settings.max_age
@@ -133,10 +133,10 @@ class Reader(ABC):
         return None, self._cursor
 
     def _count_skips(self, reasons: tuple[str, ...]) -> None:
-        ledger = self._pipeline.ledger
-        for reason in dict.fromkeys(reasons[: max(0, _SKIPS_NAMED - ledger.skipped)]):
+        counts = self._pipeline.counts
+        for reason in dict.fromkeys(reasons[: max(0, _SKIPS_NAMED - counts.skipped)]):
             warn(f"Skipped: {reason}\nstats().skipped counts these; the first ten are named.")
-        ledger.skipped += len(reasons)
+        counts.skipped += len(reasons)
         self._skipped += len(reasons)
         self._last_skip = reasons[-1]
         endless = self._pipeline.length(self.route, self._cursor.pass_) is None

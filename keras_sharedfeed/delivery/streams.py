@@ -8,7 +8,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, warn
-from keras_sharedfeed.measure.counters import Level
+from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
@@ -81,7 +81,7 @@ class StreamPipeline(Pipeline[Stream]):
                 1,
                 self.slots,
                 self._parcels,
-                self.ledger,
+                self.counts,
                 name=lambda index: f"item {index} of the stream",
                 timeout=settings.timeout,
                 can_rebuild=False,
@@ -150,7 +150,7 @@ class StreamReader(Reader):
         ready = sum(not task.result.ended for task in tasks) + len(self._peeked)
         # Near the end of a pass there are fewer batches left than places for them.
         capacity = max(1, self._capacity - sum(task.result.ended for task in tasks))
-        self._level = Level(ready, sum(task.nbytes for task in tasks), capacity)
+        self._level = QueueFill(ready, sum(task.nbytes for task in tasks), capacity)
 
     def _begin(self) -> None:
         self._visit, self._turns = next(self._stream.visits), deque(self._lanes)

@@ -2,37 +2,40 @@
 
 import bisect
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch, Cost
+
+GpuTimes: TypeAlias = dict[int, tuple[float, float]]  # by GPU: seconds idle, and seconds watched
 
 _STEPS_REMEMBERED = 1 << 14
 _SHAPES_REMEMBERED = 1 << 12
 _TRACING_FACTOR = 3  # a step with a new shape that takes this many usual steps was traced
 
 
-class Level(NamedTuple):
-    """The queue, at the moment when a step asks for a batch."""
+class QueueFill(NamedTuple):
+    """How full the queue is, at the moment when a step asks for a batch."""
 
     batches: int = 0
     nbytes: int = 0
     capacity: int = 1
 
 
-class Reading(NamedTuple):
+class BatchRecord(NamedTuple):
     """One delivered batch."""
 
     rows: int
     wait: float
-    level: Level
+    fill: QueueFill
     age: float
     age_steps: int
     cost: Cost
 
 
 @dataclass(slots=True, eq=False)
-class Tally:
+class BatchTotals:
     """Sums over batches, and (from `timed` on) over the steps that count as training time."""
 
     batches: int = 0
@@ -59,8 +62,8 @@ class Tally:
     timed_wait: float = 0.0
     seconds: float = 0.0
 
-    def add(self, reading: Reading) -> None:
-        rows, wait, (ready, nbytes, capacity), age, age_steps, cost = reading
+    def add(self, record: BatchRecord) -> None:
+        rows, wait, (ready, nbytes, capacity), age, age_steps, cost = record
         if not self.batches:
             self.first_wait = wait
         self.batches += 1
@@ -81,14 +84,14 @@ class Tally:
         self.source += cost.source
         self.transform += cost.transform
 
-    def add_time(self, readings: list[Reading], seconds: float, traced: bool) -> None:
+    def add_time(self, records: list[BatchRecord], seconds: float, traced: bool) -> None:
         self.all_seconds += seconds
         if not traced:
             self.seconds += seconds
-            for reading in readings:
+            for record in records:
                 self.timed += 1
-                self.timed_samples += reading.rows
-                self.timed_wait += reading.wait
+                self.timed_samples += record.rows
+                self.timed_wait += record.wait
 
     def mean(self, total: float) -> float:
         return total / self.batches if self.batches else 0.0
@@ -99,35 +102,26 @@ class Tally:
 
 
 @dataclass(slots=True)
-class Ledger:
-    """Everything that was left out or done twice."""
+class ProducerTotals:
+    """What the producers have done so far, what was left out or done twice, and their room now."""
 
-    restarts: int = 0
-    skipped: int = 0
-    dropped: int = 0
-    repeated: int = 0
-
-    def absorb(self, before: "Workforce", now: "Workforce") -> None:
-        """Count what a remote worker has counted between two of its reports."""
-        self.restarts += max(0, now.restarts - before.restarts)
-        self.skipped += max(0, now.skipped - before.skipped)
-        self.dropped += max(0, now.dropped - before.dropped)
-
-
-class Workforce(NamedTuple):
-    """The producers now, and their totals so far."""
-
-    size: int = 0
-    busy: float = 0.0
-    alive: float = 0.0
-    restarts: int = 0
-    skipped: int = 0
-    dropped: int = 0
-    repeated: int = 0
+    busy: float = 0.0  # seconds spent building
+    alive: float = 0.0  # seconds in which they could have been
     trainer_cpu: float = 0.0  # seconds
+    restarts: int = 0
+    skipped: int = 0
+    dropped: int = 0
+    repeated: int = 0
+    size: int = 0
     cores: float = 1.0  # the trainer's share
     held: bool = False  # "auto" wants more producers, but they have no room or did not help
     short_of_bytes: bool = False  # `max_bytes` holds the queue down
+
+    def add_growth(self, before: "ProducerTotals", now: "ProducerTotals", *names: str) -> None:
+        """Add what these totals grew by. Those of a worker that restarted have fallen."""
+        for name in names:
+            growth = getattr(now, name) - getattr(before, name)
+            setattr(self, name, getattr(self, name) + max(0, growth))
 
     @property
     def busy_fraction(self) -> float | None:
@@ -157,40 +151,49 @@ class Stats:
     repeated: int
 
     @classmethod
-    def of(cls, tally: Tally, workforce: Workforce) -> "Stats":
+    def of(cls, totals: BatchTotals, producers: ProducerTotals) -> "Stats":
         return cls(
-            batches=tally.batches,
-            samples=tally.samples,
-            queue_fill=tally.mean(tally.fill),
-            queue_batches=tally.mean(tally.ready),
-            queue_bytes=tally.mean(tally.ready_bytes),
-            data_age_seconds=tally.mean(tally.age),
-            data_age_max_seconds=tally.max_age,
-            data_age_steps=tally.mean(tally.age_steps),
-            dropped=workforce.dropped,
-            input_wait_seconds=tally.wait,
-            input_wait_fraction=tally.wait_fraction,
-            samples_per_second=tally.timed_samples / tally.seconds if tally.seconds else 0.0,
-            producers=workforce.size,
-            busy_fraction=workforce.busy_fraction or 0.0,
-            restarts=workforce.restarts,
-            skipped=workforce.skipped,
-            repeated=workforce.repeated,
+            batches=totals.batches,
+            samples=totals.samples,
+            queue_fill=totals.mean(totals.fill),
+            queue_batches=totals.mean(totals.ready),
+            queue_bytes=totals.mean(totals.ready_bytes),
+            data_age_seconds=totals.mean(totals.age),
+            data_age_max_seconds=totals.max_age,
+            data_age_steps=totals.mean(totals.age_steps),
+            dropped=producers.dropped,
+            input_wait_seconds=totals.wait,
+            input_wait_fraction=totals.wait_fraction,
+            samples_per_second=totals.timed_samples / totals.seconds if totals.seconds else 0.0,
+            producers=producers.size,
+            busy_fraction=producers.busy_fraction or 0.0,
+            restarts=producers.restarts,
+            skipped=producers.skipped,
+            repeated=producers.repeated,
         )
 
 
-class Meter:
+class StepTimer:
     """Times one consumer's steps. A step runs from its request for a batch to the next `lap`.
 
     `totals` hear of a batch at once; `watchers` only when its step is over, so that a point in
     TensorBoard covers whole steps.
     """
 
-    def __init__(self, *totals: Tally, traces: bool = False) -> None:
-        self.totals = list(totals)
-        self.watchers: list[Tally] = []
+    def __init__(
+        self,
+        *totals: BatchTotals,
+        traces: bool = False,
+        producers: Callable[[], ProducerTotals] = ProducerTotals,
+        worker: int | None = None,
+        gpus: Callable[[], GpuTimes] | None = None,
+    ) -> None:
+        self.totals, self.producers = list(totals), producers
+        self.worker = worker  # the consumer's number in a cluster
+        self.gpus = gpus  # None: they are this process's
+        self.watchers: list[BatchTotals] = []
         self._traces = traces
-        self._open: list[Reading] = []
+        self._open: list[BatchRecord] = []
         self._began = 0.0
         self._deliveries: list[float] = []
         self._shapes: set[Any] = set()
@@ -201,41 +204,41 @@ class Meter:
     def has_delivered(self) -> bool:
         return bool(self._deliveries)
 
-    def deliver(self, batch: Batch, level: Level, asked: float) -> Reading:
+    def deliver(self, batch: Batch, fill: QueueFill, asked: float) -> BatchRecord:
         now, deliveries = time.monotonic(), self._deliveries
         steps = len(deliveries) - bisect.bisect(deliveries, batch.finished)
         deliveries.append(now)
         if len(deliveries) > 2 * _STEPS_REMEMBERED:
             del deliveries[:_STEPS_REMEMBERED]
         age = max(0.0, now - batch.finished)
-        reading = Reading(batch.rows, now - asked, level, age, steps, batch.cost)
+        record = BatchRecord(batch.rows, now - asked, fill, age, steps, batch.cost)
         shapes = tuple([tuple(leaf.shape) for leaf in batch.leaves]) if self._traces else None
-        self.record(reading, asked, shapes)
-        return reading
+        self.add(record, asked, shapes)
+        return record
 
-    def record(self, reading: Reading, asked: float, shapes: Any) -> None:
+    def add(self, record: BatchRecord, asked: float, shapes: Any) -> None:
         if not self._open:
             self._began = asked
-        self._open.append(reading)
-        for tally in self.totals:
-            tally.add(reading)
+        self._open.append(record)
+        for totals in self.totals:
+            totals.add(record)
         if self._traces and shapes not in self._shapes and len(self._shapes) < _SHAPES_REMEMBERED:
             self._shapes.add(shapes)
             self._new_shape = True
 
     @property
-    def latest(self) -> Reading | None:
+    def latest(self) -> BatchRecord | None:
         return self._open[-1] if self._open else None
 
     def lap(self, seconds: float | None = None) -> None:
         """`seconds` is given for a step that ran elsewhere."""
-        readings, self._open = self._open, []
-        if not readings:
+        records, self._open = self._open, []
+        if not records:
             return
         seconds = time.monotonic() - self._began if seconds is None else seconds
         traced = False
         if self._traces:
-            work = (seconds - sum([reading.wait for reading in readings])) / len(readings)
+            work = (seconds - sum([record.wait for record in records])) / len(records)
             usual = self._usual
             traced = self._new_shape and (usual is None or work > _TRACING_FACTOR * usual)
             if not traced:
@@ -243,8 +246,8 @@ class Meter:
             elif usual is None and len(self._shapes) > 1:
                 self._usual = work  # every shape may be new; judge the next by this one
             self._new_shape = False
-        for tally in self.watchers:
-            for reading in readings:
-                tally.add(reading)
-        for tally in (*self.totals, *self.watchers):
-            tally.add_time(readings, seconds, traced)
+        for totals in self.watchers:
+            for record in records:
+                totals.add(record)
+        for totals in (*self.totals, *self.watchers):
+            totals.add_time(records, seconds, traced)

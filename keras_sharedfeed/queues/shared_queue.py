@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.measure.counters import Level
+from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
@@ -167,7 +167,7 @@ class SharedQueue:
         options = next((e.options for e in self._failover.endpoints if e.options), None)
         return options.capacity * max(1, len(self._failover.seen())) if options else 0
 
-    def _take(self, timeout: float | None) -> tuple[Batch | None, Level]:
+    def _take(self, timeout: float | None) -> tuple[Batch | None, QueueFill]:
         """A batch, and how full the queue was when it was first asked."""
         found: dict[Endpoint, tuple[int, int]] = {}
 
@@ -178,7 +178,9 @@ class SharedQueue:
 
         batch = self._failover.first(attempt, timeout)
         levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self._failover.endpoints]
-        return batch, Level(sum(n for n, _ in levels), sum(n for _, n in levels), self._capacity())
+        return batch, QueueFill(
+            sum(n for n, _ in levels), sum(n for _, n in levels), self._capacity()
+        )
 
 
 def _check_options(options: Options) -> None:

@@ -123,7 +123,7 @@ class QueueReader(Reader):
             while True:
                 for stale in [piece for piece in pieces if self._is_stale(piece)]:
                     pieces.remove(stale)
-                    self._pipeline.ledger.dropped += 1
+                    self._pipeline.counts.dropped += 1
                 if sum(piece.rows for piece in pieces) >= wanted:
                     break
                 pieces.append(self._fetch(watchdog))

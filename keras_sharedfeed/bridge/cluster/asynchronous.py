@@ -33,12 +33,18 @@ from keras_sharedfeed.bridge.cluster.replica_step import (
 from keras_sharedfeed.bridge.cluster.scheduler import Assignment, Scheduler, StreamScheduler
 from keras_sharedfeed.bridge.cluster.service import Message
 from keras_sharedfeed.bridge.compat import member
-from keras_sharedfeed.bridge.feed import Feed, Gauge, GpuTimes, Step
+from keras_sharedfeed.bridge.feed import Feed, Step
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.indexed import IndexedPipeline
 from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.errors import FeedError, warn
-from keras_sharedfeed.measure.counters import Level, Meter, Reading, Workforce
+from keras_sharedfeed.measure.counters import (
+    BatchRecord,
+    GpuTimes,
+    ProducerTotals,
+    QueueFill,
+    StepTimer,
+)
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 
 _RETRY_SECONDS = 0.5
@@ -48,12 +54,12 @@ _FIRST_ROOM = 2
 @dataclass
 class _Worker:
     remote: Remote
-    meter: Meter
+    timer: StepTimer
     room: int = _FIRST_ROOM
     steps: int = 0
     lost: bool = False
     playing: Assignment | None = None
-    workforce: Workforce = field(default_factory=Workforce)
+    producers: ProducerTotals = field(default_factory=ProducerTotals)
     gpus: GpuTimes = field(default_factory=dict)
 
 
@@ -64,7 +70,7 @@ class _Done:
     worker: _Worker
     card: Assignment
     result: Any = None
-    reading: Reading | None = None
+    reading: BatchRecord | None = None
     shapes: Any = None
     seconds: float = 0.0
 
@@ -73,21 +79,17 @@ class AsyncFeed(Feed):
     def __init__(self, dataset: SharedQueueDataset, call: Call) -> None:
         super().__init__(dataset, call)
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
-        self._workers = workers = [
+        self._workers = [
             _Worker(
-                Remote(index, cluster.num_tasks("ps")), Meter(self.pipeline.totals, traces=True)
+                Remote(index, cluster.num_tasks("ps")),
+                StepTimer(self.pipeline.totals, traces=True, worker=index),
             )
             for index in range(cluster.num_tasks("worker"))
         ]
-        self.gauges = [
-            Gauge(
-                w.meter,
-                functools.partial(getattr, w, "workforce"),
-                w.remote.index,
-                functools.partial(getattr, w, "gpus"),
-            )
-            for w in workers
-        ]
+        self.timers = [worker.timer for worker in self._workers]
+        for w in self._workers:
+            w.timer.producers = functools.partial(getattr, w, "producers")
+            w.timer.gpus = functools.partial(getattr, w, "gpus")
         self._id = uuid.uuid4().hex
         self._scheduler: Scheduler | StreamScheduler | None = None
         self._spec: Any = None
@@ -215,8 +217,8 @@ class AsyncFeed(Feed):
         if not self.route.rewind:
             self.pipeline.move(self.position, self.route.shuffle)
         if done.reading is not None:
-            done.worker.meter.record(done.reading, 0.0, done.shapes)
-            done.worker.meter.lap(done.seconds)
+            done.worker.timer.add(done.reading, 0.0, done.shapes)
+            done.worker.timer.lap(done.seconds)
 
     def _stop(self, *, wait: bool) -> None:
         """Steps that are under way finish before Keras reads the metrics."""
@@ -282,12 +284,12 @@ class AsyncFeed(Feed):
         answer = worker.remote.ask(
             self._request("stage", worker, [card.position for card in cards])
         )
-        before, now = worker.workforce, Workforce(*answer["workforce"])
+        before, now = worker.producers, ProducerTotals(*answer["producers"])
         with self._change:
-            self.pipeline.ledger.absorb(before, now)
+            self.pipeline.counts.add_growth(before, now, "restarts", "skipped", "dropped")
             if answer["spent"] and isinstance(self._scheduler, StreamScheduler):
                 self._scheduler.is_spent = True
-        worker.room, worker.workforce = answer["room"], now
+        worker.room, worker.producers = answer["room"], now
         worker.gpus = {index: tuple(times) for index, times in answer["gpus"]}
         if answer["spec"] is None:
             return _Done(worker, cards[0])
@@ -296,11 +298,11 @@ class AsyncFeed(Feed):
             result = worker.remote.run(function, tf.constant(self._id))
         except WorkerLost:
             with self._change:
-                self.pipeline.ledger.repeated += 1  # it may have got as far as the update
+                self.pipeline.counts.repeated += 1  # it may have got as far as the update
             raise
         worker.steps += 1
         rows, wait, level, age, age_steps, cost = answer["reading"]
-        reading = Reading(rows, wait, Level(*level), age, age_steps, Cost(*cost))
+        reading = BatchRecord(rows, wait, QueueFill(*level), age, age_steps, Cost(*cost))
         return _Done(worker, cards[0], result, reading, id(function), time.monotonic() - began)
 
     def _lose(self, worker: _Worker, card: Assignment) -> None:
@@ -312,7 +314,7 @@ class AsyncFeed(Feed):
                 "indexed source or a SharedQueue, the others would take over."
             )
         with self._change:
-            worker.lost, worker.playing, worker.workforce = True, None, Workforce()
+            worker.lost, worker.playing, worker.producers = True, None, ProducerTotals()
             self._scheduler.fold(index, card)
             self._change.notify_all()
         warn(f"Worker {index} is gone. The others take over until it is started again.")

@@ -138,7 +138,7 @@ class LockstepFeed(Feed):
         while True:
             asked = time.monotonic()
             with self._failing_together(lambda: self._peers.vote(0, 0, 0, 1, 0)):
-                batch = None if self._ended else self._readers[0].take(self.meter)
+                batch = None if self._ended else self._readers[0].take(self.timer)
             self._ended = batch is None
             waited = time.monotonic() - asked
             votes = self._peers.vote(

@@ -7,7 +7,7 @@ by a name agreed beforehand. Requests and answers are JSON; the batch never leav
 import json
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,14 +17,14 @@ from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
-from keras_sharedfeed.bridge.feed import GpuTimes, show_cause
+from keras_sharedfeed.bridge.feed import show_cause
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.indexed import IndexedPipeline
 from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, FeedError
-from keras_sharedfeed.measure.counters import Meter
+from keras_sharedfeed.measure.counters import GpuTimes, StepTimer
 from keras_sharedfeed.plan.order import Position, Shard
 from keras_sharedfeed.plan.plan import ReadOptions
 
@@ -54,7 +54,7 @@ class _Use:
     feed: str
     dataset: SharedQueueDataset
     reader: Reader
-    meter: Meter
+    timer: StepTimer
     turn: Shard  # which of the reader's batches are this worker's
     staged: Batch | None = None
 
@@ -98,27 +98,27 @@ class WorkerService:
 
     def _peek(self, request: Message) -> Message:
         reader = self._use(request).reader
-        batch = reader.take(Meter()) if isinstance(reader, AssignedReader) else reader.peek()
+        batch = reader.take(StepTimer()) if isinstance(reader, AssignedReader) else reader.peek()
         return {"spec": batch and BatchSpec.of(self._ready(batch, request)).to_json()}
 
     def _stage(self, request: Message) -> Message:
         """Wait for the batch of the coming step."""
         use = self._use(request)
         reader = use.reader
-        batch = reader.take(use.meter)
+        batch = reader.take(use.timer)
         while batch and (reader.position.batch - 1) % use.turn.count != use.turn.index:
-            batch = reader.take(use.meter)
+            batch = reader.take(use.timer)
         if request["role"] == "train" and request["warm"]:
             self._watch = self._watch or self._make_watch()
             self._watch.resume()
         use.staged = batch and self._ready(batch, request)
-        reading = use.meter.latest
-        use.meter.lap()
+        reading = use.timer.latest
+        use.timer.lap()
         return {
             "spec": use.staged and BatchSpec.of(use.staged).to_json(),
             "reading": reading,
             "room": reader.room if isinstance(reader, AssignedReader) else 1,
-            "workforce": use.dataset._pipeline.workforce(),
+            "producers": astuple(use.dataset._pipeline.producer_totals()),
             "gpus": list(self._watch.totals().items()) if self._watch else [],
             "spent": reader.is_spent(),
         }
@@ -170,9 +170,11 @@ class WorkerService:
         dataset = self._derived[key]
         pipeline = dataset._settled()
         if isinstance(pipeline, IndexedPipeline):
-            return _Use(request["feed"], dataset, AssignedReader(pipeline, route), Meter(), Shard())
+            return _Use(
+                request["feed"], dataset, AssignedReader(pipeline, route), StepTimer(), Shard()
+            )
         pipeline.restore(Position(request["pass"]), route.shuffle)
         turn = Shard() if "shard" in changes else place
         return _Use(
-            request["feed"], dataset, pipeline.open(route._replace(limit=None)), Meter(), turn
+            request["feed"], dataset, pipeline.open(route._replace(limit=None)), StepTimer(), turn
         )

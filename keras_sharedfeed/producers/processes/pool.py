@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.slots import Slots, SlotWriter, load
 from keras_sharedfeed.errors import FeedError, ProducerError, warn
-from keras_sharedfeed.measure.counters import Ledger
+from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.producers.jobs import RETIRE, TICKET, Outcome, ProducerStatus, Task, Ticket
 from keras_sharedfeed.producers.pool import Pool, activity
@@ -36,7 +36,7 @@ class ProcessPool(Pool):
         size: int,
         slots: Slots,
         parcels: list[SharedPickle],
-        ledger: Ledger,
+        counts: ProducerTotals,
         *,
         name: Callable[[int], str],
         timeout: float | None,
@@ -44,7 +44,7 @@ class ProcessPool(Pool):
     ) -> None:
         self.size = size
         self.processes: dict[int, Process] = {}  # by the descriptor of their channel
-        self._slots, self._parcels, self._ledger = slots, parcels, ledger
+        self._slots, self._parcels, self._counts = slots, parcels, counts
         self._name, self._timeout, self._can_rebuild = name, timeout, can_rebuild
         self._cwd = os.getcwd()
         self._numbers = itertools.count(1)
@@ -266,8 +266,8 @@ class ProcessPool(Pool):
             return
         elif task:
             self._retry(task, process.status.cells[ProducerStatus.SAMPLE], f"{doing} ({how})")
-        self._ledger.restarts += 1
-        if self._ledger.restarts == 1:
+        self._counts.restarts += 1
+        if self._counts.restarts == 1:
             warn(f"A producer died{doing} ({how}) and is replaced. stats().restarts counts these.")
 
     def _retry(self, task: Task, sample: int, circumstances: str) -> None:
