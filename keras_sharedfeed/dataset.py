@@ -168,7 +168,11 @@ class SharedQueueDataset:
         splits alike. With `shuffle=False` the first dataset has the first samples.
         """
         source, settings = self._pipeline.source, self._pipeline.settings
-        if not isinstance(source, Indexed) or source.has_hooks or settings.sampler is not None:
+        if (
+            not isinstance(source, Indexed)
+            or source.traits.has_hooks
+            or settings.sampler is not None
+        ):
             raise BadValue(
                 "split needs an indexed source with no sampler and no epoch hooks. "
                 "Split the data itself, and make a dataset of each part."
@@ -196,7 +200,9 @@ class SharedQueueDataset:
         start = route._replace(rewind=True, limit=_SHAPE_EXAMPLES)
         with contextlib.closing(pipeline.open(start)) as reader:
             examples = reader.examples(_SHAPE_EXAMPLES)
-        exact = settings.on_error == "raise" and not (settings.sampler or pipeline.source.has_hooks)
+        exact = settings.on_error == "raise" and not (
+            settings.sampler or pipeline.source.traits.has_hooks
+        )
         return to_tf_dataset(
             lambda: (batch.value() for batch in self._pass(route)),
             examples,

@@ -8,7 +8,7 @@ from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.source import Indexed, Source
+from keras_sharedfeed.sources.source import Division, Location, Traits
 
 _LEAST_STEPS = 5
 _WORTH_IT = 1.1  # the least gain to advise for
@@ -31,12 +31,12 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(
-    epoch: Interval, source: Source, settings: Settings, worker: int | None, waits: list[float]
+    epoch: Interval, traits: Traits, settings: Settings, worker: int | None, waits: list[float]
 ) -> Diagnosis:
     """`waits` is the share of the epoch for which each worker of a cluster waited, if known."""
     if epoch.totals.timed < _LEAST_STEPS:
         return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
-    own = _Case(epoch, source, settings).diagnose()
+    own = _Case(epoch, traits, settings).diagnose()
     if worker is None or len(waits) < 2:
         return own
     worst = max(range(len(waits)), key=waits.__getitem__)
@@ -53,7 +53,7 @@ def diagnose(
 @dataclass
 class _Case:
     epoch: Interval
-    source: Source
+    traits: Traits
     settings: Settings
 
     def __post_init__(self) -> None:
@@ -80,7 +80,7 @@ class _Case:
             return self._stale()
         if self.totals.wait_fraction < _FED:
             return self._fed()
-        if self.source.is_live:
+        if self.traits.is_live:
             return self._shared_queue()
         if self.settings.workers == 0:
             return self._inline()
@@ -91,15 +91,15 @@ class _Case:
 
     def _fed(self) -> Diagnosis:
         totals, needed = self.totals, self.load.depth_needed(self.workers)
-        is_set = self.settings.capacity is not None or self.source.is_live
+        is_set = self.settings.capacity is not None or self.traits.is_live
         ready = totals.mean(totals.ready)
         # Other programs' batches have no known cost, so allow them some slack.
-        needed = max(needed, _SPARE_PLACES) if self.source.is_live else needed
+        needed = max(needed, _SPARE_PLACES) if self.traits.is_live else needed
         if not is_set or ready < 2 * needed + _SPARE_PLACES:
             evidence = f"{self.waited}. Input is not the problem."
             return Diagnosis("Healthy", evidence)
         age, size = totals.mean(totals.age), totals.mean(totals.ready_bytes)
-        where = " on the SharedQueue" if self.source.is_live else ""
+        where = " on the SharedQueue" if self.traits.is_live else ""
         return Diagnosis(
             "Queue deeper than needed",
             f"{self.waited}, but {ready:.0f} batches ({megabytes(size)}) lay ready, and were "
@@ -113,7 +113,7 @@ class _Case:
         fitting = max(1, math.floor(max_age / self.load.period) - 1)
         advice = "Raise max_age: batches outlive it however short the queue is."
         if fitting < self.totals.capacity:
-            where = " on the SharedQueue" if self.source.is_live else ""
+            where = " on the SharedQueue" if self.traits.is_live else ""
             advice = f"With capacity={fitting}{where}, none should grow that old (an estimate)."
         return Diagnosis(
             "Stale data",
@@ -140,7 +140,7 @@ class _Case:
                 + self._gain(max(load.step, load.period - load.build)),
             )
         evidence = f"{had} Fetching one took {_time(load.wait)}."
-        if not self.source.is_remote:
+        if self.traits.location is Location.LOCAL_QUEUE:
             return Diagnosis("Batches are slow to fetch", evidence, "Put fewer, larger batches.")
         return Diagnosis(
             "Slow remote queue",
@@ -167,7 +167,7 @@ class _Case:
         period = load.period_with(self.workers, self.producers.cores)
         if load.cores_used > _BUSY * self.producers.cores:
             return self._producers()
-        reads_ahead = isinstance(self.source, Indexed) and not self.source.has_hooks
+        reads_ahead = self.traits.is_indexed and not self.traits.has_hooks
         if not reads_ahead and totals.first_wait > totals.wait / 2:
             return Diagnosis(
                 "Waiting at the start of each pass",
@@ -197,7 +197,7 @@ class _Case:
     def _producers(self) -> Diagnosis:
         load, cores, workers = self.load, self.producers.cores, self.workers
         evidence = f"{self.waited} and {self.empty}."
-        if self.source.in_process:
+        if self.traits.location is Location.TRAINER:
             return Diagnosis(
                 "Input-bound in the tf.data pipeline",
                 f"{evidence} It took {_time(load.build)} a batch; the step, {_time(load.step)}.",
@@ -224,12 +224,12 @@ class _Case:
         outcome = "keep up with the step" if period < _WORTH_IT * load.step else "do better"
         gain = f"would {outcome}{proviso}. {self._gain(period)}"
         if not self._can_grow():
-            if self.source.runs_once:
+            if self.traits.division is Division.BY_WORKER:
                 return f"This stream is read by one producer. {self._cheaper()}"
             return f"With a `shard` parameter on the generator, workers={needed} {gain}"
         too_small = settings.capacity is not None and settings.capacity <= needed
         room = f" and capacity={2 * needed}" if too_small else ""
-        if settings.workers is not None or too_small or not isinstance(self.source, Indexed):
+        if settings.workers is not None or too_small or not self.traits.is_indexed:
             return f"workers={needed}{room} {gain}"
         if self.producers.short_of_bytes:
             return f"With max_bytes large enough for {needed + 1} batches, more producers {gain}"
@@ -238,8 +238,7 @@ class _Case:
         return ""  # "auto" is still adding them
 
     def _can_grow(self) -> bool:
-        source = self.source
-        return isinstance(source, Indexed) or (source.shards_itself and not source.runs_once)
+        return self.traits.division in (Division.BY_INDEX, Division.BY_PRODUCER)
 
     def _shares(self) -> tuple[str, float]:
         """The larger part of the work, and its share."""

@@ -273,9 +273,9 @@ class FeedMonitor(_Logger):
         waits = [epoch.totals.wait_fraction for epoch in epochs]
         if feed.waits:
             waits = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in feed.waits]
-        source, settings = feed.pipeline.source, feed.pipeline.settings
+        traits, settings = feed.pipeline.source.traits, feed.pipeline.settings
         for line, epoch in zip(self._lines, epochs, strict=True):
-            found = diagnose(epoch, source, settings, line.worker, waits)
+            found = diagnose(epoch, traits, settings, line.worker, waits)
             line.run.text(max(self._written_step, self._iterations()), "diagnosis", found.text())
             if self.verbose and found.advice and found.bottleneck not in self._told:
                 self._told.add(found.bottleneck)

@@ -16,7 +16,7 @@ from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.shared_pickle import SharedPickle
+from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
 from keras_sharedfeed.sources.source import Indexed
 
 _PLANS_KEPT = 8
@@ -25,14 +25,6 @@ _TASK_BYTES, _TASK_SECONDS = 1 << 26, 0.5  # at most, for a task of several batc
 
 class IndexedPipeline(Pipeline[Indexed]):
     def __init__(self, source: Indexed, settings: Settings) -> None:
-        for name in ("shuffle_buffer", "max_age"):
-            if getattr(settings, name) is not None:
-                raise BadValue(
-                    f"{name} is for streams, but this source is indexed: it is shuffled whole, "
-                    f"and every sample is delivered. Drop {name}={getattr(settings, name)}."
-                )
-        if not len(source):
-            raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
         super().__init__(source, settings, settings.workers)
         self.readers: weakref.WeakSet[IndexedReader] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
@@ -118,9 +110,12 @@ class IndexedPipeline(Pipeline[Indexed]):
         if settings.workers == 0:
             return InlinePool(
                 lambda: IndexedBuilder(source, settings, ProducerStatus()),
-                new_each_pass=source.has_hooks,
+                new_each_pass=source.traits.has_hooks,
             )
-        parcels = [self.pack_settings(), *([] if source.has_hooks else [source.parcel()])]
+        parcels = [
+            self.pack_settings(),
+            *([] if source.traits.has_hooks else [share_source(source)]),
+        ]
         return ProcessPool(
             self.autotuner.policy.workers,
             self.slots,
@@ -137,7 +132,9 @@ class IndexedPipeline(Pipeline[Indexed]):
             return reader
         if reader is not None:
             reader.cancel()
-        reader = (HookedReader if self.source.has_hooks else IndexedReader)(self, route, start)
+        reader = (HookedReader if self.source.traits.has_hooks else IndexedReader)(
+            self, route, start
+        )
         self.readers.add(reader)
         return reader
 

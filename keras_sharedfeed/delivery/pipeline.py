@@ -19,7 +19,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.pool import Pool
 from keras_sharedfeed.producers.shared_pickle import SharedPickle
-from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.source import Location, Source
 
 S = TypeVar("S", bound=Source)
 
@@ -94,7 +94,7 @@ class Pipeline(ABC, Generic[S]):
             self._pid = os.getpid()
 
     def check_picklable(self) -> None:
-        if self.settings.workers != 0 and not self.source.in_process:
+        if self.settings.workers != 0 and self.source.traits.location is Location.ANYWHERE:
             shared_pickle.dump(self.source, "source")
             shared_pickle.dump(self.settings.for_producers(), "transform")
 

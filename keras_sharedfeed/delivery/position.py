@@ -7,7 +7,6 @@ from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
-from keras_sharedfeed.sources.source import Indexed
 
 VERSION = 1
 
@@ -58,9 +57,11 @@ def restore_state(pipeline: Pipeline[Any], state: Mapping[str, Any]) -> None:
                 f"{state[key]} and this dataset's is {value}. Use the same source and arguments "
                 "(and keras.utils.set_random_seed), or start afresh without the state."
             )
-    length = None if pipeline.source.has_hooks else pipeline.length(ReadOptions(), position.pass_)
+    length = (
+        None if pipeline.source.traits.has_hooks else pipeline.length(ReadOptions(), position.pass_)
+    )
     # A stream may stand at its end: it learns that only when it is asked for more.
-    if length is not None and position.batch > length - isinstance(pipeline.source, Indexed):
+    if length is not None and position.batch > length - pipeline.source.traits.is_indexed:
         raise BadValue(
             f"This state is at batch {position.batch}, but the pass has only {length}. "
             "Use the same source and sampler, or start afresh without the state."

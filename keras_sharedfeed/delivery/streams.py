@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import warn
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
@@ -15,24 +15,13 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool, ThreadPool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.shared_pickle import SharedPickle
+from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
 from keras_sharedfeed.producers.streams import StreamBuilder, lane_count
-from keras_sharedfeed.sources.source import Stream
-
-
-def check_stream_settings(settings: Settings) -> None:
-    if settings.sampler is not None:
-        raise BadValue("A sampler needs an indexed source, but this one is a stream. Drop it.")
-    if settings.shuffle and not settings.shuffle_buffer:
-        raise BadValue("A stream can only be shuffled in a buffer. Pass shuffle_buffer= as well.")
-    if settings.shuffle is False and settings.shuffle_buffer:
-        raise BadValue("shuffle=False leaves shuffle_buffer nothing to do. Drop one of them.")
+from keras_sharedfeed.sources.source import Location, Stream
 
 
 class StreamPipeline(Pipeline[Stream]):
     def __init__(self, source: Stream, settings: Settings) -> None:
-        if not (settings.shuffle and source.shuffles_itself):
-            check_stream_settings(settings)
         self.lanes = lane_count(source, settings)
         super().__init__(source, settings, workers=0 if settings.workers == 0 else self.lanes)
         self.visits = itertools.count()
@@ -61,7 +50,7 @@ class StreamPipeline(Pipeline[Stream]):
         return self.source.length()
 
     def parts(self) -> int:
-        return self.lanes * self.settings.shard.count if self.source.shards_itself else 1
+        return self.lanes * self.settings.shard.count if self.source.traits.shards_itself else 1
 
     def hire(self) -> Pool:
         """A producer for one reader alone, so that two readers never share a generator."""
@@ -73,10 +62,10 @@ class StreamPipeline(Pipeline[Stream]):
             pool = InlinePool(
                 lambda: StreamBuilder(source, settings, ProducerStatus()), new_each_pass=False
             )
-        elif source.in_process:
+        elif source.traits.location is Location.TRAINER:
             pool = ThreadPool(StreamBuilder(source, settings, ProducerStatus()), settings.timeout)
         else:
-            self._parcels = self._parcels or [self.pack_settings(), source.parcel()]
+            self._parcels = self._parcels or [self.pack_settings(), share_source(source)]
             pool = ProcessPool(
                 1,
                 self.slots,

@@ -27,7 +27,7 @@ class Blocks:
         self._dataset: SharedQueueDataset | None = None
         if not isinstance(source, SharedQueueDataset):
             self.source = as_source(source)
-            if not self.source.gives_batches:
+            if self.source.traits.item == "sample":
                 self.source.check(Settings(batch_size=1))
                 return
             source = SharedQueueDataset(self.source, workers=0)

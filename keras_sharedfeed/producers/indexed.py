@@ -18,8 +18,8 @@ from keras_sharedfeed.sources.source import Indexed
 
 class IndexedBuilder(Builder):
     def __init__(self, source: Indexed, settings: Settings, status: ProducerStatus) -> None:
-        super().__init__(settings, status, source if source.runs_user_code else None)
-        if not (source.runs_user_code or settings.transform or settings.batch_transform):
+        super().__init__(settings, status, source.user_code())
+        if source.user_code() is None and not (settings.transform or settings.batch_transform):
             self.randomness = None
         self._source = source
         self._plans: dict[tuple[int, bool, bool], Plan] = {}

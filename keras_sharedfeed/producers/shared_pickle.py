@@ -1,6 +1,6 @@
 """Ships a source or a transform to the producers, with one shared copy of its arrays.
 
-A parcel is a cloudpickle whose large buffers lie beside it in shared memory. Producers map them
+It is a cloudpickle whose large buffers lie beside it in shared memory. Producers map them
 copy-on-write. Memmaps and HDF5 datasets travel as their paths.
 """
 
@@ -10,6 +10,8 @@ import os
 import pickle
 import struct
 import sys
+import threading
+import weakref
 from typing import Any
 
 import cloudpickle
@@ -19,8 +21,13 @@ from keras_sharedfeed.batches.batch import ALIGNMENT, Array
 from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.system.memory import SharedFile
 
-_HEADER = struct.Struct("qq")  # the size of the parcel, and where its table of contents starts
+_HEADER = struct.Struct("qq")  # the size of the whole, and where its table of contents starts
 _WORTH_SHARING = 512
+
+_sources: "weakref.WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = (
+    weakref.WeakKeyDictionary()
+)
+_packing = threading.Lock()
 
 
 class SharedPickle:
@@ -102,3 +109,13 @@ def _open_hdf5(path: str, name: str, kind: type) -> Any:
     # No lock, since the trainer may hold the file open for writing.
     file = h5py.File(path, "r", locking=False)
     return file if kind is h5py.File else file[name]
+
+
+def share_source(source: object) -> SharedPickle:
+    """The sides of a split use one copy, for as long as either holds it."""
+    with _packing:
+        shared = _sources[source]() if source in _sources else None
+        if shared is None:
+            shared = SharedPickle(source, "source")
+            _sources[source] = weakref.ref(shared)
+        return shared

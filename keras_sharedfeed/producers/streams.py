@@ -14,7 +14,7 @@ from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
 from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Stage
-from keras_sharedfeed.sources.source import Stream, Visit
+from keras_sharedfeed.sources.source import Division, Location, Stream, Visit
 
 # Not the number of cores: every worker of a cluster must cut a stream into as many shards.
 AUTO_LANES = 2
@@ -23,7 +23,10 @@ _END: Any = object()
 
 def lane_count(source: Stream, settings: Settings) -> int:
     """How many producers read the stream, each a shard of its own."""
-    if not source.shards_itself or source.runs_once or source.in_process:
+    if (
+        source.traits.division is not Division.BY_PRODUCER
+        or source.traits.location is Location.TRAINER
+    ):
         return 1
     return AUTO_LANES if settings.workers is None else max(1, settings.workers)
 
@@ -37,8 +40,8 @@ class StreamBuilder(Builder):
         self._finished: Iterator[Batch] | None = None
         self._read = self._built = self._lane = 0
         # What a stream does not split itself is split here, by leaving out the others' rows.
-        self._skipping = Shard() if source.shards_itself else settings.shard
-        if source.in_process and settings.workers != 0:
+        self._skipping = Shard() if source.traits.shards_itself else settings.shard
+        if source.traits.location is Location.TRAINER and settings.workers != 0:
             self.randomness = None  # a thread must leave the trainer's generators alone
 
     def name(self, index: int) -> str:
@@ -64,7 +67,7 @@ class StreamBuilder(Builder):
         settings, source = self.settings, self._source
         shard, lanes = Shard(), lane_count(source, settings)
         self._lane = settings.shard.index * lanes + job.batch
-        if source.shards_itself:
+        if source.traits.shards_itself:
             shard = Shard(self._lane, settings.shard.count * lanes)
         key = key_of(settings.key, "stream", job.pass_, shard.index)
         self._source_version, self._read, self._built = job.source_version, 0, 0
@@ -82,7 +85,7 @@ class StreamBuilder(Builder):
         settings, start = self.settings, self._read
         size = settings.batch_size or 1
         own = range(size)
-        if settings.batch_size and self._source.shards_itself:
+        if settings.batch_size and self._source.traits.shards_itself:
             size = max(1, len(range(*settings.shard.bounds(size))))
         elif settings.batch_size:
             own = range(*self._skipping.bounds(size))

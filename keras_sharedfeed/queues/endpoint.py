@@ -63,6 +63,7 @@ class Endpoint(ABC):
     """Safe for threads. A call that runs out of `seconds` has changed nothing."""
 
     host: str  # as messages name it
+    is_remote = False
     options: Options | None = None  # known once it is open
     seen = Status()  # as of the last answer
 

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import FeedError, HostUnreachable, QueueFinished, warn
+from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Status, finished_error
 
 T = TypeVar("T")
@@ -91,6 +93,25 @@ class Failover:
         while not (results := self.each(call)):
             self.await_any(min(self.patience, _NEWS_SECONDS))
         return results
+
+    def capacity(self) -> int:
+        options = next((e.options for e in self.endpoints if e.options), None)
+        return options.capacity * max(1, len(self.seen())) if options else 0
+
+    def take(self, timeout: float | None) -> tuple[Batch | None, QueueFill]:
+        """A batch, and how full the queue was when it was first asked."""
+        found: dict[Endpoint, tuple[int, int]] = {}
+
+        def attempt(endpoint: Endpoint, seconds: float) -> Batch | None:
+            batch, size, nbytes = endpoint.get(seconds)
+            found.setdefault(endpoint, (size, nbytes))
+            return batch
+
+        batch = self.first(attempt, timeout)
+        levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self.endpoints]
+        return batch, QueueFill(
+            sum(n for n, _ in levels), sum(n for _, n in levels), self.capacity()
+        )
 
     def seen(self) -> list[Status]:
         return [endpoint.seen for endpoint in self.endpoints if endpoint not in self._down]

@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
@@ -98,7 +97,7 @@ class SharedQueue:
         Raises `queue.Empty` after `timeout` seconds (0: at once), having taken nothing, and
         `QueueFinished` once the queue is finished and drained.
         """
-        batch, _ = self._take(checks.seconds("timeout", timeout, allow_zero=True))
+        batch, _ = self._failover.take(checks.seconds("timeout", timeout, allow_zero=True))
         if batch is None:
             raise queue.Empty(f"The queue {self.name!r} gave no batch for {timeout} seconds.")
         return batch.value()
@@ -114,7 +113,7 @@ class SharedQueue:
         finished = any(status.finished for status in statuses)
         return QueueStats(
             size,
-            self._capacity(),
+            self._failover.capacity(),
             nbytes,
             put,
             taken,
@@ -163,24 +162,10 @@ class SharedQueue:
         else:
             self._failover.up()
 
-    def _capacity(self) -> int:
-        options = next((e.options for e in self._failover.endpoints if e.options), None)
-        return options.capacity * max(1, len(self._failover.seen())) if options else 0
 
-    def _take(self, timeout: float | None) -> tuple[Batch | None, QueueFill]:
-        """A batch, and how full the queue was when it was first asked."""
-        found: dict[Endpoint, tuple[int, int]] = {}
-
-        def attempt(endpoint: Endpoint, seconds: float) -> Batch | None:
-            batch, size, nbytes = endpoint.get(seconds)
-            found.setdefault(endpoint, (size, nbytes))
-            return batch
-
-        batch = self._failover.first(attempt, timeout)
-        levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self._failover.endpoints]
-        return batch, QueueFill(
-            sum(n for n, _ in levels), sum(n for _, n in levels), self._capacity()
-        )
+def failover_of(shared: SharedQueue) -> Failover:
+    """For the source that reads a queue, which needs more than `get` gives."""
+    return shared._failover
 
 
 def _check_options(options: Options) -> None:

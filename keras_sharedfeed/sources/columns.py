@@ -29,14 +29,16 @@ class Columns(Indexed):
             )
         self._length = lengths[0] if lengths else 0
         self._numeric = all(map(_is_numeric, self._columns))
-        self.runs_user_code = not all(
-            isinstance(column, np.ndarray | list) or _is_hdf5(column) for column in self._columns
-        )
 
     def __len__(self) -> int:
         return self._length
 
+    def user_code(self) -> object | None:
+        plain = all(isinstance(c, np.ndarray | list) or _is_hdf5(c) for c in self._columns)
+        return None if plain else self
+
     def check(self, settings: Settings) -> None:
+        super().check(settings)
         if not self._numeric or settings.transform or settings.batch_transform:
             return
         if settings.whole_batches and any(len(column.shape) < 2 for column in self._columns):

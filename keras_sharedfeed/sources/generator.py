@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_sharedfeed.checks import parameters, required
 from keras_sharedfeed.errors import BadType
-from keras_sharedfeed.sources.source import Stream, Visit
+from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
 
 
 class GeneratorFunction(Stream):
@@ -18,10 +18,11 @@ class GeneratorFunction(Stream):
                 f"({', '.join(names)}). Bind them with functools.partial."
             )
         self._function = function
-        self.shards_itself = "shard" in parameters(function)
+        if "shard" in parameters(function):
+            self.traits = Traits(Division.BY_PRODUCER)
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        items = self._function(shard=visit.shard) if self.shards_itself else self._function()
+        items = self._function(shard=visit.shard) if self.traits.shards_itself else self._function()
         if not isinstance(items, Iterable) or isinstance(items, tuple | dict | np.ndarray):
             raise TypeError(
                 f"a function used as a source must yield its items, but this one returned a "

@@ -6,12 +6,14 @@ import numbers
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.source import Indexed, Source, Stream, Visit
+from keras_sharedfeed.sources.source import Division, Location, Source, Stream, Traits, Visit
 
 _READ_AHEAD = 4  # items of each source
 
@@ -47,14 +49,22 @@ def interleave(sources: Sequence[Any], weights: Sequence[float] | None = None) -
 class Interleaved(Stream):
     def __init__(self, sources: list[Source], weights: Sequence[float] | None) -> None:
         self._sources, self._weights = sources, weights
-        self.in_process = any(source.in_process for source in sources)
-        self.shuffles_itself = all(isinstance(source, Indexed) for source in sources)
+        portable = all(source.traits.location is not Location.TRAINER for source in sources)
         # Timing decides an unweighted order, so it cannot be split by leaving out rows.
-        self.shards_itself = True
-        self.runs_once = not all(isinstance(s, Stream) and s.shards_itself for s in sources)
+        each_shards = all(source.traits.shards_itself for source in sources)
+        self.traits = Traits(
+            Division.BY_PRODUCER if each_shards else Division.BY_WORKER,
+            Location.ANYWHERE if portable else Location.TRAINER,
+        )
+
+    def check(self, settings: Settings) -> None:
+        needs_no_buffer = all(source.traits.is_indexed for source in self._sources)
+        super().check(
+            replace(settings, shuffle=None) if settings.shuffle and needs_no_buffer else settings
+        )
 
     def length(self) -> int | None:
-        lengths = [_length(source) for source in self._sources]
+        lengths = [source.length() for source in self._sources]
         return None if None in lengths else sum(filter(None, lengths))
 
     def items(self, visit: Visit) -> Iterator[Any]:
@@ -73,18 +83,8 @@ class Interleaved(Stream):
                 tap.stop()
 
 
-def _length(source: Source) -> int | None:
-    if isinstance(source, Indexed):
-        return None if source.has_hooks else len(source)
-    return source.length() if isinstance(source, Stream) else None
-
-
 def _items(source: Source, visit: Visit) -> Iterator[Any]:
-    if isinstance(source, Indexed):
-        yield from source.items(visit)
-        return
-    assert isinstance(source, Stream)
-    index, count = (0, 1) if source.shards_itself else visit.shard
+    index, count = visit.shard if source.traits.division is Division.NONE else (0, 1)
     yield from (item for n, item in enumerate(source.items(visit)) if n % count == index)
 
 

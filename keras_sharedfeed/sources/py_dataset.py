@@ -9,13 +9,18 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.generator import GeneratorFunction
-from keras_sharedfeed.sources.source import Indexed, Source
+from keras_sharedfeed.sources.source import Division, Indexed, Source, Traits
+from keras_sharedfeed.sources.wrapper import Wrapper
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 
 
 def from_py_dataset(dataset: Any) -> Source:
-    return Endless(dataset) if _length(dataset) is None else PyDatasetBatches(dataset)
+    if _length(dataset) is None:
+        return Endless(dataset)
+    base, batches = sys.modules["keras"].utils.PyDataset, PyDatasetBatches(dataset)
+    own = (getattr(getattr(dataset, hook), "__func__", None) for hook in _HOOKS)
+    return batches if [*own] == [getattr(base, hook) for hook in _HOOKS] else EpochHooks(batches)
 
 
 def _length(dataset: Any) -> int | None:
@@ -35,32 +40,36 @@ def _refuse_batching(settings: Settings) -> None:
 
 
 class PyDatasetBatches(Indexed):
-    """The hooks run in the trainer, on the user's own object; producers get it as they leave it."""
-
-    gives_batches = True
+    traits = Traits(Division.BY_INDEX, item="batch")
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        base = sys.modules["keras"].utils.PyDataset
-        self.has_hooks = any(
-            getattr(getattr(dataset, hook), "__func__", None) is not getattr(base, hook)
-            for hook in _HOOKS
-        )
-        self._length = int(dataset.num_batches)
-        self._passes = 0  # of the dataset's own that have begun
-        self._open: int | None = None  # the key of a pass whose end is still to come
+        self.dataset, self.count = dataset, int(dataset.num_batches)
 
     def __len__(self) -> int:
-        return self._length
+        return self.count
 
     def check(self, settings: Settings) -> None:
+        super().check(settings)
         _refuse_batching(settings)
 
     def sample(self, index: int) -> Any:
-        return self._dataset[index]
+        return self.dataset[index]
 
     def name(self, index: int) -> str:
         return f"item {index} of the PyDataset"
+
+
+class EpochHooks(Wrapper):
+    """The hooks run in the trainer, on the user's own object; producers get it as they leave it."""
+
+    source: PyDatasetBatches
+
+    def __init__(self, source: PyDatasetBatches) -> None:
+        super().__init__(source)
+        self.traits = source.traits._replace(has_hooks=True)
+        self._dataset = source.dataset
+        self._passes = 0  # of the dataset's own that have begun
+        self._open: int | None = None  # the key of a pass whose end is still to come
 
     def begin_pass(self, seed: int, pass_: int | None) -> None:
         self.end_pass()
@@ -82,7 +91,7 @@ class PyDatasetBatches(Indexed):
     def _begin(self, key: int) -> None:
         self._open = key
         self._run(self._dataset.on_epoch_begin, key)
-        if not self._length:
+        if not len(self):
             raise BadValue("A PyDataset must hold a batch, but its epoch hooks left it empty.")
 
     def _run(self, hook: Callable[[], Any], key: int) -> None:
@@ -91,13 +100,13 @@ class PyDatasetBatches(Indexed):
         with randomness.preserved():
             randomness.seed(key)
             hook()
-        self._length = int(self._dataset.num_batches)
+        self.source.count = int(self._dataset.num_batches)
 
 
 class Endless(GeneratorFunction):
     """One with no length. Its only pass never ends."""
 
-    gives_batches = True
+    traits = Traits(Division.NONE, item="batch")
 
     def __init__(self, dataset: Any) -> None:
         def batches() -> Any:
@@ -107,4 +116,5 @@ class Endless(GeneratorFunction):
         super().__init__(batches)
 
     def check(self, settings: Settings) -> None:
+        super().check(settings)
         _refuse_batching(settings)

@@ -24,18 +24,18 @@ from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
 from keras_sharedfeed.producers.jobs import Job, ProducerStatus
-from keras_sharedfeed.queues.shared_queue import SharedQueue
-from keras_sharedfeed.sources.source import Stream, Visit
+from keras_sharedfeed.queues.shared_queue import SharedQueue, failover_of
+from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 from keras_sharedfeed.system.clock import Clock
 
 _WAIT_SECONDS = 2.0
 
 
 class QueueSource(Stream):
-    is_live = gives_batches = shards_itself = runs_once = True
-
     def __init__(self, queue: SharedQueue) -> None:
-        self.queue, self.is_remote = queue, queue._address is not None
+        self.queue, remote = queue, failover_of(queue).endpoints[0].is_remote
+        location = Location.REMOTE_QUEUE if remote else Location.LOCAL_QUEUE
+        self.traits = Traits(Division.BY_WORKER, location, "batch")
 
     def check(self, settings: Settings) -> None:
         for name in ("shuffle", "shuffle_buffer", "sampler", "workers", "capacity", "max_bytes"):
@@ -144,11 +144,13 @@ class QueueReader(Reader):
         while True:
             watchdog.check()
             try:
-                batch, level = self._queue._take(min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
+                batch, level = failover_of(self._queue).take(
+                    min(_WAIT_SECONDS, timeout or _WAIT_SECONDS)
+                )
             except HostUnreachable:
                 unreachable_since = unreachable_since or time.monotonic() - _WAIT_SECONDS
                 if time.monotonic() - unreachable_since >= (
-                    timeout or self._queue._failover.patience
+                    timeout or failover_of(self._queue).patience
                 ):
                     raise
                 continue

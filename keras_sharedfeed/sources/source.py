@@ -1,23 +1,57 @@
-"""What the engine asks of a source. `sources/` has one file for each kind."""
+"""What the package asks of a source. It says what it is like in its `Traits`."""
 
-import threading
-import weakref
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.order import Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.shared_pickle import SharedPickle
 
-_parcels: "weakref.WeakKeyDictionary[Source, weakref.ref[SharedPickle]]" = (
-    weakref.WeakKeyDictionary()
-)
 _BLOCK = 64
-_packing = threading.Lock()
+
+
+class Division(enum.Enum):
+    """How the work of a pass can be divided."""
+
+    BY_INDEX = enum.auto()  # any producer can read any sample
+    BY_PRODUCER = enum.auto()  # a stream that gives each producer its own `Visit.shard`
+    BY_WORKER = enum.auto()  # the same, but for one producer on each worker of a cluster
+    NONE = enum.auto()  # a stream that each worker reads whole, leaving out the others' rows
+
+
+class Location(enum.Enum):
+    """Where a source can be read."""
+
+    ANYWHERE = enum.auto()  # it can be pickled
+    TRAINER = enum.auto()
+    LOCAL_QUEUE = enum.auto()
+    REMOTE_QUEUE = enum.auto()
+
+
+class Traits(NamedTuple):
+    division: Division
+    location: Location = Location.ANYWHERE
+    item: Literal["sample", "batch"] = "sample"  # unless the user's batch_size says otherwise
+    has_hooks: bool = False  # it changes between passes, in `begin_pass` and `end_pass`
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.division is Division.BY_INDEX
+
+    @property
+    def shards_itself(self) -> bool:
+        return self.division in (Division.BY_PRODUCER, Division.BY_WORKER)
+
+    @property
+    def is_live(self) -> bool:
+        """Other programs fill it, and what has been read is gone."""
+        return self.location in (Location.LOCAL_QUEUE, Location.REMOTE_QUEUE)
 
 
 class Visit(NamedTuple):
@@ -29,30 +63,36 @@ class Visit(NamedTuple):
     every_sample: bool = False
 
 
-class Source:
-    in_process = False  # cannot leave this process, so it is read in a thread
-    is_live = False  # others fill it, and what has been read is gone
-    is_remote = False  # on another machine
-    gives_batches = False  # unless the user says otherwise
-    has_hooks = False  # changes between passes, so each pass is shipped anew
-    shards_itself = False  # a stream that gives only the items of `Visit.shard`
-    runs_once = False  # a stream that is read in one producer, although it shards itself
+class Source(ABC):
+    """A new source derives from `Indexed`, `Stream` or `Wrapper`."""
 
+    traits: Traits
+
+    @abstractmethod
     def check(self, settings: Settings) -> None:
         """Raise if the settings cannot apply to this source."""
 
-    def parcel(self) -> SharedPickle:
-        """The shared copy. The sides of a split use one, for as long as either holds it."""
-        with _packing:
-            parcel = _parcels[self]() if self in _parcels else None
-            if parcel is None:
-                parcel = SharedPickle(self, "source")
-                _parcels[self] = weakref.ref(parcel)
-            return parcel
+    @abstractmethod
+    def length(self) -> int | None:
+        """Items in every pass, where that is known."""
+
+    @abstractmethod
+    def items(self, visit: Visit) -> Iterator[Any]:
+        """One pass, as a stream."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """An item, as messages name it. This must not load anything."""
+
+    def user_code(self) -> object | None:
+        """Where to look for random generators. None if reading runs no code of the user's."""
+        return self
 
 
-class Indexed(Source, ABC):
-    runs_user_code = True  # which may draw random numbers
+class Indexed(Source):
+    """It needs `__len__` and `sample`. The rest are ways to be quicker, or to say more."""
+
+    traits = Traits(Division.BY_INDEX)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -63,6 +103,9 @@ class Indexed(Source, ABC):
     def rows(self) -> Rows:
         return Rows(len(self))
 
+    def preload(self, indices: Array) -> None:
+        """A hint that these samples are read next."""
+
     def samples(self, indices: Array) -> Sequence[Any] | None:
         """These samples, if it is quicker to read them at once."""
         return None
@@ -71,11 +114,8 @@ class Indexed(Source, ABC):
         """These samples as a batch, if that needs no loop over them."""
         return None
 
-    def preload(self, indices: Array) -> None:
-        """A hint that these samples are read next."""
-
     def label(self, index: int) -> str | None:
-        """What names this sample to a person, such as its path. It must not load anything."""
+        """What names this sample to a person, such as its path."""
         return None
 
     def begin_pass(self, seed: int, pass_: int | None) -> None:
@@ -84,10 +124,21 @@ class Indexed(Source, ABC):
     def end_pass(self) -> None:
         """Called in the trainer if `has_hooks`."""
 
+    def check(self, settings: Settings) -> None:
+        for name in ("shuffle_buffer", "max_age"):
+            if getattr(settings, name) is not None:
+                raise BadValue(
+                    f"{name} is for streams, but this source is indexed: it is shuffled whole, "
+                    f"and every sample is delivered. Drop {name}={getattr(settings, name)}."
+                )
+        if not len(self):
+            raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
+
+    def length(self) -> int | None:
+        return None if self.traits.has_hooks else len(self)
+
     def items(self, visit: Visit) -> Iterator[Any]:
-        """One pass as a stream, for `interleave` and for the tools that prepare data."""
-        if self.has_hooks:
-            self.begin_pass(visit.key, None)
+        self.begin_pass(visit.key, None)
         rows = self.rows()
         order = rows.shuffled(visit.key, _BLOCK) if visit.shuffle else np.arange
         stride = _BLOCK * rows.span(_BLOCK)
@@ -96,24 +147,52 @@ class Indexed(Source, ABC):
             indices = indices[(visit.shard.index - start) % visit.shard.count :: visit.shard.count]
             self.preload(indices)
             yield from map(self.sample, indices.tolist())
-        if self.has_hooks:
-            self.end_pass()
+        self.end_pass()
 
     def name(self, index: int) -> str:
         label = self.label(index)
         return f"sample {index} ({label})" if label else f"sample {index}"
 
 
-class Stream(Source, ABC):
-    shuffles_itself = False  # follows `Visit.shuffle` without a buffer
+class Stream(Source):
+    """It needs `items`."""
 
-    @abstractmethod
-    def items(self, visit: Visit) -> Iterator[Any]: ...
+    traits = Traits(Division.NONE)
 
     def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
-        """Finished batches, if the source can meet `settings` better than the engine."""
+        """Collated batches, if the source can meet `settings` without a loop over its items."""
         return None
 
-    def length(self) -> int | None:
-        """Items in a pass, where that is known."""
+    def backlog(self, settings: Settings, counts: ProducerTotals) -> "Backlog | None":
+        """If it `is_live`: a new one, for a dataset to read in its place."""
         return None
+
+    def check(self, settings: Settings) -> None:
+        if settings.sampler is not None:
+            raise BadValue("A sampler needs an indexed source, but this one is a stream. Drop it.")
+        if settings.shuffle and not settings.shuffle_buffer:
+            raise BadValue(
+                "A stream can only be shuffled in a buffer. Pass shuffle_buffer= as well."
+            )
+        if settings.shuffle is False and settings.shuffle_buffer:
+            raise BadValue("shuffle=False leaves shuffle_buffer nothing to do. Drop one of them.")
+
+    def length(self) -> int | None:
+        return None
+
+    def name(self, index: int) -> str:
+        return f"item {index} of the stream"
+
+
+class Backlog(Stream):
+    """What one dataset has taken from a live stream. Its items are those that `wait` set aside."""
+
+    fill = QueueFill()  # when the latest batch was first asked for
+
+    @abstractmethod
+    def wait(self, every_sample: bool) -> float:
+        """Set the next batch's items aside, and say when the oldest of them was made."""
+
+    @abstractmethod
+    def is_spent(self) -> bool:
+        """Whether no item will ever come again."""

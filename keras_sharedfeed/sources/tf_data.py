@@ -7,25 +7,25 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.source import Stream, Visit
+from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 
 
 class TFData(Stream):
-    in_process = True
-
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         cardinality = int(dataset.cardinality())
         self._length = cardinality if cardinality >= 0 else None
         specs = trees.flatten(dataset.element_spec)[1]
         self._dense = all(type(spec).__name__ == "TensorSpec" for spec in specs)
-        self.gives_batches = all(spec.shape.rank and spec.shape[0] is None for spec in specs)
+        batched = all(spec.shape.rank and spec.shape[0] is None for spec in specs)
+        self.traits = Traits(Division.NONE, Location.TRAINER, "batch" if batched else "sample")
         self._scalars = self._dense and all(spec.shape.rank == 0 for spec in specs)
 
     def length(self) -> int | None:
         return self._length
 
     def check(self, settings: Settings) -> None:
+        super().check(settings)
         if self._length == 0:
             raise BadValue("The source must hold a sample, but this tf.data.Dataset is empty.")
         if _is_plain(settings) and settings.whole_batches and self._scalars:

@@ -7,7 +7,7 @@ from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.order import Shard
-from keras_sharedfeed.sources.source import Stream
+from keras_sharedfeed.sources.source import Division
 from keras_sharedfeed.system import launchers
 
 
@@ -39,7 +39,7 @@ def shard(
     if remote:
         _check_servable(whole)
     source = pipeline.source
-    if (remote or place.count > 1) and isinstance(source, Stream) and not source.shards_itself:
+    if (remote or place.count > 1) and source.traits.division is Division.NONE:
         warn(
             "Every worker reads this whole stream and skips the others' parts, so it must give "
             "the same items in the same order everywhere. A generator function with a `shard` "
@@ -98,7 +98,7 @@ def _check_servable(dataset: SharedQueueDataset) -> None:
             "Under ParameterServerStrategy the workers need this dataset too. Pass it to "
             "`sf.serve(...)` with all the others, before the strategy is made."
         )
-    if dataset._pipeline.source.has_hooks:
+    if dataset._pipeline.source.traits.has_hooks:
         raise BadValue(
             "A PyDataset with epoch hooks cannot be used under ParameterServerStrategy, where each "
             "worker would change a copy of its own. Drop the hooks: `fit` shuffles the batches."

@@ -308,7 +308,7 @@ class AsyncFeed(Feed):
     def _lose(self, worker: _Worker, card: Assignment) -> None:
         assert self._scheduler is not None
         index = worker.remote.index
-        if isinstance(self._scheduler, StreamScheduler) and not self.pipeline.source.is_live:
+        if isinstance(self._scheduler, StreamScheduler) and not self.pipeline.source.traits.is_live:
             raise FeedError(
                 f"Worker {index} is gone, and its part of the stream cannot be rebuilt. With an "
                 "indexed source or a SharedQueue, the others would take over."

@@ -30,7 +30,6 @@ from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.sources.source import Indexed
 
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 
@@ -96,7 +95,7 @@ class LockstepFeed(Feed):
 
     def at_last_step(self) -> bool:
         # One worker cannot tell for all that a stream is at its end.
-        knows = self.is_alone or self.steps or isinstance(self.pipeline.source, Indexed)
+        knows = self.is_alone or self.steps or self.pipeline.source.traits.is_indexed
         return bool(knows) and super().at_last_step()
 
     def exchange(self, message: bytes) -> list[bytes]:
@@ -123,10 +122,10 @@ class LockstepFeed(Feed):
 
     def _is_spent(self) -> bool:
         spent = super()._is_spent()
-        return any(self.exchange(b"!" * spent)) if self.pipeline.source.is_live else spent
+        return any(self.exchange(b"!" * spent)) if self.pipeline.source.traits.is_live else spent
 
     def _reached(self) -> Position:
-        if self.is_alone or isinstance(self.pipeline.source, Indexed):
+        if self.is_alone or self.pipeline.source.traits.is_indexed:
             return super()._reached()
         return Position(self._pass, self._steps_in_pass)
 

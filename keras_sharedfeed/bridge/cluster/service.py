@@ -162,7 +162,7 @@ class WorkerService:
                     f"{expected[name]} on the chief. Run the same script on the same data."
                 )
         changes: dict[str, Any] = {"seed": expected["seed"]}
-        if source.shards_itself:  # a step is still a whole batch
+        if source.traits.shards_itself:  # a step is still a whole batch
             changes |= {"shard": place, "batch_size": size and size * place.count}
         key = request["dataset"], expected["seed"]
         if key not in self._derived:

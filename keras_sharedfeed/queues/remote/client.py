@@ -43,6 +43,8 @@ class _Link:
 
 
 class RemoteEndpoint(Endpoint):
+    is_remote = True
+
     def __init__(self, name: str, address: str, options: Options | None) -> None:
         """With `options`, it makes the queue if the server does not have it."""
         self.host = f"the server at {address}"

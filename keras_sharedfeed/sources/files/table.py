@@ -28,8 +28,6 @@ class DamagedRow(ValueError):
 
 
 class Table(Indexed):
-    runs_user_code = False
-
     def __init__(
         self, indexes: list[Index], selection: Selection | None, *, ragged: bool = False
     ) -> None:
@@ -54,7 +52,11 @@ class Table(Indexed):
     @abstractmethod
     def _decode(self, file: int, chunk: Chunk) -> Decoded: ...
 
+    def user_code(self) -> None:
+        return None
+
     def check(self, settings: Settings) -> None:
+        super().check(settings)
         if settings.whole_batches:
             raise BadValue("The rows of a file are single samples. Pass a batch_size.")
         damage = next(filter(None, (index.facts.get("damage") for index in self._indexes)), None)
