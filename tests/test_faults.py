@@ -150,6 +150,12 @@ def test_exceptions_that_pickle_badly_still_arrive(dataset):
         assert type(caught.value.__cause__) is kind
 
 
+def test_a_built_in_exception_with_fields_of_its_own_arrives_whole(dataset):
+    with pytest.raises(sf.ProducerError) as caught:
+        list(dataset([b"caf\xe9"], 1, transform=lambda text: text.decode(), workers=1))
+    assert (caught.value.__cause__.object, caught.value.__cause__.start) == (b"caf\xe9", 3)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_skip_leaves_out_just_that_sample_and_counts_it(dataset, workers):
     def picky(i):

@@ -5,7 +5,6 @@ position moves only when the step takes that batch.
 """
 
 import contextlib
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -23,6 +22,7 @@ from keras_sharedfeed.delivery.reader import Reader
 from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.measure.counters import StepTimer
 from keras_sharedfeed.plan.order import Position
+from keras_sharedfeed.producers.failure import show_cause
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
 
@@ -284,17 +284,6 @@ class Execution:
         if index or not self._first:
             raise unsupported("it reads a step's batches out of order")
         return next(self)
-
-
-def show_cause(error: FeedError) -> None:
-    """Keras keeps the cause of what leaves `fit` from being printed, so it goes into a note."""
-    if (cause := error.__cause__) is not None:
-        lines = (
-            traceback.format_exception(cause)
-            if cause.__traceback__
-            else getattr(cause, "__notes__", [])
-        )
-        error.add_note("".join(lines).rstrip())
 
 
 def _close(readers: list[Reader]) -> None:

@@ -24,12 +24,13 @@ from keras_sharedfeed.bridge.cluster.replica_step import (
     check_made_in_scope,
     replaced,
 )
-from keras_sharedfeed.bridge.feed import Execution, Feed, show_cause
+from keras_sharedfeed.bridge.feed import Execution, Feed
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.position import identity
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.plan.order import Position
+from keras_sharedfeed.producers.failure import show_cause
 
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 

@@ -1,6 +1,5 @@
 """The chief's line to one parameter-server worker."""
 
-import builtins
 import functools
 import json
 import threading
@@ -12,6 +11,7 @@ from keras_sharedfeed import errors
 from keras_sharedfeed.bridge.cluster import service
 from keras_sharedfeed.bridge.cluster.service import Message
 from keras_sharedfeed.bridge.compat import find
+from keras_sharedfeed.producers.failure import Failure, show_cause
 
 _reconnecting = threading.Lock()
 
@@ -34,8 +34,11 @@ class Remote:
 
     def ask(self, request: Message) -> Message:
         answer: Message = json.loads(self.run(_ask(), tf.constant(json.dumps(request))))
-        if "error" in answer:
-            raise self._rebuilt(answer)
+        if "failure" in answer:
+            kind, message, *cause, _ = answer["failure"]  # and never a pickle
+            error = Failure(kind, f"On worker {self.index}: {message}", *cause).rebuild()
+            show_cause(error)
+            raise error
         return answer
 
     def run(self, function: Any, *args: Any) -> Any:
@@ -82,25 +85,6 @@ class Remote:
         except tf.errors.OpError:
             return False
         return True
-
-    def _rebuilt(self, answer: Message) -> errors.FeedError:
-        """No pickle crosses the network, so only a built-in cause keeps its type."""
-        error: errors.FeedError = getattr(errors, answer["error"])(
-            f"On worker {self.index}: {answer['message']}"
-        )
-        for note in answer["notes"]:
-            error.add_note(note)
-        if "cause" in answer:
-            name, text = answer["cause"]
-            kind = getattr(builtins, name, None)
-            is_plain = (
-                isinstance(kind, type)
-                and issubclass(kind, Exception)
-                and "Unicode" not in name
-                and "Group" not in name
-            )
-            error.__cause__ = kind(text) if kind and is_plain else RuntimeError(f"{name}: {text}")
-        return error
 
 
 @functools.cache

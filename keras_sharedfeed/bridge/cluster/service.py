@@ -17,7 +17,6 @@ from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
-from keras_sharedfeed.bridge.feed import show_cause
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.indexed import IndexedPipeline
@@ -27,6 +26,7 @@ from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.counters import GpuTimes, StepTimer
 from keras_sharedfeed.plan.order import Position, Shard
 from keras_sharedfeed.plan.plan import ReadOptions
+from keras_sharedfeed.producers.failure import Failure
 
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
 Message = dict[str, Any]
@@ -83,11 +83,7 @@ class WorkerService:
         try:
             answer = operations[request["do"]](request) if request["do"] in operations else {}
         except FeedError as error:
-            show_cause(error)
-            notes = getattr(error, "__notes__", [])
-            answer = {"error": type(error).__name__, "message": str(error), "notes": notes}
-            if (cause := error.__cause__) is not None:
-                answer["cause"] = [type(cause).__name__, str(cause)]
+            answer = {"failure": Failure.of(error, over_network=True)}
         return json.dumps(answer).encode()
 
     def _take(self, feed: bytes) -> list[Any]:

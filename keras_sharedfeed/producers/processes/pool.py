@@ -18,6 +18,7 @@ from keras_sharedfeed.batches.slots import Slots, SlotWriter, load
 from keras_sharedfeed.errors import FeedError, ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import RETIRE, TICKET, Outcome, ProducerStatus, Task, Ticket
 from keras_sharedfeed.producers.pool import Pool, activity
 from keras_sharedfeed.producers.processes import producer, wire
@@ -212,7 +213,7 @@ class ProcessPool(Pool):
             if message == producer.READY:
                 process.ready_at, self._deaths_at_start = time.monotonic(), 0
                 self.start_seconds = process.ready_at - process.started_at
-            elif isinstance(message, wire.Failure):
+            elif isinstance(message, Failure):
                 self._fatal = message.rebuild()
                 self._remove(process)
                 return
@@ -228,9 +229,7 @@ class ProcessPool(Pool):
             self._release(task)
 
     def _fail(self, task: Task, message: str) -> None:
-        self._finish(
-            task, wire.Report(task.number, [], failure=wire.Failure(ProducerError, message))
-        )
+        self._finish(task, wire.Report(task.number, [], failure=Failure.of(ProducerError(message))))
 
     def _remove(self, process: Process, grace: float = 0.0) -> str:
         self._poller.unregister(process.channel)

@@ -17,6 +17,7 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.builder import Builder
+from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import RETIRE, ProducerStatus, Ticket
 from keras_sharedfeed.producers.processes import wire
@@ -55,7 +56,7 @@ def main(lifeline: int, results: int, desk: int, tickets: int, slots: int, *parc
             ProducerStatus(desk_file.map(0, ProducerStatus.SIZE)), SharedFile(slots), parcels
         )
     except FeedError as error:
-        wire.send(channel, wire.Failure.of(error))
+        wire.send(channel, Failure.of(error))
         os._exit(1)
     wire.send(channel, READY)
     worker.serve(socket.socket(fileno=tickets), channel)
@@ -99,7 +100,7 @@ class _Worker:
             try:
                 report = self._work(ticket)
             except FeedError as error:
-                report = wire.Report(ticket.number, [], failure=wire.Failure.of(error))
+                report = wire.Report(ticket.number, [], failure=Failure.of(error))
             wire.send(channel, tuple(report))
 
     def _work(self, ticket: Ticket) -> wire.Report:
@@ -126,7 +127,7 @@ class _Worker:
             paging = (self._arena.mapping_seconds - mapping) / len(batches)
             share = 1 - paging / wall if paging else 1.0
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
-        failure = wire.Failure.of(error) if isinstance(error, FeedError) else None
+        failure = Failure.of(error) if isinstance(error, FeedError) else None
         finished = time.monotonic()
         return wire.Report(ticket.number, stored, writer.size, cost, finished, failure, ended)
 

@@ -3,14 +3,11 @@
 import contextlib
 import pickle
 import socket
-import traceback
 from typing import Any, NamedTuple
-
-import cloudpickle
 
 from keras_sharedfeed.batches.slots import Field
 from keras_sharedfeed.batches.tree import Tree
-from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.system import framing
 
 
@@ -37,50 +34,6 @@ class Inbox:
         while (message := framing.pop(data)) is not None:
             messages.append(pickle.loads(message))
         return messages
-
-
-class Failure(NamedTuple):
-    """An error in a form that always survives the trip, even if its cause does not pickle."""
-
-    kind: type[FeedError]
-    message: str
-    cause: bytes = b""
-    summary: str = ""
-    traceback: str = ""
-
-    @classmethod
-    def of(cls, error: FeedError) -> "Failure":
-        cause = error.__cause__
-        if cause is None:
-            return cls(type(error), str(error))
-        try:
-            whole = cloudpickle.dumps(cause)
-            pickled = cloudpickle.dumps((type(cause), cause.args, vars(cause), whole))
-        except Exception:
-            pickled = b""
-        trace = "".join(traceback.format_exception(cause))
-        return cls(type(error), str(error), pickled, f"{type(cause).__name__}: {cause}", trace)
-
-    def rebuild(self) -> FeedError:
-        error = self.kind(self.message)
-        if self.traceback:
-            cause = self._cause()
-            cause.add_note(f"\nIn the producer:\n{self.traceback.rstrip()}")
-            error.__cause__ = cause
-        return error
-
-    def _cause(self) -> BaseException:
-        try:
-            kind, args, attributes, whole = pickle.loads(self.cause)
-        except Exception:
-            return RuntimeError(self.summary)
-        try:
-            cause: BaseException = pickle.loads(whole)
-        except Exception:  # its constructor takes other arguments than it passes on
-            cause = kind.__new__(kind)
-            vars(cause).update(attributes)
-        cause.args = args
-        return cause
 
 
 class Report(NamedTuple):
