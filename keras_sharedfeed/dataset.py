@@ -21,10 +21,10 @@ from keras_sharedfeed.measure.counters import Stats, StepTimer
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.processes import producer
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.shared_queue import QueuePipeline, QueueSource
 from keras_sharedfeed.sources.source import Indexed, Source, Stream
+from keras_sharedfeed.system import process
 
 _SHAPE_EXAMPLES = 16
 
@@ -268,7 +268,7 @@ def _pipeline_for(source: Source, settings: Settings) -> Pipeline[Any]:
 
 def _meet_keras() -> int | None:
     """Teach Keras to take our datasets, now or when it is imported, and ask for its seed."""
-    if producer.active:
+    if process.is_child:
         return None
     from keras_sharedfeed import bridge
 

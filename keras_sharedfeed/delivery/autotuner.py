@@ -91,7 +91,7 @@ class Autotuner:
         limits = Limits(
             max(self.cores - others, min(1.0, self.cores)),
             min(self._places(), self.affordable() or 1, by_memory),
-            max(pool.start_seconds for pool in pools),
+            max(pool.start_seconds() for pool in pools),
         )
         policy.update(now, load, limits, self.span)
         if policy.workers != before:

@@ -13,10 +13,11 @@ from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import Plan, ReadOptions, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.indexed import IndexedBuilder
-from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Task
+from keras_sharedfeed.producers.jobs import Job, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
 from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
+from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import Indexed
 
 _PLANS_KEPT = 8

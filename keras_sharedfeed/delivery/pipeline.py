@@ -39,7 +39,6 @@ class Pipeline(ABC, Generic[S]):
         self.closed = False
         self.autotuner = Autotuner(settings, workers)
         self._slots: Slots | None = None
-        self._spent = 0.0, 0.0
         self._pid = os.getpid()
 
     @abstractmethod
@@ -109,7 +108,7 @@ class Pipeline(ABC, Generic[S]):
 
     def producer_totals(self) -> ProducerTotals:
         pools, counts, autotuner = list(self.pools), self.counts, self.autotuner
-        times = [self._spent, *(pool.seconds() for pool in pools)]
+        times = [(counts.busy, counts.alive), *(pool.seconds() for pool in pools)]
         return replace(
             counts,
             busy=sum(busy for busy, _ in times),
@@ -126,7 +125,8 @@ class Pipeline(ABC, Generic[S]):
             self.pools.remove(pool)
             pool.close()
             busy, alive = pool.seconds()
-            self._spent = self._spent[0] + busy, self._spent[1] + alive
+            self.counts.busy += busy
+            self.counts.alive += alive
 
     def close(self) -> None:
         if self.closed or self._pid != os.getpid():

@@ -12,10 +12,11 @@ from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Task
+from keras_sharedfeed.producers.jobs import Job, Task
 from keras_sharedfeed.producers.pool import InlinePool, Pool, ThreadPool
 from keras_sharedfeed.producers.processes.pool import ProcessPool
 from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
+from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.producers.streams import StreamBuilder, lane_count
 from keras_sharedfeed.sources.source import Location, Stream
 

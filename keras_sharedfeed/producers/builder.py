@@ -16,7 +16,8 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import Job, Outcome, ProducerStatus, Stage
+from keras_sharedfeed.producers.jobs import Job, Outcome
+from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.system.clock import Clock
 
 _STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
@@ -62,7 +63,7 @@ class Builder(ABC):
         batches: list[Batch] = []
         error = None
         before = clock.read()
-        self.status.begin()
+        self.status.begin(job.pass_)
         try:
             for batch in self._batches(job, listed, allocate):
                 self.settings.check_size(batch.nbytes)

@@ -12,7 +12,8 @@ from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.plan.plan import Plan, ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Stage
+from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.sources.source import Indexed
 
 

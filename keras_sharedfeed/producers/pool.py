@@ -13,13 +13,12 @@ from keras_sharedfeed.batches.batch import Batch, own
 from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Job, Outcome, ProducerStatus, Stage, Task
+from keras_sharedfeed.producers.jobs import Outcome, Task
 from keras_sharedfeed.system.clock import Clock
 
 
 class Pool(ABC):
     size = 0  # producers
-    start_seconds = 0.0  # that the latest one took to start
 
     @abstractmethod
     def submit(self, task: Task) -> None: ...
@@ -40,6 +39,10 @@ class Pool(ABC):
         """How long its producers have been building, and how long they have been able to."""
         return 0.0, 0.0
 
+    def start_seconds(self) -> float:
+        """How long the latest producer took to start."""
+        return 0.0
+
     def is_starting(self) -> bool:
         return False
 
@@ -52,13 +55,6 @@ class Pool(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Stop the producers."""
-
-
-def activity(status: ProducerStatus, job: Job, name: Callable[[int], str]) -> str:
-    """What a producer is at, such as "sample 7 in pass 1 (in the transform)"."""
-    sample, stage = status.cells[ProducerStatus.SAMPLE], Stage(status.cells[ProducerStatus.STAGE])
-    subject = name(sample) if sample >= 0 else f"batch {status.cells[ProducerStatus.BATCH]}"
-    return f"{subject} in pass {job.pass_ + 1} (in the {stage})"
 
 
 class InlinePool(Pool):
@@ -132,7 +128,7 @@ class ThreadPool(Pool):
 
     def _explain(self, task: Task) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)
-        doing = activity(self._builder.status, task.job, self._builder.name)
+        doing = self._builder.status.activity(self._builder.name)
         return f"The reading thread is on {doing}:\n{''.join(traceback.format_stack(frame))}"
 
 

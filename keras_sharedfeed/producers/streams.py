@@ -13,7 +13,8 @@ from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Job, ProducerStatus, Stage
+from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.sources.source import Division, Location, Stream, Visit
 
 # Not the number of cores: every worker of a cluster must cut a stream into as many shards.

@@ -23,7 +23,8 @@ from keras_sharedfeed.plan.order import Position
 from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Job, ProducerStatus
+from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.queues.shared_queue import SharedQueue, failover_of
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 from keras_sharedfeed.system.clock import Clock

@@ -1,33 +1,29 @@
-"""Producer processes that take tickets from one queue and answer on a socket each.
+"""Dispatches jobs to producer processes, and issues again those whose producer dies.
 
-No lock is shared with a producer, so none can die holding one. A task stays in `_pending` until
-its report is read, so whatever happens in between, it can be issued again.
+A task stays in `_pending` until its report is read, so whatever happens in between, it is not lost.
 """
 
-import contextlib
 import itertools
 import os
-import select
-import socket
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.slots import Slots, SlotWriter, load
-from keras_sharedfeed.errors import FeedError, ProducerError, warn
+from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import RETIRE, TICKET, Outcome, ProducerStatus, Task, Ticket
-from keras_sharedfeed.producers.pool import Pool, activity
-from keras_sharedfeed.producers.processes import producer, wire
-from keras_sharedfeed.producers.processes.process import Process
+from keras_sharedfeed.producers.jobs import Outcome, Task
+from keras_sharedfeed.producers.pool import Pool
+from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
+from keras_sharedfeed.producers.processes.transport import Report, Ticket, TicketQueue
 from keras_sharedfeed.producers.shared_pickle import SharedPickle
+from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import machine
 
 DEATHS_A_SAMPLE = 4
-DEATHS_AT_START = 10
 ABANDONED_SECONDS = 1.0  # a producer may go on with a cancelled task for this long
 
 
@@ -36,7 +32,7 @@ class ProcessPool(Pool):
         self,
         size: int,
         slots: Slots,
-        parcels: list[SharedPickle],
+        pickles: list[SharedPickle],
         counts: ProducerTotals,
         *,
         name: Callable[[int], str],
@@ -44,8 +40,7 @@ class ProcessPool(Pool):
         can_rebuild: bool,
     ) -> None:
         self.size = size
-        self.processes: dict[int, Process] = {}  # by the descriptor of their channel
-        self._slots, self._parcels, self._counts = slots, parcels, counts
+        self._slots, self._pickles, self._counts = slots, pickles, counts
         self._name, self._timeout, self._can_rebuild = name, timeout, can_rebuild
         self._cwd = os.getcwd()
         self._numbers = itertools.count(1)
@@ -53,21 +48,13 @@ class ProcessPool(Pool):
         self._unsent: deque[Task] = deque()
         self._cancelled: deque[Task] = deque()
         self._blame: Counter[tuple[int, int]] = Counter()  # deaths, by task and sample
-        self._deaths_at_start = self._retiring = 0
-        self._spent = 0.0, 0.0
-        self._fatal: FeedError | None = None
-        self._poller = select.poll()
-        self._open_queue()
+        self._open()
 
     def submit(self, task: Task) -> None:
-        # Now, while no live ticket of a stream is out: its producer could take a later one during
-        # a recall, and so build its batches out of turn.
-        if self._cancelled:
-            self._withdraw()
         task.number, task.slot = next(self._numbers), self._slots.take()
         self._pending[task.number] = task
         self._unsent.append(task)
-        self._send()
+        self._dispatch()
 
     def cancel(self, tasks: Iterable[Task]) -> None:
         tasks = list(tasks)
@@ -75,19 +62,14 @@ class ProcessPool(Pool):
         self._cancelled.extend(tasks)
 
     def poll(self, seconds: float = 0.0) -> None:
-        if self._cancelled:
-            self._withdraw()
-        if len(self.processes) - self._retiring != self.size:
-            self._resize()
-        for fd, _ in self._poller.poll(seconds * 1000):
-            self._read(self.processes[fd])
-        if self._unsent:
-            self._send()
+        self._dispatch()
+        self._supervisor.resize(self.size)
+        self._hear(self._supervisor.listen(seconds))
 
     def collect(self, task: Task, loans: int) -> Outcome:
         if not task.done:
             self._wait(task)
-        report: wire.Report = task.result
+        report: Report = task.result
         slot, task.slot = task.slot, -1
         memory = self._slots.lend(slot, report.size, loans)
         cost, finished = Cost(*report.cost), report.finished
@@ -98,176 +80,121 @@ class ProcessPool(Pool):
         return Outcome(batches, report.failure and report.failure.rebuild(), report.ended)
 
     def seconds(self) -> tuple[float, float]:
-        times = [self._spent, *(process.seconds() for process in list(self.processes.values()))]
+        times = [producer.seconds() for producer in self._producers()]
         return sum(busy for busy, _ in times), sum(alive for _, alive in times)
 
+    def start_seconds(self) -> float:
+        return self._supervisor.start_seconds
+
     def is_starting(self) -> bool:
-        ready = sum(process.ready_at is not None for process in self.processes.values())
-        return ready < self.size
+        return sum(producer.ready_at is not None for producer in self._producers()) < self.size
 
     def private_memory(self) -> list[int]:
-        return [machine.private_memory(process.pid) for process in self.processes.values()]
+        return [machine.private_memory(producer.process.pid) for producer in self._producers()]
 
     def recover(self) -> None:
         self.close()
-        self._poller = select.poll()
-        self._open_queue()
+        self._open()
         self._unsent = deque(self._pending.values())
         if not self._can_rebuild:
             for task in list(self._pending.values()):
                 self._fail(task, "The stream's producer was stopped by an interrupt.")
 
     def close(self) -> None:
-        self._spent = self.seconds()
-        processes, self.processes, self._retiring = self.processes.values(), {}, 0
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.stop()
+        self._supervisor.close()
         self._tickets.close()
-        self._their_tickets.close()
 
-    def _open_queue(self) -> None:
-        self._tickets, self._their_tickets = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._tickets.setblocking(False)
-        self._their_tickets.setblocking(True)  # whatever socket.setdefaulttimeout says
+    def _open(self) -> None:
+        fds = [self._slots.file.fd, *(shared.file.fd for shared in self._pickles)]
+        self._tickets = TicketQueue()
+        self._supervisor = Supervisor(self._tickets, fds, self._cwd, self._counts)
 
-    def _send(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while self._unsent:
-                task = self._unsent[0]
-                if task.number in self._pending:
-                    if task.indices is not None:
-                        SlotWriter(self._slots, task.slot).store(task.indices)
-                    listed = -1 if task.indices is None else len(task.indices)
-                    self._tickets.send(Ticket(task.number, task.slot, listed, task.job).pack())
-                self._unsent.popleft()
+    def _producers(self) -> list[Producer]:
+        return list(self._supervisor.producers.values())
+
+    def _dispatch(self) -> None:
+        """No ticket goes out before the cancelled ones are back.
+
+        A stream cancels all of its tickets or none, so a live one is never recalled. Its producer
+        could take a later one meanwhile, and so build its batches out of turn.
+        """
+        if self._cancelled:
+            self._recall()
+            for task in self._unsent:
+                if task.cancelled_at is not None:
+                    self._finish(task, Report(task.number, []))
+            while self._cancelled:
+                self._release(self._cancelled.popleft())
+        while self._unsent:
+            task = self._unsent[0]
+            if task.number in self._pending and not self._tickets.send(self._ticket(task)):
+                return
+            self._unsent.popleft()
+
+    def _ticket(self, task: Task) -> Ticket:
+        if task.indices is None:
+            return Ticket(task.number, task.slot, -1, task.job)
+        SlotWriter(self._slots, task.slot).store(task.indices)
+        return Ticket(task.number, task.slot, len(task.indices), task.job)
 
     def _recall(self) -> None:
         """Take back the tickets that no producer has yet, and put all unsent ones in order."""
-        tasks = {task.number: task for task in self._unsent if task.number in self._pending}
-        with contextlib.suppress(BlockingIOError):
-            while data := self._their_tickets.recv(TICKET.size, socket.MSG_DONTWAIT):
-                number = Ticket.unpack(data).number
-                self._retiring -= number == RETIRE.number
-                if number in self._pending:
-                    tasks[number] = self._pending[number]
-        self._unsent = deque(tasks[number] for number in sorted(tasks))
-
-    def _withdraw(self) -> None:
-        self._recall()
-        for task in self._unsent:
-            if task.cancelled_at is not None:
-                self._finish(task, wire.Report(task.number, []))
-        while self._cancelled:
-            self._release(self._cancelled.popleft())
-        self._send()
-
-    def _release(self, task: Task) -> None:
-        if task.done and task.slot >= 0:
-            slot, task.slot = task.slot, -1
-            self._slots.give_back(slot)
-
-    def _resize(self) -> None:
-        shared = [self._their_tickets.fileno(), self._slots.file.fd]
-        shared += [parcel.file.fd for parcel in self._parcels]
-        while len(self.processes) - self._retiring < self.size and self._fatal is None:
-            process = Process(shared, self._cwd)
-            self.processes[process.channel.fileno()] = process
-            self._poller.register(process.channel, select.POLLIN)
-        with contextlib.suppress(BlockingIOError):
-            while len(self.processes) - self._retiring > self.size:
-                self._tickets.send(RETIRE.pack())
-                self._retiring += 1
+        numbers = {*self._tickets.recall(), *(task.number for task in self._unsent)}
+        self._unsent = deque(self._pending[n] for n in sorted(numbers) if n in self._pending)
 
     def _wait(self, task: Task) -> None:
         watchdog = Watchdog(self._timeout, lambda: self._explain(task))
-        next_look = time.monotonic() + TICK
+        supervisor, next_look = self._supervisor, time.monotonic() + TICK
         while True:
             self.poll(TICK)
             if task.done:
                 return
-            if self._fatal is not None:
-                error, self._fatal = self._fatal, None
+            if supervisor.failure is not None:
+                error, supervisor.failure = supervisor.failure, None
                 raise error
             if time.monotonic() >= next_look:
                 next_look = time.monotonic() + TICK
-                self._look_around()
-                unheld = self._holder(task) is None
-                watchdog.check(starting=unheld and (self.is_starting() or self._has_abandoned()))
+                self._hear(supervisor.reap())
+                busy = self._stop_abandoned() or self.is_starting()
+                watchdog.check(starting=busy and supervisor.holder(task.number) is None)
 
-    def _has_abandoned(self) -> bool:
+    def _stop_abandoned(self) -> bool:
+        """Stop the producers that stay on cancelled tasks. The result is whether any are left."""
+        for producer in self._producers():
+            task = self._pending.get(producer.number)
+            if task and time.monotonic() - (task.cancelled_at or 1e18) > ABANDONED_SECONDS:
+                self._supervisor.remove(producer)
+                self._finish(task, Report(task.number, []))
         return any(task.cancelled_at is not None for task in self._pending.values())
 
-    def _look_around(self) -> None:
-        for process in list(self.processes.values()):
-            task = self._pending.get(process.ticket.number)
-            if process.has_exited():  # its channel stays open if a child of its own has it
-                self._read(process, dead=True)
-            elif task and time.monotonic() - (task.cancelled_at or 1e18) > ABANDONED_SECONDS:
-                self._remove(process)
-                self._finish(task, wire.Report(task.number, []))
-
-    def _read(self, process: Process, *, dead: bool = False) -> None:
-        for message in process.inbox.read():
-            if message == producer.READY:
-                process.ready_at, self._deaths_at_start = time.monotonic(), 0
-                self.start_seconds = process.ready_at - process.started_at
-            elif isinstance(message, Failure):
-                self._fatal = message.rebuild()
-                self._remove(process)
-                return
-            elif task := self._pending.get(message[0]):
-                self._finish(task, wire.Report(*message))
-        if dead or process.inbox.closed:
-            self._handle_exit(process)
-
-    def _finish(self, task: Task, report: wire.Report) -> None:
-        task.result, task.nbytes, task.done = report, report.size, True
-        self._pending.pop(task.number, None)
-        if task.cancelled_at is not None:
-            self._release(task)
-
-    def _fail(self, task: Task, message: str) -> None:
-        self._finish(task, wire.Report(task.number, [], failure=Failure.of(ProducerError(message))))
-
-    def _remove(self, process: Process, grace: float = 0.0) -> str:
-        self._poller.unregister(process.channel)
-        del self.processes[process.channel.fileno()]
-        busy, alive = process.seconds()
-        self._spent = self._spent[0] + busy, self._spent[1] + alive
-        return process.stop(grace)
-
-    def _handle_exit(self, process: Process) -> None:
-        ticket = process.ticket
-        if ticket.number == RETIRE.number:
-            self._retiring -= 1
-            self._remove(process)
-            return
-        how = self._remove(process, grace=1.0)
-        task = self._pending.get(ticket.number)
-        doing = f" on {activity(process.status, task.job, self._name)}" if task else ""
-        if how == "SIGKILL":
-            how += ", which is also what a machine that is out of memory sends"
-        if process.ready_at is None:
-            self._deaths_at_start += 1
-            if self._deaths_at_start >= DEATHS_AT_START:
-                self._deaths_at_start = 0
-                self._fatal = ProducerError(
-                    f"Producers keep dying as they start ({how}). Their output above may say why; "
-                    "pass workers=0 to debug in this process."
+    def _hear(self, news: News) -> None:
+        for report in news.reports:
+            if task := self._pending.get(report.number):
+                self._finish(task, report)
+        replaced = [self._handle_death(*death) for death in news.deaths]
+        for circumstances in filter(None, replaced):  # last, since a warning may be an error
+            self._counts.restarts += 1
+            if self._counts.restarts == 1:
+                warn(
+                    f"A producer died{circumstances} and is replaced. "
+                    "stats().restarts counts these."
                 )
-        elif not self._can_rebuild:
-            self._fatal = ProducerError(
-                f"The stream's producer died{doing} ({how}). A stream cannot be rebuilt: start "
+
+    def _handle_death(self, producer: Producer, how: str) -> str | None:
+        """The result is its circumstances, if the producer can be replaced."""
+        task = self._pending.get(producer.number)
+        circumstances = (
+            f" on {producer.status.activity(self._name)} ({how})" if task else f" ({how})"
+        )
+        if producer.ready_at is not None and not self._can_rebuild:
+            self._supervisor.failure = ProducerError(
+                f"The stream's producer died{circumstances}. A stream cannot be rebuilt: start "
                 "the pass again, or use an indexed source, whose producers are replaced."
             )
-            return
-        elif task:
-            self._retry(task, process.status.cells[ProducerStatus.SAMPLE], f"{doing} ({how})")
-        self._counts.restarts += 1
-        if self._counts.restarts == 1:
-            warn(f"A producer died{doing} ({how}) and is replaced. stats().restarts counts these.")
+            return None
+        if task:
+            self._retry(task, producer.status.cells[ProducerStatus.SAMPLE], circumstances)
+        return circumstances
 
     def _retry(self, task: Task, sample: int, circumstances: str) -> None:
         self._blame = Counter({k: n for k, n in self._blame.items() if k[0] in self._pending})
@@ -285,13 +212,25 @@ class ProcessPool(Pool):
             task.job = task.job._replace(careful=True)
         self._unsent.append(task)
         self._recall()
+        self._dispatch()
 
-    def _holder(self, task: Task) -> Process | None:
-        return next((p for p in self.processes.values() if p.ticket.number == task.number), None)
+    def _finish(self, task: Task, report: Report) -> None:
+        task.result, task.nbytes, task.done = report, report.size, True
+        self._pending.pop(task.number, None)
+        if task.cancelled_at is not None:
+            self._release(task)
+
+    def _fail(self, task: Task, message: str) -> None:
+        self._finish(task, Report(task.number, [], failure=Failure.of(ProducerError(message))))
+
+    def _release(self, task: Task) -> None:
+        if task.done and task.slot >= 0:
+            slot, task.slot = task.slot, -1
+            self._slots.give_back(slot)
 
     def _explain(self, task: Task) -> str:
-        process = self._holder(task)
-        if process is None:
+        producer = self._supervisor.holder(task.number)
+        if producer is None:
             return "The producers are still starting, or busy with another use of the dataset."
-        doing = activity(process.status, task.job, self._name)
+        process, doing = producer.process, producer.status.activity(self._name)
         return f"Producer {process.pid} is on {doing}:\n{process.stack()}"

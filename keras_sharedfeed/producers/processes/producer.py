@@ -1,11 +1,7 @@
 """The program that a producer process runs."""
 
-import faulthandler
-import fcntl
 import os
-import signal
 import socket
-import sys
 import time
 from typing import Any
 
@@ -19,16 +15,20 @@ from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.builder import Builder
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.indexed import IndexedBuilder
-from keras_sharedfeed.producers.jobs import RETIRE, ProducerStatus, Ticket
-from keras_sharedfeed.producers.processes import wire
+from keras_sharedfeed.producers.processes.transport import (
+    READY,
+    RETIRE,
+    Report,
+    Ticket,
+    send,
+    ticket_holder,
+)
+from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.producers.streams import StreamBuilder
 from keras_sharedfeed.sources.source import Indexed, Source, Stream
+from keras_sharedfeed.system import process
 from keras_sharedfeed.system.clock import Clock
 from keras_sharedfeed.system.memory import SharedFile
-
-READY = "ready"
-STACK_SIGNAL = signal.SIGUSR1
-active = False  # true in a producer
 
 
 def make_builder(source: Source, settings: Settings, status: ProducerStatus) -> Builder:
@@ -38,48 +38,16 @@ def make_builder(source: Source, settings: Settings, status: ProducerStatus) -> 
     return StreamBuilder(source, settings, status)
 
 
-def main(lifeline: int, results: int, desk: int, tickets: int, slots: int, *parcels: int) -> None:
-    """All arguments are descriptors. The parcels are the settings and, if fixed, the source."""
-    global active
-    active = True
-    _die_with_trainer(lifeline)
-    # Pre-emption signals every process of a job. The trainer needs us until it has saved.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    faulthandler.register(STACK_SIGNAL, desk, all_threads=True)
-    for fd in (lifeline, results, desk, tickets, slots, *parcels):
-        os.set_inheritable(fd, False)
-    channel = socket.socket(fileno=results)
-    desk_file = SharedFile(desk)
+def main(*inherited: int) -> None:
+    channel, page, (tickets, slots, *pickles) = process.join_parent(*inherited)
     try:
-        worker = _Worker(
-            ProducerStatus(desk_file.map(0, ProducerStatus.SIZE)), SharedFile(slots), parcels
-        )
+        worker = _Worker(ProducerStatus(page), SharedFile(slots), tuple(pickles))
     except FeedError as error:
-        wire.send(channel, Failure.of(error))
+        send(channel, Failure.of(error))
         os._exit(1)
-    wire.send(channel, READY)
-    worker.serve(socket.socket(fileno=tickets), channel)
+    send(channel, READY)
+    worker.serve(socket.socket(fileno=tickets), ticket_holder(page), channel)
     os._exit(0)
-
-
-def _die_with_trainer(lifeline: int) -> None:
-    """Have the kernel kill this process group when the pipe's other end closes.
-
-    That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not
-    do: it fires when the thread that started us ends.
-    """
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    else:
-        signal.signal(signal.SIGIO, lambda *_: os._exit(1))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    try:
-        os.read(lifeline, 1)
-    except BlockingIOError:
-        return
-    os._exit(1)  # it had closed already
 
 
 class _Worker:
@@ -90,20 +58,20 @@ class _Worker:
         self._builder = make_builder(source[0], self._settings, status) if source else None
         self._takes_editions, self._source_version = not source, -1
 
-    def serve(self, tickets: socket.socket, channel: socket.socket) -> None:
+    def serve(self, tickets: socket.socket, held: memoryview, channel: socket.socket) -> None:
         # The kernel takes a ticket off the common queue and puts it on our status in one call, so
         # wherever we die, the trainer knows which job went with us.
-        while tickets.recv_into(self._status.ticket):
-            ticket = Ticket.unpack(self._status.ticket)
-            if ticket.number == RETIRE.number:
+        while tickets.recv_into(held):
+            ticket = Ticket.unpack(held)
+            if ticket.number == RETIRE:
                 return
             try:
                 report = self._work(ticket)
             except FeedError as error:
-                report = wire.Report(ticket.number, [], failure=Failure.of(error))
-            wire.send(channel, tuple(report))
+                report = Report(ticket.number, [], failure=Failure.of(error))
+            send(channel, tuple(report))
 
-    def _work(self, ticket: Ticket) -> wire.Report:
+    def _work(self, ticket: Ticket) -> Report:
         job, listed = ticket.job, None
         if self._takes_editions and job.source_version != self._source_version:
             source = _load(self._arena.file, job.source_version * STRIDE)
@@ -129,7 +97,7 @@ class _Worker:
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
         failure = Failure.of(error) if isinstance(error, FeedError) else None
         finished = time.monotonic()
-        return wire.Report(ticket.number, stored, writer.size, cost, finished, failure, ended)
+        return Report(ticket.number, stored, writer.size, cost, finished, failure, ended)
 
 
 def _load(file: SharedFile, at: int) -> Any:

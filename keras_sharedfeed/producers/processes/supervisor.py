@@ -1,0 +1,162 @@
+"""Keeps a number of producer processes running, and tells what they report and how they end."""
+
+import os
+import select
+import time
+from typing import NamedTuple
+
+from keras_sharedfeed.errors import FeedError, ProducerError
+from keras_sharedfeed.measure.counters import ProducerTotals
+from keras_sharedfeed.producers.failure import Failure
+from keras_sharedfeed.producers.processes import producer as program
+from keras_sharedfeed.producers.processes.transport import (
+    READY,
+    RETIRE,
+    Inbox,
+    Report,
+    Ticket,
+    TicketQueue,
+    ticket_holder,
+)
+from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.system import process
+
+DEATHS_AT_START = 10
+_ONE_THREAD = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+)
+_DEFAULTS = {
+    **dict.fromkeys(_ONE_THREAD, "1"),
+    # Keep freed memory, since fresh pages for every sample cost more than filling them.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    # Large copies go past the cache, which saves reading each line of a slot before writing it.
+    "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={1 << 18}",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+}
+_NO_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+
+
+class Producer:
+    """The trainer's handle on one."""
+
+    def __init__(self, fds: list[int], cwd: str) -> None:
+        if process.is_child:
+            raise FeedError(
+                "A producer cannot start producers. A module that it imported reads a dataset: "
+                'move that code under `if __name__ == "__main__":`, or pass workers=0 there.'
+            )
+        self.started_at = time.monotonic()
+        self.ready_at: float | None = None
+        env = {**_DEFAULTS, **os.environ, **_NO_ACCELERATORS}
+        self.process = process.ChildProcess(program.__name__, fds, cwd, env)
+        self.status, self.inbox = ProducerStatus(self.process.page), Inbox(self.process.channel)
+
+    @property
+    def number(self) -> int:
+        """Of the last ticket that it took."""
+        return Ticket.unpack(ticket_holder(self.process.page)).number
+
+    def seconds(self) -> tuple[float, float]:
+        """How long it has been building, and how long it has been able to."""
+        alive = 0.0 if self.ready_at is None else time.monotonic() - self.ready_at
+        return self.status.busy_seconds(), alive
+
+
+class News(NamedTuple):
+    reports: list[Report]
+    deaths: list[tuple[Producer, str]]  # each with how it ended
+
+
+class Supervisor:
+    def __init__(
+        self, tickets: TicketQueue, fds: list[int], cwd: str, counts: ProducerTotals
+    ) -> None:
+        """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
+        self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
+        self.start_seconds = 0.0  # that the latest one took to start
+        self.failure: FeedError | None = None  # none is started until this has been raised
+        self._tickets, self._fds, self._cwd, self._counts = tickets, fds, cwd, counts
+        self._poller = select.poll()
+        self._deaths_at_start = 0
+
+    def resize(self, size: int) -> None:
+        tickets = self._tickets
+        while len(self.producers) - tickets.retirements < size and self.failure is None:
+            producer = Producer([tickets.theirs.fileno(), *self._fds], self._cwd)
+            self.producers[producer.process.channel.fileno()] = producer
+            self._poller.register(producer.process.channel, select.POLLIN)
+        while len(self.producers) - tickets.retirements > size and tickets.retire_one():
+            pass
+
+    def listen(self, seconds: float) -> News:
+        news = News([], [])
+        for fd, _ in self._poller.poll(seconds * 1000):
+            self._read(self.producers[fd], news)
+        return news
+
+    def reap(self) -> News:
+        """Finds the dead whose channels stay open, since a child of their own has them."""
+        news = News([], [])
+        for producer in [p for p in self.producers.values() if p.process.has_exited()]:
+            self._read(producer, news, dead=True)
+        return news
+
+    def holder(self, number: int) -> Producer | None:
+        return next((p for p in self.producers.values() if p.number == number), None)
+
+    def remove(self, producer: Producer, grace: float = 0.0) -> str:
+        """The result says how it ended."""
+        self._poller.unregister(producer.process.channel)
+        del self.producers[producer.process.channel.fileno()]
+        return self._stop(producer, grace)
+
+    def close(self) -> None:
+        producers, self.producers = self.producers.values(), {}
+        for producer in producers:
+            producer.process.kill()
+        for producer in producers:
+            self._stop(producer, 0.0)
+
+    def _stop(self, producer: Producer, grace: float) -> str:
+        busy, alive = producer.seconds()
+        self._counts.busy += busy
+        self._counts.alive += alive
+        return producer.process.stop(grace)
+
+    def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:
+        for message in producer.inbox.read():
+            if message == READY:
+                producer.ready_at, self._deaths_at_start = time.monotonic(), 0
+                self.start_seconds = producer.ready_at - producer.started_at
+            elif isinstance(message, Failure):
+                self.failure = message.rebuild()
+                self.remove(producer)
+                return
+            else:
+                news.reports.append(Report(*message))
+        if dead or producer.inbox.closed:
+            self._handle_exit(producer, news)
+
+    def _handle_exit(self, producer: Producer, news: News) -> None:
+        if producer.number == RETIRE:
+            self._tickets.retirements -= 1
+            self.remove(producer)
+            return
+        how = self.remove(producer, grace=1.0)
+        if how == "SIGKILL":
+            how += ", which is also what a machine that is out of memory sends"
+        news.deaths.append((producer, how))
+        self._deaths_at_start += producer.ready_at is None
+        if self._deaths_at_start >= DEATHS_AT_START:
+            self._deaths_at_start = 0
+            self.failure = ProducerError(
+                f"Producers keep dying as they start ({how}). Their output above may say why; "
+                "pass workers=0 to debug in this process."
+            )

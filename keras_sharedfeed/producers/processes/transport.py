@@ -1,0 +1,118 @@
+"""How jobs reach producer processes, and how reports come back. Batches stay in their slots.
+
+    trainer --Ticket--> one datagram socket --> whichever producer is free
+    trainer <--Report-- a socket for each producer
+
+No lock is shared with a producer, so none can die holding one.
+"""
+
+import contextlib
+import pickle
+import socket
+import struct
+from typing import Any, NamedTuple
+
+from keras_sharedfeed.batches.slots import Field
+from keras_sharedfeed.batches.tree import Tree
+from keras_sharedfeed.producers.failure import Failure
+from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.system import framing
+
+READY = "ready"  # a producer's first message, unless that is a `Failure`
+RETIRE = -1  # the number of a ticket that ends its taker
+_TICKET = struct.Struct(f"{3 + len(Job._fields)}q")
+
+
+class Ticket(NamedTuple):
+    number: int
+    slot: int
+    listed: int  # how many of a sampler's indices wait in the slot; -1 if the plan has them
+    job: Job
+
+    def pack(self) -> bytes:
+        return _TICKET.pack(self.number, self.slot, self.listed, *self.job)
+
+    @classmethod
+    def unpack(cls, data: Any) -> "Ticket":
+        number, slot, listed, *job = _TICKET.unpack_from(data)
+        return cls(number, slot, listed, Job(*job))
+
+
+def ticket_holder(page: Any) -> memoryview:
+    """Where a producer's shared page has the last ticket that it took."""
+    return memoryview(page).cast("B")[ProducerStatus.SIZE :][: _TICKET.size]
+
+
+class TicketQueue:
+    """The trainer's end. It never blocks."""
+
+    def __init__(self) -> None:
+        self._mine, self.theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._mine.setblocking(False)
+        self.theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
+        self.retirements = 0  # that were sent, and whose takers are not known to have gone
+
+    def send(self, ticket: Ticket) -> bool:
+        """False if the queue is full."""
+        try:
+            self._mine.send(ticket.pack())
+        except BlockingIOError:
+            return False
+        return True
+
+    def retire_one(self) -> bool:
+        sent = self.send(Ticket(RETIRE, 0, 0, Job()))
+        self.retirements += sent
+        return sent
+
+    def recall(self) -> list[int]:
+        """Take back the tickets that no producer has yet. The result is their numbers."""
+        numbers = []
+        with contextlib.suppress(BlockingIOError):
+            while data := self.theirs.recv(_TICKET.size, socket.MSG_DONTWAIT):
+                numbers.append(Ticket.unpack(data).number)
+        self.retirements -= numbers.count(RETIRE)
+        return numbers
+
+    def close(self) -> None:
+        self._mine.close()
+        self.theirs.close()
+
+
+class Report(NamedTuple):
+    """A finished job. It travels as a plain tuple, which pickles several times faster."""
+
+    number: int
+    # Each is a `Batch`'s tree, leaves, rows, nbytes and skipped, its leaves lying in the slot.
+    batches: list[tuple[Tree, list[Field], int, int, tuple[str, ...]]]
+    size: int = 0  # bytes of the slot in use
+    cost: tuple[float, ...] = ()
+    finished: float = 0.0
+    failure: Failure | None = None
+    ended: bool = False
+
+
+def send(channel: socket.socket, message: Any) -> None:
+    channel.sendall(framing.frame(pickle.dumps(message, protocol=5)))
+
+
+class Inbox:
+    """Never blocks, so a sender that stops in mid-message cannot hang the trainer."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        channel.setblocking(False)
+        self._channel = channel
+        self._data = bytearray()
+        self.closed = False
+
+    def read(self) -> list[Any]:
+        data, messages, size = self._data, [], 1 << 16
+        with contextlib.suppress(BlockingIOError):
+            while size == 1 << 16:
+                chunk = self._channel.recv(size)
+                data += chunk
+                size, self.closed = len(chunk), not chunk
+        while (message := framing.pop(data)) is not None:
+            messages.append(pickle.loads(message))
+        return messages

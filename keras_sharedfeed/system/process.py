@@ -1,0 +1,147 @@
+"""A child Python that dies with its parent, and can show its stack however it is stuck.
+
+It is a fresh interpreter: forking is unsafe once TensorFlow runs, and multiprocessing's spawn would
+run the user's script again.
+"""
+
+import contextlib
+import faulthandler
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_sharedfeed.system.memory import SharedFile
+
+PAGE_SIZE = 256  # bytes that parent and child share. After them is room for a dump of the stack
+_STACK_SIGNAL = signal.SIGUSR1
+_STACK_SECONDS = 0.5
+_PROGRAM = (
+    "import json, sys; sys.path[:], fds, sys.argv[:] = json.loads(sys.argv[1]); "
+    "from {} import main; main(*fds)"
+)
+
+is_child = False
+_running: "weakref.WeakSet[ChildProcess]" = weakref.WeakSet()
+
+
+class ChildProcess:
+    def __init__(self, module: str, fds: Sequence[int], cwd: str, env: Mapping[str, str]) -> None:
+        """Runs `module.main`, which must pass all its arguments to `join_parent`."""
+        self._page_file = SharedFile()
+        self._page_file.reserve(0, PAGE_SIZE, "a producer's status")
+        self.page = self._page_file.map(0, PAGE_SIZE)
+        self.channel, theirs = socket.socketpair()
+        lifeline, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb", buffering=0)
+        _running.add(self)
+        fds = [lifeline, theirs.fileno(), self._page_file.fd, *fds]
+        path = [*map(str, sys.path), str(Path(__file__).parents[2])]
+        program = _PROGRAM.format(module), json.dumps([path, fds, sys.argv[:1]])
+        try:
+            # Its own session: Ctrl-C is for the parent, and its children die with it.
+            self._popen = subprocess.Popen(
+                [sys.executable, "-u", "-c", *program],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                cwd=cwd if os.path.isdir(cwd) else None,
+                env=env,
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+            os.close(lifeline)
+        self.pid = self._popen.pid
+
+    def has_exited(self) -> bool:
+        return self._popen.poll() is not None
+
+    def stack(self) -> str:
+        fd = self._page_file.fd
+        os.ftruncate(fd, PAGE_SIZE)
+        os.lseek(fd, PAGE_SIZE, os.SEEK_SET)
+        self._popen.send_signal(_STACK_SIGNAL)
+        text, deadline = b"", time.monotonic() + _STACK_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            text, before = os.pread(fd, 1 << 14, PAGE_SIZE), text
+            if text and text == before:
+                break
+        return text.decode(errors="replace").rstrip() or "(it did not answer)"
+
+    def kill(self) -> None:
+        if self._popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def stop(self, grace: float = 0.0) -> str:
+        """End it if it has not ended after `grace` seconds, and say how it ended."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(grace)
+        self.kill()
+        self.let_go()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel
+            self._popen.wait(5)
+        status = self._popen.returncode
+        if status is None or status >= 0:
+            return f"exit status {status}"
+        return signal.Signals(-status).name if -status in [*signal.Signals] else f"signal {-status}"
+
+    def let_go(self) -> None:
+        self._lifeline.close()
+        self.channel.close()
+        self._page_file.close()
+
+
+def join_parent(
+    lifeline: int, channel: int, page: int, *fds: int
+) -> tuple[socket.socket, Any, tuple[int, ...]]:
+    """In the child: its ends of the channel and the page, and the descriptors that it was given."""
+    global is_child
+    is_child = True
+    _die_with_parent(lifeline)
+    # Pre-emption signals every process of a job. The parent needs us until it has saved.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    faulthandler.register(_STACK_SIGNAL, page, all_threads=True)
+    for fd in (lifeline, channel, page, *fds):
+        os.set_inheritable(fd, False)
+    file = SharedFile(page)
+    file.close.detach()  # the stack is written to it
+    return socket.socket(fileno=channel), file.map(0, PAGE_SIZE), fds
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """Have the kernel kill this process group when the pipe's other end closes.
+
+    That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not
+    do: it fires when the thread that started us ends.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        signal.signal(signal.SIGIO, lambda *_: os._exit(1))
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    try:
+        os.read(lifeline, 1)
+    except BlockingIOError:
+        return
+    os._exit(1)  # it had closed already
+
+
+def _after_fork() -> None:
+    """A forked copy of the parent that held a lifeline would keep the child alive."""
+    for process in list(_running):
+        process.let_go()
+
+
+os.register_at_fork(after_in_child=_after_fork)
