@@ -1,30 +1,26 @@
 """SharedQueueDataset: the arguments that a user gives, and the ways to read the result."""
 
-import contextlib
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
 from keras_sharedfeed import checks
-from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
-from keras_sharedfeed.delivery.indexed import IndexedPipeline
-from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import restore_state, save_state
-from keras_sharedfeed.delivery.streams import StreamPipeline
+from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
+from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.measure.counters import Stats, StepTimer
+from keras_sharedfeed.measure.counters import Stats
 from keras_sharedfeed.plan.order import key_of
-from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.shared_queue import QueuePipeline, QueueSource
-from keras_sharedfeed.sources.source import Indexed, Source, Stream
+from keras_sharedfeed.sources.source import Indexed
 from keras_sharedfeed.system import process
+
+Dataset = TypeVar("Dataset", bound="SharedQueueDataset")
 
 _SHAPE_EXAMPLES = 16
 
@@ -111,13 +107,13 @@ class SharedQueueDataset:
             on_error=on_error,
             keras_seed=_meet_keras(),
         )
-        self._set_up(as_source(source), settings, name)
+        self._adopt(Pipeline(as_source(source), settings, name, _meet_keras))
         self._pipeline.check_picklable()
 
     def __len__(self) -> int:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
-        route = ReadOptions()
-        length = self._settled().length(route, self._pipeline.start(route).pass_)
+        pipeline, options = self._pipeline, ReadOptions()
+        length = pipeline.length(options, pipeline.progress.start(options).pass_)
         if length is None:
             raise BadType("This dataset has no len(): its source is a stream of unknown length.")
         return length
@@ -127,10 +123,7 @@ class SharedQueueDataset:
 
     def __iter__(self) -> Iterator[Any]:
         """One pass of NumPy batches, each valid for as long as it is referenced."""
-        return (
-            batch.value()
-            for batch in self._pass(ReadOptions(bool(self._pipeline.settings.shuffle)))
-        )
+        return self._values(ReadOptions(bool(self._pipeline.settings.shuffle)))
 
     def __enter__(self) -> Self:
         return self
@@ -150,12 +143,11 @@ class SharedQueueDataset:
 
     def get_state(self) -> dict[str, Any]:
         """The position after the last batch that was trained on or yielded, fit for JSON."""
-        pipeline = self._settled()
-        return save_state(pipeline, pipeline.position, pipeline.shuffled)
+        return self._pipeline.get_state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Make the next `fit` or iteration go on from a position that `get_state` gave."""
-        restore_state(self._settled(), state)
+        self._pipeline.set_state(state)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """Two disjoint datasets: this fraction of the samples, and the rest.
@@ -186,27 +178,21 @@ class SharedQueueDataset:
                 f"samples. Received: fraction={fraction!r}."
             )
         key = None if settings.shuffle is False else key_of(settings.seed or 0, "split")
-        first, second = rows.split(count, key)
-        return self._derive(rows=first), self._derive(rows=second)
+        first, second = (self._pipeline.derive(rows=side) for side in rows.split(count, key))
+        return wrap(first, type(self)), wrap(second, type(self))
 
     def as_tf_dataset(self) -> Any:
         """These batches as a `tf.data.Dataset`, for `layer.adapt` and the like.
 
         Reading it moves this dataset's position only if `shuffle=True`, for a new order each time.
         """
-        pipeline = self._settled()
-        settings, shuffle = pipeline.settings, bool(pipeline.settings.shuffle)
-        route = ReadOptions(shuffle, rewind=not shuffle, ahead=False)
-        start = route._replace(rewind=True, limit=_SHAPE_EXAMPLES)
-        with contextlib.closing(pipeline.open(start)) as reader:
-            examples = reader.examples(_SHAPE_EXAMPLES)
-        exact = settings.on_error == "raise" and not (
-            settings.sampler or pipeline.source.traits.has_hooks
-        )
+        pipeline, settings = self._pipeline, self._pipeline.settings
+        options = ReadOptions.for_export(bool(settings.shuffle))
+        exact = settings.on_error == "raise" and not (settings.sampler or pipeline.traits.has_hooks)
         return to_tf_dataset(
-            lambda: (batch.value() for batch in self._pass(route)),
-            examples,
-            pipeline.length(route, 0) if exact else None,
+            lambda: self._values(options),
+            pipeline.examples(options.shuffle, _SHAPE_EXAMPLES),
+            pipeline.length(options, 0) if exact else None,
             padded=settings.pad_value is not None,
         )
 
@@ -214,62 +200,28 @@ class SharedQueueDataset:
         """Stop the producers and free the queue. Batches that you hold stay valid."""
         self._pipeline.close()
 
-    def _set_up(self, source: Source, settings: Settings, name: str | None) -> None:
-        self._name = name
-        # What `shard` and `serve` have made of it: its number among the served datasets, and the
-        # cluster strategy that it is sharded for.
-        self._is_shard = False
-        self._served: int | None = None
-        self._strategy: Any = None
-        self._pipeline: Pipeline[Any] = _pipeline_for(source, settings)
-        self._seed_is_settled = settings.seed is not None or settings.keras_seed is not None
-        weakref.finalize(self, self._pipeline.close)
+    def _adopt(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        weakref.finalize(self, pipeline.close)
 
-    def _derive(self, **changes: Any) -> Self:
-        """A dataset of the same source with other settings, and producers of its own."""
-        self._pipeline.check_usable()
-        derived = object.__new__(type(self))
-        derived._set_up(
-            self._pipeline.source, replace(self._pipeline.settings, **changes), self._name
-        )
-        derived._is_shard, derived._strategy = self._is_shard, self._strategy
-        return derived
-
-    def _settled(self) -> Pipeline[Any]:
-        """The pipeline, with its seed fixed: `set_random_seed` counts until the first use."""
-        pipeline = self._pipeline
-        if not self._seed_is_settled:
-            self._seed_is_settled = True
-            pipeline.settings = replace(pipeline.settings, keras_seed=_meet_keras())
-        return pipeline
-
-    def _pass(self, route: ReadOptions) -> Iterator[Batch]:
-        pipeline = self._settled()
-        timer = StepTimer(pipeline.totals)
-        with contextlib.closing(pipeline.open(route)) as reader:
-            while True:
-                timer.lap()
-                batch = reader.take(timer)
-                if not route.rewind:
-                    pipeline.move(reader.position, route.shuffle)
-                if batch is None:
-                    return
-                yield batch
+    def _values(self, options: ReadOptions) -> Iterator[Any]:
+        """A method, so that the dataset lives for as long as it is being read."""
+        for batch in self._pipeline.iterate(options):
+            yield batch.value()
 
 
-def _pipeline_for(source: Source, settings: Settings) -> Pipeline[Any]:
-    if isinstance(source, Indexed):
-        return IndexedPipeline(source, settings)
-    if isinstance(source, QueueSource):
-        return QueuePipeline(source, settings)
-    assert isinstance(source, Stream)
-    return StreamPipeline(source, settings)
+@pipeline_of.register
+def _(dataset: SharedQueueDataset) -> Pipeline:
+    return dataset._pipeline
+
+
+def wrap(pipeline: Pipeline, kind: type[Dataset]) -> Dataset:
+    """A dataset that owns a derived pipeline."""
+    dataset = object.__new__(kind)
+    dataset._adopt(pipeline)
+    return dataset
 
 
 def _meet_keras() -> int | None:
     """Teach Keras to take our datasets, now or when it is imported, and ask for its seed."""
-    if process.is_child:
-        return None
-    from keras_sharedfeed import bridge
-
-    return bridge.attach()
+    return None if process.is_child else attach()

@@ -9,10 +9,10 @@ import psutil
 import pytest
 from support import eventually, flat, ids, producers, run_script
 
-from keras_sharedfeed.delivery.assigned import AssignedReader
+from keras_sharedfeed.batches.batch import Position
+from keras_sharedfeed.delivery.pipeline import pipeline_of
+from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.counters import StepTimer
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.system import machine
 
 
@@ -58,12 +58,12 @@ def test_no_more_producers_than_the_queue_has_places(dataset, limit):
 
 def test_a_parameter_server_workers_producers_grow_too(dataset):
     data = dataset(range(10**6), 1, transform=lambda index: time.sleep(0.1) or index)
-    reader, meter = AssignedReader(data._pipeline, ReadOptions()), StepTimer()
+    batches, reader = pipeline_of(data).open_assigned(ReadOptions(), StepTimer())
 
     def dealt():
         for first in itertools.count():
-            reader.lease([Position(0, first + ahead) for ahead in range(reader.room)])
-            yield reader.take(meter).value()
+            reader.assign([Position(0, first + ahead) for ahead in range(reader.room)])
+            yield batches.take().value()
 
     taken = until(lambda: data.stats().producers > 4, dealt())
     assert taken == [[index] for index in range(len(taken))]

@@ -19,6 +19,13 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 ALIGNMENT = 64
 
 
+class Position(NamedTuple):
+    """The next batch to deliver. Both numbers count from 0."""
+
+    pass_: int = 0
+    batch: int = 0
+
+
 class Cost(NamedTuple):
     """Seconds that one batch took to build."""
 
@@ -44,6 +51,8 @@ class Batch:
     skipped: tuple[str, ...] = ()  # one reason for each sample left out
     finished: float = field(default_factory=time.monotonic)
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
+    after: Position = Position()  # noqa: RUF009 (where the run stands once a step has taken it)
+    all_rows: int | None = None  # of the whole step, if other workers hold some of them
 
     @classmethod
     def of(cls, tree: Tree, leaves: list[Any]) -> "Batch":
@@ -67,8 +76,11 @@ class Batch:
 
     def slice(self, start: int, stop: int) -> "Batch":
         part = Batch.of(self.tree, [_slice(leaf, start, stop) for leaf in self.leaves])
-        part.finished = self.finished
+        part.skipped, part.finished = self.skipped, self.finished
         return part
+
+    def is_older_than(self, seconds: float | None) -> bool:
+        return seconds is not None and time.monotonic() - self.finished > seconds
 
     def emptied(self) -> "Batch":
         """A batch like this one with no rows, which does not keep this one's memory."""

@@ -26,6 +26,7 @@ class BatchSpec:
 
     def __init__(self, tree: Tree = None, fields: Sequence[FieldSpec] = ()) -> None:
         self.tree, self.fields = tree, fields
+        self.empty: Batch | None = None  # that first batch, without its rows
         self._accepted: object = None
 
     @classmethod
@@ -65,6 +66,7 @@ class BatchSpec:
             return
         if not self.fields:
             self.tree, self.fields = batch.tree, [*map(FieldSpec.of, batch.leaves)]
+            self.empty = batch.emptied()
         leaves = trees.align(self.tree, batch.tree, batch.leaves)
         if leaves is None:
             raise BadBatch(

@@ -1,7 +1,7 @@
 """One call of `fit`, `evaluate` or `predict`, as seen from where Keras sets up its input."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, Literal, TypeAlias
 
@@ -12,8 +12,8 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.checks import optional_number
+from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
 
 Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
@@ -74,15 +74,13 @@ class Call:
         if unknown := set(self.arguments) - known - {"steps_per_epoch", "steps_per_execution"}:
             raise unsupported(f"its iterator takes a new argument, {min(unknown)}")
 
-    def route(self, settings: Settings) -> ReadOptions:
-        if self.role == "predict":
-            return ReadOptions(every_sample=True, rewind=True, ahead=False, limit=self.steps)
+    def read_options(self, settings: Settings) -> ReadOptions:
         asked = self.arguments.get("shuffle") if settings.shuffle is None else settings.shuffle
         if self.role == "train":
             return ReadOptions(bool(asked))
-        return ReadOptions(
-            bool(asked), rewind=True, ahead=self.role == "validation", limit=self.steps
-        )
+        if self.role == "predict":
+            return ReadOptions.for_prediction(self.steps)
+        return ReadOptions.for_evaluation(bool(asked), self.steps, again=self.role == "validation")
 
     def weighted(self, batch: Batch) -> Batch:
         return weighted(batch, self.arguments.get("class_weight"))
@@ -99,7 +97,7 @@ def weighted(batch: Batch, class_weight: Mapping[Any, float] | None) -> Batch:
             f"{trees.sketch(tree)}. Give sample weights as a third field instead."
         )
     weights = _weights(to_numpy(batch.leaves[-1]), class_weight)
-    return Batch.of(("tuple", (*tree[1], trees.LEAF)), [*batch.leaves, weights])
+    return replace(batch, tree=("tuple", (*tree[1], trees.LEAF)), leaves=[*batch.leaves, weights])
 
 
 def _weights(y: Any, class_weight: Mapping[Any, float]) -> Any:

@@ -7,51 +7,56 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
+from keras_sharedfeed.bridge.cluster.peers import Peers, is_parameter_server, place_in
 from keras_sharedfeed.bridge.feed import Feed
-from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.bridge.local import LocalFeed, StepFunction
+from keras_sharedfeed.checks import whole_number
+from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.columns import is_table
+from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.columns import Columns, is_table
 
 distributed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the models given to `distribute`
 
 
 def feed_for(call: Call) -> Feed | None:
     """None leaves the call to Keras."""
-    dataset = call.arguments.get("x")
-    ours = isinstance(dataset, SharedQueueDataset)
-    if not ours and call.model not in distributed:
+    pipeline = pipeline_of(call.arguments.get("x"))
+    if pipeline is None and call.model not in distributed:
         return None
     strategy = call.arguments.get("distribute_strategy")
     remote = strategy is not None and is_parameter_server(strategy)
-    in_cluster = remote or (strategy is not None and place_in(strategy).count > 1)
-    if not isinstance(dataset, SharedQueueDataset):
-        return _feed_arrays(call, strategy) if in_cluster else None
+    place = Shard() if strategy is None else place_in(strategy)
+    if pipeline is None:
+        return _feed_arrays(call, place) if remote or place.count > 1 else None
     call.refuse_what_cannot_apply()
-    if in_cluster:
-        _check_calls(call.model, dataset, strategy)
-    elif dataset._strategy is not None and call.role == "train":
+    if remote or place.count > 1:
+        _check_calls(call.model, pipeline, strategy)
+    elif pipeline.placement and pipeline.placement.strategy is not None and call.role == "train":
         raise BadValue(
             "The dataset is sharded for a strategy, but the model is not under it, so each worker "
             "would train a model of its own. Build and compile it inside `with strategy.scope():`."
         )
     if remote:
-        from keras_sharedfeed.bridge.cluster.asynchronous import AsyncFeed
+        from keras_sharedfeed.bridge.cluster.parameter_server import ParameterServerFeed
 
-        return AsyncFeed(dataset, call)
+        return ParameterServerFeed(pipeline, call)
     if strategy is not None and strategy.num_replicas_in_sync > 1:
-        return _lockstep(dataset, call)
-    return Feed(dataset, call)
+        return _mirrored(pipeline, call, place)
+    return LocalFeed(pipeline, call, Peers(place), StepFunction(tensors.converter()))
 
 
-def _lockstep(dataset: SharedQueueDataset, call: Call) -> Feed:
-    from keras_sharedfeed.bridge.cluster.lockstep import LockstepFeed
+def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
+    from keras_sharedfeed.bridge.cluster import mirrored
 
-    return LockstepFeed(dataset, call)
+    function = StepFunction(lambda batch: batch, lambda: mirrored.installed(call))
+    return LocalFeed(pipeline, call, Peers(place), function)
 
 
-def _check_calls(model: Any, dataset: SharedQueueDataset, strategy: Any) -> None:
+def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:
     kind = (
         type(strategy)
         .__name__.replace("CollectiveAllReduce", "MultiWorkerMirrored")
@@ -59,16 +64,16 @@ def _check_calls(model: Any, dataset: SharedQueueDataset, strategy: Any) -> None
     )
     missing = [] if model in distributed else ["sf.distribute(model)"]
     if is_parameter_server(strategy):
-        sharded = dataset._strategy is strategy
+        sharded = pipeline.placement is not None and pipeline.placement.strategy is strategy
     else:
-        sharded = dataset._pipeline.settings.shard == place_in(strategy)
+        sharded = pipeline.settings.shard == place_in(strategy)
     if not sharded:
         missing.append("dataset = sf.shard(dataset, strategy)")
     if missing:
         raise BadValue(f"Under {kind}, first call `{'` and `'.join(missing)}`.")
 
 
-def _feed_arrays(call: Call, strategy: Any) -> Feed:
+def _feed_arrays(call: Call, place: Shard) -> Feed:
     """Plain arrays may be evaluated and predicted: by all workers, or by the chief alone."""
     arguments = call.arguments
     fields = [arguments.get(name) for name in ("x", "y", "sample_weight")]
@@ -81,8 +86,8 @@ def _feed_arrays(call: Call, strategy: Any) -> Feed:
             "Pass `sf.shard(sf.SharedQueueDataset(your_input, ...), strategy)`."
         )
     source = keras.tree.map_structure(lambda v: v if v is None else np.asarray(v), fields)
-    whole = SharedQueueDataset(
-        keras.tree.lists_to_tuples(source), arguments.get("batch_size") or 32, workers=0, seed=0
-    )
+    size = whole_number("batch_size", arguments.get("batch_size") or 32, 1)
+    settings = Settings(size, workers=0, seed=0, shard=place)
     kept = {name: arguments.get(name) for name in ("steps_per_epoch", "steps_per_execution")}
-    return _lockstep(whole._derive(shard=place_in(strategy)), replace(call, arguments=kept))
+    pipeline = Pipeline(Columns(keras.tree.lists_to_tuples(source)), settings)
+    return _mirrored(pipeline, replace(call, arguments=kept), place)

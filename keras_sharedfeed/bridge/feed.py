@@ -1,28 +1,21 @@
-"""What Keras's loops iterate over in place of their own epoch iterator.
-
-A batch is fetched before its step is announced, so an epoch ends without an exception. The
-position moves only when the step takes that batch.
-"""
+"""What Keras's loops iterate over in place of their own epoch iterator, and callbacks can ask."""
 
 import contextlib
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import unsupported
-from keras_sharedfeed.dataset import SharedQueueDataset
-from keras_sharedfeed.delivery.position import save_state
-from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.errors import BadValue, FeedError, warn
+from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.delivery.position import Epochs, as_state
 from keras_sharedfeed.measure.counters import StepTimer
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.producers.failure import show_cause
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
 
@@ -48,44 +41,25 @@ def feed_of(model: Any, *, training: bool) -> "Feed | None":
     return reference() if reference else None
 
 
-class Feed:
-    is_alone = True  # no other process must take the same steps
+class Feed(ABC):
+    """`LocalFeed` runs the steps in this process, and `ParameterServerFeed` on remote workers."""
 
-    def __init__(self, dataset: SharedQueueDataset, call: Call) -> None:
-        self.dataset, self.call = dataset, call
-        self.pipeline = pipeline = dataset._settled()
+    timers: list[StepTimer]  # one for each trainer, and so for each run in TensorBoard
+
+    def __init__(self, pipeline: Pipeline, call: Call, peers: Peers) -> None:
         pipeline.check_usable()
-        self.route = call.route(pipeline.settings)
-        self.steps = call.steps
-        shard = pipeline.settings.shard
-        worker = shard.index if shard.count > 1 else None
-        self.timer = StepTimer(
-            pipeline.totals, traces=True, producers=pipeline.producer_totals, worker=worker
-        )
-        self.timers = [self.timer]  # one for each trainer, and so for each run in TensorBoard
-        self.position = pipeline.start(self.route)  # after the last batch that a step took
-        self.step = 0  # steps taken in this epoch
-        self.resumed_step: int | None = None  # where the coming epoch starts
-        self.stop_requested = False
-        self.waits: list[float] = []  # by worker, where they step together: this epoch's input wait
-        self._per_execution: int = call.arguments.get("steps_per_execution", 1)
-        self._convert = tensors.converter()
-        self._is_jax = keras.backend.backend() == "jax"
-        self._readers: list[Reader] = []
-        self._restores = pipeline.restores
-        self._over, self._epochs = False, 0
+        self.pipeline, self.call, self.peers = pipeline, call, peers
+        self.options = call.read_options(pipeline.settings)
+        self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
         unbuilt = not all(layer.built for layer in call.model._flatten_layers())
-        self._probing = call.role != "predict" or (self._is_jax and unbuilt)
-        weakref.finalize(self, _close, self._readers).atexit = False
+        self._probing = call.role != "predict" or (keras.backend.backend() == "jax" and unbuilt)
 
     # What Keras calls.
 
     @property
     def num_batches(self) -> int | None:
-        if self.call.role == "train" and self.steps:
-            return self.steps
-        return self.pipeline.length(self.route, self.position.pass_) or self.steps
+        return self.epochs.length(self.pipeline.length(self.options, self.epochs.position.pass_))
 
     @property
     def data_adapter(self) -> "Feed":
@@ -100,28 +74,22 @@ class Feed:
     def __iter__(self) -> Iterator[Step]:
         if self._probing:
             return self._probe()
-        self._epochs += 1
         self._probing = self.call.role == "validation"  # which is probed anew each time
         return self._epoch()
 
-    @contextlib.contextmanager
-    def catch_stop_iteration(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.settle()
+    @abstractmethod
+    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]:
+        """Keras runs each epoch inside it."""
 
     # What the callbacks call.
 
+    @abstractmethod
     def peek(self) -> Batch:
-        try:
-            batch = self._reader().peek()
-        except FeedError as error:
-            show_cause(error)
-            raise
-        if batch is None:
-            raise self._no_data()
-        return self.call.weighted(batch)
+        """A batch to build the model with. No step is lost by it."""
+
+    @abstractmethod
+    def at_last_step(self) -> bool:
+        """Whether the step just taken is known to be the epoch's last."""
 
     def settle(self) -> None:
         """End the step that is being timed."""
@@ -129,137 +97,21 @@ class Feed:
             timer.lap()
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
-        position = self.position
-        if epoch_done and not self.steps and position.batch:
-            position = position._replace(pass_=position.pass_ + 1, batch=0)
-        return save_state(self.pipeline, position, self.route.shuffle)
-
-    def at_last_step(self) -> bool:
-        """Whether the step just taken is known to be the epoch's last."""
-        if self.steps:
-            return self.step >= self.steps
-        return self._over or self._reader().pass_is_over()
-
-    def should_stop(self) -> bool:
-        """Whether `stop_requested` is in force for this step, on every worker alike."""
-        return self.stop_requested
-
-    def exchange(self, message: bytes) -> list[bytes]:
-        """Every worker's message, in their order."""
-        return [message]
+        position = self.epochs.saved_position(epoch_done=epoch_done)
+        return as_state(position, self.options.shuffle, self.pipeline.identity())
 
     # The epoch.
 
-    def _reader(self) -> Reader:
-        restored = self._restores != self.pipeline.restores and not self.route.rewind
-        if restored or not self._readers or self._readers[0].broken:
-            _close(self._readers)
-            self._restores = self.pipeline.restores
-            self._readers.append(self.pipeline.open(self.route))
-            self._readers[0].loans = LOANS + self._per_execution
-            self.position = self._readers[0].position
-        return self._readers[0]
+    @abstractmethod
+    def _epoch(self) -> Iterator[Step]: ...
+
+    def _end_epoch(self, *, spent: bool) -> None:
+        if self.epochs.end(self.call.role, spent=spent):
+            self.call.model.stop_training = True
 
     def _probe(self) -> Iterator[Step]:
-        yield 0, 0, Execution(self._convert(self.peek()), iter(()))
+        yield 0, 0, Execution(tensors.converter()(self.peek()), iter(()))
         raise unsupported("it trains on a batch that it should only have looked at")
-
-    def _begin_epoch(self) -> None:
-        if self.route.rewind and self._readers and self._readers[0].position.batch:
-            _close(self._readers)  # the last evaluation was stopped short
-        self._reader()
-        self.step = self.resumed_step or (0 if self.steps else self.position.batch)
-        self.resumed_step, self._over, self.waits = None, False, []
-
-    def _epoch(self) -> Iterator[Step]:
-        self._begin_epoch()
-        first, last = self.step, (self.num_batches or 1 << 62) - 1
-        while True:
-            self.timer.lap()
-            batch = self._fetch()
-            if batch is None:
-                break
-            begin = self.step
-            execution, batch = self._execution(batch), None
-            yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
-        if self._is_spent() and (self.step > first or self.timer.has_delivered):
-            self._run_dry()
-        elif self.step == first:
-            raise self._no_data()
-        if self.route.rewind and self.steps and self.step < self.steps:
-            warn(
-                f"{self.steps} steps were asked for, but a pass has {self.step}. None is repeated."
-            )
-
-    def _is_spent(self) -> bool:
-        return self._readers[0].is_spent()
-
-    def _run_dry(self) -> None:
-        cut_short = self._epochs < self.call.epochs or self.step < (self.steps or 0)
-        if self.call.role == "train" and cut_short:
-            self.call.model.stop_training = True
-            warn(f"The queue is finished: training ends after {self.step} steps of this epoch.")
-
-    def _execution(self, batch: Batch) -> Any:
-        if self._is_jax:
-            # All at once: while JAX's step runs, an error would cost the model its variables.
-            batches = [batch]
-            while len(batches) < self._per_execution and (more := self._fetch(len(batches))):
-                batches.append(more)
-            return self._taking(tensors.jax_execution(batches, self._per_execution), len(batches))
-        return Execution(self._hand_over(batch), self._rest(), self._commit)
-
-    def _hand_over(self, batch: Batch) -> Any:
-        return self._convert(batch)
-
-    def _taking(self, values: Iterator[Any], steps: int) -> Iterator[Any]:
-        self._commit(steps)
-        yield from values
-
-    def _rest(self) -> Iterator[Any]:
-        for _ in range(self._per_execution - 1):
-            if (batch := self._fetch()) is None:
-                return
-            self._commit()
-            yield self._hand_over(batch)
-
-    def _commit(self, steps: int = 1) -> None:
-        self.step += steps
-        self.position = self._reached()
-        if not self.route.rewind:
-            self.pipeline.move(self.position, self.route.shuffle)
-
-    def _reached(self) -> Position:
-        return self._readers[0].position
-
-    def _fetch(self, fetched: int = 0) -> Batch | None:
-        """The next batch of the epoch. `fetched` are waiting for their step already."""
-        training = self.call.role == "train"
-        if self._over or (training and self.steps and self.step + fetched >= self.steps):
-            return None
-        batch = self._take()
-        # A resumed stream may turn out to have stood at its very end.
-        if batch is None and training and (self.steps or not self.timer.has_delivered):
-            batch = self._take()
-        if batch is None:
-            self._over = True
-            if not fetched:
-                self._commit(0)
-            return None
-        return self.call.weighted(batch)
-
-    def _take(self) -> Batch | None:
-        try:
-            return self._readers[0].take(self.timer)
-        except FeedError as error:
-            show_cause(error)
-            raise
-
-    def _no_data(self) -> FeedError:
-        return BadValue(
-            f"A pass must hold a batch, but the source gave none for {self.call.role}. A generator "
-            "function must start afresh on each call, and drop_remainder needs one full batch."
-        )
 
 
 class Execution:
@@ -284,8 +136,3 @@ class Execution:
         if index or not self._first:
             raise unsupported("it reads a step's batches out of order")
         return next(self)
-
-
-def _close(readers: list[Reader]) -> None:
-    while readers:
-        readers.pop().close()

@@ -13,7 +13,7 @@ from keras_sharedfeed.bridge.call import Call, refusal
 from keras_sharedfeed.bridge.choose import feed_for
 from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.bridge.feed import register
-from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
 
 
@@ -45,11 +45,11 @@ def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
 def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(get_data_adapter)
     def guarded(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(x, SharedQueueDataset):
+        if pipeline_of(x):
             raise unsupported(
                 "the dataset reached a data adapter, and not by fit, evaluate or predict"
             )
-        if isinstance(x, tuple | list) and x and isinstance(x[0], SharedQueueDataset):
+        if isinstance(x, tuple | list) and x and pipeline_of(x[0]):
             raise BadValue("Pass one SharedQueueDataset as it is, with all inputs in its source.")
         return get_data_adapter(x, *args, **kwargs)
 
@@ -59,7 +59,7 @@ def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:
 def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(split)
     def guarded(arrays: Any, validation_split: float) -> Any:
-        if isinstance(arrays, tuple) and isinstance(arrays[0], SharedQueueDataset):
+        if isinstance(arrays, tuple) and pipeline_of(arrays[0]):
             raise refusal("validation_split", validation_split)
         return split(arrays, validation_split)
 

@@ -89,7 +89,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._unsaved += batch + 1 - self._begun
         feed = self._feed()
-        if feed.should_stop() if feed else self._terminated:
+        if feed.peers.should_stop() if feed else self._terminated:
             self._save(epoch_done=bool(feed and feed.at_last_step()))
             self._exit()
         # The last step waits for the epoch's end, so that a resumed epoch always has a step.
@@ -99,7 +99,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_batch_end(self, batch: int, logs: Logs = None) -> None:
         feed = self._feed()
-        if self._terminated and (feed is None or feed.is_alone):
+        if self._terminated and (feed is None or feed.peers.place.count == 1):
             self._save(epoch_done=True)
             self._exit()
 
@@ -110,7 +110,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         snapshot.start_at(self.model, None)
         feed = self._feed()
         # Also a barrier: no worker deletes the backup while another is still writing it.
-        if any(feed.exchange(b"stop" * self._terminated)) if feed else self._terminated:
+        if any(feed.peers.exchange(b"stop" * self._terminated)) if feed else self._terminated:
             self._exit()
         self._release_signal()
         if self.delete_checkpoint:
@@ -123,7 +123,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         feed = self._feed()
         variables = snapshot.take(self.model)
         state = feed.get_state(epoch_done=epoch_done) if feed else None
-        step = feed.step if feed and not epoch_done else 0
+        step = feed.epochs.step if feed and not epoch_done else 0
         if not step:
             del variables["metrics"]
         backup = Backup(self._epoch + epoch_done, step, state, variables)
@@ -132,8 +132,8 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _restore(self, backup: Backup, feed: Feed | None) -> None:
         if feed and backup.dataset:
-            feed.dataset.set_state(backup.dataset)
-            feed.resumed_step = backup.step
+            feed.pipeline.set_state(backup.dataset)
+            feed.epochs.resumed_step = backup.step
         snapshot.build(self.model, feed)
         if misfit := snapshot.misfit(self.model, backup.variables):
             raise BadValue(
@@ -151,7 +151,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
             return
         self._terminated = True
         if feed := self._feed():
-            feed.stop_requested = True
+            feed.peers.stop_requested = True
 
     def _release_signal(self) -> Any:
         handler, self._outer_handler = self._outer_handler, None
@@ -161,7 +161,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _exit(self) -> None:
         if feed := self._feed():
-            feed.exchange(b"")  # nobody leaves before all have saved
+            feed.peers.exchange(b"")  # nobody leaves before all have saved
         print(f"\nStopped by SIGTERM, and saved in {self.backup_dir}.", file=sys.stderr)
         if callable(handler := self._release_signal()):
             handler(signal.SIGTERM, None)
@@ -171,10 +171,10 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
     """The same backup on every worker, even if they share no disk or one of them is new."""
     mine = [backup.epoch, backup.step] if backup else [-1, -1]
-    reached = [json.loads(message) for message in feed.exchange(json.dumps(mine).encode())]
+    reached = [json.loads(message) for message in feed.peers.exchange(json.dumps(mine).encode())]
     if min(reached) == max(reached):
         return backup
     sender = reached.index(max(reached))
-    sends = backup is not None and feed.pipeline.settings.shard.index == sender
-    data = feed.exchange(backup.to_bytes() if backup and sends else b"")[sender]
+    sends = backup is not None and feed.peers.place.index == sender
+    data = feed.peers.exchange(backup.to_bytes() if backup and sends else b"")[sender]
     return Backup.read(io.BytesIO(data))

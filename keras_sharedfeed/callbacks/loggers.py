@@ -128,7 +128,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._let_go()
 
     def _watch(self, feed: Feed | None, role: str, gpus: Callable[[], GpuTimes]) -> list[_Line]:
-        name = folder_name(feed.dataset._name) if feed and feed.dataset._name else role
+        name = folder_name(feed.pipeline.name) if feed and feed.pipeline.name else role
         if role == "train":
             self._train_name = name
         elif self._lines and name == self._train_name:
@@ -172,7 +172,9 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         if feed:
             feed.settle()
         if self._batch is not None:
-            self._unwritten += feed.step - self._batch if feed else self.model.steps_per_execution
+            self._unwritten += (
+                feed.epochs.step - self._batch if feed else self.model.steps_per_execution
+            )
         if self._gpus:
             self._gpus.pause()
         for line in self._lines:
@@ -271,9 +273,9 @@ class FeedMonitor(_Logger):
 
     def _review(self, feed: Feed, epochs: list[Interval]) -> None:
         waits = [epoch.totals.wait_fraction for epoch in epochs]
-        if feed.waits:
-            waits = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in feed.waits]
-        traits, settings = feed.pipeline.source.traits, feed.pipeline.settings
+        if feed.peers.waits:
+            waits = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in feed.peers.waits]
+        traits, settings = feed.pipeline.traits, feed.pipeline.settings
         for line, epoch in zip(self._lines, epochs, strict=True):
             found = diagnose(epoch, traits, settings, line.worker, waits)
             line.run.text(max(self._written_step, self._iterations()), "diagnosis", found.text())

@@ -2,52 +2,53 @@
 
 from collections import deque
 
-from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.delivery.indexed import IndexedPipeline, IndexedReader
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
+from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.delivery.indexed import IndexedPasses, Window
+from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.reader import Reader
 
 
-class AssignedReader(IndexedReader):
-    """`take` gives the first batch of the last `lease`, or None if it was skipped whole."""
+class AssignedReader(Reader):
+    """After each `assign`, `next` gives the first of those batches, and then None."""
 
-    def __init__(self, pipeline: IndexedPipeline, route: ReadOptions) -> None:
-        super().__init__(pipeline, route, Position())
-        self._wanted = False
+    def __init__(self, passes: IndexedPasses, options: ReadOptions) -> None:
+        self.position = Position()
+        self._options, self._lock, self._window = options, passes.lock, Window(passes, options)
+        self._asked: list[Position] = []  # one for each task of the window
+        self._is_due = False
 
     @property
     def room(self) -> int:
         """How many batches are worth naming."""
-        return self._room(1)
+        return self._window.room(1)
 
-    def lease(self, positions: list[Position]) -> None:
+    def assign(self, positions: list[Position]) -> None:
         """Build these, and give up any others: another worker has taken them."""
-        with self._pipeline.lock:
-            held, self._window, self.queued = self._window, deque(), 0
+        with self._lock:
+            window = self._window
+            held = list(zip(self._asked, window.tasks, strict=True))
+            window.tasks, window.queued = deque(), 0
             for position in positions:
-                task = next((t for t in held if t.job[:2] == position), None)
-                if task is None:
-                    self._submit(
-                        self._job(position, 1), self._indexed.plan(self.route, position.pass_)
-                    )
+                if found := next((pair for pair in held if pair[0] == position), None):
+                    held.remove(found)
+                    window.tasks.append(found[1])
+                    window.queued += 1
                 else:
-                    held.remove(task)
-                    self._window.append(task)
-                    self.queued += 1
-            self._pool.cancel(held)
-            self._capacity, self._wanted = len(positions), True
-            self._delivered = True  # whether a whole pass was skipped is for the chief to say
+                    window.submit(position, 1)
+            for _, task in held:
+                task.cancel()
+            self._asked, self._is_due = list(positions), True
 
-    def _release(self) -> None:
-        self.cancel()
+    def look(self, peeked: int) -> None:
+        self.fill = self._window.fill(1, peeked)
 
-    def _refill(self) -> None:
-        pass
-
-    def _next(self) -> Batch | None:
-        if not self._wanted:
+    def next(self, loans: int) -> Batch | None:
+        if not self._is_due:
             return None
-        self._wanted = False
-        self._open_task()
-        self._indexed.autotuner.weigh(self._opened[0])
-        return self._opened.popleft()
+        self._is_due, batch = False, self._window.pop(loans)
+        batch.after = self.position = self._options.after(self._asked.pop(0))
+        return batch
+
+    def close(self, *, broken: bool) -> None:
+        self._window.cancel()
+        self._asked = []

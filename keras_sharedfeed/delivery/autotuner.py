@@ -1,5 +1,6 @@
 """Measures a running dataset for its policy, and carries out what the policy decides."""
 
+import functools
 import math
 import time
 import weakref
@@ -16,6 +17,7 @@ _WINDOW_SECONDS = 0.2
 _LEAST_BATCHES = 4
 _SURVEY_SECONDS = 5.0  # between two looks at the machine
 _FIRST_WORKERS = 4
+_TASK_BYTES, _TASK_SECONDS = 1 << 26, 0.5  # at most, for a task of several batches
 _NOTABLE_PAGING = 0.05
 _PAGED_WINDOWS = 10  # in a row that are passed over, at most
 
@@ -23,41 +25,54 @@ _all: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 
 class Autotuner:
-    def __init__(self, settings: Settings, workers: int | None) -> None:
-        """`workers` is None if it is free to choose them."""
-        self._settings, fixed = settings, workers is not None
-        self.cores = machine.cores()
+    def __init__(self, settings: Settings, pools: list[Pool], workers: int | None) -> None:
+        """`pools` lists those that are running. `workers` is None if it may choose them."""
+        self._settings, self._pools, fixed = settings, pools, workers is not None
         if workers is None:
             workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places()))
         self.policy = Policy(workers, fixed=fixed)
-        self.largest = 0  # bytes, of any batch so far
-        self.transform_seconds = 0.0  # of the latest batch
         self.span = 1  # batches in the latest task
+        self._largest = 0  # bytes, of any batch so far
+        self._transform_seconds = 0.0  # of the latest batch
         self._free: int | None = None
-        self._surveyed = self._closed = self._cores_taken = 0.0
+        self.decided = self.cores_taken = 0.0  # when it last did, and its producers' use by then
+        self._surveyed = 0.0
         self._producer_bytes = 0
         self._window: _Window | None = None
         self._settling, self._paged = True, 0
         _all.add(self)
 
+    @functools.cached_property
+    def cores(self) -> float:
+        return machine.cores()
+
     def weigh(self, batch: Batch) -> None:
         """Called before the next batches are asked for."""
-        self.largest = max(self.largest, batch.nbytes)
-        self.transform_seconds = batch.cost.transform
+        self._largest = max(self._largest, batch.nbytes)
+        self._transform_seconds = batch.cost.transform
 
-    def affordable(self) -> int | None:
-        """How many batches fit in `max_bytes`. None until the size of one is known."""
-        if not self.largest:
-            return None
-        if self._free is None:
-            self._free = machine.free_memory() // local_ranks()
-        return max(1, (self._settings.max_bytes or self._free // 4) // self.largest)
+    def wanted_span(self, cheapest: int) -> int:
+        """Batches that one task should hold, if the source reads `cheapest` of them at once."""
+        if not self._largest:
+            return 1
+        by_time = int(_TASK_SECONDS / max(self._transform_seconds, 1e-9))
+        wanted = cheapest if cheapest > 1 else self.policy.span
+        return max(1, min(wanted, _TASK_BYTES // self._largest, by_time))
+
+    def capacity(self, span: int = 1, taken: int = 0, *, at_first: int) -> int:
+        """Batches that one reader may have ready or being built, if others have `taken` some."""
+        wanted, affordable = self._settings.capacity or self.policy.depth * span, self._affordable()
+        if affordable is None:
+            return min(wanted, at_first) if self._settings.max_bytes is None else 1
+        return max(1, min(wanted, affordable - taken))
 
     def is_short_of_bytes(self) -> bool:
-        return (self.affordable() or math.inf) < (self._settings.capacity or self.policy.depth)
+        return (self._affordable() or math.inf) < (self._settings.capacity or self.policy.depth)
 
-    def note(self, asked: float, wait: float, cost: Cost, pools: list[Pool]) -> None:
+    def note(self, asked: float, wait: float, cost: Cost) -> None:
         """A batch has been delivered."""
+        if not (self._pools and self._pools[0].size):
+            return
         now, window = asked + wait, self._window
         if window is None:
             self._window = _Window(now)
@@ -67,7 +82,7 @@ class Autotuner:
         if window.batches < enough:
             return
         # The first batches of a new producer are slow, and those in the queue tell of the past.
-        starting = any(pool.is_starting() for pool in pools)
+        starting = any(pool.is_starting() for pool in self._pools)
         # New slots, if taken for jitter, would call for a deeper queue, and so for new slots.
         paging = window.paging > _NOTABLE_PAGING * (now - window.began)
         self._paged = self._paged + 1 if paging else 0
@@ -75,35 +90,42 @@ class Autotuner:
             self._window, self._settling = _Window(now), starting
         elif now - window.began >= _WINDOW_SECONDS:
             self._window = _Window(now)
-            self._decide(now, window, pools)
+            self._decide(now, window)
 
     def _places(self) -> int:
         return self._settings.capacity or MOST_WORKERS
 
-    def _decide(self, now: float, window: "_Window", pools: list[Pool]) -> None:
+    def _affordable(self) -> int | None:
+        """How many batches fit in `max_bytes`. None until the size of one is known."""
+        if not self._largest:
+            return None
+        free = self._survey_memory(queued=0) if self._free is None else self._free
+        return max(1, (self._settings.max_bytes or free // 4) // self._largest)
+
+    def _survey_memory(self, queued: int) -> int:
+        """This trainer's share of what is free. What the dataset holds already counts as free."""
+        held = [size for pool in self._pools for size in pool.private_memory()]
+        self._free = machine.free_memory() // local_ranks() + sum(held) + queued * self._largest
+        self._producer_bytes = max(held, default=0)
+        return self._free
+
+    def _decide(self, now: float, window: "_Window") -> None:
         policy, load, before = self.policy, window.load(), self.policy.workers
         if now - self._surveyed > _SURVEY_SECONDS:
-            self._survey(now, pools)
+            self._survey_memory(queued=min(policy.depth * self.span, self._affordable() or 0))
+            self._surveyed, self.cores = now, machine.cores()
         assert self._free is not None
-        others = sum(t._cores_taken for t in _all if t is not self and t._closed > window.began)
-        self._closed, self._cores_taken = now, load.cpu / load.period
+        others = sum(t.cores_taken for t in _all if t is not self and t.decided > window.began)
+        self.decided, self.cores_taken = now, load.cpu / load.period
         by_memory = self._free // 2 // max(1, self._producer_bytes)
         limits = Limits(
             max(self.cores - others, min(1.0, self.cores)),
-            min(self._places(), self.affordable() or 1, by_memory),
-            max(pool.start_seconds() for pool in pools),
+            min(self._places(), self._affordable() or 1, by_memory),
+            max(pool.start_seconds() for pool in self._pools),
         )
         policy.update(now, load, limits, self.span)
         if policy.workers != before:
-            pools[0].size, self._settling, self._surveyed = policy.workers, True, 0.0
-
-    def _survey(self, now: float, pools: list[Pool]) -> None:
-        """What this dataset holds already counts as free to it."""
-        held = [size for pool in pools for size in pool.private_memory()]
-        queue = min(self.policy.depth * self.span, self.affordable() or 0) * self.largest
-        self._free = machine.free_memory() // local_ranks() + sum(held) + queue
-        self._producer_bytes = max(held, default=0)
-        self._surveyed, self.cores = now, machine.cores()
+            self._pools[0].size, self._settling, self._surveyed = policy.workers, True, 0.0
 
 
 class _Window:

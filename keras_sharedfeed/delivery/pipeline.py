@@ -1,139 +1,148 @@
-"""A dataset at run time: its position, its producers, and the readers that go through it."""
+"""A dataset at run time. It is all that the bridge, the callbacks and the tools know of one."""
 
-import os
-import threading
+import contextlib
+import functools
+import itertools
 import time
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, NamedTuple
 
-from keras_sharedfeed.batches.slots import Slots
-from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.delivery.autotuner import Autotuner
-from keras_sharedfeed.delivery.reader import Reader
-from keras_sharedfeed.errors import FeedError, warn
-from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
+from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.delivery.assigned import AssignedReader
+from keras_sharedfeed.delivery.indexed import IndexedPasses
+from keras_sharedfeed.delivery.iterator import BatchIterator
+from keras_sharedfeed.delivery.position import Progress, ReadOptions, as_state
+from keras_sharedfeed.delivery.streams import StreamPasses
+from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals, StepTimer
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers import shared_pickle
-from keras_sharedfeed.producers.pool import Pool
-from keras_sharedfeed.producers.shared_pickle import SharedPickle
-from keras_sharedfeed.sources.source import Location, Source
-
-S = TypeVar("S", bound=Source)
+from keras_sharedfeed.sources.source import Indexed, Stream
 
 
-class Pipeline(ABC, Generic[S]):
-    def __init__(self, source: S, settings: Settings, workers: int | None) -> None:
-        """`workers` is None if their number may follow the need."""
+class Placement(NamedTuple):
+    """What `sf.shard` has made of a dataset."""
+
+    strategy: object | None  # the cluster strategy that it is sharded for
+    served: int | None  # its number among those given to `sf.serve`
+
+
+class Pipeline:
+    def __init__(
+        self,
+        source: Indexed | Stream,
+        settings: Settings,
+        name: str | None = None,
+        keras_seed: Callable[[], int | None] | None = None,
+    ) -> None:
+        """`keras_seed` is asked at the first use, if there is no seed yet."""
         source.check(settings)
-        self.source, self.settings = source, settings
-        self.position = Position()
-        self.shuffled = False  # whether the pass at `position` is
-        self.resuming = False  # the position was restored, so go on from the middle of its pass
-        self.restores = 0
-        self.totals, self.counts, self.spec = BatchTotals(), ProducerTotals(), BatchSpec()
-        self.lock = threading.RLock()
-        self.pools: list[Pool] = []
-        self.closed = False
-        self.autotuner = Autotuner(settings, workers)
-        self._slots: Slots | None = None
-        self._pid = os.getpid()
-
-    @abstractmethod
-    def length(self, route: ReadOptions, pass_: int) -> int | None:
-        """Batches in that pass, where that is known."""
-
-    @abstractmethod
-    def _reader(self, route: ReadOptions, start: Position) -> Reader: ...
-
-    def samples(self) -> int | None:
-        """The source's length, where it has one that stays."""
-        return None
-
-    def parts(self) -> int:
-        """Into how many parts a pass is cut, where that changes what its batches hold."""
-        return 1
-
-    def start(self, route: ReadOptions) -> Position:
-        """Where a reader that opened now would begin."""
-        position = self.position
-        if route.rewind:
-            return Position()
-        return position if self.resuming or not position.batch else Position(position.pass_ + 1)
-
-    def open(self, route: ReadOptions) -> Reader:
-        self.check_usable()
-        start = self.start(route)
-        if start.batch and route.shuffle != self.shuffled:
-            warn(
-                f"This pass was saved with shuffle={self.shuffled} and goes on with shuffle="
-                f"{route.shuffle}, so it will repeat some samples and miss others. Give the "
-                "dataset an explicit `shuffle`."
-            )
-        with self.lock:
-            return self._reader(route, start)
-
-    def move(self, position: Position, shuffled: bool) -> None:
-        self.position, self.shuffled, self.resuming = position, shuffled, False
-
-    def restore(self, position: Position, shuffled: bool) -> None:
-        self.position, self.shuffled, self.resuming = position, shuffled, True
-        self.restores += 1
-
-    def check_usable(self) -> None:
-        if self.closed:
-            raise FeedError("This dataset is closed. Make a new one, or close it later.")
-        if self._pid != os.getpid():
-            if self.pools:
-                raise FeedError(
-                    "A dataset that is running cannot be used after a fork. Make it in the child."
-                )
-            self._pid = os.getpid()
-
-    def check_picklable(self) -> None:
-        if self.settings.workers != 0 and self.source.traits.location is Location.ANYWHERE:
-            shared_pickle.dump(self.source, "source")
-            shared_pickle.dump(self.settings.for_producers(), "transform")
-
-    def pack_settings(self) -> SharedPickle:
-        return SharedPickle(self.settings.for_producers(), "transform")
-
-    @property
-    def slots(self) -> Slots:
-        if self._slots is None:
-            self._slots = Slots()
-        return self._slots
-
-    def producer_totals(self) -> ProducerTotals:
-        pools, counts, autotuner = list(self.pools), self.counts, self.autotuner
-        times = [(counts.busy, counts.alive), *(pool.seconds() for pool in pools)]
-        return replace(
-            counts,
-            busy=sum(busy for busy, _ in times),
-            alive=sum(alive for _, alive in times),
-            trainer_cpu=time.process_time(),
-            size=sum(pool.size for pool in pools),
-            cores=autotuner.cores,
-            held=autotuner.policy.held,
-            short_of_bytes=autotuner.is_short_of_bytes(),
+        self.source, self.settings, self.name = source, settings, name
+        self.traits = source.traits
+        self.placement: Placement | None = None
+        self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
+        self._keras_seed = keras_seed
+        self._seed_is_open = settings.seed is None and settings.keras_seed is None
+        self._passes = (
+            IndexedPasses(source, settings, self.counts)
+            if isinstance(source, Indexed)
+            else StreamPasses(source, settings, self.counts)
         )
 
-    def retire(self, pool: Pool) -> None:
-        if pool in self.pools and self._pid == os.getpid():
-            self.pools.remove(pool)
-            pool.close()
-            busy, alive = pool.seconds()
-            self.counts.busy += busy
-            self.counts.alive += alive
+    def derive(self, **changes: Any) -> "Pipeline":
+        """One on the same source with other settings, and producers of its own."""
+        self.check_usable()
+        derived = Pipeline(
+            self.source, replace(self.settings, **changes), self.name, self._keras_seed
+        )
+        derived.placement = self.placement
+        return derived
+
+    def open(
+        self, options: ReadOptions, timer: StepTimer, start: Position | None = None
+    ) -> BatchIterator:
+        """From the dataset's position, or from `start` if someone else keeps track of that."""
+        self._settle_seed()
+        progress = self.progress if start is None else Progress(start, options.shuffle)
+        return BatchIterator(self._passes, progress, options, timer, self._passes.reader)
+
+    def open_assigned(
+        self, options: ReadOptions, timer: StepTimer
+    ) -> tuple[BatchIterator, AssignedReader]:
+        """For an indexed source. The iterator gives the batches that the reader is assigned."""
+        self._settle_seed()
+        assert isinstance(self._passes, IndexedPasses)
+        reader = AssignedReader(self._passes, options)
+        return BatchIterator(self._passes, Progress(), options, timer, lambda *_: reader), reader
+
+    def iterate(self, options: ReadOptions) -> Iterator[Batch]:
+        """One pass, in which each batch counts as a step."""
+        timer = StepTimer(self.totals)
+        with contextlib.closing(self.open(options, timer)) as batches:
+            while True:
+                timer.lap()
+                batch = batches.take()
+                self.progress.advance(batches.position, options)
+                if batch is None:
+                    return
+                yield batch
+
+    def examples(self, shuffle: bool, most: int) -> list[Batch]:
+        """The first batches without their rows, to learn shapes from. A live stream loses none."""
+        options = ReadOptions.for_evaluation(shuffle, most)
+        with contextlib.closing(self.open(options, StepTimer())) as batches:
+            found = [batches.peek()] if self.traits.is_live else iter(batches.take, None)
+            return [batch.emptied() for batch in itertools.islice(found, most) if batch]
+
+    def length(self, options: ReadOptions, pass_: int) -> int | None:
+        """Batches in that pass, where that is known."""
+        self._settle_seed()
+        return self._passes.length(options, pass_)
+
+    def samples(self) -> int | None:
+        return self._passes.samples()
+
+    def identity(self) -> dict[str, object]:
+        """Datasets that agree on this have the same batch at the same position."""
+        self._settle_seed()
+        settings = self.settings
+        return {
+            "length": self.samples(),
+            "batch_size": settings.batch_size,
+            "seed": settings.key,
+            "drop_remainder": bool(settings.drop_remainder),
+            "sampler": settings.sampler is not None,
+            "shuffle_buffer": settings.shuffle_buffer,
+            "parts": self._passes.parts(),
+        }
+
+    def get_state(self) -> dict[str, Any]:
+        return as_state(self.progress.position, self.progress.shuffled, self.identity())
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        length = functools.partial(self.length, ReadOptions())
+        self.progress.restore(state, self.identity(), self.traits, length)
+
+    def producer_totals(self) -> ProducerTotals:
+        totals, autotuner = self._passes.pools.totals(), self._passes.autotuner
+        totals.trainer_cpu, totals.cores = time.process_time(), autotuner.cores
+        totals.held, totals.short_of_bytes = autotuner.policy.held, autotuner.is_short_of_bytes()
+        return totals
+
+    def check_usable(self) -> None:
+        self._passes.pools.check_usable()
+
+    def check_picklable(self) -> None:
+        self._passes.pools.check_picklable()
 
     def close(self) -> None:
-        if self.closed or self._pid != os.getpid():
-            return
-        self.closed = True
-        # A reader that waits in another thread sees `closed` when its producers are gone.
-        for pool in list(self.pools):
-            self.retire(pool)
-        if self._slots is not None:
-            self._slots.close()
+        self._passes.pools.close()
+
+    def _settle_seed(self) -> None:
+        if self._seed_is_open and self._keras_seed:
+            self.settings.keras_seed, self._seed_is_open = self._keras_seed(), False
+
+
+@functools.singledispatch
+def pipeline_of(value: object) -> Pipeline | None:
+    """That of a `SharedQueueDataset`, which registers itself here. None for anything else."""
+    return None

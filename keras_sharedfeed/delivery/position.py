@@ -1,69 +1,237 @@
-"""A dataset's position as JSON, with all that gives the position its meaning."""
+"""Every rule on passes, epochs, position and resume. Nothing here reads data.
 
-from collections.abc import Mapping
-from typing import Any
+A *pass* goes once through a dataset. A *position* names the next batch of a pass. An *epoch* is
+Keras's: one pass, or `steps_per_epoch` steps that run on from one pass into the next.
 
-from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
+A dataset's position moves only when a step takes a batch, and then to that batch's `after`. So a
+batch can be fetched any time before its step, and a saved state is still true.
+"""
 
-VERSION = 1
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
+from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.source import Traits
 
-def save_state(pipeline: Pipeline[Any], position: Position, shuffled: bool) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "pass": position.pass_,
-        "batch": position.batch,
-        "shuffled": shuffled,
-        **identity(pipeline),
-    }
+STATE_VERSION = 1
 
 
-def identity(pipeline: Pipeline[Any]) -> dict[str, Any]:
-    """Datasets that agree on this have the same batch at the same position."""
-    settings = pipeline.settings
-    return {
-        "length": pipeline.samples(),
-        "batch_size": settings.batch_size,
-        "seed": settings.key,
-        "drop_remainder": bool(settings.drop_remainder),
-        "sampler": settings.sampler is not None,
-        "shuffle_buffer": settings.shuffle_buffer,
-        "parts": pipeline.parts(),
-    }
+class ReadOptions(NamedTuple):
+    """How one use of a dataset goes through it. The defaults are those of training."""
+
+    shuffle: bool = False
+    every_sample: bool = False  # in the source's order, with none skipped or dropped
+    rewind: bool = False  # every pass is pass 0, and the dataset's position stays
+    ahead: bool = True  # another pass is likely, so start on it before this one ends
+    limit: int | None = None  # end a pass after this many batches
+
+    @classmethod
+    def for_evaluation(
+        cls, shuffle: bool, steps: int | None = None, *, again: bool = False
+    ) -> Self:
+        return cls(shuffle, rewind=True, ahead=again, limit=steps)
+
+    @classmethod
+    def for_prediction(cls, steps: int | None) -> Self:
+        return cls(every_sample=True, rewind=True, ahead=False, limit=steps)
+
+    @classmethod
+    def for_export(cls, shuffle: bool) -> Self:
+        """Only a new order each time is worth moving the position for."""
+        return cls(shuffle, rewind=not shuffle, ahead=False)
+
+    def limited(self, length: int) -> int:
+        """Of a pass that has `length` batches."""
+        return min(length, self.limit or length)
+
+    def next_pass(self, position: Position) -> Position:
+        return Position(0 if self.rewind else position.pass_ + 1)
+
+    def after(self, position: Position, length: int | None = None, batches: int = 1) -> Position:
+        """A stream, which has no `length`, learns of its end only when it is asked for more."""
+        if length is None or position.batch + batches < length:
+            return Position(position.pass_, position.batch + batches)
+        return self.next_pass(position)
+
+    def own_pass(self, position: Position) -> int | None:
+        """The pass's number, if it counts as one of the dataset's own."""
+        return None if self.rewind else position.pass_
 
 
-def restore_state(pipeline: Pipeline[Any], state: Mapping[str, Any]) -> None:
-    expected = identity(pipeline)
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
-    if state["version"] != VERSION:
-        raise BadValue(
-            f"This release reads states of version {VERSION}, but this one is of version "
-            f"{state['version']!r}. Upgrade keras_sharedfeed."
-        )
-    position = Position(state.get("pass", -1), state.get("batch", -1))
-    complete = state.keys() >= {*expected, "shuffled"}
-    if not complete or not all(type(number) is int and number >= 0 for number in position):
-        raise BadValue(f"This state is damaged: {dict(state)!r:.200}. Pass it as it was saved.")
-    if position.batch == 0:
-        del expected["parts"]  # a whole pass can be cut up in any way
-    for key, value in expected.items():
-        if state[key] != value:
-            raise BadValue(
-                f"A state fits only a dataset like the one that saved it, but its {key} is "
-                f"{state[key]} and this dataset's is {value}. Use the same source and arguments "
-                "(and keras.utils.set_random_seed), or start afresh without the state."
+def batches_to_pass_over(start: Position, traits: Traits, settings: Settings) -> int:
+    """A stream cannot seek, so it is read again, unless it is meant to give fresh data."""
+    seeks_or_is_fresh = traits.is_indexed or traits.is_live or settings.max_age is not None
+    return 0 if seeks_or_is_fresh else start.batch
+
+
+class Progress:
+    """Where a dataset stands."""
+
+    def __init__(self, position: Position = Position(), shuffled: bool = False) -> None:  # noqa: B008
+        self.position = position
+        self.shuffled = shuffled  # whether the pass at `position` is
+        self.resuming = False  # it was restored, and no step has been taken since
+        self.restores = 0
+
+    def start(self, options: ReadOptions) -> Position:
+        """Where a use that began now would. A pass that was left is not taken up again."""
+        position = self.position
+        if options.rewind:
+            return Position()
+        return position if self.resuming or not position.batch else options.next_pass(position)
+
+    def check_order(self, options: ReadOptions) -> None:
+        if self.start(options).batch and options.shuffle != self.shuffled:
+            warn(
+                f"This pass was saved with shuffle={self.shuffled} and goes on with shuffle="
+                f"{options.shuffle}, so it will repeat some samples and miss others. Give the "
+                "dataset an explicit `shuffle`."
             )
-    length = (
-        None if pipeline.source.traits.has_hooks else pipeline.length(ReadOptions(), position.pass_)
+
+    def advance(self, position: Position, options: ReadOptions) -> None:
+        if not options.rewind:
+            self.position, self.shuffled, self.resuming = position, options.shuffle, False
+
+    def was_restored(self, since: int, options: ReadOptions) -> bool:
+        """Whether a use that began when `restores` was `since` must begin anew."""
+        return self.restores != since and not options.rewind
+
+    def restore(
+        self,
+        state: Mapping[str, Any],
+        identity: Mapping[str, object],
+        traits: Traits,
+        length: Callable[[int], int | None],
+    ) -> None:
+        """`identity` is what the state must agree on, and `length` gives that of a pass."""
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
+        if state["version"] != STATE_VERSION:
+            raise BadValue(
+                f"This release reads states of version {STATE_VERSION}, but this one is of version "
+                f"{state['version']!r}. Upgrade keras_sharedfeed."
+            )
+        position = Position(state.get("pass", -1), state.get("batch", -1))
+        complete = state.keys() >= {*identity, "shuffled"}
+        if not complete or not all(type(number) is int and number >= 0 for number in position):
+            raise BadValue(f"This state is damaged: {dict(state)!r:.200}. Pass it as it was saved.")
+        for key, value in identity.items():
+            # A whole pass can be cut up in any way.
+            if state[key] != value and (position.batch or key != "parts"):
+                raise BadValue(
+                    f"A state fits only a dataset like the one that saved it, but its {key} is "
+                    f"{state[key]} and this dataset's is {value}. Use the same source and "
+                    "arguments (and keras.utils.set_random_seed), or start afresh without it."
+                )
+        batches = None if traits.has_hooks else length(position.pass_)
+        if batches is not None and position.batch > batches - traits.is_indexed:  # see `after`
+            raise BadValue(
+                f"This state is at batch {position.batch}, but the pass has only {batches}. "
+                "Use the same source and sampler, or start afresh without the state."
+            )
+        self.position, self.shuffled, self.resuming = position, bool(state["shuffled"]), True
+        self.restores += 1
+
+
+def as_state(position: Position, shuffled: bool, identity: Mapping[str, object]) -> dict[str, Any]:
+    place = {"pass": position.pass_, "batch": position.batch, "shuffled": shuffled}
+    return {"version": STATE_VERSION, **place, **identity}
+
+
+class Batches(Protocol):
+    """What epochs are cut from."""
+
+    @property
+    def position(self) -> Position:
+        """After all that `take` has given."""
+
+    def take(self) -> Batch | None:
+        """The next batch, or None at the end of a pass. The call after that starts the next."""
+
+
+class Epochs:
+    """The epochs of one call of `fit`, `evaluate` or `predict`, or of a `fit`'s validation."""
+
+    def __init__(
+        self, progress: Progress, options: ReadOptions, steps: int | None, count: int
+    ) -> None:
+        """`steps` is the number that the user asked for in each of the `count` epochs."""
+        self.steps = steps
+        self.runs_on = bool(steps) and not options.rewind  # from one pass into the next
+        self.position = progress.start(options)  # after the last batch that a step took
+        self.step = 0  # steps taken in this epoch
+        self.resumed_step: int | None = None  # where the coming epoch starts
+        self._progress, self._options, self._epochs_left = progress, options, count
+        self._first_step = 0
+        self._has_stepped = self._is_over = False
+
+    def length(self, pass_length: int | None) -> int | None:
+        return self.steps if self.runs_on else pass_length or self.steps
+
+    def begin(self, position: Position) -> None:
+        self.position, self._is_over = position, False
+        self.step = self._first_step = self.resumed_step or (0 if self.steps else position.batch)
+        self.resumed_step = None
+        self._epochs_left -= 1
+
+    def steps_left(self, pass_length: int | None) -> int | None:
+        """None: all that is left of a stream's pass."""
+        if self.steps and (self.runs_on or pass_length is None):
+            return self.steps - self.step
+        return pass_length and pass_length - self.position.batch
+
+    def fetch(self, batches: Batches, waiting: list[Batch]) -> Batch | None:
+        """The epoch's next batch. `waiting` have been fetched, and no step has taken them yet."""
+        if self._is_over or (self.runs_on and self.step + len(waiting) >= (self.steps or 0)):
+            return None
+        batch = batches.take()
+        # A resumed stream may turn out to have stood at its very end.
+        at_start = not (self._options.rewind or self._has_stepped or waiting)
+        if batch is None and (self.runs_on or at_start):
+            batch = batches.take()
+        if batch is None:
+            self._is_over = True
+            if waiting:
+                waiting[-1].after = batches.position
+            else:
+                self.commit(batches.position, 0)
+        return batch
+
+    def commit(self, position: Position, steps: int = 1) -> None:
+        self.position = position
+        self.step += steps
+        self._has_stepped |= steps > 0
+        self._progress.advance(position, self._options)
+
+    def is_at_last_step(self, pass_is_over: Callable[[], bool]) -> bool:
+        return self.step >= self.steps if self.steps else self._is_over or pass_is_over()
+
+    def saved_position(self, *, epoch_done: bool) -> Position:
+        """An epoch that counts as done has used up its pass, even if it was stopped early."""
+        left_pass = epoch_done and not self.steps and self.position.batch
+        return self._options.next_pass(self.position) if left_pass else self.position
+
+    def end(self, purpose: str, *, spent: bool) -> bool:
+        """`spent`: no batch will ever come again. The result is whether training must stop."""
+        if self.step == self._first_step and not (spent and self._has_stepped):
+            raise no_data(purpose)
+        short = self.step < (self.steps or 0)
+        if self._options.rewind:
+            if short:
+                warn(
+                    f"{self.steps} steps were asked for, but a pass has {self.step}. "
+                    "None is repeated."
+                )
+            return False
+        if stop := spent and (short or self._epochs_left > 0):
+            warn(f"The queue is finished: training ends after {self.step} steps of this epoch.")
+        return stop
+
+
+def no_data(purpose: str) -> BadValue:
+    return BadValue(
+        f"A pass must hold a batch, but the source gave none for {purpose}. A generator "
+        "function must start afresh on each call, and drop_remainder needs one full batch."
     )
-    # A stream may stand at its end: it learns that only when it is asked for more.
-    if length is not None and position.batch > length - pipeline.source.traits.is_indexed:
-        raise BadValue(
-            f"This state is at batch {position.batch}, but the pass has only {length}. "
-            "Use the same source and sampler, or start afresh without the state."
-        )
-    pipeline.restore(position, bool(state["shuffled"]))

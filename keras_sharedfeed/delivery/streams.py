@@ -4,30 +4,28 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.reader import Reader
+from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.errors import warn
-from keras_sharedfeed.measure.counters import QueueFill
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
+from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import Job, Task
-from keras_sharedfeed.producers.pool import InlinePool, Pool, ThreadPool
-from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
-from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.producers.streams import StreamBuilder, lane_count
-from keras_sharedfeed.sources.source import Location, Stream
+from keras_sharedfeed.producers.jobs import StreamJob
+from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.streams import lane_count
+from keras_sharedfeed.sources.source import Stream
 
 
-class StreamPipeline(Pipeline[Stream]):
-    def __init__(self, source: Stream, settings: Settings) -> None:
-        self.lanes = lane_count(source, settings)
-        super().__init__(source, settings, workers=0 if settings.workers == 0 else self.lanes)
+class StreamPasses(Passes):
+    def __init__(self, source: Stream, settings: Settings, counts: ProducerTotals) -> None:
+        self.lanes, self.backlog = (
+            lane_count(source.traits, settings),
+            source.backlog(settings, counts),
+        )
+        super().__init__(self.backlog or source, settings, counts, self.lanes)
         self.visits = itertools.count()
+        self._items = source.length()
         self._idle: deque[Pool] = deque()
-        self._parcels: list[SharedPickle] = []
         if (settings.workers or 0) > self.lanes:
             warn(
                 f"workers={settings.workers} has no effect: this stream is read by one producer, "
@@ -35,165 +33,122 @@ class StreamPipeline(Pipeline[Stream]):
                 "in all of them."
             )
 
-    def length(self, route: ReadOptions, pass_: int) -> int | None:
-        items, settings = self.source.length(), self.settings
-        if items is None or self.parts() > 1 or settings.max_age is not None:
+    def length(self, options: ReadOptions, pass_: int) -> int | None:
+        if self._items is None or self.parts() > 1 or self.settings.max_age is not None:
             return None
-        size = settings.batch_size or 1
-        length = (
-            items // size
-            if settings.drop_remainder and not route.every_sample
-            else -(-items // size)
+        return options.limited(
+            self.settings.batches_in(
+                self._items, self.settings.batch_size or 1, options.every_sample
+            )
         )
-        return min(length, route.limit or length)
 
     def samples(self) -> int | None:
-        return self.source.length()
+        return self._items
 
     def parts(self) -> int:
-        return self.lanes * self.settings.shard.count if self.source.traits.shards_itself else 1
+        is_cut = self.traits.shards_itself and not self.traits.is_live
+        return self.lanes * self.settings.shard.count if is_cut else 1
 
-    def hire(self) -> Pool:
+    def reader(self, options: ReadOptions, start: Position) -> Reader:
+        return StreamReader(self, options, start)
+
+    def acquire(self) -> Pool:
         """A producer for one reader alone, so that two readers never share a generator."""
-        source, settings = self.source, self.settings
-        pool: Pool
-        if self._idle:
-            return self._idle.popleft()
-        if settings.workers == 0:
-            pool = InlinePool(
-                lambda: StreamBuilder(source, settings, ProducerStatus()), new_each_pass=False
-            )
-        elif source.traits.location is Location.TRAINER:
-            pool = ThreadPool(StreamBuilder(source, settings, ProducerStatus()), settings.timeout)
-        else:
-            self._parcels = self._parcels or [self.pack_settings(), share_source(source)]
-            pool = ProcessPool(
-                1,
-                self.slots,
-                self._parcels,
-                self.counts,
-                name=lambda index: f"item {index} of the stream",
-                timeout=settings.timeout,
-                can_rebuild=False,
-            )
-        self.pools.append(pool)
-        return pool
+        return self._idle.popleft() if self._idle else self.pools.start(1)
 
-    def dismiss(self, pool: Pool, *, broken: bool) -> None:
-        if isinstance(pool, ProcessPool) and not broken and pool in self.pools:
+    def release(self, pool: Pool, *, broken: bool) -> None:
+        if pool.is_reusable and not broken:
             self._idle.append(pool)
         else:
-            self.retire(pool)
-
-    def close(self) -> None:
-        super().close()
-        self._idle.clear()
-        self._parcels = []
-
-    def _reader(self, route: ReadOptions, start: Position) -> Reader:
-        return StreamReader(self, route, start)
+            self.pools.stop(pool)
 
 
 @dataclass
 class _Lane:
     number: int
     pool: Pool
-    window: deque[Task] = field(default_factory=deque)
+    tasks: deque[Task] = field(default_factory=deque)
 
     def cancel(self) -> None:
-        self.pool.cancel(self.window)
-        self.window = deque()
+        while self.tasks:
+            self.tasks.pop().cancel()
 
 
 class StreamReader(Reader):
     """A pass is begun only when it is asked for: calling a generator may have effects."""
 
-    def __init__(self, pipeline: StreamPipeline, route: ReadOptions, start: Position) -> None:
-        super().__init__(pipeline, route, start)
-        self._stream = pipeline
-        self._lanes = [_Lane(number, pipeline.hire()) for number in range(pipeline.lanes)]
+    def __init__(self, passes: StreamPasses, options: ReadOptions, start: Position) -> None:
+        self.position = start
+        self._passes, self._options, self._backlog = passes, options, passes.backlog
+        self._lanes = [_Lane(number, passes.acquire()) for number in range(passes.lanes)]
         self._turns: deque[_Lane] = deque()  # the lanes that have not ended, the next one first
-        self._visit = -1
+        self._visit: int | None = None
         self._capacity = 1
 
-    def _release(self) -> None:
+    def look(self, peeked: int) -> None:
+        self.prefetch()
+        for lane in self._turns:
+            lane.pool.poll()
+        tasks = [task for lane in self._turns for task in lane.tasks if task.done]
+        ended = sum(task.ended for task in tasks)
+        # Near the end of a pass there are fewer batches left than places for them.
+        ready, capacity = len(tasks) - ended + peeked, max(1, self._capacity - ended)
+        own = QueueFill(ready, sum(task.nbytes for task in tasks), capacity)
+        self.fill = self._backlog.fill if self._backlog else own
+
+    def next(self, loans: int) -> Batch | None:
+        self.prefetch()
+        while self._turns and self.position.batch != self._options.limit:
+            if batch := self._collect(self._turns[0], loans):
+                batch.after = self.position = self._options.after(self.position)
+                self._turns.rotate(-1)
+                return batch
+            self._turns.popleft().cancel()
+            self.prefetch()
+        for lane in self._turns:
+            lane.cancel()
+        self._visit, self.position = None, self._options.next_pass(self.position)
+        return None
+
+    def prefetch(self) -> None:
+        passes, options = self._passes, self._options
+        if self._visit is None:
+            self._visit, self._turns = next(passes.visits), deque(self._lanes)
+        turns = self._turns
+        has_producers = any(lane.pool.size for lane in turns)
+        self._capacity = passes.autotuner.capacity(at_first=len(turns)) if has_producers else 1
+        # Only a live stream goes on from where it stands. Any other starts again.
+        first = self.position.batch if self._backlog else 0
+        how = options.shuffle, options.every_sample, passes.needs_spec
+        # Places are dealt out in the order in which the lanes will be asked.
+        for turn, lane in enumerate(turns):
+            while len(lane.tasks) < len(range(turn, self._capacity, len(turns))):
+                job = StreamJob(self.position.pass_, lane.number, self._visit, first, *how)
+                lane.tasks.append(lane.pool.submit(job))
+
+    def pass_is_over(self) -> bool:
+        if self._visit is None:
+            return False
+        self.look(0)
+        return all(lane.tasks and lane.tasks[0].ended for lane in self._turns)
+
+    def is_spent(self) -> bool:
+        return self._backlog is not None and self._backlog.is_spent()
+
+    def close(self, *, broken: bool) -> None:
         lanes, self._lanes = self._lanes, []
         for lane in lanes:
             lane.cancel()
-            self._stream.dismiss(lane.pool, broken=self.broken)
+            self._passes.release(lane.pool, broken=broken)
 
-    def pass_is_over(self) -> bool:
-        if self._visit < 0 or self._peeked:
-            return False
-        with self._pipeline.lock:
-            self._look()
-        heads = [lane.window[0] for lane in self._turns]
-        return all(task.done and task.result.ended for task in heads)
-
-    def _look(self) -> None:
-        if self._visit < 0:
-            self._begin()
-        self._refill()
-        for lane in self._turns:
-            lane.pool.poll()
-        tasks = [task for lane in self._turns for task in lane.window if task.done]
-        ready = sum(not task.result.ended for task in tasks) + len(self._peeked)
-        # Near the end of a pass there are fewer batches left than places for them.
-        capacity = max(1, self._capacity - sum(task.result.ended for task in tasks))
-        self._level = QueueFill(ready, sum(task.nbytes for task in tasks), capacity)
-
-    def _begin(self) -> None:
-        self._visit, self._turns = next(self._stream.visits), deque(self._lanes)
-        pass_, trained = self._cursor
-        if trained and self._pipeline.settings.max_age is None:
-            warn(f"Resuming a stream: its first {trained} batches are read again and passed over.")
-            self._cursor = Position(pass_)
-            while self._cursor.batch < trained and self._turns:
-                self._pull()
-
-    def _next(self) -> Batch | None:
-        if self._visit < 0:
-            self._begin()
-        pass_, count = self._cursor
-        if count != self.route.limit and (batch := self._pull()) is not None:
-            return batch
-        for lane in self._turns:
-            lane.cancel()
-        self._visit, self._cursor = -1, Position(0 if self.route.rewind else pass_ + 1)
-        return None
-
-    def _pull(self) -> Batch | None:
-        while self._turns:
-            self._refill()
-            lane = self._turns[0]
-            batches, error, _ = lane.pool.collect(lane.window[0], self.loans)
-            lane.window.popleft()
-            if error is not None:
-                raise error
-            if batches:
-                self._cursor = Position(self._cursor.pass_, self._cursor.batch + 1)
-                self._stream.autotuner.weigh(batches[0])
-                self._turns.rotate(-1)
-                self._refill()
-                return batches[0]
-            self._turns.popleft().cancel()
-        return None
-
-    def _refill(self) -> None:
-        pipeline, route, turns = self._stream, self.route, self._turns
-        settings, autotuner = pipeline.settings, pipeline.autotuner
-        wanted = settings.capacity or autotuner.policy.depth
-        unknown = len(turns) if settings.max_bytes is None else 1
-        self._capacity = (
-            1 if settings.workers == 0 else min(wanted, autotuner.affordable() or unknown)
-        )
-        needs_fields = settings.shard.count > 1 and self._blank is None
-        # Places are dealt out in the order in which the lanes will be asked.
-        for turn, lane in enumerate(turns):
-            share = len(range(turn, self._capacity, len(turns)))
-            while len(lane.window) < share:
-                job = Job(self._cursor.pass_, lane.number, 1, route.shuffle, route.every_sample)
-                lane.window.append(
-                    Task(job._replace(source_version=self._visit, needs_fields=needs_fields))
-                )
-                lane.pool.submit(lane.window[-1])
+    def _collect(self, lane: _Lane, loans: int) -> Batch | None:
+        if backlog := self._backlog:
+            # Here and not in the job: waiting for other programs is no cost of building.
+            made, self.fill = backlog.wait(self._options.every_sample), backlog.fill
+        batches, error = lane.tasks[0].result(loans)
+        lane.tasks.popleft()
+        if error is not None:
+            raise error
+        if batches and backlog:
+            batches[0].finished = made
+        return batches[0] if batches else None

@@ -117,6 +117,10 @@ class ProducerTotals:
     held: bool = False  # "auto" wants more producers, but they have no room or did not help
     short_of_bytes: bool = False  # `max_bytes` holds the queue down
 
+    def add_seconds(self, busy: float, alive: float) -> None:
+        self.busy += busy
+        self.alive += alive
+
     def add_growth(self, before: "ProducerTotals", now: "ProducerTotals", *names: str) -> None:
         """Add what these totals grew by. Those of a worker that restarted have fallen."""
         for name in names:

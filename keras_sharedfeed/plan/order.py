@@ -20,13 +20,6 @@ _BLOCK = 1 << 12
 _ROUNDS = 8
 
 
-class Position(NamedTuple):
-    """The next batch to deliver. Both numbers count from 0."""
-
-    pass_: int = 0
-    batch: int = 0
-
-
 class Shard(NamedTuple):
     """Part `index` of `count`."""
 

@@ -1,7 +1,5 @@
 """One pass over an indexed source, as a list of batches of indices."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
@@ -10,31 +8,25 @@ from keras_sharedfeed.plan.order import Rows, key_of
 from keras_sharedfeed.plan.settings import Settings
 
 
-class ReadOptions(NamedTuple):
-    """How one use of a dataset goes through it."""
-
-    shuffle: bool = False
-    every_sample: bool = False  # `predict`: every sample, in the source's order, or an error
-    rewind: bool = False  # every pass is pass 0, and the dataset's position stays
-    ahead: bool = True  # another pass is likely, so start on it before this one ends
-    limit: int | None = None  # end a pass after this many batches
-
-
 class Plan:
     """Batches of `batch_size`, computed wherever they are needed."""
 
-    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: ReadOptions) -> None:
+    def __init__(
+        self, rows: Rows, settings: Settings, pass_: int, shuffle: bool, every_sample: bool
+    ) -> None:
         self._rows = rows
         # Whole batches cannot be cut without loading them, so each worker takes one in turn.
         self._size = size = settings.batch_size or settings.shard.count
         key = key_of(settings.key, "order", pass_)
-        self._order = rows.shuffled(key, size) if route.shuffle else np.arange
-        drop = settings.drop_remainder and not route.every_sample
-        self._length = len(rows) // size if drop else -(-len(rows) // size)
+        self._order = rows.shuffled(key, size) if shuffle else np.arange
+        self._length = settings.batches_in(len(rows), size, every_sample)
         self.span = rows.span(size)
 
     def __len__(self) -> int:
         return self._length
+
+    def listed(self, batch: int) -> None:
+        """The indices that a producer must be sent: none, since it computes them."""
 
     def whole(self, batch: int) -> Array:
         """The indices of a batch, before it is cut into shards."""
@@ -42,24 +34,28 @@ class Plan:
         return self._rows.resolve(self._order(start, min(start + self._size, len(self._rows))))
 
 
-class SampledPlan(Plan):
+class SampledPlan:
     """Batches as the user's sampler lists them. It runs in the trainer, once a pass."""
 
-    def __init__(self, rows: Rows, settings: Settings, pass_: int, route: ReadOptions) -> None:
+    span = 1
+
+    def __init__(self, rows: Rows, settings: Settings, pass_: int, every_sample: bool) -> None:
         assert settings.sampler is not None
-        self.span = 1
         drawn = settings.sampler(np.random.default_rng(key_of(settings.key, "sampler", pass_)))
         batches = [_checked(batch, len(rows)) for batch in drawn]
         if not batches:
             raise BadValue(f"A sampler must give at least one batch, but pass {pass_} got none.")
         size = settings.batch_size or max(map(len, batches))
-        if route.every_sample:
+        if every_sample:
             batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
         elif settings.drop_remainder:
             batches = [batch for batch in batches if len(batch) >= size]
-        self._batches, self._length = batches, len(batches)
+        self._batches = batches
 
-    def whole(self, batch: int) -> Array:
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def listed(self, batch: int) -> Array:
         return self._batches[batch]
 
 

@@ -11,7 +11,7 @@ from keras_sharedfeed.errors import BadType, BadValue, megabytes
 from keras_sharedfeed.plan.order import Rows, Shard
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
     """`SharedQueueDataset` documents the fields, but for the last three. None means "auto"."""
 
@@ -31,7 +31,7 @@ class Settings:
     max_age: float | None = None
     timeout: float | None = None
     on_error: Literal["raise", "skip"] = "raise"
-    keras_seed: int | None = None
+    keras_seed: int | None = None  # the only field that is ever set later: see `Pipeline`
     rows: Rows | None = None  # one side of a split
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
@@ -66,6 +66,9 @@ class Settings:
     @property
     def whole_batches(self) -> bool:
         return self.batch_size is None and self.sampler is None
+
+    def batches_in(self, samples: int, size: int, every_sample: bool) -> int:
+        return samples // size if self.drop_remainder and not every_sample else -(-samples // size)
 
     def for_producers(self) -> "Settings":
         """The sampler stays behind: producers only need to know that there is one."""

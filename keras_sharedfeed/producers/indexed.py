@@ -1,104 +1,82 @@
 """Builds the batches of an indexed source. Any producer can build any of them, any time."""
 
-import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.plan.plan import Plan, ReadOptions
+from keras_sharedfeed.plan.plan import Plan
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Job
-from keras_sharedfeed.producers.status import ProducerStatus, Stage
+from keras_sharedfeed.producers.assembler import Assembler
+from keras_sharedfeed.producers.jobs import IndexedJob
+from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.source import Indexed
 
 
-class IndexedBuilder(Builder):
-    def __init__(self, source: Indexed, settings: Settings, status: ProducerStatus) -> None:
-        super().__init__(settings, status, source.user_code())
-        if source.user_code() is None and not (settings.transform or settings.batch_transform):
-            self.randomness = None
-        self._source = source
+class IndexedBuilder:
+    def __init__(self, source: Indexed, settings: Settings, assembler: Assembler) -> None:
+        self._source, self._settings, self._assembler = source, settings, assembler
         self._plans: dict[tuple[int, bool, bool], Plan] = {}
         self._may_gather = (
             settings.transform is None and settings.pad_value is None and not settings.whole_batches
         )
 
-    def name(self, index: int) -> str:
-        return self._source.name(index)
-
-    def _batches(self, job: Job, listed: Array | None, allocate: Allocate) -> Iterator[Batch]:
+    def build(self, job: IndexedJob, allocate: Allocate) -> Iterator[Batch]:
+        assembler, shard = self._assembler, self._settings.shard
         numbers = range(job.batch, job.batch + job.batches)
-        wholes = [self._plan(job).whole(n) for n in numbers] if listed is None else [listed]
-        shard = self.settings.shard
+        wholes = [*map(self._plan(job).whole, numbers)] if job.indices is None else [job.indices]
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
-        self._begin_batch(job.batch, shard.index)
-        self._call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
+        assembler.begin_batch(job.batch, shard.index)
+        assembler.call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
             if number != job.batch:
-                self._begin_batch(number, shard.index)
-            batch = self._build(part, shard.bounds(len(whole))[0], allocate)
-            if job.needs_fields and number == job.batch and not batch.leaves:
-                samples = (self._build(whole[i : i + 1], i, allocate) for i in range(len(whole)))
+                assembler.begin_batch(number, shard.index)
+            batch = self._batch(job, part, shard.bounds(len(whole))[0], allocate)
+            if job.needs_spec and number == job.batch and not batch.leaves:
+                samples = (
+                    self._batch(job, whole[i : i + 1], i, allocate) for i in range(len(whole))
+                )
                 model = next((sample for sample in samples if sample.leaves), batch).slice(0, 0)
                 model.skipped, batch = batch.skipped, model
             yield batch
 
-    def _plan(self, job: Job) -> Plan:
+    def _plan(self, job: IndexedJob) -> Plan:
         key = job.pass_, job.shuffle, job.every_sample
         if key not in self._plans:
-            route = ReadOptions(bool(job.shuffle), bool(job.every_sample))
-            rows = self.settings.rows or self._source.rows()
             self._plans = dict(list(self._plans.items())[-2:])
-            self._plans[key] = Plan(rows, self.settings, job.pass_, route)
+            self._plans[key] = Plan(
+                self._settings.rows or self._source.rows(), self._settings, *key
+            )
         return self._plans[key]
 
-    def _build(self, indices: Array, first_row: int, allocate: Allocate) -> Batch:
+    def _batch(self, job: IndexedJob, indices: Array, first_row: int, allocate: Allocate) -> Batch:
+        """By the quickest way that the source offers."""
         if not len(indices):
             return Batch()
-        samples = failure = None
+        source, assembler = self._source, self._assembler
+        batch = samples = failure = None
         start = time.perf_counter()
-        self._cells[ProducerStatus.STAGE] = Stage.SOURCE
+        assembler.enter(Stage.SOURCE)
         try:
-            if self._may_gather and not self._job.careful:
-                batch = self._source.gather(indices, self._destination(allocate))
-            else:
-                batch = None
-            if batch is None and not self._job.careful:
-                samples = self._source.samples(indices)
+            if self._may_gather and not job.careful:
+                batch = source.gather(indices, assembler.destination(allocate))
+            if batch is None and not job.careful:
+                samples = source.samples(indices)
         except FeedError:
             raise
         except Exception as raised:
-            batch, failure = None, raised  # reading one by one will find the sample at fault
-        self._seconds[Stage.SOURCE] += time.perf_counter() - start
+            failure = raised  # reading one by one will find the sample at fault
+        assembler.seconds[Stage.SOURCE] += time.perf_counter() - start
         if batch is not None:
-            return self._complete(batch)
-        batch = self._assemble(len(indices), self._loads(indices, first_row, samples), allocate)
-        if failure is not None and not batch.skipped:
-            raise self._failure(failure, f"source failed on samples {indices.tolist()}", False)
-        return batch
-
-    def _loads(
-        self, indices: Array, first_row: int, samples: Any
-    ) -> Iterator[tuple[int, Callable[[], Any]]]:
-        if samples is None and self.settings.transform is None:
-            call, read, stage = self._call, self._source.sample, Stage.SOURCE
-            return ((i, functools.partial(call, stage, i, read, i)) for i in indices.tolist())
-        return (
-            (index, functools.partial(self._load, index, row, first_row, samples))
-            for row, index in enumerate(indices.tolist())
-        )
-
-    def _load(self, index: int, row: int, first_row: int, samples: Any) -> Any:
-        if samples is None:
-            sample = self._call(Stage.SOURCE, index, self._source.sample, index)
-        else:
-            sample = samples[row]
-        if self.settings.sampler is None:
-            return self._transformed(index, sample)
+            return assembler.complete(batch)
         # A sampler may repeat an index, and each repeat deserves draws of its own.
-        return self._transformed(index, sample, self._job.batch, first_row + row)
+        rows = range(first_row, first_row + len(indices))
+        keys = repeat(()) if job.indices is None else zip(repeat(job.batch), rows)
+        entries = zip(indices.tolist(), samples or repeat(None), keys, strict=False)
+        batch = assembler.assemble(len(rows), entries, allocate, None if samples else source.sample)
+        if failure is not None and not batch.skipped:
+            raise assembler.failure(failure, f"source failed on samples {indices.tolist()}")
+        return batch

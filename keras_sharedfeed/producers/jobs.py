@@ -1,41 +1,47 @@
-"""What a reader asks of a producer, what comes back, and the status that shows the work between."""
+"""What a reader asks of a producer, and what comes back."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Array, Batch
+from keras_sharedfeed.errors import FeedError
 
 
-class Job(NamedTuple):
-    """Consecutive batches of one pass. All fields are numbers, so that a ticket has one size."""
+class IndexedJob(NamedTuple):
+    """Consecutive batches of one pass, which any producer can build at any time."""
 
-    pass_: int = 0
-    batch: int = 0  # the first of them; for a stream, which of its producers this is
-    batches: int = 1
-    shuffle: bool = False
-    every_sample: bool = False
-    source_version: int = -1  # the slot of this pass's copy of the source; for a stream, the visit
+    pass_: int
+    batch: int  # the first of them
+    batches: int
+    shuffle: bool
+    every_sample: bool
+    needs_spec: bool  # if this worker's part is empty, find out what a batch looks like
+    source_version: int = -1  # from `Pool.publish`, if the source changes between passes
     careful: bool = False  # read sample by sample, since a producer died on this job
-    needs_fields: bool = False  # if this worker's part is empty, find out what a batch looks like
+    indices: Array | None = None  # a sampler's, for one batch
+
+
+class StreamJob(NamedTuple):
+    """The next batch of a stream, which only the producer that has begun it can build."""
+
+    pass_: int
+    lane: int  # which of the stream's producers this is
+    visit: int  # a new number starts the stream again
+    first: int  # the number of the visit's first batch
+    shuffle: bool
+    every_sample: bool
+    needs_spec: bool
+
+
+Job: TypeAlias = IndexedJob | StreamJob
 
 
 class Outcome(NamedTuple):
     """The batches that were built, and then why there are no more, if there should be."""
 
     batches: list[Batch]
-    error: BaseException | None = None
-    ended: bool = False  # the stream's pass is over
+    error: FeedError | None = None
 
-
-@dataclass(slots=True, eq=False)
-class Task:
-    """A job on the trainer's side."""
-
-    job: Job
-    indices: Array | None = None
-    number: int = 0
-    slot: int = -1
-    done: bool = False
-    nbytes: int = 0
-    result: Any = None  # for the pool to read
-    cancelled_at: float | None = None
+    @property
+    def ended(self) -> bool:
+        """Whether the stream's pass is over."""
+        return not self.batches and self.error is None

@@ -13,12 +13,12 @@ from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
 from keras_sharedfeed.sources.shared_queue import QueueSource
-from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.source import Indexed, Stream
 from keras_sharedfeed.sources.tf_data import TFData
 
 
-def as_source(value: Any) -> Source:
-    if isinstance(value, Source):
+def as_source(value: Any) -> Indexed | Stream:
+    if isinstance(value, Indexed | Stream):
         return value
     if isinstance(value, SharedQueue):
         return QueueSource(value)

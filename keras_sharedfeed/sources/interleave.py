@@ -47,7 +47,7 @@ def interleave(sources: Sequence[Any], weights: Sequence[float] | None = None) -
 
 
 class Interleaved(Stream):
-    def __init__(self, sources: list[Source], weights: Sequence[float] | None) -> None:
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float] | None) -> None:
         self._sources, self._weights = sources, weights
         portable = all(source.traits.location is not Location.TRAINER for source in sources)
         # Timing decides an unweighted order, so it cannot be split by leaving out rows.

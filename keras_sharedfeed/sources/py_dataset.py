@@ -9,13 +9,13 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.generator import GeneratorFunction
-from keras_sharedfeed.sources.source import Division, Indexed, Source, Traits
+from keras_sharedfeed.sources.source import Division, Indexed, Traits
 from keras_sharedfeed.sources.wrapper import Wrapper
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 
 
-def from_py_dataset(dataset: Any) -> Source:
+def from_py_dataset(dataset: Any) -> Indexed | GeneratorFunction:
     if _length(dataset) is None:
         return Endless(dataset)
     base, batches = sys.modules["keras"].utils.PyDataset, PyDatasetBatches(dataset)

@@ -5,7 +5,6 @@ reader could have had. So transforms run in the trainer: the programs that put a
 """
 
 import contextlib
-import functools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -14,20 +13,13 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.reader import Reader
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadBatch, BadValue, HostUnreachable, QueueFinished
+from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.measure.watchdog import Watchdog
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.builder import Builder
-from keras_sharedfeed.producers.jobs import Job
-from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.queues.shared_queue import SharedQueue, failover_of
-from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
-from keras_sharedfeed.system.clock import Clock
+from keras_sharedfeed.sources.source import Backlog, Division, Location, Stream, Traits, Visit
 
 _WAIT_SECONDS = 2.0
 
@@ -51,150 +43,102 @@ class QueueSource(Stream):
             while True:
                 yield self.queue.get()
 
+    def backlog(self, settings: Settings, counts: ProducerTotals) -> Backlog:
+        return QueueBacklog(self, settings, counts)
 
-class QueuePipeline(Pipeline[QueueSource]):
-    def __init__(self, source: QueueSource, settings: Settings) -> None:
-        super().__init__(source, settings, workers=0)
-        # What has left the queue is kept for the next reader, since it cannot be read again.
-        self.pieces: deque[Batch] = deque()
-        self.peeked: deque[tuple[Batch | None, Position]] = deque()
 
-    def length(self, route: ReadOptions, pass_: int) -> None:
+class QueueBacklog(Backlog):
+    """Cuts the queue's batches to `batch_size`. What is left over waits for the next reader."""
+
+    def __init__(self, source: QueueSource, settings: Settings, counts: ProducerTotals) -> None:
+        self._queue, self.traits = source.queue, source.traits
+        self._settings, self._counts = settings, counts
+        self._pieces: deque[Batch] = deque()
+        self._aside: list[Batch] = []  # those of the next batch
+        size = settings.batch_size
+        self._rows = size and max(1, len(range(*settings.shard.bounds(size))))
+
+    def name(self, index: int) -> str:
+        return f"row {index} of a batch from the queue"
+
+    def user_code(self) -> None:
         return None
 
-    def check_picklable(self) -> None:
-        """Nothing leaves this process."""
+    def wait(self, every_sample: bool) -> float:
+        self._top_up()
+        pieces, wanted, aside = self._pieces, self._rows or 0, []
+        if pieces and not self._rows:
+            aside.append(pieces.popleft())
+        while pieces and wanted:
+            piece = pieces.popleft()
+            if any(leaf.shape[:1] != (piece.rows,) for leaf in piece.leaves):
+                raise BadBatch(
+                    "To re-batch, every field must have one row for each sample. Drop batch_size."
+                )
+            if piece.rows > wanted:
+                pieces.appendleft(piece.slice(wanted, piece.rows))
+                piece = piece.slice(0, wanted)
+            aside.append(piece)
+            wanted -= piece.rows
+        self._aside = [] if wanted and self._settings.drop_remainder and not every_sample else aside
+        return min((piece.finished for piece in aside), default=0.0)
 
-    def _reader(self, route: ReadOptions, start: Position) -> Reader:
-        return QueueReader(self, route, start)
+    def items(self, visit: Visit) -> Iterator[Any]:
+        while self._aside:
+            piece = self._aside.pop(0)
+            if self._rows:
+                rows = zip(*piece.leaves, strict=True)
+                yield from (trees.unflatten(piece.tree, row) for row in rows)
+            else:
+                yield piece.value()
 
-
-class QueueReader(Reader):
-    def __init__(self, pipeline: QueuePipeline, route: ReadOptions, start: Position) -> None:
-        super().__init__(pipeline, route, start)
-        self._queue, self._pieces, self._peeked = (
-            pipeline.source.queue,
-            pipeline.pieces,
-            pipeline.peeked,
-        )
-        self._builder = _Rebatcher(pipeline.settings, ProducerStatus())
-        self._clock = Clock(time.thread_time)
-        self._asked = False
-        size = pipeline.settings.batch_size
-        self._rows = size and max(1, len(range(*pipeline.settings.shard.bounds(size))))
+    def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
+        by_sample = settings.transform is not None or settings.pad_value is not None
+        return None if by_sample else iter(self._joined, None)
 
     def is_spent(self) -> bool:
-        if self._pieces or any(batch for batch, _ in self._peeked):
-            return False
-        stats = self._queue.stats()
-        return stats.finished and not stats.size
+        return not self._pieces and (stats := self._queue.stats()).finished and not stats.size
 
-    def examples(self, most: int) -> list[Batch]:
-        return [batch.emptied()] if (batch := self.peek()) else []
+    def _joined(self) -> Batch | None:
+        pieces, self._aside = self._aside, []
+        if len(pieces) < 2:
+            return next(iter(pieces), None)
+        columns = list(zip(*(piece.leaves for piece in pieces), strict=True))
+        for number, column in enumerate(columns):
+            if len(shapes := {leaf.shape[1:] for leaf in column}) > 1:
+                raise BadBatch(
+                    f"Samples must agree in shape, but {trees.field_name(pieces[0].tree, number)} "
+                    f"is {' and '.join(map(str, sorted(shapes)))} in the queue. Pass a pad_value "
+                    "for it, or resize it in a transform."
+                )
+        return Batch.of(pieces[0].tree, [*map(np.concatenate, columns)])
 
-    def _release(self) -> None:
-        pass
-
-    def _look(self) -> None:
-        self._asked = False  # the level comes with the queue's next answer
-
-    def _next(self) -> Batch | None:
-        pass_, count = self._cursor
-        pieces = self._gather() if count != self.route.limit else []
-        if not pieces:
-            self._cursor = Position(0 if self.route.rewind else pass_ + 1)
-            return None
-        self._cursor = Position(pass_, count + 1)
-        self._builder.pieces = pieces
-        with self._builder.keeping_random_state():
-            job = Job(pass_, count, every_sample=self.route.every_sample)
-            batches, error, _ = self._builder.run(job, None, self._clock)
-        if error is not None:
-            raise error
-        batches[0].finished = min(piece.finished for piece in pieces)
-        return batches[0]
-
-    def _gather(self) -> list[Batch]:
-        """One of the queue's batches, or as many rows of them as `batch_size` asks for."""
-        settings, pieces, wanted = self._pipeline.settings, self._pieces, self._rows or 1
+    def _top_up(self) -> None:
+        """Until there are rows enough for a batch, or the queue is finished."""
+        settings, pieces, asked = self._settings, self._pieces, False
         watchdog = Watchdog(
             settings.timeout, lambda: f"Nothing is put into the queue {self._queue.name!r}."
         )
         with contextlib.suppress(QueueFinished):
             while True:
-                for stale in [piece for piece in pieces if self._is_stale(piece)]:
+                for stale in [piece for piece in pieces if piece.is_older_than(settings.max_age)]:
                     pieces.remove(stale)
-                    self._pipeline.counts.dropped += 1
-                if sum(piece.rows for piece in pieces) >= wanted:
-                    break
-                pieces.append(self._fetch(watchdog))
-        if not self._rows:
-            return [pieces.popleft()] if pieces else []
-        taken: list[Batch] = []
-        while pieces and wanted:
-            piece = pieces.popleft()
-            if piece.rows > wanted:
-                pieces.appendleft(piece.slice(wanted, piece.rows))
-                piece = piece.slice(0, wanted)
-            taken.append(piece)
-            wanted -= piece.rows
-        return [] if wanted and settings.drop_remainder and not self.route.every_sample else taken
+                    self._counts.dropped += 1
+                if sum(piece.rows for piece in pieces) >= (self._rows or 1):
+                    return
+                batch, fill = self._take(watchdog)
+                self.fill, asked = self.fill if asked else fill, True
+                if batch is not None and batch.rows:
+                    pieces.append(batch)
 
-    def _fetch(self, watchdog: Watchdog) -> Batch:
-        timeout, unreachable_since = self._pipeline.settings.timeout, None
+    def _take(self, watchdog: Watchdog) -> tuple[Batch | None, QueueFill]:
+        failover, timeout = failover_of(self._queue), self._settings.timeout
+        unreachable_since = None
         while True:
             watchdog.check()
             try:
-                batch, level = failover_of(self._queue).take(
-                    min(_WAIT_SECONDS, timeout or _WAIT_SECONDS)
-                )
+                return failover.take(min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
             except HostUnreachable:
                 unreachable_since = unreachable_since or time.monotonic() - _WAIT_SECONDS
-                if time.monotonic() - unreachable_since >= (
-                    timeout or failover_of(self._queue).patience
-                ):
+                if time.monotonic() - unreachable_since >= (timeout or failover.patience):
                     raise
-                continue
-            unreachable_since = None
-            if not self._asked:
-                self._asked, self._level = True, level
-            if batch is not None and batch.rows:
-                return batch
-
-
-class _Rebatcher(Builder):
-    def __init__(self, settings: Settings, status: ProducerStatus) -> None:
-        super().__init__(settings, status)
-        if not (settings.transform or settings.batch_transform):
-            self.randomness = None
-        self.pieces: list[Batch] = []
-
-    def name(self, index: int) -> str:
-        return f"row {index} of a batch from the queue"
-
-    def _batches(self, job: Job, listed: Array | None, allocate: Allocate) -> Iterator[Batch]:
-        settings, pieces, self.pieces = self.settings, self.pieces, []
-        self._begin_batch(job.batch, settings.shard.index)
-        columns = list(zip(*(piece.leaves for piece in pieces), strict=True))
-        if settings.batch_size and any(
-            leaf.shape[:1] != (p.rows,) for p in pieces for leaf in p.leaves
-        ):
-            raise BadBatch(
-                "To re-batch, every field must have one row for each sample. Drop batch_size."
-            )
-        alike = all(len({leaf.shape[1:] for leaf in column}) == 1 for column in columns)
-        if settings.transform is None and settings.pad_value is None and alike:
-            leaves = [
-                column[0] if len(column) == 1 else np.concatenate(column) for column in columns
-            ]
-            yield self._complete(Batch.of(pieces[0].tree, leaves))
-            return
-        items = [pieces[0].value()]
-        if settings.batch_size:
-            rows = (row for piece in pieces for row in zip(*piece.leaves, strict=True))
-            items = [trees.unflatten(pieces[0].tree, row) for row in rows]
-        key = job.batch, settings.shard.index
-        loads = (
-            (n, functools.partial(self._transformed, n, item, *key)) for n, item in enumerate(items)
-        )
-        yield self._assemble(len(items), loads, allocate)

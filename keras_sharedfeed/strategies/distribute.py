@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import keras
 
-from keras_sharedfeed import bridge
+from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.choose import distributed
 from keras_sharedfeed.errors import BadType, BadValue
 
@@ -29,6 +29,6 @@ def distribute(model: Model) -> Model:
             f"sf.distribute is for TensorFlow's strategies, but the backend is "
             f"{keras.backend.backend()}. Drop the call: keras.distribution needs none."
         )
-    bridge.attach()
+    attach()
     distributed.add(model)
     return model

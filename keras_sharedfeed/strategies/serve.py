@@ -8,9 +8,9 @@ import sys
 import time
 from typing import Any
 
-from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
-from keras_sharedfeed.strategies.shard import as_dataset
+from keras_sharedfeed.strategies.shard import as_dataset, served
 from keras_sharedfeed.system.network import listens
 
 _NOTICE_SECONDS = 60
@@ -32,13 +32,10 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
         *datasets: All that the model will read, the same in every task.
         cluster_resolver: Describes the cluster. None: TF_CONFIG does.
     """
-    served = [as_dataset(dataset) for dataset in datasets]
-    for number, (given, dataset) in enumerate(zip(datasets, served, strict=True)):
-        if dataset._is_shard:
-            raise BadValue("sf.serve takes whole datasets. Call it before sf.shard.")
-        dataset._served = number
-        if given is not dataset:
-            vars(given)["_sharedfeed"] = dataset  # for `shard` to find
+    wrapped = [as_dataset(dataset) for dataset in datasets]
+    if any(pipeline.placement for _, pipeline in wrapped):
+        raise BadValue("sf.serve takes whole datasets. Call it before sf.shard.")
+    served.update((dataset, number) for number, dataset in enumerate(datasets))
     if cluster_resolver is None and "TF_CONFIG" not in os.environ:
         return
     import tensorflow as tf
@@ -49,7 +46,7 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
         return
     os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")  # or a call to a dead worker waits
     if resolver.task_type in ("ps", "worker"):
-        _stay(resolver, served)
+        _stay(resolver, [pipeline for _, pipeline in wrapped])
     elif resolver.task_type != "evaluator":
         tasks = {
             f"/job:{job}/task:{n}": a
@@ -60,13 +57,13 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
         atexit.register(_dismiss, tasks)
 
 
-def _stay(resolver: Any, datasets: list[SharedQueueDataset]) -> None:
+def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
     import tensorflow as tf
 
     from keras_sharedfeed.bridge.cluster.service import WorkerService
     from keras_sharedfeed.callbacks.nvml import GpuWatch
 
-    service = WorkerService(datasets, GpuWatch)
+    service = WorkerService(pipelines, GpuWatch)
     server = tf.distribute.Server(
         resolver.cluster_spec(), resolver.task_type, resolver.task_id, resolver.rpc_layer or "grpc"
     )

@@ -1,14 +1,19 @@
 """Gives each worker its part of a dataset."""
 
 import sys
+import weakref
 from typing import Any
 
 from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.dataset import SharedQueueDataset, wrap
+from keras_sharedfeed.delivery.pipeline import Pipeline, Placement, pipeline_of
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.sources.source import Division
 from keras_sharedfeed.system import launchers
+
+# What was given to `serve`, and its number there.
+served: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
 
 
 def shard(
@@ -31,35 +36,31 @@ def shard(
         count: With no strategy, how many parts there are. With none of the three, the rank comes
             from Horovod, MPI, Slurm or torchrun.
     """
-    whole = as_dataset(dataset)
-    pipeline = whole._pipeline
-    if whole._is_shard:
+    whole, pipeline = as_dataset(dataset)
+    if pipeline.placement is not None:
         raise BadValue("This dataset is a shard already. Call sf.shard once, on the whole.")
     place, remote = _place(strategy, index, count)
     if remote:
-        _check_servable(whole)
-    source = pipeline.source
-    if (remote or place.count > 1) and source.traits.division is Division.NONE:
+        _check_servable(dataset, pipeline)
+    if (remote or place.count > 1) and pipeline.traits.division is Division.NONE:
         warn(
             "Every worker reads this whole stream and skips the others' parts, so it must give "
             "the same items in the same order everywhere. A generator function with a `shard` "
             "parameter reads only its own."
         )
     # Not Keras's seed: workers are often given different ones on purpose.
-    part = whole._derive(shard=place, seed=pipeline.settings.seed or 0)
-    part._is_shard, part._served = True, whole._served
-    part._strategy = strategy if remote or place.count > 1 else None
-    if pipeline.resuming:
-        part.set_state(whole.get_state())
-    return part
+    part = pipeline.derive(shard=place, seed=pipeline.settings.seed or 0)
+    part.placement = Placement(strategy if remote or place.count > 1 else None, served.get(dataset))
+    if pipeline.progress.resuming:
+        part.set_state(pipeline.get_state())
+    return wrap(part, type(whole))
 
 
-def as_dataset(value: Any) -> SharedQueueDataset:
-    if isinstance(value, SharedQueueDataset):
-        return value
+def as_dataset(value: Any) -> tuple[SharedQueueDataset, Pipeline]:
     if "tensorflow" in sys.modules and isinstance(value, sys.modules["tensorflow"].data.Dataset):
-        served = vars(value).get("_sharedfeed")
-        return served if isinstance(served, SharedQueueDataset) else SharedQueueDataset(value)
+        value = SharedQueueDataset(value)
+    if pipeline := pipeline_of(value):
+        return value, pipeline
     raise BadType(
         f"sf.shard takes a SharedQueueDataset or a tf.data.Dataset. Received: "
         f"{type(value).__name__}. Wrap it: sf.SharedQueueDataset(source, batch_size)."
@@ -92,13 +93,13 @@ def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, 
     return place, False
 
 
-def _check_servable(dataset: SharedQueueDataset) -> None:
-    if dataset._served is None:
+def _check_servable(dataset: object, pipeline: Pipeline) -> None:
+    if dataset not in served:
         raise BadValue(
             "Under ParameterServerStrategy the workers need this dataset too. Pass it to "
             "`sf.serve(...)` with all the others, before the strategy is made."
         )
-    if dataset._pipeline.source.traits.has_hooks:
+    if pipeline.traits.has_hooks:
         raise BadValue(
             "A PyDataset with epoch hooks cannot be used under ParameterServerStrategy, where each "
             "worker would change a copy of its own. Drop the hooks: `fit` shuffles the batches."

@@ -39,26 +39,33 @@ def lost_worker(error: Exception) -> FeedError:
 
 
 class Peers:
-    """Every worker must make the same calls in the same order."""
+    """The workers that step together. All must make the same calls in the same order."""
 
     def __init__(self, place: Shard) -> None:
         self.place = place
+        self.stop_requested = self.stop_agreed = False
+        self.waits: list[float] = []  # by worker, if there are several: this epoch's input wait
+
+    def should_stop(self) -> bool:
+        """Whether `stop_requested` is in force for this step, on every worker alike."""
+        return self.stop_agreed if self.place.count > 1 else self.stop_requested
 
     def vote(self, *numbers: float) -> Array:
         """A row of numbers from each worker. Its length must never change."""
         return self._gather(np.array([numbers], np.float64), _VOTE)
 
     def exchange(self, message: bytes) -> list[bytes]:
+        """Every worker's message, in their order."""
         sizes = self._gather(np.array([len(message)]), next(_instances))
         padded = message.ljust((sizes.max() // 8 + 1) * 8, b"\0")
         rows = self._gather(np.frombuffer(padded, np.int64)[None], next(_instances))
         return [row.tobytes()[:size] for row, size in zip(rows, sizes, strict=True)]
 
     def _gather(self, mine: Array, instance: int) -> Array:
-        import tensorflow as tf
-
         if self.place.count == 1:
             return mine
+        import tensorflow as tf
+
         try:
             with tf.device("CPU:0"):
                 rows: Array = tf.raw_ops.CollectiveGatherV2(

@@ -6,6 +6,7 @@ losses as if each had as many rows. The model is mended only while this step is 
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,11 +18,12 @@ from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.errors import BadValue
 
-FUNCTIONS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
+_KINDS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
+_steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute of one object for a while, past Keras's tracking."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
@@ -36,7 +38,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 class ReplicaStep:
     def __init__(self, model: Any, role: Role) -> None:
-        self._model, self._kind = model, FUNCTIONS[role]
+        self._weak_model, self._kind = weakref.ref(model), _KINDS[role]
         self._strategy = model.distribute_strategy
         self._replica = threading.local()  # each replica is traced in a thread of its own
         self._traced: dict[Any, tuple[list[Any], Any]] = {}
@@ -44,10 +46,28 @@ class ReplicaStep:
 
     @classmethod
     def of(cls, model: Any, role: Role) -> "ReplicaStep":
-        """Kept on Keras's own step function, so that it lasts until the next `compile`."""
-        stock = getattr(model, f"{FUNCTIONS[role]}_function")
-        step: ReplicaStep = vars(stock).setdefault("_replica_step", cls(model, role))
-        return step
+        """It lasts as long as Keras's own step function, which is until the next `compile`."""
+        if role != "predict":
+            _check_made_in_scope(model)
+        step = cls(model, role)
+        return _steps.setdefault(step.keras_function, step)
+
+    @property
+    def keras_function(self) -> Any:
+        return getattr(self._model, f"{self._kind}_function")
+
+    @property
+    def _model(self) -> Any:
+        return self._weak_model()
+
+    def installed(self, function: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+        return _replaced(self._model, f"{self._kind}_function", function)
+
+    def combined(self, results: list[Any]) -> Any:
+        """Those of several steps, as one call of Keras's function would return them."""
+        if self._kind != "predict":
+            return results[-1]
+        return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
     def traced(self, key: Any, specs: list[Any], make: Callable[[list[Any]], Any]) -> Any:
         """The function that `make` gives for these leaves. Sizes that have varied are left open."""
@@ -121,7 +141,7 @@ class ReplicaStep:
         with contextlib.ExitStack() as stack:
 
             def wrap(owner: Any, name: str, wrapper: Callable[[Any, Any], Any]) -> None:
-                stack.enter_context(replaced(owner, name, wrapper(owner, member(owner, name))))
+                stack.enter_context(_replaced(owner, name, wrapper(owner, member(owner, name))))
 
             wrap(model, "compute_loss", self._weighted_loss)
             for layer in model._flatten_layers():
@@ -129,7 +149,7 @@ class ReplicaStep:
                     wrap(layer, "_moments", _moments_of_no_rows)
             if is_parameter_server(self._strategy):
                 member(extended, "_allow_run_without_coordinator")
-                stack.enter_context(replaced(extended, "_allow_run_without_coordinator", True))
+                stack.enter_context(_replaced(extended, "_allow_run_without_coordinator", True))
                 for metric in _outermost(model.metrics):
                     wrap(metric, "update_state", _atomic_update)
                 if self._kind == "train":
@@ -160,7 +180,7 @@ class _First:
     replica_id_in_sync_group = 0
 
 
-def check_made_in_scope(model: Any) -> None:
+def _check_made_in_scope(model: Any) -> None:
     extended = model.distribute_strategy.extended
     for variable in model.metrics_variables:
         if not extended.variable_created_in_scope(variable.value):

@@ -1,15 +1,15 @@
-"""Deals an indexed source's batches to workers that run at their own pace. It holds no lock.
+"""Assigns batches to parameter-server workers that run at their own pace. It holds no lock.
 
-Each worker has a hand of batches that it builds ahead. A batch is only ever in one hand or in
-play, so it is trained once; one whose worker fails goes back, so none is lost.
+Each worker has a queue of batches that it builds ahead. A batch is only ever in one queue or in
+training, so it is trained once; one whose worker fails goes back, so none is lost.
 """
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keras_sharedfeed.plan.order import Position
-from keras_sharedfeed.plan.plan import ReadOptions
+from keras_sharedfeed.batches.batch import Position
+from keras_sharedfeed.delivery.position import ReadOptions
 
 
 class Assignment(NamedTuple):
@@ -18,108 +18,112 @@ class Assignment(NamedTuple):
 
 
 class Scheduler:
+    """For an indexed source."""
+
     is_spent = False
 
-    def __init__(self, start: Position, after: Callable[[Position], Position], ahead: bool) -> None:
-        self._after, self._ahead = after, ahead
-        self._top = Assignment(0, start)  # the first that has not been dealt
+    def __init__(
+        self, start: Position, options: ReadOptions, length: Callable[[int], int | None]
+    ) -> None:
+        """`length` gives that of a pass."""
+        self._options, self._length = options, length
+        self._next = Assignment(0, start)  # the first that has not been assigned
         self._limit = 0  # the first number that belongs to a later epoch
-        self._hands: dict[int, list[Assignment]] = {}
+        self._queues: dict[int, list[Assignment]] = {}
         self._returned: list[Assignment] = []
         self._unfinished: set[Assignment] = set()
 
     @property
-    def first_unfinished(self) -> Assignment:
-        return min(self._unfinished, default=self._top)
-
-    @property
     def position(self) -> Position:
         """Resuming here loses nothing, and repeats the few batches that were finished early."""
-        return self.first_unfinished.position
+        return self._first_unfinished().position
 
     @property
     def epoch_is_over(self) -> bool:
-        return self.first_unfinished.number >= self._limit
+        return self._first_unfinished().number >= self._limit
 
     def begin_epoch(self, batches: int | None) -> None:
         assert batches is not None
-        self._limit = self.first_unfinished.number + batches
+        self._limit = self._first_unfinished().number + batches
 
-    def play(self, worker: int, room: int) -> list[Assignment]:
+    def assign(self, worker: int, room: int) -> list[Assignment]:
         """The batch to train now, then those to build ahead. Empty if there is none to train."""
-        hand = self._hands.setdefault(worker, [])
-        while self._returned and (len(hand) < room or not self._can_play(hand)):
-            hand.append(self._returned.pop())
-        while len(hand) < room and (self._ahead or self._top.number < self._limit):
-            hand.append(self._top)
-            self._unfinished.add(self._top)
-            self._top = Assignment(self._top.number + 1, self._after(self._top.position))
-        if not self._can_play(hand):
+        queue = self._queues.setdefault(worker, [])
+        while self._returned and (len(queue) < room or not self._has_due(queue)):
+            queue.append(self._returned.pop())
+        while len(queue) < room and (self._options.ahead or self._next.number < self._limit):
+            number, position = self._next
+            queue.append(self._next)
+            self._unfinished.add(self._next)
+            self._next = Assignment(
+                number + 1, self._options.after(position, self._length(position.pass_))
+            )
+        if not self._has_due(queue):
             # Better to build a batch twice than to wait for a slow worker to get to it.
-            left = [(c, h) for h in self._hands.values() for c in h if c.number < self._limit]
+            left = [(a, q) for q in self._queues.values() for a in q if a.number < self._limit]
             if not left:
                 return []
-            card, holder = max(left)
-            holder.remove(card)
-            hand.append(card)
-        hand.sort()
-        return [hand.pop(0), *hand[: room - 1]]
+            assignment, holder = max(left)
+            holder.remove(assignment)
+            queue.append(assignment)
+        queue.sort()
+        return [queue.pop(0), *queue[: room - 1]]
 
-    def finish(self, card: Assignment, *, stepped: bool) -> None:
-        self._unfinished.remove(card)
+    def finish(self, assignment: Assignment, *, stepped: bool) -> None:
+        self._unfinished.remove(assignment)
 
-    def fold(self, worker: int, card: Assignment) -> None:
-        """The worker has failed while playing `card`."""
-        self._returned += [card, *self._hands.pop(worker, [])]
+    def fail(self, worker: int, assignment: Assignment) -> None:
+        """The worker was lost while it trained on `assignment`."""
+        self._returned += [assignment, *self._queues.pop(worker, [])]
         self._returned.sort(reverse=True)
 
-    def _can_play(self, hand: list[Assignment]) -> bool:
-        return any(card.number < self._limit for card in hand)
+    def _first_unfinished(self) -> Assignment:
+        return min(self._unfinished, default=self._next)
+
+    def _has_due(self, queue: list[Assignment]) -> bool:
+        return any(assignment.number < self._limit for assignment in queue)
 
 
 class StreamScheduler:
-    """The same for a stream, of which each worker has its own part. A card is only a turn."""
+    """The same for a stream, of which each worker has its own part. It assigns only turns."""
 
-    def __init__(
-        self, start: Position, workers: int, route: ReadOptions, steps: int | None
-    ) -> None:
+    def __init__(self, start: Position, options: ReadOptions, workers: int, runs_on: bool) -> None:
         self.position = Position(start.pass_)
-        self.is_spent = False  # no pass will ever give a batch again
-        self._workers, self._from_top = workers, route.rewind
-        self._runs_on = bool(steps) and not route.rewind
+        self._options, self._workers, self._runs_on = options, workers, runs_on
         self._ended: set[int] = set()  # workers that have come to the end of this pass
-        self._in_play = 0
+        self._running = 0
         self._left: float = 0  # steps of this epoch that are still to be begun
         self._stepped = False  # in this pass
+        self.is_spent = False  # no pass will ever give a batch again
 
     @property
     def epoch_is_over(self) -> bool:
-        return not self._in_play and (self._left <= 0 or self.is_spent)
+        return not self._running and (self._left <= 0 or self.is_spent)
 
     def begin_epoch(self, batches: int | None) -> None:
         self._left = math.inf if batches is None else batches
-        if self._from_top:
+        if self._options.rewind:
             self._ended.clear()
 
-    def play(self, worker: int, room: int) -> list[Assignment]:
+    def assign(self, worker: int, room: int) -> list[Assignment]:
         if self._left <= 0 or worker in self._ended or self.is_spent:
             return []
         self._left -= 1
-        self._in_play += 1
+        self._running += 1
         return [Assignment(worker, self.position)]
 
-    def finish(self, card: Assignment, *, stepped: bool) -> None:
-        self._in_play -= 1
+    def finish(self, assignment: Assignment, *, stepped: bool) -> None:
+        self._running -= 1
         self._stepped |= stepped
         if not stepped:
             self._left += 1
-            self._ended.add(card.number)
+            self._ended.add(assignment.number)
         if len(self._ended) == self._workers:
             if not (self._runs_on and self._stepped):
                 self._left = 0
             self._ended, self._stepped = set(), False
-            self.position = Position(self.position.pass_ + (not self._from_top))
+            self.position = self._options.next_pass(self.position)
 
-    def fold(self, worker: int, card: Assignment) -> None:
-        self._in_play -= 1
+    def fail(self, worker: int, assignment: Assignment) -> None:
+        self._running -= 1
         self._left += 1

@@ -13,19 +13,17 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from keras_sharedfeed.batches.batch import Batch, to_numpy
+from keras_sharedfeed.batches.batch import Batch, Position, to_numpy
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
-from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.assigned import AssignedReader
-from keras_sharedfeed.delivery.indexed import IndexedPipeline
-from keras_sharedfeed.delivery.position import identity
-from keras_sharedfeed.delivery.reader import Reader
+from keras_sharedfeed.delivery.iterator import BatchIterator
+from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.counters import GpuTimes, StepTimer
-from keras_sharedfeed.plan.order import Position, Shard
-from keras_sharedfeed.plan.plan import ReadOptions
+from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import Failure
 
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
@@ -52,18 +50,19 @@ class _Use:
     """One `fit`, validation, `evaluate` or `predict`."""
 
     feed: str
-    dataset: SharedQueueDataset
-    reader: Reader
+    pipeline: Pipeline
+    batches: BatchIterator
     timer: StepTimer
-    turn: Shard  # which of the reader's batches are this worker's
+    assigned: AssignedReader | None = None  # None: it is a stream, which the chief cannot index
+    turn: Shard = Shard()  # noqa: RUF009 (which of the stream's batches are this worker's)
     staged: Batch | None = None
 
 
 class WorkerService:
-    def __init__(self, datasets: Sequence[SharedQueueDataset], watch: Callable[[], Watch]) -> None:
+    def __init__(self, served: Sequence[Pipeline], watch: Callable[[], Watch]) -> None:
         self.finished = threading.Event()
-        self._served = datasets
-        self._derived: dict[tuple[int, int], SharedQueueDataset] = {}
+        self._served = served
+        self._derived: dict[tuple[int, int], Pipeline] = {}
         self._uses: dict[str, _Use] = {}  # by role
         self._make_watch = watch
         self._watch: Watch | None = None
@@ -72,8 +71,8 @@ class WorkerService:
         member(registry, "_funcs").update(self._entries)
 
     def close(self) -> None:
-        for dataset in self._derived.values():
-            dataset.close()
+        for pipeline in self._derived.values():
+            pipeline.close()
 
     def _ask(self, encoded: bytes) -> bytes:
         request = json.loads(encoded)
@@ -93,30 +92,30 @@ class WorkerService:
         return batch.leaves
 
     def _peek(self, request: Message) -> Message:
-        reader = self._use(request).reader
-        batch = reader.take(StepTimer()) if isinstance(reader, AssignedReader) else reader.peek()
+        use = self._use(request)
+        batch = use.batches.take() if use.assigned else use.batches.peek()  # it is assigned again
+        use.timer.lap()
         return {"spec": batch and BatchSpec.of(self._ready(batch, request)).to_json()}
 
     def _stage(self, request: Message) -> Message:
         """Wait for the batch of the coming step."""
         use = self._use(request)
-        reader = use.reader
-        batch = reader.take(use.timer)
-        while batch and (reader.position.batch - 1) % use.turn.count != use.turn.index:
-            batch = reader.take(use.timer)
+        batch = use.batches.take()
+        while batch and (batch.after.batch - 1) % use.turn.count != use.turn.index:
+            batch = use.batches.take()
         if request["role"] == "train" and request["warm"]:
             self._watch = self._watch or self._make_watch()
             self._watch.resume()
         use.staged = batch and self._ready(batch, request)
-        reading = use.timer.latest
+        record = use.timer.latest
         use.timer.lap()
         return {
             "spec": use.staged and BatchSpec.of(use.staged).to_json(),
-            "reading": reading,
-            "room": reader.room if isinstance(reader, AssignedReader) else 1,
-            "producers": astuple(use.dataset._pipeline.producer_totals()),
+            "record": record,
+            "room": use.assigned.room if use.assigned else 1,
+            "producers": astuple(use.pipeline.producer_totals()),
             "gpus": list(self._watch.totals().items()) if self._watch else [],
-            "spent": reader.is_spent(),
+            "spent": use.batches.is_spent(),
         }
 
     def _rest(self, request: Message) -> Message:
@@ -133,44 +132,41 @@ class WorkerService:
     def _use(self, request: Message) -> _Use:
         """Every request says all there is to know, so a worker that has restarted can join in."""
         use = self._uses.get(request["role"])
-        if use is None or use.feed != request["feed"] or use.reader.broken:
+        if use is None or use.feed != request["feed"] or not use.batches.is_open:
             if use is not None:
-                use.reader.close()
+                use.batches.close()
             use = self._uses[request["role"]] = self._open(request)
-        if isinstance(use.reader, AssignedReader):
-            use.reader.lease([Position(*position) for position in request["positions"]])
+        if use.assigned:
+            use.assigned.assign([Position(*position) for position in request["positions"]])
         return use
 
     def _open(self, request: Message) -> _Use:
-        place, route, expected = (
-            Shard(*request["place"]),
-            ReadOptions(*request["route"]),
-            request["identity"],
+        place, options = Shard(*request["place"]), ReadOptions(*request["options"])
+        pipeline, timer = (
+            self._pipeline(request["dataset"], request["identity"], place),
+            StepTimer(),
         )
-        if request["dataset"] >= len(self._served):
+        if pipeline.traits.is_indexed:
+            batches, assigned = pipeline.open_assigned(options, timer)
+            return _Use(request["feed"], pipeline, batches, timer, assigned)
+        start = Position(request["positions"][0][0])
+        batches = pipeline.open(options._replace(limit=None), timer, start)
+        turn = Shard() if pipeline.traits.shards_itself else place
+        return _Use(request["feed"], pipeline, batches, timer, turn=turn)
+
+    def _pipeline(self, number: int, expected: Message, place: Shard) -> Pipeline:
+        if number >= len(self._served):
             raise BadValue("Every task must pass the same datasets to sf.serve, in one order.")
-        served = self._served[request["dataset"]]
-        source, size = served._pipeline.source, served._pipeline.settings.batch_size
-        for name, value in identity(served._pipeline).items():
+        served, key = self._served[number], (number, expected["seed"])
+        for name, value in served.identity().items():
             if name != "seed" and value != expected[name]:
                 raise BadValue(
                     f"All tasks must have the same dataset, but its {name} is {value} here and "
                     f"{expected[name]} on the chief. Run the same script on the same data."
                 )
-        changes: dict[str, Any] = {"seed": expected["seed"]}
-        if source.traits.shards_itself:  # a step is still a whole batch
-            changes |= {"shard": place, "batch_size": size and size * place.count}
-        key = request["dataset"], expected["seed"]
         if key not in self._derived:
-            self._derived[key] = served._derive(**changes)
-        dataset = self._derived[key]
-        pipeline = dataset._settled()
-        if isinstance(pipeline, IndexedPipeline):
-            return _Use(
-                request["feed"], dataset, AssignedReader(pipeline, route), StepTimer(), Shard()
-            )
-        pipeline.restore(Position(request["pass"]), route.shuffle)
-        turn = Shard() if "shard" in changes else place
-        return _Use(
-            request["feed"], dataset, pipeline.open(route._replace(limit=None)), StepTimer(), turn
-        )
+            size = served.settings.batch_size
+            part = {"shard": place, "batch_size": size and size * place.count}  # still whole steps
+            changes = part if served.traits.shards_itself else {}
+            self._derived[key] = served.derive(seed=expected["seed"], **changes)
+        return self._derived[key]

@@ -7,77 +7,101 @@ import itertools
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
 
 from keras_sharedfeed.batches.batch import Batch, Cost
-from keras_sharedfeed.batches.slots import Slots, SlotWriter, load
+from keras_sharedfeed.batches.slots import LOANS, STRIDE, Slots, load
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import Outcome, Task
-from keras_sharedfeed.producers.pool import Pool
+from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
+from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
 from keras_sharedfeed.producers.processes.transport import Report, Ticket, TicketQueue
 from keras_sharedfeed.producers.shared_pickle import SharedPickle
 from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system import machine
 
 DEATHS_A_SAMPLE = 4
 ABANDONED_SECONDS = 1.0  # a producer may go on with a cancelled task for this long
 
 
+class _Task(Task):
+    report: Report
+
+    def __init__(self, job: Job, pool: "ProcessPool", number: int, slot: int) -> None:
+        super().__init__(job)
+        self._pool, self.number, self.slot = pool, number, slot
+
+    def result(self, loans: int) -> Outcome:
+        return self._pool.collect(self, loans)
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._pool.cancelled.append(self)
+
+
 class ProcessPool(Pool):
+    is_reusable = True
+
     def __init__(
         self,
         size: int,
-        slots: Slots,
+        source: Source,
         pickles: list[SharedPickle],
+        slots: Slots,
         counts: ProducerTotals,
-        *,
-        name: Callable[[int], str],
         timeout: float | None,
-        can_rebuild: bool,
     ) -> None:
+        """`pickles` are of the settings and, unless it is to be published, the source."""
         self.size = size
-        self._slots, self._pickles, self._counts = slots, pickles, counts
-        self._name, self._timeout, self._can_rebuild = name, timeout, can_rebuild
-        self._cwd = os.getcwd()
+        self.cancelled: deque[_Task] = deque()
+        self._source, self._pickles, self._slots = source, pickles, slots
+        self._counts, self._timeout, self._cwd = counts, timeout, os.getcwd()
         self._numbers = itertools.count(1)
-        self._pending: dict[int, Task] = {}
-        self._unsent: deque[Task] = deque()
-        self._cancelled: deque[Task] = deque()
+        self._pending: dict[int, _Task] = {}
+        self._unsent: deque[_Task] = deque()
+        self._withdrawn: deque[tuple[int, list[Task]]] = deque()
         self._blame: Counter[tuple[int, int]] = Counter()  # deaths, by task and sample
         self._open()
 
-    def submit(self, task: Task) -> None:
-        task.number, task.slot = next(self._numbers), self._slots.take()
+    def submit(self, job: Job) -> Task:
+        task = _Task(job, self, next(self._numbers), self._slots.take())
         self._pending[task.number] = task
         self._unsent.append(task)
         self._dispatch()
-
-    def cancel(self, tasks: Iterable[Task]) -> None:
-        tasks = list(tasks)
-        super().cancel(tasks)
-        self._cancelled.extend(tasks)
+        return task
 
     def poll(self, seconds: float = 0.0) -> None:
         self._dispatch()
         self._supervisor.resize(self.size)
         self._hear(self._supervisor.listen(seconds))
 
-    def collect(self, task: Task, loans: int) -> Outcome:
+    def collect(self, task: _Task, loans: int) -> Outcome:
         if not task.done:
             self._wait(task)
-        report: Report = task.result
-        slot, task.slot = task.slot, -1
+        report, slot, task.slot = task.report, task.slot, -1
         memory = self._slots.lend(slot, report.size, loans)
         cost, finished = Cost(*report.cost), report.finished
         batches = [
             Batch(tree, [load(memory, f) for f in fields], rows, nbytes, skipped, finished, cost)
             for tree, fields, rows, nbytes, skipped in report.batches
         ]
-        return Outcome(batches, report.failure and report.failure.rebuild(), report.ended)
+        return Outcome(batches, report.failure and report.failure.rebuild())
+
+    def publish(self) -> int:
+        while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):
+            self._slots.discard(self._withdrawn.popleft()[0])
+        slot = self._slots.take(fresh=True)
+        SharedPickle(self._source, "source", self._slots.file, slot * STRIDE)
+        return slot
+
+    def withdraw(self, version: int, users: list[Task]) -> None:
+        self._withdrawn.append((version, users))
+
+    def trim(self, tasks: int) -> None:
+        self._slots.trim(keep=tasks + LOANS)
 
     def seconds(self) -> tuple[float, float]:
         times = [producer.seconds() for producer in self._producers()]
@@ -96,7 +120,7 @@ class ProcessPool(Pool):
         self.close()
         self._open()
         self._unsent = deque(self._pending.values())
-        if not self._can_rebuild:
+        if not self._source.traits.is_indexed:
             for task in list(self._pending.values()):
                 self._fail(task, "The stream's producer was stopped by an interrupt.")
 
@@ -118,31 +142,26 @@ class ProcessPool(Pool):
         A stream cancels all of its tickets or none, so a live one is never recalled. Its producer
         could take a later one meanwhile, and so build its batches out of turn.
         """
-        if self._cancelled:
+        if self.cancelled:
             self._recall()
             for task in self._unsent:
                 if task.cancelled_at is not None:
                     self._finish(task, Report(task.number, []))
-            while self._cancelled:
-                self._release(self._cancelled.popleft())
+            while self.cancelled:
+                self._release(self.cancelled.popleft())
         while self._unsent:
             task = self._unsent[0]
-            if task.number in self._pending and not self._tickets.send(self._ticket(task)):
+            ticket = Ticket(task.number, task.slot, task.job)
+            if task.number in self._pending and not self._tickets.send(ticket.pack(self._slots)):
                 return
             self._unsent.popleft()
-
-    def _ticket(self, task: Task) -> Ticket:
-        if task.indices is None:
-            return Ticket(task.number, task.slot, -1, task.job)
-        SlotWriter(self._slots, task.slot).store(task.indices)
-        return Ticket(task.number, task.slot, len(task.indices), task.job)
 
     def _recall(self) -> None:
         """Take back the tickets that no producer has yet, and put all unsent ones in order."""
         numbers = {*self._tickets.recall(), *(task.number for task in self._unsent)}
         self._unsent = deque(self._pending[n] for n in sorted(numbers) if n in self._pending)
 
-    def _wait(self, task: Task) -> None:
+    def _wait(self, task: _Task) -> None:
         watchdog = Watchdog(self._timeout, lambda: self._explain(task))
         supervisor, next_look = self._supervisor, time.monotonic() + TICK
         while True:
@@ -184,9 +203,9 @@ class ProcessPool(Pool):
         """The result is its circumstances, if the producer can be replaced."""
         task = self._pending.get(producer.number)
         circumstances = (
-            f" on {producer.status.activity(self._name)} ({how})" if task else f" ({how})"
+            f" on {producer.status.activity(self._source.name)} ({how})" if task else f" ({how})"
         )
-        if producer.ready_at is not None and not self._can_rebuild:
+        if producer.ready_at is not None and not self._source.traits.is_indexed:
             self._supervisor.failure = ProducerError(
                 f"The stream's producer died{circumstances}. A stream cannot be rebuilt: start "
                 "the pass again, or use an indexed source, whose producers are replaced."
@@ -196,7 +215,7 @@ class ProcessPool(Pool):
             self._retry(task, producer.status.cells[ProducerStatus.SAMPLE], circumstances)
         return circumstances
 
-    def _retry(self, task: Task, sample: int, circumstances: str) -> None:
+    def _retry(self, task: _Task, sample: int, circumstances: str) -> None:
         self._blame = Counter({k: n for k, n in self._blame.items() if k[0] in self._pending})
         self._blame[task.number, sample] += 1
         deaths = self._blame[task.number, sample]
@@ -208,29 +227,30 @@ class ProcessPool(Pool):
             )
             return
         # The first retry is an exact repeat. A second death in a bulk read is no accident.
-        if sample < 0 and deaths > 1:
+        if sample < 0 and deaths > 1 and isinstance(task.job, IndexedJob):
             task.job = task.job._replace(careful=True)
         self._unsent.append(task)
         self._recall()
         self._dispatch()
 
-    def _finish(self, task: Task, report: Report) -> None:
-        task.result, task.nbytes, task.done = report, report.size, True
+    def _finish(self, task: _Task, report: Report) -> None:
+        task.report, task.batches, task.nbytes = report, len(report.batches), report.size
+        task.ended, task.done = not (report.batches or report.failure), True
         self._pending.pop(task.number, None)
         if task.cancelled_at is not None:
             self._release(task)
 
-    def _fail(self, task: Task, message: str) -> None:
+    def _fail(self, task: _Task, message: str) -> None:
         self._finish(task, Report(task.number, [], failure=Failure.of(ProducerError(message))))
 
-    def _release(self, task: Task) -> None:
+    def _release(self, task: _Task) -> None:
         if task.done and task.slot >= 0:
             slot, task.slot = task.slot, -1
             self._slots.give_back(slot)
 
-    def _explain(self, task: Task) -> str:
+    def _explain(self, task: _Task) -> str:
         producer = self._supervisor.holder(task.number)
         if producer is None:
             return "The producers are still starting, or busy with another use of the dataset."
-        process, doing = producer.process, producer.status.activity(self._name)
+        process, doing = producer.process, producer.status.activity(self._source.name)
         return f"Producer {process.pid} is on {doing}:\n{process.stack()}"

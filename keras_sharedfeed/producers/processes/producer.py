@@ -5,16 +5,12 @@ import socket
 import time
 from typing import Any
 
-import numpy as np
-
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import STRIDE, Arena, SlotWriter
 from keras_sharedfeed.errors import FeedError, ProducerError
-from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
-from keras_sharedfeed.producers.builder import Builder
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.indexed import IndexedBuilder
+from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.processes.transport import (
     READY,
     RETIRE,
@@ -23,81 +19,66 @@ from keras_sharedfeed.producers.processes.transport import (
     send,
     ticket_holder,
 )
+from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.producers.streams import StreamBuilder
-from keras_sharedfeed.sources.source import Indexed, Source, Stream
+from keras_sharedfeed.sources.source import Indexed, Stream
 from keras_sharedfeed.system import process
 from keras_sharedfeed.system.clock import Clock
 from keras_sharedfeed.system.memory import SharedFile
 
 
-def make_builder(source: Source, settings: Settings, status: ProducerStatus) -> Builder:
-    if isinstance(source, Indexed):
-        return IndexedBuilder(source, settings, status)
-    assert isinstance(source, Stream)
-    return StreamBuilder(source, settings, status)
-
-
 def main(*inherited: int) -> None:
-    channel, page, (tickets, slots, *pickles) = process.join_parent(*inherited)
+    channel, page, (queue, slots, *pickles) = process.join_parent(*inherited)
     try:
-        worker = _Worker(ProducerStatus(page), SharedFile(slots), tuple(pickles))
+        producer = _Producer(ProducerStatus(page), Arena(SharedFile(slots)), pickles)
     except FeedError as error:
         send(channel, Failure.of(error))
         os._exit(1)
     send(channel, READY)
-    worker.serve(socket.socket(fileno=tickets), ticket_holder(page), channel)
+    # The kernel takes a ticket off the common queue and puts it on our page in one call, so
+    # wherever we die, the trainer knows which job went with us.
+    tickets, ticket = socket.socket(fileno=queue), ticket_holder(page)
+    while tickets.recv_into(ticket) and (number := Ticket.number_in(ticket)) != RETIRE:
+        try:
+            report = producer.work(ticket)
+        except FeedError as error:
+            report = Report(number, [], failure=Failure.of(error))
+        send(channel, tuple(report))
     os._exit(0)
 
 
-class _Worker:
-    def __init__(self, status: ProducerStatus, slots: SharedFile, parcels: tuple[int, ...]) -> None:
-        self._status, self._arena = status, Arena(slots)
-        self._clock = Clock(time.process_time)
-        self._settings, *source = (_load(SharedFile(fd), 0) for fd in parcels)
-        self._builder = make_builder(source[0], self._settings, status) if source else None
-        self._takes_editions, self._source_version = not source, -1
+class _Producer:
+    def __init__(self, status: ProducerStatus, slots: Arena, pickles: list[int]) -> None:
+        self._status, self._slots, self._clock = status, slots, Clock(time.process_time)
+        self._settings, *fixed = (_load(SharedFile(fd), 0) for fd in pickles)
+        self._source_version = -1
+        for source in fixed:
+            self._take_on(source)
 
-    def serve(self, tickets: socket.socket, held: memoryview, channel: socket.socket) -> None:
-        # The kernel takes a ticket off the common queue and puts it on our status in one call, so
-        # wherever we die, the trainer knows which job went with us.
-        while tickets.recv_into(held):
-            ticket = Ticket.unpack(held)
-            if ticket.number == RETIRE:
-                return
-            try:
-                report = self._work(ticket)
-            except FeedError as error:
-                report = Report(ticket.number, [], failure=Failure.of(error))
-            send(channel, tuple(report))
-
-    def _work(self, ticket: Ticket) -> Report:
-        job, listed = ticket.job, None
-        if self._takes_editions and job.source_version != self._source_version:
-            source = _load(self._arena.file, job.source_version * STRIDE)
-            self._builder = make_builder(source, self._settings, self._status)
+    def work(self, ticket: memoryview) -> Report:
+        number, slot, job = Ticket.unpack(ticket, self._slots)
+        if isinstance(job, IndexedJob) and job.source_version != self._source_version:
+            self._take_on(_load(self._slots.file, job.source_version * STRIDE))
             self._source_version = job.source_version
-        assert self._builder is not None
-        if ticket.listed >= 0:
-            buffer = self._arena.buffer(ticket.slot, 8 * ticket.listed, grow=True)
-            listed = np.frombuffer(buffer, np.int64, ticket.listed).copy()
-        writer = SlotWriter(self._arena, ticket.slot)
-        stored, mapping = [], self._arena.mapping_seconds
+        writer = SlotWriter(self._slots, slot)
+        stored, mapping = [], self._slots.mapping_seconds
 
         def store(batch: Batch) -> None:
             fields, batch.leaves = [*map(writer.store, batch.leaves)], []
             stored.append((batch.tree, fields, batch.rows, batch.nbytes, batch.skipped))
 
-        batches, error, ended = self._builder.run(job, listed, self._clock, writer.allocate, store)
+        batches, error = self._runner.run(job, writer.allocate, store)
+        failure = None if error is None else Failure.of(error)
         cost: tuple[float, ...] = ()
         if batches:
             wall, cpu, queued, source, transform, _ = batches[0].cost
-            paging = (self._arena.mapping_seconds - mapping) / len(batches)
+            paging = (self._slots.mapping_seconds - mapping) / len(batches)
             share = 1 - paging / wall if paging else 1.0
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
-        failure = Failure.of(error) if isinstance(error, FeedError) else None
-        finished = time.monotonic()
-        return Report(ticket.number, stored, writer.size, cost, finished, failure, ended)
+        return Report(number, stored, writer.size, cost, time.monotonic(), failure)
+
+    def _take_on(self, source: Indexed | Stream) -> None:
+        self._runner = Runner(source, self._settings, self._status, self._clock, "seed")
 
 
 def _load(file: SharedFile, at: int) -> Any:

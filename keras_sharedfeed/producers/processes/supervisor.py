@@ -61,7 +61,7 @@ class Producer:
     @property
     def number(self) -> int:
         """Of the last ticket that it took."""
-        return Ticket.unpack(ticket_holder(self.process.page)).number
+        return Ticket.number_in(ticket_holder(self.process.page))
 
     def seconds(self) -> tuple[float, float]:
         """How long it has been building, and how long it has been able to."""
@@ -125,9 +125,7 @@ class Supervisor:
             self._stop(producer, 0.0)
 
     def _stop(self, producer: Producer, grace: float) -> str:
-        busy, alive = producer.seconds()
-        self._counts.busy += busy
-        self._counts.alive += alive
+        self._counts.add_seconds(*producer.seconds())
         return producer.process.stop(grace)
 
     def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:

@@ -12,31 +12,50 @@ import socket
 import struct
 from typing import Any, NamedTuple
 
-from keras_sharedfeed.batches.slots import Field
+import numpy as np
+
+from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.jobs import IndexedJob, Job, StreamJob
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import framing
 
 READY = "ready"  # a producer's first message, unless that is a `Failure`
 RETIRE = -1  # the number of a ticket that ends its taker
-_TICKET = struct.Struct(f"{3 + len(Job._fields)}q")
+_STREAM = -1  # in place of the number of indices
+_TICKET = struct.Struct("11q")
 
 
 class Ticket(NamedTuple):
+    """A job and the slot to build it in, as numbers. A sampler's indices wait in that slot."""
+
     number: int
     slot: int
-    listed: int  # how many of a sampler's indices wait in the slot; -1 if the plan has them
     job: Job
 
-    def pack(self) -> bytes:
-        return _TICKET.pack(self.number, self.slot, self.listed, *self.job)
+    def pack(self, slots: Arena) -> bytes:
+        number, slot, job = self
+        if isinstance(job, StreamJob):
+            return _TICKET.pack(number, slot, _STREAM, *job, 0)
+        if job.indices is not None:
+            SlotWriter(slots, slot).store(job.indices)
+        return _TICKET.pack(number, slot, 0 if job.indices is None else len(job.indices), *job[:-1])
 
     @classmethod
-    def unpack(cls, data: Any) -> "Ticket":
-        number, slot, listed, *job = _TICKET.unpack_from(data)
-        return cls(number, slot, listed, Job(*job))
+    def unpack(cls, data: Any, slots: Arena) -> "Ticket":
+        number, slot, listed, *fields = _TICKET.unpack_from(data)
+        if listed == _STREAM:
+            return cls(number, slot, StreamJob(*fields[:-1]))
+        indices = None
+        if listed:
+            buffer = slots.buffer(slot, 8 * listed, grow=True)
+            indices = np.frombuffer(buffer, np.int64, listed).copy()
+        return cls(number, slot, IndexedJob._make([*fields, indices]))
+
+    @staticmethod
+    def number_in(data: Any) -> int:
+        return int(_TICKET.unpack_from(data)[0])
 
 
 def ticket_holder(page: Any) -> memoryview:
@@ -53,16 +72,16 @@ class TicketQueue:
         self.theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
         self.retirements = 0  # that were sent, and whose takers are not known to have gone
 
-    def send(self, ticket: Ticket) -> bool:
+    def send(self, ticket: bytes) -> bool:
         """False if the queue is full."""
         try:
-            self._mine.send(ticket.pack())
+            self._mine.send(ticket)
         except BlockingIOError:
             return False
         return True
 
     def retire_one(self) -> bool:
-        sent = self.send(Ticket(RETIRE, 0, 0, Job()))
+        sent = self.send(_TICKET.pack(RETIRE, *[0] * 10))
         self.retirements += sent
         return sent
 
@@ -71,7 +90,7 @@ class TicketQueue:
         numbers = []
         with contextlib.suppress(BlockingIOError):
             while data := self.theirs.recv(_TICKET.size, socket.MSG_DONTWAIT):
-                numbers.append(Ticket.unpack(data).number)
+                numbers.append(Ticket.number_in(data))
         self.retirements -= numbers.count(RETIRE)
         return numbers
 
@@ -90,7 +109,6 @@ class Report(NamedTuple):
     cost: tuple[float, ...] = ()
     finished: float = 0.0
     failure: Failure | None = None
-    ended: bool = False
 
 
 def send(channel: socket.socket, message: Any) -> None:

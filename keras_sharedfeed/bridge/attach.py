@@ -1,0 +1,25 @@
+"""The way into the bridge. It imports Keras only if the program has."""
+
+import functools
+import sys
+
+
+def attach() -> int | None:
+    """Make Keras accept our datasets, and return its global seed.
+
+    A program that only iterates never pays for importing Keras, and one that sets KERAS_BACKEND
+    later still can: if Keras is not loaded, the hook goes in when it is.
+    """
+    if "keras" not in sys.modules:
+        _await_keras()
+        return None
+    from keras_sharedfeed.bridge import hook
+
+    return hook.install()
+
+
+@functools.cache
+def _await_keras() -> None:
+    import wrapt
+
+    wrapt.register_post_import_hook(lambda keras: attach(), "keras")

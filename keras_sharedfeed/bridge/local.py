@@ -1,0 +1,115 @@
+"""Feeds the steps that run in this process, alone or in lockstep with other workers.
+
+A batch is fetched before its step is announced, so an epoch ends without an exception. The
+position moves only when the step takes that batch.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge import tensors
+from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
+from keras_sharedfeed.bridge.cluster.peers import Peers
+from keras_sharedfeed.bridge.feed import Execution, Feed, Step
+from keras_sharedfeed.delivery.iterator import BatchIterator
+from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.delivery.position import no_data
+from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.producers.failure import show_cause
+
+
+class StepFunction(NamedTuple):
+    """The function that takes the batches. Keras's own needs only its backend's tensors."""
+
+    convert: Callable[[Batch], Any]
+    installed: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+class LocalFeed(Feed):
+    def __init__(
+        self, pipeline: Pipeline, call: Call, peers: Peers, function: StepFunction
+    ) -> None:
+        super().__init__(pipeline, call, peers)
+        shard = pipeline.settings.shard
+        worker = shard.index if shard.count > 1 else None
+        self._timer = StepTimer(
+            pipeline.totals, traces=True, producers=pipeline.producer_totals, worker=worker
+        )
+        self.timers, self._function = [self._timer], function
+        self._per_execution: int = call.arguments.get("steps_per_execution", 1)
+        self._is_jax = keras.backend.backend() == "jax"
+        own = pipeline.open(self.options, self._timer)
+        own.loans += self._per_execution
+        weakref.finalize(self, own.close).atexit = False
+        self._batches: BatchIterator | Lockstep = own
+        if peers.place.count > 1:
+            self._batches = Lockstep(own, pipeline, self.options, self.epochs, peers)
+
+    @contextlib.contextmanager
+    def catch_stop_iteration(self) -> Iterator[None]:
+        with self._function.installed():
+            try:
+                yield
+            finally:
+                self.settle()
+
+    def peek(self) -> Batch:
+        try:
+            batch = self._batches.peek()
+        except FeedError as error:
+            show_cause(error)
+            raise
+        if batch is None:
+            raise no_data(self.call.role)
+        return self.call.weighted(batch)
+
+    def at_last_step(self) -> bool:
+        return self.epochs.is_at_last_step(self._batches.pass_is_over)
+
+    def _epoch(self) -> Iterator[Step]:
+        self._batches.begin_epoch()
+        self.epochs.begin(self._batches.position)
+        last = (self.num_batches or 1 << 62) - 1
+        while True:
+            self._timer.lap()
+            if (batch := self._fetch([])) is None:
+                break
+            begin = self.epochs.step
+            execution, batch = self._execution(batch), None
+            yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
+        self._end_epoch(spent=self._batches.is_spent())
+
+    def _fetch(self, waiting: list[Batch]) -> Batch | None:
+        try:
+            batch = self.epochs.fetch(self._batches, waiting)
+        except FeedError as error:
+            show_cause(error)
+            raise
+        return batch and self.call.weighted(batch)
+
+    def _execution(self, batch: Batch) -> Iterator[Any]:
+        if not self._is_jax:
+            commit = functools.partial(self.epochs.commit, batch.after)
+            return Execution(self._function.convert(batch), self._rest(), commit)
+        # All at once: while JAX's step runs, an error would cost the model its variables.
+        batches = [batch]
+        while len(batches) < self._per_execution and (more := self._fetch(batches)):
+            batches.append(more)
+        values = tensors.jax_execution(batches, self._per_execution)
+        commit = functools.partial(self.epochs.commit, batches[-1].after, len(batches))
+        return Execution(next(values), values, commit)
+
+    def _rest(self) -> Iterator[Any]:
+        for _ in range(self._per_execution - 1):
+            if (batch := self._fetch([])) is None:
+                return
+            self.epochs.commit(batch.after)
+            yield self._function.convert(batch)

@@ -1,0 +1,175 @@
+"""One consumer's way through a dataset. It checks each batch, and counts what it leaves out."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.batches.slots import LOANS
+from keras_sharedfeed.delivery.position import Progress, ReadOptions, batches_to_pass_over
+from keras_sharedfeed.delivery.reader import Passes, Reader
+from keras_sharedfeed.errors import ProducerError, warn
+from keras_sharedfeed.measure.counters import StepTimer
+
+_SKIPS_NAMED = 10
+_SKIPS_BEFORE_GIVING_UP = 10_000  # in a pass that has delivered nothing, and may never end
+
+
+class BatchIterator:
+    """It does not move the dataset's position: whoever takes a step on a batch does that."""
+
+    position: Position  # after all that `take` has given
+    is_open: bool
+    _reader: Reader
+    _peeked: list[Batch | None]
+
+    def __init__(
+        self,
+        passes: Passes,
+        progress: Progress,
+        options: ReadOptions,
+        timer: StepTimer,
+        open_reader: Callable[[ReadOptions, Position], Reader],
+    ) -> None:
+        self.loans = LOANS
+        self._passes, self._progress, self._options = passes, progress, options
+        self._timer, self._open_reader = timer, open_reader
+        self._open()
+
+    def take(self) -> Batch | None:
+        """The next batch, or None at the end of a pass. The call after that starts the next."""
+        asked, passes, reader = time.monotonic(), self._passes, self._reader
+        with passes.lock:
+            try:
+                passes.pools.check_usable()
+                reader.look(len(self._peeked))
+                while batch := self._peeked.pop() if self._peeked else self._find(reader):
+                    if not batch.is_older_than(passes.settings.max_age):
+                        self.position = batch.after
+                        wait = self._timer.deliver(batch, reader.fill, asked).wait
+                        passes.autotuner.note(asked, wait, batch.cost)
+                        return batch
+                    passes.counts.dropped += 1
+            except BaseException as error:
+                self._break(error)
+                raise
+        self.position = reader.position
+        return None
+
+    def peek(self) -> Batch | None:
+        """The batch that `take` gives next, or one like it."""
+        self._follow_progress()
+        with self._passes.lock:
+            try:
+                if preview := self._reader.preview():
+                    return self._preview(preview)
+                if not self._peeked:
+                    self._reader.look(0)
+                    self._peeked.append(self._find(self._reader))
+                return self._peeked[0]
+            except BaseException as error:
+                self._break(error)
+                raise
+
+    def begin_epoch(self) -> None:
+        if self._options.rewind and self.position.batch:  # the last one was stopped short
+            self.close()
+        self._follow_progress()
+
+    def pass_is_over(self) -> bool:
+        """Whether `take` is known to give None next. It does not wait."""
+        with self._passes.lock:
+            return not self._peeked and self._reader.pass_is_over()
+
+    def is_spent(self) -> bool:
+        """Whether no pass will ever give a batch again."""
+        return not any(self._peeked) and self._reader.is_spent()
+
+    def close(self, *, broken: bool = False) -> None:
+        """Safe in a finalizer, and when Python exits."""
+        was_open, self.is_open = self.is_open, False
+        if was_open and not self._passes.pools.closed:
+            self._reader.close(broken=broken)
+
+    def _open(self) -> None:
+        passes, options = self._passes, self._options
+        passes.pools.check_usable()
+        self._progress.check_order(options)
+        self._restores = self._progress.restores
+        self.position = start = self._progress.start(options)
+        self._to_pass_over = batches_to_pass_over(start, passes.traits, passes.settings)
+        if self._to_pass_over:
+            warn(
+                f"Resuming a stream: its first {start.batch} batches are read again and "
+                "passed over."
+            )
+        self._peeked = passes.peeked if passes.traits.is_live else []
+        self._delivered, self._skipped, self._last_skip = start.batch > 0, 0, ""
+        with passes.lock:
+            self._reader = self._open_reader(
+                options, start._replace(batch=start.batch - self._to_pass_over)
+            )
+        self.is_open = True
+
+    def _follow_progress(self) -> None:
+        if not self.is_open or self._progress.was_restored(self._restores, self._options):
+            self.close()
+            self._open()
+
+    def _break(self, error: BaseException) -> None:
+        pools = self._passes.pools
+        if pools.closed:
+            pools.check_usable()
+        if not isinstance(error, Exception):
+            for pool in pools.running:
+                pool.recover()
+        self.close(broken=True)
+
+    def _preview(self, reader: Reader) -> Batch | None:
+        before = self._delivered, self._skipped
+        try:
+            return self._find(reader)
+        finally:
+            reader.close(broken=False)
+            self._delivered, self._skipped = before
+
+    def _find(self, reader: Reader) -> Batch | None:
+        """The next batch that makes a step."""
+        passes = self._passes
+        sharded = passes.settings.shard.count > 1
+        while batch := reader.next(self.loans):
+            passes.autotuner.weigh(batch)
+            if batch.leaves:
+                passes.spec.check(batch)
+            reader.prefetch()
+            if self._to_pass_over:
+                self._to_pass_over -= 1
+                continue
+            if batch.skipped:
+                self._count_skips(batch.skipped, batch.after.pass_)
+            self._delivered = self._delivered or batch.rows > 0
+            if batch.rows or (sharded and batch.leaves):
+                return batch
+            if sharded and passes.spec.empty:  # every shard takes every step
+                return replace(passes.spec.empty.emptied(), after=batch.after)
+        if self._skipped and not self._delivered and reader.position.batch == 0:
+            raise self._all_skipped()
+        self._delivered, self._skipped, self._to_pass_over = False, 0, 0
+        return None
+
+    def _count_skips(self, reasons: tuple[str, ...], pass_: int) -> None:
+        counts = self._passes.counts
+        for reason in dict.fromkeys(reasons[: max(0, _SKIPS_NAMED - counts.skipped)]):
+            warn(f"Skipped: {reason}\nstats().skipped counts these; the first ten are named.")
+        counts.skipped += len(reasons)
+        self._skipped += len(reasons)
+        self._last_skip = reasons[-1]
+        hopeless = not self._delivered and self._skipped >= _SKIPS_BEFORE_GIVING_UP
+        if hopeless and self._passes.length(self._options, pass_) is None:
+            raise self._all_skipped()
+
+    def _all_skipped(self) -> ProducerError:
+        return ProducerError(
+            f"All {self._skipped} samples of the pass were skipped. The last: {self._last_skip}\n"
+            'Pass on_error="raise" to see its traceback.'
+        )

@@ -1,0 +1,162 @@
+"""Runs the user's code on a batch's samples, and collates them. Its errors name the sample."""
+
+import functools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
+from keras_sharedfeed.batches.collate import Padder, Stacker
+from keras_sharedfeed.checks import parameters
+from keras_sharedfeed.errors import ProducerError
+from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.status import ProducerStatus, Stage
+
+# A sample's index, the sample if it has been read, and what else its random draws are keyed to.
+Entry: TypeAlias = tuple[int, Any, tuple[int, ...]]
+
+_STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
+
+
+class _Skipped(Exception):
+    """Carries the reason for leaving a sample out."""
+
+
+class Assembler:
+    def __init__(
+        self,
+        settings: Settings,
+        status: ProducerStatus,
+        name: Callable[[int], str],
+        randomness: Randomness | None,
+    ) -> None:
+        self.randomness = randomness
+        self.seconds = [0.0] * len(Stage)  # in this job
+        self._settings, self._status, self._cells, self._name = settings, status, status.cells, name
+        self._pass, self._may_skip = 0, False
+        self._batch_key: tuple[int | str, ...] = ()
+        self._transform_takes_rng = "rng" in parameters(settings.transform)
+        self._batch_transform_takes_rng = "rng" in parameters(settings.batch_transform)
+
+    def begin_job(self, job: Job) -> None:
+        self._pass, self._may_skip = job.pass_, not job.every_sample
+        self.seconds = [0.0] * len(Stage)
+
+    def begin_batch(self, number: int, part: int) -> None:
+        self._cells[ProducerStatus.BATCH], self._cells[_SAMPLE] = number, -1
+        self._batch_key = ("batch", self._pass, number, part)
+        if self.randomness:
+            self.randomness.seed(key_of(self._settings.key, "global", *self._batch_key))
+
+    def assemble(
+        self,
+        rows: int,
+        entries: Iterable[Entry],
+        allocate: Allocate,
+        read: Callable[[int], Any] | None = None,
+    ) -> Batch:
+        """One batch from up to `rows` entries. `read` gives samples that have not been read."""
+        settings, skipped, batch = self._settings, [], Batch()
+        collator, whole_batches = self._collator(rows, allocate), settings.whole_batches
+        for index, sample, key in entries:
+            try:
+                if read is not None:
+                    sample = self.call(Stage.SOURCE, index, read, index)
+                if settings.transform is not None:
+                    sample = self._transformed(settings.transform, index, sample, key)
+            except _Skipped as reason:
+                skipped.append(str(reason))
+                continue
+            if not whole_batches:
+                collator.add(index, sample)
+            elif settings.batch_transform is None:
+                batch = Batch.from_value(sample, self._name(index))
+            else:
+                return self._batch_transformed(settings.batch_transform, sample, 1, ())
+        if not whole_batches:
+            batch = collator.finish()
+        batch.skipped = tuple(skipped)
+        return self.complete(batch)
+
+    def destination(self, allocate: Allocate) -> Allocate:
+        """Samples go straight to the slot, unless a batch transform makes the final arrays."""
+        return allocate if self._settings.batch_transform is None else on_heap
+
+    def complete(self, batch: Batch) -> Batch:
+        """For a batch that has been collated."""
+        transform = self._settings.batch_transform
+        if transform is None or not batch.leaves:
+            return batch
+        return self._batch_transformed(transform, batch.value(), batch.rows, batch.skipped)
+
+    def enter(self, stage: Stage) -> None:
+        """For work that does not go through `call`."""
+        self._cells[_STAGE] = stage
+
+    def call(
+        self,
+        stage: Stage,
+        index: int,
+        function: Callable[..., Any],
+        *args: Any,
+        fatal: bool = False,
+    ) -> Any:
+        """Run user code: timed, shown in the status, and with the sample's name on any error."""
+        self._cells[_STAGE], self._cells[_SAMPLE] = stage, index
+        start = time.perf_counter()
+        try:
+            return function(*args)
+        except Exception as raised:
+            can_skip = self._may_skip and not fatal
+            what = f"{stage} failed on {self._status.subject(self._name)}"
+            error = self.failure(raised, what, can_skip=can_skip)
+            if can_skip and self._settings.on_error == "skip":
+                raise _Skipped(error.args[0].partition("\n")[0]) from None
+            raise error from raised
+        finally:
+            self.seconds[stage] += time.perf_counter() - start
+
+    def failure(self, raised: Exception, what: str, *, can_skip: bool = False) -> ProducerError:
+        remedies = ['on_error="skip" to leave such samples out'] if can_skip else []
+        if self._settings.workers != 0:
+            remedies.append("workers=0 to debug in this process")
+        reason = str(raised).strip().partition("\n")[0][:500]
+        message = f"{what} in pass {self._pass + 1}: {type(raised).__name__}: {reason}"
+        error = ProducerError(message + (f"\nPass {', or '.join(remedies)}." if remedies else ""))
+        error.__cause__ = raised
+        return error
+
+    def _collator(self, rows: int, allocate: Allocate) -> Stacker | Padder:
+        settings, allocate = self._settings, self.destination(allocate)
+        if settings.pad_value is None:
+            return Stacker(rows, allocate, self._name)
+        return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple)
+
+    def _transformed(
+        self, transform: Callable[..., Any], index: int, sample: Any, key: tuple[int, ...]
+    ) -> Any:
+        if self._transform_takes_rng:
+            rng = self._rng("sample", self._pass, index, *key)
+            transform = functools.partial(transform, rng=rng)
+        return self.call(Stage.TRANSFORM, index, transform, sample)
+
+    def _batch_transformed(
+        self, transform: Callable[..., Any], value: Any, samples: int, skipped: tuple[str, ...]
+    ) -> Batch:
+        if self._batch_transform_takes_rng:
+            transform = functools.partial(transform, rng=self._rng(*self._batch_key))
+        try:
+            value = self.call(Stage.BATCH_TRANSFORM, -1, transform, value)
+        except _Skipped as reason:
+            return Batch(skipped=skipped + (str(reason),) * samples)
+        batch = Batch.from_value(value, "the result of batch_transform")
+        batch.skipped = skipped
+        return batch
+
+    def _rng(self, *key: int | str) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(key_of(self._settings.key, *key)))
