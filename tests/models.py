@@ -115,7 +115,7 @@ def edit_keras(monkeypatch, method, *replacements):
     source = textwrap.dedent(inspect.getsource(function))
     for old, new in zip(replacements[::2], replacements[1::2], strict=True):
         assert old in source
-        source = source.replace(old, new)
+        source = source.replace(old, new, 1)
     defined = {}
     exec(source, function.__globals__, defined)
     monkeypatch.setattr(keras.Model, method, defined[method])

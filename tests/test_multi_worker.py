@@ -201,6 +201,13 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
     report("0.json", **outcome(model, sf.SharedQueueDataset((x, y), 5)))
     model.steps_per_execution = 1
     model.fit(x, y, verbose=0)  # Keras's own way still works
+    import gc, weakref
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = classifier()
+    model.fit(sf.SharedQueueDataset((x, y), 50, workers=0), verbose=0)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None, "the traced step keeps its model alive"
     """
     run_script(tmp_path, HEAD + TWO_DEVICES + script, forked=True)
     assert_same_outcome(json.loads((tmp_path / "0.json").read_text()), alone(size=5))

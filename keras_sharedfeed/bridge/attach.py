@@ -3,6 +3,8 @@
 import functools
 import sys
 
+from keras_sharedfeed.bridge.compat import find
+
 
 def attach() -> int | None:
     """Make Keras accept our datasets, and return its global seed.
@@ -15,7 +17,9 @@ def attach() -> int | None:
         return None
     from keras_sharedfeed.bridge import hook
 
-    return hook.install()
+    hook.install()
+    seed: int | None = find("get_random_seed")()
+    return seed
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """One call of `fit`, `evaluate` or `predict`, as seen from where Keras sets up its input."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, Literal, TypeAlias
@@ -40,23 +40,22 @@ class Call:
     epochs: int = 1
 
     @classmethod
-    def seen_from(cls, frame: FrameType, arguments: dict[str, Any]) -> "Call | None":
+    def seen_from(
+        cls, frame: FrameType, arguments: dict[str, Any], is_training: Callable[[object], bool]
+    ) -> "Call | None":
         """Keras tells its iterator neither the model nor the purpose, but its caller has both."""
-        name = frame.f_code.co_name
-        if name not in ("fit", "evaluate", "predict"):
+        role: Any = frame.f_code.co_name
+        if role not in ("fit", "evaluate", "predict") or "self" not in (scope := frame.f_locals):
             return None
-        scope = frame.f_locals
-        role: Any = name
-        if name == "fit":
-            # Only training is given class weights, and validation inherits `batch_size`.
-            role = "train" if "class_weight" in arguments else "validation"
-            if role == "validation":
-                arguments = {
-                    **arguments,
-                    "validation_batch_size": scope.get("validation_batch_size"),
-                }
-        epochs = scope.get("epochs", 1) - scope.get("initial_epoch", 0)
-        return cls(scope["self"], role, arguments, epochs) if "self" in scope else None
+        if role == "fit":
+            # Training reads `fit`'s own x. If validation reads it too, that comes second.
+            trains = any(is_training(value) for value in scope.values())
+            role = "train" if arguments.get("x") is scope.get("x") and not trains else "validation"
+        if role == "validation":  # which inherits `batch_size`
+            arguments = {**arguments, "validation_batch_size": scope.get("validation_batch_size")}
+        return cls(
+            scope["self"], role, arguments, scope.get("epochs", 1) - scope.get("initial_epoch", 0)
+        )
 
     @property
     def steps(self) -> int | None:
@@ -102,9 +101,7 @@ def weighted(batch: Batch, class_weight: Mapping[Any, float] | None) -> Batch:
 
 def _weights(y: Any, class_weight: Mapping[Any, float]) -> Any:
     if y.ndim > 2 or not isinstance(class_weight, Mapping):
-        convert = find(
-            "keras.src.trainers.data_adapters.data_adapter_utils", "class_weight_to_sample_weights"
-        )
+        convert = find("class_weight_to_sample_weights")
         return convert(y, class_weight)  # which explains what is wrong, or knows better
     if y.ndim == 2:
         y = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)

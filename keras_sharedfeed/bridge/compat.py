@@ -1,32 +1,109 @@
-"""Looks up private API, and says so plainly when a release has moved it."""
+"""All that we rely on in Keras and TensorFlow beyond their documented API.
 
+tests/test_compat.py checks each entry against the installed releases.
+"""
+
+import functools
 import importlib
 import importlib.metadata
+import sys
+from types import ModuleType
 from typing import Any
 
-from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.errors import FeedError, warn
 
-TESTED = "Keras 3.12 to 3.16, and TensorFlow 2.22"
+TESTED = {"keras": ((3, 12), (3, 16)), "tensorflow": ((2, 16), (2, 22))}  # oldest and newest
+
+_ADAPTERS = "keras.src.trainers.data_adapters"
+# module -> names in it. "a|b" has been renamed, and "a?" is used only in releases that have it.
+NAMES = {
+    "keras.src.trainers.epoch_iterator": ["EpochIterator"],
+    _ADAPTERS: ["get_data_adapter"],
+    f"{_ADAPTERS}.array_slicing": ["train_validation_split"],
+    f"{_ADAPTERS}.data_adapter": ["DataAdapter"],
+    f"{_ADAPTERS}.data_adapter_utils": [
+        *("class_weight_to_sample_weights", "tf_sparse_to_jax_sparse"),
+        *("PartialBatchList?", "super_batch_iterator?"),
+    ],
+    "keras.src.backend.jax.trainer": ["_data_to_jax_arrays_on_devices|_distribute_data"],
+    "keras.src.random.seed_generator": ["global_seed_generator"],
+    "keras.src.utils.rng_utils": ["get_random_seed"],
+    "tensorflow.python.eager.context": ["context", "executor_scope"],
+    "tensorflow.python.eager.executor": ["new_executor"],
+    "tensorflow.python.ops.script_ops": ["_py_funcs"],
+}
+# kind of object -> its attributes
+MEMBERS = {
+    "Model": ["_flatten_layers", "_initial_epoch", "_symbolic_build"],
+    "BatchNormalization": ["_moments"],
+    "Metric": ["_metrics"],
+    "Optimizer": ["_iterations"],
+    "MultiWorkerMirroredStrategy.extended": ["_id_in_cluster", "_num_workers"],
+    "ParameterServerStrategy": ["_cluster_resolver"],
+    "ParameterServerStrategy.extended": ["_allow_run_without_coordinator"],
+    "context()": ["check_alive", "get_server_def", "update_server_def"],
+    "_py_funcs": ["_funcs"],
+}
+BEHAVIOURS = {
+    "caller": "`fit`, `evaluate` and `predict` make their iterator themselves, by keywords.",
+    "order": "`fit` makes the iterator for training before the one for validation.",
+    "probe": "Keras draws batches to build the model only before it calls the iterator's `reset`.",
+    "loop": "It asks for `num_batches`, and for steps as (first, last, batches), and no more.",
+    "scope": "On TensorFlow it steps inside `catch_stop_iteration`, looking the function up anew.",
+    "compile": "`compile` drops the step functions.",
+    "resume": "`fit` reads `_initial_epoch` after `on_train_begin`, and then resets the metrics.",
+    "loss": "`train_step` gets its loss from the model's own `compute_loss`.",
+    "pyfunc": "A PyFunc op calls whatever `_py_funcs` holds under its token.",
+}
+
+_HOMES = {n.rstrip("?").split("|")[0]: (m, n.rstrip("?")) for m in NAMES for n in NAMES[m]}
+_LISTED = {name for names in MEMBERS.values() for name in names}
+
+
+def home(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(_HOMES[name][0])
+    except ImportError as error:
+        raise unsupported(f"{_HOMES[name][0]} is gone") from error
+
+
+@functools.cache
+def find(name: str) -> Any:
+    """One of `NAMES`, as it was before we patched it."""
+    return _first(home(name), *_HOMES[name][1].split("|"))
+
+
+def member(owner: object, name: str) -> Any:
+    assert name in _LISTED, f"{name} must be listed in MEMBERS"
+    return _first(owner, name)
 
 
 def unsupported(what: str) -> FeedError:
     return FeedError(
         f"keras_sharedfeed cannot work with Keras {importlib.metadata.version('keras')} as it is "
-        f"installed: {what}. It is tested with {TESTED}. Install one of those, or upgrade "
+        f"installed: {what}. {_advice()}"
+    )
+
+
+@functools.cache
+def warn_if_untested(backend: str) -> None:
+    """Once in a process."""
+    found = {name: sys.modules[name].__version__ for name in TESTED if name in ("keras", backend)}
+    numbers = {name: tuple(map(int, version.split(".")[:2])) for name, version in found.items()}
+    if not all(TESTED[name][0] <= number <= TESTED[name][1] for name, number in numbers.items()):
+        installed = " and ".join(f"{name} {version}" for name, version in found.items())
+        warn(f"keras_sharedfeed relies on private parts of {installed}. {_advice()}")
+
+
+def _advice() -> str:
+    keras, tf = (" to ".join(f"{a}.{b}" for a, b in bounds) for bounds in TESTED.values())
+    return (
+        f"It is tested with Keras {keras}, and TensorFlow {tf}. Install one of those, or upgrade "
         "keras_sharedfeed."
     )
 
 
-def find(module: str, *names: str) -> Any:
-    """The first of `names` that `module` has."""
-    try:
-        home = importlib.import_module(module)
-    except ImportError as error:
-        raise unsupported(f"{module} is gone") from error
-    return member(home, *names)
-
-
-def member(owner: Any, *names: str) -> Any:
+def _first(owner: object, *names: str) -> Any:
     for name in names:
         if hasattr(owner, name):
             return getattr(owner, name)

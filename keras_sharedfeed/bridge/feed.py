@@ -12,7 +12,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers
-from keras_sharedfeed.bridge.compat import unsupported
+from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs, as_state
 from keras_sharedfeed.measure.counters import StepTimer
@@ -34,9 +34,6 @@ def register(call: Call, feed: "Feed | None") -> None:
 
 
 def feed_of(model: Any, *, training: bool) -> "Feed | None":
-    validation = None if training else getattr(model, "_eval_epoch_iterator", None)
-    if isinstance(validation, Feed):
-        return validation
     reference = _feeds.get(model, {}).get(training)
     return reference() if reference else None
 
@@ -48,11 +45,12 @@ class Feed(ABC):
 
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers) -> None:
         pipeline.check_usable()
+        warn_if_untested(keras.backend.backend())
         self.pipeline, self.call, self.peers = pipeline, call, peers
         self.options = call.read_options(pipeline.settings)
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
-        unbuilt = not all(layer.built for layer in call.model._flatten_layers())
+        unbuilt = not all(layer.built for layer in member(call.model, "_flatten_layers")())
         self._probing = call.role != "predict" or (keras.backend.backend() == "jax" and unbuilt)
 
     # What Keras calls.
@@ -70,6 +68,7 @@ class Feed(ABC):
 
     def reset(self) -> None:
         self._probing = False
+        register(self.call, self)  # again: a callback may have evaluated on other input
 
     def __iter__(self) -> Iterator[Step]:
         if self._probing:

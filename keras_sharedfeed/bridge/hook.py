@@ -11,35 +11,36 @@ from typing import Any
 
 from keras_sharedfeed.bridge.call import Call, refusal
 from keras_sharedfeed.bridge.choose import feed_for
-from keras_sharedfeed.bridge.compat import find, unsupported
-from keras_sharedfeed.bridge.feed import register
+from keras_sharedfeed.bridge.compat import find, home, unsupported
+from keras_sharedfeed.bridge.feed import Feed, register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
 
 
-def install() -> int | None:
-    """Returns the seed of `keras.utils.set_random_seed`."""
-    _patch()
-    seed: int | None = find("keras.src.utils.rng_utils", "get_random_seed")()
-    return seed
-
-
 @functools.cache
-def _patch() -> None:
-    iterator = find("keras.src.trainers.epoch_iterator", "EpochIterator")
-    iterator.__new__ = staticmethod(_new_iterator)
-    adapters = find("keras.src.trainers", "data_adapters")
-    adapters.get_data_adapter = _guard_adapter(adapters.get_data_adapter)
-    slicing = find("keras.src.trainers.data_adapters", "array_slicing")
-    slicing.train_validation_split = _guard_split(slicing.train_validation_split)
+def install() -> None:
+    find("EpochIterator").__new__ = staticmethod(_new_iterator)
+    for name, guard in [
+        ("get_data_adapter", _guard_adapter),
+        ("train_validation_split", _guard_split),
+    ]:
+        setattr(home(name), name, guard(find(name)))
 
 
 def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
-    call = Call.seen_from(sys._getframe(1), arguments)
-    feed = None if call is None else feed_for(call)
+    call = Call.seen_from(sys._getframe(1), arguments, _is_training)
     if call is not None:
-        register(call, feed)
-    return object.__new__(cls) if feed is None else feed
+        register(call, feed := feed_for(call))
+        if feed is not None:
+            return feed
+    return object.__new__(cls)
+
+
+def _is_training(value: object) -> bool:
+    """Whether one of `fit`'s variables holds its iterator for training already."""
+    if isinstance(value, Feed):
+        return value.call.role == "train"
+    return isinstance(value, find("EpochIterator"))
 
 
 def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ def _variables(model: Any) -> dict[str, list[Any]]:
         "model": [v for v in model.variables if id(v) not in of_metrics],
         "optimizer": [v for optimizer in optimizers.values() for v in optimizer.variables],
         "metrics": metrics,
-        "seed": [find("keras.src.random.seed_generator", "global_seed_generator")().state],
+        "seed": [find("global_seed_generator")().state],
     }
 
 
@@ -65,7 +65,7 @@ def build(model: Any, feed: Feed | None) -> None:
 def start_at(model: Any, epoch: int | None) -> None:
     """Set the epoch that the running `fit` starts with. It must be unset once that has begun."""
     member(model, "_initial_epoch")
-    model._initial_epoch = epoch
+    vars(model)["_initial_epoch"] = epoch
 
 
 def is_fitting(model: Any, frame: FrameType | None) -> bool:

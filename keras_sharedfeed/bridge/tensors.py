@@ -13,8 +13,6 @@ from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
 from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.errors import BadValue
 
-_ADAPTER_TOOLS = "keras.src.trainers.data_adapters.data_adapter_utils"
-
 
 def converter() -> Callable[[Batch], Any]:
     backend = keras.backend.backend()
@@ -72,7 +70,7 @@ def _torch_leaf(leaf: Any) -> Any:
 def jax_host(batch: Batch) -> Any:
     def convert(leaf: Any) -> Any:
         sparse = hasattr(leaf, "dense_shape")
-        return find(_ADAPTER_TOOLS, "tf_sparse_to_jax_sparse")(leaf) if sparse else _dense(leaf)
+        return find("tf_sparse_to_jax_sparse")(leaf) if sparse else _dense(leaf)
 
     return trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])
 
@@ -90,14 +88,8 @@ def jax_place(value: Any, *, stacked: bool = False) -> Any:
             # JAX cannot cut a short batch unevenly. Every device taking all of it is exact.
             everywhere = jax.sharding.NamedSharding(mesh.backend_mesh, jax.sharding.PartitionSpec())
             return jax.device_put(value, everywhere)
-    return _jax_placer()(value, **({"is_super_batch": True} if stacked else {}))
-
-
-@functools.cache
-def _jax_placer() -> Any:
-    return find(
-        "keras.src.backend.jax.trainer", "_data_to_jax_arrays_on_devices", "_distribute_data"
-    )
+    place = find("_data_to_jax_arrays_on_devices")
+    return place(value, **({"is_super_batch": True} if stacked else {}))
 
 
 def jax_execution(batches: list[Batch], steps_per_execution: int) -> Iterator[Any]:
@@ -105,8 +97,8 @@ def jax_execution(batches: list[Batch], steps_per_execution: int) -> Iterator[An
     values = map(jax_host, batches)
     if steps_per_execution == 1 or not _jax_stacks():
         return iter([jax_place(value) for value in values])
-    unstacked = find(_ADAPTER_TOOLS, "PartialBatchList")
-    group = next(find(_ADAPTER_TOOLS, "super_batch_iterator")(values, steps_per_execution))
+    unstacked = find("PartialBatchList")
+    group = next(find("super_batch_iterator")(values, steps_per_execution))
     if isinstance(group, unstacked):
         return iter([unstacked(map(jax_place, group))])
     return iter([jax_place(group, stacked=True)])
@@ -114,7 +106,7 @@ def jax_execution(batches: list[Batch], steps_per_execution: int) -> Iterator[An
 
 @functools.cache
 def _jax_stacks() -> bool:
-    adapter = find("keras.src.trainers.data_adapters.data_adapter", "DataAdapter")
+    adapter = find("DataAdapter")
     extra = set(inspect.signature(adapter.get_jax_iterator).parameters) - {"self"}
     if extra - {"super_batch"}:
         raise unsupported(f"its JAX iterator takes {sorted(extra)}")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_sharedfeed import errors
 from keras_sharedfeed.bridge.cluster import service
 from keras_sharedfeed.bridge.cluster.service import Message
-from keras_sharedfeed.bridge.compat import find
+from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.producers.failure import Failure, show_cause
 
 _reconnecting = threading.Lock()
@@ -26,11 +26,10 @@ class Remote:
     def __init__(self, index: int, servers: int) -> None:
         self.index, self._servers = index, servers
         self._task = f"/job:worker/replica:0/task:{index}"
-        self._context = find("tensorflow.python.eager.context", "context")()
-        self._executor = find("tensorflow.python.eager.executor", "new_executor")(
-            enable_async=False
-        )
-        self._scope = find("tensorflow.python.eager.context", "executor_scope")
+        self._context = find("context")()
+        self._is_alive = member(self._context, "check_alive")
+        self._executor = find("new_executor")(enable_async=False)
+        self._scope = find("executor_scope")
 
     def ask(self, request: Message) -> Message:
         answer: Message = json.loads(self.run(_ask(), tf.constant(json.dumps(request))))
@@ -47,7 +46,7 @@ class Remote:
             return self._call(function, *args)
         except tf.errors.OpError as error:
             for number in range(self._servers):
-                if not self._context.check_alive(f"/job:ps/replica:0/task:{number}"):
+                if not self._is_alive(f"/job:ps/replica:0/task:{number}"):
                     raise errors.FeedError(
                         f"Parameter server {number} is gone, and its variables with it. Start the "
                         "cluster again; sf.BackupAndRestore resumes it."
@@ -64,12 +63,13 @@ class Remote:
 
     def reconnect(self) -> bool:
         """Take the worker back into the cluster, if it runs again."""
-        if not self._context.check_alive(self._task):
+        if not self._is_alive(self._task):
             return False
         with _reconnecting:
             try:
                 if not self._answers():
-                    self._context.update_server_def(self._context.get_server_def())
+                    cluster = member(self._context, "get_server_def")()
+                    member(self._context, "update_server_def")(cluster)
             except tf.errors.OpError:
                 return False
         return self._answers()

@@ -141,15 +141,15 @@ class ReplicaStep:
         with contextlib.ExitStack() as stack:
 
             def wrap(owner: Any, name: str, wrapper: Callable[[Any, Any], Any]) -> None:
-                stack.enter_context(_replaced(owner, name, wrapper(owner, member(owner, name))))
+                stock = (member if name[0] == "_" else getattr)(owner, name)
+                stack.enter_context(_replaced(owner, name, wrapper(owner, stock)))
 
             wrap(model, "compute_loss", self._weighted_loss)
-            for layer in model._flatten_layers():
+            for layer in member(model, "_flatten_layers")():
                 if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
                     wrap(layer, "_moments", _moments_of_no_rows)
             if is_parameter_server(self._strategy):
-                member(extended, "_allow_run_without_coordinator")
-                stack.enter_context(_replaced(extended, "_allow_run_without_coordinator", True))
+                wrap(extended, "_allow_run_without_coordinator", lambda *_: True)
                 for metric in _outermost(model.metrics):
                     wrap(metric, "update_state", _atomic_update)
                 if self._kind == "train":
@@ -205,7 +205,7 @@ def _moments_of_no_rows(layer: Any, moments: Any) -> Any:
 
 
 def _outermost(metrics: list[Any]) -> list[Any]:
-    inner = {id(part) for metric in metrics for part in getattr(metric, "_metrics", ())}
+    inner = {id(part) for metric in metrics for part in member(metric, "_metrics")}
     return list({id(m): m for m in metrics if id(m) not in inner}.values())
 
 

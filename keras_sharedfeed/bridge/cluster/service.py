@@ -67,7 +67,7 @@ class WorkerService:
         self._make_watch = watch
         self._watch: Watch | None = None
         self._entries = {ASK: self._ask, TAKE: self._take}  # the registry holds them weakly
-        registry = find("tensorflow.python.ops.script_ops", "_py_funcs")
+        registry = find("_py_funcs")
         member(registry, "_funcs").update(self._entries)
 
     def close(self) -> None:
