@@ -1,0 +1,168 @@
+"""Each diagnosis, on made-up numbers. Times are seconds for each batch."""
+
+import re
+
+import pytest
+
+from keras_sharedfeed.batches.batch import Cost
+from keras_sharedfeed.callbacks.diagnosis import diagnose
+from keras_sharedfeed.callbacks.figures import Interval
+from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.source import Division, Location, Traits
+
+INDEXED, GENERATOR = Traits(Division.BY_INDEX), Traits(Division.NONE)
+TF_DATA = Traits(Division.NONE, Location.TRAINER)
+LOCAL, REMOTE = (
+    Traits(Division.BY_WORKER, at) for at in (Location.LOCAL_QUEUE, Location.REMOTE_QUEUE)
+)
+
+
+def waiting(seconds, stage="transform"):
+    return Cost(seconds, **{stage: seconds})
+
+
+def computing(seconds, sharing=1):
+    """On a core that so many producers share."""
+    return Cost(seconds * sharing, seconds, seconds * (sharing - 1), transform=seconds * sharing)
+
+
+def epoch(step, waits, costs, *, ready=0, room=4, size=1, cores=2, tracing=0.0, dropped=0):
+    """`waits` and `costs` are one for all of 40 steps, or a list with one for each."""
+    waits = waits if isinstance(waits, list) else [waits] * 40
+    costs = costs if isinstance(costs, list) else [costs] * len(waits)
+    interval, fill = Interval(), QueueFill(ready, 1000 * ready, room)
+    for wait, cost in zip(waits, costs, strict=True):
+        record = BatchRecord(1, wait, fill, ready * step, ready, cost)
+        interval.totals.add(record)
+        interval.totals.add_time([record], step + wait, traced=False)
+    interval.totals.add_time([], tracing, traced=True)
+    alive = size * interval.totals.all_seconds
+    interval.growth = ProducerTotals(interval.totals.build, alive, dropped=dropped)
+    interval.producers = ProducerTotals(size=size, cores=cores)
+    return interval
+
+
+def text_of(interval, traits=INDEXED, worker=None, waits=(), **settings):
+    return diagnose(interval, traits, Settings(1, **settings), worker, waits).text()
+
+
+def number(pattern, text):
+    return float(re.search(pattern.replace("#", r"(\d+\.?\d*)"), text)[1])
+
+
+def test_a_healthy_run():
+    text = text_of(epoch(0.03, 0.0002, computing(0.001), ready=4))
+    assert re.fullmatch(r"Healthy: .* Input is not the problem\.", text)
+
+
+def test_too_few_steps_are_not_judged():
+    assert text_of(epoch(0.01, [0.1, 0.1], waiting(0.11))).startswith("Too short to judge")
+
+
+def test_a_source_that_waits_gets_a_count_beyond_the_cores():
+    text = text_of(epoch(0.015, 0.045, waiting(0.06, "source"), cores=1), workers=1)
+    assert text.startswith("Producers wait on I/O")
+    assert "The source took 100%" in text
+    assert (number("workers=#", text), number("Estimated gain: #x", text)) == (5, 4)
+
+
+@pytest.mark.parametrize(("cores", "advised"), [(2, 2), (3, 3), (64, 5)])
+def test_a_computing_transform_gets_the_free_cores(cores, advised):
+    text = text_of(epoch(0.01, 0.03, computing(0.04), cores=cores), workers=1)
+    assert text.startswith("Producers are short of CPU")
+    assert "The transform took" in text
+    assert number("workers=#", text) == advised
+
+
+@pytest.mark.parametrize(("workers", "size"), [(1, 1), (3, 3), (None, 1)])
+def test_more_producers_are_not_advised_when_the_cores_are_full(workers, size):
+    text = text_of(epoch(0.005, 0.025, computing(0.03, size), size=size, cores=1), workers=workers)
+    assert text.startswith("Producers are short of CPU")
+    assert "More producers cannot help" in text
+    assert "workers=" not in text
+
+
+def test_a_generator_is_told_of_shard():
+    text = text_of(epoch(0.005, 0.025, waiting(0.03)), GENERATOR)
+    assert "With a `shard` parameter on the generator, workers=" in text
+
+
+def test_producers_that_rest_during_tracing_are_not_taken_for_idle():
+    interval = epoch(0.001, 0.029, waiting(0.03), tracing=1.0)
+    assert interval.growth.busy_fraction < 0.6
+    assert text_of(interval, workers=1).startswith("Producers wait on I/O")
+
+
+def test_building_in_the_trainer():
+    text = text_of(epoch(0.02, 0.02, waiting(0.02), size=0), workers=0)
+    assert text.startswith("Input-bound in the trainer")
+    assert 'workers="auto"' in text
+
+
+def test_a_slow_tf_data_pipeline():
+    text = text_of(epoch(0.005, 0.025, waiting(0.03, "source")), TF_DATA)
+    assert text.startswith("Input-bound in the tf.data pipeline")
+    assert "workers=" not in text
+
+
+def test_bursts_ask_for_a_deeper_queue():
+    waits, costs = [0.14, *[0] * 19] * 2, [waiting(0.2), *[waiting(0.0002)] * 19] * 2
+    text = text_of(epoch(0.02, waits, costs, ready=2, room=3, size=2), workers=2, capacity=3)
+    assert text.startswith("Bursts that a deeper queue would absorb")
+    assert 10 <= number("capacity=#", text) <= 12  # a hiccup lasts ten steps
+
+
+def test_a_stream_with_short_passes():
+    waits, costs = [0.2, *[0] * 9], [waiting(0.2, "source"), *[waiting(0.0002)] * 9]
+    text = text_of(epoch(0.03, waits, costs, ready=1, room=2), GENERATOR, capacity=2)
+    assert text.startswith("Waiting at the start of each pass")
+    assert "capacity=" not in text
+
+
+def test_a_queue_deeper_than_needed():
+    text = text_of(epoch(0.03, 0.0002, computing(0.001), ready=100, room=100), capacity=100)
+    assert text.startswith("Queue deeper than needed")
+    assert number("capacity=#", text) <= 5
+
+
+def test_stale_data():
+    interval = epoch(0.03, 0.001, computing(0.001), ready=10, room=20, dropped=30)
+    text = text_of(interval, GENERATOR, capacity=20, max_age=0.2)
+    assert text.startswith("Stale data")
+    assert number("capacity=#", text) == 5
+
+
+def test_a_shared_queue_that_is_filled_too_slowly():
+    text = text_of(epoch(0.01, 0.03, computing(0.0001), size=0), LOCAL)
+    assert text.startswith("The queue is filled too slowly")
+    assert number("Run # times", text) == 4
+
+
+@pytest.mark.parametrize(
+    ("traits", "cost", "finding"),
+    [
+        (LOCAL, computing(0.0001), "Batches are slow to fetch"),
+        (REMOTE, computing(0.0001), "Slow remote queue"),
+        (LOCAL, waiting(0.02), "Input-bound in the trainer"),
+    ],
+)
+def test_a_full_queue_is_not_blamed_on_its_fillers(traits, cost, finding):
+    text = text_of(epoch(0.001, 0.021, cost, ready=20, room=64, size=0), traits)
+    assert text.startswith(finding)
+    assert "although the queue held batches" in text
+
+
+def test_steps_that_are_quicker_than_the_hand_over():
+    text = text_of(epoch(0.0001, 0.0001, computing(0.00002), ready=600, room=600), capacity=600)
+    assert text.startswith("Steps are quicker than the hand-over")
+
+
+def test_every_worker_names_the_starved_one_and_only_that_one_says_why():
+    fed, starved = epoch(0.03, 0.0002, computing(0.001), ready=4), epoch(0.01, 0.03, waiting(0.04))
+    other, own = (
+        text_of(e, worker=n, waits=[0.01, 0.75], workers=1) for n, e in enumerate([fed, starved])
+    )
+    assert re.fullmatch(r"Worker 1 is starved: .* Its run says why\.", other)
+    assert re.fullmatch(r"Worker 1 is starved: .*Producers wait on I/O.*workers=.*", own)
+    assert text_of(starved, worker=1, waits=[0.7, 0.75]).startswith("Producers wait on I/O")
