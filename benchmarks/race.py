@@ -7,11 +7,12 @@ allocator as it comes and tuned; later rounds, in alternating order, repeat the 
 """
 
 import argparse
+import functools
 import statistics
 
 from heats import Track
 from loaders import LOADERS, PEERS
-from rounds import spread
+from rounds import alternate, spread
 from workloads import RACED
 
 OURS, OPS = "sharedfeed", "tf.data ops"
@@ -25,11 +26,10 @@ def race(tracks, workload, names, rounds):
     for name, tuned in entrants:
         tries = [(s, [tracks[tuned].run(workload, name, s)]) for s in LOADERS[name][1]]
         table[name, tuned] = max(tries, key=lambda tried: speed(tried[1]))
-    for _ in range(rounds - 1):
-        entrants.reverse()
-        for name, tuned in entrants:
-            settings, results = table[name, tuned]
-            results.append(tracks[tuned].run(workload, name, settings))
+    entrants.reverse()
+    heats = [functools.partial(tracks[t].run, workload, n, table[n, t][0]) for n, t in entrants]
+    for entrant, results in zip(entrants, alternate(heats, rounds - 1), strict=True):
+        table[entrant][1].extend(results)
     return table
 
 
