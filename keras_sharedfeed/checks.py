@@ -54,11 +54,8 @@ def parameters(function: Callable[..., Any] | None) -> dict[str, inspect.Paramet
 
 def required(function: Callable[..., Any], but: str) -> list[str]:
     """The parameters that a call must fill, except the one called `but`."""
-    return [
-        name
-        for name, p in parameters(function).items()
-        if name != but and p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    named = (p for p in parameters(function).values() if not str(p).startswith("*"))
+    return [p.name for p in named if p.name != but and p.default is p.empty]
 
 
 def check_function(name: str, function: Any, item: str) -> None:

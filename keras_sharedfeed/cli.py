@@ -16,9 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     about = "Run a script as a TensorFlow cluster on this machine."
     launcher = commands.add_parser("launch", help=about, description=about)
     launcher.add_argument("--workers", type=int, default=2, help="worker tasks (default: 2)")
-    launcher.add_argument(
-        "--ps", type=int, default=0, help="parameter servers; with any, also a chief"
-    )
+    launcher.add_argument("--ps", type=int, default=0, help="parameter servers; any add a chief")
     launcher.add_argument("script")
     launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 

@@ -160,11 +160,7 @@ class SharedQueueDataset:
         splits alike. With `shuffle=False` the first dataset has the first samples.
         """
         source, settings = self._pipeline.source, self._pipeline.settings
-        if (
-            not isinstance(source, Indexed)
-            or source.traits.has_hooks
-            or settings.sampler is not None
-        ):
+        if not isinstance(source, Indexed) or source.traits.has_hooks or settings.sampler:
             raise BadValue(
                 "split needs an indexed source with no sampler and no epoch hooks. "
                 "Split the data itself, and make a dataset of each part."

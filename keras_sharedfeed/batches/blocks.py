@@ -32,16 +32,14 @@ def as_objects(parts: list[Any]) -> Array:
 def nbytes(block: Block) -> int:
     """Roughly."""
     objects = (v for column in block.columns if column.dtype == object for v in column.flat)
-    return sum(c.nbytes for c in block.columns) + sum(
-        getattr(v, "nbytes", None) or len(v) for v in objects
-    )
+    held = sum(getattr(value, "nbytes", None) or len(value) for value in objects)
+    return held + sum(column.nbytes for column in block.columns)
 
 
 def join(blocks: list[Block]) -> Block:
     columns = []
     for parts in zip(*(block.columns for block in blocks), strict=True):
         alike = len({part.shape[1:] for part in parts}) == 1
-        columns.append(
-            np.concatenate(parts) if alike else as_objects([r for p in parts for r in p])
-        )
+        rows = (row for part in parts for row in part)
+        columns.append(np.concatenate(parts) if alike else as_objects([*rows]))
     return Block(blocks[0].tree, columns)

@@ -1,7 +1,7 @@
 """Puts samples together into a batch. No value is cast on the way: a misfit is an error."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from keras_sharedfeed.batches.dtypes import dtype_name
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
+Namer: TypeAlias = Callable[[int], str]  # from a sample's index to its name in messages
+
 _PLAIN = (np.ndarray, int, float, bool)
 
 
 class _Samples:
     """Takes samples apart, and holds each to the structure of the first."""
 
-    def __init__(self, name: Callable[[int], str]) -> None:
+    def __init__(self, name: Namer) -> None:
         self._name = name
         self.tree: Tree = None
         self.first: int | None = None
@@ -63,7 +65,7 @@ class _Samples:
 class Stacker:
     """Writes each sample straight into its row, so that none is held or copied twice."""
 
-    def __init__(self, rows: int, allocate: Allocate, name: Callable[[int], str]) -> None:
+    def __init__(self, rows: int, allocate: Allocate, name: Namer) -> None:
         self._limit, self._allocate, self._samples = rows, allocate, _Samples(name)
         self._rows = self._first = 0
         self._columns: list[Array] = []
@@ -96,10 +98,8 @@ class Stacker:
         plain = all(type(v) in _PLAIN or isinstance(v, np.generic) for v in values)
         if plain and all(column.dtype.kind in "fiub" for column in self._columns):
             self._form = kind, tuple(sample) if kind is dict else ()
-            self._fields = [
-                (column, type(value), column.shape[1:], column.dtype)
-                for column, value in zip(self._columns, values, strict=True)
-            ]
+            pairs = zip(self._columns, values, strict=True)
+            self._fields = [(c, type(value), c.shape[1:], c.dtype) for c, value in pairs]
 
     def _add_alike(self, sample: Any, kind: Any, keys: tuple[Any, ...]) -> bool:
         """False if the sample differs from the first in any way. Its row is then written again."""
@@ -125,9 +125,7 @@ class Stacker:
 class Padder:
     """Holds the samples until the largest is known, then pads each axis at its end."""
 
-    def __init__(
-        self, allocate: Allocate, name: Callable[[int], str], pad_value: Any, multiple: int
-    ) -> None:
+    def __init__(self, allocate: Allocate, name: Namer, pad_value: Any, multiple: int) -> None:
         self._allocate, self._samples = allocate, _Samples(name)
         self._pad_value, self._multiple = pad_value, multiple
         self._indices: list[int] = []
@@ -205,7 +203,7 @@ class Padder:
 class RaggedStacker:
     """Stacks samples whose shapes may differ. Its blocks all have one structure and dtypes."""
 
-    def __init__(self, name: Callable[[int], str]) -> None:
+    def __init__(self, name: Namer) -> None:
         self._samples = _Samples(name)
         self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
 

@@ -22,9 +22,8 @@ def _describe(value: Any, leaves: list[Any], lists_are_leaves: bool) -> Tree:
     if type(value) is not np.ndarray:
         if value is None:
             return None
-        if isinstance(value, tuple) or (
-            isinstance(value, list) and not lists_are_leaves and not _is_plain(value)
-        ):
+        is_nest = isinstance(value, list) and not lists_are_leaves and not _is_plain(value)
+        if is_nest or isinstance(value, tuple):
             return "tuple", tuple([_describe(v, leaves, lists_are_leaves) for v in value])
         if not isinstance(value, _SCALARS) and isinstance(value, Mapping):
             children = [_describe(v, leaves, lists_are_leaves) for v in value.values()]

@@ -53,9 +53,8 @@ class Call:
             role = "train" if arguments.get("x") is scope.get("x") and not trains else "validation"
         if role == "validation":  # which inherits `batch_size`
             arguments = {**arguments, "validation_batch_size": scope.get("validation_batch_size")}
-        return cls(
-            scope["self"], role, arguments, scope.get("epochs", 1) - scope.get("initial_epoch", 0)
-        )
+        epochs = scope.get("epochs", 1) - scope.get("initial_epoch", 0)
+        return cls(scope["self"], role, arguments, epochs)
 
     @property
     def steps(self) -> int | None:

@@ -57,11 +57,7 @@ def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
 
 
 def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:
-    kind = (
-        type(strategy)
-        .__name__.replace("CollectiveAllReduce", "MultiWorkerMirrored")
-        .removesuffix("V2")
-    )
+    kind = "ParameterServer" if is_parameter_server(strategy) else "MultiWorkerMirrored"
     missing = [] if model in distributed else ["sf.distribute(model)"]
     if is_parameter_server(strategy):
         sharded = pipeline.placement is not None and pipeline.placement.strategy is strategy
@@ -70,7 +66,7 @@ def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:
     if not sharded:
         missing.append("dataset = sf.shard(dataset, strategy)")
     if missing:
-        raise BadValue(f"Under {kind}, first call `{'` and `'.join(missing)}`.")
+        raise BadValue(f"Under {kind}Strategy, first call `{'` and `'.join(missing)}`.")
 
 
 def _feed_arrays(call: Call, place: Shard) -> Feed:

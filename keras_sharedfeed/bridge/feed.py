@@ -5,6 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import keras
 
@@ -19,9 +20,7 @@ from keras_sharedfeed.measure.counters import StepTimer
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
 
-_feeds: "weakref.WeakKeyDictionary[Any, dict[bool, weakref.ref[Feed]]]" = (
-    weakref.WeakKeyDictionary()
-)
+_feeds: "WeakKeyDictionary[Any, dict[bool, weakref.ref[Feed]]]" = WeakKeyDictionary()
 
 
 def register(call: Call, feed: "Feed | None") -> None:

@@ -20,10 +20,8 @@ from keras_sharedfeed.errors import BadValue
 @functools.cache
 def install() -> None:
     find("EpochIterator").__new__ = staticmethod(_new_iterator)
-    for name, guard in [
-        ("get_data_adapter", _guard_adapter),
-        ("train_validation_split", _guard_split),
-    ]:
+    guards = {"get_data_adapter": _guard_adapter, "train_validation_split": _guard_split}
+    for name, guard in guards.items():
         setattr(home(name), name, guard(find(name)))
 
 

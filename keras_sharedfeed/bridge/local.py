@@ -40,9 +40,8 @@ class LocalFeed(Feed):
         super().__init__(pipeline, call, peers)
         shard = pipeline.settings.shard
         worker = shard.index if shard.count > 1 else None
-        self._timer = StepTimer(
-            pipeline.totals, traces=True, producers=pipeline.producer_totals, worker=worker
-        )
+        self._timer = StepTimer(pipeline.totals, traces=True, worker=worker)
+        self._timer.producers = pipeline.producer_totals
         self.timers, self._function = [self._timer], function
         self._per_execution: int = call.arguments.get("steps_per_execution", 1)
         self._is_jax = keras.backend.backend() == "jax"
@@ -51,7 +50,7 @@ class LocalFeed(Feed):
         weakref.finalize(self, own.close).atexit = False
         self._batches: BatchIterator | Lockstep = own
         if peers.place.count > 1:
-            self._batches = Lockstep(own, pipeline, self.options, self.epochs, peers)
+            self._batches = Lockstep(own, self)
 
     @contextlib.contextmanager
     def catch_stop_iteration(self) -> Iterator[None]:

@@ -82,9 +82,8 @@ def jax_place(value: Any, *, stacked: bool = False) -> Any:
 
         mesh = distribution.device_mesh
         replicas = mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
-        if jax.process_count() == 1 and any(
-            v.shape[stacked] % replicas for v in jax.tree.leaves(value)
-        ):
+        uneven = any(leaf.shape[stacked] % replicas for leaf in jax.tree.leaves(value))
+        if uneven and jax.process_count() == 1:
             # JAX cannot cut a short batch unevenly. Every device taking all of it is exact.
             everywhere = jax.sharding.NamedSharding(mesh.backend_mesh, jax.sharding.PartitionSpec())
             return jax.device_put(value, everywhere)

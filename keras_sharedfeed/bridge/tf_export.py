@@ -45,6 +45,5 @@ def _spec(tf: Any, column: tuple[Any, ...], padded: bool) -> Any:
     shape = [None if axis < free else size for axis, size in enumerate(shape)]
     if isinstance(first, tf.RaggedTensor):
         return tf.RaggedTensorSpec(shape, dtype, first.ragged_rank, first.row_splits.dtype)
-    return (tf.SparseTensorSpec if isinstance(first, tf.SparseTensor) else tf.TensorSpec)(
-        shape, dtype
-    )
+    kind = tf.SparseTensorSpec if isinstance(first, tf.SparseTensor) else tf.TensorSpec
+    return kind(shape, dtype)

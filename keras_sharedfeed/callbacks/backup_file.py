@@ -48,15 +48,11 @@ class Backup:
                     f"This release reads backups of version {VERSION}, but {file} is of version "
                     f"{head['version']}. Upgrade keras_sharedfeed."
                 )
-            variables = {
-                kind: [
-                    np.frombuffer(archive.read(f"{kind}/{n}"), numpy_dtype(dtype))
-                    .reshape(shape)
-                    .copy()
-                    for n, (dtype, shape) in enumerate(specs)
-                ]
-                for kind, specs in head["variables"].items()
-            }
+            variables: dict[str, list[Array]] = {kind: [] for kind in head["variables"]}
+            for kind, specs in head["variables"].items():
+                for number, (dtype, shape) in enumerate(specs):
+                    flat = np.frombuffer(archive.read(f"{kind}/{number}"), numpy_dtype(dtype))
+                    variables[kind].append(flat.reshape(shape).copy())
         return cls(head["epoch"], head["step"], head["dataset"], variables)
 
     def to_bytes(self) -> bytes:

@@ -45,10 +45,8 @@ class Run:
         self._writer = EventFileWriter(folder, max_queue_size=1000, flush_secs=_FLUSH_SECONDS)
         weakref.finalize(self, self._writer.close)
         self._described: set[str] = set()
-        tag, metadata = (
-            layout_metadata.CONFIG_SUMMARY_TAG,
-            layout_metadata.create_summary_metadata(),
-        )
+        tag = layout_metadata.CONFIG_SUMMARY_TAG
+        metadata = layout_metadata.create_summary_metadata()
         self._write(0, [_string(tag, _layout().SerializeToString(), metadata)])
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
@@ -74,9 +72,8 @@ class Run:
     def _write(self, step: int, values: list[Any]) -> None:
         if values:
             summary = summary_pb2.Summary(value=values)
-            self._writer.add_event(
-                event_pb2.Event(wall_time=time.time(), step=step, summary=summary)
-            )
+            event = event_pb2.Event(wall_time=time.time(), step=step, summary=summary)
+            self._writer.add_event(event)
 
 
 def _string(tag: str, data: bytes, metadata: Any) -> Any:

@@ -23,12 +23,9 @@ class Interval:
 
     def pause(self) -> None:
         if self._timer and (before := self._mark):
-            cpu = (
-                ["trainer_cpu"] if before.trainer_cpu else []
-            )  # a remote one may not have reported
-            self.growth.add_growth(
-                before, self._timer.producers(), "busy", "alive", "dropped", *cpu
-            )
+            cpu = ["trainer_cpu"] if before.trainer_cpu else []  # 0: a worker has not reported
+            now = self._timer.producers()
+            self.growth.add_growth(before, now, "busy", "alive", "dropped", *cpu)
         self._mark = None
 
     def cut(self) -> "Interval":

@@ -23,6 +23,7 @@ from keras_sharedfeed.errors import BadType, warn
 from keras_sharedfeed.measure.counters import GpuTimes
 
 Logs = dict[str, Any] | None
+Folder = str | os.PathLike[str]
 UpdateFreq = int | Literal["auto", "epoch"]
 
 # With "auto", points start close together and spread out as the run gets longer.
@@ -44,9 +45,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
     _figures: ClassVar[tuple[Callable[[Interval], dict[str, float]], ...]]
     _log_keys: ClassVar[tuple[str, ...]]
 
-    def __init__(
-        self, log_dir: str | os.PathLike[str] = "logs", update_freq: UpdateFreq = "auto"
-    ) -> None:
+    def __init__(self, log_dir: Folder = "logs", update_freq: UpdateFreq = "auto") -> None:
         super().__init__()
         if not isinstance(log_dir, str | os.PathLike):
             raise BadType(f"log_dir must be the path of a folder. Received: log_dir={log_dir!r}.")
@@ -172,9 +171,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         if feed:
             feed.settle()
         if self._batch is not None:
-            self._unwritten += (
-                feed.epochs.step - self._batch if feed else self.model.steps_per_execution
-            )
+            steps = feed.epochs.step - self._batch if feed else self.model.steps_per_execution
+            self._unwritten += steps
         if self._gpus:
             self._gpus.pause()
         for line in self._lines:
@@ -258,10 +256,7 @@ class FeedMonitor(_Logger):
     _log_keys = ("queue_fill", "data_age", "input_wait")
 
     def __init__(
-        self,
-        log_dir: str | os.PathLike[str] = "logs",
-        update_freq: UpdateFreq = "auto",
-        verbose: int = 1,
+        self, log_dir: Folder = "logs", update_freq: UpdateFreq = "auto", verbose: int = 1
     ) -> None:
         super().__init__(log_dir, update_freq)
         self.verbose = verbose

@@ -37,10 +37,8 @@ class GpuWatch:
         except (pynvml.NVMLError, Unmeasurable) as error:
             self._problem = f"GPU idle time is not logged: {_reason(error)}."
         if self._handles:
-            arguments = weakref.ref(self), stop
-            threading.Thread(
-                target=_keep_sampling, args=arguments, name="nvml", daemon=True
-            ).start()
+            args = weakref.ref(self), stop
+            threading.Thread(target=_keep_sampling, args=args, name="nvml", daemon=True).start()
 
     def resume(self) -> None:
         if self._since is None:
@@ -100,9 +98,7 @@ def _own_gpus() -> dict[int, Any]:
             handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
         except pynvml.NVMLError as error:  # it may be someone else's
             failure = error
-    own = [index for index, handle in handles.items() if _runs_us(handle)] or _visible(
-        handles, count
-    )
+    own = [index for index in handles if _runs_us(handles[index])] or _visible(handles, count)
     if not (found := {index: handles[index] for index in own if index in handles}):
         raise failure or Unmeasurable("this process sees no GPU")
     return found
@@ -110,9 +106,7 @@ def _own_gpus() -> dict[int, Any]:
 
 def _runs_us(handle: Any) -> bool:
     try:
-        return any(
-            p.pid == os.getpid() for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        )
+        return os.getpid() in [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
     except pynvml.NVMLError:
         return False
 

@@ -53,11 +53,10 @@ class IndexedPasses(Passes):
         if key not in self._plans:
             rows = settings.rows or self.source.rows()
             self._plans = dict(list(self._plans.items())[-_PLANS_KEPT:])
-            self._plans[key] = (
-                Plan(rows, settings, pass_, False, every_sample)
-                if settings.sampler is None
-                else SampledPlan(rows, settings, pass_, every_sample)
-            )
+            if settings.sampler is None:
+                self._plans[key] = Plan(rows, settings, pass_, False, every_sample)
+            else:
+                self._plans[key] = SampledPlan(rows, settings, pass_, every_sample)
         return self._plans[key]
 
     def reader(self, options: ReadOptions, start: Position) -> Reader:
@@ -156,10 +155,8 @@ class IndexedReader(Reader):
         if not self.window.queued:
             self._ahead = self.position
             self.prefetch()
-        batch, length = (
-            self.window.pop(loans),
-            self._passes.length(self.options, self.position.pass_),
-        )
+        batch = self.window.pop(loans)
+        length = self._passes.length(self.options, self.position.pass_)
         batch.after = self.position = self.options.after(self.position, length)
         self._pass_ended = self.position.batch == 0
         return batch

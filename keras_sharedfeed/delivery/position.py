@@ -8,7 +8,7 @@ batch can be fetched any time before its step, and a saved state is still true.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.errors import BadValue, warn
@@ -16,6 +16,8 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Traits
 
 STATE_VERSION = 1
+Identity: TypeAlias = Mapping[str, object]  # all that gives a position its meaning
+PassLength: TypeAlias = Callable[[int], int | None]  # from its number to its batches, if known
 
 
 class ReadOptions(NamedTuple):
@@ -99,13 +101,8 @@ class Progress:
         return self.restores != since and not options.rewind
 
     def restore(
-        self,
-        state: Mapping[str, Any],
-        identity: Mapping[str, object],
-        traits: Traits,
-        length: Callable[[int], int | None],
+        self, state: Mapping[str, Any], identity: Identity, traits: Traits, length: PassLength
     ) -> None:
-        """`identity` is what the state must agree on, and `length` gives that of a pass."""
         if not isinstance(state, Mapping) or "version" not in state:
             raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
         if state["version"] != STATE_VERSION:
@@ -135,7 +132,7 @@ class Progress:
         self.restores += 1
 
 
-def as_state(position: Position, shuffled: bool, identity: Mapping[str, object]) -> dict[str, Any]:
+def as_state(position: Position, shuffled: bool, identity: Identity) -> dict[str, Any]:
     place = {"pass": position.pass_, "batch": position.batch, "shuffled": shuffled}
     return {"version": STATE_VERSION, **place, **identity}
 

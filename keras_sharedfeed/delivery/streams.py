@@ -18,10 +18,8 @@ from keras_sharedfeed.sources.source import Stream
 
 class StreamPasses(Passes):
     def __init__(self, source: Stream, settings: Settings, counts: ProducerTotals) -> None:
-        self.lanes, self.backlog = (
-            lane_count(source.traits, settings),
-            source.backlog(settings, counts),
-        )
+        self.lanes = lane_count(source.traits, settings)
+        self.backlog = source.backlog(settings, counts)
         super().__init__(self.backlog or source, settings, counts, self.lanes)
         self.visits = itertools.count()
         self._items = source.length()
@@ -36,11 +34,8 @@ class StreamPasses(Passes):
     def length(self, options: ReadOptions, pass_: int) -> int | None:
         if self._items is None or self.parts() > 1 or self.settings.max_age is not None:
             return None
-        return options.limited(
-            self.settings.batches_in(
-                self._items, self.settings.batch_size or 1, options.every_sample
-            )
-        )
+        size = self.settings.batch_size or 1
+        return options.limited(self.settings.batches_in(self._items, size, options.every_sample))
 
     def samples(self) -> int | None:
         return self._items

@@ -33,6 +33,10 @@ class BatchRecord(NamedTuple):
     age_steps: int
     cost: Cost
 
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "BatchRecord":
+        return cls(*fields)._replace(fill=QueueFill(*fields[2]), cost=Cost(*fields[-1]))
+
 
 @dataclass(slots=True, eq=False)
 class BatchTotals:
@@ -185,16 +189,11 @@ class StepTimer:
     """
 
     def __init__(
-        self,
-        *totals: BatchTotals,
-        traces: bool = False,
-        producers: Callable[[], ProducerTotals] = ProducerTotals,
-        worker: int | None = None,
-        gpus: Callable[[], GpuTimes] | None = None,
+        self, *totals: BatchTotals, traces: bool = False, worker: int | None = None
     ) -> None:
-        self.totals, self.producers = list(totals), producers
-        self.worker = worker  # the consumer's number in a cluster
-        self.gpus = gpus  # None: they are this process's
+        self.totals, self.worker = totals, worker  # the consumer's number in a cluster
+        self.producers: Callable[[], ProducerTotals] = ProducerTotals
+        self.gpus: Callable[[], GpuTimes] | None = None  # None: they are this process's
         self.watchers: list[BatchTotals] = []
         self._traces = traces
         self._open: list[BatchRecord] = []
@@ -203,10 +202,6 @@ class StepTimer:
         self._shapes: set[Any] = set()
         self._new_shape = False
         self._usual: float | None = None
-
-    @property
-    def has_delivered(self) -> bool:
-        return bool(self._deliveries)
 
     def deliver(self, batch: Batch, fill: QueueFill, asked: float) -> BatchRecord:
         now, deliveries = time.monotonic(), self._deliveries

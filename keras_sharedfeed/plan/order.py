@@ -112,7 +112,5 @@ class Rows:
     def split(self, count: int, key: int | None) -> tuple["Rows", "Rows"]:
         """`count` rows and the rest: drawn by `key`, or the first ones if there is none."""
         draw = np.asarray if key is None else Permutation(len(self), key).at
-        return (
-            Rows(count, lambda places: self.resolve(draw(places))),
-            Rows(len(self) - count, lambda places: self.resolve(draw(places + count))),
-        )
+        first = Rows(count, lambda places: self.resolve(draw(places)))
+        return first, Rows(len(self) - count, lambda places: self.resolve(draw(places + count)))

@@ -75,9 +75,8 @@ def _seeded(value: Any) -> SeededGenerator | None:
     kind = str(type(value).__module__).partition(".")[0], type(value).__name__
     if kind == ("keras", "SeedGenerator"):
         state = value.state
-        return SeededGenerator(
-            _narrow(lambda key: state.assign([key, 0])), state.numpy, state.assign
-        )
+        seed = _narrow(lambda key: state.assign([key, 0]))
+        return SeededGenerator(seed, state.numpy, state.assign)
     if kind == ("torch", "Generator"):
         return SeededGenerator(value.manual_seed, value.get_state, value.set_state)
     if kind == ("tensorflow", "Generator"):

@@ -67,6 +67,10 @@ class Settings:
     def whole_batches(self) -> bool:
         return self.batch_size is None and self.sampler is None
 
+    @property
+    def works_on_samples(self) -> bool:
+        return self.transform is not None or self.pad_value is not None
+
     def batches_in(self, samples: int, size: int, every_sample: bool) -> int:
         return samples // size if self.drop_remainder and not every_sample else -(-samples // size)
 

@@ -43,9 +43,8 @@ class ChunkedRows(Rows):
                 lots = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
                 ranks = lane << np.uint64(58) | lots
                 places = np.empty_like(sequence)
-                places[np.argsort(ranks)] = (
-                    sequence + shifts[np.searchsorted(ends, sequence, "right")]
-                )
+                chunk = np.searchsorted(ends, sequence, "right")
+                places[np.argsort(ranks)] = sequence + shifts[chunk]
                 latest.clear()
                 latest[number] = places
             return latest[number]
@@ -77,9 +76,8 @@ class ChunkedRows(Rows):
             def resolve(places: Array) -> Array:
                 chunk = np.searchsorted(own_ends, places, "right")
                 turn = places - own_ends[chunk] + own[chunk] + skipped[chunk]
-                return self.resolve(
-                    self._starts[chunk] + (turn * strides[chunk] + offsets[chunk]) % counts[chunk]
-                )
+                row = (turn * strides[chunk] + offsets[chunk]) % counts[chunk]
+                return self.resolve(self._starts[chunk] + row)
 
             return ChunkedRows(own, resolve)
 

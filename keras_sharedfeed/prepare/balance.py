@@ -42,9 +42,8 @@ def deal(blocks: Iterable[Block], shards: int, column: int | None) -> Iterator[t
 def _class_ids(labels: Array, ids: dict[Any, int]) -> Array:
     """Labels may be one-hot, and all missing ones are one class."""
     numeric = labels.dtype != object
-    values, places = np.unique(
-        labels, return_inverse=True, axis=0 if labels.ndim > 1 and numeric else None
-    )
+    axis = 0 if labels.ndim > 1 and numeric else None
+    values, places = np.unique(labels, return_inverse=True, axis=axis)
     keys = [repr(value.tolist() if numeric else value) for value in values]
     known = np.array([ids.setdefault(key, len(ids)) for key in keys])
     if len(ids) > _MOST_CLASSES:

@@ -65,14 +65,11 @@ def as_input(features: Any) -> Any:
             if column.size and isinstance(column.flat[0], bytes):  # as TFRecords hold text
                 column = np.frompyfunc(bytes.decode, 1, 1)(column)
             column[pd.isna(column) | (column == "")] = np.nan
-        parts = (
-            {name: column}
-            if column.ndim == 1
-            else {f"{name}_{n}": part for n, part in enumerate(column.reshape(len(column), -1).T)}
-        )
-        columns |= {
-            key: pd.Series(v, dtype=object) if v.dtype == object else v for key, v in parts.items()
-        }
+        for number, part in enumerate(
+            [column] if column.ndim == 1 else column.reshape(len(column), -1).T
+        ):
+            key = name if column.ndim == 1 else f"{name}_{number}"
+            columns[key] = pd.Series(part, dtype=object) if part.dtype == object else part
     return pd.DataFrame(columns, copy=False)
 
 

@@ -68,6 +68,5 @@ def _read(source: Indexed, indices: Array, stacker: RaggedStacker) -> Block | No
     source.preload(indices)
     if batch := source.gather(indices, on_heap):
         return Block(batch.tree, batch.leaves)
-    return stacker.stack(
-        source.samples(indices) or map(source.sample, indices.tolist()), indices[0]
-    )
+    samples = source.samples(indices) or map(source.sample, indices.tolist())
+    return stacker.stack(samples, indices[0])

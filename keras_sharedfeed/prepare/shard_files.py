@@ -105,9 +105,8 @@ def _features(name: str, column: Array) -> list[tuple[int, Any]]:
         return [_features(name, row[None])[0] for row in column]
     rows, kind = column.reshape(len(column), column[0, ...].size), column.dtype.kind
     if kind == "O":
-        return [
-            (examples.BYTES, [v if isinstance(v, bytes) else v.encode() for v in r]) for r in rows
-        ]
+        encoded = ([v if isinstance(v, bytes) else v.encode() for v in row] for row in rows)
+        return [(examples.BYTES, row) for row in encoded]
     if kind in "fiub":
         with np.errstate(over="ignore"):
             stored = rows.astype("float32" if kind == "f" else "int64")

@@ -23,10 +23,7 @@ from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
 from keras_sharedfeed.sources.files.names import place_of
 
-_FORMATS: dict[str, type[TfRecordShard | ParquetShard]] = {
-    "tfrecord": TfRecordShard,
-    "parquet": ParquetShard,
-}
+_FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}
 _PATTERN = "shard-*-of-*.*"
 _BUFFER_BYTES = 1 << 25
 
@@ -70,23 +67,18 @@ def write_shards(
     if (first := next(rest, None)) is None:
         raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
     names = _column_names(first.tree, blocks.source)
-    dealt = balance.deal(
-        itertools.chain([first], rest), count, _class_column(stratify, first.tree, names)
-    )
+    column = _class_column(stratify, first.tree, names)
+    dealt = balance.deal(itertools.chain([first], rest), count, column)
     paths = [target / f"shard-{number:05}-of-{count:05}.{format}" for number in range(count)]
     with _staged(target, paths) as partials, contextlib.ExitStack() as stack:
-        shards = [
-            stack.enter_context(contextlib.closing(_FORMATS[format](p, names, first)))
-            for p in partials
-        ]
-        progress = stack.enter_context(
-            tqdm(total=blocks.length, unit=" samples", desc="Writing shards")
-        )
+        opened = (_FORMATS[format](partial, names, first) for partial in partials)
+        shards = [stack.enter_context(contextlib.closing(shard)) for shard in opened]
+        bar = tqdm(total=blocks.length, unit=" samples", desc="Writing shards")
+        progress = stack.enter_context(bar)
         for block, numbers in _buffered(dealt):
             order = np.argsort(numbers, kind="stable")
-            for shard, rows in zip(
-                shards, np.split(order, np.cumsum(np.bincount(numbers))), strict=False
-            ):
+            by_shard = np.split(order, np.cumsum(np.bincount(numbers)))
+            for shard, rows in zip(shards, by_shard, strict=False):
                 if len(rows):
                     shard.append(block.take(rows))
                     progress.update(len(rows))
@@ -101,10 +93,8 @@ def _buffered(dealt: Iterator[tuple[Block, Array]]) -> Iterator[tuple[Block, Arr
             held.append(item)
             size += nbytes(item[0])
         if held and (item is None or size >= _BUFFER_BYTES):
-            yield (
-                join([block for block, _ in held]),
-                np.concatenate([numbers for _, numbers in held]),
-            )
+            blocks, numbers = zip(*held, strict=True)
+            yield join([*blocks]), np.concatenate(numbers)
             held, size = [], 0
 
 
@@ -133,11 +123,8 @@ def _column_names(tree: Tree, source: Any) -> list[str]:
     roles = ["x", selection.labels[0] if selection and selection.labels else "label", "weight"]
     parts = tree[1] if tree != trees.LEAF and tree[0] == "tuple" else [tree]
     roles += [f"x{number}" for number in range(3, len(parts))]
-    names = [
-        name
-        for part, role in zip(parts, roles, strict=False)
-        for name in _names(part, role, top=True)
-    ]
+    pairs = zip(parts, roles, strict=False)
+    names = [name for part, role in pairs for name in _names(part, role, top=True)]
     if len(set(names)) < len(names):
         raise BadValue(f"Columns need names of their own, but would be {names}. Rename a key.")
     return names
@@ -148,11 +135,8 @@ def _names(tree: Tree, prefix: str, *, top: bool = False) -> list[str]:
         return [prefix] * (tree is not None)
     keys = tree[2] if tree[0] == "dict" else range(len(tree[1]))
     stem = "" if top and tree[0] == "dict" else f"{prefix}."
-    return [
-        name
-        for key, part in zip(keys, tree[1], strict=True)
-        for name in _names(part, f"{stem}{key}")
-    ]
+    pairs = zip(keys, tree[1], strict=True)
+    return [name for key, part in pairs for name in _names(part, f"{stem}{key}")]
 
 
 def _class_column(stratify: Any, tree: Tree, names: list[str]) -> int | None:

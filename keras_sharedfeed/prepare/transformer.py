@@ -42,9 +42,8 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
         max_rows: The size of the sample.
     """
     max_rows = whole_number("max_rows", max_rows, 1)
-    if not hasattr(transformer, "fit") or not (
-        hasattr(transformer, "transform") or hasattr(transformer, "fit_transform")
-    ):
+    transforms = hasattr(transformer, "transform") or hasattr(transformer, "fit_transform")
+    if not (transforms and hasattr(transformer, "fit")):
         raise BadType(f"transformer must have fit and transform. Received: {transformer!r:.80}.")
     blocks = Blocks(source)
     sample, classes, is_all = _survey(blocks, max_rows)
@@ -55,10 +54,8 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
         features = as_input(value[0] if isinstance(value, tuple) else value)
         return features, labels if classes is None else pd.Index(classes).get_indexer(labels)
 
-    _fit(
-        fitted.transformer,
-        _Data(pair(sample), lambda: map(pair, [sample] if is_all else _large(blocks))),
-    )
+    data = _Data(pair(sample), lambda: map(pair, [sample] if is_all else _large(blocks)))
+    _fit(fitted.transformer, data)
     if np.isnan(dense(fitted.transformer.transform(pair(sample.take(slice(2000)))[0]))).any():
         warn(
             "The transformer leaves NaN in its result, which would spoil training. Add an imputer."
@@ -87,12 +84,10 @@ def _fit(step: Any, data: _Data) -> None:
     elif isinstance(step, ColumnTransformer):
         step.fit(x, y)  # which settles the columns, and makes the branches
         for _, branch, columns in step.transformers_:
-            if _wants_every_row(branch) and (
-                np.isscalar(columns) or isinstance(columns, slice) or len(columns)
-            ):
-                _fit(
-                    branch, data.through(functools.partial(_safe_indexing, indices=columns, axis=1))
-                )
+            has_columns = np.isscalar(columns) or isinstance(columns, slice) or len(columns)
+            if has_columns and _wants_every_row(branch):
+                select = functools.partial(_safe_indexing, indices=columns, axis=1)
+                _fit(branch, data.through(select))
     elif hasattr(step, "partial_fit"):
         for name in [name for name in vars(step) if name.endswith("_") and name[0] != "_"]:
             delattr(step, name)  # what it has learnt from the sample

@@ -34,9 +34,8 @@ class Failure(NamedTuple):
                 whole = cloudpickle.dumps(cause)
                 pickled = cloudpickle.dumps((type(cause), cause.args, vars(cause), whole))
         heading = "\nIn the producer:\n" if cause.__traceback__ else ""
-        return cls(
-            kind, str(error), type(cause).__name__, str(cause), heading + _trace(cause), pickled
-        )
+        trace = heading + _trace(cause)
+        return cls(kind, str(error), type(cause).__name__, str(cause), trace, pickled)
 
     def rebuild(self) -> FeedError:
         error: FeedError = getattr(errors, self.kind)(self.message)

@@ -20,9 +20,7 @@ class IndexedBuilder:
     def __init__(self, source: Indexed, settings: Settings, assembler: Assembler) -> None:
         self._source, self._settings, self._assembler = source, settings, assembler
         self._plans: dict[tuple[int, bool, bool], Plan] = {}
-        self._may_gather = (
-            settings.transform is None and settings.pad_value is None and not settings.whole_batches
-        )
+        self._may_gather = not (settings.works_on_samples or settings.whole_batches)
 
     def build(self, job: IndexedJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, shard = self._assembler, self._settings.shard
@@ -36,9 +34,8 @@ class IndexedBuilder:
                 assembler.begin_batch(number, shard.index)
             batch = self._batch(job, part, shard.bounds(len(whole))[0], allocate)
             if job.needs_spec and number == job.batch and not batch.leaves:
-                samples = (
-                    self._batch(job, whole[i : i + 1], i, allocate) for i in range(len(whole))
-                )
+                rows = range(len(whole))
+                samples = (self._batch(job, whole[row : row + 1], row, allocate) for row in rows)
                 model = next((sample for sample in samples if sample.leaves), batch).slice(0, 0)
                 model.skipped, batch = batch.skipped, model
             yield batch
@@ -47,9 +44,8 @@ class IndexedBuilder:
         key = job.pass_, job.shuffle, job.every_sample
         if key not in self._plans:
             self._plans = dict(list(self._plans.items())[-2:])
-            self._plans[key] = Plan(
-                self._settings.rows or self._source.rows(), self._settings, *key
-            )
+            rows = self._settings.rows or self._source.rows()
+            self._plans[key] = Plan(rows, self._settings, *key)
         return self._plans[key]
 
     def _batch(self, job: IndexedJob, indices: Array, first_row: int, allocate: Allocate) -> Batch:

@@ -13,6 +13,7 @@ import sys
 import threading
 import weakref
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 import numpy as np
@@ -24,9 +25,7 @@ from keras_sharedfeed.system.memory import SharedFile
 _HEADER = struct.Struct("qq")  # the size of the whole, and where its table of contents starts
 _WORTH_SHARING = 512
 
-_sources: "weakref.WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = (
-    weakref.WeakKeyDictionary()
-)
+_sources: "WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = WeakKeyDictionary()
 _packing = threading.Lock()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.errors import BadValue, QueueFinished, megabytes
+from keras_sharedfeed.errors import BadValue, megabytes
 
 
 class Options(NamedTuple):
@@ -85,7 +85,3 @@ class Endpoint(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def finished_error(name: str) -> QueueFinished:
-    return QueueFinished(f"The queue {name!r} is finished: it takes and gives no more batches.")

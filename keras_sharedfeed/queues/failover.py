@@ -10,7 +10,7 @@ from typing import TypeVar
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import FeedError, HostUnreachable, QueueFinished, warn
 from keras_sharedfeed.measure.counters import QueueFill
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Status, finished_error
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Status
 
 T = TypeVar("T")
 
@@ -72,7 +72,9 @@ class Failover:
                 except QueueFinished:
                     spent += 1
             if spent == len(up):
-                raise finished_error(self.name)
+                raise QueueFinished(
+                    f"The queue {self.name!r} is finished: it takes and gives no more batches."
+                )
             if spent:  # the others were down when it was finished
                 self.each(lambda endpoint: None if endpoint.seen.finished else endpoint.finish())
             if time.monotonic() >= deadline and self.await_any(0):
@@ -109,9 +111,8 @@ class Failover:
 
         batch = self.first(attempt, timeout)
         levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self.endpoints]
-        return batch, QueueFill(
-            sum(n for n, _ in levels), sum(n for _, n in levels), self.capacity()
-        )
+        size, nbytes = map(sum, zip(*levels, strict=True))
+        return batch, QueueFill(size, nbytes, self.capacity())
 
     def seen(self) -> list[Status]:
         return [endpoint.seen for endpoint in self.endpoints if endpoint not in self._down]

@@ -55,13 +55,10 @@ class SharedQueue:
         when_full: Literal["block", "drop_oldest"] = "block",
     ) -> None:
         auto_bytes = machine.free_memory() // 4 if address is None else _REMOTE_MAX_BYTES
-        options = Options(
-            checks.whole_number("capacity", capacity, 1),
-            checks.auto_number("max_bytes", max_bytes, 1) or auto_bytes,
-            order,
-            checks.whole_number("min_after_dequeue", min_after_dequeue, 0),
-            when_full,
-        )
+        capacity = checks.whole_number("capacity", capacity, 1)
+        nbytes = checks.auto_number("max_bytes", max_bytes, 1) or auto_bytes
+        kept = checks.whole_number("min_after_dequeue", min_after_dequeue, 0)
+        options = Options(capacity, nbytes, order, kept, when_full)
         _check_options(options)
         self._join(name, address, _CONNECT_SECONDS, options)
 
@@ -111,17 +108,8 @@ class SharedQueue:
         statuses = self._failover.each(lambda endpoint: endpoint.status())
         size, nbytes, put, taken, dropped = (sum(s[field] for s in statuses) for field in range(5))
         finished = any(status.finished for status in statuses)
-        return QueueStats(
-            size,
-            self._failover.capacity(),
-            nbytes,
-            put,
-            taken,
-            dropped,
-            self._failover.lost,
-            finished,
-            len(statuses),
-        )
+        capacity, lost, hosts = self._failover.capacity(), self._failover.lost, len(statuses)
+        return QueueStats(size, capacity, nbytes, put, taken, dropped, lost, finished, hosts)
 
     def finish(self) -> None:
         """End the stream for everyone. Readers drain what is there; `put` is refused."""

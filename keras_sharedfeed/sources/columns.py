@@ -21,9 +21,8 @@ class Columns(Indexed):
         self._columns = [_column(c, trees.field_name(self._tree, n)) for n, c in enumerate(columns)]
         lengths = [len(column) for column in self._columns]
         if len(set(lengths)) > 1:
-            found = ", ".join(
-                f"{p} has {n}" for p, n in zip(trees.paths(self._tree), lengths, strict=True)
-            )
+            pairs = zip(trees.paths(self._tree), lengths, strict=True)
+            found = ", ".join(f"{path} has {length}" for path, length in pairs)
             raise BadValue(
                 f"Columns must have one length, but {found}. Give each sample a row in each."
             )
@@ -57,10 +56,10 @@ class Columns(Indexed):
         if not any(map(_is_hdf5, self._columns)):
             return None
         columns = [
-            _gather(column, indices, on_heap)
-            if _is_numeric(column)
-            else [_row(column, index) for index in indices.tolist()]
-            for column in self._columns
+            _gather(c, indices, on_heap)
+            if _is_numeric(c)
+            else [_row(c, i) for i in indices.tolist()]
+            for c in self._columns
         ]
         return [trees.unflatten(self._tree, row) for row in zip(*columns, strict=True)]
 
@@ -73,15 +72,15 @@ class Columns(Indexed):
         return Batch.of(self._tree, leaves)
 
     def label(self, index: int) -> str | None:
-        plain = (
+        plain = [
             c for c in self._columns if isinstance(c, list | np.ndarray) and not _is_numeric(c)
-        )
+        ]
         return label_among([column[index] for column in plain])
 
 
 def is_table(value: Any) -> bool:
-    return (
-        isinstance(value, np.ndarray) or _is_hdf5(value) or _is_pandas(value) or _is_tensor(value)
+    return isinstance(value, np.ndarray) or any(
+        f(value) for f in (_is_hdf5, _is_pandas, _is_tensor)
     )
 
 

@@ -39,9 +39,8 @@ def as_source(value: Any) -> Indexed | Stream:
         return Samples(value)
     if isinstance(value, Iterator):
         function = value.__name__ if inspect.isgenerator(value) else "<genexpr>"
-        remedy = (
-            "a function that makes it" if "<" in function else f"`{function}` without calling it"
-        )
+        named = f"`{function}` without calling it"
+        remedy = "a function that makes it" if "<" in function else named
         raise BadType(
             f"A source is read anew each pass, but a {type(value).__name__} object can be read "
             f"only once. Pass the generator function: {remedy}, or `lambda: ...` for arguments."

@@ -52,16 +52,13 @@ class Interleaved(Stream):
         portable = all(source.traits.location is not Location.TRAINER for source in sources)
         # Timing decides an unweighted order, so it cannot be split by leaving out rows.
         each_shards = all(source.traits.shards_itself for source in sources)
-        self.traits = Traits(
-            Division.BY_PRODUCER if each_shards else Division.BY_WORKER,
-            Location.ANYWHERE if portable else Location.TRAINER,
-        )
+        division = Division.BY_PRODUCER if each_shards else Division.BY_WORKER
+        self.traits = Traits(division, Location.ANYWHERE if portable else Location.TRAINER)
 
     def check(self, settings: Settings) -> None:
         needs_no_buffer = all(source.traits.is_indexed for source in self._sources)
-        super().check(
-            replace(settings, shuffle=None) if settings.shuffle and needs_no_buffer else settings
-        )
+        shuffle = None if needs_no_buffer and settings.shuffle else settings.shuffle
+        super().check(replace(settings, shuffle=shuffle))
 
     def length(self) -> int | None:
         lengths = [source.length() for source in self._sources]
@@ -69,10 +66,8 @@ class Interleaved(Stream):
 
     def items(self, visit: Visit) -> Iterator[Any]:
         change = threading.Condition()
-        taps = [
-            _Tap(_items(source, visit._replace(key=key_of(visit.key, number))), change)
-            for number, source in enumerate(self._sources)
-        ]
+        visits = (visit._replace(key=key_of(visit.key, n)) for n in range(len(self._sources)))
+        taps = [_Tap(items, change) for items in map(_items, self._sources, visits)]
         try:
             if self._weights is None:
                 yield from _as_they_come(taps, change)

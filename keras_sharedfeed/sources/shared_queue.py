@@ -93,8 +93,7 @@ class QueueBacklog(Backlog):
                 yield piece.value()
 
     def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
-        by_sample = settings.transform is not None or settings.pad_value is not None
-        return None if by_sample else iter(self._joined, None)
+        return None if settings.works_on_samples else iter(self._joined, None)
 
     def is_spent(self) -> bool:
         return not self._pieces and (stats := self._queue.stats()).finished and not stats.size
@@ -116,9 +115,8 @@ class QueueBacklog(Backlog):
     def _top_up(self) -> None:
         """Until there are rows enough for a batch, or the queue is finished."""
         settings, pieces, asked = self._settings, self._pieces, False
-        watchdog = Watchdog(
-            settings.timeout, lambda: f"Nothing is put into the queue {self._queue.name!r}."
-        )
+        reason = f"Nothing is put into the queue {self._queue.name!r}."
+        watchdog = Watchdog(settings.timeout, lambda: reason)
         with contextlib.suppress(QueueFinished):
             while True:
                 for stale in [piece for piece in pieces if piece.is_older_than(settings.max_age)]:

@@ -48,9 +48,8 @@ class TFData(Stream):
         """With nothing to do in Python, its tensors go to the step as they are."""
         if not _is_plain(settings):
             return None
-        return self._tensors(
-            settings.batch_size, settings.drop_remainder and not visit.every_sample
-        )
+        drop = settings.drop_remainder and not visit.every_sample
+        return self._tensors(settings.batch_size, drop)
 
     def _tensors(self, size: int | None, drop: bool) -> Iterator[Batch]:
         for element in self._dataset.batch(size, drop_remainder=drop) if size else self._dataset:
@@ -58,10 +57,5 @@ class TFData(Stream):
 
 
 def _is_plain(settings: Settings) -> bool:
-    wanted = (
-        settings.transform,
-        settings.batch_transform,
-        settings.pad_value,
-        settings.shuffle_buffer,
-    )
-    return all(option is None for option in wanted)
+    others = settings.batch_transform, settings.shuffle_buffer
+    return not settings.works_on_samples and others == (None, None)

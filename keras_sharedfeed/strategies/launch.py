@@ -36,9 +36,8 @@ def launch(command: list[str], workers: int, servers: int) -> int:
                 tasks[f"{job} {index}"] = _start(command, json.dumps(config), workers)
         for name, task in tasks.items():
             for source, sink in ((task.stdout, sys.stdout), (task.stderr, sys.stderr)):
-                relays.append(
-                    threading.Thread(target=_relay, args=[name, source, sink.buffer], daemon=True)
-                )
+                args = name, source, sink.buffer
+                relays.append(threading.Thread(target=_relay, args=args, daemon=True))
                 relays[-1].start()
         return _watch(tasks, signals)
     finally:
@@ -77,10 +76,8 @@ def _watch(tasks: dict[str, "subprocess.Popen[bytes]"], signals: list[int]) -> i
         for name, status in statuses.items():
             if status:
                 status = status if status > 0 else 128 - status
-                print(
-                    f"sharedfeed: {name} ended with status {status}; stopping the rest.",
-                    file=sys.stderr,
-                )
+                notice = f"sharedfeed: {name} ended with status {status}; stopping the rest."
+                print(notice, file=sys.stderr)
                 return status
         if None not in statuses.values():
             return 0
@@ -93,11 +90,7 @@ def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     for task in tasks:
         task.terminate()
-    while (
-        any(task.poll() is None for task in tasks)
-        and time.monotonic() < deadline
-        and len(signals) < 2
-    ):
+    while len(signals) < 2 and time.monotonic() < deadline and None in [t.poll() for t in tasks]:
         time.sleep(0.05)
     for task in tasks:
         with contextlib.suppress(ProcessLookupError):

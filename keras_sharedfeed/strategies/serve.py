@@ -48,11 +48,10 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     if resolver.task_type in ("ps", "worker"):
         _stay(resolver, [pipeline for _, pipeline in wrapped])
     elif resolver.task_type != "evaluator":
-        tasks = {
-            f"/job:{job}/task:{n}": a
-            for job in ("worker", "ps")
-            for n, a in enumerate(jobs.get(job, []))
-        }
+        addresses = (
+            (job, *task) for job in ("worker", "ps") for task in enumerate(jobs.get(job, []))
+        )
+        tasks = {f"/job:{job}/task:{number}": address for job, number, address in addresses}
         _await(tasks)
         atexit.register(_dismiss, tasks)
 
@@ -64,9 +63,8 @@ def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
     from keras_sharedfeed.callbacks.nvml import GpuWatch
 
     service = WorkerService(pipelines, GpuWatch)
-    server = tf.distribute.Server(
-        resolver.cluster_spec(), resolver.task_type, resolver.task_id, resolver.rpc_layer or "grpc"
-    )
+    task = resolver.task_type, resolver.task_id
+    server = tf.distribute.Server(resolver.cluster_spec(), *task, resolver.rpc_layer or "grpc")
     try:
         service.finished.wait()
         time.sleep(1)  # for the answer to reach the chief
@@ -94,9 +92,8 @@ def _dismiss(tasks: dict[str, str]) -> None:
 
     for task, address in tasks.items():
         if listens(address):
-            config = tf.compat.v1.ConfigProto(
-                device_filters=[task], operation_timeout_in_ms=1000 * _FAREWELL_SECONDS
-            )
+            config = tf.compat.v1.ConfigProto(device_filters=[task])
+            config.operation_timeout_in_ms = 1000 * _FAREWELL_SECONDS
             with (
                 contextlib.suppress(tf.errors.OpError),
                 tf.Graph().as_default(),

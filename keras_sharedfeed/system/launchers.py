@@ -45,6 +45,5 @@ def local_ranks() -> int:
 def cluster_addresses() -> set[str]:
     """Those of the tasks in TF_CONFIG."""
     jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-    return {
-        a for tasks in jobs.values() for a in (tasks.values() if isinstance(tasks, dict) else tasks)
-    }
+    listed = (tasks.values() if isinstance(tasks, dict) else tasks for tasks in jobs.values())
+    return {address for addresses in listed for address in addresses}

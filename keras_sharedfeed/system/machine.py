@@ -15,10 +15,8 @@ def cores(root: Path = ROOT) -> float:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
     limits = [float(allowed), total / ranks]
     for folder in _cgroups(root, "cpu"):
-        quota = _numbers(folder / "cpu.max") or [
-            *_numbers(folder / "cpu.cfs_quota_us"),
-            *_numbers(folder / "cpu.cfs_period_us"),
-        ]
+        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # v2 has one, v1 the others
+        quota = [number for name in files for number in _numbers(folder / name)]
         if len(quota) == 2:
             limits.append(quota[0] / quota[1] / ranks)
     return min(limits)

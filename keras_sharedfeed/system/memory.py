@@ -39,9 +39,8 @@ class SharedFile:
             if sys.platform == "linux":
                 os.posix_fallocate(self.fd, offset, size)
             else:
-                os.pwrite(
-                    self.fd, os.pread(self.fd, 1, offset + size - 1) or b"\0", offset + size - 1
-                )
+                last = offset + size - 1
+                os.pwrite(self.fd, os.pread(self.fd, 1, last) or b"\0", last)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
                 raise _shortage(size, purpose) from error

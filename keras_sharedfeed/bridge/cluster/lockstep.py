@@ -12,24 +12,16 @@ from dataclasses import replace
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.bridge.cluster.peers import Peers
+from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.delivery.iterator import BatchIterator
-from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import Epochs, ReadOptions
 from keras_sharedfeed.errors import BadValue, FeedError
 
 
 class Lockstep:
     """It stands in for a `BatchIterator`, and its answers are the same on every worker."""
 
-    def __init__(
-        self,
-        own: BatchIterator,
-        pipeline: Pipeline,
-        options: ReadOptions,
-        epochs: Epochs,
-        peers: Peers,
-    ) -> None:
+    def __init__(self, own: BatchIterator, feed: Feed) -> None:
+        pipeline, options, epochs, peers = feed.pipeline, feed.options, feed.epochs, feed.peers
         self.position = Position(own.position.pass_)
         self._own, self._traits, self._options = own, pipeline.traits, options
         self._runs_on, self._peers = epochs.runs_on, peers
@@ -51,9 +43,8 @@ class Lockstep:
         # A worker that has no sample still needs the shapes, to build the model and to step.
         with _failing_together(lambda: self._peers.exchange(b"!")):
             batch = self._own.peek()
-        answers = self._peers.exchange(
-            json.dumps(BatchSpec.of(batch).to_json()).encode() if batch else b""
-        )
+        mine = json.dumps(BatchSpec.of(batch).to_json()) if batch else ""
+        answers = self._peers.exchange(mine.encode())
         _raise_if_failed([answer == b"!" for answer in answers])
         if not any(answers):
             return None
@@ -68,9 +59,8 @@ class Lockstep:
             with _failing_together(lambda: peers.vote(0, 0, 0, 1, 0)):
                 batch = None if self._ended else self._own.take()
             self._ended, waited = batch is None, time.monotonic() - asked
-            votes = peers.vote(
-                batch.rows if batch else 0, not self._ended, peers.stop_requested, 0, waited
-            )
+            own_rows = batch.rows if batch else 0
+            votes = peers.vote(own_rows, not self._ended, peers.stop_requested, 0, waited)
             rows, going, stopping, failed, waits = votes.T
             _raise_if_failed(failed.tolist())
             peers.waits, peers.stop_agreed = (peers.waits + waits).tolist(), bool(stopping.any())

@@ -17,7 +17,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch, Cost, Position
+from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.dtypes import tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
@@ -31,13 +31,7 @@ from keras_sharedfeed.bridge.feed import Feed, Step
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError, warn
-from keras_sharedfeed.measure.counters import (
-    BatchRecord,
-    GpuTimes,
-    ProducerTotals,
-    QueueFill,
-    StepTimer,
-)
+from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, StepTimer
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.order import Shard
 
@@ -48,18 +42,14 @@ _FIRST_ROOM = 2
 class _Worker:
     """What the chief knows of one."""
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Remote, pipeline: Pipeline) -> None:
         self.remote, self.index = remote, remote.index
         self.room, self.steps = _FIRST_ROOM, 0
         self.lost = self.busy = False
+        self.timer = StepTimer(pipeline.totals, traces=True, worker=self.index)
         self.producers = ProducerTotals()
-        self.gpus: GpuTimes = {}
-
-    def timer(self, pipeline: Pipeline) -> StepTimer:
-        producers, gpus = lambda: self.producers, lambda: self.gpus
-        return StepTimer(
-            pipeline.totals, traces=True, producers=producers, worker=self.index, gpus=gpus
-        )
+        self.gpus: dict[int, tuple[float, float]] = {}
+        self.timer.producers, self.timer.gpus = lambda: self.producers, lambda: self.gpus
 
 
 @dataclass
@@ -79,8 +69,8 @@ class ParameterServerFeed(Feed):
         super().__init__(pipeline, call, Peers(Shard()))
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         indices, servers = range(cluster.num_tasks("worker")), cluster.num_tasks("ps")
-        self._workers = [_Worker(Remote(index, servers)) for index in indices]
-        self.timers = [worker.timer(pipeline) for worker in self._workers]
+        self._workers = [_Worker(Remote(index, servers), pipeline) for index in indices]
+        self.timers = [worker.timer for worker in self._workers]
         self._spec: BatchSpec | None = None
         self._change = threading.Condition()
         self._done: deque[_Done] = deque()
@@ -129,16 +119,12 @@ class ParameterServerFeed(Feed):
         )
 
     def _epoch(self) -> Iterator[Step]:
-        epochs, in_order = (
-            self.epochs,
-            self.options.every_sample and self.pipeline.traits.is_indexed,
-        )
+        epochs = self.epochs
+        in_order = self.options.every_sample and self.pipeline.traits.is_indexed
         self._begin_epoch()
         self._running, self._failure = True, None
-        self._threads = [
-            threading.Thread(target=self._drive, args=[worker], name="sharedfeed", daemon=True)
-            for worker in self._workers
-        ]
+        drive = functools.partial(threading.Thread, None, self._drive, "sharedfeed", daemon=True)
+        self._threads = [drive(args=[worker]) for worker in self._workers]
         for thread in self._threads:
             thread.start()
         early: dict[int, _Done] = {}
@@ -184,9 +170,8 @@ class ParameterServerFeed(Feed):
         self._scheduler.finish(done.assignment, stepped=done.record is not None)
         self.epochs.commit(self._scheduler.position, 0)
         if done.record is not None:
-            timer = self.timers[done.worker.index]
-            timer.add(done.record, 0.0, done.shapes)
-            timer.lap(done.seconds)
+            done.worker.timer.add(done.record, 0.0, done.shapes)
+            done.worker.timer.lap(done.seconds)
 
     def _stop(self, *, wait: bool) -> None:
         """Steps that are under way finish before Keras reads the metrics."""
@@ -265,8 +250,7 @@ class ParameterServerFeed(Feed):
                 counts.repeated += 1  # it may have got as far as the update
             raise
         worker.steps += 1
-        rows, wait, fill, age, age_steps, cost = answer["record"]
-        record = BatchRecord(rows, wait, QueueFill(*fill), age, age_steps, Cost(*cost))
+        record = BatchRecord.from_json(answer["record"])
         return _Done(worker, assignments[0], result, record, id(function), time.monotonic() - began)
 
     def _lose(self, worker: _Worker, assignment: Assignment) -> None:

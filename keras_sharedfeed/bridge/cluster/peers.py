@@ -68,13 +68,8 @@ class Peers:
 
         try:
             with tf.device("CPU:0"):
-                rows: Array = tf.raw_ops.CollectiveGatherV2(
-                    input=mine,
-                    group_size=self.place.count,
-                    group_key=_GROUP,
-                    instance_key=instance,
-                    ordering_token=[],
-                ).numpy()
+                group = {"group_size": self.place.count, "group_key": _GROUP, "ordering_token": []}
+                rows = tf.raw_ops.CollectiveGatherV2(input=mine, instance_key=instance, **group)
         except tf.errors.OpError as error:
             raise lost_worker(error) from error
-        return rows
+        return np.asarray(rows)

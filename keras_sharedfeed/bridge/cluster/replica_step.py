@@ -5,6 +5,7 @@ losses as if each had as many rows. The model is mended only while this step is 
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -93,19 +94,13 @@ class ReplicaStep:
             start = index * size + tf.minimum(index, extra)
             count = size + tf.cast(index < extra, size.dtype)
             with tf.device("CPU:0"):
-                own = (
-                    data
-                    if local == 1
-                    else keras.tree.map_structure(lambda v: _cut(v, start, count), data)
-                )
+                cut = functools.partial(_cut, start=start, count=count)
+                own = data if local == 1 else keras.tree.map_structure(cut, data)
             return own, tf.cast(count, tf.float32) / all_rows
 
         with self._mended():
-            parts = (
-                strategy.experimental_distribute_values_from_function(part)
-                if local > 1
-                else part(_First)
-            )
+            distribute = strategy.experimental_distribute_values_from_function
+            parts = distribute(part) if local > 1 else part(_First)
             results = strategy.run(self._on_replica, parts)
             if self._kind == "predict":
                 return keras.tree.map_structure(self._joined, results)
@@ -123,9 +118,8 @@ class ReplicaStep:
 
     def _averaged(self, logs: dict[str, Any], weighted: Any) -> dict[str, Any]:
         """The running figures, alike on every worker. Keras reads exact ones after the epoch."""
-        means = tf.unstack(
-            self._strategy.reduce("SUM", weighted, axis=None), len(self._scalars) + 1
-        )
+        total = self._strategy.reduce("SUM", weighted, axis=None)
+        means = tf.unstack(total, len(self._scalars) + 1)
         own = self._strategy.experimental_local_results(logs)[0]
         return {**own, **dict(zip(self._scalars, means[1:], strict=True))}
 
@@ -154,9 +148,8 @@ class ReplicaStep:
                     wrap(metric, "update_state", _atomic_update)
                 if self._kind == "train":
                     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-                    wrap(
-                        member(inner, "_iterations"), "assign_add", lambda v, _: v.value.assign_add
-                    )
+                    iterations = member(inner, "_iterations")
+                    wrap(iterations, "assign_add", lambda variable, _: variable.value.assign_add)
             yield
 
     def _weighted_loss(self, model: Any, compute_loss: Any) -> Any:
@@ -194,11 +187,8 @@ def _moments_of_no_rows(layer: Any, moments: Any) -> Any:
     """They would be NaN, and spoil the moving statistics and the gradients of all replicas."""
 
     def safe(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        pairs = zip(
-            moments(inputs, *args, **kwargs),
-            (layer.moving_mean, layer.moving_variance),
-            strict=True,
-        )
+        moving = layer.moving_mean, layer.moving_variance
+        pairs = zip(moments(inputs, *args, **kwargs), moving, strict=True)
         return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
 
     return safe
@@ -224,9 +214,8 @@ def _atomic_update(metric: Any, update_state: Any) -> Any:
 
 def _rows(data: Any) -> Any:
     leaf = next(v for v in keras.tree.flatten(data) if v is not None and v.shape.rank)
-    return tf.cast(
-        leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32
-    )
+    rows = leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+    return tf.cast(rows, tf.int32)
 
 
 def _cut(leaf: Any, start: Any, count: Any) -> Any:

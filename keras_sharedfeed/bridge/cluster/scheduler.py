@@ -5,11 +5,10 @@ training, so it is trained once; one whose worker fails goes back, so none is lo
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.position import PassLength, ReadOptions
 
 
 class Assignment(NamedTuple):
@@ -22,10 +21,7 @@ class Scheduler:
 
     is_spent = False
 
-    def __init__(
-        self, start: Position, options: ReadOptions, length: Callable[[int], int | None]
-    ) -> None:
-        """`length` gives that of a pass."""
+    def __init__(self, start: Position, options: ReadOptions, length: PassLength) -> None:
         self._options, self._length = options, length
         self._next = Assignment(0, start)  # the first that has not been assigned
         self._limit = 0  # the first number that belongs to a later epoch
@@ -55,9 +51,8 @@ class Scheduler:
             number, position = self._next
             queue.append(self._next)
             self._unfinished.add(self._next)
-            self._next = Assignment(
-                number + 1, self._options.after(position, self._length(position.pass_))
-            )
+            following = self._options.after(position, self._length(position.pass_))
+            self._next = Assignment(number + 1, following)
         if not self._has_due(queue):
             # Better to build a batch twice than to wait for a slow worker to get to it.
             left = [(a, q) for q in self._queues.values() for a in q if a.number < self._limit]

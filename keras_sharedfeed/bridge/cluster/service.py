@@ -142,10 +142,8 @@ class WorkerService:
 
     def _open(self, request: Message) -> _Use:
         place, options = Shard(*request["place"]), ReadOptions(*request["options"])
-        pipeline, timer = (
-            self._pipeline(request["dataset"], request["identity"], place),
-            StepTimer(),
-        )
+        pipeline = self._pipeline(request["dataset"], request["identity"], place)
+        timer = StepTimer()
         if pipeline.traits.is_indexed:
             batches, assigned = pipeline.open_assigned(options, timer)
             return _Use(request["feed"], pipeline, batches, timer, assigned)

@@ -202,9 +202,8 @@ class ProcessPool(Pool):
     def _handle_death(self, producer: Producer, how: str) -> str | None:
         """The result is its circumstances, if the producer can be replaced."""
         task = self._pending.get(producer.number)
-        circumstances = (
-            f" on {producer.status.activity(self._source.name)} ({how})" if task else f" ({how})"
-        )
+        doing = f" on {producer.status.activity(self._source.name)}" if task else ""
+        circumstances = f"{doing} ({how})"
         if producer.ready_at is not None and not self._source.traits.is_indexed:
             self._supervisor.failure = ProducerError(
                 f"The stream's producer died{circumstances}. A stream cannot be rebuilt: start "

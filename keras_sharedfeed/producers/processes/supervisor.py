@@ -9,26 +9,15 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.processes import producer as program
-from keras_sharedfeed.producers.processes.transport import (
-    READY,
-    RETIRE,
-    Inbox,
-    Report,
-    Ticket,
-    TicketQueue,
-    ticket_holder,
-)
+from keras_sharedfeed.producers.processes import transport
+from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, TicketQueue
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import process
 
 DEATHS_AT_START = 10
 _ONE_THREAD = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-    "TF_NUM_INTRAOP_THREADS",
-    "TF_NUM_INTEROP_THREADS",
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"),
+    *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
 )
 _DEFAULTS = {
     **dict.fromkeys(_ONE_THREAD, "1"),
@@ -56,12 +45,13 @@ class Producer:
         self.ready_at: float | None = None
         env = {**_DEFAULTS, **os.environ, **_NO_ACCELERATORS}
         self.process = process.ChildProcess(program.__name__, fds, cwd, env)
-        self.status, self.inbox = ProducerStatus(self.process.page), Inbox(self.process.channel)
+        self.status = ProducerStatus(self.process.page)
+        self.inbox = transport.Inbox(self.process.channel)
 
     @property
     def number(self) -> int:
         """Of the last ticket that it took."""
-        return Ticket.number_in(ticket_holder(self.process.page))
+        return transport.Ticket.number_in(transport.ticket_holder(self.process.page))
 
     def seconds(self) -> tuple[float, float]:
         """How long it has been building, and how long it has been able to."""

@@ -57,9 +57,8 @@ class Buffer:
         if size <= (0 if self.finished or stuck else options.min_after_dequeue):
             return None
         self._taken += 1
-        return self._remove(
-            random.SystemRandom().randrange(size) if options.order == "random" else 0
-        )
+        place = random.SystemRandom().randrange(size) if options.order == "random" else 0
+        return self._remove(place)
 
     def put_back(self, item: Item) -> None:
         self._items.appendleft(item)
@@ -73,10 +72,8 @@ class Buffer:
 
     def _fits(self, count: int, nbytes: int) -> bool:
         options = self.options
-        return (
-            len(self._items) + count <= options.capacity
-            and self._nbytes + nbytes <= options.max_bytes
-        )
+        has_place = len(self._items) + count <= options.capacity
+        return has_place and self._nbytes + nbytes <= options.max_bytes
 
     def _remove(self, place: int) -> Item:
         item = self._items[place]

@@ -10,15 +10,8 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import from_json
-from keras_sharedfeed.errors import BadValue, FeedError
-from keras_sharedfeed.queues.endpoint import (
-    Endpoint,
-    HostLost,
-    Options,
-    Status,
-    Taken,
-    finished_error,
-)
+from keras_sharedfeed.errors import BadValue, FeedError, QueueFinished
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status, Taken
 from keras_sharedfeed.queues.local import messages
 from keras_sharedfeed.queues.local.messages import Message
 from keras_sharedfeed.system.memory import SharedFile
@@ -99,7 +92,7 @@ class LocalEndpoint(Endpoint):
                 described = {"tree": batch.tree, "fields": fields, "size": writer.size}
                 self._ask(line, do="commit", batch={**described, "finished": batch.finished})
         if answer.get("over"):
-            raise finished_error(self._name)
+            raise QueueFinished
         return "slot" in answer
 
     def get(self, seconds: float) -> Taken:
@@ -108,14 +101,12 @@ class LocalEndpoint(Endpoint):
             if "slot" in answer:
                 described = answer["batch"]
                 memory = line.lend(answer["slot"], described["size"])
-                leaves = [
-                    load(memory, (name, tuple(shape), at))
-                    for name, shape, at in described["fields"]
-                ]
+                fields = [(name, tuple(shape), at) for name, shape, at in described["fields"]]
+                leaves = [load(memory, field) for field in fields]
                 batch = Batch.of(from_json(described["tree"]), leaves)
                 batch.finished = described["finished"]
         if answer.get("over"):
-            raise finished_error(self._name)
+            raise QueueFinished
         return Taken(batch, *answer["found"][:2])
 
     def status(self) -> Status:

@@ -54,9 +54,8 @@ class Host:
         self._readers: deque[_Waiter] = deque()
         self._writers: deque[_Waiter] = deque()
         self._clients: set[_Client] = set()
-        self._listener = socket.create_server(
-            str(self._claim.path), family=socket.AF_UNIX, backlog=1024
-        )
+        path = str(self._claim.path)
+        self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=1024)
         self._listener.setblocking(False)
         self._alarm, self._bell = socket.socketpair()
         self._selector = selectors.DefaultSelector()
@@ -80,12 +79,8 @@ class Host:
             )
 
     def let_go(self) -> None:
-        for channel in (
-            self._listener,
-            self._alarm,
-            self._bell,
-            *(c.channel for c in list(self._clients)),
-        ):
+        channels = [client.channel for client in list(self._clients)]
+        for channel in (self._listener, self._alarm, self._bell, *channels):
             channel.close()
 
     def _serve(self) -> None:
@@ -175,9 +170,7 @@ class Host:
             raise ValueError("a client may reserve one slot, of some bytes")
         self._buffer.options.check_size(nbytes)
         if self._schema in (None, request["schema"]):
-            self._schema = (
-                _checked_schema(request["schema"]) if self._schema is None else self._schema
-            )
+            self._schema = self._schema or _checked_schema(request["schema"])
             self._writers.append(_Waiter(client, _deadline(request), self._buffer.status, nbytes))
         else:
             self._answer(client, schema=self._schema)
@@ -191,10 +184,8 @@ class Host:
             raise ValueError("the batch is not in its slot")
         for name, shape, offset in described["fields"]:
             width = 0 if name in TEXT else _plain_itemsize(name)
-            if (
-                not all(type(n) is int and n >= 0 for n in (offset, *shape))
-                or offset + width * math.prod(shape) > size
-            ):
+            counts = all(type(n) is int and n >= 0 for n in (offset, *shape))
+            if not counts or offset + width * math.prod(shape) > size:
                 raise ValueError("a field lies outside its slot")
         if described["tree"] != self._schema[0] or len(described["fields"]) != len(self._schema[1]):  # type: ignore[arg-type]
             raise ValueError("the batch is not the one that was announced")
@@ -219,10 +210,8 @@ class Host:
             client.reserved = slot
             self._answer(client, slot=slot)
         now = time.monotonic()
-        for waiters, over in (
-            (self._readers, buffer.status.finished),
-            (self._writers, buffer.finished),
-        ):
+        sides = (self._readers, buffer.status.finished), (self._writers, buffer.finished)
+        for waiters, over in sides:
             for waiter in [waiter for waiter in waiters if over or waiter.deadline <= now]:
                 waiters.remove(waiter)
                 self._answer(waiter.client, found=waiter.found, over=over)

@@ -14,15 +14,8 @@ import tensorflow as tf
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.dtypes import TEXT, tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.queues.endpoint import (
-    Endpoint,
-    HostLost,
-    Options,
-    Status,
-    Taken,
-    finished_error,
-)
+from keras_sharedfeed.errors import BadValue, QueueFinished
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status, Taken
 from keras_sharedfeed.queues.remote.graph import Control, Register, Transfer
 from keras_sharedfeed.queues.remote.session import Session
 from keras_sharedfeed.system.network import listens
@@ -79,14 +72,13 @@ class RemoteEndpoint(Endpoint):
             # A batch is sent only when there seems to be room, since sending is what takes time.
             if self._has_room(link, batch) or self.seen.finished:
                 values = [time.monotonic() - batch.finished, batch.nbytes, *leaves]
-                moved, status = link.session.run(
-                    transfer.put, dict(zip(transfer.inputs, values, strict=True))
-                )
+                feeds = dict(zip(transfer.inputs, values, strict=True))
+                moved, status = link.session.run(transfer.put, feeds)
                 self._note(status)
                 if moved:
                     return True
                 if self.seen.finished:
-                    raise finished_error(self._name)
+                    raise QueueFinished
                 fresh = True
             left = deadline - time.monotonic()
             if left <= 0 and fresh:
@@ -119,7 +111,7 @@ class RemoteEndpoint(Endpoint):
                 found = found or Status(self.seen.size + 1, self.seen.nbytes + batch.nbytes)
                 return Taken(batch, found.size, found.nbytes)
             if self.seen.finished and not self.seen.size:
-                raise finished_error(self._name)
+                raise QueueFinished
             if time.monotonic() >= deadline:
                 return Taken(None, self.seen.size, self.seen.nbytes)
 
@@ -161,9 +153,7 @@ class RemoteEndpoint(Endpoint):
             if self.options is None:
                 raise HostLost("it has no queue of that name")
             proposed = json.dumps({"id": uuid.uuid4().hex, "options": self.options})
-            entry = session.run(
-                register.swap, {register.expected: entry, register.proposed: proposed}
-            )
+            entry = session.run(register.swap, register.feeds(entry, proposed))
             link = self._attach(session, entry)
         if self._insists and link.control.options != self.options:
             raise BadValue(
@@ -190,10 +180,7 @@ class RemoteEndpoint(Endpoint):
                     text = link.session.run(register.read)
                 else:
                     _dtypes(proposed)
-                    feeds = {
-                        register.expected: "",
-                        register.proposed: json.dumps(proposed.ranks_to_json()),
-                    }
+                    feeds = register.feeds("", json.dumps(proposed.ranks_to_json()))
                     text = link.session.run(register.swap, feeds)
                 if text:
                     link.spec = BatchSpec.from_json(json.loads(text))

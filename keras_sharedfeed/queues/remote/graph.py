@@ -22,8 +22,12 @@ def _after(*before: Any) -> Any:
     return tf.control_dependencies(tf.nest.flatten(before))
 
 
+def _named(name: str) -> dict[str, str]:
+    return {"container": _CONTAINER, "shared_name": name}
+
+
 def _variable(name: str, dtype: Any, shape: list[int]) -> Any:
-    return _ops.VarHandleOp(dtype=dtype, shape=shape, container=_CONTAINER, shared_name=name)
+    return _ops.VarHandleOp(dtype=dtype, shape=shape, **_named(name))
 
 
 def _read(variable: Any, dtype: Any) -> Any:
@@ -45,7 +49,7 @@ def _when(condition: Any, action: Callable[[], Any]) -> Any:
 def _locked(name: str, body: Callable[[], Any], inputs: Sequence[Any] = ()) -> Any:
     """The lock is taken once `inputs` have arrived, and goes with the step if its client dies."""
     with _after(*inputs):
-        lock = _ops.MutexLock(mutex=_ops.MutexV2(container=_CONTAINER, shared_name=f"{name}/lock"))
+        lock = _ops.MutexLock(mutex=_ops.MutexV2(**_named(f"{name}/lock")))
     with _after(lock):
         results = body()
     with _after(results):
@@ -66,20 +70,20 @@ class Register:
             return tf.cond(is_set, lambda: _read(variable, tf.string), lambda: tf.constant(""))
 
         def swap() -> Any:
-            with _after(
-                _when(tf.equal(read(), self.expected), lambda: _assign(variable, self.proposed))
-            ):
+            expected = tf.equal(read(), self.expected)
+            with _after(_when(expected, lambda: _assign(variable, self.proposed))):
                 return read()
 
         self.read, self.swap = read(), _locked(name, swap)
+
+    def feeds(self, expected: str | bytes, proposed: str) -> dict[Any, str | bytes]:
+        return {self.expected: expected, self.proposed: proposed}
 
 
 class Bell:
     def __init__(self, name: str, most: int) -> None:
         self._most = most
-        self.tokens = _ops.FIFOQueueV2(
-            component_types=[tf.bool], container=_CONTAINER, shared_name=name
-        )
+        self.tokens = _ops.FIFOQueueV2(component_types=[tf.bool], **_named(name))
 
     def ring(self) -> Any:
         quiet = _ops.QueueSizeV2(handle=self.tokens) < self._most
@@ -96,10 +100,8 @@ class Control:
         self.name, self.options = name, options
         self.schema = Register(f"{name}/schema")
         self.counts = _variable(f"{name}/counts", tf.int64, [5])
-        self.data_bell, self.room_bell = (
-            Bell(f"{name}/data", options.capacity),
-            Bell(f"{name}/room", 1),
-        )
+        self.data_bell = Bell(f"{name}/data", options.capacity)
+        self.room_bell = Bell(f"{name}/room", 1)
         self.create = _locked(name, self._create)
         self.status = self.read_status()
         # As it was before waiting for data, and as it is after waiting for room.
@@ -133,9 +135,7 @@ class Transfer:
         self._control, self._options = control, control.options
         self._types = [tf.float64, tf.int64, *dtypes]
         kind = _ops.RandomShuffleQueueV2 if control.options.order == "random" else _ops.FIFOQueueV2
-        self._queue = kind(
-            component_types=self._types, container=_CONTAINER, shared_name=f"{control.name}/batches"
-        )
+        self._queue = kind(component_types=self._types, **_named(f"{control.name}/batches"))
         self.inputs = [tf.compat.v1.placeholder(dtype) for dtype in self._types]
         self.put = _locked(control.name, self._put, self.inputs)
         self.get = _locked(control.name, self._get)
@@ -159,10 +159,8 @@ class Transfer:
         return size, counts
 
     def _settle(self, counts: list[Any], bell: Bell, moved: Any) -> Any:
-        with (
-            _after(_assign(self._control.counts, tf.stack(counts))),
-            _after(_when(moved & tf.equal(counts[_FINISHED], 0), bell.ring)),
-        ):
+        counted = _assign(self._control.counts, tf.stack(counts))
+        with _after(counted), _after(_when(moved & tf.equal(counts[_FINISHED], 0), bell.ring)):
             return self._control.read_status()
 
     def _put(self) -> Any:
@@ -178,12 +176,9 @@ class Transfer:
             return size - 1, held - tf.reshape(self._dequeue()[1], [])
 
         if options.when_full == "drop_oldest":
-            left, counts[_BYTES] = tf.while_loop(
-                lambda *state: is_open & is_full(*state),
-                drop,
-                (size, counts[_BYTES]),
-                parallel_iterations=1,
-            )
+            must_drop = lambda *state: is_open & is_full(*state)  # noqa: E731
+            state = size, counts[_BYTES]
+            left, counts[_BYTES] = tf.while_loop(must_drop, drop, state, parallel_iterations=1)
             counts[_DROPPED], size = counts[_DROPPED] + size - left, left
         fits = is_open & ~is_full(size, counts[_BYTES])
         moved = _when(fits, lambda: self._enqueue([tf.timestamp() - age, nbytes, *leaves]))

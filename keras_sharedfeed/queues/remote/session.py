@@ -19,6 +19,7 @@ from keras_sharedfeed.queues.endpoint import HostLost
 from keras_sharedfeed.system.memory import keep_freed_buffers
 from keras_sharedfeed.system.network import listens
 
+_THREADS = "sharedfeed rpc"
 _LOOK_SECONDS = 0.5
 _STEP_SECONDS = 60  # for a step that does not wait; after that the server counts as hung
 _GONE = (
@@ -36,9 +37,8 @@ class Session:
         self._address = address
         self._idle: list[queue.SimpleQueue[Any]] = []
         # Without a filter, a session needs every other task of the server's cluster to be up.
-        config = tf.compat.v1.ConfigProto(
-            device_filters=["/job:none"], operation_timeout_in_ms=10_000
-        )
+        config = tf.compat.v1.ConfigProto(device_filters=["/job:none"])
+        config.operation_timeout_in_ms = 10_000
         config.graph_options.rewrite_options.disable_meta_optimizer = True  # the order is ours
         self._session = tf.compat.v1.Session(f"grpc://{address}", self.graph, config)
         self._closed = False
@@ -62,7 +62,7 @@ class Session:
         self._closed = True
         while self._idle:
             self._idle.pop().put(None)
-        closer = threading.Thread(target=self._close, name="sharedfeed rpc", daemon=True)
+        closer = threading.Thread(target=self._close, name=_THREADS, daemon=True)
         with contextlib.suppress(RuntimeError):  # Python is exiting
             closer.start()
             closer.join(_LOOK_SECONDS)
@@ -88,9 +88,7 @@ class Session:
             steps = self._idle.pop()
         except IndexError:
             steps = queue.SimpleQueue()
-            threading.Thread(
-                target=self._serve, args=[steps], name="sharedfeed rpc", daemon=True
-            ).start()
+            threading.Thread(target=self._serve, args=[steps], name=_THREADS, daemon=True).start()
         future: Future[Any] = Future()
         steps.put((step, future))
         return future

@@ -37,9 +37,8 @@ class Profile(NamedTuple):
             if len(kinds) == 1 or kinds <= set("biuf"):
                 dtypes = [np.result_type(*dtypes).name]
         if dtypes[0][0] != "!" and (len(dtypes) > 1 or len(self.shape) != len(other.shape)):
-            return Profile(
-                f"!of two types, {self.dtype}{self.shape} and {other.dtype}{other.shape}", [], False
-            )
+            both = f"{self.dtype}{self.shape} and {other.dtype}{other.shape}"
+            return Profile(f"!of two types, {both}", [], False)
         sizes = [{a, b} - {_ANY} or {_ANY} for a, b in zip(self.shape, other.shape, strict=False)]
         shape = [size.pop() if len(size) == 1 else _VARIES for size in sizes]
         return Profile(dtypes[0], shape, self.has_nulls or other.has_nulls)
@@ -96,9 +95,7 @@ def to_numpy(column: Any, profile: Profile) -> Array:
 
 
 def _is_list(kind: Any) -> bool:
-    return bool(
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    )
+    return type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def _dtype(kind: Any) -> str:

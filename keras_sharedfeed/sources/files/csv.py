@@ -67,11 +67,8 @@ def read_csv(
         encoding: None: UTF-8, UTF-16, UTF-32 or Windows-1252.
     """
     for option, value in {"sep": sep, "quotechar": quotechar, "thousands": thousands}.items():
-        if value is not None and not (
-            isinstance(value, str)
-            and len(value) == 1
-            and (value.isascii() or option == "thousands")
-        ):
+        is_one = isinstance(value, str) and len(value) == 1
+        if value is not None and not (is_one and (value.isascii() or option == "thousands")):
             raise BadValue(f"{option} must be one character. Received: {option}={value!r}.")
     check_choice("decimal", decimal, (None, ".", ","))
     if thousands is not None and thousands == decimal:
@@ -100,47 +97,36 @@ class Csv(Table):
         if not (filled := [index for index in indexes if len(index.chunks)]):
             raise no_rows(indexes)
         named = [_named_columns(index.facts) for index in filled]
-        selection = Selection(
-            [(i.path, list(n)) for i, n in zip(filled, named, strict=True)], label, columns
-        )
+        files = [(index.path, list(own)) for index, own in zip(filled, named, strict=True)]
+        selection = Selection(files, label, columns)
         super().__init__(filled, selection)
         self._spelling = spelling
-        self._places = [
-            [list(own.values())[place] for place in places]
-            for own, places in zip(named, selection.places, strict=True)
-        ]
+        pairs = zip(named, selection.places, strict=True)
+        self._places = [[list(own.values())[place] for place in places] for own, places in pairs]
         declared = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
         first = list(named[0])
         declared = {first[place_of(str(n), first, filled[0].path)]: d for n, d in declared.items()}
-        self._dtypes = [
-            self._dtype(n, name, declared.get(name)) for n, name in enumerate(selection.names)
-        ]
+        names = enumerate(selection.names)
+        self._dtypes = [self._dtype(number, name, declared.get(name)) for number, name in names]
 
     def _dtype(self, number: int, name: str, declared: Any) -> str:
         """Each file may have its own separator and decimal mark, but all get one dtype."""
         dtype = None if declared is None else _dtype_name(declared)
         if dtype == "str":
             return dtype
-        evidence = [
-            i.facts["evidence"][p[number]] for i, p in zip(self._indexes, self._places, strict=True)
-        ]
+        files = zip(self._indexes, self._places, strict=True)
+        evidence = [index.facts["evidence"][places[number]] for index, places in files]
         if text := [own for own in evidence if "text" in own]:
-            numeric = any(
-                own.keys() & {"int", "dot", "comma"} and "text" not in own for own in evidence
-            )
-            evidence = [{"stray": text[0]["text"], **text[0]} if numeric else text[0]] * len(
-                evidence
-            )
+            numeric = any({"int", "dot", "comma"} & {*own} for own in evidence if "text" not in own)
+            first = {"stray": text[0]["text"], **text[0]} if numeric else text[0]
+            evidence = [first] * len(evidence)
         found = set()
         for index, own in zip(self._indexes, evidence, strict=True):
             if dtype is not None:
                 csv_values.check_declared(name, dtype, own)
-            commas = any(
-                "comma" in other and "text" not in other for other in index.facts["evidence"]
-            )
-            found.add(
-                csv_values.decide(name, own, self._spelling, index.facts["dialect"][0], commas)
-            )
+            sep, columns = index.facts["dialect"][0], index.facts["evidence"]
+            commas = any("comma" in other and "text" not in other for other in columns)
+            found.add(csv_values.decide(name, own, self._spelling, sep, commas))
         return dtype or next(kind for kind in ("str", "float64", "int64", "bool") if kind in found)
 
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
@@ -148,9 +134,8 @@ class Csv(Table):
         dialect, trim = Dialect(*index.facts["dialect"]), index.facts["spaced"]
         text, damage = csv_text.parse(index.path, index.read(chunk), dialect, chunk.origin)
         pairs = zip(self._places[file], self._dtypes, strict=True)
-        return Decoded(
-            [csv_values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs], damage
-        )
+        columns = [csv_values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs]
+        return Decoded(columns, damage)
 
 
 def _dtype_name(declared: Any) -> str:
@@ -166,11 +151,8 @@ def _dtype_name(declared: Any) -> str:
 def _named_columns(facts: dict[str, Any]) -> dict[str, int]:
     """name -> place in the file. A column with neither name nor values is a stray separator."""
     columns = enumerate(zip(facts["dialect"][2], facts["evidence"], strict=True))
-    return {
-        name or f"Unnamed: {n}": n
-        for n, (name, seen) in columns
-        if name or seen.keys() - {"missing"}
-    }
+    used = ((n, name) for n, (name, seen) in columns if name or seen.keys() - {"missing"})
+    return {name or f"Unnamed: {n}": n for n, name in used}
 
 
 def _scan(path: str, writer: IndexWriter, options: Options, spelling: Spelling) -> dict[str, Any]:
@@ -205,13 +187,8 @@ def _scan_as(
                 csv_values.examine(column, spelling, seen, path)
             first_damage = first_damage or next(iter(damage), None)
             where = offset if in_place else writer.spool(data)
-            writer.chunks.append(
-                Chunk(len(text[0]) + len(damage), where, len(data), int(not in_place), line)
-            )
+            rows = len(text[0]) + len(damage)
+            writer.chunks.append(Chunk(rows, where, len(data), int(not in_place), line))
             offset += len(data)
-    return {
-        "dialect": dialect,
-        "spaced": layout.spaced,
-        "evidence": evidence,
-        "damage": first_damage,
-    }
+    facts = {"dialect": dialect, "spaced": layout.spaced, "evidence": evidence}
+    return {**facts, "damage": first_damage}

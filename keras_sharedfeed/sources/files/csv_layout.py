@@ -61,9 +61,8 @@ def find_layout(path: str, sample: bytes, whole: bool, options: Options) -> Layo
         header = _header(path, rows)
     elif header == "infer":
         header = None
-        if [cell.strip().casefold() for cell in rows[0].cells] == [
-            n.casefold() for n in options.names or ()
-        ]:
+        first = [cell.strip().casefold() for cell in rows[0].cells]
+        if first == [name.casefold() for name in options.names or ()]:
             header = 0
     if isinstance(header, int) and header >= len(rows):
         raise BadValue(f"header={header}, but {path} has only {len(rows)} rows that are not blank.")
@@ -78,9 +77,8 @@ def find_layout(path: str, sample: bytes, whole: bool, options: Options) -> Layo
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise BadValue(f"{path} has two columns {repeated[0]!r}. Pass header=0 and names=[...].")
     below = [row for row in rows if row.start > top.start]
-    if below and all(
-        len(row.cells) == len(names) + 1 and not row.cells[-1].strip() for row in below
-    ):
+    trailing = (len(row.cells) == len(names) + 1 and not row.cells[-1].strip() for row in below)
+    if below and all(trailing):
         names = [*names, ""]  # each row of data ends with a separator
     spaced = {cell[0] for cell in top.cells[1:] if cell} == {" "}
     for row in [top, *below] if spaced else []:
@@ -119,9 +117,8 @@ def _top(rows: list[_Row]) -> int:
     for number, row in enumerate(rows):
         is_title = row.filled == 1 and bool(row.cells[0].strip())
         is_title |= len(row.cells) < width - 1 and 2 * row.filled <= width
-        is_title |= (
-            len(row.cells) >= width > 4 and row.filled == 2 and all(map(str.strip, row.cells[:2]))
-        )
+        first_two = row.filled == 2 and all(map(str.strip, row.cells[:2]))
+        is_title |= first_two and len(row.cells) >= width > 4
         if width == 1 or not is_title:
             return number
     return 0
@@ -138,9 +135,8 @@ def _separator(path: str, readings: dict[str, list[_Row]]) -> str:
     best = [sep for sep, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
         # A separator that leaves quotes inside its cells has cut a quoted one.
-        best = [
-            s for s in best if not any('"' in cell for row in readings[s] for cell in row.cells)
-        ] or best
+        whole = [s for s in best if not any('"' in c for row in readings[s] for c in row.cells)]
+        best = whole or best
     if len(best) > 1:
         raise BadValue(f"{path} could be separated by {best[0]!r} or by {best[1]!r}. Pass sep=.")
     return best[0] if best else ","

@@ -15,10 +15,8 @@ from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 
 ROW_LIMIT = 16 * 10**6
 _MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 
 
@@ -33,14 +31,13 @@ class Dialect(NamedTuple):
 
 
 def guess_encoding(path: str, start: bytes) -> str:
-    if start.startswith(
-        (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-    ):
+    packed = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"BZh9", b"\xfd7zXZ", b"(\xb5/\xfd")
+    if start.startswith(packed):
         raise BadValue(
             f"{path} is a workbook, an archive or Parquet. Save it as CSV, plain or gzip."
         )
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
+    for encoding, marks in _MARKS.items():
+        if start.startswith(marks):
             return encoding
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) // 4:
@@ -134,25 +131,18 @@ def parse(path: str, data: bytes, dialect: Dialect, line: int) -> tuple[list[pa.
             )
         return "skip"
 
+    rows = {"newlines_in_values": True, "invalid_row_handler": ragged}
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=keys),
-        pyarrow.csv.ParseOptions(
-            delimiter=dialect.sep,
-            quote_char=dialect.quote,
-            newlines_in_values=True,
-            invalid_row_handler=ragged,
-        ),
+        pyarrow.csv.ParseOptions(delimiter=dialect.sep, quote_char=dialect.quote, **rows),
         pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(keys, pa.string())),
     )
     columns = [column.combine_chunks() for column in table.columns]
     # Spreadsheets save a blank row as its separators, and joined files repeat their header.
     for cells in ([""] * len(keys), dialect.names) if len(keys) > 1 else ():
         if pc.index(columns[0], cells[0]).as_py() >= 0:
-            differs = (
-                pc.not_equal(pc.utf8_trim_whitespace(c), cell)
-                for c, cell in zip(columns, cells, strict=True)
-            )
+            differs = map(pc.not_equal, map(pc.utf8_trim_whitespace, columns), cells)
             keep = functools.reduce(pc.or_, differs)
             columns = [column.filter(keep) for column in columns]
     return columns, damage

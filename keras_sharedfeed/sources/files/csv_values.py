@@ -47,10 +47,8 @@ class Spelling(NamedTuple):
         return [*self.na_values, *(_MISSING if self.keep_default_na else ())]
 
     def missing_number(self) -> list[str]:
-        return [
-            v.lower()
-            for v in (*self.missing(), *(_MISSING_NUMBER if self.keep_default_na else [""]))
-        ]
+        words = _MISSING_NUMBER if self.keep_default_na else [""]
+        return [value.lower() for value in (*self.missing(), *words)]
 
 
 def examine(column: pa.Array, spelling: Spelling, evidence: Evidence, where: str) -> None:
@@ -64,11 +62,8 @@ def examine(column: pa.Array, spelling: Spelling, evidence: Evidence, where: str
     if not spelling.thousands and not spelling.na_values:  # the common cases, quickly
         if _cast(column, pa.int64()) is not None:
             return note("int", column)
-        if (
-            "dot" in evidence
-            and (floats := _cast(column, pa.float64())) is not None
-            and not pc.any(pc.is_nan(floats)).as_py()
-        ):
+        floats = _cast(column, pa.float64()) if "dot" in evidence else None
+        if floats is not None and not pc.any(pc.is_nan(floats)).as_py():
             return None
     values = _cleaned(column, spelling)
     if values.null_count:
@@ -79,9 +74,8 @@ def examine(column: pa.Array, spelling: Spelling, evidence: Evidence, where: str
         fits = pc.match_substring_regex(rest, f"^(?:{pattern})$")
         if found := fits.true_count:
             values = rest.filter(fits)
-            note(
-                "int" if kind == "long" and _cast(values, pa.int64()) is not None else kind, values
-            )
+            is_int = kind == "long" and _cast(values, pa.int64()) is not None
+            note("int" if is_int else kind, values)
             rest, numbers = rest.filter(pc.invert(fits)), numbers + found * (kind in _NUMBERS)
     if len(rest):
         if 2 * numbers >= present or (numbers == 0 and _NUMBERS & set(evidence)):
@@ -114,9 +108,8 @@ def decide(name: str, evidence: Evidence, spelling: Spelling, sep: str, commas: 
     with_commas, with_dots = kinds & {"comma", "comma3"}, kinds & {"dot", "dot3"}
     if with_commas and (with_dots or spelling.decimal == "."):
         raise ambiguous(min(with_commas), "Pass thousands= and decimal=")
-    if with_dots and (
-        spelling.decimal == "," or (with_dots == {"dot3"} and commas and not spelling.decimal)
-    ):
+    may_group = with_dots == {"dot3"} and commas and not spelling.decimal
+    if with_dots and (spelling.decimal == "," or may_group):
         raise ambiguous(min(with_dots), 'Pass thousands="." or decimal="."')
     if with_commas and not spelling.decimal and sep != ";" and not (commas and sep != ","):
         raise ambiguous(min(with_commas), 'Pass decimal="," or thousands=","')
@@ -127,9 +120,8 @@ def decide(name: str, evidence: Evidence, spelling: Spelling, sep: str, commas: 
 
 def check_declared(name: str, dtype: str, evidence: Evidence) -> None:
     """Whether a numeric column can be given this dtype at all. Ranges are checked as it is read."""
-    allowed = {"int", "long", "bool"} | (
-        {"missing", *_NUMBERS} if np.dtype(dtype).kind == "f" else set()
-    )
+    floats = {"missing", *_NUMBERS} if np.dtype(dtype).kind == "f" else set()
+    allowed = {"int", "long", "bool", *floats}
     if misfits := [kind for kind in evidence if kind not in allowed]:
         raise BadValue(
             f"Column {name!r} cannot be {dtype}, since it holds {evidence[misfits[0]]}. "
@@ -141,23 +133,19 @@ def convert(column: pa.Array, dtype: str, spelling: Spelling, *, trim: bool) -> 
     if dtype == "str":
         column = pc.utf8_ltrim(column, " ") if trim else column
         missing = pc.is_in(column, pa.array(spelling.missing(), pa.string()))
-        text: Array = (pc.if_else(missing, "", column) if missing.true_count else column).to_numpy(
-            zero_copy_only=False
-        )
+        column = pc.if_else(missing, "", column) if missing.true_count else column
+        text: Array = column.to_numpy(zero_copy_only=False)
         return text
     kind = np.dtype(dtype).kind
-    target = (
-        pa.float64() if kind == "f" else pa.bool_() if kind == "b" else pa.from_numpy_dtype(dtype)
-    )
+    target = pa.float64() if kind == "f" else pa.from_numpy_dtype(dtype)
     numbers = None if spelling.thousands or spelling.na_values else _cast(column, target)
     if numbers is None:
         values = pc.utf8_ltrim(pc.replace_substring(_cleaned(column, spelling), ",", "."), "+")
         numbers = _cast(values, target)
         if numbers is None:
             lower = pc.utf8_lower(values)
-            numbers = pc.replace_substring(
-                pc.replace_substring(lower, "true", "1"), "false", "0"
-            ).cast(target)
+            ones = pc.replace_substring(lower, "true", "1")
+            numbers = pc.replace_substring(ones, "false", "0").cast(target)
     array: Array = numbers.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
     return array
 
@@ -167,9 +155,8 @@ def _cleaned(column: pa.Array, spelling: Spelling) -> pa.Array:
     values = pc.utf8_trim_whitespace(column)
     missing = pc.is_in(pc.utf8_lower(values), pa.array(spelling.missing_number(), pa.string()))
     if spelling.thousands:
-        values = pc.replace_substring_regex(
-            values, f"{re.escape(spelling.thousands)}(\\d{{3}})", r"\1"
-        )
+        group = f"{re.escape(spelling.thousands)}(\\d{{3}})"
+        values = pc.replace_substring_regex(values, group, r"\1")
     return pc.if_else(missing, None, values)
 
 

@@ -50,17 +50,13 @@ def decode(data: bytes, start: Array, end: Array) -> dict[str, Any]:
     columns = {}
     for number, name in enumerate(names.dictionary.to_pylist()):
         own = np.flatnonzero(ids == number)
-        kinds = (
-            np.unique(tags[own] >> 3).tolist()
-            if (tags[own] != tags[own[:1]]).any() or not own.size
-            else [int(tags[own[0]]) >> 3]
-        )
+        alike = own.size and (tags[own] == tags[own[0]]).all()  # quicker to see than by `unique`
+        kinds = [int(tags[own[0]]) >> 3] if alike else np.unique(tags[own] >> 3).tolist()
         if len(kinds) > 1 or not set(kinds) <= {BYTES, FLOAT, INT}:
             raise Malformed(f"its feature {name!r} is not of the same kind in all records")
         if kinds:
-            columns[name.decode(errors="replace")] = _column(
-                buffer, owners.where(own), kinds[0], len(start)
-            )
+            column = _column(buffer, owners.where(own), kinds[0], len(start))
+            columns[name.decode(errors="replace")] = column
     return columns
 
 
@@ -77,10 +73,8 @@ def _column(buffer: Array, lists: Spans, kind: int, records: int) -> Any:
             values, counts = pa.array(raw.view("<f4")), sizes // 4
         else:
             numbers, ends = _varints(raw)
-            values, counts = (
-                pa.array(numbers),
-                np.diff(np.searchsorted(ends, np.cumsum(sizes)), prepend=0),
-            )
+            values = pa.array(numbers)
+            counts = np.diff(np.searchsorted(ends, np.cumsum(sizes)), prepend=0)
     lengths = np.bincount(lists.owner[items.owner], counts, records).astype(np.int64)
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
 
@@ -158,9 +152,8 @@ def _joined(buffer: Array, spans: Spans) -> Array:
 def _binary(buffer: Array, spans: Spans) -> Any:
     """Arrow does the copying: spans and gaps are one array, of which it takes every other."""
     offsets = np.concatenate([np.stack([spans.start, spans.end], axis=1).ravel(), [len(buffer)]])
-    both = pa.Array.from_buffers(
-        pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(buffer)]
-    )
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(buffer)]
+    both = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
     return both.take(np.arange(0, len(offsets) - 1, 2))
 
 

@@ -127,10 +127,8 @@ def _build(path: str, scan: Scan, cache: Path) -> Any:
 
 
 def _read_trailer(cache: Path) -> Any:
-    with (
-        contextlib.suppress(OSError, ValueError, OverflowError, LookupError, TypeError),
-        cache.open("rb") as file,
-    ):
+    damage = OSError, ValueError, OverflowError, LookupError, TypeError
+    with contextlib.suppress(*damage), cache.open("rb") as file:
         file.seek(-_SIZE.size, os.SEEK_END)
         (size,) = _SIZE.unpack(file.read())
         file.seek(-_SIZE.size - size, os.SEEK_END)

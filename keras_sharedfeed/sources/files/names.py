@@ -30,30 +30,24 @@ def place_of(name: str, names: Sequence[str], path: str) -> int:
 class Selection:
     """The columns that are read, features first, spelt as in the first file."""
 
-    def __init__(
-        self, files: Sequence[tuple[str, list[str]]], label: Names, columns: Names
-    ) -> None:
+    def __init__(self, files: list[tuple[str, list[str]]], label: Names, columns: Names) -> None:
         path, first = files[0]
         self.labels = [first[place_of(name, first, path)] for name in listed(label)]
-        chosen = (
-            first if columns is None else [first[place_of(n, first, path)] for n in listed(columns)]
-        )
+        asked = [first[place_of(name, first, path)] for name in listed(columns)]
+        chosen = first if columns is None else asked
         self.features = [name for name in dict.fromkeys(chosen) if name not in self.labels]
         self.label_is_one = not isinstance(label, list | tuple)
         if not self.features:
             raise BadValue(f"A sample needs a feature, but no column of {path} is left for one.")
         self.names = [*self.features, *self.labels]
         # By file: where each of `names` stands in it.
-        self.places = [
-            [place_of(name, names, path) for name in self.names] for path, names in files
-        ]
+        self.places = [[place_of(name, own, file) for name in self.names] for file, own in files]
         for (other, names), places in zip(files, self.places, strict=True):
-            if columns is None and (
-                extra := [n for p, n in enumerate(names) if p not in set(places)]
-            ):
+            extra = sorted({*range(len(names))} - {*places})
+            if columns is None and extra:
                 raise BadValue(
-                    f"All files must have the same columns, but {other} has {extra[0]!r} and "
-                    f"{path} does not. Choose with columns= those to read."
+                    f"All files must have the same columns, but {other} has {names[extra[0]]!r} "
+                    f"and {path} does not. Choose with columns= those to read."
                 )
 
 

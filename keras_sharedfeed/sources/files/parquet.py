@@ -44,19 +44,13 @@ def read_parquet(paths: Paths, *, label: Names = None, columns: Names = None) ->
 class Parquet(Table):
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         keys = [list(index.facts["profiles"]) for index in indexes]
-        files = [
-            (index.path, [key.strip() for key in own])
-            for index, own in zip(indexes, keys, strict=True)
-        ]
+        files = [(i.path, [key.strip() for key in i.facts["profiles"]]) for i in indexes]
         selection = Selection(files, label, columns)
-        self._keys = [
-            [own[p] for p in places] for own, places in zip(keys, selection.places, strict=True)
-        ]
+        pairs = zip(keys, selection.places, strict=True)
+        self._keys = [[own[place] for place in places] for own, places in pairs]
         self._profiles = []
         for name, *own in zip(selection.names, *self._keys, strict=True):
-            parts = (
-                Profile(*i.facts["profiles"][key]) for i, key in zip(indexes, own, strict=True)
-            )
+            parts = [Profile(*i.facts["profiles"][k]) for i, k in zip(indexes, own, strict=True)]
             self._profiles.append(functools.reduce(Profile.merge, parts))
             self._profiles[-1].check(name)
         super().__init__(indexes, selection, ragged=any(p.is_ragged for p in self._profiles))
@@ -65,18 +59,16 @@ class Parquet(Table):
         index, keys = self._indexes[file], self._keys[file]
         if chunk.extra < 0:
             blank = [arrow_columns.to_numpy(pa.nulls(0), profile) for profile in self._profiles]
-            return Decoded(
-                blank, [f"{index.path}: row group {chunk.origin} is damaged"] * chunk.rows
-            )
+            damage = f"{index.path}: row group {chunk.origin} is damaged"
+            return Decoded(blank, [damage] * chunk.rows)
         if chunk.spooled:
             table = pa.ipc.open_stream(index.read(chunk)).read_all()
         else:
             with pq.ParquetFile(index.path, metadata=_footer(index.path, index.cache)) as parquet:
                 table = _flat(parquet.read_row_group(chunk.offset, keys, use_threads=False))
         pairs = zip(keys, self._profiles, strict=True)
-        return Decoded(
-            [arrow_columns.to_numpy(table[key].combine_chunks(), p) for key, p in pairs], []
-        )
+        columns = [arrow_columns.to_numpy(table[key].combine_chunks(), p) for key, p in pairs]
+        return Decoded(columns, [])
 
 
 @functools.lru_cache(_FOOTERS_KEPT)
@@ -98,9 +90,8 @@ def _parquet_file(path: str) -> Iterator[Any]:
             source = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stack.enter_context(opened(path, unzip=True)), source)
         try:
-            file = pq.ParquetFile(
-                source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
-            )
+            streamed = {"buffer_size": 1 << 16, "pre_buffer": False}
+            file = pq.ParquetFile(source, page_checksum_verification=True, **streamed)
         except (pa.ArrowException, OSError) as error:
             raise BadValue(
                 f"{path} is not a whole Parquet file ({error}). Write it again."
@@ -123,7 +114,7 @@ def _scan(path: str, writer: IndexWriter) -> dict[str, Any]:
             size = max(group.total_byte_size, 8 * group.num_rows * group.num_columns)
             in_place = size <= _IN_PLACE_BYTES and not packed
             rows = max(
-                1, group.num_rows if in_place else group.num_rows * CHUNK_BYTES // max(size, 1)
+                1, group.num_rows if in_place else group.num_rows * CHUNK_BYTES // (size or 1)
             )
             try:
                 for batch in file.iter_batches(rows, [number], use_threads=False):
@@ -135,9 +126,8 @@ def _scan(path: str, writer: IndexWriter) -> dict[str, Any]:
                         done += len(table)
             except (pa.ArrowException, OSError) as error:
                 offset = group.column(0).data_page_offset
-                damage = (
-                    damage or f"{path}, offset {offset}: row group {number} is damaged ({error})"
-                )
+                where = f"{path}, offset {offset}: row group {number}"
+                damage = damage or f"{where} is damaged ({error})"
                 writer.chunks.append(Chunk(group.num_rows - done, 0, 0, 0, number, -1))
             else:
                 writer.chunks.append(Chunk(group.num_rows - done, number, 0))

@@ -29,7 +29,7 @@ class DamagedRow(ValueError):
 
 class Table(Indexed):
     def __init__(
-        self, indexes: list[Index], selection: Selection | None, *, ragged: bool = False
+        self, indexes: list[Index], selection: Selection | None, ragged: bool = False
     ) -> None:
         """Without a `selection`, a sample is the value of the only column."""
         self.selection = selection
@@ -79,17 +79,15 @@ class Table(Indexed):
 
     def sample(self, index: int) -> Any:
         number = int(np.searchsorted(self._ends, index, "right"))
-        loaded = (
-            self._loaded if number in self._loaded.chunks else self._holding(np.array([number]))
-        )
+        if number not in (loaded := self._loaded).chunks:
+            loaded = self._holding(np.array([number]))
         columns, damage = loaded.chunks[number]
         row = index - self._starts[number]
         if row >= len(columns[0]):
             raise DamagedRow(damage[row - len(columns[0])])
         values = [column[row] for column in columns]
-        return trees.unflatten(
-            self._tree, [v.copy() if isinstance(v, np.ndarray) else v for v in values]
-        )
+        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+        return trees.unflatten(self._tree, copies)
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
         if self._ragged:
@@ -100,10 +98,8 @@ class Table(Indexed):
             loaded = self._holding(np.searchsorted(self._ends, indices, "right"))
             if (rows := loaded.rows(indices)) is None:
                 return None  # one of them is damaged
-        leaves = [
-            column.take(rows, 0, allocate((len(rows), *column.shape[1:]), column.dtype), "clip")
-            for column in loaded.columns
-        ]
+        places = ((c, allocate((len(rows), *c.shape[1:]), c.dtype)) for c in loaded.columns)
+        leaves = [column.take(rows, 0, place, "clip") for column, place in places]
         return Batch.of(self._tree, leaves)
 
     def _holding(self, numbers: Array) -> "_Loaded":
@@ -113,9 +109,8 @@ class Table(Indexed):
         # Chunks that are no longer wanted go before the new ones come.
         kept = {n: _detached(before.chunks[n]) for n in wanted if n in before.chunks}
         self._loaded = before = _Loaded({}, self._starts)
-        self._loaded = loaded = _Loaded(
-            {n: kept.get(n) or self._read(n) for n in wanted}, self._starts
-        )
+        chunks = {number: kept.get(number) or self._read(number) for number in wanted}
+        self._loaded = loaded = _Loaded(chunks, self._starts)
         return loaded
 
     def _read(self, number: int) -> Decoded:

@@ -100,9 +100,8 @@ class Examples(RawRecords):
             raise BadValue(f"{damage or f'{indexes[0].path} has no features'}.")
         keys, path = sorted({key for profiles in found for key in profiles}), indexes[0].path
         specs = {keys[place_of(name, keys, path)]: spec for name, spec in declared.items()}
-        chosen = (
-            columns if columns is not None or specs.keys() <= set(listed(label)) else list(specs)
-        )
+        by_declaration = columns is None and not specs.keys() <= set(listed(label))
+        chosen = list(specs) if by_declaration else columns
         selection = Selection([(path, keys)], label, chosen)
         self._features = []
         for key in selection.names:
@@ -148,9 +147,8 @@ def _declare(key: str, profile: Profile, spec: Any) -> _Feature:
             "values. Mend the declaration."
         )
     name = {"U": "str", "S": "bytes"}.get(kind) or np.dtype(dtype).name
-    return _Feature(
-        key, profile._replace(dtype=name) if kind == "U" else profile, name, shape, default
-    )
+    profile = profile._replace(dtype=name) if kind == "U" else profile
+    return _Feature(key, profile, name, shape, default)
 
 
 def _values(column: Any, feature: _Feature, path: str) -> Array:
@@ -190,9 +188,8 @@ def _unframed(path: str, offset: int) -> str:
 
 def _damage(path: str, origin: int, start: Array, verdicts: Array) -> list[str]:
     bad = np.flatnonzero(verdicts)
-    return [
-        f"{path}, offset {origin + start[n] - records.HEAD}: {_REASONS[verdicts[n]]}" for n in bad
-    ]
+    offsets = origin + start - records.HEAD
+    return [f"{path}, offset {offsets[n]}: {_REASONS[verdicts[n]]}" for n in bad]
 
 
 def _scan(path: str, writer: IndexWriter, raw: bool) -> dict[str, Any]:
@@ -212,9 +209,8 @@ def _scan(path: str, writer: IndexWriter, raw: bool) -> dict[str, Any]:
             if not raw and (own := _examine(data, start, end, notes[1])) is not None:
                 both = {**(profiles or {}), **own}
                 before = NOTHING if profiles is None else _ABSENT
-                profiles = {
-                    k: (profiles or {}).get(k, before).merge(own.get(k, _ABSENT)) for k in both
-                }
+                known = profiles or {}
+                profiles = {k: known.get(k, before).merge(own.get(k, _ABSENT)) for k in both}
             damage = damage or next(iter(_damage(path, offset, start, notes[1])), None)
             extra = writer.spool(np.append(google_crc32c.value(data), notes).tobytes())
             where = writer.spool(data) if unzip else offset
@@ -242,8 +238,5 @@ def _examine(data: bytes, start: Array, end: Array, verdicts: Array) -> dict[str
     except Malformed:
         good = sift(good[:0], good)
         columns = examples.decode(data, start[good], end[good])
-    return (
-        {key: arrow_columns.profile(column) for key, column in columns.items()}
-        if len(good)
-        else None
-    )
+    profiles = {key: arrow_columns.profile(column) for key, column in columns.items()}
+    return profiles if len(good) else None
