@@ -55,53 +55,32 @@ class Interval:
             self._timer.watchers.append(self.totals)
 
 
-def queue(interval: Interval) -> dict[str, float]:
-    totals = interval.totals
-    if not totals.batches:
-        return {}
-    return {
-        "queue/fill": totals.mean(totals.fill),
-        "queue/batches": totals.mean(totals.ready),
-        "queue/bytes": totals.mean(totals.ready_bytes),
-    }
-
-
-def age(interval: Interval) -> dict[str, float]:
-    totals = interval.totals
-    if not totals.batches or not interval.producers:
-        return {}
-    return {
-        "data_age/seconds": totals.mean(totals.age),
-        "data_age/max_seconds": totals.max_age,
-        "data_age/steps": totals.mean(totals.age_steps),
-        "data_age/dropped": interval.producers.dropped,
-    }
-
-
-def idle(interval: Interval) -> dict[str, float]:
-    totals, values = interval.totals, {}
+def points(interval: Interval) -> dict[str, float]:
+    """By tag, all that was measured."""
+    totals, producers, values = interval.totals, interval.producers, {}
+    if totals.batches and producers:
+        values = {
+            "queue/fill": totals.mean(totals.fill),
+            "queue/batches": totals.mean(totals.ready),
+            "queue/bytes": totals.mean(totals.ready_bytes),
+            "data_age/seconds": totals.mean(totals.age),
+            "data_age/max_seconds": totals.max_age,
+            "data_age/steps": totals.mean(totals.age_steps),
+            "data_age/dropped": producers.dropped,
+            "producers/count": producers.size,
+            "producers/restarts": producers.restarts,
+            "producers/skipped": producers.skipped,
+        }
+        if interval.growth.busy_fraction is not None:
+            values["producers/busy_fraction"] = interval.growth.busy_fraction
+    if totals.seconds:
+        values["throughput/samples_per_second"] = totals.timed_samples / totals.seconds
     if totals.timed:
         values["idle/input_wait_seconds"] = totals.timed_wait / totals.timed
         values["idle/input_wait_fraction"] = totals.wait_fraction
     for index, (seconds, watched) in interval.gpus.items():
         values[f"idle/gpu{index}_seconds"] = seconds
         values[f"idle/gpu{index}_fraction"] = seconds / watched
-    return values
-
-
-def production(interval: Interval) -> dict[str, float]:
-    totals, producers = interval.totals, interval.producers
-    if not totals.batches or not producers:
-        return {}
-    values: dict[str, float] = {
-        "producers/count": producers.size,
-        "producers/restarts": producers.restarts,
-        "producers/skipped": producers.skipped,
-    }
-    if interval.growth.busy_fraction is not None:
-        values["producers/busy_fraction"] = interval.growth.busy_fraction
-    if totals.seconds:
-        values["throughput/samples_per_second"] = totals.timed_samples / totals.seconds
     return values
 
 

@@ -17,10 +17,10 @@ from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.nvml import GpuWatch
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, warn
 from keras_sharedfeed.measure.counters import GpuTimes
+from keras_sharedfeed.system.nvml import GpuWatch
 
 Logs = dict[str, Any] | None
 Folder = str | os.PathLike[str]
@@ -42,7 +42,7 @@ class _Line:
 
 
 class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
-    _figures: ClassVar[tuple[Callable[[Interval], dict[str, float]], ...]]
+    _groups: ClassVar[tuple[str, ...]]  # of tags
     _log_keys: ClassVar[tuple[str, ...]]
 
     def __init__(self, log_dir: Folder = "logs", update_freq: UpdateFreq = "auto") -> None:
@@ -144,7 +144,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _watch_gpus(self) -> None:
         """Not before the second step: the first is traced, and opens the GPUs."""
-        if figures.idle in self._figures and self._trains_here:
+        if "idle/" in self._groups and self._trains_here:
             self._gpus = self._gpus or GpuWatch(self._tell_of_gpus)
             self._gpus.resume()
 
@@ -198,8 +198,10 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._written_step, self._written_at, self._unwritten = step, time.monotonic(), 0
 
     def _log(self, line: _Line, step: int) -> None:
-        interval = line.points.cut()
-        line.run.scalars(step, {k: v for of in self._figures for k, v in of(interval).items()})
+        points = figures.points(line.points.cut())
+        line.run.scalars(
+            step, {tag: v for tag, v in points.items() if tag.startswith(self._groups)}
+        )
 
     def _let_go(self) -> None:
         for run in self._runs.values():
@@ -221,21 +223,21 @@ class QueueFillLogger(_Logger):
         update_freq: A number of steps, "epoch", or "auto" to write by the clock.
     """
 
-    _figures = (figures.queue,)
+    _groups = ("queue/",)
     _log_keys = ("queue_fill",)
 
 
 class DataAgeLogger(_Logger):
     """Logs how long batches lie in the queue: `data_age/*`. Arguments as for `QueueFillLogger`."""
 
-    _figures = (figures.age,)
+    _groups = ("data_age/",)
     _log_keys = ("data_age",)
 
 
 class GPUIdleLogger(_Logger):
     """Logs input wait and GPU idle time: `idle/*`. Arguments as for `QueueFillLogger`."""
 
-    _figures = (figures.idle,)
+    _groups = ("idle/",)
     _log_keys = ("input_wait",)
 
 
@@ -252,7 +254,7 @@ class FeedMonitor(_Logger):
         verbose: 1 prints a line when there is something to change; 0 prints nothing.
     """
 
-    _figures = (figures.queue, figures.age, figures.idle, figures.production)
+    _groups = ("queue/", "data_age/", "idle/", "producers/", "throughput/")
     _log_keys = ("queue_fill", "data_age", "input_wait")
 
     def __init__(

@@ -60,9 +60,8 @@ def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
     import tensorflow as tf
 
     from keras_sharedfeed.bridge.cluster.service import WorkerService
-    from keras_sharedfeed.callbacks.nvml import GpuWatch
 
-    service = WorkerService(pipelines, GpuWatch)
+    service = WorkerService(pipelines)
     task = resolver.task_type, resolver.task_id
     server = tf.distribute.Server(resolver.cluster_spec(), *task, resolver.rpc_layer or "grpc")
     try:

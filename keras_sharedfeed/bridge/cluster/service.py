@@ -6,9 +6,9 @@ by a name agreed beforehand. Requests and answers are JSON; the batch never leav
 
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,9 +22,10 @@ from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue, FeedError
-from keras_sharedfeed.measure.counters import GpuTimes, StepTimer
+from keras_sharedfeed.measure.counters import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import Failure
+from keras_sharedfeed.system.nvml import GpuWatch
 
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
 Message = dict[str, Any]
@@ -37,12 +38,6 @@ def ask_op(request: Any) -> Any:
 def take_op(feed: Any, specs: list[Any]) -> list[Any]:
     leaves = tf.raw_ops.PyFunc(input=[feed], token=TAKE, Tout=[spec.dtype for spec in specs])
     return [tf.ensure_shape(leaf, spec.shape) for leaf, spec in zip(leaves, specs, strict=True)]
-
-
-class Watch(Protocol):
-    def resume(self) -> None: ...
-    def pause(self) -> None: ...
-    def totals(self) -> GpuTimes: ...
 
 
 @dataclass
@@ -59,13 +54,12 @@ class _Use:
 
 
 class WorkerService:
-    def __init__(self, served: Sequence[Pipeline], watch: Callable[[], Watch]) -> None:
+    def __init__(self, served: Sequence[Pipeline]) -> None:
         self.finished = threading.Event()
         self._served = served
         self._derived: dict[tuple[int, int], Pipeline] = {}
         self._uses: dict[str, _Use] = {}  # by role
-        self._make_watch = watch
-        self._watch: Watch | None = None
+        self._watch: GpuWatch | None = None
         self._entries = {ASK: self._ask, TAKE: self._take}  # the registry holds them weakly
         registry = find("_py_funcs")
         member(registry, "_funcs").update(self._entries)
@@ -104,7 +98,7 @@ class WorkerService:
         while batch and (batch.after.batch - 1) % use.turn.count != use.turn.index:
             batch = use.batches.take()
         if request["role"] == "train" and request["warm"]:
-            self._watch = self._watch or self._make_watch()
+            self._watch = self._watch or GpuWatch()
             self._watch.resume()
         use.staged = batch and self._ready(batch, request)
         record = use.timer.latest
