@@ -37,28 +37,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "BackupAndRestore": "callbacks.backup",
-    "DataAgeLogger": "callbacks.loggers",
-    "FeedError": "errors",
-    "FeedMonitor": "callbacks.loggers",
-    "FeedTimeout": "errors",
-    "GPUIdleLogger": "callbacks.loggers",
-    "ProducerError": "errors",
-    "QueueFillLogger": "callbacks.loggers",
-    "QueueFinished": "errors",
-    "SharedQueue": "queues.shared_queue",
-    "SharedQueueDataset": "dataset",
-    "distribute": "strategies.distribute",
-    "fit_transformer": "prepare.transformer",
-    "interleave": "sources.interleave",
-    "read_csv": "sources.files.csv",
-    "read_parquet": "sources.files.parquet",
-    "read_tfrecord": "sources.files.tfrecord",
-    "serve": "strategies.serve",
-    "shard": "strategies.shard",
-    "write_shards": "prepare.shards",
+_EXPORTS = {
+    "callbacks.backup": ["BackupAndRestore"],
+    "callbacks.loggers": ["DataAgeLogger", "FeedMonitor", "GPUIdleLogger", "QueueFillLogger"],
+    "dataset": ["SharedQueueDataset"],
+    "errors": ["FeedError", "FeedTimeout", "ProducerError", "QueueFinished"],
+    "prepare.shards": ["write_shards"],
+    "prepare.transformer": ["fit_transformer"],
+    "queues.shared_queue": ["SharedQueue"],
+    **{f"sources.files.{kind}": [f"read_{kind}"] for kind in ("csv", "parquet", "tfrecord")},
+    "sources.interleave": ["interleave"],
+    **{f"strategies.{name}": [name] for name in ("distribute", "serve", "shard")},
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
 

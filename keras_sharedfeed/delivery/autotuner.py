@@ -2,14 +2,14 @@
 
 import functools
 import math
+import operator
 import time
 import weakref
 
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy
 from keras_sharedfeed.measure.throughput import ThroughputModel
-from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.pool import Pool
+from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.launchers import local_ranks
 
@@ -25,9 +25,9 @@ _all: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 
 class Autotuner:
-    def __init__(self, settings: Settings, pools: list[Pool], workers: int | None) -> None:
-        """`pools` lists those that are running. `workers` is None if it may choose them."""
-        self._settings, self._pools, fixed = settings, pools, workers is not None
+    def __init__(self, pools: Pools, workers: int | None) -> None:
+        """`workers` is None if it is free to choose them."""
+        self._settings, self._pools, fixed = pools.settings, pools, workers is not None
         if workers is None:
             workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places()))
         self.policy = Policy(workers, fixed=fixed)
@@ -71,7 +71,8 @@ class Autotuner:
 
     def note(self, asked: float, wait: float, cost: Cost) -> None:
         """A batch has been delivered."""
-        if not (self._pools and self._pools[0].size):
+        pools = self._pools.running
+        if not (pools and pools[0].size):
             return
         now, window = asked + wait, self._window
         if window is None:
@@ -82,9 +83,9 @@ class Autotuner:
         if window.batches < enough:
             return
         # The first batches of a new producer are slow, and those in the queue tell of the past.
-        starting = any(pool.is_starting() for pool in self._pools)
+        starting = any(pool.is_starting() for pool in pools)
         # New slots, if taken for jitter, would call for a deeper queue, and so for new slots.
-        paging = window.paging > _NOTABLE_PAGING * (now - window.began)
+        paging = window.cost.paging > _NOTABLE_PAGING * (now - window.began)
         self._paged = self._paged + 1 if paging else 0
         if starting or self._settling or 0 < self._paged < _PAGED_WINDOWS:
             self._window, self._settling = _Window(now), starting
@@ -104,7 +105,7 @@ class Autotuner:
 
     def _survey_memory(self, queued: int) -> int:
         """This trainer's share of what is free. What the dataset holds already counts as free."""
-        held = [size for pool in self._pools for size in pool.private_memory()]
+        held = [machine.private_memory(p.pid) for p in self._pools.producers() if p.pid]
         self._free = machine.free_memory() // local_ranks() + sum(held) + queued * self._largest
         self._producer_bytes = max(held, default=0)
         return self._free
@@ -121,11 +122,11 @@ class Autotuner:
         limits = Limits(
             max(self.cores - others, min(1.0, self.cores)),
             min(self._places(), self._affordable() or 1, by_memory),
-            max(pool.start_seconds() for pool in self._pools),
+            max((p.start_seconds or 0.0 for p in self._pools.producers()), default=0.0),
         )
         policy.update(now, load, limits, self.span)
         if policy.workers != before:
-            self._pools[0].size, self._settling, self._surveyed = policy.workers, True, 0.0
+            self._pools.running[0].size, self._settling, self._surveyed = policy.workers, True, 0.0
 
 
 class _Window:
@@ -135,27 +136,26 @@ class _Window:
         self.began = self._last = now
         self._cpu_before = time.process_time()
         self.batches = 0
-        self._steps = self._longest_step = self._wait = self.paging = 0.0
-        self._build = self._cpu = self._queued = self._slowest = 0.0
+        self.cost = Cost()  # their sum
+        self._steps = self._longest_step = self._wait = self._slowest = 0.0
 
     def add(self, asked: float, now: float, cost: Cost) -> None:
         step, self._last = max(0.0, asked - self._last), now
         self.batches += 1
+        self.cost = Cost._make(map(operator.add, self.cost, cost))
         self._steps += step
         self._wait += now - asked
-        self._build += cost.wall
-        self._cpu += cost.cpu
-        self._queued += cost.queued
-        self.paging += cost.paging
-        if step > self._longest_step:
-            self._longest_step = step
-        if cost.wall > self._slowest:
-            self._slowest = cost.wall
+        self._longest_step, self._slowest = (
+            max(self._longest_step, step),
+            max(self._slowest, cost.wall),
+        )
 
     def load(self) -> ThroughputModel:
         """The longest step is left out: it may hold tracing, validation or a checkpoint."""
         count = self.batches
         step = (self._steps - self._longest_step) / (count - 1)
         cpu = (time.process_time() - self._cpu_before) * step / max(self._steps, 1e-9)
-        build = self._build / count, self._cpu / count, self._queued / count
-        return ThroughputModel(step, self._wait / count, cpu, *build, self._slowest)
+        build, build_cpu, queued, *_ = (seconds / count for seconds in self.cost)
+        return ThroughputModel(
+            step, self._wait / count, cpu, build, build_cpu, queued, self._slowest
+        )

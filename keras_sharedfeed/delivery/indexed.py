@@ -13,6 +13,7 @@ from keras_sharedfeed.plan.plan import Plan, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.sources.source import Indexed
 
 _PLANS_KEPT = 8
@@ -20,15 +21,16 @@ _PLANS_KEPT = 8
 
 class IndexedPasses(Passes):
     def __init__(self, source: Indexed, settings: Settings, counts: ProducerTotals) -> None:
-        super().__init__(source, settings, counts, settings.workers)
+        super().__init__(Pools(source, settings, counts), settings.workers)
         self.source = source
         self.windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
         self._plans: dict[tuple[int, bool], Plan | SampledPlan] = {}
-        self._first_length = len(settings.rows or source)
+        self.samples = len(settings.rows or source)
+        self.parts = settings.shard.count if settings.whole_batches else 1
         if settings.sampler is None and not self.length(ReadOptions(), 0):
             raise BadValue(
-                f"drop_remainder=True leaves no batch: there are {self.samples()} samples and "
+                f"drop_remainder=True leaves no batch: there are {self.samples} samples and "
                 f"batch_size is {settings.batch_size}. Lower batch_size, or keep the remainder."
             )
 
@@ -39,12 +41,6 @@ class IndexedPasses(Passes):
 
     def length(self, options: ReadOptions, pass_: int) -> int:
         return options.limited(len(self.plan(options, pass_)))
-
-    def samples(self) -> int:
-        return self._first_length
-
-    def parts(self) -> int:
-        return self.settings.shard.count if self.settings.whole_batches else 1
 
     def plan(self, options: ReadOptions, pass_: int) -> Plan | SampledPlan:
         settings, every_sample = self.settings, options.every_sample
@@ -73,13 +69,11 @@ class IndexedPasses(Passes):
 class Window:
     """The tasks that one reader has asked for, in the order of their batches."""
 
-    def __init__(
-        self, passes: IndexedPasses, options: ReadOptions, source_version: int = -1
-    ) -> None:
+    def __init__(self, passes: IndexedPasses, options: ReadOptions) -> None:
         self.tasks: deque[Task] = deque()
         self.queued = 0  # batches that were asked for and have not been given
-        self._passes, self._options, self._source_version = passes, options, source_version
-        self._pool = passes.pool
+        self._passes, self._options, self._pool = passes, options, passes.pool
+        self._version = self._pool.publish() if passes.traits.has_hooks else -1
         self._opened: deque[Batch] = deque()  # the rest of a task of several batches
         self._error: FeedError | None = None  # what came after those
         passes.windows.add(self)
@@ -94,16 +88,13 @@ class Window:
         self._pool.trim(capacity // span)
         return capacity
 
-    def submit(self, position: Position, count: int) -> Task:
+    def submit(self, position: Position, count: int) -> None:
         passes, options = self._passes, self._options
         indices = passes.plan(options, position.pass_).listed(position.batch)
         how = options.shuffle, options.every_sample, passes.needs_spec and not self.queued
-        task = self._pool.submit(
-            IndexedJob(*position, count, *how, self._source_version, False, indices)
-        )
-        self.tasks.append(task)
+        job = IndexedJob(*position, count, *how, self._version, False, indices)
+        self.tasks.append(self._pool.submit(job))
         self.queued += count
-        return task
 
     def fill(self, capacity: int, peeked: int) -> QueueFill:
         self._pool.poll()
@@ -130,15 +121,14 @@ class Window:
         tasks, self.tasks, self._opened, self.queued = self.tasks, deque(), deque(), 0
         for task in tasks:
             task.cancel()
+        if self._version >= 0:
+            self._pool.withdraw(self._version, list(tasks))
 
 
 class IndexedReader(Reader):
-    def __init__(
-        self, passes: IndexedPasses, options: ReadOptions, start: Position, source_version: int = -1
-    ) -> None:
+    def __init__(self, passes: IndexedPasses, options: ReadOptions, start: Position) -> None:
         self.options, self.position = options, start
-        self.window = Window(passes, options, source_version)
-        self._passes = passes
+        self._passes, self.window = passes, Window(passes, options)
         self._ahead: Position | None = start  # the next batch to ask for
         self._pass_ended = False
         self._capacity = 1
@@ -185,56 +175,38 @@ class IndexedReader(Reader):
         return self._pass_ended
 
     def close(self, *, broken: bool) -> None:
-        if self.position.batch or broken or not self.window.tasks or self._passes.parked:
-            self.window.cancel()
+        passes, is_at_start = self._passes, self.window.tasks and not self.position.batch
+        if is_at_start and not (broken or passes.parked or passes.traits.has_hooks):
+            self._pass_ended, passes.parked = False, self
         else:
-            self._pass_ended, self._passes.parked = False, self
+            self.window.cancel()
 
 
 class HookedReader(Reader):
     """For a source that changes between passes: nothing is built until its hooks have run."""
 
-    def __init__(
-        self,
-        passes: IndexedPasses,
-        options: ReadOptions,
-        start: Position,
-        *,
-        runs_hooks: bool = True,
-    ) -> None:
-        self.position = start
-        self._passes, self._options, self._runs_hooks = (
-            passes,
-            options._replace(ahead=False),
-            runs_hooks,
-        )
+    def __init__(self, passes: IndexedPasses, options: ReadOptions, start: Position) -> None:
+        self.position, self._passes, self._options = start, passes, options._replace(ahead=False)
         self._pass: IndexedReader | None = None
-        self._source_version = -1
 
     def preview(self) -> Reader:
         # Keras looks at a batch before its callbacks have run, too early to begin the pass.
-        return HookedReader(
-            self._passes, self._options._replace(limit=1), Position(), runs_hooks=False
-        )
+        return IndexedReader(self._passes, self._options._replace(limit=1), Position())
 
     def look(self, peeked: int) -> None:
-        self.fill = QueueFill(capacity=self.fill.capacity)
         if self._pass:
             self._pass.look(peeked)
-            self.fill = self._pass.fill
+        self.fill = self._pass.fill if self._pass else QueueFill(capacity=self.fill.capacity)
 
     def next(self, loans: int) -> Batch | None:
-        passes = self._passes
+        source, seed = self._passes.source, self._passes.settings.key
         if self._pass is None:
-            if self._runs_hooks:
-                passes.source.begin_pass(passes.settings.key, self._options.own_pass(self.position))
-            self._source_version = passes.pool.publish()
-            self._pass = IndexedReader(passes, self._options, self.position, self._source_version)
+            source.begin_pass(seed, self._options.own_pass(self.position))
+            self._pass = IndexedReader(self._passes, self._options, self.position)
         batch, self.position = self._pass.next(loans), self._pass.position
         if batch is None:
             self.close(broken=False)
-            if self._runs_hooks:
-                passes.source.end_pass()
+            source.end_pass()
         return batch
 
     def prefetch(self) -> None:
@@ -245,7 +217,6 @@ class HookedReader(Reader):
         return self._pass is not None and self._pass.pass_is_over()
 
     def close(self, *, broken: bool) -> None:
-        if self._pass:
-            window, self._pass = self._pass.window, None
-            self._passes.pool.withdraw(self._source_version, list(window.tasks))
-            window.cancel()
+        if reader := self._pass:
+            self._pass = None
+            reader.close(broken=broken)

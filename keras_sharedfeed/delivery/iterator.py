@@ -1,7 +1,6 @@
 """One consumer's way through a dataset. It checks each batch, and counts what it leaves out."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
 from keras_sharedfeed.batches.batch import Batch, Position
@@ -29,12 +28,12 @@ class BatchIterator:
         progress: Progress,
         options: ReadOptions,
         timer: StepTimer,
-        open_reader: Callable[[ReadOptions, Position], Reader],
+        reader: Reader | None = None,
     ) -> None:
+        """Without a `reader` it opens one where `progress` stands."""
         self.loans = LOANS
-        self._passes, self._progress, self._options = passes, progress, options
-        self._timer, self._open_reader = timer, open_reader
-        self._open()
+        self._passes, self._progress, self._options, self._timer = passes, progress, options, timer
+        self._open(reader)
 
     def take(self) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
@@ -91,7 +90,7 @@ class BatchIterator:
         if was_open and not self._passes.pools.closed:
             self._reader.close(broken=broken)
 
-    def _open(self) -> None:
+    def _open(self, reader: Reader | None = None) -> None:
         passes, options = self._passes, self._options
         passes.pools.check_usable()
         self._progress.check_order(options)
@@ -106,9 +105,8 @@ class BatchIterator:
         self._peeked = passes.peeked if passes.traits.is_live else []
         self._delivered, self._skipped, self._last_skip = start.batch > 0, 0, ""
         with passes.lock:
-            self._reader = self._open_reader(
-                options, start._replace(batch=start.batch - self._to_pass_over)
-            )
+            first = Position(start.pass_, start.batch - self._to_pass_over)
+            self._reader = reader or passes.reader(options, first)
         self.is_open = True
 
     def _follow_progress(self) -> None:

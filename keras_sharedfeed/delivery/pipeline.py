@@ -6,17 +6,20 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.indexed import IndexedPasses
 from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.position import Progress, ReadOptions, as_state
+from keras_sharedfeed.delivery.reader import Passes
 from keras_sharedfeed.delivery.streams import StreamPasses
 from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals, StepTimer
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.source import Indexed, Stream
+from keras_sharedfeed.sources.source import AnySource, Indexed
+
+Seed: TypeAlias = Callable[[], int | None]
 
 
 class Placement(NamedTuple):
@@ -27,43 +30,42 @@ class Placement(NamedTuple):
 
 
 class Pipeline:
+    placement: Placement | None = None
+
     def __init__(
         self,
-        source: Indexed | Stream,
+        source: AnySource,
         settings: Settings,
         name: str | None = None,
-        keras_seed: Callable[[], int | None] | None = None,
+        seed: Seed | None = None,
     ) -> None:
-        """`keras_seed` is asked at the first use, if there is no seed yet."""
+        """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
         source.check(settings)
-        self.source, self.settings, self.name = source, settings, name
-        self.traits = source.traits
-        self.placement: Placement | None = None
+        self.source, self.traits, self.settings, self.name = source, source.traits, settings, name
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
-        self._keras_seed = keras_seed
-        self._seed_is_open = settings.seed is None and settings.keras_seed is None
-        self._passes = (
-            IndexedPasses(source, settings, self.counts)
-            if isinstance(source, Indexed)
-            else StreamPasses(source, settings, self.counts)
-        )
+        self._seed, self._seed_is_open = seed, settings.seed is None and settings.keras_seed is None
+        if isinstance(source, Indexed):
+            self._passes: Passes = IndexedPasses(source, settings, self.counts)
+        else:
+            self._passes = StreamPasses(source, settings, self.counts)
+        self.samples, pools = self._passes.samples, self._passes.pools
+        self.close, self.check_usable = pools.close, pools.check_usable
+        self.check_picklable = pools.check_picklable
 
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""
         self.check_usable()
-        derived = Pipeline(
-            self.source, replace(self.settings, **changes), self.name, self._keras_seed
-        )
+        derived = Pipeline(self.source, replace(self.settings, **changes), self.name, self._seed)
         derived.placement = self.placement
         return derived
 
     def open(
-        self, options: ReadOptions, timer: StepTimer, start: Position | None = None
+        self, options: ReadOptions, timer: StepTimer, at: Position | None = None
     ) -> BatchIterator:
-        """From the dataset's position, or from `start` if someone else keeps track of that."""
+        """From the dataset's position, or `at` one that someone else keeps track of."""
         self._settle_seed()
-        progress = self.progress if start is None else Progress(start, options.shuffle)
-        return BatchIterator(self._passes, progress, options, timer, self._passes.reader)
+        progress = self.progress if at is None else Progress(at, options.shuffle)
+        return BatchIterator(self._passes, progress, options, timer)
 
     def open_assigned(
         self, options: ReadOptions, timer: StepTimer
@@ -72,7 +74,7 @@ class Pipeline:
         self._settle_seed()
         assert isinstance(self._passes, IndexedPasses)
         reader = AssignedReader(self._passes, options)
-        return BatchIterator(self._passes, Progress(), options, timer, lambda *_: reader), reader
+        return BatchIterator(self._passes, Progress(), options, timer, reader), reader
 
     def iterate(self, options: ReadOptions) -> Iterator[Batch]:
         """One pass, in which each batch counts as a step."""
@@ -98,21 +100,18 @@ class Pipeline:
         self._settle_seed()
         return self._passes.length(options, pass_)
 
-    def samples(self) -> int | None:
-        return self._passes.samples()
-
     def identity(self) -> dict[str, object]:
         """Datasets that agree on this have the same batch at the same position."""
         self._settle_seed()
         settings = self.settings
         return {
-            "length": self.samples(),
+            "length": self.samples,
             "batch_size": settings.batch_size,
             "seed": settings.key,
             "drop_remainder": bool(settings.drop_remainder),
             "sampler": settings.sampler is not None,
             "shuffle_buffer": settings.shuffle_buffer,
-            "parts": self._passes.parts(),
+            "parts": self._passes.parts,
         }
 
     def get_state(self) -> dict[str, Any]:
@@ -128,18 +127,9 @@ class Pipeline:
         totals.held, totals.short_of_bytes = autotuner.policy.held, autotuner.is_short_of_bytes()
         return totals
 
-    def check_usable(self) -> None:
-        self._passes.pools.check_usable()
-
-    def check_picklable(self) -> None:
-        self._passes.pools.check_picklable()
-
-    def close(self) -> None:
-        self._passes.pools.close()
-
     def _settle_seed(self) -> None:
-        if self._seed_is_open and self._keras_seed:
-            self.settings.keras_seed, self._seed_is_open = self._keras_seed(), False
+        if self._seed_is_open and self._seed:
+            self.settings.keras_seed, self._seed_is_open = self._seed(), False
 
 
 @functools.singledispatch

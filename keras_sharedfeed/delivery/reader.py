@@ -7,10 +7,8 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.autotuner import Autotuner
 from keras_sharedfeed.delivery.position import ReadOptions
-from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
-from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.producers.pools import Pools
-from keras_sharedfeed.sources.source import Indexed, Stream
 
 
 class Reader(ABC):
@@ -50,17 +48,13 @@ class Reader(ABC):
 class Passes(ABC):
     """One dataset's. Its attributes are what all of its readers share."""
 
-    def __init__(
-        self,
-        source: Indexed | Stream,
-        settings: Settings,
-        counts: ProducerTotals,
-        workers: int | None,
-    ) -> None:
+    samples: int | None  # the source's length, where it has one that stays
+    parts: int  # that a pass is cut into, where that changes what its batches hold
+
+    def __init__(self, pools: Pools, workers: int | None) -> None:
         """`workers` is None if their number may follow the need."""
-        self.traits, self.settings, self.counts = source.traits, settings, counts
-        self.pools = Pools(source, settings, counts)
-        self.autotuner = Autotuner(settings, self.pools.running, workers)
+        self.pools, self.autotuner = pools, Autotuner(pools, workers)
+        self.traits, self.settings, self.counts = pools.source.traits, pools.settings, pools.counts
         self.spec, self.lock = BatchSpec(), threading.RLock()
         self.peeked: list[Batch | None] = []  # from a live stream, which cannot give it again
 
@@ -72,14 +66,6 @@ class Passes(ABC):
     @abstractmethod
     def length(self, options: ReadOptions, pass_: int) -> int | None:
         """Batches in that pass, where that is known."""
-
-    @abstractmethod
-    def samples(self) -> int | None:
-        """The source's length, where it has one that stays."""
-
-    @abstractmethod
-    def parts(self) -> int:
-        """Into how many parts a pass is cut, where that changes what its batches hold."""
 
     @abstractmethod
     def reader(self, options: ReadOptions, start: Position) -> Reader: ...

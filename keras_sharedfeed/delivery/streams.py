@@ -12,6 +12,7 @@ from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.producers.streams import lane_count
 from keras_sharedfeed.sources.source import Stream
 
@@ -20,9 +21,10 @@ class StreamPasses(Passes):
     def __init__(self, source: Stream, settings: Settings, counts: ProducerTotals) -> None:
         self.lanes = lane_count(source.traits, settings)
         self.backlog = source.backlog(settings, counts)
-        super().__init__(self.backlog or source, settings, counts, self.lanes)
-        self.visits = itertools.count()
-        self._items = source.length()
+        super().__init__(Pools(self.backlog or source, settings, counts), self.lanes)
+        is_cut = source.traits.shards_itself and not source.traits.is_live
+        self.parts = self.lanes * settings.shard.count if is_cut else 1
+        self.samples, self.visits = source.length(), itertools.count()
         self._idle: deque[Pool] = deque()
         if (settings.workers or 0) > self.lanes:
             warn(
@@ -32,17 +34,10 @@ class StreamPasses(Passes):
             )
 
     def length(self, options: ReadOptions, pass_: int) -> int | None:
-        if self._items is None or self.parts() > 1 or self.settings.max_age is not None:
+        if self.samples is None or self.parts > 1 or self.settings.max_age is not None:
             return None
         size = self.settings.batch_size or 1
-        return options.limited(self.settings.batches_in(self._items, size, options.every_sample))
-
-    def samples(self) -> int | None:
-        return self._items
-
-    def parts(self) -> int:
-        is_cut = self.traits.shards_itself and not self.traits.is_live
-        return self.lanes * self.settings.shard.count if is_cut else 1
+        return options.limited(self.settings.batches_in(self.samples, size, options.every_sample))
 
     def reader(self, options: ReadOptions, start: Position) -> Reader:
         return StreamReader(self, options, start)

@@ -39,7 +39,7 @@ class Blocks:
         """In samples, where that is known."""
         if self._pipeline is None:
             return self.source.length()
-        return None if self._pipeline.settings.whole_batches else self._pipeline.samples()
+        return None if self._pipeline.settings.whole_batches else self._pipeline.samples
 
     def __iter__(self) -> Iterator[Block]:
         source = self.source

@@ -16,9 +16,11 @@ from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
+from keras_sharedfeed.sources.source import Source
 
 # A sample's index, the sample if it has been read, and what else its random draws are keyed to.
 Entry: TypeAlias = tuple[int, Any, tuple[int, ...]]
+Code: TypeAlias = Callable[..., Any]  # the user's, or a source's
 
 _STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
 
@@ -28,16 +30,11 @@ class _Skipped(Exception):
 
 
 class Assembler:
-    def __init__(
-        self,
-        settings: Settings,
-        status: ProducerStatus,
-        name: Callable[[int], str],
-        randomness: Randomness | None,
-    ) -> None:
-        self.randomness = randomness
+    def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
+        self.randomness: Randomness | None = None  # the generators to seed for each batch
         self.seconds = [0.0] * len(Stage)  # in this job
-        self._settings, self._status, self._cells, self._name = settings, status, status.cells, name
+        self._settings, self._name = settings, source.name
+        self._status, self._cells = status, status.cells
         self._pass, self._may_skip = 0, False
         self._batch_key: tuple[int | str, ...] = ()
         self._transform_takes_rng = "rng" in parameters(settings.transform)
@@ -49,16 +46,13 @@ class Assembler:
 
     def begin_batch(self, number: int, part: int) -> None:
         self._cells[ProducerStatus.BATCH], self._cells[_SAMPLE] = number, -1
+        self._cells[_STAGE] = Stage.SOURCE
         self._batch_key = ("batch", self._pass, number, part)
         if self.randomness:
             self.randomness.seed(key_of(self._settings.key, "global", *self._batch_key))
 
     def assemble(
-        self,
-        rows: int,
-        entries: Iterable[Entry],
-        allocate: Allocate,
-        read: Callable[[int], Any] | None = None,
+        self, rows: int, entries: Iterable[Entry], allocate: Allocate, read: Code | None = None
     ) -> Batch:
         """One batch from up to `rows` entries. `read` gives samples that have not been read."""
         settings, skipped, batch = self._settings, [], Batch()
@@ -94,23 +88,12 @@ class Assembler:
             return batch
         return self._batch_transformed(transform, batch.value(), batch.rows, batch.skipped)
 
-    def enter(self, stage: Stage) -> None:
-        """For work that does not go through `call`."""
-        self._cells[_STAGE] = stage
-
-    def call(
-        self,
-        stage: Stage,
-        index: int,
-        function: Callable[..., Any],
-        *args: Any,
-        fatal: bool = False,
-    ) -> Any:
+    def call(self, stage: Stage, index: int, code: Code, *args: Any, fatal: bool = False) -> Any:
         """Run user code: timed, shown in the status, and with the sample's name on any error."""
         self._cells[_STAGE], self._cells[_SAMPLE] = stage, index
         start = time.perf_counter()
         try:
-            return function(*args)
+            return code(*args)
         except Exception as raised:
             can_skip = self._may_skip and not fatal
             what = f"{stage} failed on {self._status.subject(self._name)}"
@@ -137,16 +120,14 @@ class Assembler:
             return Stacker(rows, allocate, self._name)
         return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple)
 
-    def _transformed(
-        self, transform: Callable[..., Any], index: int, sample: Any, key: tuple[int, ...]
-    ) -> Any:
+    def _transformed(self, transform: Code, index: int, sample: Any, key: tuple[int, ...]) -> Any:
         if self._transform_takes_rng:
             rng = self._rng("sample", self._pass, index, *key)
             transform = functools.partial(transform, rng=rng)
         return self.call(Stage.TRANSFORM, index, transform, sample)
 
     def _batch_transformed(
-        self, transform: Callable[..., Any], value: Any, samples: int, skipped: tuple[str, ...]
+        self, transform: Code, value: Any, samples: int, skipped: tuple[str, ...]
     ) -> Batch:
         if self._batch_transform_takes_rng:
             transform = functools.partial(transform, rng=self._rng(*self._batch_key))

@@ -55,7 +55,6 @@ class IndexedBuilder:
         source, assembler = self._source, self._assembler
         batch = samples = failure = None
         start = time.perf_counter()
-        assembler.enter(Stage.SOURCE)
         try:
             if self._may_gather and not job.careful:
                 batch = source.gather(indices, assembler.destination(allocate))

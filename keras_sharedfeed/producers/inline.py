@@ -1,20 +1,13 @@
 """No producers: each batch is built by the caller, when it is asked for."""
 
-import time
-
-from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import Indexed, Stream
-from keras_sharedfeed.system.clock import Clock
 
 
 class InlinePool(Pool):
-    def __init__(self, source: Indexed | Stream, settings: Settings) -> None:
-        self._source, self._settings, self._clock = source, settings, Clock(time.thread_time)
-        self._runner: Runner | None = None
+    _runner: Runner | None = None
 
     def submit(self, job: Job) -> Task:
         return _InlineTask(job, self)
@@ -24,9 +17,8 @@ class InlinePool(Pool):
         return 0
 
     def run(self, job: Job) -> Outcome:
-        self._runner = self._runner or Runner(
-            self._source, self._settings, ProducerStatus(), self._clock, "seed and restore"
-        )
+        if self._runner is None:
+            self._runner = Runner(self._source, self._settings, ProducerStatus(), "caller")
         return self._runner.run(job)
 
 

@@ -2,8 +2,18 @@
 
 import time
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
+from keras_sharedfeed.sources.source import AnySource
+
+
+class ProducerInfo(NamedTuple):
+    busy: float  # seconds spent building
+    alive: float  # seconds in which it could have been
+    start_seconds: float | None = 0.0  # None while it is starting
+    pid: int | None = None  # if it has memory of its own
 
 
 class Task(ABC):
@@ -33,6 +43,9 @@ class Pool(ABC):
     size = 0  # producers. The autotuner sets it
     is_reusable = False  # whether a stream's next reader should get this pool, and not a new one
 
+    def __init__(self, source: AnySource, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+
     @abstractmethod
     def submit(self, job: Job) -> Task: ...
 
@@ -49,20 +62,11 @@ class Pool(ABC):
     def trim(self, tasks: int) -> None:
         """Free the memory that so many tasks at a time do not need."""
 
-    def seconds(self) -> tuple[float, float]:
-        """How long its producers have been building, and how long they have been able to."""
-        return 0.0, 0.0
-
-    def start_seconds(self) -> float:
-        """How long the latest producer took to start."""
-        return 0.0
+    def producers(self) -> list[ProducerInfo]:
+        return []
 
     def is_starting(self) -> bool:
-        return False
-
-    def private_memory(self) -> list[int]:
-        """The bytes of each producer."""
-        return []
+        return sum(producer.start_seconds is not None for producer in self.producers()) < self.size
 
     def recover(self) -> None:
         """Called after Ctrl-C, which may have struck between any two lines."""

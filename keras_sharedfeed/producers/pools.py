@@ -1,56 +1,43 @@
 """One dataset's pools, and the one place where their kind is chosen."""
 
-import enum
 import os
 from dataclasses import replace
+from typing import Literal
 
-from keras_sharedfeed.batches.slots import Slots
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.inline import InlinePool
-from keras_sharedfeed.producers.pool import Pool
-from keras_sharedfeed.producers.processes.pool import ProcessPool
-from keras_sharedfeed.producers.shared_pickle import SharedPickle
+from keras_sharedfeed.producers.pool import Pool, ProducerInfo
+from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.threads import ThreadPool
-from keras_sharedfeed.sources.source import Indexed, Location, Stream, Traits
+from keras_sharedfeed.sources.source import AnySource, Location, Traits
 
 
-class Executor(enum.Enum):
-    INLINE = enum.auto()
-    THREAD = enum.auto()
-    PROCESSES = enum.auto()
-
-    @classmethod
-    def choose(cls, traits: Traits, settings: Settings) -> "Executor":
-        if settings.workers == 0 or traits.is_live:
-            return cls.INLINE
-        return cls.THREAD if traits.location is Location.TRAINER else cls.PROCESSES
+def _choose(traits: Traits, settings: Settings) -> Literal["inline", "thread", "processes"]:
+    if settings.workers == 0 or traits.is_live:
+        return "inline"
+    return "thread" if traits.location is Location.TRAINER else "processes"
 
 
 class Pools:
-    def __init__(
-        self, source: Indexed | Stream, settings: Settings, counts: ProducerTotals
-    ) -> None:
-        self.executor = Executor.choose(source.traits, settings)
+    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
         self.running: list[Pool] = []
         self.closed = False
-        self._source, self._settings, self._counts = source, settings, counts
-        self._slots: Slots | None = None
-        self._pickles: list[SharedPickle] = []
-        self._pid = os.getpid()
+        self.source, self.settings, self.counts = source, settings, counts
+        self._executor, self._pid = _choose(source.traits, settings), os.getpid()
+        self._shared: SharedMemory | None = None
 
     def start(self, size: int) -> Pool:
         self.check_usable()
-        pool: Pool
-        match self.executor:
-            case Executor.INLINE:
-                pool = InlinePool(self._source, self._settings)
-            case Executor.THREAD:
-                pool = ThreadPool(self._source, self._settings)
-            case Executor.PROCESSES:
-                pool = self._processes(size)
+        source, settings = self.source, self.settings
+        if self._executor == "processes":
+            self._shared = self._shared or SharedMemory(source, settings)
+            pool: Pool = ProcessPool(source, settings, self._shared, self.counts)
+            pool.size = size
+        else:
+            pool = (InlinePool if self._executor == "inline" else ThreadPool)(source, settings)
         self.running.append(pool)
         return pool
 
@@ -58,19 +45,22 @@ class Pools:
         if pool in self.running and self._pid == os.getpid():
             self.running.remove(pool)
             pool.close()
-            self._counts.add_seconds(*pool.seconds())
+            for producer in pool.producers():
+                self.counts.add_seconds(producer.busy, producer.alive)
+
+    def producers(self) -> list[ProducerInfo]:
+        return [producer for pool in list(self.running) for producer in pool.producers()]
 
     def totals(self) -> ProducerTotals:
-        totals = replace(self._counts)
-        for pool in list(self.running):
-            totals.size += pool.size
-            totals.add_seconds(*pool.seconds())
+        totals = replace(self.counts, size=sum(pool.size for pool in list(self.running)))
+        for producer in self.producers():
+            totals.add_seconds(producer.busy, producer.alive)
         return totals
 
     def check_picklable(self) -> None:
-        if self.executor is Executor.PROCESSES:
-            shared_pickle.dump(self._source, "source")
-            shared_pickle.dump(self._settings.for_producers(), "transform")
+        if self._executor == "processes":
+            shared_pickle.dump(self.source, "source")
+            shared_pickle.dump(self.settings.for_producers(), "transform")
 
     def check_usable(self) -> None:
         if self.closed:
@@ -89,14 +79,6 @@ class Pools:
         # A reader that waits in another thread sees `closed` when its producers are gone.
         for pool in list(self.running):
             self.stop(pool)
-        if self._slots is not None:
-            self._slots.close()
-        self._pickles = []
-
-    def _processes(self, size: int) -> Pool:
-        source, settings = self._source, self._settings
-        if not self._pickles:
-            fixed = [] if source.traits.has_hooks else [shared_pickle.share_source(source)]
-            self._pickles = [SharedPickle(settings.for_producers(), "transform"), *fixed]
-        self._slots = self._slots or Slots()
-        return ProcessPool(size, source, self._pickles, self._slots, self._counts, settings.timeout)
+        if self._shared is not None:
+            self._shared.slots.close()
+            self._shared = None

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Protocol
+from typing import Literal, TypeAlias
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, Cost, on_heap, own
 from keras_sharedfeed.errors import FeedError
@@ -14,13 +14,11 @@ from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.producers.streams import StreamBuilder
-from keras_sharedfeed.sources.source import Indexed, Stream
+from keras_sharedfeed.sources.source import AnySource, Indexed
 from keras_sharedfeed.system.clock import Clock
 
-
-class _Builder(Protocol):
-    def build(self, job: Any, allocate: Allocate) -> Iterator[Batch]:
-        """It is given jobs of its own kind only."""
+Home: TypeAlias = Literal["process", "thread", "caller"]  # whose time and generators it uses
+Keep: TypeAlias = Callable[[Batch], None]
 
 
 def _detach(batch: Batch) -> None:
@@ -29,31 +27,26 @@ def _detach(batch: Batch) -> None:
 
 class Runner:
     def __init__(
-        self,
-        source: Indexed | Stream,
-        settings: Settings,
-        status: ProducerStatus,
-        clock: Clock,
-        generators: Literal["seed", "seed and restore", "leave alone"],
+        self, source: AnySource, settings: Settings, status: ProducerStatus, home: Home
     ) -> None:
-        """`generators` says what to do with the random generators that user code can reach."""
-        self._settings, self._status, self._clock = settings, status, clock
+        self._settings, self._status = settings, status
+        self._clock = Clock(time.process_time if home == "process" else time.thread_time)
+        self._assembler = assembler = Assembler(source, settings, status)
         code, transforms = source.user_code(), (settings.transform, settings.batch_transform)
-        randomness = None
-        if generators != "leave alone" and any(c is not None for c in (code, *transforms)):
+        # A thread must leave the trainer's generators alone, and the caller must get them back.
+        if home != "thread" and any(part is not None for part in (code, *transforms)):
             # A stream's own generators run on from batch to batch.
-            randomness = Randomness(code if source.traits.is_indexed else None, *transforms)
-        self._restored = randomness if generators == "seed and restore" else None
-        self._assembler = Assembler(settings, status, source.name, randomness)
-        self._builder: _Builder = (
-            IndexedBuilder(source, settings, self._assembler)
-            if isinstance(source, Indexed)
-            else StreamBuilder(source, settings, self._assembler)
-        )
+            assembler.randomness = Randomness(
+                code if source.traits.is_indexed else None, *transforms
+            )
+        self._restored = assembler.randomness if home == "caller" else None
+        self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
+        if isinstance(source, Indexed):
+            self._batches = IndexedBuilder(source, settings, assembler).build
+        else:
+            self._batches = StreamBuilder(source, settings, assembler).build
 
-    def run(
-        self, job: Job, allocate: Allocate = on_heap, keep: Callable[[Batch], None] = _detach
-    ) -> Outcome:
+    def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep = _detach) -> Outcome:
         """`keep` gets each batch before user code can write to its arrays again."""
         with self._restored.preserved() if self._restored else contextlib.nullcontext():
             before = self._clock.read()
@@ -67,12 +60,12 @@ class Runner:
                 batch.cost, batch.finished = cost, finished
         return outcome
 
-    def _build(self, job: Job, allocate: Allocate, keep: Callable[[Batch], None]) -> Outcome:
+    def _build(self, job: Job, allocate: Allocate, keep: Keep) -> Outcome:
         batches: list[Batch] = []
         self._assembler.begin_job(job)
         self._status.begin(job.pass_)
         try:
-            for batch in self._builder.build(job, allocate):
+            for batch in self._batches(job, allocate):
                 self._settings.check_size(batch.nbytes)
                 keep(batch)
                 batches.append(batch)

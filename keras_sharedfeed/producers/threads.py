@@ -12,11 +12,10 @@ from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
-from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import Indexed, Stream
-from keras_sharedfeed.system.clock import Clock
+from keras_sharedfeed.sources.source import AnySource
 
 
 class _ThreadTask(Task):
@@ -41,10 +40,10 @@ class _ThreadTask(Task):
 class ThreadPool(Pool):
     size = 1
 
-    def __init__(self, source: Indexed | Stream, settings: Settings) -> None:
-        self._source, self._settings, self._status = source, settings, ProducerStatus()
+    def __init__(self, source: AnySource, settings: Settings) -> None:
+        super().__init__(source, settings)
         self._tasks: queue.SimpleQueue[_ThreadTask | None] = queue.SimpleQueue()
-        self._started = time.monotonic()
+        self._status, self._started = ProducerStatus(), time.monotonic()
         self._thread = threading.Thread(target=self._serve, name="sharedfeed", daemon=True)
         self._thread.start()
 
@@ -53,8 +52,8 @@ class ThreadPool(Pool):
         self._tasks.put(task)
         return task
 
-    def seconds(self) -> tuple[float, float]:
-        return self._status.busy_seconds(), time.monotonic() - self._started
+    def producers(self) -> list[ProducerInfo]:
+        return [ProducerInfo(self._status.busy_seconds(), time.monotonic() - self._started)]
 
     def close(self) -> None:
         self._tasks.put(None)
@@ -63,8 +62,7 @@ class ThreadPool(Pool):
             self._thread.join(1.0)
 
     def _serve(self) -> None:
-        clock = Clock(time.thread_time)
-        runner = Runner(self._source, self._settings, self._status, clock, "leave alone")
+        runner = Runner(self._source, self._settings, self._status, "thread")
         while task := self._tasks.get():
             if task.cancelled_at is None:
                 try:

@@ -13,12 +13,12 @@ from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
 from keras_sharedfeed.sources.shared_queue import QueueSource
-from keras_sharedfeed.sources.source import Indexed, Stream
+from keras_sharedfeed.sources.source import AnySource
 from keras_sharedfeed.sources.tf_data import TFData
 
 
-def as_source(value: Any) -> Indexed | Stream:
-    if isinstance(value, Indexed | Stream):
+def as_source(value: Any) -> AnySource:
+    if isinstance(value, AnySource):
         return value
     if isinstance(value, SharedQueue):
         return QueueSource(value)

@@ -3,7 +3,7 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -196,3 +196,6 @@ class Backlog(Stream):
     @abstractmethod
     def is_spent(self) -> bool:
         """Whether no item will ever come again."""
+
+
+AnySource: TypeAlias = Indexed | Stream

@@ -13,18 +13,28 @@ from keras_sharedfeed.batches.slots import LOANS, STRIDE, Slots, load
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
-from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
 from keras_sharedfeed.producers.processes.transport import Report, Ticket, TicketQueue
-from keras_sharedfeed.producers.shared_pickle import SharedPickle
+from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.system import machine
+from keras_sharedfeed.sources.source import AnySource
 
 DEATHS_A_SAMPLE = 4
 ABANDONED_SECONDS = 1.0  # a producer may go on with a cancelled task for this long
+
+
+class SharedMemory:
+    """What all producer processes of one dataset map. A source with hooks is published instead."""
+
+    def __init__(self, source: AnySource, settings: Settings) -> None:
+        fixed = [] if source.traits.has_hooks else [share_source(source)]
+        self._pickles = [SharedPickle(settings.for_producers(), "transform"), *fixed]
+        self.slots = Slots()
+        self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
 
 
 class _Task(Task):
@@ -46,19 +56,16 @@ class ProcessPool(Pool):
     is_reusable = True
 
     def __init__(
-        self,
-        size: int,
-        source: Source,
-        pickles: list[SharedPickle],
-        slots: Slots,
-        counts: ProducerTotals,
-        timeout: float | None,
+        self, source: AnySource, settings: Settings, shared: SharedMemory, counts: ProducerTotals
     ) -> None:
-        """`pickles` are of the settings and, unless it is to be published, the source."""
-        self.size = size
+        super().__init__(source, settings)
         self.cancelled: deque[_Task] = deque()
-        self._source, self._pickles, self._slots = source, pickles, slots
-        self._counts, self._timeout, self._cwd = counts, timeout, os.getcwd()
+        self._shared, self._slots, self._counts, self._cwd = (
+            shared,
+            shared.slots,
+            counts,
+            os.getcwd(),
+        )
         self._numbers = itertools.count(1)
         self._pending: dict[int, _Task] = {}
         self._unsent: deque[_Task] = deque()
@@ -103,18 +110,8 @@ class ProcessPool(Pool):
     def trim(self, tasks: int) -> None:
         self._slots.trim(keep=tasks + LOANS)
 
-    def seconds(self) -> tuple[float, float]:
-        times = [producer.seconds() for producer in self._producers()]
-        return sum(busy for busy, _ in times), sum(alive for _, alive in times)
-
-    def start_seconds(self) -> float:
-        return self._supervisor.start_seconds
-
-    def is_starting(self) -> bool:
-        return sum(producer.ready_at is not None for producer in self._producers()) < self.size
-
-    def private_memory(self) -> list[int]:
-        return [machine.private_memory(producer.process.pid) for producer in self._producers()]
+    def producers(self) -> list[ProducerInfo]:
+        return [producer.info() for producer in self._producers()]
 
     def recover(self) -> None:
         self.close()
@@ -129,9 +126,8 @@ class ProcessPool(Pool):
         self._tickets.close()
 
     def _open(self) -> None:
-        fds = [self._slots.file.fd, *(shared.file.fd for shared in self._pickles)]
         self._tickets = TicketQueue()
-        self._supervisor = Supervisor(self._tickets, fds, self._cwd, self._counts)
+        self._supervisor = Supervisor(self._tickets, self._shared.fds, self._cwd, self._counts)
 
     def _producers(self) -> list[Producer]:
         return list(self._supervisor.producers.values())
@@ -162,7 +158,7 @@ class ProcessPool(Pool):
         self._unsent = deque(self._pending[n] for n in sorted(numbers) if n in self._pending)
 
     def _wait(self, task: _Task) -> None:
-        watchdog = Watchdog(self._timeout, lambda: self._explain(task))
+        watchdog = Watchdog(self._settings.timeout, lambda: self._explain(task))
         supervisor, next_look = self._supervisor, time.monotonic() + TICK
         while True:
             self.poll(TICK)

@@ -15,9 +15,8 @@ from keras_sharedfeed.producers.processes import transport
 from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, Ticket, send
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import Indexed, Stream
+from keras_sharedfeed.sources.source import AnySource
 from keras_sharedfeed.system import process
-from keras_sharedfeed.system.clock import Clock
 from keras_sharedfeed.system.memory import SharedFile
 
 
@@ -43,7 +42,7 @@ def main(*inherited: int) -> None:
 
 class _Producer:
     def __init__(self, status: ProducerStatus, slots: Arena, pickles: list[int]) -> None:
-        self._status, self._slots, self._clock = status, slots, Clock(time.process_time)
+        self._status, self._slots = status, slots
         self._settings, *fixed = (_load(SharedFile(fd), 0) for fd in pickles)
         self._source_version = -1
         for source in fixed:
@@ -71,8 +70,8 @@ class _Producer:
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
         return Report(number, stored, writer.size, cost, time.monotonic(), failure)
 
-    def _take_on(self, source: Indexed | Stream) -> None:
-        self._runner = Runner(source, self._settings, self._status, self._clock, "seed")
+    def _take_on(self, source: AnySource) -> None:
+        self._runner = Runner(source, self._settings, self._status, "process")
 
 
 def _load(file: SharedFile, at: int) -> Any:

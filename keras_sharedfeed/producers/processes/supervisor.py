@@ -8,6 +8,7 @@ from typing import NamedTuple
 from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.producers.failure import Failure
+from keras_sharedfeed.producers.pool import ProducerInfo
 from keras_sharedfeed.producers.processes import producer as program
 from keras_sharedfeed.producers.processes import transport
 from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, TicketQueue
@@ -41,7 +42,7 @@ class Producer:
                 "A producer cannot start producers. A module that it imported reads a dataset: "
                 'move that code under `if __name__ == "__main__":`, or pass workers=0 there.'
             )
-        self.started_at = time.monotonic()
+        self._started_at = time.monotonic()
         self.ready_at: float | None = None
         env = {**_DEFAULTS, **os.environ, **_NO_ACCELERATORS}
         self.process = process.ChildProcess(program.__name__, fds, cwd, env)
@@ -53,10 +54,11 @@ class Producer:
         """Of the last ticket that it took."""
         return transport.Ticket.number_in(transport.ticket_holder(self.process.page))
 
-    def seconds(self) -> tuple[float, float]:
-        """How long it has been building, and how long it has been able to."""
-        alive = 0.0 if self.ready_at is None else time.monotonic() - self.ready_at
-        return self.status.busy_seconds(), alive
+    def info(self) -> ProducerInfo:
+        if self.ready_at is None:
+            return ProducerInfo(0.0, 0.0, None, self.process.pid)
+        times = time.monotonic() - self.ready_at, self.ready_at - self._started_at
+        return ProducerInfo(self.status.busy_seconds(), *times, self.process.pid)
 
 
 class News(NamedTuple):
@@ -70,7 +72,6 @@ class Supervisor:
     ) -> None:
         """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
         self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
-        self.start_seconds = 0.0  # that the latest one took to start
         self.failure: FeedError | None = None  # none is started until this has been raised
         self._tickets, self._fds, self._cwd, self._counts = tickets, fds, cwd, counts
         self._poller = select.poll()
@@ -105,24 +106,21 @@ class Supervisor:
         """The result says how it ended."""
         self._poller.unregister(producer.process.channel)
         del self.producers[producer.process.channel.fileno()]
-        return self._stop(producer, grace)
+        self._counts.add_seconds(*producer.info()[:2])
+        return producer.process.stop(grace)
 
     def close(self) -> None:
         producers, self.producers = self.producers.values(), {}
         for producer in producers:
             producer.process.kill()
         for producer in producers:
-            self._stop(producer, 0.0)
-
-    def _stop(self, producer: Producer, grace: float) -> str:
-        self._counts.add_seconds(*producer.seconds())
-        return producer.process.stop(grace)
+            self._counts.add_seconds(*producer.info()[:2])
+            producer.process.stop()
 
     def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:
         for message in producer.inbox.read():
             if message == READY:
                 producer.ready_at, self._deaths_at_start = time.monotonic(), 0
-                self.start_seconds = producer.ready_at - producer.started_at
             elif isinstance(message, Failure):
                 self.failure = message.rebuild()
                 self.remove(producer)
