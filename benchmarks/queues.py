@@ -19,7 +19,7 @@ from rounds import alternate, spread
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.system.memory import keep_freed_buffers
-from keras_sharedfeed.system.network import free_ports
+from keras_sharedfeed.system.sockets import free_ports
 
 SHAPE, CAPACITY = (8, 224, 224, 3), 8
 SPAWN = multiprocessing.get_context("spawn")

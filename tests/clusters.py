@@ -4,7 +4,7 @@ import json
 
 from support import PIPES, environment, eventually, finish, python, write_script
 
-from keras_sharedfeed.system.network import free_ports
+from keras_sharedfeed.system.sockets import free_ports
 
 SHAREDFEED = ["-m", "keras_sharedfeed.cli"]
 

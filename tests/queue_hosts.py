@@ -7,7 +7,7 @@ from clusters import SHAREDFEED
 from support import python
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.system.network import free_ports
+from keras_sharedfeed.system.sockets import free_ports
 
 
 class Host:

@@ -15,7 +15,7 @@ from support import ROOT, regression, require, run_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.bridge import compat, tensors
-from keras_sharedfeed.system.network import free_ports
+from keras_sharedfeed.system.sockets import free_ports
 
 X, Y = regression(8)
 JAX_TRAINER = "keras.src.backend.jax.trainer"

@@ -38,7 +38,7 @@ def epoch(step, waits, costs, *, ready=0, room=4, size=1, cores=2, tracing=0.0, 
         interval.totals.add_time([record], step + wait, traced=False)
     interval.totals.add_time([], tracing, traced=True)
     alive = size * interval.totals.all_seconds
-    interval.growth = ProducerTotals(interval.totals.build, alive, dropped=dropped)
+    interval.growth = ProducerTotals(interval.totals.cost.wall, alive, dropped=dropped)
     interval.producers = ProducerTotals(size=size, cores=cores)
     return interval
 

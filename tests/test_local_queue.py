@@ -15,7 +15,7 @@ from support import run_script, start_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.queues.local.messages import encode
-from keras_sharedfeed.system.socket_path import socket_path
+from keras_sharedfeed.system.sockets import socket_path
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A batch, and the arrays that it may hold: numbers, or text as objects."""
 
 import math
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -35,6 +36,9 @@ class Cost(NamedTuple):
     source: float = 0.0
     transform: float = 0.0
     paging: float = 0.0  # taking a new slot's memory, which is no part of the others
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*map(operator.add, self, other))
 
 
 @dataclass(slots=True, eq=False)

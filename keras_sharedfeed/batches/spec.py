@@ -44,7 +44,7 @@ class BatchSpec:
 
     def ranks_to_json(self) -> list[Any]:
         """With ranks in place of shapes: what all batches of a SharedQueue have in common."""
-        if not all(isinstance(key, str | int) for key in trees.keys(self.tree)):
+        if not all(isinstance(key, str | int) for key in trees.flatten(self.tree)[1]):
             raise BadBatch(
                 f"Between programs, a batch's keys must be text or whole numbers, but this one is "
                 f"{trees.sketch(self.tree)}. Rename them."

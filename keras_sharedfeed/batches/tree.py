@@ -60,13 +60,6 @@ def paths(tree: Tree, prefix: str = "") -> list[str]:
     return [path for key, child in pairs for path in paths(child, f"{prefix}[{key!r}]")]
 
 
-def keys(tree: Tree) -> list[Any]:
-    """Of all its dicts."""
-    if tree is None or tree == LEAF:
-        return []
-    return [*(tree[2] if tree[0] == "dict" else ()), *(k for child in tree[1] for k in keys(child))]
-
-
 def field_name(tree: Tree, leaf: int) -> str:
     path = paths(tree)[leaf]
     return f"field {path}" if path else "the value"

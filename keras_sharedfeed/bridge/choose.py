@@ -7,11 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import Peers, is_parameter_server, place_in
+from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
 from keras_sharedfeed.bridge.feed import Feed
-from keras_sharedfeed.bridge.local import LocalFeed, StepFunction
+from keras_sharedfeed.bridge.local import LocalFeed
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadValue
@@ -46,14 +45,13 @@ def feed_for(call: Call) -> Feed | None:
         return ParameterServerFeed(pipeline, call)
     if strategy is not None and strategy.num_replicas_in_sync > 1:
         return _mirrored(pipeline, call, place)
-    return LocalFeed(pipeline, call, Peers(place), StepFunction(tensors.converter()))
+    return LocalFeed(pipeline, call, place)
 
 
 def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
     from keras_sharedfeed.bridge.cluster import mirrored
 
-    function = StepFunction(lambda batch: batch, lambda: mirrored.installed(call))
-    return LocalFeed(pipeline, call, Peers(place), function)
+    return LocalFeed(pipeline, call, place, mirrored.installed)
 
 
 def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:

@@ -97,10 +97,8 @@ def warn_if_untested(backend: str) -> None:
 
 def _advice() -> str:
     keras, tf = (" to ".join(f"{a}.{b}" for a, b in bounds) for bounds in TESTED.values())
-    return (
-        f"It is tested with Keras {keras}, and TensorFlow {tf}. Install one of those, or upgrade "
-        "keras_sharedfeed."
-    )
+    remedy = "Install one of those, or upgrade keras_sharedfeed."
+    return f"It is tested with Keras {keras}, and TensorFlow {tf}. {remedy}"
 
 
 def _first(owner: object, *names: str) -> Any:

@@ -17,6 +17,7 @@ from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs, as_state
 from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.plan.order import Shard
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
 
@@ -42,10 +43,10 @@ class Feed(ABC):
 
     timers: list[StepTimer]  # one for each trainer, and so for each run in TensorBoard
 
-    def __init__(self, pipeline: Pipeline, call: Call, peers: Peers) -> None:
+    def __init__(self, pipeline: Pipeline, call: Call, place: Shard) -> None:
         pipeline.check_usable()
         warn_if_untested(keras.backend.backend())
-        self.pipeline, self.call, self.peers = pipeline, call, peers
+        self.pipeline, self.call, self.peers = pipeline, call, Peers(place)
         self.options = call.read_options(pipeline.settings)
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
@@ -112,16 +113,13 @@ class Feed(ABC):
         raise unsupported("it trains on a batch that it should only have looked at")
 
 
-class Execution:
+class Execution(Iterator[Any]):
     """The batches of one call of the step function, in each of the forms that Keras reads."""
 
     __slots__ = ("_commit", "_first", "_rest")
 
     def __init__(self, first: Any, rest: Iterator[Any], commit: Callable[[], None] | None = None):
         self._first, self._rest, self._commit = [first], rest, commit
-
-    def __iter__(self) -> "Execution":
-        return self
 
     def __next__(self) -> Any:
         if not self._first:

@@ -36,18 +36,15 @@ def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
 
 def _is_training(value: object) -> bool:
     """Whether one of `fit`'s variables holds its iterator for training already."""
-    if isinstance(value, Feed):
-        return value.call.role == "train"
-    return isinstance(value, find("EpochIterator"))
+    is_ours = isinstance(value, Feed) and value.call.role == "train"
+    return is_ours or isinstance(value, find("EpochIterator"))
 
 
 def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(get_data_adapter)
     def guarded(x: Any, *args: Any, **kwargs: Any) -> Any:
         if pipeline_of(x):
-            raise unsupported(
-                "the dataset reached a data adapter, and not by fit, evaluate or predict"
-            )
+            raise unsupported("the dataset reached a data adapter outside fit, evaluate or predict")
         if isinstance(x, tuple | list) and x and pipeline_of(x[0]):
             raise BadValue("Pass one SharedQueueDataset as it is, with all inputs in its source.")
         return get_data_adapter(x, *args, **kwargs)

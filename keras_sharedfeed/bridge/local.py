@@ -8,7 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import keras
 
@@ -16,45 +16,39 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
-from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import show_cause
 
-
-class StepFunction(NamedTuple):
-    """The function that takes the batches. Keras's own needs only its backend's tensors."""
-
-    convert: Callable[[Batch], Any]
-    installed: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+Install: TypeAlias = Callable[[Call], contextlib.AbstractContextManager[None]]
 
 
 class LocalFeed(Feed):
     def __init__(
-        self, pipeline: Pipeline, call: Call, peers: Peers, function: StepFunction
+        self, pipeline: Pipeline, call: Call, place: Shard, install: Install | None = None
     ) -> None:
-        super().__init__(pipeline, call, peers)
+        """`install` puts a step function that takes `Batch`es in the place of Keras's own."""
+        super().__init__(pipeline, call, place)
         shard = pipeline.settings.shard
-        worker = shard.index if shard.count > 1 else None
-        self._timer = StepTimer(pipeline.totals, traces=True, worker=worker)
+        self._timer = StepTimer(pipeline.totals, traces=True)
+        self._timer.worker = shard.index if shard.count > 1 else None
         self._timer.producers = pipeline.producer_totals
-        self.timers, self._function = [self._timer], function
+        self.timers, self._install = [self._timer], install
+        self._convert = (lambda batch: batch) if install else tensors.converter()
         self._per_execution: int = call.arguments.get("steps_per_execution", 1)
         self._is_jax = keras.backend.backend() == "jax"
         own = pipeline.open(self.options, self._timer)
         own.loans += self._per_execution
         weakref.finalize(self, own.close).atexit = False
-        self._batches: BatchIterator | Lockstep = own
-        if peers.place.count > 1:
-            self._batches = Lockstep(own, self)
+        self._batches = Lockstep(own, self) if place.count > 1 else own
 
     @contextlib.contextmanager
     def catch_stop_iteration(self) -> Iterator[None]:
-        with self._function.installed():
+        with self._install(self.call) if self._install else contextlib.nullcontext():
             try:
                 yield
             finally:
@@ -97,7 +91,7 @@ class LocalFeed(Feed):
     def _execution(self, batch: Batch) -> Iterator[Any]:
         if not self._is_jax:
             commit = functools.partial(self.epochs.commit, batch.after)
-            return Execution(self._function.convert(batch), self._rest(), commit)
+            return Execution(self._convert(batch), self._rest(), commit)
         # All at once: while JAX's step runs, an error would cost the model its variables.
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):
@@ -111,4 +105,4 @@ class LocalFeed(Feed):
             if (batch := self._fetch([])) is None:
                 return
             self.epochs.commit(batch.after)
-            yield self._function.convert(batch)
+            yield self._convert(batch)

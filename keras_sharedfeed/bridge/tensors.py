@@ -16,14 +16,11 @@ from keras_sharedfeed.errors import BadValue
 
 def converter() -> Callable[[Batch], Any]:
     backend = keras.backend.backend()
+    if backend == "jax":
+        return lambda batch: jax_place(jax_host(batch))
+    convert: Callable[[Any], Any] = _torch_leaf if backend == "torch" else _dense
     if backend == "tensorflow":
         convert = tensorflow_leaf()
-    elif backend == "jax":
-        return lambda batch: jax_place(jax_host(batch))
-    elif backend == "torch":
-        convert = _torch_leaf
-    else:
-        convert = _dense
     return lambda batch: trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])
 
 

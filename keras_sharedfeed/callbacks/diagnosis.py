@@ -1,7 +1,6 @@
 """Says in plain words what limited an epoch, and what to change."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Interval
@@ -50,28 +49,19 @@ def diagnose(
     return Diagnosis(f"Worker {worst} is starved", f"{evidence} Its run says why.")
 
 
-@dataclass
 class _Case:
-    epoch: Interval
-    traits: Traits
-    settings: Settings
-
-    def __post_init__(self) -> None:
-        assert self.epoch.producers is not None
-        self.totals = totals = self.epoch.totals
-        self.producers = self.epoch.producers
+    def __init__(self, epoch: Interval, traits: Traits, settings: Settings) -> None:
+        assert epoch.producers is not None
+        self.epoch, self.traits, self.settings = epoch, traits, settings
+        self.producers = epoch.producers
+        self.totals = totals = epoch.totals
         self.workers = max(1, self.producers.size)
         wait = totals.timed_wait / totals.timed
         traced = totals.all_seconds - totals.seconds
-        self.load = ThroughputModel(
-            step=max(0.0, totals.seconds / totals.timed - wait),
-            wait=wait,
-            trainer_cpu=max(0.0, self.epoch.growth.trainer_cpu - traced) / totals.timed,
-            build=totals.mean(totals.build),
-            cpu=totals.mean(totals.cpu),
-            queued=totals.mean(totals.queued),
-            slowest=totals.max_build,
-        )
+        step = max(0.0, totals.seconds / totals.timed - wait)
+        trainer_cpu = max(0.0, self.epoch.growth.trainer_cpu - traced) / totals.timed
+        build, cpu, queued, *_ = map(totals.mean, totals.cost)
+        self.load = ThroughputModel(step, wait, trainer_cpu, build, cpu, queued, totals.max_build)
         self.waited = f"steps waited for data {totals.wait_fraction:.0%} of the time"
         self.empty = f"the queue was empty on {totals.mean(totals.empty):.0%} of them"
 
@@ -115,39 +105,29 @@ class _Case:
         if fitting < self.totals.capacity:
             where = " on the SharedQueue" if self.traits.is_live else ""
             advice = f"With capacity={fitting}{where}, none should grow that old (an estimate)."
-        return Diagnosis(
-            "Stale data",
-            f"{self.epoch.growth.dropped} batches were built and then dropped for being older than "
-            f"max_age={max_age:g}; {self.waited}.",
-            advice,
-        )
+        dropped = f"{self.epoch.growth.dropped} batches were built and then dropped"
+        evidence = f"{dropped} for being older than max_age={max_age:g}; {self.waited}."
+        return Diagnosis("Stale data", evidence, advice)
 
     def _shared_queue(self) -> Diagnosis:
         load, fed = self.load, self._gain(self.load.step)
         if self.totals.mean(self.totals.empty) > 0.5:
-            return Diagnosis(
-                "The queue is filled too slowly",
-                f"{self.waited} and {self.empty}.",
-                f"Run {load.period / max(load.step, 1e-6):.1f} times as many of the programs that "
-                f"put. {fed}",
-            )
+            times = load.period / max(load.step, 1e-6)
+            advice = f"Run {times:.1f} times as many of the programs that put. {fed}"
+            evidence = f"{self.waited} and {self.empty}."
+            return Diagnosis("The queue is filled too slowly", evidence, advice)
         had = f"{self.waited}, although the queue held batches."
         if load.build > load.wait / 2:
-            return Diagnosis(
-                "Input-bound in the trainer",
-                f"{had} Transforms and re-batching took {_time(load.build)} a batch.",
-                "Do that work in the programs that put. "
-                + self._gain(max(load.step, load.period - load.build)),
-            )
+            evidence = f"{had} Transforms and re-batching took {_time(load.build)} a batch."
+            gain = self._gain(max(load.step, load.period - load.build))
+            advice = f"Do that work in the programs that put. {gain}"
+            return Diagnosis("Input-bound in the trainer", evidence, advice)
         evidence = f"{had} Fetching one took {_time(load.wait)}."
         if self.traits.location is Location.LOCAL_QUEUE:
             return Diagnosis("Batches are slow to fetch", evidence, "Put fewer, larger batches.")
-        return Diagnosis(
-            "Slow remote queue",
-            evidence,
-            "Put smaller batches (uint8, cast in the model), or host the queue on this machine. "
-            + self._gain(load.step + load.wait / 2, " at half the size"),
-        )
+        gain = self._gain(load.step + load.wait / 2, " at half the size")
+        advice = "Put smaller batches (uint8, cast in the model), or host the queue on this machine"
+        return Diagnosis("Slow remote queue", evidence, f"{advice}. {gain}")
 
     def _inline(self) -> Diagnosis:
         load, cores = self.load, self.producers.cores
@@ -169,18 +149,14 @@ class _Case:
             return self._producers()
         reads_ahead = self.traits.is_indexed and not self.traits.has_hooks
         if not reads_ahead and totals.first_wait > totals.wait / 2:
-            return Diagnosis(
-                "Waiting at the start of each pass",
-                f"{evidence} This source is not read ahead of a pass, whose first batch took "
-                f"{_time(totals.first_wait)}.",
-                "Make passes longer, or use an indexed source without epoch hooks.",
-            )
+            first = f"whose first batch took {_time(totals.first_wait)}"
+            evidence += f" This source is not read ahead of a pass, {first}."
+            advice = "Make passes longer, or use an indexed source without epoch hooks."
+            return Diagnosis("Waiting at the start of each pass", evidence, advice)
         if needed <= totals.capacity or load.period < _WORTH_IT * period:
-            return Diagnosis(
-                "Steps are quicker than the hand-over",
-                f"{evidence} A step took {_time(load.step)} and its wait {_time(load.wait)}.",
-                "A larger batch_size would spread that cost.",
-            )
+            evidence += f" A step took {_time(load.step)} and its wait {_time(load.wait)}."
+            advice = "A larger batch_size would spread that cost."
+            return Diagnosis("Steps are quicker than the hand-over", evidence, advice)
         evidence += (
             f" A batch took {_time(load.build)} on average and {_time(load.slowest)} at worst, "
             f"with room for {totals.capacity} in the queue."
@@ -242,11 +218,11 @@ class _Case:
 
     def _shares(self) -> tuple[str, float]:
         """The larger part of the work, and its share."""
-        totals = self.totals
-        rest = totals.build - totals.source - totals.transform
-        parts = {"source": totals.source, "transform": totals.transform, "copy into batches": rest}
+        cost = self.totals.cost
+        rest = cost.wall - cost.source - cost.transform
+        parts = {"source": cost.source, "transform": cost.transform, "copy into batches": rest}
         name = max(parts, key=parts.__getitem__)
-        return name, min(1.0, parts[name] / max(totals.build, 1e-9))
+        return name, min(1.0, parts[name] / max(cost.wall, 1e-9))
 
     def _where(self) -> str:
         name, share = self._shares()

@@ -199,9 +199,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _log(self, line: _Line, step: int) -> None:
         points = figures.points(line.points.cut())
-        line.run.scalars(
-            step, {tag: v for tag, v in points.items() if tag.startswith(self._groups)}
-        )
+        line.run.scalars(step, {tag: points[tag] for tag in points if tag.startswith(self._groups)})
 
     def _let_go(self) -> None:
         for run in self._runs.values():

@@ -12,7 +12,7 @@ class AssignedReader(Reader):
     """After each `assign`, `next` gives the first of those batches, and then None."""
 
     def __init__(self, passes: IndexedPasses, options: ReadOptions) -> None:
-        self.position = Position()
+        self.position, self._pool = Position(), passes.pool
         self._options, self._lock, self._window = options, passes.lock, Window(passes, options)
         self._asked: list[Position] = []  # one for each task of the window
         self._is_due = False
@@ -35,8 +35,7 @@ class AssignedReader(Reader):
                     window.queued += 1
                 else:
                     window.submit(position, 1)
-            for _, task in held:
-                task.cancel()
+            self._pool.cancel([task for _, task in held])
             self._asked, self._is_due = list(positions), True
 
     def look(self, peeked: int) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import time
 import weakref
 
@@ -28,8 +27,9 @@ class Autotuner:
     def __init__(self, pools: Pools, workers: int | None) -> None:
         """`workers` is None if it is free to choose them."""
         self._settings, self._pools, fixed = pools.settings, pools, workers is not None
+        self._places = pools.settings.capacity or MOST_WORKERS
         if workers is None:
-            workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places()))
+            workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places))
         self.policy = Policy(workers, fixed=fixed)
         self.span = 1  # batches in the latest task
         self._largest = 0  # bytes, of any batch so far
@@ -93,9 +93,6 @@ class Autotuner:
             self._window = _Window(now)
             self._decide(now, window)
 
-    def _places(self) -> int:
-        return self._settings.capacity or MOST_WORKERS
-
     def _affordable(self) -> int | None:
         """How many batches fit in `max_bytes`. None until the size of one is known."""
         if not self._largest:
@@ -121,7 +118,7 @@ class Autotuner:
         by_memory = self._free // 2 // max(1, self._producer_bytes)
         limits = Limits(
             max(self.cores - others, min(1.0, self.cores)),
-            min(self._places(), self._affordable() or 1, by_memory),
+            min(self._places, self._affordable() or 1, by_memory),
             max((p.start_seconds or 0.0 for p in self._pools.producers()), default=0.0),
         )
         policy.update(now, load, limits, self.span)
@@ -142,20 +139,16 @@ class _Window:
     def add(self, asked: float, now: float, cost: Cost) -> None:
         step, self._last = max(0.0, asked - self._last), now
         self.batches += 1
-        self.cost = Cost._make(map(operator.add, self.cost, cost))
+        self.cost = self.cost.plus(cost)
         self._steps += step
         self._wait += now - asked
-        self._longest_step, self._slowest = (
-            max(self._longest_step, step),
-            max(self._slowest, cost.wall),
-        )
+        self._longest_step = max(self._longest_step, step)
+        self._slowest = max(self._slowest, cost.wall)
 
     def load(self) -> ThroughputModel:
         """The longest step is left out: it may hold tracing, validation or a checkpoint."""
         count = self.batches
         step = (self._steps - self._longest_step) / (count - 1)
         cpu = (time.process_time() - self._cpu_before) * step / max(self._steps, 1e-9)
-        build, build_cpu, queued, *_ = (seconds / count for seconds in self.cost)
-        return ThroughputModel(
-            step, self._wait / count, cpu, build, build_cpu, queued, self._slowest
-        )
+        build = [seconds / count for seconds in self.cost[:3]]  # wall, cpu and queued
+        return ThroughputModel._make([step, self._wait / count, cpu, *build, self._slowest])

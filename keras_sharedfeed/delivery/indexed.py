@@ -109,7 +109,7 @@ class Window:
     def pop(self, loans: int) -> Batch:
         """Wait for the first batch."""
         if not self._opened and self._error is None:
-            batches, self._error = self.tasks[0].result(loans)
+            batches, self._error = self._pool.collect(self.tasks[0], loans)
             self.tasks.popleft()
             self._opened.extend(batches)
         if self._error is not None and not self._opened:
@@ -119,10 +119,9 @@ class Window:
 
     def cancel(self) -> None:
         tasks, self.tasks, self._opened, self.queued = self.tasks, deque(), deque(), 0
-        for task in tasks:
-            task.cancel()
+        self._pool.cancel(tasks)
         if self._version >= 0:
-            self._pool.withdraw(self._version, list(tasks))
+            self._pool.withdraw(self._version, tasks)
 
 
 class IndexedReader(Reader):

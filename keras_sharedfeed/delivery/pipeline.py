@@ -19,7 +19,7 @@ from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals, StepT
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import AnySource, Indexed
 
-Seed: TypeAlias = Callable[[], int | None]
+Seed: TypeAlias = Callable[[], int | None] | None
 
 
 class Placement(NamedTuple):
@@ -33,11 +33,7 @@ class Pipeline:
     placement: Placement | None = None
 
     def __init__(
-        self,
-        source: AnySource,
-        settings: Settings,
-        name: str | None = None,
-        seed: Seed | None = None,
+        self, source: AnySource, settings: Settings, name: str | None = None, seed: Seed = None
     ) -> None:
         """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
         source.check(settings)

@@ -30,9 +30,7 @@ class ReadOptions(NamedTuple):
     limit: int | None = None  # end a pass after this many batches
 
     @classmethod
-    def for_evaluation(
-        cls, shuffle: bool, steps: int | None = None, *, again: bool = False
-    ) -> Self:
+    def for_evaluation(cls, shuffle: bool, steps: int | None, *, again: bool = False) -> Self:
         return cls(shuffle, rewind=True, ahead=again, limit=steps)
 
     @classmethod
@@ -215,14 +213,10 @@ class Epochs:
         if self.step == self._first_step and not (spent and self._has_stepped):
             raise no_data(purpose)
         short = self.step < (self.steps or 0)
-        if self._options.rewind:
-            if short:
-                warn(
-                    f"{self.steps} steps were asked for, but a pass has {self.step}. "
-                    "None is repeated."
-                )
-            return False
-        if stop := spent and (short or self._epochs_left > 0):
+        if short and self._options.rewind:
+            asked = f"{self.steps} steps were asked for"
+            warn(f"{asked}, but a pass has {self.step}. None is repeated.")
+        if stop := spent and not self._options.rewind and (short or self._epochs_left > 0):
             warn(f"The queue is finished: training ends after {self.step} steps of this epoch.")
         return stop
 

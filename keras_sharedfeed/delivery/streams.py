@@ -60,8 +60,8 @@ class _Lane:
     tasks: deque[Task] = field(default_factory=deque)
 
     def cancel(self) -> None:
-        while self.tasks:
-            self.tasks.pop().cancel()
+        self.pool.cancel(self.tasks)
+        self.tasks = deque()
 
 
 class StreamReader(Reader):
@@ -135,7 +135,7 @@ class StreamReader(Reader):
         if backlog := self._backlog:
             # Here and not in the job: waiting for other programs is no cost of building.
             made, self.fill = backlog.wait(self._options.every_sample), backlog.fill
-        batches, error = lane.tasks[0].result(loans)
+        batches, error = lane.pool.collect(lane.tasks[0], loans)
         lane.tasks.popleft()
         if error is not None:
             raise error

@@ -54,12 +54,8 @@ class BatchTotals:
     age: float = 0.0
     max_age: float = 0.0
     age_steps: int = 0
-    build: float = 0.0
+    cost: Cost = Cost()  # noqa: RUF009 (immutable)
     max_build: float = 0.0
-    cpu: float = 0.0
-    queued: float = 0.0
-    source: float = 0.0
-    transform: float = 0.0
     all_seconds: float = 0.0
     timed: int = 0
     timed_samples: int = 0
@@ -81,12 +77,8 @@ class BatchTotals:
         self.age += age
         self.max_age = max(self.max_age, age)
         self.age_steps += age_steps
-        self.build += cost.wall
+        self.cost = self.cost.plus(cost)
         self.max_build = max(self.max_build, cost.wall)
-        self.cpu += cost.cpu
-        self.queued += cost.queued
-        self.source += cost.source
-        self.transform += cost.transform
 
     def add_time(self, records: list[BatchRecord], seconds: float, traced: bool) -> None:
         self.all_seconds += seconds
@@ -188,10 +180,9 @@ class StepTimer:
     TensorBoard covers whole steps.
     """
 
-    def __init__(
-        self, *totals: BatchTotals, traces: bool = False, worker: int | None = None
-    ) -> None:
-        self.totals, self.worker = totals, worker  # the consumer's number in a cluster
+    def __init__(self, *totals: BatchTotals, traces: bool = False) -> None:
+        self.totals = totals
+        self.worker: int | None = None  # the consumer's number in a cluster
         self.producers: Callable[[], ProducerTotals] = ProducerTotals
         self.gpus: Callable[[], GpuTimes] | None = None  # None: they are this process's
         self.watchers: list[BatchTotals] = []

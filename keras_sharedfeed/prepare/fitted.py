@@ -65,9 +65,8 @@ def as_input(features: Any) -> Any:
             if column.size and isinstance(column.flat[0], bytes):  # as TFRecords hold text
                 column = np.frompyfunc(bytes.decode, 1, 1)(column)
             column[pd.isna(column) | (column == "")] = np.nan
-        for number, part in enumerate(
-            [column] if column.ndim == 1 else column.reshape(len(column), -1).T
-        ):
+        parts = [column] if column.ndim == 1 else column.reshape(len(column), -1).T
+        for number, part in enumerate(parts):
             key = name if column.ndim == 1 else f"{name}_{number}"
             columns[key] = pd.Series(part, dtype=object) if part.dtype == object else part
     return pd.DataFrame(columns, copy=False)

@@ -28,9 +28,9 @@ class Blocks:
     def __init__(self, source: Any) -> None:
         if pipeline_of(source) is None and (source := as_source(source)).traits.item == "batch":
             source = SharedQueueDataset(source, workers=0)
-        self._owner = source  # a dataset closes its pipeline when it is collected
-        self._pipeline = pipeline_of(source)
-        self.source = self._pipeline.source if self._pipeline else as_source(source)
+        given = pipeline_of(source)
+        self._pipeline = given and given.derive(drop_remainder=False)
+        self.source = given.source if given else as_source(source)
         if self._pipeline is None:
             self.source.check(Settings(batch_size=1))
 
@@ -44,8 +44,8 @@ class Blocks:
     def __iter__(self) -> Iterator[Block]:
         source = self.source
         if self._pipeline is not None:
-            with contextlib.closing(self._pipeline.derive(drop_remainder=False)) as whole:
-                for batch in whole.iterate(ReadOptions.for_evaluation(shuffle=False)):
+            with contextlib.closing(self._pipeline.derive()) as whole:
+                for batch in whole.iterate(ReadOptions.for_evaluation(shuffle=False, steps=None)):
                     yield Block(batch.tree, [np.array(to_numpy(leaf)) for leaf in batch.leaves])
             return
         start, rows, stacker = 0, _FIRST_ROWS, RaggedStacker("sample {}".format)

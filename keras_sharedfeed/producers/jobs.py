@@ -40,8 +40,3 @@ class Outcome(NamedTuple):
 
     batches: list[Batch]
     error: FeedError | None = None
-
-    @property
-    def ended(self) -> bool:
-        """Whether the stream's pass is over."""
-        return not self.batches and self.error is None

@@ -2,7 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
@@ -16,29 +18,23 @@ class ProducerInfo(NamedTuple):
     pid: int | None = None  # if it has memory of its own
 
 
-class Task(ABC):
-    """A job that has been submitted: a future of its `Outcome`."""
+@dataclass(slots=True, eq=False)
+class Task:
+    """A job that has been submitted. The last three fields are its pool's own."""
 
-    done = False  # as of the pool's last `poll`. Then the next three are known
-    batches = 0
-    nbytes = 0
-    ended = False
+    job: Job
+    done: bool = False  # as of the pool's last `poll`. Then the next three are known
+    batches: int = 0
+    nbytes: int = 0
+    ended: bool = False  # the stream's pass is over
     cancelled_at: float | None = None
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    @abstractmethod
-    def result(self, loans: int) -> Outcome:
-        """Wait for it, once. At most `loans` slots are out at a time; other batches are copies."""
-
-    def cancel(self) -> None:
-        """Safe in a finalizer."""
-        self.cancelled_at = time.monotonic()
+    number: int = 0
+    slot: int = -1
+    result: Any = None
 
 
 class Pool(ABC):
-    """It needs `submit`. The rest is for pools that have something to tell or to do."""
+    """It needs `collect`. The rest is for pools that have something to tell or to do."""
 
     size = 0  # producers. The autotuner sets it
     is_reusable = False  # whether a stream's next reader should get this pool, and not a new one
@@ -47,7 +43,16 @@ class Pool(ABC):
         self._source, self._settings = source, settings
 
     @abstractmethod
-    def submit(self, job: Job) -> Task: ...
+    def collect(self, task: Task, loans: int) -> Outcome:
+        """Wait for a task, once. Beyond `loans` slots at a time, its batches are copies."""
+
+    def submit(self, job: Job) -> Task:
+        return Task(job)
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        """Safe in a finalizer."""
+        for task in tasks:
+            task.cancelled_at = time.monotonic()
 
     def poll(self) -> None:
         """Mark the tasks that have finished as done."""
@@ -56,7 +61,7 @@ class Pool(ABC):
         """Give the producers the source as it is now. The result is a `source_version`."""
         raise NotImplementedError
 
-    def withdraw(self, version: int, users: list[Task]) -> None:
+    def withdraw(self, version: int, users: Sequence[Task]) -> None:
         """Free a version once these tasks are done. Safe in a finalizer."""
 
     def trim(self, tasks: int) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from typing import Literal
 
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.counters import ProducerTotals
@@ -12,13 +11,7 @@ from keras_sharedfeed.producers.inline import InlinePool
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.threads import ThreadPool
-from keras_sharedfeed.sources.source import AnySource, Location, Traits
-
-
-def _choose(traits: Traits, settings: Settings) -> Literal["inline", "thread", "processes"]:
-    if settings.workers == 0 or traits.is_live:
-        return "inline"
-    return "thread" if traits.location is Location.TRAINER else "processes"
+from keras_sharedfeed.sources.source import AnySource, Location
 
 
 class Pools:
@@ -26,18 +19,22 @@ class Pools:
         self.running: list[Pool] = []
         self.closed = False
         self.source, self.settings, self.counts = source, settings, counts
-        self._executor, self._pid = _choose(source.traits, settings), os.getpid()
+        self._pid = os.getpid()
+        self._in_trainer: type[Pool] | None = None  # None: producers are processes
+        if settings.workers == 0 or source.traits.is_live:
+            self._in_trainer = InlinePool
+        elif source.traits.location is Location.TRAINER:
+            self._in_trainer = ThreadPool
         self._shared: SharedMemory | None = None
 
     def start(self, size: int) -> Pool:
         self.check_usable()
-        source, settings = self.source, self.settings
-        if self._executor == "processes":
-            self._shared = self._shared or SharedMemory(source, settings)
-            pool: Pool = ProcessPool(source, settings, self._shared, self.counts)
+        if self._in_trainer is None:
+            self._shared = self._shared or SharedMemory(self.source, self.settings)
+            pool: Pool = ProcessPool(self._shared, self.counts)
             pool.size = size
         else:
-            pool = (InlinePool if self._executor == "inline" else ThreadPool)(source, settings)
+            pool = self._in_trainer(self.source, self.settings)
         self.running.append(pool)
         return pool
 
@@ -58,7 +55,7 @@ class Pools:
         return totals
 
     def check_picklable(self) -> None:
-        if self._executor == "processes":
+        if self._in_trainer is None:
             shared_pickle.dump(self.source, "source")
             shared_pickle.dump(self.settings.for_producers(), "transform")
 

@@ -36,9 +36,8 @@ class Runner:
         # A thread must leave the trainer's generators alone, and the caller must get them back.
         if home != "thread" and any(part is not None for part in (code, *transforms)):
             # A stream's own generators run on from batch to batch.
-            assembler.randomness = Randomness(
-                code if source.traits.is_indexed else None, *transforms
-            )
+            root = code if source.traits.is_indexed else None
+            assembler.randomness = Randomness(root, *transforms)
         self._restored = assembler.randomness if home == "caller" else None
         self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
         if isinstance(source, Indexed):

@@ -3,7 +3,6 @@
 import enum
 import time
 from collections.abc import Callable
-from typing import Any
 
 
 class Stage(enum.IntEnum):
@@ -22,9 +21,8 @@ class ProducerStatus:
     # Indices into `cells`. A sample of -1 is the batch as a whole.
     SAMPLE, STAGE, BATCH, PASS, BUSY, SINCE = range(6)
 
-    def __init__(self, buffer: Any = None) -> None:
-        memory = memoryview(bytearray(self.SIZE) if buffer is None else buffer).cast("B")
-        self.cells = memory[: self.SIZE].cast("q")
+    def __init__(self, page: memoryview | None = None) -> None:
+        self.cells = (page or memoryview(bytearray(self.SIZE)))[: self.SIZE].cast("q")
         self.cells[self.SAMPLE] = -1
 
     def begin(self, pass_: int) -> None:

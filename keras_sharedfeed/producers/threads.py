@@ -1,12 +1,11 @@
 """One thread as the producer, for a stream that cannot leave this process."""
 
 import contextlib
-import queue
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from queue import SimpleQueue
 
 from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
@@ -18,39 +17,27 @@ from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
 
 
-class _ThreadTask(Task):
-    def __init__(self, job: Job, timeout: float | None, explain: Callable[[], str]) -> None:
-        super().__init__(job)
-        self._timeout, self._explain = timeout, explain
-        self._finished = threading.Event()
-
-    def finish(self, outcome: Outcome) -> None:
-        self._outcome, self.ended = outcome, outcome.ended
-        self.batches, self.nbytes = len(outcome.batches), sum(b.nbytes for b in outcome.batches)
-        self.done = True
-        self._finished.set()
-
-    def result(self, loans: int) -> Outcome:
-        watchdog = Watchdog(self._timeout, self._explain)
-        while not self._finished.wait(TICK):
-            watchdog.check()
-        return self._outcome
-
-
 class ThreadPool(Pool):
     size = 1
 
     def __init__(self, source: AnySource, settings: Settings) -> None:
         super().__init__(source, settings)
-        self._tasks: queue.SimpleQueue[_ThreadTask | None] = queue.SimpleQueue()
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._progress = threading.Condition()
         self._status, self._started = ProducerStatus(), time.monotonic()
         self._thread = threading.Thread(target=self._serve, name="sharedfeed", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job) -> Task:
-        task = _ThreadTask(job, self._settings.timeout, self._explain)
-        self._tasks.put(task)
+        self._tasks.put(task := Task(job))
         return task
+
+    def collect(self, task: Task, loans: int) -> Outcome:
+        watchdog = Watchdog(self._settings.timeout, self._explain)
+        with self._progress:
+            while not self._progress.wait_for(lambda: task.done, TICK):
+                watchdog.check()
+        return Outcome(*task.result)
 
     def producers(self) -> list[ProducerInfo]:
         return [ProducerInfo(self._status.busy_seconds(), time.monotonic() - self._started)]
@@ -66,9 +53,14 @@ class ThreadPool(Pool):
         while task := self._tasks.get():
             if task.cancelled_at is None:
                 try:
-                    task.finish(runner.run(task.job))
+                    batches, error = runner.run(task.job)
                 except BaseException as raised:
-                    task.finish(Outcome([], ProducerError(f"The stream raised {raised!r}.")))
+                    batches, error = [], ProducerError(f"The stream raised {raised!r}.")
+                task.batches, task.nbytes = len(batches), sum(batch.nbytes for batch in batches)
+                with self._progress:
+                    task.result, task.ended = (batches, error), not (batches or error)
+                    task.done = True
+                    self._progress.notify_all()
 
     def _explain(self) -> str:
         frame = sys._current_frames().get(self._thread.ident or 0)

@@ -47,14 +47,6 @@ class QueueStats:
     hosts: int  # that answer
 
 
-class Taken(NamedTuple):
-    """The answer to a `get`, and what the queue held when it was asked."""
-
-    batch: Batch | None
-    size: int
-    nbytes: int
-
-
 class HostLost(Exception):
     """The host does not answer, or no longer has the queue that it had."""
 
@@ -75,7 +67,8 @@ class Endpoint(ABC):
     def put(self, batch: Batch, seconds: float) -> bool: ...
 
     @abstractmethod
-    def get(self, seconds: float) -> Taken: ...
+    def get(self, seconds: float) -> tuple[Batch | None, Status]:
+        """With how the queue stood when it was asked."""
 
     @abstractmethod
     def status(self) -> Status: ...

@@ -98,24 +98,21 @@ class Failover:
 
     def capacity(self) -> int:
         options = next((e.options for e in self.endpoints if e.options), None)
-        return options.capacity * max(1, len(self.seen())) if options else 0
+        return options.capacity * max(1, len(self.endpoints) - len(self._down)) if options else 0
 
     def take(self, timeout: float | None) -> tuple[Batch | None, QueueFill]:
         """A batch, and how full the queue was when it was first asked."""
-        found: dict[Endpoint, tuple[int, int]] = {}
+        found: dict[Endpoint, Status] = {}
 
         def attempt(endpoint: Endpoint, seconds: float) -> Batch | None:
-            batch, size, nbytes = endpoint.get(seconds)
-            found.setdefault(endpoint, (size, nbytes))
+            batch, status = endpoint.get(seconds)
+            found.setdefault(endpoint, status)
             return batch
 
         batch = self.first(attempt, timeout)
-        levels = [found.get(endpoint, endpoint.seen[:2]) for endpoint in self.endpoints]
+        levels = [found.get(endpoint, endpoint.seen)[:2] for endpoint in self.endpoints]
         size, nbytes = map(sum, zip(*levels, strict=True))
         return batch, QueueFill(size, nbytes, self.capacity())
-
-    def seen(self) -> list[Status]:
-        return [endpoint.seen for endpoint in self.endpoints if endpoint not in self._down]
 
     def close(self) -> None:
         self.closed = True

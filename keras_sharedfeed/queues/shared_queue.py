@@ -13,7 +13,7 @@ from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
 from keras_sharedfeed.queues.local.host import Host
-from keras_sharedfeed.system import launchers, machine, network
+from keras_sharedfeed.system import launchers, machine, sockets
 
 Address = str | Sequence[str] | None
 
@@ -135,7 +135,7 @@ class SharedQueue:
                 f"name must be some text. Received: name={name!r}."
             )
         self.name, self._address = name, address
-        addresses = [] if address is None else network.checked_addresses(address)
+        addresses = [] if address is None else sockets.checked_addresses(address)
         host = Host(name, options) if options and not addresses else None
         endpoints: list[Endpoint] = [LocalEndpoint(name)]
         if addresses:

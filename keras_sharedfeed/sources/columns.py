@@ -55,10 +55,9 @@ class Columns(Indexed):
     def samples(self, indices: Array) -> Sequence[Any] | None:
         if not any(map(_is_hdf5, self._columns)):
             return None
+        listed = indices.tolist()
         columns = [
-            _gather(c, indices, on_heap)
-            if _is_numeric(c)
-            else [_row(c, i) for i in indices.tolist()]
+            _gather(c, indices, on_heap) if _is_numeric(c) else [_row(c, i) for i in listed]
             for c in self._columns
         ]
         return [trees.unflatten(self._tree, row) for row in zip(*columns, strict=True)]
@@ -72,16 +71,13 @@ class Columns(Indexed):
         return Batch.of(self._tree, leaves)
 
     def label(self, index: int) -> str | None:
-        plain = [
-            c for c in self._columns if isinstance(c, list | np.ndarray) and not _is_numeric(c)
-        ]
-        return label_among([column[index] for column in plain])
+        plain = (c for c in self._columns if isinstance(c, list | np.ndarray))
+        return label_among([column[index] for column in plain if not _is_numeric(column)])
 
 
 def is_table(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or any(
-        f(value) for f in (_is_hdf5, _is_pandas, _is_tensor)
-    )
+    is_array = isinstance(value, np.ndarray) or _is_tensor(value)
+    return is_array or _is_hdf5(value) or _is_pandas(value)
 
 
 def _is_hdf5(value: Any) -> bool:

@@ -9,8 +9,7 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.generator import GeneratorFunction
-from keras_sharedfeed.sources.source import Division, Indexed, Traits
-from keras_sharedfeed.sources.wrapper import Wrapper
+from keras_sharedfeed.sources.source import Division, Indexed, Traits, Wrapper
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 

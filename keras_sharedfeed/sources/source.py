@@ -154,6 +154,49 @@ class Indexed(Source):
         return f"sample {index} ({label})" if label else f"sample {index}"
 
 
+class Wrapper(Indexed):
+    """Adds to an indexed source. To change samples, override `sample`, `samples` and `gather`."""
+
+    def __init__(self, source: Indexed) -> None:
+        self.source, self.traits = source, source.traits
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def sample(self, index: int) -> Any:
+        return self.source.sample(index)
+
+    def rows(self) -> Rows:
+        return self.source.rows()
+
+    def preload(self, indices: Array) -> None:
+        self.source.preload(indices)
+
+    def samples(self, indices: Array) -> Sequence[Any] | None:
+        return self.source.samples(indices)
+
+    def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
+        return self.source.gather(indices, allocate)
+
+    def label(self, index: int) -> str | None:
+        return self.source.label(index)
+
+    def begin_pass(self, seed: int, pass_: int | None) -> None:
+        self.source.begin_pass(seed, pass_)
+
+    def end_pass(self) -> None:
+        self.source.end_pass()
+
+    def check(self, settings: Settings) -> None:
+        self.source.check(settings)
+
+    def name(self, index: int) -> str:
+        return self.source.name(index)
+
+    def user_code(self) -> object | None:
+        return self.source.user_code()
+
+
 class Stream(Source):
     """It needs `items`."""
 

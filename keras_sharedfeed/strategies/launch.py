@@ -1,7 +1,6 @@
 """Runs a cluster on this machine: one process for each task, on loopback ports."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -13,10 +12,10 @@ from collections.abc import Iterable
 from typing import IO
 
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
-from keras_sharedfeed.system.network import free_ports
+from keras_sharedfeed.system.process import die_with_this_thread
+from keras_sharedfeed.system.sockets import free_ports
 
 _GRACE_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
 
 
 def launch(command: list[str], workers: int, servers: int) -> int:
@@ -55,12 +54,8 @@ def _start(command: list[str], config: str, workers: int) -> "subprocess.Popen[b
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,  # so that Ctrl-C does not print a traceback for each
-        preexec_fn=_die_with_launcher if sys.platform == "linux" else None,
+        preexec_fn=die_with_this_thread,
     )
-
-
-def _die_with_launcher() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _relay(name: str, lines: Iterable[bytes], sink: IO[bytes]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.strategies.shard import as_dataset, served
-from keras_sharedfeed.system.network import listens
+from keras_sharedfeed.system.sockets import listens
 
 _NOTICE_SECONDS = 60
 _FAREWELL_SECONDS = 10
@@ -48,10 +48,8 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     if resolver.task_type in ("ps", "worker"):
         _stay(resolver, [pipeline for _, pipeline in wrapped])
     elif resolver.task_type != "evaluator":
-        addresses = (
-            (job, *task) for job in ("worker", "ps") for task in enumerate(jobs.get(job, []))
-        )
-        tasks = {f"/job:{job}/task:{number}": address for job, number, address in addresses}
+        names = [(job, n) for job in ("worker", "ps") for n in range(len(jobs.get(job, [])))]
+        tasks = {f"/job:{job}/task:{n}": jobs[job][n] for job, n in names}
         _await(tasks)
         atexit.register(_dismiss, tasks)
 

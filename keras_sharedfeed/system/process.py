@@ -5,6 +5,7 @@ run the user's script again.
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import fcntl
 import json
@@ -30,7 +31,8 @@ _PROGRAM = (
 )
 
 is_child = False
-_running: "weakref.WeakSet[ChildProcess]" = weakref.WeakSet()
+# Each has a `let_go`. A forked child that kept their descriptors would hide its parent's death.
+not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class ChildProcess:
@@ -38,11 +40,11 @@ class ChildProcess:
         """Runs `module.main`, which must pass all its arguments to `join_parent`."""
         self._page_file = SharedFile()
         self._page_file.reserve(0, PAGE_SIZE, "a producer's status")
-        self.page = self._page_file.map(0, PAGE_SIZE)
+        self.page = memoryview(self._page_file.map(0, PAGE_SIZE)).cast("B")
         self.channel, theirs = socket.socketpair()
         lifeline, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb", buffering=0)
-        _running.add(self)
+        not_for_forks.add(self)
         fds = [lifeline, theirs.fileno(), self._page_file.fd, *fds]
         path = [*map(str, sys.path), str(Path(__file__).parents[2])]
         program = _PROGRAM.format(module), json.dumps([path, fds, sys.argv[:1]])
@@ -103,7 +105,7 @@ class ChildProcess:
 
 def join_parent(
     lifeline: int, channel: int, page: int, *fds: int
-) -> tuple[socket.socket, Any, tuple[int, ...]]:
+) -> tuple[socket.socket, memoryview, tuple[int, ...]]:
     """In the child: its ends of the channel and the page, and the descriptors that it was given."""
     global is_child
     is_child = True
@@ -116,7 +118,7 @@ def join_parent(
         os.set_inheritable(fd, False)
     file = SharedFile(page)
     file.close.detach()  # the stack is written to it
-    return socket.socket(fileno=channel), file.map(0, PAGE_SIZE), fds
+    return socket.socket(fileno=channel), memoryview(file.map(0, PAGE_SIZE)).cast("B"), fds
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -138,10 +140,15 @@ def _die_with_parent(lifeline: int) -> None:
     os._exit(1)  # it had closed already
 
 
+def die_with_this_thread() -> None:
+    """A `preexec_fn`, for a child that is not ours to give a lifeline."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
 def _after_fork() -> None:
-    """A forked copy of the parent that held a lifeline would keep the child alive."""
-    for process in list(_running):
-        process.let_go()
+    for holder in list(not_for_forks):
+        holder.let_go()
 
 
 os.register_at_fork(after_in_child=_after_fork)

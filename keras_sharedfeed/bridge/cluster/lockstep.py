@@ -7,13 +7,14 @@ stream has ended stepping (on no rows) until all have, and carries a stop or a f
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.delivery.iterator import BatchIterator
+from keras_sharedfeed.delivery.position import Identity
 from keras_sharedfeed.errors import BadValue, FeedError
 
 
@@ -64,7 +65,8 @@ class Lockstep:
             rows, going, stopping, failed, waits = votes.T
             _raise_if_failed(failed.tolist())
             peers.waits, peers.stop_agreed = (peers.waits + waits).tolist(), bool(stopping.any())
-            self._move(pass_ended=not going.any())
+            move = self._options.after if going.any() else self._options.next_pass
+            self.position = self._own.position if self._traits.is_indexed else move(self.position)
             if not going.any():
                 self._ended = False
                 return None
@@ -78,14 +80,7 @@ class Lockstep:
     def is_spent(self) -> bool:
         return self._traits.is_live and any(self._peers.exchange(b"!" * self._own.is_spent()))
 
-    def _move(self, *, pass_ended: bool) -> None:
-        if self._traits.is_indexed:
-            self.position = self._own.position
-        else:
-            move = self._options.next_pass if pass_ended else self._options.after
-            self.position = move(self.position)
-
-    def _agree(self, mine: Mapping[str, object]) -> None:
+    def _agree(self, mine: Identity) -> None:
         theirs = [json.loads(m) for m in self._peers.exchange(json.dumps(mine).encode())]
         for key in mine:
             values = [other.get(key) for other in theirs]
@@ -108,6 +103,5 @@ def _failing_together(tell: Callable[[], object]) -> Iterator[None]:
 
 def _raise_if_failed(failed: Sequence[object]) -> None:
     if any(failed):
-        raise FeedError(
-            f"Worker {failed.index(True)} could not read its data. Its output says why."
-        )
+        worker = failed.index(True)
+        raise FeedError(f"Worker {worker} could not read its data. Its output says why.")

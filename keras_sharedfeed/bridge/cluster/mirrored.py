@@ -45,8 +45,7 @@ def _run(model: Any, step: ReplicaStep, batch: Batch) -> Any:
         return tf.function(run, signature, autograph=False, jit_compile=model.jit_compile)
 
     specs = [tf.type_spec_from_value(leaf) for leaf in leaves]
-    key = tree, tuple((type(spec), spec.dtype, spec.shape.rank) for spec in specs)
-    function = run if model.run_eagerly else step.traced(key, specs, trace)
+    function = run if model.run_eagerly else step.traced(tree, specs, trace)
     try:
         return function(tf.constant(batch.all_rows or batch.rows), *leaves)
     except _PEER_ERRORS as error:

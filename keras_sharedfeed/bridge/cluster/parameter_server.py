@@ -22,7 +22,6 @@ from keras_sharedfeed.batches.dtypes import tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
 from keras_sharedfeed.bridge.cluster.scheduler import Assignment, Scheduler, StreamScheduler
@@ -46,7 +45,8 @@ class _Worker:
         self.remote, self.index = remote, remote.index
         self.room, self.steps = _FIRST_ROOM, 0
         self.lost = self.busy = False
-        self.timer = StepTimer(pipeline.totals, traces=True, worker=self.index)
+        self.timer = StepTimer(pipeline.totals, traces=True)
+        self.timer.worker = self.index
         self.producers = ProducerTotals()
         self.gpus: dict[int, tuple[float, float]] = {}
         self.timer.producers, self.timer.gpus = lambda: self.producers, lambda: self.gpus
@@ -66,7 +66,7 @@ class _Done:
 
 class ParameterServerFeed(Feed):
     def __init__(self, pipeline: Pipeline, call: Call) -> None:
-        super().__init__(pipeline, call, Peers(Shard()))
+        super().__init__(pipeline, call, Shard())
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         indices, servers = range(cluster.num_tasks("worker")), cluster.num_tasks("ps")
         self._workers = [_Worker(Remote(index, servers), pipeline) for index in indices]
@@ -293,5 +293,4 @@ def _traced(step: ReplicaStep, spec: BatchSpec) -> Any:
 
         return tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec((), tf.string))
 
-    key = "remote", spec.tree, tuple((s.dtype, s.shape.rank) for s in specs)
-    return step.traced(key, specs, trace)
+    return step.traced(("remote", spec.tree), specs, trace)

@@ -9,6 +9,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -70,8 +71,9 @@ class ReplicaStep:
             return results[-1]
         return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
-    def traced(self, key: Any, specs: list[Any], make: Callable[[list[Any]], Any]) -> Any:
+    def traced(self, form: object, specs: list[Any], make: Callable[[list[Any]], Any]) -> Any:
         """The function that `make` gives for these leaves. Sizes that have varied are left open."""
+        key = form, tuple((type(spec), spec.dtype, spec.shape.rank) for spec in specs)
         with self._tracing:
             known, function = self._traced.get(key, (None, None))
             specs = [_with_open_rows(spec) for spec in specs]
@@ -100,7 +102,9 @@ class ReplicaStep:
 
         with self._mended():
             distribute = strategy.experimental_distribute_values_from_function
-            parts = distribute(part) if local > 1 else part(_First)
+            parts = (
+                distribute(part) if local > 1 else part(SimpleNamespace(replica_id_in_sync_group=0))
+            )
             results = strategy.run(self._on_replica, parts)
             if self._kind == "predict":
                 return keras.tree.map_structure(self._joined, results)
@@ -167,10 +171,6 @@ class ReplicaStep:
             return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
 
         return weighted
-
-
-class _First:
-    replica_id_in_sync_group = 0
 
 
 def _check_made_in_scope(model: Any) -> None:

@@ -70,9 +70,11 @@ class WorkerService:
 
     def _ask(self, encoded: bytes) -> bytes:
         request = json.loads(encoded)
-        operations = {"peek": self._peek, "stage": self._stage, "rest": self._rest}
+        operations = {"peek": self._peek, "stage": self._stage}
         if request["do"] == "finish":
             self.finished.set()
+        elif request["do"] == "rest" and self._watch:
+            self._watch.pause()
         try:
             answer = operations[request["do"]](request) if request["do"] in operations else {}
         except FeedError as error:
@@ -111,11 +113,6 @@ class WorkerService:
             "gpus": list(self._watch.totals().items()) if self._watch else [],
             "spent": use.batches.is_spent(),
         }
-
-    def _rest(self, request: Message) -> Message:
-        if self._watch:
-            self._watch.pause()
-        return {}
 
     def _ready(self, batch: Batch, request: Message) -> Batch:
         batch = Batch.of(batch.tree, [to_numpy(leaf) for leaf in batch.leaves])

@@ -4,9 +4,9 @@ A task stays in `_pending` until its report is read, so whatever happens in betw
 """
 
 import itertools
-import os
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.batches.slots import LOANS, STRIDE, Slots, load
@@ -31,64 +31,47 @@ class SharedMemory:
     """What all producer processes of one dataset map. A source with hooks is published instead."""
 
     def __init__(self, source: AnySource, settings: Settings) -> None:
+        self.source, self.settings = source, settings
         fixed = [] if source.traits.has_hooks else [share_source(source)]
         self._pickles = [SharedPickle(settings.for_producers(), "transform"), *fixed]
         self.slots = Slots()
         self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
 
 
-class _Task(Task):
-    report: Report
-
-    def __init__(self, job: Job, pool: "ProcessPool", number: int, slot: int) -> None:
-        super().__init__(job)
-        self._pool, self.number, self.slot = pool, number, slot
-
-    def result(self, loans: int) -> Outcome:
-        return self._pool.collect(self, loans)
-
-    def cancel(self) -> None:
-        super().cancel()
-        self._pool.cancelled.append(self)
-
-
 class ProcessPool(Pool):
     is_reusable = True
 
-    def __init__(
-        self, source: AnySource, settings: Settings, shared: SharedMemory, counts: ProducerTotals
-    ) -> None:
-        super().__init__(source, settings)
-        self.cancelled: deque[_Task] = deque()
-        self._shared, self._slots, self._counts, self._cwd = (
-            shared,
-            shared.slots,
-            counts,
-            os.getcwd(),
-        )
+    def __init__(self, shared: SharedMemory, counts: ProducerTotals) -> None:
+        super().__init__(shared.source, shared.settings)
+        self._cancelled: deque[Task] = deque()
+        self._shared, self._slots, self._counts = shared, shared.slots, counts
         self._numbers = itertools.count(1)
-        self._pending: dict[int, _Task] = {}
-        self._unsent: deque[_Task] = deque()
-        self._withdrawn: deque[tuple[int, list[Task]]] = deque()
+        self._pending: dict[int, Task] = {}
+        self._unsent: deque[Task] = deque()
+        self._withdrawn: deque[tuple[int, Sequence[Task]]] = deque()
         self._blame: Counter[tuple[int, int]] = Counter()  # deaths, by task and sample
         self._open()
 
     def submit(self, job: Job) -> Task:
-        task = _Task(job, self, next(self._numbers), self._slots.take())
+        task = Task(job, number=next(self._numbers), slot=self._slots.take())
         self._pending[task.number] = task
         self._unsent.append(task)
         self._dispatch()
         return task
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        super().cancel(tasks)
+        self._cancelled.extend(tasks)
 
     def poll(self, seconds: float = 0.0) -> None:
         self._dispatch()
         self._supervisor.resize(self.size)
         self._hear(self._supervisor.listen(seconds))
 
-    def collect(self, task: _Task, loans: int) -> Outcome:
+    def collect(self, task: Task, loans: int) -> Outcome:
         if not task.done:
             self._wait(task)
-        report, slot, task.slot = task.report, task.slot, -1
+        report, slot, task.slot = task.result, task.slot, -1
         memory = self._slots.lend(slot, report.size, loans)
         cost, finished = Cost(*report.cost), report.finished
         batches = [
@@ -104,7 +87,7 @@ class ProcessPool(Pool):
         SharedPickle(self._source, "source", self._slots.file, slot * STRIDE)
         return slot
 
-    def withdraw(self, version: int, users: list[Task]) -> None:
+    def withdraw(self, version: int, users: Sequence[Task]) -> None:
         self._withdrawn.append((version, users))
 
     def trim(self, tasks: int) -> None:
@@ -127,7 +110,7 @@ class ProcessPool(Pool):
 
     def _open(self) -> None:
         self._tickets = TicketQueue()
-        self._supervisor = Supervisor(self._tickets, self._shared.fds, self._cwd, self._counts)
+        self._supervisor = Supervisor(self._tickets, self._shared.fds, self._counts)
 
     def _producers(self) -> list[Producer]:
         return list(self._supervisor.producers.values())
@@ -138,13 +121,13 @@ class ProcessPool(Pool):
         A stream cancels all of its tickets or none, so a live one is never recalled. Its producer
         could take a later one meanwhile, and so build its batches out of turn.
         """
-        if self.cancelled:
+        if self._cancelled:
             self._recall()
             for task in self._unsent:
                 if task.cancelled_at is not None:
                     self._finish(task, Report(task.number, []))
-            while self.cancelled:
-                self._release(self.cancelled.popleft())
+            while self._cancelled:
+                self._release(self._cancelled.popleft())
         while self._unsent:
             task = self._unsent[0]
             ticket = Ticket(task.number, task.slot, task.job)
@@ -157,7 +140,7 @@ class ProcessPool(Pool):
         numbers = {*self._tickets.recall(), *(task.number for task in self._unsent)}
         self._unsent = deque(self._pending[n] for n in sorted(numbers) if n in self._pending)
 
-    def _wait(self, task: _Task) -> None:
+    def _wait(self, task: Task) -> None:
         watchdog = Watchdog(self._settings.timeout, lambda: self._explain(task))
         supervisor, next_look = self._supervisor, time.monotonic() + TICK
         while True:
@@ -210,7 +193,7 @@ class ProcessPool(Pool):
             self._retry(task, producer.status.cells[ProducerStatus.SAMPLE], circumstances)
         return circumstances
 
-    def _retry(self, task: _Task, sample: int, circumstances: str) -> None:
+    def _retry(self, task: Task, sample: int, circumstances: str) -> None:
         self._blame = Counter({k: n for k, n in self._blame.items() if k[0] in self._pending})
         self._blame[task.number, sample] += 1
         deaths = self._blame[task.number, sample]
@@ -228,24 +211,24 @@ class ProcessPool(Pool):
         self._recall()
         self._dispatch()
 
-    def _finish(self, task: _Task, report: Report) -> None:
-        task.report, task.batches, task.nbytes = report, len(report.batches), report.size
+    def _finish(self, task: Task, report: Report) -> None:
+        task.result, task.batches, task.nbytes = report, len(report.batches), report.size
         task.ended, task.done = not (report.batches or report.failure), True
         self._pending.pop(task.number, None)
         if task.cancelled_at is not None:
             self._release(task)
 
-    def _fail(self, task: _Task, message: str) -> None:
+    def _fail(self, task: Task, message: str) -> None:
         self._finish(task, Report(task.number, [], failure=Failure.of(ProducerError(message))))
 
-    def _release(self, task: _Task) -> None:
+    def _release(self, task: Task) -> None:
         if task.done and task.slot >= 0:
             slot, task.slot = task.slot, -1
             self._slots.give_back(slot)
 
-    def _explain(self, task: _Task) -> str:
+    def _explain(self, task: Task) -> str:
         producer = self._supervisor.holder(task.number)
         if producer is None:
             return "The producers are still starting, or busy with another use of the dataset."
-        process, doing = producer.process, producer.status.activity(self._source.name)
-        return f"Producer {process.pid} is on {doing}:\n{process.stack()}"
+        doing = producer.status.activity(self._source.name)
+        return f"Producer {producer.pid} is on {doing}:\n{producer.stack()}"

@@ -11,8 +11,7 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob
-from keras_sharedfeed.producers.processes import transport
-from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, Ticket, send
+from keras_sharedfeed.producers.processes.transport import HELD, READY, RETIRE, Report, Ticket, send
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
@@ -30,7 +29,7 @@ def main(*inherited: int) -> None:
     send(channel, READY)
     # The kernel takes a ticket off the common queue and puts it on our page in one call, so
     # wherever we die, the trainer knows which job went with us.
-    tickets, ticket = socket.socket(fileno=queue), transport.ticket_holder(page)
+    tickets, ticket = socket.socket(fileno=queue), page[HELD]
     while tickets.recv_into(ticket) and (number := Ticket.number_in(ticket)) != RETIRE:
         try:
             report = producer.work(ticket)

@@ -33,7 +33,7 @@ _DEFAULTS = {
 _NO_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
-class Producer:
+class Producer(process.ChildProcess):
     """The trainer's handle on one."""
 
     def __init__(self, fds: list[int], cwd: str) -> None:
@@ -45,20 +45,20 @@ class Producer:
         self._started_at = time.monotonic()
         self.ready_at: float | None = None
         env = {**_DEFAULTS, **os.environ, **_NO_ACCELERATORS}
-        self.process = process.ChildProcess(program.__name__, fds, cwd, env)
-        self.status = ProducerStatus(self.process.page)
-        self.inbox = transport.Inbox(self.process.channel)
+        super().__init__(program.__name__, fds, cwd, env)
+        self.status = ProducerStatus(self.page)
+        self.inbox = transport.Inbox(self.channel)
 
     @property
     def number(self) -> int:
         """Of the last ticket that it took."""
-        return transport.Ticket.number_in(transport.ticket_holder(self.process.page))
+        return transport.Ticket.number_in(self.page[transport.HELD])
 
     def info(self) -> ProducerInfo:
         if self.ready_at is None:
-            return ProducerInfo(0.0, 0.0, None, self.process.pid)
+            return ProducerInfo(0.0, 0.0, None, self.pid)
         times = time.monotonic() - self.ready_at, self.ready_at - self._started_at
-        return ProducerInfo(self.status.busy_seconds(), *times, self.process.pid)
+        return ProducerInfo(self.status.busy_seconds(), *times, self.pid)
 
 
 class News(NamedTuple):
@@ -67,13 +67,11 @@ class News(NamedTuple):
 
 
 class Supervisor:
-    def __init__(
-        self, tickets: TicketQueue, fds: list[int], cwd: str, counts: ProducerTotals
-    ) -> None:
+    def __init__(self, tickets: TicketQueue, fds: list[int], counts: ProducerTotals) -> None:
         """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
         self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
         self.failure: FeedError | None = None  # none is started until this has been raised
-        self._tickets, self._fds, self._cwd, self._counts = tickets, fds, cwd, counts
+        self._tickets, self._fds, self._cwd, self._counts = tickets, fds, os.getcwd(), counts
         self._poller = select.poll()
         self._deaths_at_start = 0
 
@@ -81,8 +79,8 @@ class Supervisor:
         tickets = self._tickets
         while len(self.producers) - tickets.retirements < size and self.failure is None:
             producer = Producer([tickets.theirs.fileno(), *self._fds], self._cwd)
-            self.producers[producer.process.channel.fileno()] = producer
-            self._poller.register(producer.process.channel, select.POLLIN)
+            self.producers[producer.channel.fileno()] = producer
+            self._poller.register(producer.channel, select.POLLIN)
         while len(self.producers) - tickets.retirements > size and tickets.retire_one():
             pass
 
@@ -95,7 +93,7 @@ class Supervisor:
     def reap(self) -> News:
         """Finds the dead whose channels stay open, since a child of their own has them."""
         news = News([], [])
-        for producer in [p for p in self.producers.values() if p.process.has_exited()]:
+        for producer in [p for p in self.producers.values() if p.has_exited()]:
             self._read(producer, news, dead=True)
         return news
 
@@ -104,18 +102,18 @@ class Supervisor:
 
     def remove(self, producer: Producer, grace: float = 0.0) -> str:
         """The result says how it ended."""
-        self._poller.unregister(producer.process.channel)
-        del self.producers[producer.process.channel.fileno()]
+        self._poller.unregister(producer.channel)
+        del self.producers[producer.channel.fileno()]
         self._counts.add_seconds(*producer.info()[:2])
-        return producer.process.stop(grace)
+        return producer.stop(grace)
 
     def close(self) -> None:
         producers, self.producers = self.producers.values(), {}
         for producer in producers:
-            producer.process.kill()
+            producer.kill()
         for producer in producers:
             self._counts.add_seconds(*producer.info()[:2])
-            producer.process.stop()
+            producer.stop()
 
     def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:
         for message in producer.inbox.read():

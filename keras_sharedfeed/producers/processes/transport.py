@@ -19,12 +19,13 @@ from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, StreamJob
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.system import framing
+from keras_sharedfeed.system import sockets
 
 READY = "ready"  # a producer's first message, unless that is a `Failure`
 RETIRE = -1  # the number of a ticket that ends its taker
 _STREAM = -1  # in place of the number of indices
 _TICKET = struct.Struct("11q")
+HELD = slice(ProducerStatus.SIZE, ProducerStatus.SIZE + _TICKET.size)  # a page's last ticket
 
 
 class Ticket(NamedTuple):
@@ -56,11 +57,6 @@ class Ticket(NamedTuple):
     @staticmethod
     def number_in(data: Any) -> int:
         return int(_TICKET.unpack_from(data)[0])
-
-
-def ticket_holder(page: Any) -> memoryview:
-    """Where a producer's shared page has the last ticket that it took."""
-    return memoryview(page).cast("B")[ProducerStatus.SIZE :][: _TICKET.size]
 
 
 class TicketQueue:
@@ -112,7 +108,7 @@ class Report(NamedTuple):
 
 
 def send(channel: socket.socket, message: Any) -> None:
-    channel.sendall(framing.frame(pickle.dumps(message, protocol=5)))
+    channel.sendall(sockets.frame(pickle.dumps(message, protocol=5)))
 
 
 class Inbox:
@@ -131,6 +127,6 @@ class Inbox:
                 chunk = self._channel.recv(size)
                 data += chunk
                 size, self.closed = len(chunk), not chunk
-        while (message := framing.pop(data)) is not None:
+        while (message := sockets.pop(data)) is not None:
             messages.append(pickle.loads(message))
         return messages

@@ -11,15 +11,14 @@ from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import from_json
 from keras_sharedfeed.errors import BadValue, FeedError, QueueFinished
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status, Taken
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status
 from keras_sharedfeed.queues.local import messages
 from keras_sharedfeed.queues.local.messages import Message
 from keras_sharedfeed.system.memory import SharedFile
-from keras_sharedfeed.system.socket_path import socket_path
+from keras_sharedfeed.system.process import not_for_forks
+from keras_sharedfeed.system.sockets import socket_path
 
 _ANSWER_SECONDS = 10  # beyond the wait that was asked for; after that the host counts as hung
-
-_lines: "weakref.WeakSet[_Line]" = weakref.WeakSet()
 
 
 class _Line(Arena):
@@ -38,7 +37,8 @@ class _Line(Arena):
         self._received = bytearray(data)
         self.hello = self._answer()
         self.answered = True
-        _lines.add(self)
+        self.let_go = self.channel.close
+        not_for_forks.add(self)
 
     def ask(self, seconds: float = 0.0, **request: object) -> Message:
         self.channel.settimeout(seconds + _ANSWER_SECONDS)
@@ -95,7 +95,7 @@ class LocalEndpoint(Endpoint):
             raise QueueFinished
         return "slot" in answer
 
-    def get(self, seconds: float) -> Taken:
+    def get(self, seconds: float) -> tuple[Batch | None, Status]:
         with self._line() as line:
             answer, batch = self._ask(line, seconds, do="get"), None
             if "slot" in answer:
@@ -107,7 +107,7 @@ class LocalEndpoint(Endpoint):
                 batch.finished = described["finished"]
         if answer.get("over"):
             raise QueueFinished
-        return Taken(batch, *answer["found"][:2])
+        return batch, Status(*answer["found"])
 
     def status(self) -> Status:
         with self._line() as line:
@@ -162,11 +162,3 @@ class LocalEndpoint(Endpoint):
         self._host_id, self.options = hello["id"], Options(*hello["options"])
         self.seen = Status(*hello["status"])
         return line
-
-
-def _after_fork() -> None:
-    for line in list(_lines):
-        line.channel.close()
-
-
-os.register_at_fork(after_in_child=_after_fork)

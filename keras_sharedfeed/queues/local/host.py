@@ -11,7 +11,6 @@ import socket
 import threading
 import time
 import uuid
-import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,9 +23,8 @@ from keras_sharedfeed.queues.endpoint import Options, Status
 from keras_sharedfeed.queues.local import messages
 from keras_sharedfeed.queues.local.buffer import Buffer, Item
 from keras_sharedfeed.queues.local.messages import Message
-from keras_sharedfeed.system.socket_path import Claim
-
-_hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
+from keras_sharedfeed.system.process import not_for_forks
+from keras_sharedfeed.system.sockets import Claim
 
 
 @dataclass(eq=False)
@@ -63,7 +61,7 @@ class Host:
         self._selector.register(self._alarm, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._serve, name="sharedfeed host", daemon=True)
         self._thread.start()
-        _hosts.add(self)
+        not_for_forks.add(self)
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -269,12 +267,3 @@ def _plain_itemsize(name: str) -> int:
     if dtype.hasobject:
         raise ValueError("a field cannot hold objects")
     return dtype.itemsize
-
-
-def _after_fork() -> None:
-    """A forked child must not keep the host's death unseen."""
-    for host in list(_hosts):
-        host.let_go()
-
-
-os.register_at_fork(after_in_child=_after_fork)

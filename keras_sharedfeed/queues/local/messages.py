@@ -3,7 +3,7 @@
 import json
 from typing import Any, TypeAlias
 
-from keras_sharedfeed.system import framing
+from keras_sharedfeed.system import sockets
 
 Message: TypeAlias = dict[str, Any]
 
@@ -12,12 +12,12 @@ LIMIT = 1 << 20  # batches are not in messages, only their specs
 
 
 def encode(message: Message) -> bytes:
-    return framing.frame(json.dumps(message, separators=(",", ":")).encode())
+    return sockets.frame(json.dumps(message, separators=(",", ":")).encode())
 
 
 def pop(received: bytearray) -> Message | None:
     """Take the first message out, if it is all there. Raises `ValueError` if it is malformed."""
-    if (data := framing.pop(received, LIMIT)) is None:
+    if (data := sockets.pop(received, LIMIT)) is None:
         return None
     message = json.loads(data.decode())
     if not isinstance(message, dict):

@@ -15,10 +15,10 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.dtypes import TEXT, tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.errors import BadValue, QueueFinished
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status, Taken
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status
 from keras_sharedfeed.queues.remote.graph import Control, Register, Transfer
 from keras_sharedfeed.queues.remote.session import Session
-from keras_sharedfeed.system.network import listens
+from keras_sharedfeed.system.sockets import listens
 
 _BELL_SECONDS = 2.0  # how long a lost token can hold a client up
 _GLANCE_SECONDS = 0.02
@@ -89,7 +89,7 @@ class RemoteEndpoint(Endpoint):
             self._note(link.session.run(link.control.status) if status is None else status)
             fresh = True
 
-    def get(self, seconds: float) -> Taken:
+    def get(self, seconds: float) -> tuple[Batch | None, Status]:
         link, deadline = self._linked(), time.monotonic() + seconds
         options, found = link.control.options, None
         # The bell is where readers stand in line. At a well-filled queue there is none.
@@ -109,11 +109,11 @@ class RemoteEndpoint(Endpoint):
                 batch = _decoded(link, leaves)
                 batch.finished -= max(0.0, float(age))
                 found = found or Status(self.seen.size + 1, self.seen.nbytes + batch.nbytes)
-                return Taken(batch, found.size, found.nbytes)
+                return batch, found
             if self.seen.finished and not self.seen.size:
                 raise QueueFinished
             if time.monotonic() >= deadline:
-                return Taken(None, self.seen.size, self.seen.nbytes)
+                return None, self.seen
 
     def status(self) -> Status:
         link = self._linked()

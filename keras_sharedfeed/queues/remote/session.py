@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.queues.endpoint import HostLost
 from keras_sharedfeed.system.memory import keep_freed_buffers
-from keras_sharedfeed.system.network import listens
+from keras_sharedfeed.system.sockets import listens
 
 _THREADS = "sharedfeed rpc"
 _LOOK_SECONDS = 0.5

@@ -34,9 +34,7 @@ class Spans(NamedTuple):
 def decode(data: bytes, start: Array, end: Array) -> dict[str, Any]:
     """For each feature, an Arrow column with a list for each record. Raises `Malformed`."""
     buffer = np.frombuffer(data + bytes(16), np.uint8)
-    features, tags = _fields(buffer, Spans(np.arange(len(start)), start, end))
-    if (tags != 1 << 3 | _SIZED).any():
-        raise Malformed("it has fields that a tf.train.Example does not")
+    features = _only(buffer, Spans(np.arange(len(start)), start, end), 1)
     entries = _only(buffer, features, 1)
     record = features.owner[entries.owner]
     parts, tags = _fields(buffer, entries)

@@ -113,11 +113,9 @@ def _scan(path: str, writer: IndexWriter) -> dict[str, Any]:
             # A dictionary or a run can make a column far larger in memory than the footer says.
             size = max(group.total_byte_size, 8 * group.num_rows * group.num_columns)
             in_place = size <= _IN_PLACE_BYTES and not packed
-            rows = max(
-                1, group.num_rows if in_place else group.num_rows * CHUNK_BYTES // (size or 1)
-            )
+            rows = group.num_rows if in_place else group.num_rows * CHUNK_BYTES // max(size, 1)
             try:
-                for batch in file.iter_batches(rows, [number], use_threads=False):
+                for batch in file.iter_batches(max(1, rows), [number], use_threads=False):
                     table = _flat(pa.table(batch))
                     for name in names:
                         profiles[name] = profiles[name].merge(arrow_columns.profile(table[name]))

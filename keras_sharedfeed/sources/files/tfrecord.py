@@ -105,9 +105,8 @@ class Examples(RawRecords):
         selection = Selection([(path, keys)], label, chosen)
         self._features = []
         for key in selection.names:
-            profile = functools.reduce(
-                Profile.merge, (Profile(*p.get(key, _ABSENT)) for p in found)
-            )
+            parts = (Profile(*profiles.get(key, _ABSENT)) for profiles in found)
+            profile = functools.reduce(Profile.merge, parts)
             profile.check(key)
             self._features.append(_declare(key, profile, specs.get(key)))
         super().__init__(indexes, selection, ragged=any(f.shape is None for f in self._features))
