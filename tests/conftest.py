@@ -12,6 +12,8 @@ import keras_sharedfeed as sf
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# The models are tiny, so these would cost more time than they save.
+os.environ.update(TF_ENABLE_ONEDNN_OPTS="0", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 # A shell's background jobs ignore Ctrl-C, and would hand that down to the scripts under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)

@@ -40,15 +40,15 @@ def test_fashion_mnist_reads_idx_files_plain_or_gzipped(tmp_path):
 
 
 def launch(folder, script):
-    command = [*SHAREDFEED, "launch", "--workers=2", "--ps=1", script]
+    command = [*SHAREDFEED, "launch", "--workers=2", script]
     return finish(python(command, cwd=folder, **PIPES))[0]
 
 
 @pytest.mark.parametrize(
     ("name", "run"),
     [
-        ("multi_worker.py", functools.partial(run_cluster, worker=2)),
-        ("parameter_server.py", launch),
+        ("multi_worker.py", launch),
+        ("parameter_server.py", functools.partial(run_cluster, chief=1, worker=2, ps=1)),
         ("queue_on_ps.py", functools.partial(run_cluster, chief=1, worker=2, ps=1)),
     ],
     ids=["multi_worker", "parameter_server", "queue_on_ps"],

@@ -47,7 +47,7 @@ HEAD = """
             return sf.distribute(make())
 
     def count_epochs(model, data, epochs, *callbacks, **options):
-        totals = [np.zeros((101, 2))]
+        totals = [model.seen.numpy()]
         look = lambda *_: totals.append(model.seen.numpy())
         note = keras.callbacks.LambdaCallback(on_epoch_end=look)
         model.fit(data, epochs=epochs, callbacks=[note, *callbacks], verbose=0, **options)
@@ -80,7 +80,8 @@ def calm(tmp_path_factory):
     parts = {name: sf.shard(data, strategy) for name, data in datasets.items()}
     counter, frozen, model = build(Counting), build(classifier), build(classifier)
     labelled = parts["labelled"]
-    count_epochs(build(Counting), parts["starved"], 2, sf.FeedMonitor())
+    even, iterations = count_epochs(counter, parts["even"], 3), int(counter.optimizer.iterations)
+    count_epochs(counter, parts["starved"], 2, sf.FeedMonitor())
     frozen.optimizer.learning_rate = 0.0
     callbacks = [
         keras.callbacks.ModelCheckpoint("best.keras"),
@@ -91,12 +92,12 @@ def calm(tmp_path_factory):
     learning = model.fit(labelled, validation_data=labelled, epochs=9, callbacks=callbacks)
     report(
         "chief.json",
-        even=count_epochs(counter, parts["even"], 3),
-        iterations=int(counter.optimizer.iterations),
-        uneven=count_epochs(build(Counting), parts["uneven"], 2, sf.FeedMonitor()),
-        steps=count_epochs(build(Counting), parts["even"], 4, steps_per_epoch=13),
-        stream=count_epochs(build(Counting), parts["stream"], 2),
-        skipped=count_epochs(build(Counting), parts["skipped"], 2),
+        even=even,
+        iterations=iterations,
+        uneven=count_epochs(counter, parts["uneven"], 2, sf.FeedMonitor()),
+        steps=count_epochs(counter, parts["even"], 4, steps_per_epoch=13),
+        stream=count_epochs(counter, parts["stream"], 2),
+        skipped=count_epochs(counter, parts["skipped"], 2),
         frozen=frozen.fit(labelled, validation_data=labelled, epochs=2, verbose=0).history,
         evaluate=[frozen.evaluate(labelled, verbose=0), frozen.evaluate(x, y, verbose=0)],
         predict=[frozen.predict(labelled, verbose=0), frozen.predict(x, verbose=0)],

@@ -1,5 +1,6 @@
 """States and backups."""
 
+import functools
 import json
 import os
 import shutil
@@ -123,10 +124,11 @@ def crash(folder, step, **options):
     ids=["passes", "steps_per_epoch", "stream"],
 )
 def test_a_crash_at_any_step_changes_nothing(tmp_path, options):
-    whole = fit(tmp_path, **options)
+    new = functools.partial(linear, optimizer="adam", run_eagerly=True)  # quicker than tracing
+    whole = fit(tmp_path, model=new(), **options)
     for step in range(1, 7):
-        crash(tmp_path, step, **options)
-        assert_same_weights(fit(tmp_path, **options), whole, tolerance=0)
+        crash(tmp_path, step, model=new(), **options)
+        assert_same_weights(fit(tmp_path, model=new(), **options), whole, tolerance=0)
 
 
 def test_a_fit_after_a_resumed_one_starts_at_its_own_first_epoch(tmp_path):
