@@ -24,8 +24,8 @@ LIMIT_SECONDS = 300
 class Track:
     """The parent of all heats with one allocator setting. It ends when its input does."""
 
-    def __init__(self, tuned):
-        env = {**os.environ, **(TUNED if tuned else {}), "TF_CPP_MIN_LOG_LEVEL": "3"}
+    def __init__(self, tuned, **variables):
+        env = {**os.environ, **(TUNED if tuned else {}), "TF_CPP_MIN_LOG_LEVEL": "3", **variables}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._parent = subprocess.Popen([sys.executable, "-u", __file__], env=env, **pipes)
         self._parent.stdout.readline()
