@@ -17,7 +17,7 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 
 Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
-Test: TypeAlias = Callable[[object], bool]
+Predicate: TypeAlias = Callable[[object], bool]
 
 _REMEDIES = {
     "y": "Put the targets in the source: SharedQueueDataset((x, y), ...)",
@@ -41,17 +41,17 @@ class Call:
     epochs: int = 1
 
     @classmethod
-    def seen_from(cls, frame: FrameType, arguments: dict[str, Any], trains: Test) -> Self | None:
+    def seen_from(
+        cls, frame: FrameType, arguments: dict[str, Any], trains: Predicate
+    ) -> Self | None:
         """Keras tells its iterator neither the model nor the purpose, but its caller has both."""
         role: Any = frame.f_code.co_name
         if role not in ("fit", "evaluate", "predict") or "self" not in (scope := frame.f_locals):
             return None
         if role == "fit":
             # Training reads `fit`'s own x. If validation reads it too, that comes second.
-            is_second = any(map(trains, scope.values()))
-            role = (
-                "train" if arguments.get("x") is scope.get("x") and not is_second else "validation"
-            )
+            is_first = not any(map(trains, scope.values()))
+            role = "train" if is_first and arguments.get("x") is scope.get("x") else "validation"
         if role == "validation":  # which inherits `batch_size`
             arguments = {**arguments, "validation_batch_size": scope.get("validation_batch_size")}
         epochs = scope.get("epochs", 1) - scope.get("initial_epoch", 0)
