@@ -92,6 +92,21 @@ def test_fifty_open_and_close_cycles_leave_nothing(tmp_path):
     assert run_script(tmp_path, FOOTPRINT + script) == "0\n"
 
 
+def test_closing_frees_the_sources_copy_once_both_sides_of_a_split_are_closed(tmp_path):
+    script = """
+    rows = np.ones((100, 10_000))
+    sides = sf.SharedQueueDataset(rows, 1, capacity=2).split(0.5)
+    datasets = *sides, sf.SharedQueueDataset(lambda: iter(rows), 1, capacity=2)
+    for data in datasets:
+        sum(map(len, data))
+    for data in datasets:
+        data.close()
+        print(shared_bytes() // rows.nbytes)
+    print(shared_bytes())
+    """
+    assert run_script(tmp_path, FOOTPRINT + script).split() == ["2", "1", "0", "0"]
+
+
 class Augmenter:
     def __init__(self):
         self.parts = [{"numpy": np.random.default_rng(0)}, np.random.RandomState(0)]

@@ -77,5 +77,4 @@ class Pools:
         for pool in list(self.running):
             self.stop(pool)
         if self._shared is not None:
-            self._shared.slots.close()
-            self._shared = None
+            self._shared.close()

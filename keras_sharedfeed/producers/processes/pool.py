@@ -37,6 +37,10 @@ class SharedMemory:
         self.slots = Slots()
         self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
 
+    def close(self) -> None:
+        self.slots.close()
+        self._pickles = []  # the source's copy stays if another dataset holds it
+
 
 class ProcessPool(Pool):
     is_reusable = True
