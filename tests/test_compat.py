@@ -197,7 +197,7 @@ def test_keras_loss():
 
 
 def test_keras_pyfunc():
-    double = lambda value: 2 * value  # noqa: E731
+    double = lambda value: value + value  # noqa: E731
     compat.find("_py_funcs")._funcs["test/double"] = double
     call = tf.function(lambda: tf.raw_ops.PyFunc(input=[21], token="test/double", Tout=[tf.int32]))
     assert np.ravel(call()).tolist() == [42]
