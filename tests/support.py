@@ -82,6 +82,12 @@ def eventually(condition, seconds=60):
     return result
 
 
+def kill(process):
+    """Returns when the child has died and closed its files, which is some time after the signal."""
+    process.kill()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its owner will reap it
+
+
 def first_time(path):
     """True once, across all processes."""
     try:

@@ -13,7 +13,17 @@ import traceback
 import numpy as np
 import psutil
 import pytest
-from support import eventually, finish, first_time, flat, ids, is_alive, producers, start_script
+from support import (
+    eventually,
+    finish,
+    first_time,
+    flat,
+    ids,
+    is_alive,
+    kill,
+    producers,
+    start_script,
+)
 
 import keras_sharedfeed as sf
 
@@ -31,7 +41,7 @@ def test_killed_producers_are_replaced_and_the_batches_stay_the_same(dataset):
         for number, batch in enumerate(data):
             batches.append(batch.copy())
             if number in (5, 15, 25):
-                random.choice(eventually(producers)).kill()
+                kill(random.choice(eventually(producers)))
     np.testing.assert_array_equal(batches, list(dataset(np.arange(200), 4, workers=0, **options)))
     assert data.stats().restarts == 3
 

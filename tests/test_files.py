@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from support import columns_of, producers
+from support import columns_of, kill, producers
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.sources.files import records
@@ -65,7 +65,7 @@ def test_batches_are_the_same_for_any_workers_after_a_death_and_on_resume(datase
         for number, batch in enumerate(data):
             seen += ids_of([batch])
             if number == 10:
-                producers()[0].kill()
+                kill(producers()[0])
                 resumed.set_state(data.get_state())
     assert seen == expected
     assert ids_of(resumed) == expected[11:]
