@@ -23,7 +23,7 @@ class _Samples:
     def __init__(self, name: Namer) -> None:
         self._name = name
         self.tree: Tree = None
-        self.first: int | None = None
+        self.first = 0  # the index of the sample that gave `tree`
 
     def leaves(self, index: int, sample: Any) -> list[Array]:
         tree, leaves = trees.flatten(sample)
@@ -32,7 +32,7 @@ class _Samples:
                 f"A sample must hold data, but {self._name(index)} is {sample!r}. "
                 "Return the sample from the source and from the transform."
             )
-        if self.first is None:
+        if self.tree is None:
             self.first, self.tree = index, tree
         aligned = trees.align(self.tree, tree, leaves)
         if aligned is None:
@@ -67,7 +67,7 @@ class Stacker:
 
     def __init__(self, rows: int, allocate: Allocate, name: Namer) -> None:
         self._limit, self._allocate, self._samples = rows, allocate, _Samples(name)
-        self._rows = self._first = 0
+        self._rows = 0
         self._columns: list[Array] = []
         # For the quick way: the first sample's type and keys, and each field's type and shape.
         self._form: tuple[type, tuple[Any, ...]] | None = None
@@ -78,12 +78,11 @@ class Stacker:
             return
         leaves = self._samples.leaves(index, sample)
         if not self._rows:
-            self._first = index
             self._columns = [self._allocate((self._limit, *a.shape), a.dtype) for a in leaves]
             self._learn(sample)
         for number, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
             if self._rows and (_differ(leaf, column) or leaf.shape != column.shape[1:]):
-                raise self._samples.misfit(number, index, leaf, self._first, column[0, ...])
+                raise self._samples.misfit(number, index, leaf, self._samples.first, column[0, ...])
             column[self._rows, ...] = leaf
         self._rows += 1
 
