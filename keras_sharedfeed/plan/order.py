@@ -32,6 +32,10 @@ class Shard(NamedTuple):
         start = self.index * size + min(self.index, extra)
         return start, start + size + (self.index < extra)
 
+    def batch_size(self, whole: int) -> int:
+        """Of a stream that is this part's alone. One row at least, or it would never be read."""
+        return max(1, len(range(*self.bounds(whole))))
+
 
 def key_of(*parts: int | str) -> int:
     """A 64-bit key. Different parts give unrelated keys."""

@@ -75,7 +75,7 @@ class StreamBuilder:
         size = settings.batch_size or 1
         own = range(size)
         if settings.batch_size and self._source.traits.shards_itself:
-            size = max(1, len(range(*settings.shard.bounds(size))))
+            size = settings.shard.batch_size(size)
         elif settings.batch_size:
             own = range(*self._skipping.bounds(size))
         others: list[Entry] = []

@@ -55,8 +55,7 @@ class QueueBacklog(Backlog):
         self._settings, self._counts = settings, counts
         self._pieces: deque[Batch] = deque()
         self._aside: list[Batch] = []  # those of the next batch
-        size = settings.batch_size
-        self._rows = size and max(1, len(range(*settings.shard.bounds(size))))
+        self._rows = settings.batch_size and settings.shard.batch_size(settings.batch_size)
 
     def name(self, index: int) -> str:
         return f"row {index} of a batch from the queue"
