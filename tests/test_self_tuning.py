@@ -151,11 +151,13 @@ def test_a_containers_limits_count_and_ranks_share_them(tmp_path, monkeypatch, f
     assert machine.cores(root) == 0.25
 
 
-def test_a_container_without_limits_has_the_whole_machine(tmp_path):
+def test_a_container_without_limits_has_the_whole_machine(tmp_path, monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=100 * 1024)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     no_limits = {
         "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
     }
     root = root_with(tmp_path, V1 | no_limits)
     assert machine.cores(root) == len(os.sched_getaffinity(0))
-    assert machine.free_memory(root) == pytest.approx(psutil.virtual_memory().available, 0.2)
+    assert machine.free_memory(root) == 100 * 1024
