@@ -180,8 +180,9 @@ def test_split_gives_disjoint_random_parts_that_stay_the_same(dataset):
     assert sorted(flat(train)) == sorted(parts[0]) != list(range(80))
 
 
-def test_split_keeps_the_order_when_shuffling_is_off(dataset):
-    past, future = dataset(np.arange(10), 4, shuffle=False, workers=0).split(0.7)
+@pytest.mark.parametrize("off", [False, np.False_, 0])
+def test_split_keeps_the_order_when_shuffling_is_off(dataset, off):
+    past, future = dataset(np.arange(10), 4, shuffle=off, workers=0).split(0.7)
     assert (flat(past), flat(future)) == (list(range(7)), [7, 8, 9])
 
 

@@ -104,7 +104,7 @@ class Pipeline:
             "length": self.samples,
             "batch_size": settings.batch_size,
             "seed": settings.key,
-            "drop_remainder": bool(settings.drop_remainder),
+            "drop_remainder": settings.drop_remainder,
             "sampler": settings.sampler is not None,
             "shuffle_buffer": settings.shuffle_buffer,
             "parts": self._passes.parts,

@@ -39,6 +39,8 @@ class Settings:
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("shuffle", self.shuffle, (None, True, False))
         check_choice("drop_remainder", self.drop_remainder, (True, False))
+        self.shuffle = None if self.shuffle is None else bool(self.shuffle)  # np.False_, 0
+        self.drop_remainder = bool(self.drop_remainder)
         check_function("transform", self.transform, "sample")
         check_function("batch_transform", self.batch_transform, "batch")
         if self.sampler is not None and not callable(self.sampler):
