@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,14 @@ def regression(n=50, width=4):
     x = rng.normal(size=(n, width)).astype("float32")
     x[:, 0] = np.arange(n) / 100
     return x, x.sum(axis=1, keepdims=True)
+
+
+def filled_queue(batches):
+    queue = sf.SharedQueue(uuid.uuid4().hex)
+    for batch in batches:
+        queue.put(batch)
+    queue.finish()
+    return queue
 
 
 def producers(parent=None):

@@ -5,9 +5,11 @@ import time
 
 import numpy as np
 import pytest
-from support import flat, ids
+from support import filled_queue, flat, ids
 
 import keras_sharedfeed as sf
+
+linux = pytest.mark.linux
 
 
 def test_a_generator_runs_in_one_producer_however_many_are_asked_for(dataset):
@@ -95,6 +97,17 @@ def test_max_age_drops_and_counts_stale_batches(dataset):
     stats = data.stats()
     assert stats.dropped == 30 - len(seen) > 0
     assert stats.data_age_max_seconds < 0.3
+
+
+@pytest.mark.parametrize("kind", ["generator", pytest.param("queue", marks=linux)])
+def test_predict_drops_nothing_for_its_age(dataset, kind):
+    from models import echo
+
+    rows = np.arange(20.0)[:, None]
+    source = filled_queue(np.split(rows, 10)) if kind == "queue" else lambda: iter(rows)
+    data = dataset(source, 2, max_age=1e-9)
+    np.testing.assert_array_equal(echo().predict(data, verbose=0), rows)
+    assert data.stats().dropped == 0
 
 
 def test_an_exception_in_a_generator_cannot_be_skipped(dataset):

@@ -33,6 +33,7 @@ class BatchIterator:
         """Without a `reader` it opens one where `progress` stands."""
         self.loans = LOANS
         self._passes, self._progress, self._options, self._timer = passes, progress, options, timer
+        self._max_age = passes.settings.age_limit(options.every_sample)
         self._open(reader)
 
     def take(self) -> Batch | None:
@@ -43,7 +44,7 @@ class BatchIterator:
                 passes.pools.check_usable()
                 reader.look(len(self._peeked))
                 while batch := self._peeked.pop() if self._peeked else self._find(reader):
-                    if not batch.is_older_than(passes.settings.max_age):
+                    if not batch.is_older_than(self._max_age):
                         self.position = batch.after
                         wait = self._timer.deliver(batch, reader.fill, asked).wait
                         passes.autotuner.note(asked, wait, batch.cost)

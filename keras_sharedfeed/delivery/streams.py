@@ -34,7 +34,7 @@ class StreamPasses(Passes):
             )
 
     def length(self, options: ReadOptions, pass_: int) -> int | None:
-        if self.samples is None or self.parts > 1 or self.settings.max_age is not None:
+        if self.samples is None or self.parts > 1 or self.settings.age_limit(options.every_sample):
             return None
         size = self.settings.batch_size or 1
         return options.limited(self.settings.batches_in(self.samples, size, options.every_sample))

@@ -76,6 +76,9 @@ class Settings:
     def batches_in(self, samples: int, size: int, every_sample: bool) -> int:
         return samples // size if self.drop_remainder and not every_sample else -(-samples // size)
 
+    def age_limit(self, every_sample: bool) -> float | None:
+        return None if every_sample else self.max_age
+
     def for_producers(self) -> "Settings":
         """The sampler stays behind: producers only need to know that there is one."""
         return replace(self, sampler=_in_the_trainer) if self.sampler else self

@@ -64,7 +64,7 @@ class QueueBacklog(Backlog):
         return None
 
     def wait(self, every_sample: bool) -> float:
-        self._top_up()
+        self._top_up(self._settings.age_limit(every_sample))
         pieces, wanted, aside = self._pieces, self._rows or 0, []
         if pieces and not self._rows:
             aside.append(pieces.popleft())
@@ -111,14 +111,14 @@ class QueueBacklog(Backlog):
                 )
         return Batch.of(pieces[0].tree, [*map(np.concatenate, columns)])
 
-    def _top_up(self) -> None:
+    def _top_up(self, max_age: float | None) -> None:
         """Until there are rows enough for a batch, or the queue is finished."""
         settings, pieces, asked = self._settings, self._pieces, False
         reason = f"Nothing is put into the queue {self._queue.name!r}."
         watchdog = Watchdog(settings.timeout, lambda: reason)
         with contextlib.suppress(QueueFinished):
             while True:
-                for stale in [piece for piece in pieces if piece.is_older_than(settings.max_age)]:
+                for stale in [piece for piece in pieces if piece.is_older_than(max_age)]:
                     pieces.remove(stale)
                     self._counts.dropped += 1
                 if sum(piece.rows for piece in pieces) >= (self._rows or 1):
