@@ -187,3 +187,17 @@ def test_interleave_passes_on_an_error(dataset):
 def test_bad_weights_are_refused(weights):
     with pytest.raises(sf.FeedError, match="one number above 0 for each"):
         sf.interleave([[1], [2]], weights)
+
+
+@linux
+@pytest.mark.parametrize("nested", [False, True])
+def test_resuming_an_interleaved_queue_passes_nothing_over(dataset, nested):
+    def mixed(batches):
+        source = sf.interleave([filled_queue(batches)])
+        return dataset(sf.interleave([source]) if nested else source, workers=0)
+
+    data, resumed = mixed(np.arange(6)[:, None]), mixed(np.arange(6, 12)[:, None])
+    list(itertools.islice(data, 4))
+    resumed.set_state(data.get_state())
+    with pytest.warns(UserWarning, match="nothing is passed over"):
+        assert flat(resumed) == list(range(6, 12))

@@ -98,9 +98,6 @@ class BatchIterator:
         self._restores = self._progress.restores
         self.position = start = self._progress.start(options)
         self._to_pass_over = batches_to_pass_over(start, passes.traits, passes.settings)
-        if self._to_pass_over:
-            trained = f"its first {start.batch} batches"
-            warn(f"Resuming a stream: {trained} are read again and passed over.")
         self._peeked = passes.peeked if passes.traits.is_live else []
         self._delivered, self._skipped, self._last_skip = start.batch > 0, 0, ""
         with passes.lock:

@@ -62,8 +62,16 @@ class ReadOptions(NamedTuple):
 
 def batches_to_pass_over(start: Position, traits: Traits, settings: Settings) -> int:
     """A stream cannot seek, so it is read again, unless it is meant to give fresh data."""
-    seeks_or_is_fresh = traits.is_indexed or traits.is_live or settings.max_age is not None
-    return 0 if seeks_or_is_fresh else start.batch
+    if not start.batch or traits.is_indexed or traits.is_live or settings.max_age is not None:
+        return 0
+    if traits.has_live_part:
+        warn(
+            "Resuming an interleave with a SharedQueue: nothing is passed over, since the queue's "
+            "batches would be lost. Its other sources start this pass again."
+        )
+        return 0
+    warn(f"Resuming a stream: its first {start.batch} batches are read again and passed over.")
+    return start.batch
 
 
 class Progress:

@@ -53,7 +53,9 @@ class Interleaved(Stream):
         # Timing decides an unweighted order, so it cannot be split by leaving out rows.
         each_shards = all(source.traits.shards_itself for source in sources)
         division = Division.BY_PRODUCER if each_shards else Division.BY_WORKER
-        self.traits = Traits(division, Location.ANYWHERE if portable else Location.TRAINER)
+        live = any(source.traits.is_live or source.traits.has_live_part for source in sources)
+        location = Location.ANYWHERE if portable else Location.TRAINER
+        self.traits = Traits(division, location, has_live_part=live)
 
     def check(self, settings: Settings) -> None:
         needs_no_buffer = all(source.traits.is_indexed for source in self._sources)

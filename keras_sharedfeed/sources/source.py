@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     location: Location = Location.ANYWHERE
     item: Literal["sample", "batch"] = "sample"  # unless the user's batch_size says otherwise
     has_hooks: bool = False  # it changes between passes, in `begin_pass` and `end_pass`
+    has_live_part: bool = False  # one of the sources that it mixes `is_live`
 
     @property
     def is_indexed(self) -> bool:
