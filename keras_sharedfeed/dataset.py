@@ -174,7 +174,10 @@ class SharedQueueDataset:
                 f"samples. Received: fraction={fraction!r}."
             )
         key = None if settings.shuffle is False else key_of(settings.seed or 0, "split")
-        first, second = (self._pipeline.derive(rows=side) for side in rows.split(count, key))
+        among = f"of {settings.split or len(rows)}{', in order' * (key is None)}"
+        names = f"the first {count} {among}", f"the last {len(rows) - count} {among}"
+        sides = zip(rows.split(count, key), names, strict=True)
+        first, second = (self._pipeline.derive(rows=side, split=name) for side, name in sides)
         return wrap(first, type(self)), wrap(second, type(self))
 
     def as_tf_dataset(self) -> Any:

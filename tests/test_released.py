@@ -20,7 +20,10 @@ def files(tmp_path_factory):
 def test_batches_draws_and_states_are_those_of_the_release(files, case):
     make, expected = released.CASES[case], STORED["runs"][case]
     resumed = released.resume(make(files, 0), expected["state"])
-    assert {**released.run(make(files, 1)), "resumed": resumed} == expected
+    run = released.run(make(files, 1))
+    assert released.resume(make(files, 1), json.loads(json.dumps(run["state"]))) == resumed
+    run["state"] = {key: run["state"][key] for key in expected["state"]}  # it may have more
+    assert {**run, "resumed": resumed} == expected
 
 
 def test_every_released_call_still_means_the_same():

@@ -201,3 +201,26 @@ def test_a_backup_of_version_1_resumes(tmp_path):
     counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(1))
     assert_same_weights(fit(tmp_path, counter), fit(tmp_path / "new"))
     assert len(steps) == 9 - 4
+
+
+@pytest.mark.parametrize("kind", ["side", "side of a side", "order", "weights", "sources", "mix"])
+def test_a_state_of_other_samples_of_the_same_number_is_refused(dataset, kind):
+    def whole(**options):
+        return dataset(np.arange(40), 2, workers=0, **options)
+
+    def mixed(weights, cut=20):
+        return dataset(sf.interleave(np.split(np.arange(40), [cut]), weights), 2, workers=0)
+
+    saver, other = {
+        "side": lambda: whole().split(0.5),
+        "side of a side": lambda: [side.split(0.5)[0] for side in whole().split(0.5)],
+        "order": lambda: (whole().split(0.5)[0], whole(shuffle=False).split(0.5)[0]),
+        "weights": lambda: (mixed([3, 1]), mixed([1, 3])),
+        "sources": lambda: (mixed([3, 1]), mixed([3, 1], cut=10)),
+        "mix": lambda: (mixed([3, 1]), whole()),
+    }[kind]()
+    next(iter(saver))
+    state = json.loads(json.dumps(saver.get_state()))
+    saver.set_state(state)
+    with pytest.raises(sf.FeedError, match=r"its (split|interleave) is"):
+        other.set_state(state)

@@ -108,6 +108,8 @@ class Pipeline:
             "sampler": settings.sampler is not None,
             "shuffle_buffer": settings.shuffle_buffer,
             "parts": self._passes.parts,
+            **({"split": settings.split} if settings.split else {}),
+            **self.source.identity(),
         }
 
     def get_state(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Traits
 
 STATE_VERSION = 1
+_OPTIONAL = {"split", "interleave"}  # parts of an identity that states of release 0.1.0 lack
 Identity: TypeAlias = Mapping[str, object]  # all that gives a position its meaning
 PassLength: TypeAlias = Callable[[int], int | None]  # from its number to its batches, if known
 
@@ -117,10 +118,11 @@ class Progress:
                 f"{state['version']!r}. Upgrade keras_sharedfeed."
             )
         position = Position(state.get("pass", -1), state.get("batch", -1))
-        complete = state.keys() >= {*identity, "shuffled"}
+        complete = state.keys() >= {*identity, "shuffled"} - _OPTIONAL
         if not complete or not all(type(number) is int and number >= 0 for number in position):
             raise BadValue(f"This state is damaged: {dict(state)!r:.200}. Pass it as it was saved.")
-        for key, value in identity.items():
+        for key in (key for key in state if key in identity or key in _OPTIONAL):
+            value = identity.get(key)
             # A whole pass can be cut up in any way.
             if state[key] != value and (position.batch or key != "parts"):
                 raise BadValue(

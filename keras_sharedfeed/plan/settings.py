@@ -13,7 +13,7 @@ from keras_sharedfeed.plan.order import Rows, Shard
 
 @dataclass
 class Settings:
-    """`SharedQueueDataset` documents the fields, but for the last three. None means "auto"."""
+    """`SharedQueueDataset` documents the fields, but for the last four. None means "auto"."""
 
     batch_size: int | None = None
     transform: Callable[..., Any] | None = None
@@ -33,6 +33,7 @@ class Settings:
     on_error: Literal["raise", "skip"] = "raise"
     keras_seed: int | None = None  # the only field that is ever set later: see `Pipeline`
     rows: Rows | None = None  # one side of a split
+    split: str | None = None  # says which side that is
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:

@@ -66,6 +66,11 @@ class Interleaved(Stream):
         lengths = [source.length() for source in self._sources]
         return None if None in lengths else sum(filter(None, lengths))
 
+    def identity(self) -> dict[str, object]:
+        weights = self._weights and [round(float(w / sum(self._weights)), 9) for w in self._weights]
+        parts = [{"length": source.length(), **source.identity()} for source in self._sources]
+        return {"interleave": {"weights": weights, "sources": parts}}
+
     def items(self, visit: Visit) -> Iterator[Any]:
         change = threading.Condition()
         visits = (visit._replace(key=key_of(visit.key, n)) for n in range(len(self._sources)))

@@ -85,6 +85,10 @@ class Source(ABC):
     def name(self, index: int) -> str:
         """An item, as messages name it. This must not load anything."""
 
+    def identity(self) -> dict[str, object]:
+        """What decides its order besides its length, fit for JSON. It goes into the state."""
+        return {}
+
     def user_code(self) -> object | None:
         """Where to look for random generators. None if reading runs no code of the user's."""
         return self

@@ -148,10 +148,10 @@ class WorkerService:
             raise BadValue("Every task must pass the same datasets to sf.serve, in one order.")
         served, key = self._served[number], (number, expected["seed"])
         for name, value in served.identity().items():
-            if name != "seed" and value != expected[name]:
+            if name != "seed" and value != expected.get(name):
                 raise BadValue(
                     f"All tasks must have the same dataset, but its {name} is {value} here and "
-                    f"{expected[name]} on the chief. Run the same script on the same data."
+                    f"{expected.get(name)} on the chief. Run the same script on the same data."
                 )
         if key not in self._derived:
             size = served.settings.batch_size
