@@ -1,7 +1,11 @@
 """What the package raises and warns with. Every error is a `FeedError`."""
 
+import contextlib
+import errno
+import os
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 
 
@@ -19,6 +23,10 @@ class BadType(FeedError, TypeError):
 
 class OutOfMemory(FeedError, MemoryError):
     """The machine has no room for a batch or for the source's shared copy."""
+
+
+class CannotWrite(FeedError, OSError):
+    """A disk is full, or takes no writes."""
 
 
 class FeedTimeout(FeedError, TimeoutError):
@@ -64,6 +72,18 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("keras.", __package__)):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FeedWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def writing(what: str, path: str | os.PathLike[str], remedy: str) -> Iterator[None]:
+    """Names the place when a disk refuses a write. The system's own error does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        message = f"{what} cannot be written to {path}: {error.strerror}. Make room, or {remedy}."
+        raise CannotWrite(error.errno, message) from error
 
 
 def megabytes(nbytes: float) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.dtypes import numpy_dtype
-from keras_sharedfeed.errors import BadValue, FeedError, warn
+from keras_sharedfeed.errors import BadValue, FeedError, warn, writing
 
 VERSION = 1
 _LATEST, _PREVIOUS, _PARTIAL = "backup.zip", "backup.previous.zip", ".backup-{}.partial"
@@ -68,6 +68,13 @@ class BackupFolder:
         self._path = Path(path).expanduser().absolute()
 
     def save(self, backup: Backup, *, keep_previous: bool) -> None:
+        with self._writing():
+            self._save(backup, keep_previous)
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return writing("The backup", self._path, "pass another backup_dir")
+
+    def _save(self, backup: Backup, keep_previous: bool) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
         partial = self._path / _PARTIAL.format(uuid.uuid4().hex)
         try:
@@ -87,7 +94,8 @@ class BackupFolder:
             os.close(folder)
 
     def load(self) -> Backup | None:
-        self._path.mkdir(parents=True, exist_ok=True)  # fail now, not after an epoch
+        with self._writing():
+            self._path.mkdir(parents=True, exist_ok=True)  # fail now, not after an epoch
         for partial in self._path.glob(_PARTIAL.format("*")):
             partial.unlink(missing_ok=True)
         damage = None

@@ -17,7 +17,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import check_choice, whole_number
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, writing
 from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
@@ -70,7 +70,8 @@ def write_shards(
     column = _class_column(stratify, first.tree, names)
     dealt = balance.deal(itertools.chain([first], rest), count, column)
     paths = [target / f"shard-{number:05}-of-{count:05}.{format}" for number in range(count)]
-    with _staged(target, paths) as partials, contextlib.ExitStack() as stack:
+    disk = writing("The shards", target, "pass another folder")
+    with disk, _staged(target, paths) as partials, contextlib.ExitStack() as stack:
         opened = (_FORMATS[format](partial, names, first) for partial in partials)
         shards = [stack.enter_context(contextlib.closing(shard)) for shard in opened]
         bar = tqdm(total=blocks.length, unit=" samples", desc="Writing shards")

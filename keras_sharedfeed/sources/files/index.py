@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, writing
 from keras_sharedfeed.system import machine
 
 VERSION = 1
@@ -103,11 +103,12 @@ def _index(path: str, options: Any, scan: Scan, root: Path) -> Index:
     cache = folder / f"{_digest(stamp)}-{_digest([VERSION, options])}"
     trailer = _read_trailer(cache)
     if trailer is None:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        for outdated in folder.iterdir():
-            if not outdated.name.startswith(_digest(stamp)):
-                outdated.unlink(missing_ok=True)
-        trailer = _build(path, scan, cache)
+        with writing(f"The index of {path}", root, "set SHAREDFEED_CACHE to another folder"):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            for outdated in folder.iterdir():
+                if not outdated.name.startswith(_digest(stamp)):
+                    outdated.unlink(missing_ok=True)
+            trailer = _build(path, scan, cache)
     chunks = np.array(trailer["chunks"], np.int64).reshape(-1, len(Chunk._fields))
     return Index(path, stamp, str(cache), chunks[chunks[:, 0] > 0], trailer["facts"])
 
