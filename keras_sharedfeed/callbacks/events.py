@@ -1,11 +1,12 @@
 """Writes TensorBoard runs with TensorBoard's own writer, which works under any backend."""
 
+import contextlib
 import hashlib
 import os
 import re
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
@@ -16,6 +17,7 @@ from tensorboard.plugins.text import metadata as text_metadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from keras_sharedfeed.callbacks import tags
+from keras_sharedfeed.errors import warn
 
 _FLUSH_SECONDS = 1
 _NAME_LENGTH = 60  # characters, which may take four bytes each
@@ -37,14 +39,17 @@ class Run:
     def at(cls, folder: str) -> "Run":
         key = folder if "://" in folder else os.path.realpath(folder)
         run = _runs.get(key)
-        if run is None or not ("://" in key or os.path.isdir(key)):
+        if run is None or run.failed or not ("://" in key or os.path.isdir(key)):
             run = _runs[key] = cls(key)
         return run
 
     def __init__(self, folder: str) -> None:
-        self._writer = EventFileWriter(folder, max_queue_size=1000, flush_secs=_FLUSH_SECONDS)
-        weakref.finalize(self, self._writer.close)
+        self.failed = False  # then it writes no more
+        self._folder = folder
         self._described: set[str] = set()
+        with self._guarded():
+            self._writer = EventFileWriter(folder, max_queue_size=1000, flush_secs=_FLUSH_SECONDS)
+            weakref.finalize(self, _close, self._writer)
         tag = layout_metadata.CONFIG_SUMMARY_TAG
         metadata = layout_metadata.create_summary_metadata()
         self._write(0, [_string(tag, _layout().SerializeToString(), metadata)])
@@ -61,7 +66,21 @@ class Run:
         self._write(step, [_string(tag, text.encode(), self._metadata(tag, text_metadata))])
 
     def flush(self) -> None:
-        self._writer.flush()
+        if not self.failed:
+            with self._guarded():
+                self._writer.flush()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Plots are not worth a training run. TensorFlow's file errors are not `OSError`s."""
+        try:
+            yield
+        except Exception as error:
+            self.failed = True
+            warn(
+                f"Training goes on, but its figures cannot be written to {self._folder}: {error}. "
+                "Make room there, or pass another log_dir. The next `fit` will try again."
+            )
 
     def _metadata(self, tag: str, plugin: Any) -> Any:
         if tag in self._described:
@@ -70,10 +89,16 @@ class Run:
         return plugin.create_summary_metadata(None, tags.describe(tag))
 
     def _write(self, step: int, values: list[Any]) -> None:
-        if values:
+        if values and not self.failed:
             summary = summary_pb2.Summary(value=values)
             event = event_pb2.Event(wall_time=time.time(), step=step, summary=summary)
-            self._writer.add_event(event)
+            with self._guarded():
+                self._writer.add_event(event)
+
+
+def _close(writer: EventFileWriter) -> None:
+    with contextlib.suppress(Exception):  # `flush` has warned of it
+        writer.close()
 
 
 def _string(tag: str, data: bytes, metadata: Any) -> Any:

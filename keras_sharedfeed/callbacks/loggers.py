@@ -4,6 +4,7 @@ They write at the start of a step, when the one before has been timed whole. Not
 `on_train_batch_end` also leaves Keras free to run other callbacks asynchronously.
 """
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -137,7 +138,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             worker = timer.worker if timer else None
             below = [] if worker is None else [f"worker_{worker}"]
             folder = os.path.join(self.log_dir, "feed", name, *below)
-            run = self._runs[folder] = Run.at(folder)
+            if (run := self._runs.get(folder)) is None or not (run.failed and self._lines):
+                run = self._runs[folder] = Run.at(folder)
             own_gpus = timer.gpus if timer and timer.gpus and role == "train" else gpus
             lines.append(_Line(run, Interval(timer, own_gpus), Interval(timer), worker))
         return lines
@@ -278,4 +280,5 @@ class FeedMonitor(_Logger):
                 self._told.add(found.bottleneck)
                 # A progress bar may not have ended its line yet.
                 start = "\n" if self.params.get("verbose") == 1 else ""
-                print(f"{start}FeedMonitor: {found.line()}", flush=True)
+                with contextlib.suppress(OSError):  # the output may go to the same full disk
+                    print(f"{start}FeedMonitor: {found.line()}", flush=True)
