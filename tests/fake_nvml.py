@@ -17,7 +17,7 @@ class Gpu:
 class FakeNvml:
     def __init__(self, monkeypatch):
         self.gpus = [Gpu()]
-        self.errors = {}  # the name of a function, without "nvml" -> the code that it fails with
+        self.errors = {}  # the name of a function, without "nvml" -> its code, or its exception
         self.sessions = 0
         functions = {
             "Init": lambda: self._count(+1),
@@ -37,8 +37,8 @@ class FakeNvml:
 
     def _failing(self, name, function):
         def call(*args):
-            if name in self.errors:
-                raise pynvml.NVMLError(self.errors[name])
+            if error := self.errors.get(name):
+                raise error if isinstance(error, Exception) else pynvml.NVMLError(error)
             return function(*args)
 
         return call

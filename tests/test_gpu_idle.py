@@ -83,10 +83,13 @@ def test_an_ambiguous_number_is_not_guessed(nvml, tmp_path, monkeypatch):
         ("DeviceGetHandleByIndex", pynvml.NVML_ERROR_NO_PERMISSION),
         ("DeviceGetUtilizationRates", pynvml.NVML_ERROR_NOT_SUPPORTED),
         ("DeviceGetUtilizationRates", pynvml.NVML_ERROR_GPU_IS_LOST),
+        ("Init", OSError("libnvidia-ml.so.1: file too short")),
+        ("DeviceGetCount", AttributeError("undefined symbol")),
+        ("DeviceGetUtilizationRates", UnicodeDecodeError("utf-8", b"\xf8", 0, 1, "invalid")),
     ],
 )
 def test_a_failure_gives_one_notice_and_only_input_wait(nvml, tmp_path, function, code):
-    nvml.errors[function] = code
+    nvml.errors = {function: code, "Shutdown": code}
     with pytest.warns(UserWarning, match="is not logged") as notices:
         points = logged(tmp_path)
     assert sum("is not logged" in str(notice.message) for notice in notices) == 1

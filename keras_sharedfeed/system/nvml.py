@@ -34,7 +34,7 @@ class GpuWatch:
             pynvml.nvmlInit()
             self._close = weakref.finalize(self, _shut_down, stop)
             self._handles = _own_gpus()
-        except (pynvml.NVMLError, Unmeasurable) as error:
+        except Exception as error:  # the bindings raise more than NVMLError
             self._problem = f"GPU idle time is not logged: {_reason(error)}."
         if self._handles:
             args = weakref.ref(self), stop
@@ -64,7 +64,7 @@ class GpuWatch:
             for index, handle in list(self._handles.items()):
                 try:
                     busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
-                except pynvml.NVMLError as error:
+                except Exception as error:
                     self._problem = f"Idle time is not logged for GPU {index}: {_reason(error)}."
                     del self._handles[index]
                     continue
@@ -86,7 +86,7 @@ def _keep_sampling(reference: "weakref.ref[GpuWatch]", stop: threading.Event) ->
 
 def _shut_down(stop: threading.Event) -> None:
     stop.set()
-    with contextlib.suppress(pynvml.NVMLError):
+    with contextlib.suppress(Exception):
         pynvml.nvmlShutdown()
 
 
@@ -96,7 +96,7 @@ def _own_gpus() -> dict[int, Any]:
     for index in range(count):
         try:
             handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
-        except pynvml.NVMLError as error:  # it may be someone else's
+        except Exception as error:  # it may be someone else's
             failure = error
     own = [index for index in handles if _runs_us(handles[index])] or _visible(handles, count)
     if not (found := {index: handles[index] for index in own if index in handles}):
@@ -107,7 +107,7 @@ def _own_gpus() -> dict[int, Any]:
 def _runs_us(handle: Any) -> bool:
     try:
         return os.getpid() in [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
-    except pynvml.NVMLError:
+    except Exception:
         return False
 
 
