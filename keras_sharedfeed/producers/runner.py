@@ -37,7 +37,7 @@ class Runner:
         if home != "thread" and any(part is not None for part in (code, *transforms)):
             # A stream's own generators run on from batch to batch.
             root = code if source.traits.is_indexed else None
-            assembler.randomness = Randomness(root, *transforms)
+            assembler.randomness = Randomness.of(root, *transforms)
         self._restored = assembler.randomness if home == "caller" else None
         self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
         if isinstance(source, Indexed):

@@ -63,7 +63,7 @@ class StreamBuilder:
         key = key_of(settings.key, "stream", job.pass_, shard.index)
         self._visit, self._read, self._built = job.visit, 0, job.first
         if shard.count > 1 and (code := source.user_code()) is not None:
-            Randomness(code).seed(key)  # or every shard would make the same draws
+            Randomness.held_by(code).seed(key)  # or every shard would make the same draws
         visit = Visit(key_of(settings.key, job.pass_), job.shuffle, shard, job.every_sample)
         self._collated = source.batches(visit, settings)
         self._items = source.items(visit) if self._collated is None else iter(())

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
@@ -49,6 +50,7 @@ class ThreadPool(Pool):
             self._thread.join(1.0)
 
     def _serve(self) -> None:
+        leave_globals_alone()
         runner = Runner(self._source, self._settings, self._status, "thread")
         while task := self._tasks.get():
             if task.cancelled_at is None:

@@ -95,9 +95,7 @@ class EpochHooks(Wrapper):
 
     def _run(self, hook: Callable[[], Any], key: int) -> None:
         # Seeded, so that every worker of a cluster and every resumed run shuffles alike.
-        randomness = Randomness()
-        with randomness.preserved():
-            randomness.seed(key)
+        with Randomness.of().seeded(key):
             hook()
         self.source.count = int(self._dataset.num_batches)
 

@@ -1,0 +1,105 @@
+"""Tells the user's code from a library's, and says what a function refers to."""
+
+import dis
+import functools
+import itertools
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# Their globals are their own business, wherever they are installed. So are the standard library's:
+# tempfile's generator must not be seeded.
+_LIBRARIES = {
+    *("PIL", "cv2", "h5py", "jax", "jaxlib", "keras", "keras_sharedfeed", "numpy", "pandas"),
+    *("pyarrow", "scipy", "sklearn", "tensorflow", "tf_keras", "torch"),
+}
+_STANDARD = sysconfig.get_path("stdlib")
+_SITE = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+_IMPORT = dis.opmap["IMPORT_NAME"]
+
+
+def is_users(module: object) -> bool:
+    """Of a module's name. An installed package counts, since it may well be the user's."""
+    if not isinstance(module, str) or (top := module.partition(".")[0]) in _LIBRARIES:
+        return False
+    shadows = (file := _file(top)) and not file.startswith(_STANDARD)
+    return top not in sys.stdlib_module_names or bool(shadows)
+
+
+def is_local(module: object) -> bool:
+    """The user's, and not installed."""
+    if not is_users(module) or str(module).partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return module == "__main__" or not _file(str(module)).startswith((_STANDARD, *_SITE))
+
+
+def codes(code: types.CodeType) -> list[types.CodeType]:
+    """That of a function, and of all that is defined inside it."""
+    inner = (codes(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    return [code, *itertools.chain.from_iterable(inner)]
+
+
+def names(code: types.CodeType) -> list[str]:
+    """The globals and attributes that it mentions."""
+    return [name for one in codes(code) for name in one.co_names]
+
+
+def mentioned(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
+    """(module, name, value) for its globals, and for what it may take from the user's modules."""
+    wanted = dict.fromkeys(names(function.__code__))
+    package = function.__globals__.get("__package__")
+    imported = (
+        sys.modules.get(n) or sys.modules.get(f"{package}.{n}") for n in _imports(function.__code__)
+    )
+    scopes, seen = [function.__globals__], set()
+
+    def enter(value: Any) -> None:
+        if type(value) is types.ModuleType and is_users(value.__name__) and id(value) not in seen:
+            seen.add(id(value))
+            scopes.append(vars(value))
+
+    for value in (*imported, *closure(function).values()):
+        enter(value)
+    for scope in scopes:
+        for name in filter(scope.__contains__, wanted):
+            enter(scope[name])
+            yield scope.get("__name__", ""), name, scope[name]
+
+
+def closure(function: types.FunctionType) -> dict[str, Any]:
+    """By name, the variables that have been assigned."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own, in its `__dict__` or its slots. No property is run."""
+    kind = type(value)
+    found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for base in kind.__mro__:
+        slots = vars(base).items() if "__slots__" in vars(base) else ()
+        for name, slot in slots:
+            if type(slot) is types.MemberDescriptorType and hasattr(value, name):
+                found[name] = slot.__get__(value)
+    return found
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+@functools.lru_cache(1 << 12)
+def _imports(code: types.CodeType) -> list[str]:
+    importing = (one for one in codes(code) if _IMPORT in one.co_code[::2])
+    steps = itertools.chain.from_iterable(map(dis.get_instructions, importing))
+    return [step.argval for step in steps if step.opcode == _IMPORT]
+
+
+def _file(module: str) -> str:
+    return str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or "")

@@ -1,0 +1,129 @@
+"""Whatever user code draws from, no draw is made twice and a resumed run makes the same."""
+
+import random
+import site
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import PIPES, ROOT, environment, finish, write_script
+
+linux = pytest.mark.linux
+
+MODULE = """
+    import collections, random
+    import numpy as np
+
+    RNG = np.random.default_rng(0)
+
+    def function(sample):
+        return RNG.random()
+
+    class Attribute:
+        rng = random.Random(0)
+
+        def __call__(self, sample):
+            return self.rng.random()
+
+    class Static:
+        @staticmethod
+        def draw():
+            return function(None)
+
+        def __call__(self, sample):
+            return self.draw()
+
+    class Slotted:
+        __slots__ = ("rngs",)
+
+        def __init__(self):
+            self.rngs = collections.deque([np.random.RandomState(0)])
+
+        def __call__(self, sample):
+            return self.rngs[0].rand()
+"""
+
+
+@pytest.fixture
+def other_python(tmp_path):
+    """Runs a script in an environment whose own packages are `installed.py` and no others."""
+    folder = tmp_path / "venv"
+    venv.create(folder, symlinks=True)
+    own = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (own / "ours.pth").write_text("\n".join([str(ROOT), *site.getsitepackages()]))
+    write_script(own, MODULE, "installed.py")
+    write_script(tmp_path, MODULE, "local.py")
+
+    def run(script):
+        command = [folder / "bin/python", write_script(tmp_path, script)]
+        out, _ = finish(subprocess.Popen(command, env=environment(), text=True, **PIPES))
+        return out.splitlines()[-1]
+
+    return run
+
+
+def draws(data, passes=2):
+    return [draw for _ in range(passes) for batch in data for draw in np.ravel(batch).tolist()]
+
+
+@linux
+def test_a_module_draws_alike_wherever_it_is_installed(other_python):
+    script = """
+        import installed, local
+        import keras_sharedfeed as sf
+
+        def runs(m, workers):
+            transforms = [m.function, m.Attribute(), m.Static(), m.Slotted()]
+            for transform in [*transforms, lambda i: m.function(i), lambda i: m.RNG.random()]:
+                with sf.SharedQueueDataset(range(32), 2, transform=transform, workers=workers) as d:
+                    yield [draw for _ in "ab" for batch in d for draw in batch.tolist()]
+
+        several = [*runs(installed, 3)]
+        alike = several == [*runs(installed, 0)] == [*runs(local, 0)]
+        print([len(set(run)) for run in several], alike)
+    """
+    assert other_python(script) == f"{[64] * 6} True"
+
+
+@linux
+def test_keras_outside_the_interpreters_own_packages_is_still_a_library(other_python):
+    script = """
+        import keras, numpy as np
+        import keras_sharedfeed as sf
+
+        space = keras.utils.FeatureSpace({"x": "float_normalized"})
+        space.adapt(sf.SharedQueueDataset({"x": np.arange(4.0)}, 2, workers=0).as_tf_dataset())
+        both = lambda batch: (space(batch), keras.ops.square(batch["x"]))
+        data = sf.SharedQueueDataset({"x": np.arange(4.0)}, 4, batch_transform=both, workers=1)
+        ((scaled, squares),) = data
+        print(np.round(scaled.ravel() ** 2, 1), squares, data.stats().restarts)
+    """
+    assert other_python(script) == "[1.8 0.2 0.2 1.8] [0. 1. 4. 9.] 0"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_objects_that_refuse_to_be_looked_at_stop_nothing(dataset, workers):
+    class Touchy(list):
+        __class__ = property(lambda self: Touchy if self.calm else 1 // 0)
+        __dict__ = property(lambda self: 1 // 0)
+        calm = True
+
+        def __iter__(self):
+            raise OSError
+
+        def __reduce__(self):
+            return type(self), ()
+
+    class Broken(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+        def __reduce__(self):
+            return type(self), ()
+
+    held = [Touchy(), Broken(), np.random.default_rng(0)]
+    data = dataset(range(8), 2, transform=lambda i: held[2].random(), workers=workers)
+    assert len(set(draws(data))) == 16
