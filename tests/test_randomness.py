@@ -127,3 +127,33 @@ def test_objects_that_refuse_to_be_looked_at_stop_nothing(dataset, workers):
     held = [Touchy(), Broken(), np.random.default_rng(0)]
     data = dataset(range(8), 2, transform=lambda i: held[2].random(), workers=workers)
     assert len(set(draws(data))) == 16
+
+
+def made_at_first_use():
+    class Lazy:
+        generator = None
+
+        def __call__(self, sample):
+            self.generator = self.generator or np.random.default_rng(0)
+            return self.generator.random()
+
+    return Lazy()
+
+
+def importing_inside():
+    def transform(sample):
+        from imported_late import function
+
+        return function(sample)
+
+    return transform
+
+
+@linux
+@pytest.mark.parametrize("make", [made_at_first_use, importing_inside])
+def test_a_generator_that_appears_late_is_seeded_too(dataset, tmp_path, monkeypatch, make):
+    write_script(tmp_path, MODULE, "imported_late.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    runs = [draws(dataset(range(32), 2, transform=make(), workers=n)) for n in (3, 0, 0)]
+    assert len(set(runs[0])) == 64
+    assert runs[0] == runs[1] == runs[2]

@@ -1,6 +1,7 @@
 """Runs the user's code on a batch's samples, and collates them. Its errors name the sample."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -32,6 +33,8 @@ class _Skipped(Exception):
 class Assembler:
     def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
         self.randomness: Randomness | None = None  # the generators to seed for each batch
+        self._roots: tuple[object, ...] = ()
+        self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
         self._settings, self._name = settings, source.name
         self._status, self._cells = status, status.cells
@@ -39,6 +42,16 @@ class Assembler:
         self._batch_key: tuple[int | str, ...] = ()
         self._transform_takes_rng = "rng" in parameters(settings.transform)
         self._batch_transform_takes_rng = "rng" in parameters(settings.batch_transform)
+
+    def seed_generators_of(self, *roots: object) -> None:
+        self._roots, self.randomness = roots, Randomness.of(*roots)
+
+    def finds_new_generators(self) -> bool:
+        """Code may make one at its first call, or import a module that has one."""
+        if self.randomness is None or self._modules == len(sys.modules):
+            return False
+        self._modules = len(sys.modules)
+        return self.randomness.add_new(Randomness.of(*self._roots))
 
     def begin_job(self, job: Job) -> None:
         self._pass, self._may_skip = job.pass_, not job.every_sample

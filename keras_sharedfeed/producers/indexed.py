@@ -32,7 +32,11 @@ class IndexedBuilder:
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
             if number != job.batch:
                 assembler.begin_batch(number, shard.index)
-            batch = self._batch(job, part, shard.bounds(len(whole))[0], allocate)
+            first_row, _ = shard.bounds(len(whole))
+            batch = self._batch(job, part, first_row, allocate)
+            if assembler.finds_new_generators():  # whose first draws are the same everywhere
+                assembler.begin_batch(number, shard.index)
+                batch = self._batch(job, part, first_row, allocate)
             if job.needs_spec and number == job.batch and not batch.leaves:
                 rows = range(len(whole))
                 samples = (self._batch(job, whole[row : row + 1], row, allocate) for row in rows)

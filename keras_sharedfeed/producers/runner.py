@@ -7,7 +7,6 @@ from typing import Literal, TypeAlias
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, Cost, on_heap, own
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
 from keras_sharedfeed.producers.indexed import IndexedBuilder
@@ -37,7 +36,7 @@ class Runner:
         if home != "thread" and any(part is not None for part in (code, *transforms)):
             # A stream's own generators run on from batch to batch.
             root = code if source.traits.is_indexed else None
-            assembler.randomness = Randomness.of(root, *transforms)
+            assembler.seed_generators_of(root, *transforms)
         self._restored = assembler.randomness if home == "caller" else None
         self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
         if isinstance(source, Indexed):

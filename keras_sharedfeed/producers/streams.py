@@ -48,6 +48,7 @@ class StreamBuilder:
         elif batch := assembler.call(Stage.SOURCE, -1, next, self._collated, None, fatal=True):
             batch = assembler.complete(batch)
         self._built += 1
+        assembler.finds_new_generators()
         if batch is None:
             return
         if self._skipping.count > 1 and (self._collated or self._settings.whole_batches):
