@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PIPES, ROOT, environment, finish, write_script
+from support import PIPES, ROOT, environment, finish, flat, write_script
+
+import keras_sharedfeed as sf
 
 linux = pytest.mark.linux
 
@@ -157,3 +159,32 @@ def test_a_generator_that_appears_late_is_seeded_too(dataset, tmp_path, monkeypa
     runs = [draws(dataset(range(32), 2, transform=make(), workers=n)) for n in (3, 0, 0)]
     assert len(set(runs[0])) == 64
     assert runs[0] == runs[1] == runs[2]
+
+
+def drawing(offset):
+    return lambda: (offset + np.random.rand() + random.random() for _ in range(200))
+
+
+@linux
+def test_a_weighted_interleave_draws_the_same_in_every_run(dataset):
+    mixed = sf.interleave([drawing(0), drawing(10), drawing(20)], [3, 2, 1])
+    runs = [draws(dataset(mixed, 8, workers=n)) for n in (0, 0, 1, 1)]
+    assert len(set(runs[0])) == 1200
+    assert runs == runs[:1] * 4
+
+
+def test_a_stream_that_is_read_in_a_thread_leaves_the_trainers_generators_alone(dataset):
+    import tensorflow as tf
+
+    class Holder:
+        shuffle, choice = random.shuffle, np.random.choice
+
+        def __call__(self):
+            yield from range(4, 8)
+
+    whole = dataset(sf.interleave([tf.data.Dataset.range(4), Holder()], [1, 1]), 2)
+    np.random.seed(1), random.seed(1)
+    with sf.shard(whole, index=0, count=2) as part:
+        assert flat(part) == [0, 4, 2, 6]
+    assert np.random.rand() == np.random.RandomState(1).rand()
+    assert random.random() == random.Random(1).random()

@@ -1,6 +1,7 @@
-"""Several sources as one stream, each read by a thread of its own."""
+"""Several sources as one stream."""
 
 import copy
+import itertools
 import math
 import numbers
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Division, Location, Source, Stream, Traits, Visit
@@ -72,17 +74,11 @@ class Interleaved(Stream):
         return {"interleave": {"weights": weights, "sources": parts}}
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        change = threading.Condition()
         visits = (visit._replace(key=key_of(visit.key, n)) for n in range(len(self._sources)))
-        taps = [_Tap(items, change) for items in map(_items, self._sources, visits)]
-        try:
-            if self._weights is None:
-                yield from _as_they_come(taps, change)
-            else:
-                yield from _in_proportion(dict(zip(taps, self._weights, strict=True)))
-        finally:
-            for tap in taps:
-                tap.stop()
+        streams = [*map(_items, self._sources, visits)]
+        if self._weights is None:
+            return _as_they_come(streams)
+        return _in_proportion(dict(zip(streams, self._weights, strict=True)))
 
 
 def _items(source: Source, visit: Visit) -> Iterator[Any]:
@@ -91,7 +87,7 @@ def _items(source: Source, visit: Visit) -> Iterator[Any]:
 
 
 class _Tap:
-    """A few items of one source, read ahead."""
+    """A few items of one source, read ahead by a thread."""
 
     def __init__(self, items: Iterator[Any], change: threading.Condition) -> None:
         self.ready: deque[Any] = deque()
@@ -115,6 +111,7 @@ class _Tap:
             self._change.notify_all()
 
     def _read(self, items: Iterator[Any]) -> None:
+        leave_globals_alone()
         try:
             for item in items:
                 item = copy.deepcopy(item)  # a generator may yield one buffer again and again
@@ -129,25 +126,34 @@ class _Tap:
         self.stop()
 
 
-def _as_they_come(taps: list[_Tap], change: threading.Condition) -> Iterator[Any]:
+def _as_they_come(streams: list[Iterator[Any]]) -> Iterator[Any]:
+    change = threading.Condition()
+    taps = [_Tap(items, change) for items in streams]
     turns = deque(taps)
-    while turns:
-        with change:
-            tap = change.wait_for(lambda: next((t for t in turns if t.ready or t.ended), None))
-        assert tap is not None
-        turns.remove(tap)
-        for item in tap.take():
-            turns.append(tap)
-            yield item
+    try:
+        while turns:
+            with change:
+                tap = change.wait_for(lambda: next((t for t in turns if t.ready or t.ended), None))
+            assert tap is not None
+            turns.remove(tap)
+            for item in tap.take():
+                turns.append(tap)
+                yield item
+    finally:
+        for tap in taps:
+            tap.stop()
 
 
-def _in_proportion(weights: dict[_Tap, float]) -> Iterator[Any]:
-    """Each item comes from the source that is furthest behind its share."""
-    due = {tap: 0.5 / weight for tap, weight in weights.items()}
+def _in_proportion(weights: dict[Iterator[Any], float]) -> Iterator[Any]:
+    """Each item comes from the source that is furthest behind its share.
+
+    No thread reads ahead: timing would decide which source got which of the global draws.
+    """
+    due = {items: 0.5 / weight for items, weight in weights.items()}
     while due:
-        tap = min(due, key=due.__getitem__)
-        items = tap.take()
-        due[tap] += 1 / weights[tap]
-        if not items:
-            del due[tap]
-        yield from items
+        items = min(due, key=due.__getitem__)
+        due[items] += 1 / weights[items]
+        if taken := [*itertools.islice(items, 1)]:
+            yield taken[0]
+        else:
+            del due[items]
