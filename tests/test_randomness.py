@@ -106,28 +106,34 @@ def test_keras_outside_the_interpreters_own_packages_is_still_a_library(other_py
     assert other_python(script) == "[1.8 0.2 0.2 1.8] [0. 1. 4. 9.] 0"
 
 
+class Touchy(list):
+    __class__ = __dict__ = property(lambda self: 1 // 0)
+
+    def __iter__(self):
+        raise OSError
+
+
+class Broken(random.Random):
+    def getstate(self):
+        raise NotImplementedError
+
+
+class Holder:
+    """Makes its parts anew wherever it is unpickled."""
+
+    def __init__(self):
+        self.parts = [Touchy(), Broken(), np.random.default_rng(0)]
+
+    def __reduce__(self):
+        return Holder, ()
+
+    def __call__(self, sample):
+        return self.parts[2].random()
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_objects_that_refuse_to_be_looked_at_stop_nothing(dataset, workers):
-    class Touchy(list):
-        __class__ = property(lambda self: Touchy if self.calm else 1 // 0)
-        __dict__ = property(lambda self: 1 // 0)
-        calm = True
-
-        def __iter__(self):
-            raise OSError
-
-        def __reduce__(self):
-            return type(self), ()
-
-    class Broken(random.Random):
-        def getstate(self):
-            raise NotImplementedError
-
-        def __reduce__(self):
-            return type(self), ()
-
-    held = [Touchy(), Broken(), np.random.default_rng(0)]
-    data = dataset(range(8), 2, transform=lambda i: held[2].random(), workers=workers)
+    data = dataset(range(8), 2, transform=Holder(), workers=workers)
     assert len(set(draws(data))) == 16
 
 
@@ -176,13 +182,13 @@ def test_a_weighted_interleave_draws_the_same_in_every_run(dataset):
 def test_a_stream_that_is_read_in_a_thread_leaves_the_trainers_generators_alone(dataset):
     import tensorflow as tf
 
-    class Holder:
+    class Numbers:
         shuffle, choice = random.shuffle, np.random.choice
 
         def __call__(self):
             yield from range(4, 8)
 
-    whole = dataset(sf.interleave([tf.data.Dataset.range(4), Holder()], [1, 1]), 2)
+    whole = dataset(sf.interleave([tf.data.Dataset.range(4), Numbers()], [1, 1]), 2)
     np.random.seed(1), random.seed(1)
     with sf.shard(whole, index=0, count=2) as part:
         assert flat(part) == [0, 4, 2, 6]
