@@ -1,5 +1,6 @@
 """Whatever user code draws from, no draw is made twice and a resumed run makes the same."""
 
+import json
 import random
 import site
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PIPES, ROOT, environment, finish, flat, write_script
+from support import PIPES, ROOT, environment, finish, flat, require, write_script
 
 import keras_sharedfeed as sf
 
@@ -122,7 +123,7 @@ class Holder:
     """Makes its parts anew wherever it is unpickled."""
 
     def __init__(self):
-        self.parts = [Touchy(), Broken(), np.random.default_rng(0)]
+        self.parts = [Touchy(), Broken(), np.random.RandomState(np.random.PCG64(0))]
 
     def __reduce__(self):
         return Holder, ()
@@ -194,3 +195,68 @@ def test_a_stream_that_is_read_in_a_thread_leaves_the_trainers_generators_alone(
         assert flat(part) == [0, 4, 2, 6]
     assert np.random.rand() == np.random.RandomState(1).rand()
     assert random.random() == random.Random(1).random()
+
+
+def held(kind):
+    """A function that gives a permutation from such a generator."""
+    if kind.startswith("torch"):
+        require("torch")
+        import torch
+
+        own = torch.Generator() if "own" in kind else None
+        return lambda n: torch.randperm(n, generator=own).numpy()
+    own = {
+        "np.random": np.random,
+        "random": random,
+        "unseeded Generator": np.random.default_rng(),
+        "unseeded RandomState": np.random.RandomState(),
+        "unseeded Random": random.Random(),
+        "seeded Generator": np.random.default_rng(5),
+    }[kind]
+
+    def permutation(n):
+        own.shuffle(order := list(range(n)))
+        return np.array(order)
+
+    return permutation
+
+
+KINDS = ["np.random", "random", "torch", "torch, own", "seeded Generator"]
+KINDS += [f"unseeded {kind}" for kind in ("Generator", "RandomState", "Random")]
+
+
+def assert_resumes(make, at=(1, 3)):
+    """From a state of that pass and batch, through JSON, in a dataset made anew."""
+    data, resumed, rest = make(), make(), []
+    for pass_ in range(3):
+        for number, batch in enumerate(data, 1):
+            rest += flat([batch])
+            if (pass_, number) == at:
+                state, rest = json.loads(json.dumps(data.get_state())), []
+    resumed.set_state(state)
+    assert [i for _ in range(state["pass"], 3) for i in flat(resumed)] == rest
+
+
+def sampling(kind):
+    permutation = held(kind)
+    return lambda rng: permutation(40).reshape(-1, 4)
+
+
+@pytest.mark.parametrize("at", [(0, 3), (1, 3), (0, 10)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sampler_resumes_exactly_whatever_it_draws_from(dataset, kind, at):
+    assert_resumes(lambda: dataset(range(40), sampler=sampling(kind), workers=int(at[0])), at)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shards_of_a_sampler_agree_whatever_it_draws_from(dataset, kind):
+    wholes = [dataset(range(40), sampler=sampling(kind), workers=0) for _ in "ab"]
+    parts = [sf.shard(whole, index=n, count=2) for n, whole in enumerate(wholes)]
+    passes = [flat(parts[0]) + flat(parts[1]) for _ in range(2)]
+    assert sorted(passes[0]) == sorted(passes[1]) == list(range(40))
+    assert passes[0] != passes[1]
+
+
+def test_a_samplers_seeded_generator_gives_its_own_draws(dataset):
+    data, plain = dataset(range(40), sampler=sampling("seeded Generator")), held("seeded Generator")
+    assert [flat(data) for _ in range(3)] == [plain(40).tolist() for _ in range(3)]

@@ -15,7 +15,7 @@ from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import Epochs, as_state
+from keras_sharedfeed.delivery.position import Epochs
 from keras_sharedfeed.measure.counters import StepTimer
 from keras_sharedfeed.plan.order import Shard
 
@@ -97,7 +97,7 @@ class Feed(ABC):
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.epochs.saved_position(epoch_done=epoch_done)
-        return as_state(position, self.options.shuffle, self.pipeline.identity())
+        return self.pipeline.state_at(position, self.options.shuffle)
 
     # The epoch.
 

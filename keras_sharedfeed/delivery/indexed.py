@@ -3,10 +3,13 @@
 import functools
 import weakref
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.reader import Passes, Reader
+from keras_sharedfeed.delivery.sampler import Sampler
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.plan import Plan, SampledPlan
@@ -26,6 +29,7 @@ class IndexedPasses(Passes):
         self.windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
         self._plans: dict[tuple[int, bool], Plan | SampledPlan] = {}
+        self._sampler = settings.sampler and Sampler(settings)
         self.samples = len(settings.rows or source)
         self.parts = settings.shard.count if settings.whole_batches else 1
         if settings.sampler is None and not self.length(ReadOptions(), 0):
@@ -49,21 +53,36 @@ class IndexedPasses(Passes):
         if key not in self._plans:
             rows = settings.rows or self.source.rows()
             self._plans = dict(list(self._plans.items())[-_PLANS_KEPT:])
-            if settings.sampler is None:
+            if self._sampler is None:
                 self._plans[key] = Plan(rows, settings, pass_, False, every_sample)
             else:
-                self._plans[key] = SampledPlan(rows, settings, pass_, every_sample)
+                drawn = self._sampler.draw(pass_, len(rows))
+                self._plans[key] = SampledPlan(rows, settings, drawn, every_sample)
         return self._plans[key]
 
     def reader(self, options: ReadOptions, start: Position) -> Reader:
         if self.traits.has_hooks:
             return HookedReader(self, options, start)
-        parked, self.parked = self.parked, None
-        if parked is not None:
-            if (parked.options, parked.position) == (options, start):
-                return parked
-            parked.window.cancel()
+        if (parked := self.parked) and (parked.options, parked.position) == (options, start):
+            self.parked = None
+            return parked
+        self._drop_parked()
         return IndexedReader(self, options, start)
+
+    def save(self, position: Position) -> dict[str, Any]:
+        generators = self._sampler and self._sampler.save(position.pass_)
+        return {"generators": generators} if generators else {}
+
+    def restore(self, position: Position, state: Mapping[str, Any]) -> None:
+        if self._sampler:
+            self._sampler.restore(position.pass_, state.get("generators"))
+            self._plans = {}
+            self._drop_parked()
+
+    def _drop_parked(self) -> None:
+        if parked := self.parked:
+            self.parked = None
+            parked.window.cancel()
 
 
 class Window:

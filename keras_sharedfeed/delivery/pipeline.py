@@ -12,7 +12,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.indexed import IndexedPasses
 from keras_sharedfeed.delivery.iterator import BatchIterator
-from keras_sharedfeed.delivery.position import Progress, ReadOptions, as_state
+from keras_sharedfeed.delivery.position import Progress, ReadOptions, as_state, position_in
 from keras_sharedfeed.delivery.reader import Passes
 from keras_sharedfeed.delivery.streams import StreamPasses
 from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals, StepTimer
@@ -113,11 +113,16 @@ class Pipeline:
         }
 
     def get_state(self) -> dict[str, Any]:
-        return as_state(self.progress.position, self.progress.shuffled, self.identity())
+        return self.state_at(self.progress.position, self.progress.shuffled)
+
+    def state_at(self, position: Position, shuffled: bool) -> dict[str, Any]:
+        return as_state(position, shuffled, self.identity()) | self._passes.save(position)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        position = position_in(state, self.identity())
+        self._passes.restore(position, state)
         length = functools.partial(self.length, ReadOptions())
-        self.progress.restore(state, self.identity(), self.traits, length)
+        self.progress.restore(position, bool(state["shuffled"]), self.traits, length)
 
     def producer_totals(self) -> ProducerTotals:
         totals, autotuner = self._passes.pools.totals(), self._passes.autotuner

@@ -108,36 +108,41 @@ class Progress:
         return self.restores != since and not options.rewind
 
     def restore(
-        self, state: Mapping[str, Any], identity: Identity, traits: Traits, length: PassLength
+        self, position: Position, shuffled: bool, traits: Traits, length: PassLength
     ) -> None:
-        if not isinstance(state, Mapping) or "version" not in state:
-            raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
-        if state["version"] != STATE_VERSION:
-            raise BadValue(
-                f"This release reads states of version {STATE_VERSION}, but this one is of version "
-                f"{state['version']!r}. Upgrade keras_sharedfeed."
-            )
-        position = Position(state.get("pass", -1), state.get("batch", -1))
-        complete = state.keys() >= {*identity, "shuffled"} - _OPTIONAL
-        if not complete or not all(type(number) is int and number >= 0 for number in position):
-            raise BadValue(f"This state is damaged: {dict(state)!r:.200}. Pass it as it was saved.")
-        for key in (key for key in state if key in identity or key in _OPTIONAL):
-            value = identity.get(key)
-            # A whole pass can be cut up in any way.
-            if state[key] != value and (position.batch or key != "parts"):
-                raise BadValue(
-                    f"A state fits only a dataset like the one that saved it, but its {key} is "
-                    f"{state[key]} and this dataset's is {value}. Use the same source and "
-                    "arguments (and keras.utils.set_random_seed), or start afresh without it."
-                )
         batches = None if traits.has_hooks else length(position.pass_)
         if batches is not None and position.batch > batches - traits.is_indexed:  # see `after`
             raise BadValue(
                 f"This state is at batch {position.batch}, but the pass has only {batches}. "
                 "Use the same source and sampler, or start afresh without the state."
             )
-        self.position, self.shuffled, self.resuming = position, bool(state["shuffled"]), True
+        self.position, self.shuffled, self.resuming = position, shuffled, True
         self.restores += 1
+
+
+def position_in(state: Mapping[str, Any], identity: Identity) -> Position:
+    """That of a state, if it fits the dataset."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
+    if state["version"] != STATE_VERSION:
+        raise BadValue(
+            f"This release reads states of version {STATE_VERSION}, but this one is of version "
+            f"{state['version']!r}. Upgrade keras_sharedfeed."
+        )
+    position = Position(state.get("pass", -1), state.get("batch", -1))
+    complete = state.keys() >= {*identity, "shuffled"} - _OPTIONAL
+    if not complete or not all(type(number) is int and number >= 0 for number in position):
+        raise BadValue(f"This state is damaged: {dict(state)!r:.200}. Pass it as it was saved.")
+    for key in (key for key in state if key in identity or key in _OPTIONAL):
+        value = identity.get(key)
+        # A whole pass can be cut up in any way.
+        if state[key] != value and (position.batch or key != "parts"):
+            raise BadValue(
+                f"A state fits only a dataset like the one that saved it, but its {key} is "
+                f"{state[key]} and this dataset's is {value}. Use the same source and "
+                "arguments (and keras.utils.set_random_seed), or start afresh without it."
+            )
+    return position
 
 
 def as_state(position: Position, shuffled: bool, identity: Identity) -> dict[str, Any]:

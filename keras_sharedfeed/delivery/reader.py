@@ -2,6 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
@@ -69,3 +71,10 @@ class Passes(ABC):
 
     @abstractmethod
     def reader(self, options: ReadOptions, start: Position) -> Reader: ...
+
+    @abstractmethod
+    def save(self, position: Position) -> dict[str, Any]:
+        """What a state needs besides the position, to bring user code back to where it was."""
+
+    @abstractmethod
+    def restore(self, position: Position, state: Mapping[str, Any]) -> None: ...

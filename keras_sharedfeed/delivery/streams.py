@@ -2,7 +2,9 @@
 
 import itertools
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
@@ -41,6 +43,12 @@ class StreamPasses(Passes):
 
     def reader(self, options: ReadOptions, start: Position) -> Reader:
         return StreamReader(self, options, start)
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return {}
+
+    def restore(self, position: Position, state: Mapping[str, Any]) -> None:
+        pass
 
     def acquire(self) -> Pool:
         """A producer for one reader alone, so that two readers never share a generator."""

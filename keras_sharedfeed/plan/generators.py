@@ -65,9 +65,15 @@ def _controls(value: Any) -> SeededGenerator | None:
         seed = lambda key: put(type(bits)(key).state)  # noqa: E731
         return SeededGenerator(value, seed, lambda: bits.state, put, _origin(bits))
     if issubclass(kind, np.random.RandomState):
-        origin = _origin(getattr(value, "_bit_generator", None))
-        get = functools.partial(value.get_state, legacy=False)
-        return SeededGenerator(value, _narrow(value.seed), get, value.set_state, origin)
+        bits = value._bit_generator  # noqa: SLF001 (it has no public name)
+        get, origin = functools.partial(value.get_state, legacy=False), _origin(bits)
+        if type(bits) is np.random.MT19937 and (origin == "seed" or value is global_targets()[1]):
+            return SeededGenerator(value, _narrow(value.seed), get, value.set_state, origin)
+        # Its own `seed` would erase its origin, and works for that one algorithm.
+        algorithm = int if type(bits) is np.random.MT19937 else type(bits)
+        fresh = lambda key: np.random.RandomState(algorithm(key)).get_state(legacy=False)  # noqa: E731
+        reseed = _narrow(lambda key: value.set_state(fresh(key)))
+        return SeededGenerator(value, reseed, get, value.set_state, origin)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return SeededGenerator(value, value.seed, value.getstate, value.setstate)
     name = str(kind.__module__).partition(".")[0], kind.__name__

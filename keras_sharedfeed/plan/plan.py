@@ -1,5 +1,7 @@
 """One pass over an indexed source, as a list of batches of indices."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
@@ -39,12 +41,9 @@ class SampledPlan:
 
     span = 1
 
-    def __init__(self, rows: Rows, settings: Settings, pass_: int, every_sample: bool) -> None:
-        assert settings.sampler is not None
-        drawn = settings.sampler(np.random.default_rng(key_of(settings.key, "sampler", pass_)))
-        batches = [_checked(batch, len(rows)) for batch in drawn]
-        if not batches:
-            raise BadValue(f"A sampler must give at least one batch, but pass {pass_} got none.")
+    def __init__(
+        self, rows: Rows, settings: Settings, batches: list[Array], every_sample: bool
+    ) -> None:
         size = settings.batch_size or max(map(len, batches))
         if every_sample:
             batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
@@ -57,6 +56,13 @@ class SampledPlan:
 
     def listed(self, batch: int) -> Array:
         return self._batches[batch]
+
+
+def listed(drawn: Iterable[object], length: int) -> list[Array]:
+    """What a sampler gave for one pass over `length` samples."""
+    if not (batches := [_checked(batch, length) for batch in drawn]):
+        raise BadValue("A sampler must give at least one batch in each pass, but gave none.")
+    return batches
 
 
 def _checked(batch: object, length: int) -> Array:

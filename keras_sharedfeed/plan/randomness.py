@@ -18,6 +18,12 @@ from keras_sharedfeed.plan.generators import SeededGenerator, controls, global_t
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.search import search
 
+NOT_RESTORED = (
+    "The state does not hold the random generators that the {} has now, so the resumed run "
+    "will not make the draws that it would have made. Draw from an `rng` parameter instead."
+)
+_STARTS_KEPT = 256
+
 _thread = threading.local()
 
 
@@ -52,8 +58,9 @@ class Randomness:
     def __len__(self) -> int:
         return len(self.numbered)
 
-    def having(self, *origins: str) -> "Randomness":
-        return Randomness([(n, one) for n, one in self.numbered if one.origin in origins])
+    def unseeded(self) -> "Randomness":
+        """Those that may differ among the workers of a cluster."""
+        return Randomness([(n, one) for n, one in self.numbered if one.origin != "seed"])
 
     def add_new(self, later: "Randomness") -> bool:
         """Take on what a later search has found besides. The result is whether there is any."""
@@ -104,6 +111,16 @@ class Randomness:
                 generator.set(state)
             return False
         return True
+
+
+class PassStarts(dict[int, str]):
+    """By pass, what `Randomness.save` gave as it began. Pass 0 stays, since validation reads it."""
+
+    def note(self, pass_: int, saved: str | None) -> None:
+        if saved is not None:
+            self[pass_] = saved
+        if len(self) > _STARTS_KEPT:
+            del self[next(filter(None, self))]
 
 
 def _following(start: int, generators: list[SeededGenerator]) -> list[tuple[int, SeededGenerator]]:

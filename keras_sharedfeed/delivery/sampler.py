@@ -1,0 +1,43 @@
+"""Calls the user's sampler, so that a pass gets the same batches whenever it is asked for."""
+
+import contextlib
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import warn
+from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.plan import listed
+from keras_sharedfeed.plan.randomness import NOT_RESTORED, PassStarts, Randomness
+from keras_sharedfeed.plan.settings import Settings
+
+
+class Sampler:
+    def __init__(self, settings: Settings) -> None:
+        assert settings.sampler is not None
+        self._settings, self._function = settings, settings.sampler
+        self._starts = PassStarts()
+        self._drawn: set[int] = set()  # the passes that its own generators have run past
+
+    def draw(self, pass_: int, length: int) -> list[Array]:
+        key, own = key_of(self._settings.key, "sampler", pass_), Randomness.held_by(self._function)
+        with Randomness.of().seeded(key), contextlib.ExitStack() as stack:
+            if pass_ in self._drawn and (start := self._starts.get(pass_)):
+                stack.enter_context(own.preserved())
+                own.load(start)
+            self._starts.note(pass_, own.save())
+            self._drawn.add(pass_)
+            if self._settings.shard.count > 1:
+                stack.enter_context(own.unseeded().seeded(key + 1))
+            return listed(self._function(np.random.default_rng(key)), length)
+
+    def save(self, pass_: int) -> str | None:
+        if pass_ in self._drawn:
+            return self._starts.get(pass_)
+        return Randomness.held_by(self._function).save()
+
+    def restore(self, pass_: int, saved: str | None) -> None:
+        own = Randomness.held_by(self._function)
+        self._drawn = {earlier for earlier in self._drawn if earlier < pass_}
+        if (saved or pass_) and not own.load(saved):
+            warn(NOT_RESTORED.format("sampler"))
