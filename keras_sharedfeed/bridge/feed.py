@@ -97,7 +97,7 @@ class Feed(ABC):
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.epochs.saved_position(epoch_done=epoch_done)
-        return self.pipeline.state_at(position, self.options.shuffle)
+        return self.pipeline.state_at(position, self.options.shuffle, epoch_done=epoch_done)
 
     # The epoch.
 

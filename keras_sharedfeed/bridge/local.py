@@ -78,6 +78,7 @@ class LocalFeed(Feed):
             begin = self.epochs.step
             execution, batch = self._execution(batch), None
             yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
+        self._batches.end_epoch()
         self._end_epoch(spent=self._batches.is_spent())
 
     def _fetch(self, waiting: list[Batch]) -> Batch | None:

@@ -17,6 +17,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
+from keras_sharedfeed.sources.hooks import EpochHooks
 from keras_sharedfeed.sources.source import Indexed
 
 _PLANS_KEPT = 8
@@ -61,19 +62,23 @@ class IndexedPasses(Passes):
         return self._plans[key]
 
     def reader(self, options: ReadOptions, start: Position) -> Reader:
-        if self.traits.has_hooks:
-            return HookedReader(self, options, start)
+        if self.source.hooks:
+            return HookedReader(self, options, start, self.source.hooks)
         if (parked := self.parked) and (parked.options, parked.position) == (options, start):
             self.parked = None
             return parked
         self._drop_parked()
         return IndexedReader(self, options, start)
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
+        if self.source.hooks:
+            return self.source.hooks.save(position, epoch_done=epoch_done)
         generators = self._sampler and self._sampler.save(position.pass_)
         return {"generators": generators} if generators else {}
 
     def restore(self, position: Position, state: Mapping[str, Any]) -> None:
+        if self.source.hooks:
+            self.source.hooks.restore(state)
         if self._sampler:
             self._sampler.restore(position.pass_, state.get("generators"))
             self._plans = {}
@@ -149,6 +154,8 @@ class IndexedReader(Reader):
         self._passes, self.window = passes, Window(passes, options)
         self._ahead: Position | None = start  # the next batch to ask for
         self._pass_ended = False
+        if start.batch >= passes.length(options, start.pass_):  # the source has shrunk
+            self.position, self._ahead, self._pass_ended = options.next_pass(start), None, True
         self._capacity = 1
         self._refill_at = 0  # no task fits while more than this are queued
 
@@ -201,10 +208,13 @@ class IndexedReader(Reader):
 
 
 class HookedReader(Reader):
-    """For a source that changes between passes: nothing is built until its hooks have run."""
+    """For a source that changes between epochs: nothing is built until its hooks have run."""
 
-    def __init__(self, passes: IndexedPasses, options: ReadOptions, start: Position) -> None:
+    def __init__(
+        self, passes: IndexedPasses, options: ReadOptions, start: Position, hooks: EpochHooks
+    ) -> None:
         self.position, self._passes, self._options = start, passes, options._replace(ahead=False)
+        self._hooks = hooks
         self._pass: IndexedReader | None = None
 
     def preview(self) -> Reader:
@@ -217,15 +227,26 @@ class HookedReader(Reader):
         self.fill = self._pass.fill if self._pass else QueueFill(capacity=self.fill.capacity)
 
     def next(self, loans: int) -> Batch | None:
-        source, seed = self._passes.source, self._passes.settings.key
         if self._pass is None:
-            source.begin_pass(seed, self._options.own_pass(self.position))
+            settings, at = self._passes.settings, None if self._options.rewind else self.position
+            self._hooks.begin(settings.key, at, sharded=settings.shard.count > 1)
+            self._passes.source.refresh()
+            self._passes.source.check(settings)
             self._pass = IndexedReader(self._passes, self._options, self.position)
         batch, self.position = self._pass.next(loans), self._pass.position
         if batch is None:
             self.close(broken=False)
-            source.end_pass()
+            self._end_round()
         return batch
+
+    def end_epoch(self) -> None:
+        if not self.pass_is_over():
+            self.close(broken=False)
+        self._end_round(None if self._options.rewind else self.position)
+
+    def _end_round(self, epoch_ended_at: Position | None = None) -> None:
+        self._hooks.end(epoch_ended_at)
+        self._passes.source.refresh()
 
     def prefetch(self) -> None:
         if self._pass:

@@ -76,6 +76,11 @@ class BatchIterator:
             self.close()
         self._follow_progress()
 
+    def end_epoch(self) -> None:
+        with self._passes.lock:
+            if self.is_open:
+                self._reader.end_epoch()
+
     def pass_is_over(self) -> bool:
         """Whether `take` is known to give None next. It does not wait."""
         with self._passes.lock:

@@ -115,8 +115,11 @@ class Pipeline:
     def get_state(self) -> dict[str, Any]:
         return self.state_at(self.progress.position, self.progress.shuffled)
 
-    def state_at(self, position: Position, shuffled: bool) -> dict[str, Any]:
-        return as_state(position, shuffled, self.identity()) | self._passes.save(position)
+    def state_at(
+        self, position: Position, shuffled: bool, *, epoch_done: bool = False
+    ) -> dict[str, Any]:
+        extras = self._passes.save(position, epoch_done=epoch_done)
+        return as_state(position, shuffled, self.identity()) | extras
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         position = position_in(state, self.identity())

@@ -56,10 +56,6 @@ class ReadOptions(NamedTuple):
             return Position(position.pass_, position.batch + batches)
         return self.next_pass(position)
 
-    def own_pass(self, position: Position) -> int | None:
-        """The pass's number, if it counts as one of the dataset's own."""
-        return None if self.rewind else position.pass_
-
 
 def batches_to_pass_over(start: Position, traits: Traits, settings: Settings) -> int:
     """A stream cannot seek, so it is read again, unless it is meant to give fresh data."""

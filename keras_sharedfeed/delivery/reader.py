@@ -34,6 +34,12 @@ class Reader(ABC):
     def prefetch(self) -> None:
         """Ask for as many batches as there is room for, if it knows which come next."""
 
+    def begin_epoch(self, steps: int | None) -> None:
+        """`steps` is None for all that is left of the pass."""
+
+    def end_epoch(self) -> None:
+        """Not called if the epoch is left early."""
+
     def preview(self) -> "Reader | None":
         """Another reader to peek into, if peeking into this one would have effects."""
         return None
@@ -73,7 +79,7 @@ class Passes(ABC):
     def reader(self, options: ReadOptions, start: Position) -> Reader: ...
 
     @abstractmethod
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
         """What a state needs besides the position, to bring user code back to where it was."""
 
     @abstractmethod

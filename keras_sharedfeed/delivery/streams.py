@@ -44,7 +44,7 @@ class StreamPasses(Passes):
     def reader(self, options: ReadOptions, start: Position) -> Reader:
         return StreamReader(self, options, start)
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
         return {}
 
     def restore(self, position: Position, state: Mapping[str, Any]) -> None:

@@ -70,9 +70,7 @@ def _controls(value: Any) -> SeededGenerator | None:
         if type(bits) is np.random.MT19937 and (origin == "seed" or value is global_targets()[1]):
             return SeededGenerator(value, _narrow(value.seed), get, value.set_state, origin)
         # Its own `seed` would erase its origin, and works for that one algorithm.
-        algorithm = int if type(bits) is np.random.MT19937 else type(bits)
-        fresh = lambda key: np.random.RandomState(algorithm(key)).get_state(legacy=False)  # noqa: E731
-        reseed = _narrow(lambda key: value.set_state(fresh(key)))
+        reseed = _narrow(lambda key: value.set_state(_seeded_state(type(bits), key)))
         return SeededGenerator(value, reseed, get, value.set_state, origin)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return SeededGenerator(value, value.seed, value.getstate, value.setstate)
@@ -92,6 +90,11 @@ def _controls(value: Any) -> SeededGenerator | None:
 
 def _narrow(seed: Callable[[int], Any]) -> Callable[[int], Any]:
     return lambda key: seed(key & 0x7FFFFFFF)
+
+
+def _seeded_state(algorithm: type[Any], key: int) -> Any:
+    seed = key if algorithm is np.random.MT19937 else algorithm(key)
+    return np.random.RandomState(seed).get_state(legacy=False)
 
 
 def _origin(bits: Any) -> Origin:

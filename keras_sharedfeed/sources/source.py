@@ -12,6 +12,7 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.order import Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.hooks import EpochHooks
 
 _BLOCK = 64
 
@@ -38,7 +39,7 @@ class Traits(NamedTuple):
     division: Division
     location: Location = Location.ANYWHERE
     item: Literal["sample", "batch"] = "sample"  # unless the user's batch_size says otherwise
-    has_hooks: bool = False  # it changes between passes, in `begin_pass` and `end_pass`
+    has_hooks: bool = False  # `EpochHooks` change it between epochs
     has_live_part: bool = False  # one of the sources that it mixes `is_live`
 
     @property
@@ -98,6 +99,7 @@ class Indexed(Source):
     """It needs `__len__` and `sample`. The rest are ways to be quicker, or to say more."""
 
     traits = Traits(Division.BY_INDEX)
+    hooks: EpochHooks | None = None  # if it `has_hooks`
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -107,6 +109,9 @@ class Indexed(Source):
 
     def rows(self) -> Rows:
         return Rows(len(self))
+
+    def refresh(self) -> None:
+        """The user's object has changed, and perhaps its length."""
 
     def preload(self, indices: Array) -> None:
         """A hint that these samples are read next."""
@@ -123,12 +128,6 @@ class Indexed(Source):
         """What names this sample to a person, such as its path."""
         return None
 
-    def begin_pass(self, seed: int, pass_: int | None) -> None:
-        """Called in the trainer if `has_hooks`. `pass_` is None outside the dataset's own."""
-
-    def end_pass(self) -> None:
-        """Called in the trainer if `has_hooks`."""
-
     def check(self, settings: Settings) -> None:
         for name in ("shuffle_buffer", "max_age"):
             if getattr(settings, name) is not None:
@@ -143,7 +142,9 @@ class Indexed(Source):
         return None if self.traits.has_hooks else len(self)
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        self.begin_pass(visit.key, None)
+        if self.hooks:
+            self.hooks.begin(visit.key, None, sharded=visit.shard.count > 1)
+            self.refresh()
         rows = self.rows()
         order = rows.shuffled(visit.key, _BLOCK) if visit.shuffle else np.arange
         stride = _BLOCK * rows.span(_BLOCK)
@@ -152,7 +153,8 @@ class Indexed(Source):
             indices = indices[(visit.shard.index - start) % visit.shard.count :: visit.shard.count]
             self.preload(indices)
             yield from map(self.sample, indices.tolist())
-        self.end_pass()
+        if self.hooks:
+            self.hooks.end()
 
     def name(self, index: int) -> str:
         label = self.label(index)
@@ -163,7 +165,7 @@ class Wrapper(Indexed):
     """Adds to an indexed source. To change samples, override `sample`, `samples` and `gather`."""
 
     def __init__(self, source: Indexed) -> None:
-        self.source, self.traits = source, source.traits
+        self.source, self.traits, self.hooks = source, source.traits, source.hooks
 
     def __len__(self) -> int:
         return len(self.source)
@@ -173,6 +175,9 @@ class Wrapper(Indexed):
 
     def rows(self) -> Rows:
         return self.source.rows()
+
+    def refresh(self) -> None:
+        self.source.refresh()
 
     def preload(self, indices: Array) -> None:
         self.source.preload(indices)
@@ -185,12 +190,6 @@ class Wrapper(Indexed):
 
     def label(self, index: int) -> str | None:
         return self.source.label(index)
-
-    def begin_pass(self, seed: int, pass_: int | None) -> None:
-        self.source.begin_pass(seed, pass_)
-
-    def end_pass(self) -> None:
-        self.source.end_pass()
 
     def check(self, settings: Settings) -> None:
         self.source.check(settings)

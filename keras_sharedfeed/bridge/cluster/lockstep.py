@@ -40,6 +40,9 @@ class Lockstep:
             if self._empty is None:
                 self.peek()
 
+    def end_epoch(self) -> None:
+        self._own.end_epoch()
+
     def peek(self) -> Batch | None:
         # A worker that has no sample still needs the shapes, to build the model and to step.
         with _failing_together(lambda: self._peers.exchange(b"!")):

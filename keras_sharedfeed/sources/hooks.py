@@ -1,0 +1,96 @@
+"""A PyDataset's `on_epoch_begin` and `on_epoch_end`, run in the trainer on the user's own object.
+
+A *round* lasts from one `on_epoch_begin` to its `on_epoch_end`. One begins with each pass, and
+with each epoch that begins in mid-pass.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from keras_sharedfeed.batches.batch import Position
+from keras_sharedfeed.errors import warn
+from keras_sharedfeed.plan.order import key_of
+from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
+
+_NEVER = Position(-1)
+
+
+class EpochHooks:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._latest = _NEVER  # where the last of the dataset's own rounds began
+        self._mid_pass: set[Position] = set()  # where others than a pass's first have begun
+        self._ended_at: Position | None = None  # the last epoch, so that a round is due there
+        self._open: int | None = None  # the key of a round whose end is still to come
+        self._sharded = False
+        # Its own generators, before the first hook and after the latest.
+        self._first_state: str | None = None
+        self._last_state: str | None = None
+
+    def begin(self, seed: int, at: Position | None, *, sharded: bool) -> None:
+        """Begin the round that holds `at`. None stands for one that is not the dataset's own."""
+        self.end()
+        self._sharded = sharded
+        if self._latest == _NEVER:
+            self._first_state = Randomness.held_by(self._dataset).save()
+        if at is None:
+            self._begin(key_of(seed, "hooks"))
+            return
+        if sharded and self._latest == _NEVER:
+            self._level(key_of(seed, "hooks", "shards"))
+        if at == self._ended_at and at.batch:
+            self._mid_pass.add(at)
+        starts = {*map(Position, range(max(0, min(self._latest.pass_, at.pass_)), at.pass_ + 1))}
+        *earlier, own = sorted(start for start in starts | self._mid_pass if start <= at)
+        # After a resume, the rounds before bring the object to where it was.
+        for start in [*(start for start in earlier if start > self._latest), own]:
+            self.end()
+            self._begin(key_of(seed, "hooks", *(start if start.batch else start[:1])))
+        self._latest, self._ended_at = own, None
+
+    def end(self, epoch_ended_at: Position | None = None) -> None:
+        self._ended_at = epoch_ended_at or self._ended_at
+        if self._open is not None:
+            key, self._open = self._open, None
+            self._run(self._dataset.on_epoch_end, key + 1)
+
+    def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
+        is_due = position.batch and (epoch_done or position == self._ended_at)
+        starts = sorted(self._mid_pass | ({position} if is_due else set()))
+        generators = self._first_state
+        if self._latest == _NEVER:
+            generators = Randomness.held_by(self._dataset).save()
+        parts = {"rounds": [list(start) for start in starts], "generators": generators}
+        return {key: part for key, part in parts.items() if part}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._mid_pass, self._ended_at = {Position(*at) for at in state.get("rounds", ())}, None
+        saved = state.get("generators")
+        if saved and self._latest == _NEVER and not Randomness.held_by(self._dataset).load(saved):
+            warn(NOT_RESTORED.format("PyDataset"))
+
+    def _level(self, key: int) -> None:
+        """Shards that have shuffled apart come together if a hook makes the order from nothing."""
+        own = Randomness.held_by(self._dataset).numbered
+        if any(generator.origin == "used entropy" for _, generator in own):
+            warn(
+                "This PyDataset has drawn from a generator with no seed, so each worker may hold "
+                "another order, and the shards may overlap. Give that generator a seed."
+            )
+            self._run(self._dataset.on_epoch_end, key)
+
+    def _begin(self, key: int) -> None:
+        self._open = key
+        self._run(self._dataset.on_epoch_begin, key)
+
+    def _run(self, hook: Callable[[], Any], key: int) -> None:
+        # Seeded, so that every worker of a cluster and every resumed run shuffles alike.
+        with Randomness.of().seeded(key):
+            if self._sharded:
+                own = Randomness.held_by(self._dataset)
+                own.load(self._last_state)  # threads may have drawn from them since
+                own.unseeded().seed(key_of(key, "own"))
+                hook()
+                self._last_state = own.save()
+            else:
+                hook()

@@ -1,0 +1,130 @@
+"""A PyDataset's hooks and attributes act as they do in stock Keras."""
+
+import keras
+import numpy as np
+import pytest
+from support import flat
+from test_randomness import KINDS, assert_resumes, held
+
+import keras_sharedfeed as sf
+
+
+def reshuffling(permutation, *, at_once=False):
+    class Reshuffling(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order, self.permutation = np.arange(40), permutation
+            if at_once:
+                self.on_epoch_end()
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return self.order[4 * index : 4 * index + 4]
+
+        def on_epoch_end(self):
+            self.order = self.permutation(40)
+
+    return Reshuffling()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shards_agree_whatever_the_hooks_draw_from(dataset, kind):
+    wholes = [dataset(reshuffling(held(kind)), workers=0) for _ in "ab"]
+    parts = [sf.shard(whole, index=n, count=2) for n, whole in enumerate(wholes)]
+    passes = [flat(parts[0]) + flat(parts[1]) for _ in range(3)]
+    assert [sorted(samples) for samples in passes] == [list(range(40))] * 3
+    assert passes[1] != passes[2]
+
+
+def test_shards_that_have_shuffled_apart_already_are_brought_together_and_named(dataset):
+    sources = [reshuffling(held("unseeded Generator"), at_once=True) for _ in "ab"]
+    parts = [sf.shard(dataset(s, workers=0), index=n, count=2) for n, s in enumerate(sources)]
+    with pytest.warns(UserWarning, match="Give that generator a seed"):
+        assert sorted(flat(parts[0]) + flat(parts[1])) == list(range(40))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_seeded_generator_of_its_own_gives_its_own_draws(dataset, count):
+    whole, plain = (
+        dataset(reshuffling(held("seeded Generator")), workers=0),
+        held("seeded Generator"),
+    )
+    data = sf.shard(whole, index=0, count=count)
+    _, *later = (flat(data) for _ in range(3))
+    assert later == [plain(40).reshape(-1, 4)[::count].ravel().tolist() for _ in range(2)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_resumes_exactly_whatever_the_hooks_draw_from(dataset, kind):
+    assert_resumes(lambda: dataset(reshuffling(held(kind)), workers=0))
+
+
+def counting(length=10):
+    """Its batches say which they are, how many epochs have ended, and what `dial` is."""
+
+    class Counting(keras.utils.PyDataset):
+        num_batches, begun, ended, dial = length, 0, 0, 0
+
+        def __getitem__(self, index):
+            return np.array([[index, self.ended, self.dial]], "f"), np.zeros(1, "f")
+
+        def on_epoch_begin(self):
+            self.begun += 1
+
+        def on_epoch_end(self):
+            self.ended += 1
+
+    return Counting()
+
+
+def trained_on(data, *callbacks, **options):
+    """The input of each step."""
+    seen = []
+
+    class Recorder(keras.Sequential):
+        def train_step(self, *arguments):
+            seen.append(np.ravel(arguments[-1][0]).astype(int).tolist())
+            return super().train_step(*arguments)
+
+    model = Recorder([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(data, shuffle=False, callbacks=list(callbacks), verbose=0, **options)
+    return seen
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}])
+def test_hooks_run_each_epoch_when_an_epoch_is_part_of_a_pass(dataset, options):
+    source = counting()
+    seen = trained_on(dataset(source, **options), steps_per_epoch=2, epochs=3)
+    assert seen == [[step, step // 2, 0] for step in range(6)]
+    assert (source.begun, source.ended) == (3, 3)
+
+
+@pytest.mark.parametrize(("steps", "ended"), [(4, [0] * 4 + [1] * 4), (3, [0, 0, 0, 1, 2, 2])])
+def test_hooks_also_run_once_where_a_pass_ends(dataset, steps, ended):
+    source = counting(4)
+    seen = trained_on(dataset(source, workers=0), steps_per_epoch=steps, epochs=2)
+    assert [row[1] for row in seen] == ended
+    assert source.begun == source.ended == ended[-1] + 1
+
+
+def test_a_pass_ends_where_a_hook_has_cut_it(dataset):
+    source = counting()
+    source.on_epoch_end = lambda: setattr(source, "num_batches", 2)
+    seen = trained_on(dataset(source, workers=0), steps_per_epoch=3, epochs=2)
+    assert [row[0] for row in seen] == [0, 1, 2, 0, 1, 0]
+
+
+@pytest.mark.parametrize("stop", range(2, 12))
+def test_such_a_run_resumes_from_any_step(dataset, tmp_path, stop):
+    def run(*callbacks):
+        backup = sf.BackupAndRestore(tmp_path, save_freq=1)
+        data = dataset(counting(5), workers=0)
+        return trained_on(data, backup, *callbacks, steps_per_epoch=3, epochs=4)
+
+    whole, steps = run(), iter(range(stop))
+    with pytest.raises(StopIteration):
+        run(keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: next(steps)))
+    assert run() == whole[stop:]
