@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PIPES, ROOT, environment, finish, flat, require, write_script
+from support import PIPES, ROOT, environment, finish, flat, kill, producers, require, write_script
 
 import keras_sharedfeed as sf
 
@@ -260,3 +260,53 @@ def test_shards_of_a_sampler_agree_whatever_it_draws_from(dataset, kind):
 def test_a_samplers_seeded_generator_gives_its_own_draws(dataset):
     data, plain = dataset(range(40), sampler=sampling("seeded Generator")), held("seeded Generator")
     assert [flat(data) for _ in range(3)] == [plain(40).tolist() for _ in range(3)]
+
+
+def streaming(kind):
+    permutation = held(kind)
+    return lambda: iter(permutation(40))
+
+
+@pytest.mark.filterwarnings("ignore:Resuming a stream")
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [(kind, 0) for kind in KINDS]
+    + [pytest.param(kind, 1, marks=linux) for kind in KINDS if "torch" not in kind],
+)
+def test_a_stream_resumes_exactly_whatever_it_draws_from(dataset, kind, workers):
+    assert_resumes(lambda: dataset(streaming(kind), 4, workers=workers))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_streams_own_generator_runs_on_also_from_a_state_between_passes(dataset, workers):
+    data, resumed = (dataset(streaming("seeded Generator"), 4, workers=workers) for _ in "ab")
+    plain = held("seeded Generator")
+    assert [flat(data) for _ in range(2)] == [plain(40).tolist() for _ in range(2)]
+    resumed.set_state(data.get_state())
+    assert resumed.get_state() == data.get_state()
+    assert flat(resumed) == plain(40).tolist()
+
+
+@pytest.mark.parametrize("kind", ["stream", "sampler"])
+def test_a_state_without_the_generators_is_announced(dataset, kind):
+    def make():
+        if kind == "stream":
+            return dataset(streaming("seeded Generator"), 4, workers=0)
+        return dataset(range(40), sampler=sampling("seeded Generator"), workers=0)
+
+    data, resumed = make(), make()
+    first, state = flat(data), data.get_state()
+    del state["generators"]  # as release 0.1.0 saved it
+    with pytest.warns(UserWarning, match=f"does not hold the random generators that the {kind}"):
+        resumed.set_state(state)
+        assert flat(resumed) != first
+
+
+@linux
+def test_a_streams_new_producer_does_not_repeat_the_first_pass(dataset):
+    data = dataset(streaming("seeded Generator"), 4, workers=1)
+    first = flat(data)
+    kill(*producers())
+    with pytest.raises(sf.ProducerError):
+        flat(data)
+    assert flat(data) != first

@@ -133,9 +133,10 @@ class Window:
     def pop(self, loans: int) -> Batch:
         """Wait for the first batch."""
         if not self._opened and self._error is None:
-            batches, self._error = self._pool.collect(self.tasks[0], loans)
+            batches, self._error, notices, _ = self._pool.collect(self.tasks[0], loans)
             self.tasks.popleft()
             self._opened.extend(batches)
+            self._passes.pools.tell(notices)
         if self._error is not None and not self._opened:
             raise self._error
         self.queued -= 1

@@ -40,4 +40,5 @@ class Sampler:
         own = Randomness.held_by(self._function)
         self._drawn = {earlier for earlier in self._drawn if earlier < pass_}
         if (saved or pass_) and not own.load(saved):
+            own.seed(key_of(self._settings.key, "sampler", pass_, "own"))  # not pass 0's draws
             warn(NOT_RESTORED.format("sampler"))

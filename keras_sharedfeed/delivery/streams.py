@@ -11,6 +11,7 @@ from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
+from keras_sharedfeed.plan.randomness import PassStarts
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
@@ -27,6 +28,8 @@ class StreamPasses(Passes):
         is_cut = source.traits.shards_itself and not source.traits.is_live
         self.parts = self.lanes * settings.shard.count if is_cut else 1
         self.samples, self.visits = source.length(), itertools.count()
+        self.starts = PassStarts()  # of the generators that the stream holds
+        self.resumed_pass: int | None = None
         self._idle: deque[Pool] = deque()
         if (settings.workers or 0) > self.lanes:
             warn(
@@ -45,10 +48,12 @@ class StreamPasses(Passes):
         return StreamReader(self, options, start)
 
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
-        return {}
+        generators = self.starts.get(position.pass_)
+        return {"generators": generators} if generators else {}
 
     def restore(self, position: Position, state: Mapping[str, Any]) -> None:
-        pass
+        self.starts = PassStarts({position.pass_: state.get("generators", "")})
+        self.resumed_pass = position.pass_
 
     def acquire(self) -> Pool:
         """A producer for one reader alone, so that two readers never share a generator."""
@@ -110,8 +115,11 @@ class StreamReader(Reader):
 
     def prefetch(self) -> None:
         passes, options = self._passes, self._options
+        generators = None  # for a visit's first job
         if self._visit is None:
             self._visit, self._turns = next(passes.visits), deque(self._lanes)
+            if self.position.pass_ == passes.resumed_pass and not options.rewind:
+                generators = passes.starts.get(self.position.pass_)
         turns = self._turns
         has_producers = any(lane.pool.size for lane in turns)
         self._capacity = passes.autotuner.capacity(at_first=len(turns)) if has_producers else 1
@@ -121,8 +129,11 @@ class StreamReader(Reader):
         # Places are dealt out in the order in which the lanes will be asked.
         for turn, lane in enumerate(turns):
             while len(lane.tasks) < len(range(turn, self._capacity, len(turns))):
-                job = StreamJob(self.position.pass_, lane.number, self._visit, first, *how)
+                job = StreamJob(
+                    self.position.pass_, lane.number, self._visit, first, *how, generators
+                )
                 lane.tasks.append(lane.pool.submit(job))
+                generators = None
 
     def pass_is_over(self) -> bool:
         if self._visit is None:
@@ -143,8 +154,11 @@ class StreamReader(Reader):
         if backlog := self._backlog:
             # Here and not in the job: waiting for other programs is no cost of building.
             made, self.fill = backlog.wait(self._options.every_sample), backlog.fill
-        batches, error = lane.pool.collect(lane.tasks[0], loans)
+        batches, error, notices, generators = lane.pool.collect(lane.tasks[0], loans)
         lane.tasks.popleft()
+        self._passes.pools.tell(notices)
+        if generators and not (self._options.rewind or error):
+            self._passes.starts.note(self.position.pass_ + (not batches), generators)
         if error is not None:
             raise error
         if batches and backlog:

@@ -33,6 +33,8 @@ class _Skipped(Exception):
 class Assembler:
     def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
         self.randomness: Randomness | None = None  # the generators to seed for each batch
+        self.notices: list[str] = []  # in this job
+        self.generators: str | None = None  # likewise: see `Outcome`
         self._roots: tuple[object, ...] = ()
         self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
@@ -55,7 +57,7 @@ class Assembler:
 
     def begin_job(self, job: Job) -> None:
         self._pass, self._may_skip = job.pass_, not job.every_sample
-        self.seconds = [0.0] * len(Stage)
+        self.seconds, self.notices, self.generators = [0.0] * len(Stage), [], None
 
     def begin_batch(self, number: int, part: int) -> None:
         self._cells[ProducerStatus.BATCH], self._cells[_SAMPLE] = number, -1

@@ -30,6 +30,7 @@ class StreamJob(NamedTuple):
     shuffle: bool
     every_sample: bool
     needs_spec: bool
+    generators: str | None = None  # states to start from, after a resume. "": none were saved
 
 
 Job: TypeAlias = IndexedJob | StreamJob
@@ -40,3 +41,5 @@ class Outcome(NamedTuple):
 
     batches: list[Batch]
     error: FeedError | None = None
+    notices: tuple[str, ...] = ()  # for the trainer to warn of
+    generators: str | None = None  # a stream's own: as its visit began, or else as it ended

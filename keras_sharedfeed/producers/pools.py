@@ -1,9 +1,10 @@
 """One dataset's pools, and the one place where their kind is chosen."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 
-from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import shared_pickle
@@ -20,6 +21,7 @@ class Pools:
         self.closed = False
         self.source, self.settings, self.counts = source, settings, counts
         self._pid = os.getpid()
+        self._told: set[str] = set()
         self._in_trainer: type[Pool] | None = None  # None: producers are processes
         if settings.workers == 0 or source.traits.is_live:
             self._in_trainer = InlinePool
@@ -44,6 +46,13 @@ class Pools:
             pool.close()
             for producer in pool.producers():
                 self.counts.add_seconds(producer.busy, producer.alive)
+
+    def tell(self, notices: Iterable[str]) -> None:
+        """Each once, however many producers give it."""
+        for notice in notices:
+            if notice not in self._told:
+                self._told.add(notice)
+                warn(notice)
 
     def producers(self) -> list[ProducerInfo]:
         return [producer for pool in list(self.running) for producer in pool.producers()]

@@ -42,7 +42,9 @@ class Runner:
         if isinstance(source, Indexed):
             self._batches = IndexedBuilder(source, settings, assembler).build
         else:
-            self._batches = StreamBuilder(source, settings, assembler).build
+            self._batches = StreamBuilder(
+                source, settings, assembler, is_copy=home == "process"
+            ).build
 
     def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep = _detach) -> Outcome:
         """`keep` gets each batch before user code can write to its arrays again."""
@@ -56,7 +58,12 @@ class Runner:
             cost, finished = Cost(*[s / len(batches) for s in spent]), time.monotonic()
             for batch in batches:
                 batch.cost, batch.finished = cost, finished
-        return outcome
+        notices, generators = self._assembler.notices, self._assembler.generators
+        return (
+            Outcome(batches, outcome.error, tuple(notices), generators)
+            if notices or generators
+            else outcome
+        )
 
     def _build(self, job: Job, allocate: Allocate, keep: Keep) -> Outcome:
         batches: list[Batch] = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch
 from keras_sharedfeed.plan.order import Shard, key_of
-from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
 from keras_sharedfeed.producers.jobs import StreamJob
@@ -29,12 +29,20 @@ def lane_count(traits: Traits, settings: Settings) -> int:
 
 
 class StreamBuilder:
-    def __init__(self, source: Stream, settings: Settings, assembler: Assembler) -> None:
+    def __init__(
+        self, source: Stream, settings: Settings, assembler: Assembler, *, is_copy: bool
+    ) -> None:
+        """`is_copy`: the source is as it was at first use, however many passes have gone by."""
         self._source, self._settings, self._assembler = source, settings, assembler
-        self._visit = -1
+        self._visit, self._is_new_copy = -1, is_copy
+        roots = [source.user_code()]
+        if assembler.randomness is None:
+            roots += settings.transform, settings.batch_transform
+        self._own = Randomness.held_by(*roots)  # these run on from batch to batch
         self._items: Iterator[Any] = iter(())
         self._collated: Iterator[Batch] | None = None
         self._read = self._built = self._lane = 0
+        self._runs_on = True
         # What a stream does not split itself is split here, by leaving out the others' rows.
         self._skipping = Shard() if source.traits.shards_itself else settings.shard
 
@@ -50,6 +58,7 @@ class StreamBuilder:
         self._built += 1
         assembler.finds_new_generators()
         if batch is None:
+            assembler.generators = self._own.save() if self._runs_on else None
             return
         if self._skipping.count > 1 and (self._collated or self._settings.whole_batches):
             batch = batch.slice(*self._skipping.bounds(batch.rows))
@@ -63,13 +72,26 @@ class StreamBuilder:
             shard = Shard(self._lane, settings.shard.count * lanes)
         key = key_of(settings.key, "stream", job.pass_, shard.index)
         self._visit, self._read, self._built = job.visit, 0, job.first
-        if shard.count > 1 and (code := source.user_code()) is not None:
-            Randomness.held_by(code).seed(key)  # or every shard would make the same draws
+        self._runs_on = shard.count == 1
+        self._place_generators(job, key)
         visit = Visit(key_of(settings.key, job.pass_), job.shuffle, shard, job.every_sample)
         self._collated = source.batches(visit, settings)
         self._items = source.items(visit) if self._collated is None else iter(())
         if settings.shuffle_buffer and job.shuffle:
             self._items = _mixed(self._items, settings.shuffle_buffer, np.random.default_rng(key))
+
+    def _place_generators(self, job: StreamJob, key: int) -> None:
+        own, is_new_copy, self._is_new_copy = self._own, self._is_new_copy, False
+        if not self._runs_on:
+            own.seed(key)  # or every shard would make the same draws
+            return
+        if job.generators or (job.generators is not None and job.pass_):
+            if not own.load(job.generators):
+                self._assembler.notices.append(NOT_RESTORED.format("stream"))
+                own.seed(key)
+        elif is_new_copy and job.pass_:
+            own.seed(key)  # or it would make the first pass's draws again
+        self._assembler.generators = own.save()
 
     def _collect(self, job: StreamJob, allocate: Allocate) -> Batch | None:
         settings, assemble, start = self._settings, self._assembler.assemble, self._read

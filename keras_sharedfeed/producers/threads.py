@@ -55,12 +55,13 @@ class ThreadPool(Pool):
         while task := self._tasks.get():
             if task.cancelled_at is None:
                 try:
-                    batches, error = runner.run(task.job)
+                    outcome = runner.run(task.job)
                 except BaseException as raised:
-                    batches, error = [], ProducerError(f"The stream raised {raised!r}.")
+                    outcome = Outcome([], ProducerError(f"The stream raised {raised!r}."))
+                batches, error, *_ = outcome
                 task.batches, task.nbytes = len(batches), sum(batch.nbytes for batch in batches)
                 with self._progress:
-                    task.result, task.ended = (batches, error), not (batches or error)
+                    task.result, task.ended = outcome, not (batches or error)
                     task.done = True
                     self._progress.notify_all()
 

@@ -82,7 +82,9 @@ class ProcessPool(Pool):
             Batch(tree, [load(memory, f) for f in fields], rows, nbytes, skipped, finished, cost)
             for tree, fields, rows, nbytes, skipped in report.batches
         ]
-        return Outcome(batches, report.failure and report.failure.rebuild())
+        return Outcome(
+            batches, report.failure and report.failure.rebuild(), report.notices, report.generators
+        )
 
     def publish(self) -> int:
         while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):

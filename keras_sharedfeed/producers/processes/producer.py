@@ -59,7 +59,7 @@ class _Producer:
             fields, batch.leaves = [*map(writer.store, batch.leaves)], []
             stored.append((batch.tree, fields, batch.rows, batch.nbytes, batch.skipped))
 
-        batches, error = self._runner.run(job, writer.allocate, store)
+        batches, error, notices, generators = self._runner.run(job, writer.allocate, store)
         failure = None if error is None else Failure.of(error)
         cost: tuple[float, ...] = ()
         if batches:
@@ -67,7 +67,9 @@ class _Producer:
             paging = (self._slots.mapping_seconds - mapping) / len(batches)
             share = 1 - paging / wall if paging else 1.0
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
-        return Report(number, stored, writer.size, cost, time.monotonic(), failure)
+        return Report(
+            number, stored, writer.size, cost, time.monotonic(), failure, notices, generators
+        )
 
     def _take_on(self, source: AnySource) -> None:
         self._runner = Runner(source, self._settings, self._status, "process")

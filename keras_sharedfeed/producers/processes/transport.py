@@ -23,13 +23,13 @@ from keras_sharedfeed.system import sockets
 
 READY = "ready"  # a producer's first message, unless that is a `Failure`
 RETIRE = -1  # the number of a ticket that ends its taker
-_STREAM = -1  # in place of the number of indices
-_TICKET = struct.Struct("11q")
+_FIELDS = 8  # of a job, at most, besides its last
+_TICKET = struct.Struct(f"{4 + _FIELDS}q")
 HELD = slice(ProducerStatus.SIZE, ProducerStatus.SIZE + _TICKET.size)  # a page's last ticket
 
 
 class Ticket(NamedTuple):
-    """A job and the slot to build it in, as numbers. A sampler's indices wait in that slot."""
+    """A job and the slot to build it in, as numbers. The job's last field waits in that slot."""
 
     number: int
     slot: int
@@ -37,22 +37,18 @@ class Ticket(NamedTuple):
 
     def pack(self, slots: Arena) -> bytes:
         number, slot, job = self
-        if isinstance(job, StreamJob):
-            return _TICKET.pack(number, slot, _STREAM, *job, 0)
-        if job.indices is not None:
-            SlotWriter(slots, slot).store(job.indices)
-        return _TICKET.pack(number, slot, 0 if job.indices is None else len(job.indices), *job[:-1])
+        *fields, last = job
+        if last is not None:
+            SlotWriter(slots, slot).store(data := np.frombuffer(pickle.dumps(last), np.uint8))
+        head = number, slot, isinstance(job, StreamJob), 0 if last is None else len(data)
+        return _TICKET.pack(*head, *fields, *[0] * (_FIELDS - len(fields)))
 
     @classmethod
     def unpack(cls, data: Any, slots: Arena) -> "Ticket":
-        number, slot, listed, *fields = _TICKET.unpack_from(data)
-        if listed == _STREAM:
-            return cls(number, slot, StreamJob(*fields[:-1]))
-        indices = None
-        if listed:
-            buffer = slots.buffer(slot, 8 * listed, grow=True)
-            indices = np.frombuffer(buffer, np.int64, listed).copy()
-        return cls(number, slot, IndexedJob._make([*fields, indices]))
+        number, slot, is_stream, size, *fields = _TICKET.unpack_from(data)
+        kind: Any = StreamJob if is_stream else IndexedJob
+        last = pickle.loads(slots.buffer(slot, size, grow=True)) if size else None
+        return cls(number, slot, kind(*fields[: len(kind._fields) - 1], last))
 
     @staticmethod
     def number_in(data: Any) -> int:
@@ -77,7 +73,7 @@ class TicketQueue:
         return True
 
     def retire_one(self) -> bool:
-        sent = self.send(_TICKET.pack(RETIRE, *[0] * 10))
+        sent = self.send(_TICKET.pack(RETIRE, *[0] * (3 + _FIELDS)))
         self.retirements += sent
         return sent
 
@@ -105,6 +101,8 @@ class Report(NamedTuple):
     cost: tuple[float, ...] = ()
     finished: float = 0.0
     failure: Failure | None = None
+    notices: tuple[str, ...] = ()
+    generators: str | None = None
 
 
 def send(channel: socket.socket, message: Any) -> None:
