@@ -53,7 +53,7 @@ class Batch:
     rows: int = 0
     nbytes: int = 0
     skipped: tuple[str, ...] = ()  # one reason for each sample left out
-    finished: float = field(default_factory=time.monotonic)
+    finished: float = field(default_factory=time.perf_counter)
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
     after: Position = Position()  # noqa: RUF009 (where the run stands once a step has taken it)
     all_rows: int | None = None  # of the whole step, if other workers hold some of them
@@ -84,7 +84,7 @@ class Batch:
         return part
 
     def is_older_than(self, seconds: float | None) -> bool:
-        return seconds is not None and time.monotonic() - self.finished > seconds
+        return seconds is not None and time.perf_counter() - self.finished > seconds
 
     def emptied(self) -> "Batch":
         """A batch like this one with no rows, which does not keep this one's memory."""

@@ -40,7 +40,7 @@ class Arena:
         """At least `size` bytes of a slot. Only its writer may `grow` it."""
         mapped = self._mappings.get(slot)
         if mapped is None or len(mapped) < size:
-            size, began = max(size, 1), time.monotonic()
+            size, began = max(size, 1), time.perf_counter()
             if grow:
                 size += min(size // 4, 1 << 20)
                 held = 0 if mapped is None else len(mapped)
@@ -48,7 +48,7 @@ class Arena:
             if len(self._mappings) >= _MAPPINGS_KEPT:
                 self._mappings.clear()
             mapped = self._mappings[slot] = self.file.map(slot * STRIDE, size)
-            self.mapping_seconds += time.monotonic() - began
+            self.mapping_seconds += time.perf_counter() - began
         return mapped
 
     def lend(self, slot: int, size: int, loans: int = LOANS) -> Array:

@@ -82,7 +82,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._calls += 1
         if self._calls == 1:  # a backup has been restored by now
-            self._began = self._written_at = time.monotonic()
+            self._began = self._written_at = time.perf_counter()
             self._written_step = self._written_step if self._counts_steps else self._iterations()
         elif self._batch is None or self._calls == 2:
             self._watch_gpus()
@@ -160,7 +160,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _is_due(self) -> bool:
         if self.update_freq == "auto":
-            now, (least, most) = time.monotonic(), _AUTO_SECONDS
+            now, (least, most) = time.perf_counter(), _AUTO_SECONDS
             gap = min(most, max(least, (now - self._began) * _AUTO_SHARE_OF_RUN))
             return self._unwritten > 0 and now - self._written_at >= gap
         return self.update_freq != "epoch" and self._unwritten >= self.update_freq
@@ -197,7 +197,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             step, self._counts_steps = self._written_step + self._unwritten, True
         for line in self._lines:
             self._log(line, step)
-        self._written_step, self._written_at, self._unwritten = step, time.monotonic(), 0
+        self._written_step, self._written_at, self._unwritten = step, time.perf_counter(), 0
 
     def _log(self, line: _Line, step: int) -> None:
         points = figures.points(line.points.cut())

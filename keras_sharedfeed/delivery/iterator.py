@@ -38,7 +38,7 @@ class BatchIterator:
 
     def take(self) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
-        asked, passes, reader = time.monotonic(), self._passes, self._reader
+        asked, passes, reader = time.perf_counter(), self._passes, self._reader
         with passes.lock:
             try:
                 passes.pools.check_usable()

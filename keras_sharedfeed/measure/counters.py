@@ -195,7 +195,7 @@ class StepTimer:
         self._usual: float | None = None
 
     def deliver(self, batch: Batch, fill: QueueFill, asked: float) -> BatchRecord:
-        now, deliveries = time.monotonic(), self._deliveries
+        now, deliveries = time.perf_counter(), self._deliveries
         steps = len(deliveries) - bisect.bisect(deliveries, batch.finished)
         deliveries.append(now)
         if len(deliveries) > 2 * _STEPS_REMEMBERED:
@@ -225,7 +225,7 @@ class StepTimer:
         records, self._open = self._open, []
         if not records:
             return
-        seconds = time.monotonic() - self._began if seconds is None else seconds
+        seconds = time.perf_counter() - self._began if seconds is None else seconds
         traced = False
         if self._traces:
             work = (seconds - sum([record.wait for record in records])) / len(records)

@@ -15,11 +15,11 @@ class Watchdog:
 
     def __init__(self, timeout: float | None, explain: Callable[[], str]) -> None:
         self._timeout, self._explain = timeout, explain
-        self._asked = self._counted_from = time.monotonic()
+        self._asked = self._counted_from = time.perf_counter()
         self._warn_after = STALL_SECONDS
 
     def check(self, *, starting: bool = False) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         waited = now - self._asked
         if starting and waited < START_SECONDS:
             self._counted_from = now

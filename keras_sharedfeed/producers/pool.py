@@ -52,7 +52,7 @@ class Pool(ABC):
     def cancel(self, tasks: Sequence[Task]) -> None:
         """Safe in a finalizer."""
         for task in tasks:
-            task.cancelled_at = time.monotonic()
+            task.cancelled_at = time.perf_counter()
 
     def poll(self) -> None:
         """Mark the tasks that have finished as done."""

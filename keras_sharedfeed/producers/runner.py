@@ -55,7 +55,7 @@ class Runner:
         if batches := outcome.batches:
             seconds = self._assembler.seconds
             spent += [seconds[Stage.SOURCE], sum(seconds[Stage.TRANSFORM :])]
-            cost, finished = Cost(*[s / len(batches) for s in spent]), time.monotonic()
+            cost, finished = Cost(*[s / len(batches) for s in spent]), time.perf_counter()
             for batch in batches:
                 batch.cost, batch.finished = cost, finished
         notices, generators = self._assembler.notices, self._assembler.generators

@@ -26,16 +26,16 @@ class ProducerStatus:
         self.cells[self.SAMPLE] = -1
 
     def begin(self, pass_: int) -> None:
-        self.cells[self.PASS], self.cells[self.SINCE] = pass_, time.monotonic_ns()
+        self.cells[self.PASS], self.cells[self.SINCE] = pass_, time.perf_counter_ns()
 
     def end(self) -> None:
         cells = self.cells
         since, cells[self.SINCE], cells[self.SAMPLE] = cells[self.SINCE], 0, -1
-        cells[self.BUSY] += time.monotonic_ns() - since
+        cells[self.BUSY] += time.perf_counter_ns() - since
 
     def busy_seconds(self) -> float:
         busy, since = self.cells[self.BUSY], self.cells[self.SINCE]
-        return (busy + (time.monotonic_ns() - since if since else 0)) / 1e9
+        return (busy + (time.perf_counter_ns() - since if since else 0)) / 1e9
 
     def subject(self, name: Callable[[int], str]) -> str:
         sample = self.cells[self.SAMPLE]

@@ -25,7 +25,7 @@ class ThreadPool(Pool):
         super().__init__(source, settings)
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._progress = threading.Condition()
-        self._status, self._started = ProducerStatus(), time.monotonic()
+        self._status, self._started = ProducerStatus(), time.perf_counter()
         self._thread = threading.Thread(target=self._serve, name="sharedfeed", daemon=True)
         self._thread.start()
 
@@ -41,7 +41,7 @@ class ThreadPool(Pool):
         return Outcome(*task.result)
 
     def producers(self) -> list[ProducerInfo]:
-        return [ProducerInfo(self._status.busy_seconds(), time.monotonic() - self._started)]
+        return [ProducerInfo(self._status.busy_seconds(), time.perf_counter() - self._started)]
 
     def close(self) -> None:
         self._tasks.put(None)

@@ -37,14 +37,14 @@ class Failover:
             with self._lock:
                 pause = _RETRY_SECONDS[len(self._down) < len(self.endpoints)]
                 for endpoint, (tried, _) in list(self._down.items()):
-                    if time.monotonic() - tried >= pause:
+                    if time.perf_counter() - tried >= pause:
                         self._reopen(endpoint)
         return [endpoint for endpoint in self.endpoints if endpoint not in self._down]
 
     def await_any(self, seconds: float) -> list[Endpoint]:
-        deadline = time.monotonic() + seconds
+        deadline = time.perf_counter() + seconds
         while not (up := self.up()):
-            if time.monotonic() >= deadline:
+            if time.perf_counter() >= deadline:
                 reasons = "; ".join(f"{e.host}: {why}" for e, (_, why) in self._down.copy().items())
                 raise HostUnreachable(
                     f"The queue {self.name!r} cannot be reached ({reasons}). Start its host, "
@@ -55,14 +55,14 @@ class Failover:
 
     def first(self, call: Callable[[Endpoint, float], T | None], timeout: float | None) -> T | None:
         """The first result that any host gives in time. They take turns at being asked first."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         patience, may_wait = self.patience, len(self.endpoints) == 1
         while True:
-            up = self.await_any(patience if timeout is None else deadline - time.monotonic())
+            up = self.await_any(patience if timeout is None else deadline - time.perf_counter())
             turn, spent = next(self._turns) % len(up), 0
             for endpoint in up[turn:] + up[:turn]:
                 longest = _ALONE_SECONDS if len(self.endpoints) == 1 else _SHARED_SECONDS
-                seconds = max(0.0, min(deadline - time.monotonic(), longest * may_wait))
+                seconds = max(0.0, min(deadline - time.perf_counter(), longest * may_wait))
                 try:
                     if (result := call(endpoint, seconds)) is not None:
                         return result
@@ -77,7 +77,7 @@ class Failover:
                 )
             if spent:  # the others were down when it was finished
                 self.each(lambda endpoint: None if endpoint.seen.finished else endpoint.finish())
-            if time.monotonic() >= deadline and self.await_any(0):
+            if time.perf_counter() >= deadline and self.await_any(0):
                 return None
             may_wait = True
 
@@ -123,7 +123,7 @@ class Failover:
         try:
             endpoint.open()
         except HostLost as reason:
-            self._down[endpoint] = time.monotonic(), str(reason)
+            self._down[endpoint] = time.perf_counter(), str(reason)
         else:
             del self._down[endpoint]
 

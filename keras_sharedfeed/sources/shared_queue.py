@@ -136,6 +136,6 @@ class QueueBacklog(Backlog):
             try:
                 return failover.take(min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
             except HostUnreachable:
-                unreachable_since = unreachable_since or time.monotonic() - _WAIT_SECONDS
-                if time.monotonic() - unreachable_since >= (timeout or failover.patience):
+                unreachable_since = unreachable_since or time.perf_counter() - _WAIT_SECONDS
+                if time.perf_counter() - unreachable_since >= (timeout or failover.patience):
                     raise

@@ -82,10 +82,10 @@ def _watch(tasks: dict[str, "subprocess.Popen[bytes]"], signals: list[int]) -> i
 
 def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
     """SIGTERM lets sf.BackupAndRestore save. A second Ctrl-C does not wait for that."""
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.perf_counter() + _GRACE_SECONDS
     for task in tasks:
         task.terminate()
-    while len(signals) < 2 and time.monotonic() < deadline and None in [t.poll() for t in tasks]:
+    while len(signals) < 2 and time.perf_counter() < deadline and None in [t.poll() for t in tasks]:
         time.sleep(0.05)
     for task in tasks:
         with contextlib.suppress(ProcessLookupError):

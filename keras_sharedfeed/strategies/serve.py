@@ -73,9 +73,9 @@ def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
 
 def _await(tasks: dict[str, str]) -> None:
     """The strategy's constructor can stall, saying nothing, on a task that is not up yet."""
-    notice = time.monotonic() + _NOTICE_SECONDS
+    notice = time.perf_counter() + _NOTICE_SECONDS
     while tasks := {task: address for task, address in tasks.items() if not listens(address)}:
-        if time.monotonic() > notice:
+        if time.perf_counter() > notice:
             notice += _NOTICE_SECONDS
             warn(f"Still waiting for these tasks to reach sf.serve: {tasks}.")
         time.sleep(0.2)

@@ -24,4 +24,4 @@ class Clock:
         if self._schedstat is not None:
             with contextlib.suppress(OSError):  # its thread has ended
                 queued = int(os.pread(self._schedstat, 96, 0).split()[1])
-        return time.monotonic(), self._cpu(), queued / 1e9
+        return time.perf_counter(), self._cpu(), queued / 1e9

@@ -42,7 +42,7 @@ class GpuWatch:
 
     def resume(self) -> None:
         if self._since is None:
-            self._since = time.monotonic()
+            self._since = time.perf_counter()
 
     def pause(self) -> None:
         self.sample(pause=True)
@@ -59,7 +59,7 @@ class GpuWatch:
         with self._lock:
             if self._since is None:
                 return
-            now = time.monotonic()
+            now = time.perf_counter()
             elapsed, self._since = now - self._since, None if pause else now
             for index, handle in list(self._handles.items()):
                 try:

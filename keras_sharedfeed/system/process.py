@@ -71,8 +71,8 @@ class ChildProcess:
         os.ftruncate(fd, PAGE_SIZE)
         os.lseek(fd, PAGE_SIZE, os.SEEK_SET)
         self._popen.send_signal(_STACK_SIGNAL)
-        text, deadline = b"", time.monotonic() + _STACK_SECONDS
-        while time.monotonic() < deadline:
+        text, deadline = b"", time.perf_counter() + _STACK_SECONDS
+        while time.perf_counter() < deadline:
             time.sleep(0.05)
             text, before = os.pread(fd, 1 << 14, PAGE_SIZE), text
             if text and text == before:

@@ -59,10 +59,10 @@ class Lockstep:
     def take(self) -> Batch | None:
         peers = self._peers
         while True:
-            asked = time.monotonic()
+            asked = time.perf_counter()
             with _failing_together(lambda: peers.vote(0, 0, 0, 1, 0)):
                 batch = None if self._ended else self._own.take()
-            self._ended, waited = batch is None, time.monotonic() - asked
+            self._ended, waited = batch is None, time.perf_counter() - asked
             own_rows = batch.rows if batch else 0
             votes = peers.vote(own_rows, not self._ended, peers.stop_requested, 0, waited)
             rows, going, stopping, failed, waits = votes.T

@@ -232,7 +232,7 @@ class ParameterServerFeed(Feed):
         return []
 
     def _train(self, worker: _Worker, assignments: list[Assignment]) -> _Done:
-        began, counts = time.monotonic(), self.pipeline.counts
+        began, counts = time.perf_counter(), self.pipeline.counts
         answer = self._ask(worker, "stage", [assignment.position for assignment in assignments])
         producers = ProducerTotals(*answer["producers"])
         with self._change:
@@ -251,7 +251,9 @@ class ParameterServerFeed(Feed):
             raise
         worker.steps += 1
         record = BatchRecord.from_json(answer["record"])
-        return _Done(worker, assignments[0], result, record, id(function), time.monotonic() - began)
+        return _Done(
+            worker, assignments[0], result, record, id(function), time.perf_counter() - began
+        )
 
     def _lose(self, worker: _Worker, assignment: Assignment) -> None:
         if not (self.pipeline.traits.is_indexed or self.pipeline.traits.is_live):

@@ -148,7 +148,7 @@ class ProcessPool(Pool):
 
     def _wait(self, task: Task) -> None:
         watchdog = Watchdog(self._settings.timeout, lambda: self._explain(task))
-        supervisor, next_look = self._supervisor, time.monotonic() + TICK
+        supervisor, next_look = self._supervisor, time.perf_counter() + TICK
         while True:
             self.poll(TICK)
             if task.done:
@@ -156,8 +156,8 @@ class ProcessPool(Pool):
             if supervisor.failure is not None:
                 error, supervisor.failure = supervisor.failure, None
                 raise error
-            if time.monotonic() >= next_look:
-                next_look = time.monotonic() + TICK
+            if time.perf_counter() >= next_look:
+                next_look = time.perf_counter() + TICK
                 self._hear(supervisor.reap())
                 busy = self._stop_abandoned() or self.is_starting()
                 watchdog.check(starting=busy and supervisor.holder(task.number) is None)
@@ -166,7 +166,7 @@ class ProcessPool(Pool):
         """Stop the producers that stay on cancelled tasks. The result is whether any are left."""
         for producer in self._producers():
             task = self._pending.get(producer.number)
-            if task and time.monotonic() - (task.cancelled_at or 1e18) > ABANDONED_SECONDS:
+            if task and time.perf_counter() - (task.cancelled_at or 1e18) > ABANDONED_SECONDS:
                 self._supervisor.remove(producer)
                 self._finish(task, Report(task.number, []))
         return any(task.cancelled_at is not None for task in self._pending.values())

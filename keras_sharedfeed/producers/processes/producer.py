@@ -68,7 +68,7 @@ class _Producer:
             share = 1 - paging / wall if paging else 1.0
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
         return Report(
-            number, stored, writer.size, cost, time.monotonic(), failure, notices, generators
+            number, stored, writer.size, cost, time.perf_counter(), failure, notices, generators
         )
 
     def _take_on(self, source: AnySource) -> None:

@@ -42,7 +42,7 @@ class Producer(process.ChildProcess):
                 "A producer cannot start producers. A module that it imported reads a dataset: "
                 'move that code under `if __name__ == "__main__":`, or pass workers=0 there.'
             )
-        self._started_at = time.monotonic()
+        self._started_at = time.perf_counter()
         self.ready_at: float | None = None
         env = {**_DEFAULTS, **os.environ, **_NO_ACCELERATORS}
         super().__init__(program.__name__, fds, cwd, env)
@@ -57,7 +57,7 @@ class Producer(process.ChildProcess):
     def info(self) -> ProducerInfo:
         if self.ready_at is None:
             return ProducerInfo(0.0, 0.0, None, self.pid)
-        times = time.monotonic() - self.ready_at, self.ready_at - self._started_at
+        times = time.perf_counter() - self.ready_at, self.ready_at - self._started_at
         return ProducerInfo(self.status.busy_seconds(), *times, self.pid)
 
 
@@ -118,7 +118,7 @@ class Supervisor:
     def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:
         for message in producer.inbox.read():
             if message == READY:
-                producer.ready_at, self._deaths_at_start = time.monotonic(), 0
+                producer.ready_at, self._deaths_at_start = time.perf_counter(), 0
             elif isinstance(message, Failure):
                 self.failure = message.rebuild()
                 self.remove(producer)

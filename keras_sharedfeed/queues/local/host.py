@@ -85,7 +85,7 @@ class Host:
         try:
             while True:
                 deadline = min((w.deadline for w in (*self._readers, *self._writers)), default=None)
-                for key, _ in self._selector.select(deadline and deadline - time.monotonic()):
+                for key, _ in self._selector.select(deadline and deadline - time.perf_counter()):
                     if key.fileobj is self._alarm:
                         return
                     if key.fileobj is self._listener:
@@ -207,7 +207,7 @@ class Host:
             client = self._writers.popleft().client
             client.reserved = slot
             self._answer(client, slot=slot)
-        now = time.monotonic()
+        now = time.perf_counter()
         sides = (self._readers, buffer.status.finished), (self._writers, buffer.finished)
         for waiters, over in sides:
             for waiter in [waiter for waiter in waiters if over or waiter.deadline <= now]:
@@ -252,7 +252,7 @@ class Host:
 def _deadline(request: Message) -> float:
     if not 0 <= request["seconds"] <= 86_400:
         raise ValueError("a wait must last between no time and a day")
-    return time.monotonic() + float(request["seconds"])
+    return time.perf_counter() + float(request["seconds"])
 
 
 def _checked_schema(schema: list[object]) -> list[object]:

@@ -60,7 +60,7 @@ class RemoteEndpoint(Endpoint):
         self._insists = False  # from now on, a server that comes back empty gets the queue anew
 
     def put(self, batch: Batch, seconds: float) -> bool:
-        link, deadline = self._linked(), time.monotonic() + seconds
+        link, deadline = self._linked(), time.perf_counter() + seconds
         if batch.nbytes > _TRANSFER_LIMIT:
             raise BadValue("A batch must take under 2 GB to reach a server. Put smaller ones.")
         transfer = self._transfer(link, BatchSpec.of(batch))
@@ -71,7 +71,7 @@ class RemoteEndpoint(Endpoint):
         while True:
             # A batch is sent only when there seems to be room, since sending is what takes time.
             if self._has_room(link, batch) or self.seen.finished:
-                values = [time.monotonic() - batch.finished, batch.nbytes, *leaves]
+                values = [time.perf_counter() - batch.finished, batch.nbytes, *leaves]
                 feeds = dict(zip(transfer.inputs, values, strict=True))
                 moved, status = link.session.run(transfer.put, feeds)
                 self._note(status)
@@ -80,7 +80,7 @@ class RemoteEndpoint(Endpoint):
                 if self.seen.finished:
                     raise QueueFinished
                 fresh = True
-            left = deadline - time.monotonic()
+            left = deadline - time.perf_counter()
             if left <= 0 and fresh:
                 return False
             # There may be room by now, and another client may have taken the token for it.
@@ -90,12 +90,12 @@ class RemoteEndpoint(Endpoint):
             fresh = True
 
     def get(self, seconds: float) -> tuple[Batch | None, Status]:
-        link, deadline = self._linked(), time.monotonic() + seconds
+        link, deadline = self._linked(), time.perf_counter() + seconds
         options, found = link.control.options, None
         # The bell is where readers stand in line. At a well-filled queue there is none.
         in_line = 2 * self.seen.size <= options.capacity + options.min_after_dequeue
         while True:
-            left, status = deadline - time.monotonic(), None
+            left, status = deadline - time.perf_counter(), None
             if in_line and left > 0 and not self.seen.finished:
                 status = link.session.wait_for(link.control.await_data, min(left, _BELL_SECONDS))
                 found = found or (Status() if status is None else Status(*status.tolist()))
@@ -112,7 +112,7 @@ class RemoteEndpoint(Endpoint):
                 return batch, found
             if self.seen.finished and not self.seen.size:
                 raise QueueFinished
-            if time.monotonic() >= deadline:
+            if time.perf_counter() >= deadline:
                 return None, self.seen
 
     def status(self) -> Status:

@@ -76,9 +76,9 @@ class Session:
         if self._closed:
             raise HostLost("the connection was closed")
         future = self._in_thread(lambda: self._session.run(fetches, feeds, options))
-        deadline = time.monotonic() + seconds + _STEP_SECONDS
+        deadline = time.perf_counter() + seconds + _STEP_SECONDS
         while not wait([future], _LOOK_SECONDS).done:
-            if self._closed or not listens(self._address) or time.monotonic() > deadline:
+            if self._closed or not listens(self._address) or time.perf_counter() > deadline:
                 raise HostLost("it does not answer")
         return future.result()
 
