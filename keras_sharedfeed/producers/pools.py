@@ -7,8 +7,8 @@ from dataclasses import replace
 from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.inline import InlinePool
+from keras_sharedfeed.producers.pickles.pickler import dump
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.threads import ThreadPool
@@ -65,8 +65,8 @@ class Pools:
 
     def check_picklable(self) -> None:
         if self._in_trainer is None:
-            shared_pickle.dump(self.source, "source")
-            shared_pickle.dump(self.settings.for_producers(), "transform")
+            dump(self.source, "source")
+            dump(self.settings.for_producers(), "transform")
 
     def check_usable(self) -> None:
         if self.closed:

@@ -16,10 +16,10 @@ from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
+from keras_sharedfeed.producers.pickles.shared import SharedPickle, share_source
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
 from keras_sharedfeed.producers.processes.transport import Report, Ticket, TicketQueue
-from keras_sharedfeed.producers.shared_pickle import SharedPickle, share_source
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
 

@@ -8,9 +8,9 @@ from typing import Any
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import STRIDE, Arena, SlotWriter
 from keras_sharedfeed.errors import FeedError, ProducerError
-from keras_sharedfeed.producers import shared_pickle
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob
+from keras_sharedfeed.producers.pickles.shared import unpack
 from keras_sharedfeed.producers.processes.transport import HELD, READY, RETIRE, Report, Ticket, send
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
@@ -77,7 +77,7 @@ class _Producer:
 
 def _load(file: SharedFile, at: int) -> Any:
     try:
-        return shared_pickle.unpack(file, at)
+        return unpack(file, at)
     except Exception as raised:
         raise ProducerError(
             f"A producer could not load the source or a transform: {type(raised).__name__}: "

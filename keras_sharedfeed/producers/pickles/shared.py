@@ -1,0 +1,56 @@
+"""Ships a source or a transform to the producers, with one shared copy of its arrays.
+
+It is a cloudpickle whose large buffers lie beside it in shared memory. Producers map them
+copy-on-write. Memmaps and HDF5 datasets travel as their paths.
+"""
+
+import os
+import pickle
+import struct
+import threading
+import weakref
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from keras_sharedfeed.batches.batch import ALIGNMENT
+from keras_sharedfeed.producers.pickles.pickler import dump
+from keras_sharedfeed.system.memory import SharedFile
+
+_HEADER = struct.Struct("qq")  # the size of the whole, and where its table of contents starts
+
+_sources: "WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = WeakKeyDictionary()
+_packing = threading.Lock()
+
+
+class SharedPickle:
+    def __init__(self, value: Any, what: str, file: SharedFile | None = None, at: int = 0) -> None:
+        self.file = file or SharedFile()
+        parts = dump(value, what)
+        spans, end = [], _HEADER.size
+        for part in parts:
+            start = -(-end // ALIGNMENT) * ALIGNMENT
+            end = start + part.nbytes
+            spans.append((start, end))
+        contents = memoryview(pickle.dumps(spans))
+        self.file.reserve(at, end + contents.nbytes, f"the shared copy of the {what}")
+        self.file.write(at, memoryview(_HEADER.pack(end + contents.nbytes, end)))
+        for (start, _), part in zip(spans, parts, strict=True):
+            self.file.write(at + start, part)
+        self.file.write(at + end, contents)
+
+
+def unpack(file: SharedFile, at: int = 0) -> Any:
+    size, contents = _HEADER.unpack(os.pread(file.fd, _HEADER.size, at))
+    memory = memoryview(file.map(at, size, private=True)).cast("B")
+    stream, *buffers = (memory[start:end] for start, end in pickle.loads(memory[contents:]))
+    return pickle.loads(stream, buffers=buffers)
+
+
+def share_source(source: object) -> SharedPickle:
+    """The sides of a split use one copy, for as long as either holds it."""
+    with _packing:
+        shared = _sources[source]() if source in _sources else None
+        if shared is None:
+            shared = SharedPickle(source, "source")
+            _sources[source] = weakref.ref(shared)
+        return shared
