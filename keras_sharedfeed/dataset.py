@@ -26,7 +26,7 @@ _SHAPE_EXAMPLES = 16
 
 
 class SharedQueueDataset:
-    """Batches that producer processes build in shared memory, for Keras to read without a copy.
+    """Batches that producers build ahead in shared memory, for Keras to read without a copy.
 
     ```python
     train = sf.SharedQueueDataset((paths, labels), batch_size=64, transform=load_and_augment)
@@ -52,7 +52,10 @@ class SharedQueueDataset:
         drop_remainder: Leave out a last batch that is short, except in `predict`.
         pad_value: Pad unequal samples with this: a scalar, or one for each field.
         pad_to_multiple: Round padded lengths up to this, for fewer distinct shapes.
-        workers: Producer processes. 0: build batches in the caller, for debugging.
+        workers: How many producers. 0: build batches in the caller, for debugging.
+        executor: Where they run: "processes", on copies of your objects, or "threads" of the
+            trainer, on the objects themselves. None: processes on Linux and threads elsewhere,
+            or one thread for a source or transform that cannot be pickled.
         capacity: Batches that may be ready or being built.
         max_bytes: The memory that those batches may take.
         max_age: Streams only: drop and count batches older than this many seconds.
@@ -76,6 +79,7 @@ class SharedQueueDataset:
         pad_value: Any = None,
         pad_to_multiple: int = 1,
         workers: int | Literal["auto"] = "auto",
+        executor: Literal["processes", "threads"] | None = None,
         capacity: int | Literal["auto"] = "auto",
         max_bytes: int | Literal["auto"] = "auto",
         max_age: float | None = None,
@@ -100,6 +104,7 @@ class SharedQueueDataset:
             pad_value=pad_value,
             pad_to_multiple=checks.whole_number("pad_to_multiple", pad_to_multiple, 1),
             workers=checks.auto_number("workers", workers, 0),
+            executor=executor,
             capacity=checks.auto_number("capacity", capacity, 1),
             max_bytes=checks.auto_number("max_bytes", max_bytes, 1),
             max_age=checks.seconds("max_age", max_age),
@@ -108,7 +113,6 @@ class SharedQueueDataset:
             keras_seed=_meet_keras(),
         )
         self._adopt(Pipeline(as_source(source), settings, name, _meet_keras))
-        self._pipeline.check_picklable()
 
     def __len__(self) -> int:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""

@@ -21,6 +21,13 @@ class BadType(FeedError, TypeError):
     """An argument is of a kind that cannot be used."""
 
 
+class Unpicklable(BadType):
+    """A source or a transform cannot travel to a producer process."""
+
+    what, reason = "source", ""
+    is_bound_to_thread = False  # nor may another thread use it
+
+
 class OutOfMemory(FeedError, MemoryError):
     """The machine has no room for a batch or for the source's shared copy."""
 

@@ -9,6 +9,8 @@ import keras_sharedfeed as sf
 
 X = np.zeros((10, 3))
 LOCK = threading.Lock()
+PROCESSES = {"executor": "processes"}
+linux = pytest.mark.linux
 
 
 def numbers():
@@ -27,8 +29,16 @@ def numbers():
         ({1, 2}, {}, "lambda: iter"),
         (numbers(), {}, "only once.*`numbers` without calling it"),
         (lambda path: [], {}, "functools.partial"),
-        ([LOCK], {}, "source must be picklable.*workers=0"),
-        (X, {"transform": lambda x, lock=LOCK: x}, "transform must be picklable"),
+        pytest.param(
+            [LOCK], PROCESSES, 'source must be picklable.*executor="threads"', marks=linux
+        ),
+        pytest.param(
+            X,
+            {"transform": lambda x, lock=LOCK: x, **PROCESSES},
+            "transform must be picklable",
+            marks=linux,
+        ),
+        (X, {"executor": "thread"}, "'processes' or 'threads'"),
         (X, {"batch_size": 0}, "batch_size=0"),
         (X, {"batch_size": 2.5}, "whole number"),
         (X, {"batch_size": True}, "whole number"),

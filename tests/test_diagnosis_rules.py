@@ -166,3 +166,25 @@ def test_every_worker_names_the_starved_one_and_only_that_one_says_why():
     assert re.fullmatch(r"Worker 1 is starved: .* Its run says why\.", other)
     assert re.fullmatch(r"Worker 1 is starved: .*Producers wait on I/O.*workers=.*", own)
     assert text_of(starved, worker=1, waits=[0.7, 0.75]).startswith("Producers wait on I/O")
+
+
+@pytest.mark.linux
+def test_threads_that_fill_one_core_are_sent_to_processes():
+    taking_turns = Cost(0.08, 0.04, transform=0.08)
+    text = text_of(epoch(0.01, 0.03, taking_turns, size=2, cores=4), runs_in="threads")
+    assert text.startswith("Threads wait for the GIL") and 'executor="processes"' in text
+    assert number("Estimated gain: #x", text) == 4
+
+
+@pytest.mark.parametrize(
+    ("cost", "start"), [(computing(0.08), "Producers are short"), (waiting(0.08), "Producers wait")]
+)
+def test_threads_that_release_the_gil_are_judged_like_processes(cost, start):
+    text = text_of(epoch(0.01, 0.03, cost, size=2, cores=4), runs_in="threads", workers=2)
+    assert text.startswith(start) and number("workers=#", text) > 2
+
+
+@pytest.mark.parametrize("runs_in", ["thread", "caller"])
+def test_a_source_that_cannot_be_pickled_is_told_how_to_get_more_producers(runs_in):
+    text = text_of(epoch(0.01, 0.03, waiting(0.04)), runs_in=runs_in)
+    assert "where they are first used" in text and "workers=" not in text

@@ -151,15 +151,15 @@ def as_array(leaf: Any) -> Array | None:
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
-class _Heap(np.ndarray[Any, np.dtype[Any]]):
-    """Marks the memory that `on_heap` gave out."""
+class Heap(np.ndarray[Any, np.dtype[Any]]):
+    """Marks the memory that was allocated for a batch, and that no user code holds."""
 
 
 def on_heap(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An `Allocate` for private memory, aligned as a slot is."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
-    raw = _Heap(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    raw = Heap(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 
@@ -169,8 +169,8 @@ def copy_to(allocate: Allocate, array: Array) -> Array:
     return copy
 
 
-def own(leaf: Any) -> Any:
+def own(leaf: Any, allocate: Allocate = on_heap) -> Any:
     """`leaf` in memory that no user code holds. Tensors cannot change, so they stay."""
-    if not isinstance(leaf, np.ndarray) or (type(leaf.base) is _Heap and leaf.flags.c_contiguous):
+    if not isinstance(leaf, np.ndarray) or (type(leaf.base) is Heap and leaf.flags.c_contiguous):
         return leaf
-    return copy_to(on_heap, leaf)
+    return copy_to(allocate, leaf)

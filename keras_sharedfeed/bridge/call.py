@@ -76,7 +76,7 @@ class Call:
     def read_options(self, settings: Settings) -> ReadOptions:
         asked = self.arguments.get("shuffle") if settings.shuffle is None else settings.shuffle
         if self.role == "train":
-            return ReadOptions(bool(asked))
+            return ReadOptions(bool(asked), steps=self.steps)
         if self.role == "predict":
             return ReadOptions.for_prediction(self.steps)
         return ReadOptions.for_evaluation(bool(asked), self.steps, again=self.role == "validation")

@@ -8,6 +8,7 @@ from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Traits
+from keras_sharedfeed.system import support
 
 _LEAST_STEPS = 5
 _WORTH_IT = 1.1  # the least gain to advise for
@@ -15,6 +16,8 @@ _FED = 0.1  # a share of time spent waiting, below which no change could gain mu
 _BUSY = 0.85
 _STARVED_BY = 0.15  # more of its time than the other workers wait
 _SPARE_PLACES = 8
+_ONE_CORE = 0.7, 1.3  # the cores that threads use when they take turns at the GIL
+_OPEN_LATE = "Open files, locks and connections where they are first used"
 
 
 class Diagnosis(NamedTuple):
@@ -59,7 +62,8 @@ class _Case:
         wait = totals.timed_wait / totals.timed
         traced = totals.all_seconds - totals.seconds
         step = max(0.0, totals.seconds / totals.timed - wait)
-        trainer_cpu = max(0.0, self.epoch.growth.trainer_cpu - traced) / totals.timed
+        others = traced + totals.cost.cpu * settings.in_threads
+        trainer_cpu = max(0.0, self.epoch.growth.trainer_cpu - others) / totals.timed
         build, cpu, queued, *_ = map(totals.mean, totals.cost)
         self.load = ThroughputModel(step, wait, trainer_cpu, build, cpu, queued, totals.max_build)
         self.waited = f"steps waited for data {totals.wait_fraction:.0%} of the time"
@@ -72,7 +76,7 @@ class _Case:
             return self._fed()
         if self.traits.is_live:
             return self._shared_queue()
-        if self.settings.workers == 0:
+        if self.settings.workers == 0 or self.settings.runs_in == "caller":
             return self._inline()
         # The measured share counts tracing, through which even too few producers rest.
         busy = self.load.build / (self.workers * self.load.period)
@@ -134,10 +138,11 @@ class _Case:
         load = load._replace(trainer_cpu=max(0.0, load.trainer_cpu - load.cpu))
         workers = load.workers_needed(cores) if self._can_grow() else 1
         period = load.period_with(workers, cores)
-        evidence = f"{self.waited}, since workers=0 builds batches between steps. {self._where()}"
+        evidence = f"{self.waited}, since batches are built between steps. {self._where()}"
         if load.period < _WORTH_IT * period:
             return Diagnosis("Input-bound in the trainer", evidence, self._cheaper())
-        advice = f'workers="auto" would build them meanwhile. {self._gain(period)}'
+        change = 'workers="auto"' if self.settings.workers == 0 else f"{_OPEN_LATE}: producers"
+        advice = f"{change} would build them meanwhile. {self._gain(period)}"
         return Diagnosis("Input-bound in the trainer", evidence, advice)
 
     def _idle_producers(self, busy: float) -> Diagnosis:
@@ -147,11 +152,11 @@ class _Case:
         period = load.period_with(self.workers, self.producers.cores)
         if load.cores_used > _BUSY * self.producers.cores:
             return self._producers()
-        reads_ahead = self.traits.is_indexed and not self.traits.has_hooks
+        reads_ahead = self.traits.is_indexed and not (self.traits.has_hooks or settings.in_threads)
         if not reads_ahead and totals.first_wait > totals.wait / 2:
             first = f"whose first batch took {_time(totals.first_wait)}"
             evidence += f" This source is not read ahead of a pass, {first}."
-            advice = "Make passes longer, or use an indexed source without epoch hooks."
+            advice = "Make passes longer, or read an indexed source without hooks in processes."
             return Diagnosis("Waiting at the start of each pass", evidence, advice)
         if needed <= totals.capacity or load.period < _WORTH_IT * period:
             evidence += f" A step took {_time(load.step)} and its wait {_time(load.wait)}."
@@ -187,7 +192,34 @@ class _Case:
             f"batch, {_time(load.cpu)} of it on a core, and a step took {_time(load.step)}. "
             f"{self._where()}"
         )
+        if self.settings.runs_in == "thread":
+            return Diagnosis("Input-bound in one thread", evidence, self._beyond_one_thread(cores))
+        if self.settings.in_threads and self._shares_the_gil(cores):
+            return Diagnosis("Threads wait for the GIL", evidence, self._beyond_the_gil(cores))
         return Diagnosis(bottleneck, evidence, self._more_producers(cores, on_io))
+
+    def _beyond_one_thread(self, cores: float) -> str:
+        load = self.load
+        period = load.period_with(load.workers_needed(cores), cores)
+        if not self._can_grow() or load.period < _WORTH_IT * period:
+            return self._cheaper()
+        return (
+            f'{_OPEN_LATE}, so that processes can share the work, or pass executor="threads" if '
+            f"it is safe in several. {self._gain(period)}"
+        )
+
+    def _shares_the_gil(self, cores: float) -> bool:
+        """Several threads are at work, the cores have room, and yet they fill just one."""
+        load, (least, most) = self.load, _ONE_CORE
+        is_one_core = least < load.cpu / load.period and load.cores_used < most <= _BUSY * cores
+        return self.workers > 1 and is_one_core
+
+    def _beyond_the_gil(self, cores: float) -> str:
+        if not support.PREFERS_PROCESSES:
+            return f"Python code runs in one thread at a time. {self._cheaper()}"
+        freed = self.load._replace(build=self.load.cpu, queued=0.0)
+        period = freed.period_with(freed.workers_needed(cores), cores)
+        return f'executor="processes" would use all {cores:g} cores. {self._gain(period)}'
 
     def _more_producers(self, cores: float, on_io: bool) -> str:
         load, settings, workers = self.load, self.settings, self.workers

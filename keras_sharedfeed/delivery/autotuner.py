@@ -108,7 +108,11 @@ class Autotuner:
         return self._free
 
     def _decide(self, now: float, window: "_Window") -> None:
-        policy, load, before = self.policy, window.load(), self.policy.workers
+        policy, load, before = (
+            self.policy,
+            window.load(self._settings.in_threads),
+            self.policy.workers,
+        )
         if now - self._surveyed > _SURVEY_SECONDS:
             self._survey_memory(queued=min(policy.depth * self.span, self._affordable() or 0))
             self._surveyed, self.cores = now, machine.cores()
@@ -145,10 +149,11 @@ class _Window:
         self._longest_step = max(self._longest_step, step)
         self._slowest = max(self._slowest, cost.wall)
 
-    def load(self) -> ThroughputModel:
+    def load(self, in_threads: bool) -> ThroughputModel:
         """The longest step is left out: it may hold tracing, validation or a checkpoint."""
         count = self.batches
         step = (self._steps - self._longest_step) / (count - 1)
-        cpu = (time.process_time() - self._cpu_before) * step / max(self._steps, 1e-9)
+        own_cpu = max(0.0, time.process_time() - self._cpu_before - self.cost.cpu * in_threads)
+        cpu = own_cpu * step / max(self._steps, 1e-9)
         build = [seconds / count for seconds in self.cost[:3]]  # wall, cpu and queued
         return ThroughputModel._make([step, self._wait / count, cpu, *build, self._slowest])

@@ -10,7 +10,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.delivery.sampler import Sampler
-from keras_sharedfeed.errors import BadValue, FeedError
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.plan import Plan, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
@@ -25,7 +25,7 @@ _PLANS_KEPT = 8
 
 class IndexedPasses(Passes):
     def __init__(self, source: Indexed, settings: Settings, counts: ProducerTotals) -> None:
-        super().__init__(Pools(source, settings, counts), settings.workers)
+        super().__init__(Pools(source, settings, counts))
         self.source = source
         self.windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
@@ -99,7 +99,7 @@ class Window:
         self._passes, self._options, self._pool = passes, options, passes.pool
         self._version = self._pool.publish() if passes.traits.has_hooks else -1
         self._opened: deque[Batch] = deque()  # the rest of a task of several batches
-        self._error: FeedError | None = None  # what came after those
+        self._error: BaseException | None = None  # what came after those
         passes.windows.add(self)
 
     def room(self, span: int) -> int:
@@ -170,7 +170,7 @@ class IndexedReader(Reader):
             return None
         if not self.window.queued:
             self._ahead = self.position
-            self.prefetch()
+            self._ask(max(1, self.wanted))
         batch = self.window.pop(loans)
         length = self._passes.length(self.options, self.position.pass_)
         batch.after = self.position = self.options.after(self.position, length)
@@ -178,15 +178,18 @@ class IndexedReader(Reader):
         return batch
 
     def prefetch(self) -> None:
+        self._ask(self.wanted)
+
+    def _ask(self, most: float) -> None:
         passes, options, window = self._passes, self.options, self.window
-        while self._ahead is not None and window.queued <= self._refill_at:
+        while self._ahead is not None and window.queued <= self._refill_at and window.queued < most:
             pass_, batch = self._ahead
             plan, autotuner, size = passes.plan(options, pass_), passes.autotuner, passes.pool.size
             span = autotuner.wanted_span(plan.span) if passes.settings.sampler is None else 1
             self._capacity = capacity = window.room(span)
             autotuner.span = span = max(1, min(span, capacity // (size + 1)))
             length = options.limited(len(plan))
-            count = min(span, length - batch)
+            count = int(min(span, length - batch, most - window.queued))
             if plan.span > 1:
                 count = min(count, plan.span - batch % plan.span)
             self._refill_at = max(0, capacity - count)
@@ -194,7 +197,9 @@ class IndexedReader(Reader):
                 return
             window.submit(self._ahead, count)
             self._ahead = options.after(self._ahead, length, count)
-            if self._ahead.batch == 0 and not (options.ahead and size):
+            if self._ahead.batch == 0 and not (
+                options.ahead and passes.settings.runs_in == "processes"
+            ):
                 self._ahead = None
 
     def pass_is_over(self) -> bool:
@@ -224,6 +229,7 @@ class HookedReader(Reader):
 
     def look(self, peeked: int) -> None:
         if self._pass:
+            self._pass.wanted = self.wanted
             self._pass.look(peeked)
         self.fill = self._pass.fill if self._pass else QueueFill(capacity=self.fill.capacity)
 
@@ -234,6 +240,7 @@ class HookedReader(Reader):
             self._passes.source.refresh()
             self._passes.source.check(settings)
             self._pass = IndexedReader(self._passes, self._options, self.position)
+        self._pass.wanted = self.wanted
         batch, self.position = self._pass.next(loans), self._pass.position
         if batch is None:
             self.close(broken=False)
@@ -251,6 +258,7 @@ class HookedReader(Reader):
 
     def prefetch(self) -> None:
         if self._pass:
+            self._pass.wanted = self.wanted
             self._pass.prefetch()
 
     def pass_is_over(self) -> bool:

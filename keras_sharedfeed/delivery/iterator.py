@@ -1,5 +1,6 @@
 """One consumer's way through a dataset. It checks each batch, and counts what it leaves out."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -38,10 +39,13 @@ class BatchIterator:
 
     def take(self) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
-        asked, passes, reader = time.perf_counter(), self._passes, self._reader
+        asked, passes = time.perf_counter(), self._passes
         with passes.lock:
             try:
                 passes.pools.check_usable()
+                if not self._has_begun:
+                    self._begin()
+                reader = self._reader
                 reader.look(len(self._peeked))
                 while batch := self._peeked.pop() if self._peeked else self._find(reader):
                     if not batch.is_older_than(self._max_age):
@@ -50,6 +54,7 @@ class BatchIterator:
                         passes.autotuner.note(asked, wait, batch.cost)
                         return batch
                     passes.counts.dropped += 1
+                    reader.wanted += 1
             except BaseException as error:
                 self._break(error)
                 raise
@@ -75,6 +80,8 @@ class BatchIterator:
         if self._options.rewind and self.position.batch:  # the last one was stopped short
             self.close()
         self._follow_progress()
+        with self._passes.lock:
+            self._begin()
 
     def end_epoch(self) -> None:
         with self._passes.lock:
@@ -108,7 +115,14 @@ class BatchIterator:
         with passes.lock:
             first = Position(start.pass_, start.batch - self._to_pass_over)
             self._reader = reader or passes.reader(options, first)
-        self.is_open = True
+        self._reader.wanted = 0 if passes.settings.in_threads else math.inf
+        self.is_open, self._has_begun = True, False
+
+    def _begin(self) -> None:
+        """Threads build nothing for an epoch before it begins, so that they see every change."""
+        self._has_begun = True
+        if self._passes.settings.in_threads:
+            self._reader.wanted = (self._options.epoch_steps or math.inf) - len(self._peeked)
 
     def _follow_progress(self) -> None:
         if not self.is_open or self._progress.was_restored(self._restores, self._options):
@@ -140,6 +154,7 @@ class BatchIterator:
             passes.autotuner.weigh(batch)
             if batch.leaves:
                 passes.spec.check(batch)
+            reader.wanted -= bool(batch.rows or sharded) and not self._to_pass_over
             reader.prefetch()
             if self._to_pass_over:
                 self._to_pass_over -= 1

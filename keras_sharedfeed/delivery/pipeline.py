@@ -17,6 +17,7 @@ from keras_sharedfeed.delivery.reader import Passes
 from keras_sharedfeed.delivery.streams import StreamPasses
 from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals, StepTimer
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers import executor
 from keras_sharedfeed.sources.source import AnySource, Indexed
 
 Seed: TypeAlias = Callable[[], int | None] | None
@@ -37,6 +38,7 @@ class Pipeline:
     ) -> None:
         """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
         source.check(settings)
+        settings.runs_in = executor.choose(source, settings)
         self.source, self.traits, self.settings, self.name = source, source.traits, settings, name
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
         self._seed, self._seed_is_open = seed, settings.seed is None and settings.keras_seed is None
@@ -46,7 +48,6 @@ class Pipeline:
             self._passes = StreamPasses(source, settings, self.counts)
         self.samples, pools = self._passes.samples, self._passes.pools
         self.close, self.check_usable = pools.close, pools.check_usable
-        self.check_picklable = pools.check_picklable
 
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""

@@ -29,6 +29,7 @@ class ReadOptions(NamedTuple):
     rewind: bool = False  # every pass is pass 0, and the dataset's position stays
     ahead: bool = True  # another pass is likely, so start on it before this one ends
     limit: int | None = None  # end a pass after this many batches
+    steps: int | None = None  # of each epoch, if epochs run on through the passes
 
     @classmethod
     def for_evaluation(cls, shuffle: bool, steps: int | None, *, again: bool = False) -> Self:
@@ -42,6 +43,11 @@ class ReadOptions(NamedTuple):
     def for_export(cls, shuffle: bool) -> Self:
         """Only a new order each time is worth moving the position for."""
         return cls(shuffle, rewind=not shuffle, ahead=False)
+
+    @property
+    def epoch_steps(self) -> int | None:
+        """None: an epoch is a whole pass."""
+        return self.steps or self.limit
 
     def limited(self, length: int) -> int:
         """Of a pass that has `length` batches."""

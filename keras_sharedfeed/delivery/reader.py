@@ -1,5 +1,6 @@
 """What each kind of source provides to a pipeline: its passes, and readers that go through them."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from keras_sharedfeed.delivery.autotuner import Autotuner
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.producers.pools import Pools
+from keras_sharedfeed.producers.streams import producer_count
 
 
 class Reader(ABC):
@@ -18,6 +20,7 @@ class Reader(ABC):
 
     position: Position  # of the batch that `next` gives
     fill = QueueFill()  # as of the last `look`
+    wanted = math.inf  # batches that may be asked for before `next` needs them
 
     @abstractmethod
     def look(self, peeked: int) -> None:
@@ -33,9 +36,6 @@ class Reader(ABC):
 
     def prefetch(self) -> None:
         """Ask for as many batches as there is room for, if it knows which come next."""
-
-    def begin_epoch(self, steps: int | None) -> None:
-        """`steps` is None for all that is left of the pass."""
 
     def end_epoch(self) -> None:
         """Not called if the epoch is left early."""
@@ -59,8 +59,8 @@ class Passes(ABC):
     samples: int | None  # the source's length, where it has one that stays
     parts: int  # that a pass is cut into, where that changes what its batches hold
 
-    def __init__(self, pools: Pools, workers: int | None) -> None:
-        """`workers` is None if their number may follow the need."""
+    def __init__(self, pools: Pools) -> None:
+        workers = producer_count(pools.source.traits, pools.settings)
         self.pools, self.autotuner = pools, Autotuner(pools, workers)
         self.traits, self.settings, self.counts = pools.source.traits, pools.settings, pools.counts
         self.spec, self.lock = BatchSpec(), threading.RLock()

@@ -17,21 +17,23 @@ from keras_sharedfeed.producers.jobs import StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.producers.streams import lane_count
-from keras_sharedfeed.sources.source import Stream
+from keras_sharedfeed.sources.source import Division, Stream
 
 
 class StreamPasses(Passes):
     def __init__(self, source: Stream, settings: Settings, counts: ProducerTotals) -> None:
         self.lanes = lane_count(source.traits, settings)
         self.backlog = source.backlog(settings, counts)
-        super().__init__(Pools(self.backlog or source, settings, counts), self.lanes)
+        super().__init__(Pools(self.backlog or source, settings, counts))
         is_cut = source.traits.shards_itself and not source.traits.is_live
         self.parts = self.lanes * settings.shard.count if is_cut else 1
         self.samples, self.visits = source.length(), itertools.count()
         self.starts = PassStarts()  # of the generators that the stream holds
         self.resumed_pass: int | None = None
         self._idle: deque[Pool] = deque()
-        if (settings.workers or 0) > self.lanes:
+        if (
+            settings.workers or 0
+        ) > self.lanes and source.traits.division is not Division.BY_PRODUCER:
             warn(
                 f"workers={settings.workers} has no effect: this stream is read by one producer, "
                 "or it would be duplicated. A generator function with a `shard` parameter runs "
@@ -100,20 +102,24 @@ class StreamReader(Reader):
         self.fill = self._backlog.fill if self._backlog else own
 
     def next(self, loans: int) -> Batch | None:
-        self.prefetch()
+        self._ask(max(1, self.wanted))
         while self._turns and self.position.batch != self._options.limit:
             if batch := self._collect(self._turns[0], loans):
                 batch.after = self.position = self._options.after(self.position)
                 self._turns.rotate(-1)
                 return batch
             self._turns.popleft().cancel()
-            self.prefetch()
+            self._ask(max(1, self.wanted))
         for lane in self._turns:
             lane.cancel()
         self._visit, self.position = None, self._options.next_pass(self.position)
         return None
 
     def prefetch(self) -> None:
+        if self.wanted > 0:
+            self._ask(self.wanted)
+
+    def _ask(self, most: float) -> None:
         passes, options = self._passes, self._options
         generators = None  # for a visit's first job
         if self._visit is None:
@@ -126,9 +132,10 @@ class StreamReader(Reader):
         # Only a live stream goes on from where it stands. Any other starts again.
         first = self.position.batch if self._backlog else 0
         how = options.shuffle, options.every_sample, passes.needs_spec
+        places = int(min(self._capacity, most))
         # Places are dealt out in the order in which the lanes will be asked.
         for turn, lane in enumerate(turns):
-            while len(lane.tasks) < len(range(turn, self._capacity, len(turns))):
+            while len(lane.tasks) < len(range(turn, places, len(turns))):
                 job = StreamJob(
                     self.position.pass_, lane.number, self._visit, first, *how, generators
                 )

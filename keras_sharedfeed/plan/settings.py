@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -10,10 +10,13 @@ from keras_sharedfeed.checks import check_choice, check_function
 from keras_sharedfeed.errors import BadType, BadValue, megabytes
 from keras_sharedfeed.plan.order import Rows, Shard
 
+# "thread" is a single one, for what cannot leave the trainer and may not be safe in several.
+RunsIn: TypeAlias = Literal["caller", "thread", "threads", "processes"]
+
 
 @dataclass
 class Settings:
-    """`SharedQueueDataset` documents the fields, but for the last four. None means "auto"."""
+    """`SharedQueueDataset` documents the fields, but for the last five. None means "auto"."""
 
     batch_size: int | None = None
     transform: Callable[..., Any] | None = None
@@ -31,13 +34,16 @@ class Settings:
     max_age: float | None = None
     timeout: float | None = None
     on_error: Literal["raise", "skip"] = "raise"
-    keras_seed: int | None = None  # the only field that is ever set later: see `Pipeline`
+    executor: Literal["processes", "threads"] | None = None
+    runs_in: RunsIn = "processes"  # what `Pools` has made of `executor`
+    keras_seed: int | None = None  # it may be set later: see `Pipeline`
     rows: Rows | None = None  # one side of a split
     split: str | None = None  # says which side that is
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
         check_choice("on_error", self.on_error, ("raise", "skip"))
+        check_choice("executor", self.executor, (None, "processes", "threads"))
         check_choice("shuffle", self.shuffle, (None, True, False))
         check_choice("drop_remainder", self.drop_remainder, (True, False))
         self.shuffle = None if self.shuffle is None else bool(self.shuffle)  # np.False_, 0
@@ -69,6 +75,10 @@ class Settings:
     @property
     def whole_batches(self) -> bool:
         return self.batch_size is None and self.sampler is None
+
+    @property
+    def in_threads(self) -> bool:
+        return self.runs_in in ("thread", "threads")
 
     @property
     def works_on_samples(self) -> bool:

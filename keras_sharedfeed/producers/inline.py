@@ -15,5 +15,5 @@ class InlinePool(Pool):
 
     def collect(self, task: Task, loans: int) -> Outcome:
         if self._runner is None:
-            self._runner = Runner(self._source, self._settings, ProducerStatus(), "caller")
+            self._runner = Runner(self._source, self._settings, ProducerStatus())
         return self._runner.run(task.job)

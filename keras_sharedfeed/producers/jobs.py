@@ -3,7 +3,6 @@
 from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Array, Batch
-from keras_sharedfeed.errors import FeedError
 
 
 class IndexedJob(NamedTuple):
@@ -40,6 +39,6 @@ class Outcome(NamedTuple):
     """The batches that were built, and then why there are no more, if there should be."""
 
     batches: list[Batch]
-    error: FeedError | None = None
+    error: BaseException | None = None
     notices: tuple[str, ...] = ()  # for the trainer to warn of
     generators: str | None = None  # a stream's own: as its visit began, or else as it ended

@@ -1,5 +1,6 @@
 """What a reader can ask of the producers, wherever they run."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.sources.source import AnySource
+
+_ABANDONED_SECONDS = 1.0  # a producer may go on with a cancelled task for this long
 
 
 class ProducerInfo(NamedTuple):
@@ -31,6 +34,9 @@ class Task:
     number: int = 0
     slot: int = -1
     result: Any = None
+
+    def is_abandoned(self) -> bool:
+        return time.perf_counter() - (self.cancelled_at or math.inf) > _ABANDONED_SECONDS
 
 
 class Pool(ABC):
@@ -77,4 +83,4 @@ class Pool(ABC):
         """Called after Ctrl-C, which may have struck between any two lines."""
 
     def close(self) -> None:
-        """Stop the producers."""
+        """Stop the producers, and add their seconds to the dataset's counts."""

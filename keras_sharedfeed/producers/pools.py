@@ -1,18 +1,18 @@
-"""One dataset's pools, and the one place where their kind is chosen."""
+"""One dataset's pools. Nothing else knows their kinds."""
 
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from keras_sharedfeed.errors import FeedError, warn
+from keras_sharedfeed.errors import FeedError, Unpicklable, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.executor import fall_back
 from keras_sharedfeed.producers.inline import InlinePool
-from keras_sharedfeed.producers.pickles.pickler import dump
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.threads import ThreadPool
-from keras_sharedfeed.sources.source import AnySource, Location
+from keras_sharedfeed.sources.source import AnySource
 
 
 class Pools:
@@ -22,21 +22,23 @@ class Pools:
         self.source, self.settings, self.counts = source, settings, counts
         self._pid = os.getpid()
         self._told: set[str] = set()
-        self._in_trainer: type[Pool] | None = None  # None: producers are processes
-        if settings.workers == 0 or source.traits.is_live:
-            self._in_trainer = InlinePool
-        elif source.traits.location is Location.TRAINER:
-            self._in_trainer = ThreadPool
         self._shared: SharedMemory | None = None
 
     def start(self, size: int) -> Pool:
         self.check_usable()
-        if self._in_trainer is None:
-            self._shared = self._shared or SharedMemory(self.source, self.settings)
+        source, settings = self.source, self.settings
+        if settings.runs_in == "processes" and self._shared is None:
+            try:
+                self._shared = SharedMemory(source, settings)
+            except Unpicklable as refusal:  # it has opened something since it was checked
+                settings.runs_in = fall_back(refusal, settings)
+        if self._shared is not None:
             pool: Pool = ProcessPool(self._shared, self.counts)
-            pool.size = size
+        elif settings.in_threads:
+            pool = ThreadPool(source, settings, self.counts)
         else:
-            pool = self._in_trainer(self.source, self.settings)
+            pool, size = InlinePool(source, settings), 0
+        pool.size = size
         self.running.append(pool)
         return pool
 
@@ -44,8 +46,6 @@ class Pools:
         if pool in self.running and self._pid == os.getpid():
             self.running.remove(pool)
             pool.close()
-            for producer in pool.producers():
-                self.counts.add_seconds(producer.busy, producer.alive)
 
     def tell(self, notices: Iterable[str]) -> None:
         """Each once, however many producers give it."""
@@ -62,11 +62,6 @@ class Pools:
         for producer in self.producers():
             totals.add_seconds(producer.busy, producer.alive)
         return totals
-
-    def check_picklable(self) -> None:
-        if self._in_trainer is None:
-            dump(self.source, "source")
-            dump(self.settings.for_producers(), "transform")
 
     def check_usable(self) -> None:
         if self.closed:

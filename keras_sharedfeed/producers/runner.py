@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, Cost, on_heap, own
 from keras_sharedfeed.errors import FeedError
@@ -12,41 +12,35 @@ from keras_sharedfeed.producers.assembler import Assembler
 from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
-from keras_sharedfeed.producers.streams import StreamBuilder
-from keras_sharedfeed.sources.source import AnySource, Indexed
+from keras_sharedfeed.producers.streams import StreamBuilder, producer_count
+from keras_sharedfeed.sources.source import AnySource, Indexed, Location
 from keras_sharedfeed.system.clock import Clock
 
-Home: TypeAlias = Literal["process", "thread", "caller"]  # whose time and generators it uses
 Keep: TypeAlias = Callable[[Batch], None]
 
 
-def _detach(batch: Batch) -> None:
-    batch.leaves = [own(leaf) for leaf in batch.leaves]
-
-
 class Runner:
-    def __init__(
-        self, source: AnySource, settings: Settings, status: ProducerStatus, home: Home
-    ) -> None:
-        self._settings, self._status = settings, status
-        self._clock = Clock(time.process_time if home == "process" else time.thread_time)
+    def __init__(self, source: AnySource, settings: Settings, status: ProducerStatus) -> None:
+        self._settings, self._status, traits = settings, status, source.traits
+        self._clock = Clock(
+            time.process_time if settings.runs_in == "processes" else time.thread_time
+        )
         self._assembler = assembler = Assembler(source, settings, status)
+        # Threads that share a generator cannot each seed it.
+        is_alone = not settings.in_threads or producer_count(traits, settings) == 1
         code, transforms = source.user_code(), (settings.transform, settings.batch_transform)
-        # A thread must leave the trainer's generators alone, and the caller must get them back.
-        if home != "thread" and any(part is not None for part in (code, *transforms)):
-            # A stream's own generators run on from batch to batch.
-            root = code if source.traits.is_indexed else None
-            assembler.seed_generators_of(root, *transforms)
-        self._restored = assembler.randomness if home == "caller" else None
+        # Beside tf.data, a transform's generators run on as the stream's own do.
+        is_seeded = is_alone and not (settings.in_threads and traits.location is Location.TRAINER)
+        if is_seeded and any(part is not None for part in (code, *transforms)):
+            assembler.seed_generators_of(code if traits.is_indexed else None, *transforms)
+        self._restored = None if settings.runs_in == "processes" else assembler.randomness
         self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
         if isinstance(source, Indexed):
             self._batches = IndexedBuilder(source, settings, assembler).build
         else:
-            self._batches = StreamBuilder(
-                source, settings, assembler, is_copy=home == "process"
-            ).build
+            self._batches = StreamBuilder(source, settings, assembler, is_alone=is_alone).build
 
-    def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep = _detach) -> Outcome:
+    def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep | None = None) -> Outcome:
         """`keep` gets each batch before user code can write to its arrays again."""
         with self._restored.preserved() if self._restored else contextlib.nullcontext():
             before = self._clock.read()
@@ -65,19 +59,26 @@ class Runner:
             else outcome
         )
 
-    def _build(self, job: Job, allocate: Allocate, keep: Keep) -> Outcome:
+    def _build(self, job: Job, allocate: Allocate, keep: Keep | None) -> Outcome:
         batches: list[Batch] = []
         self._assembler.begin_job(job)
         self._status.begin(job.pass_)
         try:
             for batch in self._batches(job, allocate):
                 self._settings.check_size(batch.nbytes)
-                keep(batch)
+                if keep is None:
+                    batch.leaves = [own(leaf, allocate) for leaf in batch.leaves]
+                else:
+                    keep(batch)
                 batches.append(batch)
         except FeedError as error:
             return Outcome(batches, error)
         except Exception as raised:
             return Outcome(batches, self._assembler.failure(raised, "building a batch failed"))
+        except BaseException as raised:  # such as SystemExit, which is for the trainer to raise
+            if not self._settings.in_threads:
+                raise
+            return Outcome(batches, raised)
         finally:
             self._status.end()
         return Outcome(batches)

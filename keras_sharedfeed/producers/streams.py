@@ -23,22 +23,31 @@ _END = object()
 
 def lane_count(traits: Traits, settings: Settings) -> int:
     """How many producers read the stream, each a shard of its own."""
-    if traits.division is not Division.BY_PRODUCER or traits.location is not Location.ANYWHERE:
+    is_divided = traits.division is Division.BY_PRODUCER and traits.location is Location.ANYWHERE
+    if not is_divided or settings.runs_in in ("caller", "thread"):
         return 1
     return AUTO_LANES if settings.workers is None else max(1, settings.workers)
 
 
+def producer_count(traits: Traits, settings: Settings) -> int | None:
+    """None if it may follow the need."""
+    if not traits.is_indexed:
+        return lane_count(traits, settings)
+    return {"caller": 0, "thread": 1}.get(settings.runs_in, settings.workers)
+
+
 class StreamBuilder:
     def __init__(
-        self, source: Stream, settings: Settings, assembler: Assembler, *, is_copy: bool
+        self, source: Stream, settings: Settings, assembler: Assembler, *, is_alone: bool
     ) -> None:
-        """`is_copy`: the source is as it was at first use, however many passes have gone by."""
+        """`is_alone`: no other thread uses the same objects."""
         self._source, self._settings, self._assembler = source, settings, assembler
-        self._visit, self._is_new_copy = -1, is_copy
+        # A process gets the source as it was at first use, however many passes have gone by.
+        self._visit, self._is_new_copy = -1, settings.runs_in == "processes"
         roots = [source.user_code()]
         if assembler.randomness is None:
             roots += settings.transform, settings.batch_transform
-        self._own = Randomness.held_by(*roots)  # these run on from batch to batch
+        self._own = Randomness.held_by(*roots * is_alone)  # these run on from batch to batch
         self._items: Iterator[Any] = iter(())
         self._collated: Iterator[Batch] | None = None
         self._read = self._built = self._lane = 0

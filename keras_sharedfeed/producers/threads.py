@@ -1,71 +1,163 @@
-"""One thread as the producer, for a stream that cannot leave this process."""
+"""Producers as threads of the trainer. They work on the user's own objects."""
 
 import contextlib
+import contextvars
 import sys
 import threading
 import time
 import traceback
+import weakref
 from queue import SimpleQueue
 
-from keras_sharedfeed.errors import ProducerError
+from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
+from keras_sharedfeed.producers.recycler import Recycler
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import AnySource
+from keras_sharedfeed.sources.source import AnySource, Location
+
+_JOIN_SECONDS = 1.0
+
+# The sides of a split have a thread each, and one source between them.
+_turns: "weakref.WeakKeyDictionary[AnySource, threading.Lock]" = weakref.WeakKeyDictionary()
+
+
+class _Producer(threading.Thread):
+    def __init__(self, pool: "ThreadPool") -> None:
+        run = contextvars.copy_context().run  # which holds NumPy's error handling, for one
+        super().__init__(target=run, args=[pool.serve, self], name="sharedfeed", daemon=True)
+        self.status, self._since = ProducerStatus(), time.perf_counter()
+        self.task: Task | None = None
+        self.ended_at: float | None = None
+        self.is_dismissed = False  # it ends when its task does
+
+    def info(self) -> ProducerInfo:
+        alive = (self.ended_at or time.perf_counter()) - self._since
+        return ProducerInfo(self.status.busy_seconds(), alive)
 
 
 class ThreadPool(Pool):
-    size = 1
-
-    def __init__(self, source: AnySource, settings: Settings) -> None:
+    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
         super().__init__(source, settings)
-        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._counts, self._memory = counts, Recycler()
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()  # None ends its taker
         self._progress = threading.Condition()
-        self._status, self._started = ProducerStatus(), time.perf_counter()
-        self._thread = threading.Thread(target=self._serve, name="sharedfeed", daemon=True)
-        self._thread.start()
+        self._producers: list[_Producer] = []
+        self._staffed = self._version = 0
+        self._is_closed = False
+        self._is_single = settings.runs_in == "thread" or settings.workers == 1
+        self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if self._is_single and source.traits.location is not Location.TRAINER:
+            self._turn = _turns.setdefault(source, threading.Lock())
 
     def submit(self, job: Job) -> Task:
         self._tasks.put(task := Task(job))
+        self.poll()
         return task
 
+    def poll(self) -> None:
+        if self._staffed == self.size or self._is_closed:
+            return
+        self.size = 1 if self._is_single else self.size
+        for producer in [one for one in self._producers if one.ended_at]:
+            self._dismiss(producer)
+        for _ in range(self.size, self._staffed):
+            self._tasks.put(None)
+        for _ in range(self._staffed, self.size):
+            self._producers.append(producer := _Producer(self))
+            producer.start()
+        self._staffed = self.size
+
     def collect(self, task: Task, loans: int) -> Outcome:
-        watchdog = Watchdog(self._settings.timeout, self._explain)
-        with self._progress:
-            while not self._progress.wait_for(lambda: task.done, TICK):
-                watchdog.check()
-        return Outcome(*task.result)
+        if not task.done:
+            self._wait(task)
+        outcome: Outcome = task.result
+        task.result = None
+        return outcome
+
+    def publish(self) -> int:
+        self._version += 1
+        return self._version
 
     def producers(self) -> list[ProducerInfo]:
-        return [ProducerInfo(self._status.busy_seconds(), time.perf_counter() - self._started)]
+        return [one.info() for one in list(self._producers)]
+
+    def is_starting(self) -> bool:
+        return False
 
     def close(self) -> None:
+        self._is_closed, producers = True, list(self._producers)
+        for producer in producers:
+            self._dismiss(producer)
         self._tasks.put(None)
         # A thread that is inside TensorFlow when Python exits takes the process down with it.
-        with contextlib.suppress(RuntimeError):  # collected in that very thread
-            self._thread.join(1.0)
+        deadline = time.perf_counter() + _JOIN_SECONDS
+        for producer in producers:
+            with contextlib.suppress(RuntimeError):  # collected in that very thread
+                producer.join(max(0.0, deadline - time.perf_counter()))
+        self._tasks = SimpleQueue()
+        self._memory.close()
 
-    def _serve(self) -> None:
+    def serve(self, producer: _Producer) -> None:
+        """Runs in each thread."""
         leave_globals_alone()
-        runner = Runner(self._source, self._settings, self._status, "thread")
-        while task := self._tasks.get():
-            if task.cancelled_at is None:
-                try:
-                    outcome = runner.run(task.job)
-                except BaseException as raised:
-                    outcome = Outcome([], ProducerError(f"The stream raised {raised!r}."))
-                batches, error, *_ = outcome
-                task.batches, task.nbytes = len(batches), sum(batch.nbytes for batch in batches)
-                with self._progress:
-                    task.result, task.ended = outcome, not (batches or error)
-                    task.done = True
-                    self._progress.notify_all()
+        tasks, runner, version = self._tasks, None, None
+        while not producer.is_dismissed and (task := tasks.get()):
+            producer.task = task
+            with self._turn:
+                if task.cancelled_at is None and not self._is_closed:
+                    if runner is None or version != self._version:
+                        version = self._version
+                        runner = Runner(self._source, self._settings, producer.status)
+                    self._finish(task, runner.run(task.job, self._memory.allocate))
+            producer.task = task = None  # an idle thread holds no batch
+        if self._is_closed:
+            tasks.put(None)  # for the next
+        producer.ended_at = time.perf_counter()
 
-    def _explain(self) -> str:
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        doing = self._status.activity(self._source.name)
+    def _finish(self, task: Task, outcome: Outcome) -> None:
+        batches = outcome.batches
+        task.batches, task.nbytes = len(batches), sum(batch.nbytes for batch in batches)
+        with self._progress:
+            task.result, task.ended = outcome, not batches and outcome.error is None
+            task.done = True
+            self._progress.notify_all()
+
+    def _wait(self, task: Task) -> None:
+        watchdog = Watchdog(self._settings.timeout, lambda: self._explain(task))
+        while True:
+            with self._progress:
+                if self._progress.wait_for(lambda: task.done, TICK):
+                    return
+            if self._is_closed:
+                raise FeedError("The producers were stopped.")
+            self._replace_abandoned()
+            holders = [one.task for one in self._producers]
+            cancelled = any(held and held.cancelled_at for held in holders)
+            watchdog.check(starting=cancelled and task not in holders and not self._is_single)
+
+    def _replace_abandoned(self) -> None:
+        """A thread cannot be stopped, so one that stays on a cancelled task is left to it."""
+        for producer in [] if self._is_single else list(self._producers):
+            if (task := producer.task) and task.is_abandoned():
+                self._dismiss(producer)
+                self._staffed -= 1
+        self.poll()
+
+    def _dismiss(self, producer: _Producer) -> None:
+        self._producers.remove(producer)
+        self._counts.add_seconds(*producer.info()[:2])
+        producer.is_dismissed = True
+
+    def _explain(self, task: Task) -> str:
+        holders = [one for one in self._producers if one.task is task] or self._producers[:1]
+        if not holders or not holders[0].status.cells[ProducerStatus.SINCE]:
+            return "The reading thread waits for another, which is still using the source."
+        frame = sys._current_frames().get(holders[0].ident or 0)
+        doing = holders[0].status.activity(self._source.name)
         return f"The reading thread is on {doing}:\n{''.join(traceback.format_stack(frame))}"

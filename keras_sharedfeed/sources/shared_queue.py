@@ -31,7 +31,15 @@ class QueueSource(Stream):
         self.traits = Traits(Division.BY_WORKER, location, "batch")
 
     def check(self, settings: Settings) -> None:
-        for name in ("shuffle", "shuffle_buffer", "sampler", "workers", "capacity", "max_bytes"):
+        for name in (
+            "shuffle",
+            "shuffle_buffer",
+            "sampler",
+            "workers",
+            "executor",
+            "capacity",
+            "max_bytes",
+        ):
             if getattr(settings, name):
                 raise BadValue(
                     f"{name} cannot apply to a SharedQueue, which is read directly. Drop it: the "

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from keras_sharedfeed.errors import BadType
+from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.producers.pickles.arrays import reduce_array
 from keras_sharedfeed.producers.pickles.files import open_hdf5
 
@@ -26,18 +26,30 @@ def dump(value: Any, what: str) -> list[memoryview]:
         buffers.append(buffer.raw())
         return False
 
+    pickler = _Pickler(stream, protocol=5, buffer_callback=keep_inline)
     try:
-        _Pickler(stream, protocol=5, buffer_callback=keep_inline).dump(value)
+        pickler.dump(value)
+    except BadValue:
+        raise
     except Exception as error:
-        raise BadType(
-            f"The {what} must be picklable to reach the producers, but is not: {error}. Open files "
-            "and connections where they are first used, or pass workers=0 to stay in this process."
-        ) from error
+        refusal = Unpicklable(
+            f"The {what} must be picklable to reach producer processes, but is not: {error}. Open "
+            'files and connections where they are first used, or pass executor="threads" (with '
+            "workers=1, unless it is safe in several)."
+        )
+        refusal.what, refusal.reason = what, str(error)
+        refusal.is_bound_to_thread = "sqlite3" in {
+            base.__module__ for base in pickler.latest.__mro__
+        }
+        raise refusal from error
     return [stream.getbuffer(), *buffers]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    latest: type = object  # of the values that it has met
+
     def reducer_override(self, value: Any) -> Any:
+        self.latest = type(value)
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return reduce_array(value)
         if "h5py" in sys.modules and isinstance(value, sys.modules["h5py"].HLObject):

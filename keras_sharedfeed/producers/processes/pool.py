@@ -24,7 +24,6 @@ from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
 
 DEATHS_A_SAMPLE = 4
-ABANDONED_SECONDS = 1.0  # a producer may go on with a cancelled task for this long
 
 
 class SharedMemory:
@@ -166,7 +165,7 @@ class ProcessPool(Pool):
         """Stop the producers that stay on cancelled tasks. The result is whether any are left."""
         for producer in self._producers():
             task = self._pending.get(producer.number)
-            if task and time.perf_counter() - (task.cancelled_at or 1e18) > ABANDONED_SECONDS:
+            if task and task.is_abandoned():
                 self._supervisor.remove(producer)
                 self._finish(task, Report(task.number, []))
         return any(task.cancelled_at is not None for task in self._pending.values())

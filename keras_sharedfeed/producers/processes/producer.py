@@ -60,7 +60,7 @@ class _Producer:
             stored.append((batch.tree, fields, batch.rows, batch.nbytes, batch.skipped))
 
         batches, error, notices, generators = self._runner.run(job, writer.allocate, store)
-        failure = None if error is None else Failure.of(error)
+        failure = Failure.of(error) if isinstance(error, FeedError) else None
         cost: tuple[float, ...] = ()
         if batches:
             wall, cpu, queued, source, transform, _ = batches[0].cost
@@ -72,7 +72,7 @@ class _Producer:
         )
 
     def _take_on(self, source: AnySource) -> None:
-        self._runner = Runner(source, self._settings, self._status, "process")
+        self._runner = Runner(source, self._settings, self._status)
 
 
 def _load(file: SharedFile, at: int) -> Any:

@@ -1,5 +1,6 @@
 """Files as one table of columns. A format only says how to decode a chunk."""
 
+import threading
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class Table(Indexed):
         self._ends = np.cumsum(self._chunks[:, 0])
         self._starts = self._ends - self._chunks[:, 0]
         self._tree = trees.LEAF if selection is None else _tree(selection)
-        self._loaded = _Loaded({}, self._starts)
+        self._thread = _PerThread()
         if not len(self._chunks):
             raise no_rows(indexes)
 
@@ -47,7 +48,10 @@ class Table(Indexed):
         return int(self._ends[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": _Loaded({}, self._starts)}
+        return {**vars(self), "_thread": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _thread=_PerThread())
 
     @abstractmethod
     def _decode(self, file: int, chunk: Chunk) -> Decoded: ...
@@ -79,7 +83,7 @@ class Table(Indexed):
 
     def sample(self, index: int) -> Any:
         number = int(np.searchsorted(self._ends, index, "right"))
-        if number not in (loaded := self._loaded).chunks:
+        if number not in (loaded := self._thread.loaded).chunks:
             loaded = self._holding(np.array([number]))
         columns, damage = loaded.chunks[number]
         row = index - self._starts[number]
@@ -92,7 +96,7 @@ class Table(Indexed):
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
         if self._ragged:
             return None
-        loaded = self._loaded
+        loaded = self._thread.loaded
         rows = loaded.rows(indices)
         if rows is None:
             loaded = self._holding(np.searchsorted(self._ends, indices, "right"))
@@ -103,14 +107,14 @@ class Table(Indexed):
         return Batch.of(self._tree, leaves)
 
     def _holding(self, numbers: Array) -> "_Loaded":
-        wanted, before = np.unique(numbers).tolist(), self._loaded
+        wanted, before = np.unique(numbers).tolist(), self._thread.loaded
         if all(number in before.chunks for number in wanted):
             return before
         # Chunks that are no longer wanted go before the new ones come.
         kept = {n: _detached(before.chunks[n]) for n in wanted if n in before.chunks}
-        self._loaded = before = _Loaded({}, self._starts)
+        self._thread.loaded = before = _NOTHING
         chunks = {number: kept.get(number) or self._read(number) for number in wanted}
-        self._loaded = loaded = _Loaded(chunks, self._starts)
+        self._thread.loaded = loaded = _Loaded(chunks, self._starts)
         return loaded
 
     def _read(self, number: int) -> Decoded:
@@ -120,7 +124,7 @@ class Table(Indexed):
 
 
 class _Loaded:
-    """Some chunks, joined into an array for each column. It never changes, so threads share it."""
+    """Some chunks, joined into an array for each column."""
 
     def __init__(self, chunks: dict[int, Decoded], starts: Array) -> None:
         sizes = np.array([len(chunk.columns[0]) for chunk in chunks.values()], np.int64)
@@ -142,6 +146,15 @@ class _Loaded:
             return None
         rows: Array = indices + self._shifts[chunk]
         return rows
+
+
+_NOTHING = _Loaded({}, np.zeros(0, np.int64))
+
+
+class _PerThread(threading.local):
+    """Each producer reads its own part of the files, and would push out the others' chunks."""
+
+    loaded = _NOTHING
 
 
 def no_rows(indexes: list[Index]) -> BadValue:
