@@ -52,10 +52,18 @@ def parameters(function: Callable[..., Any] | None) -> dict[str, inspect.Paramet
         return {}
 
 
-def required(function: Callable[..., Any], but: str) -> list[str]:
-    """The parameters that a call must fill, except the one called `but`."""
+def asks_for(function: Callable[..., Any] | None, name: str, after: int = 0) -> bool:
+    """Whether it has that parameter, with no default and not among the first `after`."""
+    later = [*parameters(function).values()][after:]
+    return any(
+        p.name == name and p.default is p.empty and not str(p).startswith("*") for p in later
+    )
+
+
+def required(function: Callable[..., Any], *but: str) -> list[str]:
+    """The parameters that a call must fill, except those named in `but`."""
     named = (p for p in parameters(function).values() if not str(p).startswith("*"))
-    return [p.name for p in named if p.name != but and p.default is p.empty]
+    return [p.name for p in named if p.name not in but and p.default is p.empty]
 
 
 def check_function(name: str, function: Any, item: str) -> None:
@@ -63,7 +71,8 @@ def check_function(name: str, function: Any, item: str) -> None:
         return
     if not callable(function):
         raise BadType(f"{name} must be a function of one {item}. Received: {function!r:.80}.")
-    if len(names := required(function, but="rng")) > 1:
+    supplied = ["rng"] + ["epoch"] * asks_for(function, "epoch", after=1)
+    if len(names := required(function, *supplied)) > 1:
         listed = ", ".join(names)
         raise BadType(
             f"{name} gets the whole {item} as one argument, unlike tf.data's map, but this one "

@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
-import numpy as np
-
 from keras_sharedfeed import checks
 from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
@@ -42,12 +40,14 @@ class SharedQueueDataset:
             `tf.data.Dataset`; a `SharedQueue`; or what `interleave` or a file reader returns.
         batch_size: Samples in a batch. None: the source's items are whole batches.
         transform: Sample to sample, run in the producers. If it has a parameter `rng`, it gets a
-            `numpy.random.Generator` keyed to the sample and the pass.
+            `numpy.random.Generator` keyed to the sample and the pass. If it has a parameter
+            `epoch`, it gets the number of the pass, from 0.
         batch_transform: Batch to batch, likewise.
         shuffle: None: as the Keras call says. `fit` shuffles; `evaluate` and `iter` do not.
             `predict` never does.
         shuffle_buffer: Streams only: how many items to mix.
-        sampler: A function from a generator to one pass's batches, as lists of indices.
+        sampler: A function from a generator to one pass's batches, as lists of indices. It
+            may take `epoch` too.
         seed: None: that of `keras.utils.set_random_seed`; 0 if there is none, or once sharded.
         drop_remainder: Leave out a last batch that is short, except in `predict`.
         pad_value: Pad unequal samples with this: a scalar, or one for each field.
@@ -73,7 +73,7 @@ class SharedQueueDataset:
         batch_transform: Callable[..., Any] | None = None,
         shuffle: bool | None = None,
         shuffle_buffer: int | None = None,
-        sampler: Callable[[np.random.Generator], Iterable[Sequence[int]]] | None = None,
+        sampler: Callable[..., Iterable[Sequence[int]]] | None = None,
         seed: int | None = None,
         drop_remainder: bool = False,
         pad_value: Any = None,

@@ -1,5 +1,6 @@
 """Whatever user code draws from, no draw is made twice and a resumed run makes the same."""
 
+import functools
 import json
 import random
 import site
@@ -310,3 +311,33 @@ def test_a_streams_new_producer_does_not_repeat_the_first_pass(dataset):
     with pytest.raises(sf.ProducerError):
         flat(data)
     assert flat(data) != first
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_code_that_asks_for_epoch_gets_the_number_of_the_pass(dataset, workers):
+    data = dataset(
+        range(9),
+        sampler=lambda rng, epoch: [[epoch]],
+        transform=lambda index, epoch, rng: (index, epoch),
+        batch_transform=lambda batch, *, epoch: np.append(batch, epoch),
+        workers=workers,
+    )
+    assert [flat(data) for _ in range(3)] == [[epoch] * 3 for epoch in range(3)]
+
+
+def test_a_generator_function_may_ask_for_epoch_and_rng(dataset):
+    def stream(shard, epoch, rng):
+        yield [epoch, rng.random()]
+
+    runs = [draws(dataset(stream, 1, workers=2, executor=one)) for one in (None, "threads")]
+    assert runs[0] == runs[1]
+    assert runs[0][::2] == [0, 0, 1, 1] and len(set(runs[0][1::2])) == 4
+
+
+def test_a_parameter_that_has_a_value_already_keeps_it(dataset):
+    def stream(rng=7, epoch=8):
+        yield from (rng, epoch)
+
+    bound = functools.partial(lambda sample, epoch: sample + epoch, epoch=10)
+    data = dataset(stream, 2, transform=bound, batch_transform=lambda epoch: epoch, workers=0)
+    assert flat(data) == flat(data) == [17, 18]

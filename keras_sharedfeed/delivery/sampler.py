@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.checks import asks_for
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import listed
@@ -29,7 +30,8 @@ class Sampler:
             self._drawn.add(pass_)
             if self._settings.shard.count > 1:
                 stack.enter_context(own.unseeded().seeded(key + 1))
-            return listed(self._function(np.random.default_rng(key)), length)
+            epoch = {"epoch": pass_} if asks_for(self._function, "epoch", after=1) else {}
+            return listed(self._function(np.random.default_rng(key), **epoch), length)
 
     def save(self, pass_: int) -> str | None:
         if pass_ in self._drawn:

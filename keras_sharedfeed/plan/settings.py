@@ -23,7 +23,7 @@ class Settings:
     batch_transform: Callable[..., Any] | None = None
     shuffle: bool | None = None
     shuffle_buffer: int | None = None
-    sampler: Callable[[np.random.Generator], Iterable[Sequence[int]]] | None = None
+    sampler: Callable[..., Iterable[Sequence[int]]] | None = None
     seed: int | None = None
     drop_remainder: bool = False
     pad_value: Any = None

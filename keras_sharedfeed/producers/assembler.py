@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
 from keras_sharedfeed.batches.collate import Padder, Stacker
-from keras_sharedfeed.checks import parameters
+from keras_sharedfeed.checks import asks_for, parameters
 from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
@@ -44,6 +44,8 @@ class Assembler:
         self._batch_key: tuple[int | str, ...] = ()
         self._transform_takes_rng = "rng" in parameters(settings.transform)
         self._batch_transform_takes_rng = "rng" in parameters(settings.batch_transform)
+        self._transform_takes_epoch = asks_for(settings.transform, "epoch", after=1)
+        self._batch_transform_takes_epoch = asks_for(settings.batch_transform, "epoch", after=1)
 
     def seed_generators_of(self, *roots: object) -> None:
         self._roots, self.randomness = roots, Randomness.of(*roots)
@@ -139,6 +141,8 @@ class Assembler:
         if self._transform_takes_rng:
             rng = self._rng("sample", self._pass, index, *key)
             transform = functools.partial(transform, rng=rng)
+        if self._transform_takes_epoch:
+            transform = functools.partial(transform, epoch=self._pass)
         return self.call(Stage.TRANSFORM, index, transform, sample)
 
     def _batch_transformed(
@@ -146,6 +150,8 @@ class Assembler:
     ) -> Batch:
         if self._batch_transform_takes_rng:
             transform = functools.partial(transform, rng=self._rng(*self._batch_key))
+        if self._batch_transform_takes_epoch:
+            transform = functools.partial(transform, epoch=self._pass)
         try:
             value = self.call(Stage.BATCH_TRANSFORM, -1, transform, value)
         except _Skipped as reason:

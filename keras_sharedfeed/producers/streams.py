@@ -83,7 +83,9 @@ class StreamBuilder:
         self._visit, self._read, self._built = job.visit, 0, job.first
         self._runs_on = shard.count == 1
         self._place_generators(job, key)
-        visit = Visit(key_of(settings.key, job.pass_), job.shuffle, shard, job.every_sample)
+        visit = Visit(
+            key_of(settings.key, job.pass_), job.shuffle, shard, job.every_sample, job.pass_
+        )
         self._collated = source.batches(visit, settings)
         self._items = source.items(visit) if self._collated is None else iter(())
         if settings.shuffle_buffer and job.shuffle:

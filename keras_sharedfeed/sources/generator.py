@@ -5,24 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from keras_sharedfeed.checks import parameters, required
+from keras_sharedfeed.checks import asks_for, parameters, required
 from keras_sharedfeed.errors import BadType
+from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
 
 
 class GeneratorFunction(Stream):
     def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
-        if names := required(function, but="shard"):
+        if names := required(function, "shard", "rng", "epoch"):
             raise BadType(
-                f"A generator function is called with no argument but `shard`, and this one needs "
-                f"({', '.join(names)}). Bind them with functools.partial."
+                "A generator function is called with no argument but `shard`, `rng` and `epoch`, "
+                f"and this one needs ({', '.join(names)}). Bind them with functools.partial."
             )
         self._function = function
         if "shard" in parameters(function):
             self.traits = Traits(Division.BY_PRODUCER)
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        items = self._function(shard=visit.shard) if self.traits.shards_itself else self._function()
+        arguments: dict[str, object] = {"shard": visit.shard} if self.traits.shards_itself else {}
+        if asks_for(self._function, "epoch"):
+            arguments["epoch"] = visit.pass_
+        if asks_for(self._function, "rng"):
+            # One that does not shard itself gives the same items on every worker.
+            part = visit.shard.index if self.traits.shards_itself else 0
+            arguments["rng"] = np.random.default_rng(key_of(visit.key, "generator", part))
+        items = self._function(**arguments)
         if not isinstance(items, Iterable) or isinstance(items, tuple | dict | np.ndarray):
             raise TypeError(
                 f"a function used as a source must yield its items, but this one returned a "

@@ -63,6 +63,7 @@ class Visit(NamedTuple):
     shuffle: bool
     shard: Shard
     every_sample: bool = False
+    pass_: int = 0
 
 
 class Source(ABC):
