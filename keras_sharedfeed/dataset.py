@@ -3,6 +3,7 @@
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from keras_sharedfeed import checks
@@ -21,6 +22,17 @@ from keras_sharedfeed.system import process
 Dataset = TypeVar("Dataset", bound="SharedQueueDataset")
 
 _SHAPE_EXAMPLES = 16
+# Each argument, and what checks it before `Settings` does.
+_CHECKS: dict[str, Callable[[str, Any], Any] | None] = {
+    **dict.fromkeys(["transform", "batch_transform", "shuffle", "sampler", "drop_remainder"]),
+    **dict.fromkeys(["pad_value", "executor", "on_error", "name"]),
+    **dict.fromkeys(["batch_size", "shuffle_buffer"], partial(checks.optional_number, least=1)),
+    **dict.fromkeys(["capacity", "max_bytes"], partial(checks.auto_number, least=1)),
+    **dict.fromkeys(["max_age", "timeout"], checks.seconds),
+    "seed": partial(checks.optional_number, least=0),
+    "pad_to_multiple": partial(checks.whole_number, least=1),
+    "workers": partial(checks.auto_number, least=0),
+}
 
 
 class SharedQueueDataset:
@@ -87,32 +99,11 @@ class SharedQueueDataset:
         on_error: Literal["raise", "skip"] = "raise",
         name: str | None = None,
     ) -> None:
-        if name is not None and not (isinstance(name, str) and name.strip()):
-            kind = BadValue if isinstance(name, str) else BadType
-            raise kind(f"name must be text that is not blank, or None. Received: name={name!r}.")
+        arguments = {key: value for key, value in locals().items() if key in _CHECKS}
         if isinstance(source, SharedQueueDataset):
             raise BadType("The source is a SharedQueueDataset already. Use it as it is.")
-        settings = Settings(
-            batch_size=checks.optional_number("batch_size", batch_size, 1),
-            transform=transform,
-            batch_transform=batch_transform,
-            shuffle=shuffle,
-            shuffle_buffer=checks.optional_number("shuffle_buffer", shuffle_buffer, 1),
-            sampler=sampler,
-            seed=checks.optional_number("seed", seed, 0),
-            drop_remainder=drop_remainder,
-            pad_value=pad_value,
-            pad_to_multiple=checks.whole_number("pad_to_multiple", pad_to_multiple, 1),
-            workers=checks.auto_number("workers", workers, 0),
-            executor=executor,
-            capacity=checks.auto_number("capacity", capacity, 1),
-            max_bytes=checks.auto_number("max_bytes", max_bytes, 1),
-            max_age=checks.seconds("max_age", max_age),
-            timeout=checks.seconds("timeout", timeout),
-            on_error=on_error,
-            keras_seed=_meet_keras(),
-        )
-        self._adopt(Pipeline(as_source(source), settings, name, _meet_keras))
+        settings = Settings(**_checked(arguments), keras_seed=_meet_keras())
+        self._adopt(Pipeline(as_source(source), settings, _meet_keras))
 
     def __len__(self) -> int:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
@@ -141,6 +132,14 @@ class SharedQueueDataset:
             "new one, and carry the position over with get_state() and set_state()."
         )
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _CHECKS and type(self) is SharedQueueDataset:  # a subclass may have its own
+            raise BadValue(
+                f"A dataset's arguments are fixed, so assigning to `{name}` would do nothing. "
+                f"Use `dataset = dataset.replace({name}=...)`."
+            )
+        super().__setattr__(name, value)
+
     def stats(self) -> Stats:
         """The figures that the callbacks log, over this dataset's whole life."""
         return Stats.of(self._pipeline.totals, self._pipeline.producer_totals())
@@ -152,6 +151,27 @@ class SharedQueueDataset:
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Make the next `fit` or iteration go on from a position that `get_state` gave."""
         self._pipeline.set_state(state)
+
+    def replace(self, **arguments: Any) -> Self:
+        """A new dataset on the same samples, with other arguments and producers of its own.
+
+        ```python
+        train, validation = sf.SharedQueueDataset(photos, 64).split(0.9)
+        model.fit(train.replace(transform=augment), validation_data=validation)
+        ```
+
+        It keeps the split and the shard, and starts at the first pass. Its producers get your
+        objects as they are at its first use.
+        """
+        if unknown := arguments.keys() - _CHECKS.keys():
+            raise BadType(
+                f"replace takes the arguments of SharedQueueDataset, except source. Received: "
+                f"{min(unknown)}. For other samples, make a new dataset."
+            )
+        changes = _checked(arguments)
+        if self._pipeline.placement and changes.get("seed", 0) is None:
+            changes["seed"] = 0  # as `sf.shard` has it
+        return wrap(self._pipeline.derive(**changes), type(self))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """Two disjoint datasets: this fraction of the samples, and the rest.
@@ -223,6 +243,11 @@ def wrap(pipeline: Pipeline, kind: type[Dataset]) -> Dataset:
     dataset = object.__new__(kind)
     dataset._adopt(pipeline)
     return dataset
+
+
+def _checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    pairs = ((name, value, _CHECKS[name]) for name, value in arguments.items())
+    return {name: check(name, value) if check else value for name, value, check in pairs}
 
 
 def _meet_keras() -> int | None:

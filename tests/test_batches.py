@@ -268,3 +268,24 @@ def test_classes_defined_in_a_notebook_reach_the_producers(tmp_path):
             shell.run_cell(cell).raise_error()
     """
     assert "[[0, 1], [4]]" in run_script(tmp_path, script, env={"IPYTHONDIR": str(tmp_path)})
+
+
+def test_replace_keeps_the_samples_and_changes_the_rest(dataset):
+    train, _ = dataset(np.arange(40), 8, workers=0).split(0.5)
+    part = sf.shard(train, index=1, count=2)
+    with part.replace(transform=lambda i: -i, executor="threads", workers=2) as negated:
+        assert flat(negated) == [-i for i in flat(part)]
+    assert ids(train.replace(batch_size=20)) == [flat(train)]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.replace(batch_size=0), "batch_size=0"),
+        (lambda data: data.replace(source=[1]), "except source"),
+        (lambda data: setattr(data, "transform", abs), r"dataset.replace\(transform="),
+    ],
+)
+def test_a_change_that_cannot_act_is_refused(dataset, change, message):
+    with pytest.raises(sf.FeedError, match=message):
+        change(dataset(np.arange(4), 2))

@@ -128,7 +128,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._let_go()
 
     def _watch(self, feed: Feed | None, role: str, gpus: Callable[[], GpuTimes]) -> list[_Line]:
-        name = folder_name(feed.pipeline.name) if feed and feed.pipeline.name else role
+        given = feed.pipeline.settings.name if feed else None
+        name = folder_name(given) if given else role
         if role == "train":
             self._train_name = name
         elif self._lines and name == self._train_name:

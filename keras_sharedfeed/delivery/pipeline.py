@@ -33,13 +33,11 @@ class Placement(NamedTuple):
 class Pipeline:
     placement: Placement | None = None
 
-    def __init__(
-        self, source: AnySource, settings: Settings, name: str | None = None, seed: Seed = None
-    ) -> None:
+    def __init__(self, source: AnySource, settings: Settings, seed: Seed = None) -> None:
         """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
         source.check(settings)
         settings.runs_in = executor.choose(source, settings)
-        self.source, self.traits, self.settings, self.name = source, source.traits, settings, name
+        self.source, self.traits, self.settings = source, source.traits, settings
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
         self._seed, self._seed_is_open = seed, settings.seed is None and settings.keras_seed is None
         if isinstance(source, Indexed):
@@ -52,7 +50,7 @@ class Pipeline:
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""
         self.check_usable()
-        derived = Pipeline(self.source, replace(self.settings, **changes), self.name, self._seed)
+        derived = Pipeline(self.source, replace(self.settings, **changes), self._seed)
         derived.placement = self.placement
         return derived
 

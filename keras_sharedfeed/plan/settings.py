@@ -34,6 +34,7 @@ class Settings:
     max_age: float | None = None
     timeout: float | None = None
     on_error: Literal["raise", "skip"] = "raise"
+    name: str | None = None
     executor: Literal["processes", "threads"] | None = None
     runs_in: RunsIn = "processes"  # what `Pools` has made of `executor`
     keras_seed: int | None = None  # it may be set later: see `Pipeline`
@@ -42,6 +43,9 @@ class Settings:
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
+        if (name := self.name) is not None and not (isinstance(name, str) and name.strip()):
+            kind = BadValue if isinstance(name, str) else BadType
+            raise kind(f"name must be text that is not blank, or None. Received: name={name!r}.")
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("executor", self.executor, (None, "processes", "threads"))
         check_choice("shuffle", self.shuffle, (None, True, False))
