@@ -1,6 +1,5 @@
 """Runs the user's code on a batch's samples, and collates them. Its errors name the sample."""
 
-import functools
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.copies import Copier
 from keras_sharedfeed.producers.jobs import Job
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.sources.source import Source
@@ -22,6 +22,7 @@ from keras_sharedfeed.sources.source import Source
 # A sample's index, the sample if it has been read, and what else its random draws are keyed to.
 Entry: TypeAlias = tuple[int, Any, tuple[int, ...]]
 Code: TypeAlias = Callable[..., Any]  # the user's, or a source's
+Key: TypeAlias = tuple[int | str, ...]
 
 _STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
 
@@ -41,11 +42,11 @@ class Assembler:
         self._settings, self._name = settings, source.name
         self._status, self._cells = status, status.cells
         self._pass, self._may_skip = 0, False
-        self._batch_key: tuple[int | str, ...] = ()
-        self._transform_takes_rng = "rng" in parameters(settings.transform)
-        self._batch_transform_takes_rng = "rng" in parameters(settings.batch_transform)
-        self._transform_takes_epoch = asks_for(settings.transform, "epoch", after=1)
-        self._batch_transform_takes_epoch = asks_for(settings.batch_transform, "epoch", after=1)
+        self._batch_key: Key = ()
+        self._takes = {
+            id(code): ("rng" in parameters(code), asks_for(code, "epoch", after=1))
+            for code in (settings.transform, settings.batch_transform)
+        }
 
     def seed_generators_of(self, *roots: object) -> None:
         self._roots, self.randomness = roots, Randomness.of(*roots)
@@ -138,22 +139,31 @@ class Assembler:
         return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple)
 
     def _transformed(self, transform: Code, index: int, sample: Any, key: tuple[int, ...]) -> Any:
-        if self._transform_takes_rng:
-            rng = self._rng("sample", self._pass, index, *key)
-            transform = functools.partial(transform, rng=rng)
-        if self._transform_takes_epoch:
-            transform = functools.partial(transform, epoch=self._pass)
-        return self.call(Stage.TRANSFORM, index, transform, sample)
+        keyed = "sample", self._pass, index, *key
+        return self.call(Stage.TRANSFORM, index, self._apply, transform, sample, keyed, True)
+
+    def _apply(self, transform: Code, value: Any, key: Key, is_the_sources: bool) -> Any:
+        """With what it asks for, and on a copy if the source may still hold `value`."""
+        takes_rng, takes_epoch = self._takes[id(transform)]
+        copier = Copier()
+        while True:
+            arguments: dict[str, object] = {"rng": self._rng(*key)} if takes_rng else {}
+            if takes_epoch:
+                arguments["epoch"] = self._pass
+            try:
+                return transform(copier.copy(value) if is_the_sources else value, **arguments)
+            except Exception:
+                if not copier.has_spared:
+                    raise
+                copier = Copier(whole=True)  # it may have tried to write to a large array
 
     def _batch_transformed(
         self, transform: Code, value: Any, samples: int, skipped: tuple[str, ...]
     ) -> Batch:
-        if self._batch_transform_takes_rng:
-            transform = functools.partial(transform, rng=self._rng(*self._batch_key))
-        if self._batch_transform_takes_epoch:
-            transform = functools.partial(transform, epoch=self._pass)
+        is_the_sources = self._settings.whole_batches and self._settings.transform is None
+        arguments = transform, value, self._batch_key, is_the_sources
         try:
-            value = self.call(Stage.BATCH_TRANSFORM, -1, transform, value)
+            value = self.call(Stage.BATCH_TRANSFORM, -1, self._apply, *arguments)
         except _Skipped as reason:
             return Batch(skipped=skipped + (str(reason),) * samples)
         batch = Batch.from_value(value, "the result of batch_transform")

@@ -143,12 +143,9 @@ def _is_one_type(values: list[Any]) -> bool:
 
 
 def _row(column: Any, index: int) -> Any:
-    # A copy, so that a transform that works in place cannot change the source.
     row = column[index]
     if isinstance(row, np.ndarray):
-        return np.array(row)
-    if isinstance(row, list):
-        return row.copy()
+        return np.asarray(row)
     return str(row) if isinstance(row, np.str_) else row
 
 

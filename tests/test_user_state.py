@@ -1,0 +1,107 @@
+"""What differs between the caller's objects and a producer's either carries over or is named."""
+
+import collections
+import dataclasses
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import flat, require
+
+linux = pytest.mark.linux
+EVERYWHERE = [{"workers": 0}, {"executor": "threads"}, pytest.param({"workers": 2}, marks=linux)]
+everywhere = pytest.mark.parametrize("options", EVERYWHERE, ids=["inline", "threads", "processes"])
+
+Pair = collections.namedtuple("Pair", "x label")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    x: np.ndarray
+
+
+class Rows:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def eights(size=200):
+    return [np.full(size, 8.0) for _ in range(4)]
+
+
+# How a source may hold its arrays, and how a transform gets at one.
+HOLDINGS = {
+    "tuples": (lambda rows: [(x, 0) for x in rows], lambda sample: sample[0]),
+    "named tuples": (lambda rows: [Pair(x, 0) for x in rows], lambda sample: sample.x),
+    "a column of dicts": (lambda rows: ([{"x": [x]} for x in rows],), lambda s: s[0]["x"][0]),
+    "records": (lambda rows: [*map(Record, rows)], lambda sample: sample.x),
+    "namespaces": (lambda rows: [types.SimpleNamespace(x=x) for x in rows], lambda s: s.x),
+    "series": (lambda rows: [*map(pd.Series, rows)], lambda sample: sample),
+    "a class": (Rows, lambda sample: sample),
+    "a generator": (lambda rows: lambda: iter(rows), lambda sample: sample),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("holding", HOLDINGS)
+def test_a_transform_that_works_in_place_gives_the_same_each_pass(dataset, holding, options):
+    rows, (hold, pick) = eights(), HOLDINGS[holding]
+
+    def halve(sample):
+        x = pick(sample)
+        x /= 2
+        return np.asarray(x)
+
+    options = {"workers": 1} if holding == "a generator" and options == {"workers": 2} else options
+    data = dataset(hold(rows), 2, transform=halve, **options)
+    assert {value for _ in range(3) for value in flat(data)} == {4}
+    np.testing.assert_array_equal(rows, eights())
+
+
+@pytest.mark.parametrize("stage", ["transform", "batch_transform"])
+def test_so_does_one_on_whole_batches_or_on_a_samples_keys(dataset, stage):
+    def halve(batch):
+        x = batch.pop("x")
+        x /= 2
+        return x
+
+    data = dataset([{"x": x} for x in eights()], workers=0, **{stage: halve})
+    assert {value for _ in range(3) for value in flat(data)} == {4}
+
+
+def test_so_does_one_on_images_and_tensors(dataset):
+    require("torch")
+    import torch
+    from PIL import Image
+
+    def darken(sample):
+        image, tensor = sample
+        image.putpixel((0, 0), image.getpixel((0, 0)) // 2)
+        return np.append(image, tensor.div_(2))
+
+    data = dataset([(Image.new("L", (1, 1), 8), torch.tensor(8.0))], 1, transform=darken, workers=0)
+    assert flat(data) == flat(data) == [4, 4]
+
+
+def test_a_large_array_is_copied_only_for_a_transform_that_writes_to_it(dataset):
+    volumes = eights(2_000_000)
+
+    def crop(volume):
+        return np.shares_memory(volume, volumes[0])
+
+    def halve(volume, rng):
+        draw = rng.random()
+        volume /= 2
+        return volume[0], draw
+
+    assert flat(dataset(volumes[:1], 1, transform=crop, workers=0)) == [1]
+    large, small = (dataset(rows, 4, transform=halve, workers=0) for rows in (volumes, eights()))
+    for _ in range(2):
+        np.testing.assert_array_equal(list(large), list(small))
