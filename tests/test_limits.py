@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import run_script
+from support import run_script, shared_bytes
 
 import keras_sharedfeed as sf
 
@@ -145,3 +145,25 @@ def test_a_keras_random_layer_is_reseeded_too(dataset):
     several, inline = (draws(dataset(np.zeros((8, 2)), 1, workers=n, **options)) for n in (2, 0))
     assert len(np.unique(several)) == 32
     np.testing.assert_array_equal(several, inline)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("kind", ["memmap", "array", "Fortran", "dates", "slices", "broadcast"])
+def test_views_that_overlap_travel_as_views(dataset, tmp_path, kind):
+    series = np.arange(200_000.0).reshape(-1, 2)
+    np.save(tmp_path / "series.npy", series)
+    base = {
+        "memmap": np.load(tmp_path / "series.npy", "r"),
+        "Fortran": np.asfortranarray(series),
+        "dates": series.astype("int64").astype("datetime64[s]"),
+    }.get(kind, series)[::-1]
+    source = np.lib.stride_tricks.sliding_window_view(base, 120, axis=0)
+    if kind == "slices":
+        source = [base[start : start + 50_000] for start in range(100)]
+    elif kind == "broadcast":
+        source = np.broadcast_to(base, (100, *base.shape))
+    before, chosen = shared_bytes(), [0, 17, len(source) - 1]
+    options = {"sampler": lambda rng: [chosen], "transform": lambda view: view[:50], "workers": 1}
+    (batch,) = dataset(source, **options)
+    np.testing.assert_array_equal(batch, [source[index][:50] for index in chosen])
+    assert shared_bytes() - before < series.nbytes * (0.2 if kind == "memmap" else 2.2)

@@ -2,12 +2,18 @@
 
 import collections
 import dataclasses
+import gzip
+import sys
 import types
+import warnings
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
-from support import flat, require
+from support import flat, kill, producers, require
+
+import keras_sharedfeed as sf
 
 linux = pytest.mark.linux
 EVERYWHERE = [{"workers": 0}, {"executor": "threads"}, pytest.param({"workers": 2}, marks=linux)]
@@ -105,3 +111,82 @@ def test_a_large_array_is_copied_only_for_a_transform_that_writes_to_it(dataset)
     large, small = (dataset(rows, 4, transform=halve, workers=0) for rows in (volumes, eights()))
     for _ in range(2):
         np.testing.assert_array_equal(list(large), list(small))
+
+
+class Lines:
+    def __init__(self, file):
+        self.file, self.offsets = file, [0]
+        while file.readline():
+            self.offsets.append(file.tell())
+
+    def __len__(self):
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index):
+        self.file.seek(self.offsets[index])
+        return self.file.readline()
+
+
+@pytest.mark.filterwarnings("ignore:The source cannot be pickled")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"newline": ""},
+        {"newline": "\n"},
+        {"encoding": "utf-16"},
+        {"encoding": "ascii", "errors": "replace"},
+        {"mode": "r+"},
+        {"opener": gzip.open, "mode": "rt"},
+    ],
+)
+def test_a_text_file_that_is_kept_open_gives_the_right_lines(dataset, tmp_path, options):
+    options, path = {"encoding": "utf-8", **options}, tmp_path / "lines"
+    opener = options.pop("opener", open)
+    with opener(path, "wb") as file:
+        text = "".join(f"café {i}\r\n" for i in range(20))
+        file.write(text.encode(options["encoding"].replace("ascii", "utf-8")))
+    with opener(path, **options) as file:
+        expected = list(file)
+        file.seek(0)
+        data = dataset(Lines(file), 2, workers=1 if sys.platform == "win32" else 2)
+        assert [line for batch in data for line in batch] == expected
+        assert len(producers()) == 2 * (sys.platform == "linux" and "mode" not in options)
+
+
+def replace_file(path, how):
+    other = np.arange(400, dtype="float32")
+    if how == "in place":
+        np.save(path, other)
+    else:
+        np.save(path.with_name("new.npy"), other)
+        path.with_name("new.npy").replace(path)
+
+
+@linux
+@pytest.mark.parametrize("how", ["in place", "by renaming"])
+@pytest.mark.parametrize("when", ["before the dataset", "before its use", "for a new producer"])
+def test_a_memmap_whose_file_is_replaced_is_an_error(dataset, tmp_path, how, when):
+    np.save(path := tmp_path / "x.npy", np.arange(100))
+    mapped = np.load(path, "r")[10:]
+    with pytest.raises(sf.FeedError, match=r"x\.npy has been replaced.*Load it again"):
+        when == "before the dataset" and replace_file(path, how)
+        data = dataset(mapped, 2, workers=1, capacity=1)
+        if when == "for a new producer":
+            assert flat(data) == list(range(10, 100))
+            kill(*producers())
+        when == "before the dataset" or replace_file(path, how)
+        with warnings.catch_warnings(action="ignore"):
+            list(data)
+
+
+@linux
+def test_so_is_an_hdf5_file(dataset, tmp_path):
+    for name in ("x.h5", "new.h5"):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["x"] = np.arange(10) * len(name)
+    with h5py.File(tmp_path / "x.h5") as file:
+        data = dataset(file["x"], 2)
+        (tmp_path / "new.h5").replace(tmp_path / "x.h5")
+        with pytest.raises(sf.FeedError, match=r"x\.h5 has been removed or replaced"):
+            list(data)

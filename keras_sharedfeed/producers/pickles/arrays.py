@@ -1,27 +1,129 @@
-"""Arrays travel as one shared buffer, and memmaps as their paths."""
+"""Arrays travel as one shared buffer, memmaps as their paths, and views as views."""
 
 import mmap
 import os
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.system import files
+
+_NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 
 
-def reduce_array(array: Array) -> Any:
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    on_disk = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"
-    if on_disk and isinstance(root, np.memmap) and root.filename and os.path.exists(root.filename):
-        offset = root.offset + array.ctypes.data - root.ctypes.data
-        return _open_memmap, (root.filename, array.shape, array.dtype, offset, array.strides)
-    plain = np.asarray(array)
-    return (plain if plain.flags.forc else plain.copy()).__reduce_ex__(5)
+class MappedFile(NamedTuple):
+    """What a memmap takes its file to be."""
+
+    path: str
+    identity: int
+    start: int
+    nbytes: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def check(self) -> None:
+        """That the bytes mean what they meant, even in a file that was written over in place."""
+        if os.path.getsize(self.path) < self.start + self.nbytes:
+            raise self.replaced()
+        with open(self.path, "rb") as file:
+            try:
+                shape, _, dtype = _NPY_HEADERS[np.lib.format.read_magic(file)[0]](file)
+            except (ValueError, KeyError):  # it has no header
+                return
+            # Only rows may differ, as they do when the file has grown or a part of it is mapped.
+            differs = dtype != self.dtype or (len(self.shape) > 1 and shape[1:] != self.shape[1:])
+            if file.tell() == self.start and differs:
+                raise self.replaced()
+
+    def replaced(self) -> BadValue:
+        return BadValue(
+            f"A memmap's file must stay the same, but {self.path} has been replaced since it was "
+            "mapped. Load it again, and make a new dataset."
+        )
+
+    def open(self) -> Array:
+        if files.identity(self.path) != self.identity:
+            raise self.replaced()
+        self.check()
+        return np.memmap(self.path, np.uint8, "r")
 
 
-def _open_memmap(
-    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: tuple[int, ...]
+class _Mapping:
+    """Pickled once for all views of a memmap. It arrives as the bytes of the file."""
+
+    def __init__(self, file: MappedFile) -> None:
+        self._file = file
+
+    def __reduce__(self) -> Any:
+        return MappedFile.open, (self._file,)
+
+
+class ArrayReducer:
+    """For one pickle."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[int, _Mapping] = {}  # by the id of the memmap
+        self._sent: Counter[int] = Counter()  # bytes, by the id of the array that they are views of
+        self._roots: list[Array] = []  # so that no id is used again
+
+    def reduce(self, array: Array) -> Any:
+        root = root_of(array)
+        self._roots.append(root)
+        offset = array.ctypes.data - root.ctypes.data
+        if id(root) not in self._mappings and (file := mapped_file(root, must_be_current=True)):
+            self._mappings[id(root)] = _Mapping(file)
+        if mapping := self._mappings.get(id(root)):
+            start = offset + getattr(root, "offset", 0)
+            return _view, (mapping, array.shape, array.dtype, start, array.strides, False)
+        # Views that overlap would take more than the array that they are views of.
+        self._sent[id(root)] += array.nbytes
+        if root is not array and root.flags.forc and self._sent[id(root)] > root.nbytes:
+            layout = array.shape, array.dtype, offset, array.strides
+            return _view, (root, *layout, array.flags.writeable)
+        plain = np.asarray(array)
+        return (plain if plain.flags.forc else plain.copy()).__reduce_ex__(5)
+
+
+def root_of(array: Array) -> Array:
+    """The last array among its bases. `as_strided` puts an object of its own between two."""
+    root, base = array, array.base
+    while base is not None:
+        root = base if type(base) in (np.ndarray, np.memmap) else root
+        base = (
+            base.base
+            if type(base).__module__.startswith("numpy") and hasattr(base, "base")
+            else None
+        )
+    return root
+
+
+def mapped_file(root: Array, *, must_be_current: bool = False) -> MappedFile | None:
+    """That of a memmap, if its path leads to its bytes. Otherwise it is like any array."""
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)) or root.mode == "c":
+        return None
+    if not (root.filename and os.path.exists(path := os.fspath(root.filename))):
+        return None
+    file = MappedFile(path, files.identity(path), root.offset, root.nbytes, root.dtype, root.shape)
+    start = root.ctypes.data - root.offset % mmap.ALLOCATIONGRANULARITY
+    if files.is_replaced(start, len(root.base), path):
+        if must_be_current:
+            raise file.replaced()
+        return None  # this process still has the old bytes
+    file.check()
+    return file
+
+
+def _view(
+    base: Array,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    offset: int,
+    strides: tuple[int, ...],
+    writeable: bool,
 ) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+    view: Array = np.ndarray(shape, dtype, base, offset, strides)
+    view.flags.writeable &= writeable
+    return view

@@ -1,7 +1,6 @@
 """cloudpickle, with our own ways for what it would copy needlessly or change."""
 
 import io
-import os
 import pickle
 import sys
 from typing import Any
@@ -10,8 +9,8 @@ import cloudpickle
 import numpy as np
 
 from keras_sharedfeed.errors import BadValue, Unpicklable
-from keras_sharedfeed.producers.pickles.arrays import reduce_array
-from keras_sharedfeed.producers.pickles.files import open_hdf5
+from keras_sharedfeed.producers.pickles import files
+from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
 
 _WORTH_SHARING = 512
 
@@ -46,14 +45,17 @@ def dump(value: Any, what: str) -> list[memoryview]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    latest: type = object  # of the values that it has met
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.latest: type = object  # of the values that it has met
+        self._arrays = ArrayReducer()
 
     def reducer_override(self, value: Any) -> Any:
-        self.latest = type(value)
-        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            return reduce_array(value)
-        if "h5py" in sys.modules and isinstance(value, sys.modules["h5py"].HLObject):
-            if value.file.mode != "r":
-                value.file.flush()
-            return open_hdf5, (os.path.abspath(value.file.filename), value.name, type(value))
+        self.latest = kind = type(value)
+        if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            return self._arrays.reduce(value)
+        if kind is io.TextIOWrapper:
+            return files.reduce_text(value)
+        if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
+            return files.reduce_hdf5(value)
         return super().reducer_override(value)

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import STRIDE, Arena, SlotWriter
-from keras_sharedfeed.errors import FeedError, ProducerError
+from keras_sharedfeed.errors import BadValue, FeedError, ProducerError
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.pickles.shared import unpack
@@ -78,6 +78,8 @@ class _Producer:
 def _load(file: SharedFile, at: int) -> Any:
     try:
         return unpack(file, at)
+    except BadValue:
+        raise
     except Exception as raised:
         raise ProducerError(
             f"A producer could not load the source or a transform: {type(raised).__name__}: "
