@@ -4,13 +4,13 @@ import threading
 
 import numpy as np
 import pytest
+from marks import linux
 
 import keras_sharedfeed as sf
 
 X = np.zeros((10, 3))
 LOCK = threading.Lock()
 PROCESSES = {"executor": "processes"}
-linux = pytest.mark.linux
 
 
 def numbers():

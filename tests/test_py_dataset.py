@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from marks import everywhere, linux, unwarned
 from support import flat
 from test_randomness import KINDS, assert_resumes, held
 
@@ -61,7 +62,7 @@ def test_it_resumes_exactly_whatever_the_hooks_draw_from(dataset, kind):
     assert_resumes(lambda: dataset(reshuffling(held(kind)), workers=0))
 
 
-def counting(length=10):
+def counting(length=10, *, hooks=True):
     """Its batches say which they are, how many epochs have ended, and what `dial` is."""
 
     class Counting(keras.utils.PyDataset):
@@ -76,6 +77,8 @@ def counting(length=10):
         def on_epoch_end(self):
             self.ended += 1
 
+    if not hooks:
+        del Counting.on_epoch_begin, Counting.on_epoch_end
     return Counting()
 
 
@@ -94,9 +97,11 @@ def trained_on(data, *callbacks, **options):
     return seen
 
 
-@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}])
-def test_hooks_run_each_epoch_when_an_epoch_is_part_of_a_pass(dataset, options):
-    source = counting()
+@everywhere
+@pytest.mark.parametrize("length", [10, None])
+def test_hooks_run_each_epoch_when_an_epoch_is_part_of_a_pass(dataset, options, length):
+    source = counting(length)
+    options = {} if length is None and options == {"workers": 2} else options
     seen = trained_on(dataset(source, **options), steps_per_epoch=2, epochs=3)
     assert seen == [[step, step // 2, 0] for step in range(6)]
     assert (source.begun, source.ended) == (3, 3)
@@ -117,14 +122,79 @@ def test_a_pass_ends_where_a_hook_has_cut_it(dataset):
     assert [row[0] for row in seen] == [0, 1, 2, 0, 1, 0]
 
 
-@pytest.mark.parametrize("stop", range(2, 12))
-def test_such_a_run_resumes_from_any_step(dataset, tmp_path, stop):
+@pytest.mark.filterwarnings("ignore:Resuming a stream")
+@pytest.mark.parametrize(
+    ("length", "stop"), [*((5, stop) for stop in range(2, 12)), (None, 6), (None, 7)]
+)
+def test_such_a_run_resumes_from_any_step(dataset, tmp_path, length, stop):
     def run(*callbacks):
         backup = sf.BackupAndRestore(tmp_path, save_freq=1)
-        data = dataset(counting(5), workers=0)
+        data = dataset(counting(length), workers=0)
         return trained_on(data, backup, *callbacks, steps_per_epoch=3, epochs=4)
 
     whole, steps = run(), iter(range(stop))
     with pytest.raises(StopIteration):
         run(keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: next(steps)))
     assert run() == whole[stop:]
+
+
+@unwarned
+@everywhere
+@pytest.mark.parametrize("steps", [None, 2])
+def test_an_attribute_that_a_callback_sets_acts_from_the_epochs_first_batch(
+    dataset, options, steps
+):
+    source = counting(3, hooks=False)
+    turn = keras.callbacks.LambdaCallback(lambda epoch, _: setattr(source, "dial", epoch + 1))
+    seen = trained_on(dataset(source, **options), turn, steps_per_epoch=steps, epochs=3)
+    assert seen == [[step % 3, 0, 1 + step // (steps or 3)] for step in range(len(seen))]
+    assert len(seen) == 3 * (steps or 3)
+
+
+@unwarned
+@pytest.mark.parametrize("hooks", [False, True])
+def test_it_acts_on_an_endless_one_in_a_thread(dataset, hooks):
+    source = counting(None, hooks=hooks)
+    turn = keras.callbacks.LambdaCallback(lambda epoch, _: setattr(source, "dial", epoch + 1))
+    data = dataset(source, executor=None if hooks else "threads")
+    seen = trained_on(data, turn, steps_per_epoch=2, epochs=3)
+    assert seen == [[step, step // 2 * hooks, 1 + step // 2] for step in range(6)]
+
+
+@linux
+@unwarned
+def test_so_do_a_new_length_and_an_array_that_is_shuffled_in_place(dataset):
+    source = reshuffling(None)
+    del type(source).on_epoch_end
+    source.length, type(source).__len__ = 10, lambda self: self.length
+    data = dataset(source, workers=1)
+    assert flat(data) == list(range(40))
+    np.random.default_rng(0).shuffle(source.order)
+    assert flat(data) == source.order.tolist()
+    source.length = 5
+    assert flat(data) == source.order[:20].tolist()
+
+
+def with_a_cursor():
+    class Cursor(keras.utils.PyDataset):
+        num_batches = 40
+
+        def __init__(self):
+            super().__init__()
+            self.cursor = 0
+
+        def __getitem__(self, index):
+            self.cursor += 1
+            return np.array([self.cursor - 1])
+
+    return Cursor()
+
+
+def test_a_cursor_is_named_once_with_a_remedy_that_works(dataset):
+    with pytest.warns(UserWarning) as warned:
+        flat(dataset(with_a_cursor(), workers=2))
+    (warning,) = warned
+    assert str(warning.message).startswith("`source.cursor` changes as samples are read")
+    assert 'executor="threads" with workers=1' in str(warning.message)
+    data = dataset(with_a_cursor(), executor="threads", workers=1)
+    assert flat(data) + flat(data) == list(range(80))

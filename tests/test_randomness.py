@@ -11,11 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from marks import linux
 from support import PIPES, ROOT, environment, finish, flat, kill, producers, require, write_script
 
 import keras_sharedfeed as sf
-
-linux = pytest.mark.linux
 
 MODULE = """
     import collections, random

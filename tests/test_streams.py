@@ -5,11 +5,10 @@ import time
 
 import numpy as np
 import pytest
+from marks import linux
 from support import filled_queue, flat, ids
 
 import keras_sharedfeed as sf
-
-linux = pytest.mark.linux
 
 
 def test_a_generator_runs_in_one_producer_however_many_are_asked_for(dataset):

@@ -27,6 +27,7 @@ class IndexedPasses(Passes):
     def __init__(self, source: Indexed, settings: Settings, counts: ProducerTotals) -> None:
         super().__init__(Pools(source, settings, counts))
         self.source = source
+        self.is_republished = source.traits.has_hooks  # each reader gives producers the source anew
         self.windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
         self._plans: dict[tuple[int, bool], Plan | SampledPlan] = {}
@@ -70,6 +71,28 @@ class IndexedPasses(Passes):
         self._drop_parked()
         return IndexedReader(self, options, start)
 
+    def catch_up(self, position: Position) -> None:
+        if self._sampler and self._sampler.has_changed():
+            begun = position.pass_ if position.batch else None
+            self._plans = {key: plan for key, plan in self._plans.items() if key[0] == begun}
+            self._renew()
+        if self.pools.look_for_changes() and not self.source.hooks:
+            length = len(self.source)
+            self.source.refresh()
+            if len(self.source) != length:
+                self._resize()
+            self.is_republished = True
+            self._renew()
+
+    def _resize(self) -> None:
+        self.source.check(self.settings)
+        if self.settings.rows is None:
+            self.samples, self._plans = len(self.source), {}
+
+    def _renew(self) -> None:
+        self.version += 1
+        self._drop_parked()
+
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
         if self.source.hooks:
             return self.source.hooks.save(position, epoch_done=epoch_done)
@@ -97,7 +120,7 @@ class Window:
         self.tasks: deque[Task] = deque()
         self.queued = 0  # batches that were asked for and have not been given
         self._passes, self._options, self._pool = passes, options, passes.pool
-        self._version = self._pool.publish() if passes.traits.has_hooks else -1
+        self._version = self._pool.publish() if passes.is_republished else -1
         self._opened: deque[Batch] = deque()  # the rest of a task of several batches
         self._error: BaseException | None = None  # what came after those
         passes.windows.add(self)

@@ -66,11 +66,15 @@ class BatchIterator:
         self._follow_progress()
         with self._passes.lock:
             try:
+                if not self._has_begun:
+                    self._catch_up()
                 if preview := self._reader.preview():
                     return self._preview(preview)
                 if not self._peeked:
                     self._reader.look(0)
                     self._peeked.append(self._find(self._reader))
+                    if self._passes.settings.runs_in != "processes":
+                        self._passes.pools.look_for_changes()  # what that did itself is none
                 return self._peeked[0]
             except BaseException as error:
                 self._break(error)
@@ -116,13 +120,26 @@ class BatchIterator:
             first = Position(start.pass_, start.batch - self._to_pass_over)
             self._reader = reader or passes.reader(options, first)
         self._reader.wanted = 0 if passes.settings.in_threads else math.inf
-        self.is_open, self._has_begun = True, False
+        self.is_open, self._has_begun, self._version = True, False, passes.version
 
     def _begin(self) -> None:
-        """Threads build nothing for an epoch before it begins, so that they see every change."""
+        """An epoch's batches are built from the user's objects as they are now."""
         self._has_begun = True
-        if self._passes.settings.in_threads:
-            self._reader.wanted = (self._options.epoch_steps or math.inf) - len(self._peeked)
+        self._catch_up()
+        if self._passes.settings.in_threads:  # which build nothing for an epoch before it begins
+            self._reader.wanted = (self._options.epoch_steps or math.inf) - any(self._peeked)
+
+    def _catch_up(self) -> None:
+        passes = self._passes
+        passes.catch_up(self.position)
+        is_stale = self._version != passes.version
+        if is_stale and (passes.traits.is_indexed or not self.position.batch):
+            # The end of a pass that is due stays due, or the workers of a cluster would part.
+            self._peeked = [None] if passes.traits.is_indexed and self.pass_is_over() else []
+            self._reader.close(broken=True)
+            self._reader = passes.reader(self._options, self.position)
+            self._reader.wanted = 0 if passes.settings.in_threads else math.inf
+        self._version = passes.version
 
     def _follow_progress(self) -> None:
         if not self.is_open or self._progress.was_restored(self._restores, self._options):

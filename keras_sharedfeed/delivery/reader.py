@@ -57,6 +57,7 @@ class Passes(ABC):
     """One dataset's. Its attributes are what all of its readers share."""
 
     samples: int | None  # the source's length, where it has one that stays
+    version = 0  # of the user's objects, as far as their changes act
     parts: int  # that a pass is cut into, where that changes what its batches hold
 
     def __init__(self, pools: Pools) -> None:
@@ -70,6 +71,10 @@ class Passes(ABC):
     def needs_spec(self) -> bool:
         """A shard takes every step, with no rows if need be, so it must know the fields."""
         return self.settings.shard.count > 1 and self.spec.empty is None
+
+    @abstractmethod
+    def catch_up(self, position: Position) -> None:
+        """Called as an epoch begins there. It moves `version` if batches must be built anew."""
 
     @abstractmethod
     def length(self, options: ReadOptions, pass_: int) -> int | None:

@@ -1,6 +1,7 @@
 """Calls the user's sampler, so that a pass gets the same batches whenever it is asked for."""
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import listed
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.changes import Watch
 
 
 class Sampler:
     def __init__(self, settings: Settings) -> None:
         assert settings.sampler is not None
         self._settings, self._function = settings, settings.sampler
+        self._watch: Watch | None = None
         self._starts = PassStarts()
         self._drawn: set[int] = set()  # the passes that its own generators have run past
 
@@ -31,7 +34,13 @@ class Sampler:
             if self._settings.shard.count > 1:
                 stack.enter_context(own.unseeded().seeded(key + 1))
             epoch = {"epoch": pass_} if asks_for(self._function, "epoch", after=1) else {}
-            return listed(self._function(np.random.default_rng(key), **epoch), length)
+            batches = listed(self._function(np.random.default_rng(key), **epoch), length)
+        self._watch = Watch(functools.partial(dict, sampler=self._function))
+        return batches
+
+    def has_changed(self) -> bool:
+        """Since it was last called, which is often before the callbacks of that pass have run."""
+        return self._watch is not None and bool(self._watch.changes())
 
     def save(self, pass_: int) -> str | None:
         if pass_ in self._drawn:

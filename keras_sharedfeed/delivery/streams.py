@@ -49,6 +49,11 @@ class StreamPasses(Passes):
     def reader(self, options: ReadOptions, start: Position) -> Reader:
         return StreamReader(self, options, start)
 
+    def catch_up(self, position: Position) -> None:
+        # Any other stream might lose the batch that Keras has looked at, if it began again.
+        if self.pools.look_for_changes() and self.traits.is_mutable and not position.batch:
+            self.version += 1
+
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
         generators = self.starts.get(position.pass_)
         return {"generators": generators} if generators else {}
@@ -131,7 +136,7 @@ class StreamReader(Reader):
         self._capacity = passes.autotuner.capacity(at_first=len(turns)) if has_producers else 1
         # Only a live stream goes on from where it stands. Any other starts again.
         first = self.position.batch if self._backlog else 0
-        how = options.shuffle, options.every_sample, passes.needs_spec
+        how = options.shuffle, options.every_sample, passes.needs_spec, options.epoch_steps or 0
         places = int(min(self._capacity, most))
         # Places are dealt out in the order in which the lanes will be asked.
         for turn, lane in enumerate(turns):

@@ -28,9 +28,13 @@ def is_users(module: object) -> bool:
     return top not in sys.stdlib_module_names or bool(shadows)
 
 
+def is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
 def is_local(module: object) -> bool:
     """The user's, and not installed."""
-    if not is_users(module) or str(module).partition(".")[0] in sys.stdlib_module_names:
+    if not is_users(module) or is_standard(str(module)):
         return False
     return module == "__main__" or not _file(str(module)).startswith((_STANDARD, *_SITE))
 

@@ -15,7 +15,7 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.copies import Copier
-from keras_sharedfeed.producers.jobs import Job
+from keras_sharedfeed.producers.jobs import Job, Notice
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.sources.source import Source
 
@@ -34,7 +34,7 @@ class _Skipped(Exception):
 class Assembler:
     def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
         self.randomness: Randomness | None = None  # the generators to seed for each batch
-        self.notices: list[str] = []  # in this job
+        self.notices: list[Notice] = []  # in this job
         self.generators: str | None = None  # likewise: see `Outcome`
         self._roots: tuple[object, ...] = ()
         self._modules = 0  # that were loaded at the last search since user code first ran

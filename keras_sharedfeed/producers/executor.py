@@ -39,6 +39,14 @@ def choose(source: AnySource, settings: Settings) -> RunsIn:
     return "processes" if executor or support.PREFERS_PROCESSES else "threads"
 
 
+def is_picklable(source: AnySource) -> bool:
+    try:
+        dump(source, "source")
+    except Unpicklable:
+        return False
+    return True
+
+
 def fall_back(refusal: Unpicklable, settings: Settings) -> RunsIn:
     """The notice is left out if the dataset that this one derives from has given it."""
     if settings.executor is not None:

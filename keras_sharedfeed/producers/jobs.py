@@ -29,10 +29,18 @@ class StreamJob(NamedTuple):
     shuffle: bool
     every_sample: bool
     needs_spec: bool
+    epoch_steps: int  # 0: an epoch is a whole pass
     generators: str | None = None  # states to start from, after a resume. "": none were saved
 
 
 Job: TypeAlias = IndexedJob | StreamJob
+
+
+class Notice(NamedTuple):
+    """For the trainer to warn of."""
+
+    kind: str
+    text: str
 
 
 class Outcome(NamedTuple):
@@ -40,5 +48,5 @@ class Outcome(NamedTuple):
 
     batches: list[Batch]
     error: BaseException | None = None
-    notices: tuple[str, ...] = ()  # for the trainer to warn of
+    notices: tuple[Notice, ...] = ()
     generators: str | None = None  # a stream's own: as its visit began, or else as it ended

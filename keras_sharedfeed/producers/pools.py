@@ -1,5 +1,6 @@
 """One dataset's pools. Nothing else knows their kinds."""
 
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,8 +8,11 @@ from dataclasses import replace
 from keras_sharedfeed.errors import FeedError, Unpicklable, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.executor import fall_back
+from keras_sharedfeed.producers import changes
+from keras_sharedfeed.producers.changes import Watch
+from keras_sharedfeed.producers.executor import fall_back, is_picklable
 from keras_sharedfeed.producers.inline import InlinePool
+from keras_sharedfeed.producers.jobs import Notice
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.threads import ThreadPool
@@ -23,6 +27,7 @@ class Pools:
         self._pid = os.getpid()
         self._told: set[str] = set()
         self._shared: SharedMemory | None = None
+        self._watches: tuple[Watch, Watch] | None = None  # over the source, and the transforms
 
     def start(self, size: int) -> Pool:
         self.check_usable()
@@ -38,6 +43,10 @@ class Pools:
             pool = ThreadPool(source, settings, self.counts)
         else:
             pool, size = InlinePool(source, settings), 0
+        self._watches = self._watches or (
+            Watch(functools.partial(changes.source_roots, source)),
+            Watch(functools.partial(changes.transform_roots, settings)),
+        )
         pool.size = size
         self.running.append(pool)
         return pool
@@ -47,12 +56,26 @@ class Pools:
             self.running.remove(pool)
             pool.close()
 
-    def tell(self, notices: Iterable[str]) -> None:
-        """Each once, however many producers give it."""
-        for notice in notices:
-            if notice not in self._told:
-                self._told.add(notice)
-                warn(notice)
+    def look_for_changes(self) -> bool:
+        """In the user's objects. The result is whether new batches will show some."""
+        if self._watches is None:
+            return False
+        in_source, in_transforms = (watch.changes() for watch in self._watches)
+        if self._shared is None:
+            return bool(in_source or in_transforms)
+        traits = self.source.traits
+        can_act = traits.is_indexed and traits.is_mutable
+        acts = bool(in_source) and can_act and (traits.has_hooks or is_picklable(self.source))
+        if stale := in_transforms + in_source * (not acts):
+            self.tell([changes.changed_in_trainer(stale)])
+        return acts
+
+    def tell(self, notices: Iterable[Notice]) -> None:
+        """Each kind once, however many producers give it."""
+        for kind, text in notices:
+            if kind not in self._told:
+                self._told.add(kind)
+                warn(text)
 
     def producers(self) -> list[ProducerInfo]:
         return [producer for pool in list(self.running) for producer in pool.producers()]

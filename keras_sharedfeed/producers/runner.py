@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, Cost, on_heap, own
-from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
+from keras_sharedfeed.producers.changes import changed_by_reading, source_roots, transform_roots
 from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import Job, Outcome
+from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.producers.streams import StreamBuilder, producer_count
 from keras_sharedfeed.sources.source import AnySource, Indexed, Location
@@ -34,6 +36,7 @@ class Runner:
         if is_seeded and any(part is not None for part in (code, *transforms)):
             assembler.seed_generators_of(code if traits.is_indexed else None, *transforms)
         self._restored = None if settings.runs_in == "processes" else assembler.randomness
+        self._jobs, self._roots = 0, _checked_roots(source, settings)
         self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
         if isinstance(source, Indexed):
             self._batches = IndexedBuilder(source, settings, assembler).build
@@ -42,10 +45,17 @@ class Runner:
 
     def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep | None = None) -> Outcome:
         """`keep` gets each batch before user code can write to its arrays again."""
+        self._jobs += 1
+        is_checked = self._roots and self._jobs.bit_count() == 1  # ever more seldom
+        snapshot = self._snapshot() if is_checked else None
         with self._restored.preserved() if self._restored else contextlib.nullcontext():
             before = self._clock.read()
             outcome = self._build(job, allocate, keep)
             spent = [now - then for now, then in zip(self._clock.read(), before, strict=True)]
+        if snapshot and (after := self._snapshot()):
+            in_threads = self._settings.in_threads
+            if paths := after.progress_since(snapshot, with_files=in_threads):
+                self._assembler.notices.append(changed_by_reading(paths, in_threads=in_threads))
         if batches := outcome.batches:
             seconds = self._assembler.seconds
             spent += [seconds[Stage.SOURCE], sum(seconds[Stage.TRANSFORM :])]
@@ -58,6 +68,11 @@ class Runner:
             if notices or generators
             else outcome
         )
+
+    def _snapshot(self) -> Snapshot | None:
+        with contextlib.suppress(BadValue):  # which the trainer raises at the next epoch
+            return Snapshot(self._roots)
+        return None
 
     def _build(self, job: Job, allocate: Allocate, keep: Keep | None) -> Outcome:
         batches: list[Batch] = []
@@ -82,3 +97,14 @@ class Runner:
         finally:
             self._status.end()
         return Outcome(batches)
+
+
+def _checked_roots(source: AnySource, settings: Settings) -> dict[str, object]:
+    """What must keep no state, since several producers use it and nobody said that it is safe."""
+    traits, count = source.traits, producer_count(source.traits, settings)
+    is_copied_again = traits.has_hooks and settings.runs_in == "processes"
+    if settings.executor == "threads" or (count in (0, 1) and not is_copied_again):
+        return {}
+    has_code = traits.is_indexed and source.user_code() is not None
+    roots = (source_roots(source) if has_code else {}) | transform_roots(settings)
+    return {path: root for path, root in roots.items() if root is not None}

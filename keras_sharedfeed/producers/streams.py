@@ -12,7 +12,7 @@ from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
-from keras_sharedfeed.producers.jobs import StreamJob
+from keras_sharedfeed.producers.jobs import Notice, StreamJob
 from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 
@@ -83,9 +83,8 @@ class StreamBuilder:
         self._visit, self._read, self._built = job.visit, 0, job.first
         self._runs_on = shard.count == 1
         self._place_generators(job, key)
-        visit = Visit(
-            key_of(settings.key, job.pass_), job.shuffle, shard, job.every_sample, job.pass_
-        )
+        how = job.shuffle, shard, job.every_sample, job.pass_, job.epoch_steps
+        visit = Visit(key_of(settings.key, job.pass_), *how)
         self._collated = source.batches(visit, settings)
         self._items = source.items(visit) if self._collated is None else iter(())
         if settings.shuffle_buffer and job.shuffle:
@@ -98,7 +97,7 @@ class StreamBuilder:
             return
         if job.generators or (job.generators is not None and job.pass_):
             if not own.load(job.generators):
-                self._assembler.notices.append(NOT_RESTORED.format("stream"))
+                self._assembler.notices.append(Notice("generators", NOT_RESTORED.format("stream")))
                 own.seed(key)
         elif is_new_copy and job.pass_:
             own.seed(key)  # or it would make the first pass's draws again

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, on_heap
-from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.source import Indexed
@@ -31,6 +31,16 @@ class Columns(Indexed):
 
     def __len__(self) -> int:
         return self._length
+
+    def refresh(self) -> None:
+        if any(len(column) != self._length for column in self._columns):
+            warn(
+                f"A column has changed its length, but this dataset keeps to {self._length} rows. "
+                "Make a new dataset, or pass the samples as one list."
+            )
+
+    def given(self) -> object:
+        return trees.unflatten(self._tree, self._columns)
 
     def user_code(self) -> object | None:
         plain = all(isinstance(c, np.ndarray | list) or _is_hdf5(c) for c in self._columns)

@@ -22,6 +22,9 @@ class GeneratorFunction(Stream):
         if "shard" in parameters(function):
             self.traits = Traits(Division.BY_PRODUCER)
 
+    def given(self) -> object:
+        return self._function
+
     def items(self, visit: Visit) -> Iterator[Any]:
         arguments: dict[str, object] = {"shard": visit.shard} if self.traits.shards_itself else {}
         if asks_for(self._function, "epoch"):

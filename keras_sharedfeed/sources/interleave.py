@@ -68,6 +68,9 @@ class Interleaved(Stream):
         lengths = [source.length() for source in self._sources]
         return None if None in lengths else sum(filter(None, lengths))
 
+    def given(self) -> object:
+        return [source.given() for source in self._sources]
+
     def identity(self) -> dict[str, object]:
         weights = self._weights and [round(float(w / sum(self._weights)), 9) for w in self._weights]
         parts = [{"length": source.length(), **source.identity()} for source in self._sources]

@@ -1,13 +1,15 @@
 """A `keras.utils.PyDataset`: indexed batches, with hooks that may change it between passes."""
 
+import copy
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.hooks import EpochHooks
-from keras_sharedfeed.sources.source import Division, Indexed, Traits
+from keras_sharedfeed.sources.source import Division, Indexed, Traits, Visit
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 
@@ -41,7 +43,9 @@ def _refuse_batching(settings: Settings) -> None:
 class PyDatasetBatches(Indexed):
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.count = dataset, int(dataset.num_batches)
-        self.traits = Traits(Division.BY_INDEX, item="batch", has_hooks=_has_hooks(dataset))
+        self.traits = Traits(
+            Division.BY_INDEX, item="batch", has_hooks=_has_hooks(dataset), is_mutable=True
+        )
         if self.traits.has_hooks:
             self.hooks = EpochHooks(dataset)
 
@@ -55,6 +59,9 @@ class PyDatasetBatches(Indexed):
     def refresh(self) -> None:
         self.count = int(self.dataset.num_batches)
 
+    def given(self) -> object:
+        return self.dataset
+
     def sample(self, index: int) -> Any:
         return self.dataset[index]
 
@@ -65,14 +72,30 @@ class PyDatasetBatches(Indexed):
 class Endless(GeneratorFunction):
     """One with no length. Its only pass never ends."""
 
-    traits = Traits(Division.NONE, item="batch")
-
     def __init__(self, dataset: Any) -> None:
         def batches() -> Any:
             dataset.on_epoch_begin()
             return iter(dataset)
 
         super().__init__(batches)
+        self._dataset = dataset
+        self.traits = Traits(
+            Division.NONE, item="batch", has_hooks=_has_hooks(dataset), is_mutable=True
+        )
+
+    def given(self) -> object:
+        return self._dataset
+
+    def items(self, visit: Visit) -> Iterator[Any]:
+        """The hooks run here, between two items, so that a resume replays them as well."""
+        for number, batch in enumerate(super().items(visit), 1):
+            if not (self.traits.has_hooks and visit.epoch_steps) or number % visit.epoch_steps:
+                yield batch
+                continue
+            last = copy.deepcopy(batch)
+            self._dataset.on_epoch_end()
+            yield last
+            self._dataset.on_epoch_begin()
 
     def check(self, settings: Settings) -> None:
         super().check(settings)

@@ -15,6 +15,12 @@ class Samples(Indexed):
     def __len__(self) -> int:
         return self._length
 
+    def refresh(self) -> None:
+        self._length = len(self._items)
+
+    def given(self) -> object:
+        return self._items
+
     def sample(self, index: int) -> Any:
         return self._items[index]
 

@@ -40,6 +40,7 @@ class Traits(NamedTuple):
     location: Location = Location.ANYWHERE
     item: Literal["sample", "batch"] = "sample"  # unless the user's batch_size says otherwise
     has_hooks: bool = False  # `EpochHooks` change it between epochs
+    is_mutable: bool = False  # a change in the trainer must act, as it does in stock Keras
     has_live_part: bool = False  # one of the sources that it mixes `is_live`
 
     @property
@@ -64,6 +65,7 @@ class Visit(NamedTuple):
     shard: Shard
     every_sample: bool = False
     pass_: int = 0
+    epoch_steps: int = 0  # if an epoch is not the whole pass
 
 
 class Source(ABC):
@@ -86,6 +88,10 @@ class Source(ABC):
     @abstractmethod
     def name(self, index: int) -> str:
         """An item, as messages name it. This must not load anything."""
+
+    def given(self) -> object:
+        """The user's own objects that it reads, as they would be named in the user's code."""
+        return None
 
     def identity(self) -> dict[str, object]:
         """What decides its order besides its length, fit for JSON. It goes into the state."""
@@ -197,6 +203,9 @@ class Wrapper(Indexed):
 
     def name(self, index: int) -> str:
         return self.source.name(index)
+
+    def given(self) -> object:
+        return self.source.given()
 
     def user_code(self) -> object | None:
         return self.source.user_code()

@@ -9,11 +9,15 @@ import pickle
 import struct
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from keras_sharedfeed.batches.batch import ALIGNMENT
+from keras_sharedfeed.producers.changes import source_roots
 from keras_sharedfeed.producers.pickles.pickler import dump
+from keras_sharedfeed.producers.snapshot import Snapshot
+from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system.memory import SharedFile
 
 _HEADER = struct.Struct("qq")  # the size of the whole, and where its table of contents starts
@@ -23,9 +27,12 @@ _packing = threading.Lock()
 
 
 class SharedPickle:
-    def __init__(self, value: Any, what: str, file: SharedFile | None = None, at: int = 0) -> None:
-        self.file = file or SharedFile()
-        parts = dump(value, what)
+    def __init__(
+        self, value: Any, roots: Mapping[str, object], file: SharedFile | None = None, at: int = 0
+    ) -> None:
+        """`roots` are the user's objects in `value`. It arrives with what they have imported."""
+        self.file, self.snapshot, what = file or SharedFile(), Snapshot(roots), next(iter(roots))
+        parts = dump((value, self.snapshot.imported), what)
         spans, end = [], _HEADER.size
         for part in parts:
             start = -(-end // ALIGNMENT) * ALIGNMENT
@@ -46,11 +53,11 @@ def unpack(file: SharedFile, at: int = 0) -> Any:
     return pickle.loads(stream, buffers=buffers)
 
 
-def share_source(source: object) -> SharedPickle:
-    """The sides of a split use one copy, for as long as either holds it."""
+def share_source(source: Source) -> SharedPickle:
+    """The sides of a split use one copy, for as long as either holds it and it is current."""
     with _packing:
         shared = _sources[source]() if source in _sources else None
-        if shared is None:
-            shared = SharedPickle(source, "source")
+        if shared is None or Snapshot(source_roots(source)).changes_since(shared.snapshot):
+            shared = SharedPickle(source, source_roots(source))
             _sources[source] = weakref.ref(shared)
         return shared

@@ -14,6 +14,7 @@ from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.changes import source_roots, transform_roots
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pickles.shared import SharedPickle, share_source
@@ -32,7 +33,7 @@ class SharedMemory:
     def __init__(self, source: AnySource, settings: Settings) -> None:
         self.source, self.settings = source, settings
         fixed = [] if source.traits.has_hooks else [share_source(source)]
-        self._pickles = [SharedPickle(settings.for_producers(), "transform"), *fixed]
+        self._pickles = [SharedPickle(settings.for_producers(), transform_roots(settings)), *fixed]
         self.slots = Slots()
         self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
 
@@ -89,7 +90,7 @@ class ProcessPool(Pool):
         while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):
             self._slots.discard(self._withdrawn.popleft()[0])
         slot = self._slots.take(fresh=True)
-        SharedPickle(self._source, "source", self._slots.file, slot * STRIDE)
+        SharedPickle(self._source, source_roots(self._source), self._slots.file, slot * STRIDE)
         return slot
 
     def withdraw(self, version: int, users: Sequence[Task]) -> None:

@@ -3,18 +3,20 @@
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import STRIDE, Arena, SlotWriter
 from keras_sharedfeed.errors import BadValue, FeedError, ProducerError
+from keras_sharedfeed.producers.changes import changed_since_import, source_roots, transform_roots
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import IndexedJob
+from keras_sharedfeed.producers.jobs import IndexedJob, Notice
 from keras_sharedfeed.producers.pickles.shared import unpack
 from keras_sharedfeed.producers.processes.transport import HELD, READY, RETIRE, Report, Ticket, send
 from keras_sharedfeed.producers.runner import Runner
+from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import AnySource
 from keras_sharedfeed.system import process
 from keras_sharedfeed.system.memory import SharedFile
 
@@ -42,16 +44,22 @@ def main(*inherited: int) -> None:
 class _Producer:
     def __init__(self, status: ProducerStatus, slots: Arena, pickles: list[int]) -> None:
         self._status, self._slots = status, slots
-        self._settings, *fixed = (_load(SharedFile(fd), 0) for fd in pickles)
+        self._notices: list[Notice] = []
+        self._settings = self._load(SharedFile(pickles[0]), 0, transform_roots)
         self._source_version = -1
-        for source in fixed:
-            self._take_on(source)
+        # The source as it was at first use, unless each reader publishes its own.
+        self._first = [self._runner_for(SharedFile(fd), 0) for fd in pickles[1:]]
+        self._runner = self._first[0] if self._first else None
 
     def work(self, ticket: memoryview) -> Report:
         number, slot, job = Ticket.unpack(ticket, self._slots)
-        if isinstance(job, IndexedJob) and job.source_version != self._source_version:
-            self._take_on(_load(self._slots.file, job.source_version * STRIDE))
-            self._source_version = job.source_version
+        if isinstance(job, IndexedJob) and (version := job.source_version) != self._source_version:
+            file = self._slots.file
+            self._runner = (
+                self._first[0] if version < 0 else self._runner_for(file, version * STRIDE)
+            )
+            self._source_version = version
+        assert self._runner is not None
         writer = SlotWriter(self._slots, slot)
         stored, mapping = [], self._slots.mapping_seconds
 
@@ -61,6 +69,7 @@ class _Producer:
 
         batches, error, notices, generators = self._runner.run(job, writer.allocate, store)
         failure = Failure.of(error) if isinstance(error, FeedError) else None
+        notices, self._notices = (*self._notices, *notices), []
         cost: tuple[float, ...] = ()
         if batches:
             wall, cpu, queued, source, transform, _ = batches[0].cost
@@ -71,8 +80,14 @@ class _Producer:
             number, stored, writer.size, cost, time.perf_counter(), failure, notices, generators
         )
 
-    def _take_on(self, source: AnySource) -> None:
-        self._runner = Runner(source, self._settings, self._status)
+    def _runner_for(self, file: SharedFile, at: int) -> Runner:
+        return Runner(self._load(file, at, source_roots), self._settings, self._status)
+
+    def _load(self, file: SharedFile, at: int, roots: Callable[[Any], dict[str, object]]) -> Any:
+        value, imported = _load(file, at)
+        if paths := Snapshot(roots(value)).imports_unlike(imported):
+            self._notices.append(changed_since_import(paths))
+        return value
 
 
 def _load(file: SharedFile, at: int) -> Any:

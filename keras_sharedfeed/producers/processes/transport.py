@@ -17,7 +17,7 @@ import numpy as np
 from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import IndexedJob, Job, StreamJob
+from keras_sharedfeed.producers.jobs import IndexedJob, Job, Notice, StreamJob
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import sockets
 
@@ -101,7 +101,7 @@ class Report(NamedTuple):
     cost: tuple[float, ...] = ()
     finished: float = 0.0
     failure: Failure | None = None
-    notices: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     generators: str | None = None
 
 
