@@ -3,13 +3,14 @@
 import io
 import pickle
 import sys
+import types
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from keras_sharedfeed.errors import BadValue, Unpicklable
-from keras_sharedfeed.producers.pickles import files
+from keras_sharedfeed.producers.pickles import files, script
 from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
 
 _WORTH_SHARING = 512
@@ -48,12 +49,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.latest: type = object  # of the values that it has met
-        self._arrays = ArrayReducer()
+        self._arrays, self._code = ArrayReducer(), script.CodeReducer()
 
     def reducer_override(self, value: Any) -> Any:
         self.latest = kind = type(value)
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._arrays.reduce(value)
+        if kind is types.CodeType:
+            return self._code.reduce(value, self.dispatch_table[kind](value))
         if kind is io.TextIOWrapper:
             return files.reduce_text(value)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
