@@ -31,3 +31,57 @@ def test_an_exception_in_a_notebook_shows_its_line(tmp_path):
     """
     printed = run_script(tmp_path, script, env={"IPYTHONDIR": str(tmp_path)})
     assert "in inner\n    return [1 // sample" in printed
+
+
+def test_cached_functions_of_the_script_reach_the_producers(tmp_path):
+    script = """
+        import functools, os, warnings
+        import keras_sharedfeed as sf
+
+        warnings.simplefilter("error")
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        class Shift:
+            @functools.cached_property
+            def away(self):
+                return int(os.getpid() != trainer)
+
+            @functools.lru_cache(maxsize=2)
+            def __call__(self, n):
+                return fibonacci(n) + self.away
+
+        trainer = os.getpid()
+        for transform in (fibonacci, Shift()):
+            print(*sf.SharedQueueDataset([10, 80], 2, transform=transform, workers=1))
+    """
+    numbers = run_script(tmp_path, script).replace("[", "").replace("]", "").split()
+    assert [*map(int, numbers)] == [55, 23416728348467685, 56, 23416728348467686]
+
+
+def test_another_decorator_that_goes_by_name_is_read_in_a_thread(tmp_path):
+    script = """
+        import functools, warnings
+        import keras_sharedfeed as sf
+
+        class traced:
+            def __init__(self, function):
+                functools.update_wrapper(self, function)
+
+            def __call__(self, sample):
+                return self.__wrapped__(sample)
+
+            def __reduce__(self):
+                return self.__qualname__
+
+        @traced
+        def double(sample):
+            return 2 * sample
+
+        warnings.showwarning = lambda message, *_: print(message)
+        print(*sf.SharedQueueDataset([1, 2], 2, transform=double))
+    """
+    notice, batch = run_script(tmp_path, script).splitlines()
+    assert "double exists only in the main script" in notice and batch == "[2 4]"

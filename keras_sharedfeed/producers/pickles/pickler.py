@@ -61,4 +61,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return files.reduce_text(value)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
             return files.reduce_hdf5(value)
+        if (reduced := script.reduce_wrapper(value)) is not NotImplemented:
+            return reduced
         return super().reducer_override(value)
