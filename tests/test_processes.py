@@ -85,3 +85,28 @@ def test_another_decorator_that_goes_by_name_is_read_in_a_thread(tmp_path):
     """
     notice, batch = run_script(tmp_path, script).splitlines()
     assert "double exists only in the main script" in notice and batch == "[2 4]"
+
+
+def test_the_settings_of_keras_carry_over(tmp_path):
+    (tmp_path / "late.py").write_text("import keras\nAT_IMPORT = keras.config.image_data_format()")
+    script = """
+        import keras
+        import keras_sharedfeed as sf
+
+        keras.config.set_image_data_format("channels_first")
+        keras.config.set_floatx("float64")
+        keras.config.set_epsilon(0.5)
+        keras.config.set_dtype_policy("mixed_float16")
+
+        def settings(sample):
+            import late
+
+            config = late.keras.config
+            policy = config.dtype_policy().name
+            return f"{late.AT_IMPORT} {config.floatx()} {config.epsilon()} {policy}"
+
+        for executor in ("processes", "threads"):
+            data = sf.SharedQueueDataset([0], 1, transform=settings, workers=1, executor=executor)
+            print(*next(iter(data)))
+    """
+    assert run_script(tmp_path, script) == "channels_first float64 0.5 mixed_float16\n" * 2

@@ -14,6 +14,7 @@ from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.inherited import keras_settings, set_keras_settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.recycler import Recycler
@@ -32,6 +33,7 @@ class _Producer(threading.Thread):
         run = contextvars.copy_context().run  # which holds NumPy's error handling, for one
         super().__init__(target=run, args=[pool.serve, self], name="sharedfeed", daemon=True)
         self.status, self._since = ProducerStatus(), time.perf_counter()
+        self.dtype_policy = keras_settings().get("dtype_policy")
         self.task: Task | None = None
         self.ended_at: float | None = None
         self.is_dismissed = False  # it ends when its task does
@@ -106,6 +108,8 @@ class ThreadPool(Pool):
     def serve(self, producer: _Producer) -> None:
         """Runs in each thread."""
         leave_globals_alone()
+        if policy := producer.dtype_policy:  # Keras keeps it for each thread
+            set_keras_settings({"dtype_policy": policy})
         tasks, runner, version = self._tasks, None, None
         while not producer.is_dismissed and (task := tasks.get()):
             producer.task = task

@@ -28,7 +28,7 @@ def dump(value: Any, what: str) -> list[memoryview]:
 
     pickler = _Pickler(stream, protocol=5, buffer_callback=keep_inline)
     try:
-        pickler.dump(value)
+        pickler.dump((value, pickler.main))  # which the first fills
     except BadValue:
         raise
     except Exception as error:
@@ -45,10 +45,18 @@ def dump(value: Any, what: str) -> list[memoryview]:
     return [stream.getbuffer(), *buffers]
 
 
+def load(stream: memoryview, buffers: list[memoryview]) -> Any:
+    """The script's functions get their names back, by which `multiprocessing` sends them on."""
+    value, main = pickle.loads(stream, buffers=buffers)
+    vars(sys.modules["__main__"]).update(main)
+    return value
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.latest: type = object  # of the values that it has met
+        self.main: dict[str, Any] = {}  # what it has met of the main script's
         self._arrays, self._code = ArrayReducer(), script.CodeReducer()
 
     def reducer_override(self, value: Any) -> Any:
@@ -61,6 +69,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return files.reduce_text(value)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
             return files.reduce_hdf5(value)
+        if callable(value) and script.is_named_in_main(value):
+            self.main[value.__qualname__] = value
         if (reduced := script.reduce_wrapper(value)) is not NotImplemented:
             return reduced
         return super().reducer_override(value)

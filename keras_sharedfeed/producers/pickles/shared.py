@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 from keras_sharedfeed.batches.batch import ALIGNMENT
 from keras_sharedfeed.producers.changes import source_roots
-from keras_sharedfeed.producers.pickles.pickler import dump
+from keras_sharedfeed.producers.pickles.pickler import dump, load
 from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system.memory import SharedFile
@@ -50,7 +50,7 @@ def unpack(file: SharedFile, at: int = 0) -> Any:
     size, contents = _HEADER.unpack(os.pread(file.fd, _HEADER.size, at))
     memory = memoryview(file.map(at, size, private=True)).cast("B")
     stream, *buffers = (memory[start:end] for start, end in pickle.loads(memory[contents:]))
-    return pickle.loads(stream, buffers=buffers)
+    return load(stream, buffers)
 
 
 def share_source(source: Source) -> SharedPickle:

@@ -16,6 +16,7 @@ from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.changes import source_roots, transform_roots
 from keras_sharedfeed.producers.failure import Failure
+from keras_sharedfeed.producers.inherited import Inherited
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pickles.shared import SharedPickle, share_source
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
@@ -33,7 +34,8 @@ class SharedMemory:
     def __init__(self, source: AnySource, settings: Settings) -> None:
         self.source, self.settings = source, settings
         fixed = [] if source.traits.has_hooks else [share_source(source)]
-        self._pickles = [SharedPickle(settings.for_producers(), transform_roots(settings)), *fixed]
+        transforms = SharedPickle(settings.for_producers(), transform_roots(settings))
+        self._pickles = [SharedPickle(Inherited.capture(), {"settings": None}), transforms, *fixed]
         self.slots = Slots()
         self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
 

@@ -45,10 +45,12 @@ class _Producer:
     def __init__(self, status: ProducerStatus, slots: Arena, pickles: list[int]) -> None:
         self._status, self._slots = status, slots
         self._notices: list[Notice] = []
-        self._settings = self._load(SharedFile(pickles[0]), 0, transform_roots)
+        inherited, transforms, *source = map(SharedFile, pickles)
+        _load(inherited, 0)[0].adopt()
+        self._settings = self._load(transforms, 0, transform_roots)
         self._source_version = -1
         # The source as it was at first use, unless each reader publishes its own.
-        self._first = [self._runner_for(SharedFile(fd), 0) for fd in pickles[1:]]
+        self._first = [self._runner_for(file, 0) for file in source]
         self._runner = self._first[0] if self._first else None
 
     def work(self, ticket: memoryview) -> Report:

@@ -1,0 +1,64 @@
+"""What a producer takes over from the trainer's interpreter, besides the user's objects."""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple, Self
+
+_KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
+
+
+class Inherited(NamedTuple):
+    keras: dict[str, Any]  # its settings, if it is loaded
+    backend: str | None
+    script: str | None  # children that `multiprocessing` spawns run this again
+    module: str | None  # or this, after `python -m`
+    start_method: str | None
+
+    @classmethod
+    def capture(cls) -> Self:
+        keras, main = sys.modules.get("keras"), sys.modules["__main__"]
+        multiprocessing = sys.modules.get("multiprocessing")
+        return cls(
+            keras_settings(),
+            keras.config.backend() if keras else None,
+            getattr(main, "__file__", None),
+            getattr(getattr(main, "__spec__", None), "name", None),
+            multiprocessing.get_start_method(allow_none=True) if multiprocessing else None,
+        )
+
+    def adopt(self) -> None:
+        """In a new process, before user code is loaded. It imports no framework."""
+        main = sys.modules["__main__"]
+        if self.script:
+            main.__file__ = self.script
+        if self.module:
+            main.__spec__ = ModuleSpec(self.module, None)
+        if self.start_method:
+            when_imported(
+                "multiprocessing", lambda module: module.set_start_method(self.start_method)
+            )
+        if self.backend:
+            os.environ["KERAS_BACKEND"] = self.backend
+            when_imported("keras", lambda _: set_keras_settings(self.keras))
+
+
+def when_imported(name: str, then: Callable[[Any], None]) -> None:
+    import wrapt  # here, since it takes a while
+
+    wrapt.register_post_import_hook(then, name)
+
+
+def keras_settings() -> dict[str, Any]:
+    if (keras := sys.modules.get("keras")) is None:
+        return {}
+    settings = {name: getattr(keras.config, name)() for name in _KERAS_SETTINGS}
+    policy = settings.pop("dtype_policy")  # by name, or unpickling it would import Keras
+    is_plain = type(policy) in (keras.DTypePolicy, keras.FloatDTypePolicy)
+    return settings | ({"dtype_policy": policy.name} if is_plain else {})
+
+
+def set_keras_settings(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        getattr(sys.modules["keras"].config, f"set_{name}")(value)
