@@ -1,5 +1,6 @@
 """User code gets an ordinary Python process, and an error says what really happened."""
 
+import pytest
 from marks import linux
 from support import run_script
 
@@ -110,3 +111,38 @@ def test_the_settings_of_keras_carry_over(tmp_path):
             print(*next(iter(data)))
     """
     assert run_script(tmp_path, script) == "channels_first float64 0.5 mixed_float16\n" * 2
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_multiprocessing_works_in_a_generator_as_it_does_in_the_trainer(tmp_path, method):
+    script = """
+        import multiprocessing, subprocess, sys, time
+        from concurrent.futures import ProcessPoolExecutor
+        import keras_sharedfeed as sf
+
+        def square(number):
+            return number * number
+
+        def stream():
+            with multiprocessing.Pool(2) as pool:
+                yield from pool.imap(square, range(3))
+                pool.apply_async(time.sleep, [600])
+            with ProcessPoolExecutor(1) as pool:
+                yield pool.submit(square, 3).result()
+            for _ in range(20):
+                child = multiprocessing.Process(target=time.sleep, args=[600])
+                child.start()
+                child.terminate()
+                child.join()
+            yield child.exitcode
+            other = subprocess.Popen(["sleep", "600"])
+            other.terminate()
+            yield other.wait()
+            yield len(multiprocessing.get_start_method())
+
+        if __name__ == "__main__":
+            multiprocessing.set_start_method(sys.argv[1])
+            for workers in (0, 1):
+                print(*next(iter(sf.SharedQueueDataset(stream, 9, workers=workers, timeout=60))))
+    """
+    assert run_script(tmp_path, script, method) == f"0 1 4 9 -15 -15 {len(method)}\n" * 2

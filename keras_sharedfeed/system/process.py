@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -111,14 +112,36 @@ def join_parent(
     is_child = True
     _die_with_parent(lifeline)
     # Pre-emption signals every process of a job. The parent needs us until it has saved.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+    _outlast({signal.SIGTERM, signal.SIGINT})
     faulthandler.register(_STACK_SIGNAL, page, all_threads=True)
     for fd in (lifeline, channel, page, *fds):
         os.set_inheritable(fd, False)
     file = SharedFile(page)
     file.close.detach()  # the stack is written to it
     return socket.socket(fileno=channel), memoryview(file.map(0, PAGE_SIZE)).cast("B"), fds
+
+
+def _outlast(numbers: set[signal.Signals]) -> None:
+    """Take no notice of these signals, but let forked children act on them as usual."""
+
+    def idle(*_: object) -> None:
+        pass
+
+    usual, masks = {number: signal.signal(number, idle) for number in numbers}, threading.local()
+
+    def hold() -> None:  # one that comes before the child has its handlers back would be lost
+        masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
+
+    def in_child() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is idle:
+                signal.signal(number, handler)
+        release()
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
 def _die_with_parent(lifeline: int) -> None:
