@@ -62,7 +62,7 @@ class ChildProcess:
         finally:
             theirs.close()
             os.close(lifeline)
-        self.pid = self._popen.pid
+        self.pid, self._is_killed = self._popen.pid, False
 
     def has_exited(self) -> bool:
         return self._popen.poll() is not None
@@ -81,7 +81,9 @@ class ChildProcess:
         return text.decode(errors="replace").rstrip() or "(it did not answer)"
 
     def kill(self) -> None:
-        if self._popen.returncode is None:
+        """With all that it has started, which may have outlived it."""
+        if not self._is_killed:
+            self._is_killed = True  # once only: the group's number is free when it is empty
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
@@ -89,11 +91,14 @@ class ChildProcess:
         """End it if it has not ended after `grace` seconds, and say how it ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(grace)
+        lingered = not self.has_exited()
         self.kill()
         self.let_go()
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel
             self._popen.wait(5)
         status = self._popen.returncode
+        if lingered and status == -signal.SIGKILL and grace:
+            return "it closed its connection to the trainer"
         if status is None or status >= 0:
             return f"exit status {status}"
         return signal.Signals(-status).name if -status in [*signal.Signals] else f"signal {-status}"
@@ -119,6 +124,11 @@ def join_parent(
     file = SharedFile(page)
     file.close.detach()  # the stack is written to it
     return socket.socket(fileno=channel), memoryview(file.map(0, PAGE_SIZE)).cast("B"), fds
+
+
+def close_in_forks(*sockets: socket.socket) -> None:
+    for one in sockets:
+        os.register_at_fork(after_in_child=one.close)
 
 
 def _outlast(numbers: set[signal.Signals]) -> None:
