@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType
 
+_PRINTED_CAUSE = vars(BaseException)["__cause__"]
+
 
 class FeedError(Exception):
     """The base of every error that this package raises."""
@@ -56,12 +58,12 @@ class ProducerError(FeedError):
     # Keras re-raises whatever leaves `fit` with `from None`, which erases an ordinary cause.
     @property
     def __cause__(self) -> BaseException | None:
-        return self.original
+        return self.original or _PRINTED_CAUSE.__get__(self)  # which `raise ... from` sets
 
     @__cause__.setter
     def __cause__(self, cause: BaseException | None) -> None:
         self.original = cause
-        vars(BaseException)["__cause__"].__set__(self, cause)  # the one that Python prints
+        _PRINTED_CAUSE.__set__(self, cause)
 
 
 class BadBatch(ProducerError, ValueError):

@@ -108,7 +108,7 @@ def test_producers_that_die_as_they_start_end_the_run(dataset):
         def __reduce__(self):
             return os._exit, (7,)
 
-    with pytest.raises(sf.ProducerError, match=r"keep dying as they start \(exit status 7"):
+    with pytest.raises(sf.ProducerError, match=r"die as they start \(exit status 7"):
         list(dataset(Fatal([1]), 1, workers=2))
 
 

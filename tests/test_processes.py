@@ -1,8 +1,17 @@
 """User code gets an ordinary Python process, and an error says what really happened."""
 
+import importlib
+import os
+import subprocess
+import sys
+import uuid
+
+import psutil
 import pytest
-from marks import linux
-from support import run_script
+from marks import everywhere, linux
+from support import eventually, flat, is_alive, kill, producers, run_script, write_script
+
+import keras_sharedfeed as sf
 
 pytestmark = linux
 
@@ -146,3 +155,56 @@ def test_multiprocessing_works_in_a_generator_as_it_does_in_the_trainer(tmp_path
                 print(*next(iter(sf.SharedQueueDataset(stream, 9, workers=workers, timeout=60))))
     """
     assert run_script(tmp_path, script, method) == f"0 1 4 9 -15 -15 {len(method)}\n" * 2
+
+
+@everywhere
+@pytest.mark.parametrize("code", [0, 3, "no data"])
+def test_sys_exit_in_user_code_is_raised_in_the_trainer(dataset, options, code):
+    data = dataset(range(8), 2, transform=lambda i: sys.exit(code) if i == 5 else i, **options)
+    delivered = []
+    with pytest.raises(SystemExit) as caught:
+        delivered.extend(data)
+    assert (caught.value.code, flat(delivered), data.stats().restarts) == (code, [0, 1, 2, 3], 0)
+
+
+def test_sys_exit_in_a_forked_child_ends_that_child(dataset):
+    def status_of_a_child(code):
+        return os.waitstatus_to_exitcode(os.waitpid(os.fork() or sys.exit(code), 0)[1])
+
+    assert flat(dataset(range(4), 2, transform=status_of_a_child, workers=1)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("raise MemoryWarning", "NameError.*MemoryWarning"),
+        ("sys.exit('usage: x')", "SystemExit: usage: x"),
+        ("os._exit(7)", r"die as they start \(exit status 7"),
+        ("os.abort()", r"die as they start \(SIGABRT"),
+    ],
+)
+def test_a_failure_at_the_start_is_one_prompt_error(dataset, tmp_path, monkeypatch, line, message):
+    monkeypatch.syspath_prepend(tmp_path)
+    code = f"""
+        import os, sys, threading, time
+        def same(sample): return sample
+        if os.getpid() != {os.getpid()}:
+            print(file=open({str(tmp_path / "starts")!r}, "a"), flush=True)
+            threading.Thread(target=time.sleep, args=[600]).start()  # so that Python cannot end
+            {line}
+    """
+    module = importlib.import_module(write_script(tmp_path, code, f"m{uuid.uuid4().hex}.py").stem)
+    with pytest.raises(sf.ProducerError, match=message) as caught:
+        list(dataset([1], 1, transform=module.same, workers=1))
+    assert "memory" not in str(caught.value)
+    assert (tmp_path / "starts").read_text() == "\n"
+    assert "os." in line or line in caught.value.__cause__.__notes__[0]
+
+
+@pytest.mark.filterwarnings("ignore:A producer died")
+def test_a_killed_producers_subprocess_goes_with_it(dataset):
+    data = dataset([0], 1, transform=lambda _: subprocess.Popen(["sleep", "600"]).pid, workers=1)
+    child = psutil.Process(*flat(data))
+    kill(*producers())
+    data.close()
+    eventually(lambda: not is_alive(child), 10)

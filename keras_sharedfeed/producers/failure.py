@@ -15,7 +15,7 @@ from keras_sharedfeed.errors import FeedError
 class Failure(NamedTuple):
     """It survives the trip even if its cause does not pickle. Without the pickle it is JSON."""
 
-    kind: str
+    kind: str  # "": the cause itself is raised, as `SystemExit` is
     message: str
     cause_kind: str = ""
     cause_message: str = ""
@@ -23,10 +23,12 @@ class Failure(NamedTuple):
     pickled: bytes | None = None
 
     @classmethod
-    def of(cls, error: FeedError, *, over_network: bool = False) -> "Failure":
+    def of(cls, error: BaseException, *, over_network: bool = False) -> "Failure":
         """No pickle crosses a network, so there only a built-in cause keeps its type."""
-        kind = next(c.__name__ for c in type(error).__mro__ if c.__module__ == errors.__name__)
-        if (cause := error.__cause__) is None:
+        kind = next(
+            (c.__name__ for c in type(error).__mro__ if c.__module__ == errors.__name__), ""
+        )
+        if (cause := error.__cause__ if kind else error) is None:
             return cls(kind, str(error))
         pickled = None
         if not over_network:
@@ -37,7 +39,9 @@ class Failure(NamedTuple):
         trace = heading + _trace(cause)
         return cls(kind, str(error), type(cause).__name__, str(cause), trace, pickled)
 
-    def rebuild(self) -> FeedError:
+    def rebuild(self) -> BaseException:
+        if not self.kind:
+            return self._cause()
         error: FeedError = getattr(errors, self.kind)(self.message)
         if self.cause_kind:
             cause = self._cause()
@@ -66,7 +70,7 @@ class Failure(NamedTuple):
         return RuntimeError(f"{self.cause_kind}: {self.cause_message}")
 
 
-def show_cause(error: FeedError) -> None:
+def show_cause(error: BaseException) -> None:
     """Keras keeps the cause of what leaves `fit` from being printed, so it goes into a note."""
     if (cause := error.__cause__) is not None:
         error.add_note(_trace(cause))

@@ -1,6 +1,7 @@
 """Runs jobs and times them. Every pool has one for each producer, wherever that is."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -36,6 +37,7 @@ class Runner:
         if is_seeded and any(part is not None for part in (code, *transforms)):
             assembler.seed_generators_of(code if traits.is_indexed else None, *transforms)
         self._restored = None if settings.runs_in == "processes" else assembler.randomness
+        self._pid = os.getpid()  # user code may fork
         self._jobs, self._roots = 0, _checked_roots(source, settings)
         self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
         if isinstance(source, Indexed):
@@ -91,7 +93,7 @@ class Runner:
         except Exception as raised:
             return Outcome(batches, self._assembler.failure(raised, "building a batch failed"))
         except BaseException as raised:  # such as SystemExit, which is for the trainer to raise
-            if not self._settings.in_threads:
+            if self._settings.runs_in == "caller" or os.getpid() != self._pid:
                 raise
             return Outcome(batches, raised)
         finally:

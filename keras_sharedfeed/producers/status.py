@@ -31,7 +31,7 @@ class ProducerStatus:
     def end(self) -> None:
         cells = self.cells
         since, cells[self.SINCE], cells[self.SAMPLE] = cells[self.SINCE], 0, -1
-        cells[self.BUSY] += time.perf_counter_ns() - since
+        cells[self.BUSY] += time.perf_counter_ns() - since if since else 0
 
     def busy_seconds(self) -> float:
         busy, since = self.cells[self.BUSY], self.cells[self.SINCE]

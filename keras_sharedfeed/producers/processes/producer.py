@@ -23,22 +23,35 @@ from keras_sharedfeed.system.memory import SharedFile
 
 def main(*inherited: int) -> None:
     channel, page, (queue, slots, *pickles) = process.join_parent(*inherited)
+    tickets, ticket = socket.socket(fileno=queue), page[HELD]
+    # A child that user code forks must not act as a producer, nor hide this one's death.
+    process.close_in_forks(channel, tickets)
     try:
         producer = _Producer(ProducerStatus(page), Arena(SharedFile(slots)), pickles)
-    except FeedError as error:
-        send(channel, Failure.of(error))
+    except BaseException as raised:
+        send(channel, _failure(raised, "start"))
         os._exit(1)
     send(channel, READY)
     # The kernel takes a ticket off the common queue and puts it on our page in one call, so
     # wherever we die, the trainer knows which job went with us.
-    tickets, ticket = socket.socket(fileno=queue), page[HELD]
     while tickets.recv_into(ticket) and (number := Ticket.number_in(ticket)) != RETIRE:
         try:
             report = producer.work(ticket)
-        except FeedError as error:
-            report = Report(number, [], failure=Failure.of(error))
+        except Exception as raised:
+            report = Report(number, [], failure=_failure(raised, "build a batch"))
         send(channel, tuple(report))
     os._exit(0)
+
+
+def _failure(raised: BaseException, doing: str) -> Failure:
+    if isinstance(raised, FeedError):
+        return Failure.of(raised)
+    error = ProducerError(
+        f"A producer could not {doing}: {type(raised).__name__}: {raised}\n"
+        "Pass workers=0 to debug in this process."
+    )
+    error.__cause__ = raised
+    return Failure.of(error)
 
 
 class _Producer:
@@ -70,7 +83,7 @@ class _Producer:
             stored.append((batch.tree, fields, batch.rows, batch.nbytes, batch.skipped))
 
         batches, error, notices, generators = self._runner.run(job, writer.allocate, store)
-        failure = Failure.of(error) if isinstance(error, FeedError) else None
+        failure = None if error is None else Failure.of(error)
         notices, self._notices = (*self._notices, *notices), []
         cost: tuple[float, ...] = ()
         if batches:
@@ -97,7 +110,7 @@ def _load(file: SharedFile, at: int) -> Any:
         return unpack(file, at)
     except BadValue:
         raise
-    except Exception as raised:
+    except BaseException as raised:  # a module may call sys.exit as it is imported
         raise ProducerError(
             f"A producer could not load the source or a transform: {type(raised).__name__}: "
             f"{raised}\nDefine them in the main script or in a module that can be imported "

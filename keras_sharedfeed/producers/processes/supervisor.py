@@ -15,7 +15,7 @@ from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import process
 
-DEATHS_AT_START = 10
+KILLS_AT_START = 10  # in a row. Any other death at the start will come again
 _ONE_THREAD = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"),
     *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
@@ -70,7 +70,7 @@ class Supervisor:
     def __init__(self, tickets: TicketQueue, fds: list[int], counts: ProducerTotals) -> None:
         """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
         self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
-        self.failure: FeedError | None = None  # none is started until this has been raised
+        self.failure: BaseException | None = None  # none is started until this has been raised
         self._tickets, self._fds, self._cwd, self._counts = tickets, fds, os.getcwd(), counts
         self._poller = select.poll()
         self._deaths_at_start = 0
@@ -134,13 +134,17 @@ class Supervisor:
             self.remove(producer)
             return
         how = self.remove(producer, grace=1.0)
+        was_killed = how in ("SIGKILL", "SIGTERM", "SIGINT")
         if how == "SIGKILL":
             how += ", which is also what a machine that is out of memory sends"
-        news.deaths.append((producer, how))
         self._deaths_at_start += producer.ready_at is None
-        if self._deaths_at_start >= DEATHS_AT_START:
+        if producer.ready_at is None and (
+            not was_killed or self._deaths_at_start >= KILLS_AT_START
+        ):
             self._deaths_at_start = 0
             self.failure = ProducerError(
-                f"Producers keep dying as they start ({how}). Their output above may say why; "
+                f"Producers die as they start ({how}). Their output above may say why; "
                 "pass workers=0 to debug in this process."
             )
+        else:
+            news.deaths.append((producer, how))
