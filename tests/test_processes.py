@@ -4,14 +4,25 @@ import importlib
 import os
 import subprocess
 import sys
+import time
 import uuid
 
 import psutil
 import pytest
 from marks import everywhere, linux
-from support import eventually, flat, is_alive, kill, producers, run_script, write_script
+from support import (
+    eventually,
+    first_time,
+    flat,
+    is_alive,
+    kill,
+    producers,
+    run_script,
+    write_script,
+)
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.system.process import ChildProcess
 
 pytestmark = linux
 
@@ -208,3 +219,31 @@ def test_a_killed_producers_subprocess_goes_with_it(dataset):
     kill(*producers())
     data.close()
     eventually(lambda: not is_alive(child), 10)
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_no_job_is_lost_with_a_producer_that_moves_on_as_it_is_stopped(
+    dataset, tmp_path, monkeypatch, kind
+):
+    """The producer is let go, and gets into the next pass, between the decision and the kill."""
+
+    def read(index):
+        if index == 1 and first_time(tmp_path / "held"):
+            eventually((tmp_path / "go").exists)
+        elif index == 1 and first_time(tmp_path / "moved on"):
+            time.sleep(600)
+        return index
+
+    def kill_late(self, kill=ChildProcess.kill):
+        if first_time(tmp_path / "go"):
+            eventually((tmp_path / "moved on").exists)
+        kill(self)
+
+    monkeypatch.setattr(ChildProcess, "kill", kill_late)
+    source = range(4) if kind == "indexed" else lambda: iter(range(4))
+    data = dataset(source, 1, transform=read, workers=1, capacity=3, max_bytes=1000, timeout=20)
+    for _ in data:
+        eventually((tmp_path / "held").exists)
+        break
+    assert flat(data) == [0, 1, 2, 3]
+    assert (tmp_path / "moved on").exists()

@@ -64,8 +64,10 @@ class ChildProcess:
             os.close(lifeline)
         self.pid, self._is_killed = self._popen.pid, False
 
-    def has_exited(self) -> bool:
-        return self._popen.poll() is not None
+    def has_exited(self, within: float = 0.0) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(within)
+        return self._popen.returncode is not None
 
     def stack(self) -> str:
         fd = self._page_file.fd
@@ -89,13 +91,10 @@ class ChildProcess:
 
     def stop(self, grace: float = 0.0) -> str:
         """End it if it has not ended after `grace` seconds, and say how it ended."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._popen.wait(grace)
-        lingered = not self.has_exited()
+        lingered = not self.has_exited(grace)
         self.kill()
         self.let_go()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel
-            self._popen.wait(5)
+        self.has_exited(5)  # unless it is stuck in the kernel
         status = self._popen.returncode
         if lingered and status == -signal.SIGKILL and grace:
             return "it closed its connection to the trainer"

@@ -169,8 +169,10 @@ class ProcessPool(Pool):
         for producer in self._producers():
             task = self._pending.get(producer.number)
             if task and task.is_abandoned():
-                self._supervisor.remove(producer)
-                self._finish(task, Report(task.number, []))
+                lost = self._supervisor.abandon(producer) & self._pending.keys()
+                self._unsent.extend(self._pending[number] for number in lost)
+                self._cancelled.append(task)  # so that `_dispatch` sorts them out
+                self._dispatch()
         return any(task.cancelled_at is not None for task in self._pending.values())
 
     def _hear(self, news: News) -> None:

@@ -16,6 +16,7 @@ from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import process
 
 KILLS_AT_START = 10  # in a row. Any other death at the start will come again
+_DYING_SECONDS = 5.0
 _ONE_THREAD = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"),
     *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
@@ -99,6 +100,16 @@ class Supervisor:
 
     def holder(self, number: int) -> Producer | None:
         return next((p for p in self.producers.values() if p.number == number), None)
+
+    def abandon(self, producer: Producer) -> set[int]:
+        """Stop it, and say which tickets went with it. It may have taken more just now."""
+        producer.kill()
+        producer.has_exited(_DYING_SECONDS)
+        reports = (Report(*message) for message in producer.inbox.read() if type(message) is tuple)
+        numbers = {producer.number, *(report.number for report in reports)}
+        self._tickets.retirements -= RETIRE in numbers
+        self.remove(producer)
+        return numbers
 
     def remove(self, producer: Producer, grace: float = 0.0) -> str:
         """The result says how it ended."""
