@@ -1,6 +1,9 @@
 """Small machines, long runs, and generators that travel inside a transform."""
 
+import itertools
+import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -167,3 +170,22 @@ def test_views_that_overlap_travel_as_views(dataset, tmp_path, kind):
     (batch,) = dataset(source, **options)
     np.testing.assert_array_equal(batch, [source[index][:50] for index in chosen])
     assert shared_bytes() - before < series.nbytes * (0.2 if kind == "memmap" else 2.2)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("fault", ["raises", "dies", "is left"])
+def test_failed_passes_of_a_stream_stay_within_max_bytes(dataset, fault):
+    def stream():
+        yield from np.zeros((6, 1_000_000), "uint8")
+        os._exit(1) if fault == "dies" else 1 // 0
+
+    def check(batch):
+        return 1 // 0 if fault == "is left" and next(calls) % 3 == 2 else batch
+
+    calls, before = itertools.count(), shared_bytes()
+    data = dataset(stream, batch_transform=check, capacity=8, max_bytes=8_000_000)
+    for _ in range(8):
+        with pytest.raises(sf.ProducerError):
+            for _ in data:
+                time.sleep(0.02)
+    assert shared_bytes() - before < 8_000_000

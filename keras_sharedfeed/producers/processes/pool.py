@@ -105,7 +105,7 @@ class ProcessPool(Pool):
         return [producer.info() for producer in self._producers()]
 
     def recover(self) -> None:
-        self.close()
+        self._stop()
         self._open()
         self._unsent = deque(self._pending.values())
         if not self._source.traits.is_indexed:
@@ -113,6 +113,14 @@ class ProcessPool(Pool):
                 self._fail(task, "The stream's producer was stopped by an interrupt.")
 
     def close(self) -> None:
+        self._stop()
+        # The slots are the dataset's, and outlast this pool.
+        for task in {*self._pending.values(), *self._cancelled}:
+            task.done = True
+            self._release(task)
+        self._slots.trim(keep=0)
+
+    def _stop(self) -> None:
         self._supervisor.close()
         self._tickets.close()
 
