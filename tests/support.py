@@ -68,6 +68,19 @@ def shared_bytes():
     return sum(files.values()) + sum(int(end, 16) - int(start, 16) for start, end in closed)
 
 
+@contextlib.contextmanager
+def room_for(nbytes):
+    """Limits the size of files, as `ulimit -f` does."""
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 def require(backend):
     """Skips a test of a backend that is not installed, except in CI."""
     import pytest

@@ -1,6 +1,5 @@
 """Disks that fill up. A limit on the size of files stands in for one, and so does /dev/full."""
 
-import contextlib
 import errno
 import gzip
 import os
@@ -11,23 +10,11 @@ import numpy as np
 import psutil
 import pytest
 from models import assert_same_weights, linear
-from support import regression, scalars
+from support import regression, room_for, scalars
 
 import keras_sharedfeed as sf
 
 X, Y = regression()
-
-
-@contextlib.contextmanager
-def room_for(nbytes):
-    import resource
-
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.linux

@@ -189,3 +189,33 @@ def test_failed_passes_of_a_stream_stay_within_max_bytes(dataset, fault):
             for _ in data:
                 time.sleep(0.02)
     assert shared_bytes() - before < 8_000_000
+
+
+@pytest.mark.linux
+def test_a_limit_on_the_size_of_files_leaves_room_for_shared_memory(tmp_path):
+    script = """
+        import resource, uuid
+        import numpy as np
+        import keras_sharedfeed as sf
+
+        def sizes(size, count, **options):
+            fill = lambda i: np.full(size, i % 256, "uint8")
+            with sf.SharedQueueDataset(range(count), 1, transform=fill, **options) as data:
+                return all((batch == i % 256).all() for i, batch in enumerate(data))
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**11,) * 2)
+        print(sizes(80, 50), sizes(200_000_000, 3), sizes(80, 3000, capacity=2000))
+        with sf.SharedQueue(uuid.uuid4().hex, 500) as queue:
+            for number in range(500):
+                queue.put(np.full(1000, number))
+            print(all((queue.get() == number).all() for number in range(500)))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**8,) * 2)
+        print(sizes(100_000, 50))
+        try:
+            sizes(50_000_000, 1)
+        except sf.FeedError as error:
+            print(error)
+    """
+    *results, error = run_script(tmp_path, script).splitlines()
+    assert " ".join(results).split() == ["True"] * 5
+    assert "100.0 MB on the size of files" in error and "50.0 MB. Raise `ulimit -f`" in error

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from marks import everywhere, linux, unwarned
-from support import flat
+from support import flat, room_for
 from test_randomness import KINDS, assert_resumes, held
 
 import keras_sharedfeed as sf
@@ -198,3 +198,10 @@ def test_a_cursor_is_named_once_with_a_remedy_that_works(dataset):
     assert 'executor="threads" with workers=1' in str(warning.message)
     data = dataset(with_a_cursor(), executor="threads", workers=1)
     assert flat(data) + flat(data) == list(range(80))
+
+
+@linux
+def test_hooks_act_in_processes_under_a_limit_on_the_size_of_files(dataset):
+    with room_for(10**10):
+        data = dataset(counting(1), workers=1)
+        assert [batch[0][0, 1] for _ in range(30) for batch in data] == list(range(30))

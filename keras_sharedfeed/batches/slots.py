@@ -4,6 +4,8 @@ A slot is only a number: a far-apart offset in one sparse file, which its writer
 A slot is written again only when no array that points into it is left.
 """
 
+import contextlib
+import heapq
 import itertools
 import math
 import struct
@@ -15,9 +17,17 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
 from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
-from keras_sharedfeed.system.memory import SharedFile, finalizer
+from keras_sharedfeed.errors import OutOfMemory, megabytes
+from keras_sharedfeed.system.memory import (
+    PAGE,
+    SharedFile,
+    file_size_limit,
+    finalizer,
+    over_file_limit,
+)
 
-STRIDE = 1 << 38
+_STRIDE = 1 << 38
+_LEVELS, _FIRST_LEVEL = 8, 16  # under a limit on the size of files: see `Arena.extent`
 LOANS = 8  # slots that a consumer may hold before its batches become copies
 _MAPPINGS_KEPT = 1024
 _SIZES = struct.Struct("qq")
@@ -29,25 +39,44 @@ Field: TypeAlias = tuple[str, tuple[int, ...], int]
 class Arena:
     """One process's view of the slots."""
 
-    def __init__(self, file: SharedFile) -> None:
-        self.file = file
+    def __init__(self, file: SharedFile, limit: int | None) -> None:
+        """`limit` is the size that the owner's files may have."""
+        self.file, self.limit = file, limit
         self.mapping_seconds = 0.0  # so far
         self.lent: set[int] = set()
         self.free: deque[int] = deque()  # given back, to be written again
         self._mappings: dict[int, Any] = {}
+
+    def extent(self, slot: int) -> tuple[int, int]:
+        """Where a slot starts, and how large it may grow.
+
+        A limited file is cut into equal levels, each with twice the slots of the one before. So a
+        few slots may be large, or many small.
+        """
+        if self.limit is None:
+            return slot * _STRIDE, _STRIDE
+        level = (slot // _FIRST_LEVEL + 1).bit_length() - 1
+        if level >= _LEVELS:
+            raise over_file_limit(f"a queue of over {slot} batches", self.limit)
+        span = self.limit // _LEVELS // PAGE * PAGE
+        room = span // (_FIRST_LEVEL << level) // PAGE * PAGE
+        return level * span + (slot + _FIRST_LEVEL - (_FIRST_LEVEL << level)) * room, room
 
     def buffer(self, slot: int, size: int, *, grow: bool = False) -> Any:
         """At least `size` bytes of a slot. Only its writer may `grow` it."""
         mapped = self._mappings.get(slot)
         if mapped is None or len(mapped) < size:
             size, began = max(size, 1), time.perf_counter()
+            start, room = self.extent(slot)
+            if size > room:
+                raise over_file_limit(f"a batch of {megabytes(size)}", self.limit)
             if grow:
-                size += min(size // 4, 1 << 20)
+                size = min(room, size + min(size // 4, 1 << 20))
                 held = 0 if mapped is None else len(mapped)
-                self.file.reserve(slot * STRIDE + held, size - held, "a batch")
+                self.file.reserve(start + held, size - held, "a batch")
             if len(self._mappings) >= _MAPPINGS_KEPT:
                 self._mappings.clear()
-            mapped = self._mappings[slot] = self.file.map(slot * STRIDE, size)
+            mapped = self._mappings[slot] = self.file.map(start, size)
             self.mapping_seconds += time.perf_counter() - began
         return mapped
 
@@ -76,20 +105,26 @@ class Slots(Arena):
     """The owner's view, which hands slots out to be written."""
 
     def __init__(self) -> None:
-        super().__init__(SharedFile())
+        super().__init__(SharedFile(), file_size_limit())
         self._numbers = itertools.count()
+        self._discarded: list[int] = []  # a heap, kept only if numbers are scarce
         self._in_use: set[int] = set()  # all that hold memory
 
     def take(self, *, fresh: bool = False) -> int:
-        slot = self.free.pop() if self.free and not fresh else next(self._numbers)
+        if self.free and not fresh:
+            return self.free.pop()
+        slot = heapq.heappop(self._discarded) if self._discarded else next(self._numbers)
         self._in_use.add(slot)
         return slot
 
     def discard(self, slot: int) -> None:
-        """Free a slot's memory. Its number is never used again."""
+        """Free a slot's memory."""
         self._in_use.discard(slot)
         self._mappings.pop(slot, None)
-        self.file.discard(slot * STRIDE, STRIDE)
+        with contextlib.suppress(OutOfMemory):  # it lies beyond the limit, and never had any
+            self.file.discard(*self.extent(slot))
+        if self.limit is not None:
+            heapq.heappush(self._discarded, slot)
 
     def trim(self, keep: int) -> None:
         while len(self.free) > keep:

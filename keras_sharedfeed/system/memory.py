@@ -19,6 +19,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.malloc.restype = ctypes.c_void_p
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
+PAGE = mmap.ALLOCATIONGRANULARITY
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _WORTH_CHECKING = 1 << 24
 
@@ -42,7 +43,11 @@ class SharedFile:
                 last = offset + size - 1
                 os.pwrite(self.fd, os.pread(self.fd, 1, last) or b"\0", last)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
+            if error.errno == errno.EFBIG:
+                raise over_file_limit(
+                    f"{purpose} of {megabytes(size)}", file_size_limit()
+                ) from error
+            if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 raise _shortage(size, purpose) from error
             raise
 
@@ -66,6 +71,21 @@ class SharedFile:
         buffer = (ctypes.c_ubyte * size).from_address(address)
         finalizer(buffer, _libc.munmap, address, size)
         return buffer
+
+
+def file_size_limit() -> int | None:
+    """That of `ulimit -f`, which holds for files in memory too."""
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def over_file_limit(what: str, limit: int | None) -> OutOfMemory:
+    return OutOfMemory(
+        f"Shared memory is a file, and a limit of {megabytes(limit or 0)} on the size of files "
+        f'leaves no room for {what}. Raise `ulimit -f`, or pass executor="threads".'
+    )
 
 
 def keep_freed_buffers() -> None:

@@ -4,6 +4,7 @@ It is a cloudpickle whose large buffers lie beside it in shared memory. Producer
 copy-on-write. Memmaps and HDF5 datasets travel as their paths.
 """
 
+import math
 import os
 import pickle
 import struct
@@ -14,11 +15,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from keras_sharedfeed.batches.batch import ALIGNMENT
+from keras_sharedfeed.batches.slots import Arena
+from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.producers.changes import source_roots
 from keras_sharedfeed.producers.pickles.pickler import dump, load
 from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.system.memory import SharedFile
+from keras_sharedfeed.system.memory import SharedFile, over_file_limit
 
 _HEADER = struct.Struct("qq")  # the size of the whole, and where its table of contents starts
 
@@ -28,10 +31,13 @@ _packing = threading.Lock()
 
 class SharedPickle:
     def __init__(
-        self, value: Any, roots: Mapping[str, object], file: SharedFile | None = None, at: int = 0
+        self, value: Any, roots: Mapping[str, object], slots: Arena | None = None, slot: int = 0
     ) -> None:
         """`roots` are the user's objects in `value`. It arrives with what they have imported."""
-        self.file, self.snapshot, what = file or SharedFile(), Snapshot(roots), next(iter(roots))
+        self.snapshot, what = Snapshot(roots), next(iter(roots))
+        self.file, (at, room) = (
+            (slots.file, slots.extent(slot)) if slots else (SharedFile(), (0, math.inf))
+        )
         parts = dump((value, self.snapshot.imported), what)
         spans, end = [], _HEADER.size
         for part in parts:
@@ -39,6 +45,8 @@ class SharedPickle:
             end = start + part.nbytes
             spans.append((start, end))
         contents = memoryview(pickle.dumps(spans))
+        if slots and end + contents.nbytes > room:
+            raise over_file_limit(f"the shared copy of the {what} of {megabytes(end)}", slots.limit)
         self.file.reserve(at, end + contents.nbytes, f"the shared copy of the {what}")
         self.file.write(at, memoryview(_HEADER.pack(end + contents.nbytes, end)))
         for (start, _), part in zip(spans, parts, strict=True):

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from keras_sharedfeed.batches.batch import Batch, Cost
-from keras_sharedfeed.batches.slots import LOANS, STRIDE, Slots, load
+from keras_sharedfeed.batches.slots import LOANS, Slots, load
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
@@ -21,7 +21,12 @@ from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pickles.shared import SharedPickle, share_source
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
-from keras_sharedfeed.producers.processes.transport import Report, Ticket, TicketQueue
+from keras_sharedfeed.producers.processes.transport import (
+    SLOTS_A_VERSION,
+    Report,
+    Ticket,
+    TicketQueue,
+)
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
 
@@ -34,9 +39,10 @@ class SharedMemory:
     def __init__(self, source: AnySource, settings: Settings) -> None:
         self.source, self.settings = source, settings
         fixed = [] if source.traits.has_hooks else [share_source(source)]
-        transforms = SharedPickle(settings.for_producers(), transform_roots(settings))
-        self._pickles = [SharedPickle(Inherited.capture(), {"settings": None}), transforms, *fixed]
         self.slots = Slots()
+        start = Inherited.capture(), self.slots.limit
+        transforms = SharedPickle(settings.for_producers(), transform_roots(settings))
+        self._pickles = [SharedPickle(start, {"settings": None}), transforms, *fixed]
         self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
 
     def close(self) -> None:
@@ -90,10 +96,10 @@ class ProcessPool(Pool):
 
     def publish(self) -> int:
         while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):
-            self._slots.discard(self._withdrawn.popleft()[0])
+            self._slots.discard(self._withdrawn.popleft()[0] % SLOTS_A_VERSION)
         slot = self._slots.take(fresh=True)
-        SharedPickle(self._source, source_roots(self._source), self._slots.file, slot * STRIDE)
-        return slot
+        SharedPickle(self._source, source_roots(self._source), self._slots, slot)
+        return next(self._numbers) * SLOTS_A_VERSION + slot  # a slot may be used again
 
     def withdraw(self, version: int, users: Sequence[Task]) -> None:
         self._withdrawn.append((version, users))

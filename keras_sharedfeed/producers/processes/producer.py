@@ -7,13 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.slots import STRIDE, Arena, SlotWriter
+from keras_sharedfeed.batches.slots import Arena, SlotWriter
 from keras_sharedfeed.errors import BadValue, FeedError, ProducerError
 from keras_sharedfeed.producers.changes import changed_since_import, source_roots, transform_roots
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob, Notice
 from keras_sharedfeed.producers.pickles.shared import unpack
-from keras_sharedfeed.producers.processes.transport import HELD, READY, RETIRE, Report, Ticket, send
+from keras_sharedfeed.producers.processes.transport import (
+    HELD,
+    READY,
+    RETIRE,
+    SLOTS_A_VERSION,
+    Report,
+    Ticket,
+    send,
+)
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.producers.status import ProducerStatus
@@ -27,7 +35,7 @@ def main(*inherited: int) -> None:
     # A child that user code forks must not act as a producer, nor hide this one's death.
     process.close_in_forks(channel, tickets)
     try:
-        producer = _Producer(ProducerStatus(page), Arena(SharedFile(slots)), pickles)
+        producer = _Producer(ProducerStatus(page), SharedFile(slots), pickles)
     except BaseException as raised:
         send(channel, _failure(raised, "start"))
         os._exit(1)
@@ -55,11 +63,12 @@ def _failure(raised: BaseException, doing: str) -> Failure:
 
 
 class _Producer:
-    def __init__(self, status: ProducerStatus, slots: Arena, pickles: list[int]) -> None:
-        self._status, self._slots = status, slots
+    def __init__(self, status: ProducerStatus, slots: SharedFile, pickles: list[int]) -> None:
         self._notices: list[Notice] = []
         inherited, transforms, *source = map(SharedFile, pickles)
-        _load(inherited, 0)[0].adopt()
+        (interpreter, limit), _ = _load(inherited, 0)
+        interpreter.adopt()
+        self._status, self._slots = status, Arena(slots, limit)
         self._settings = self._load(transforms, 0, transform_roots)
         self._source_version = -1
         # The source as it was at first use, unless each reader publishes its own.
@@ -69,9 +78,9 @@ class _Producer:
     def work(self, ticket: memoryview) -> Report:
         number, slot, job = Ticket.unpack(ticket, self._slots)
         if isinstance(job, IndexedJob) and (version := job.source_version) != self._source_version:
-            file = self._slots.file
+            start, _ = self._slots.extent(max(0, version) % SLOTS_A_VERSION)
             self._runner = (
-                self._first[0] if version < 0 else self._runner_for(file, version * STRIDE)
+                self._first[0] if version < 0 else self._runner_for(self._slots.file, start)
             )
             self._source_version = version
         assert self._runner is not None

@@ -33,10 +33,10 @@ class _Line(Arena):
         if not fds:
             raise ConnectionError("it hung up")
         os.set_inheritable(fds[0], False)
-        super().__init__(SharedFile(fds[0]))
+        super().__init__(SharedFile(fds[0]), None)
         self._received = bytearray(data)
         self.hello = self._answer()
-        self.answered = True
+        self.answered, self.limit = True, self.hello.get("limit")
         self.let_go = self.channel.close
         not_for_forks.add(self)
 
@@ -152,7 +152,7 @@ class LocalEndpoint(Endpoint):
     def _connect(self) -> _Line:
         line = _Line(self._name)
         hello = line.hello
-        if hello["version"] != messages.VERSION:
+        if hello["version"] not in (messages.VERSION, messages.LIMITED_VERSION):
             raise FeedError(
                 f"The queue {self._name!r} speaks version {hello['version']}, and this program "
                 f"{messages.VERSION}. Use one release of keras_sharedfeed for both."

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keras_sharedfeed.batches.dtypes import TEXT, numpy_dtype
-from keras_sharedfeed.batches.slots import STRIDE
 from keras_sharedfeed.batches.tree import from_json, paths
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.queues.endpoint import Options, Status
@@ -106,6 +105,8 @@ class Host:
             time.sleep(0.01)
             return
         hello = {"version": messages.VERSION, "id": self._id, "options": self._buffer.options}
+        if limit := self._buffer.slots.limit:
+            hello |= {"version": messages.LIMITED_VERSION, "limit": limit}
         try:
             channel.setblocking(False)
             data = messages.encode({**hello, "status": self._buffer.status})
@@ -177,8 +178,9 @@ class Host:
         slot, size = client.reserved, described["size"]
         if slot is None or self._schema is None:
             raise ValueError("nothing is reserved")
-        in_file = os.fstat(self._buffer.slots.file.fd).st_size - slot * STRIDE
-        if type(size) is not int or not 0 <= size <= min(STRIDE, in_file):
+        start, room = self._buffer.slots.extent(slot)
+        in_file = os.fstat(self._buffer.slots.file.fd).st_size - start
+        if type(size) is not int or not 0 <= size <= min(room, in_file):
             raise ValueError("the batch is not in its slot")
         for name, shape, offset in described["fields"]:
             width = 0 if name in TEXT else _plain_itemsize(name)

@@ -8,6 +8,7 @@ from keras_sharedfeed.system import sockets
 Message: TypeAlias = dict[str, Any]
 
 VERSION = 1
+LIMITED_VERSION = 2  # the same, from a host whose slots lie within a `limit` on the size of files
 LIMIT = 1 << 20  # batches are not in messages, only their specs
 
 
