@@ -1,5 +1,6 @@
 """SharedQueueDataset: the arguments that a user gives, and the ways to read the result."""
 
+import contextlib
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from keras_sharedfeed import checks
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
@@ -229,8 +231,8 @@ class SharedQueueDataset:
 
     def _values(self, options: ReadOptions) -> Iterator[Any]:
         """A method, so that the dataset lives for as long as it is being read."""
-        for batch in self._pipeline.iterate(options):
-            yield batch.value()
+        with contextlib.closing(self._pipeline.iterate(options)) as batches:
+            yield from map(Batch.value, batches)
 
 
 @pipeline_of.register

@@ -1,9 +1,13 @@
 """Small machines, long runs, and generators that travel inside a transform."""
 
+import contextlib
+import gc
 import itertools
 import os
 import random
+import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -219,3 +223,44 @@ def test_a_limit_on_the_size_of_files_leaves_room_for_shared_memory(tmp_path):
     *results, error = run_script(tmp_path, script).splitlines()
     assert " ".join(results).split() == ["True"] * 5
     assert "100.0 MB on the size of files" in error and "50.0 MB. Raise `ulimit -f`" in error
+
+
+@pytest.mark.parametrize(
+    ("use", "options"),
+    [
+        *itertools.product(
+            ["whole", "left", "hooks", "stream"],
+            [{"workers": 0}, {"executor": "threads"}, {"workers": 2}],
+        ),
+        # In the trainer, an exception's traceback keeps the sample's frames, for a debugger.
+        pytest.param("failed", {"workers": 2}, marks=pytest.mark.linux),
+    ],
+)
+def test_a_closed_dataset_lets_go_of_everything_without_a_collection(options, use):
+    import keras
+
+    class Hooked(keras.utils.PyDataset):
+        num_batches, on_epoch_end = 4, lambda self: None
+        __getitem__ = lambda self, index: self.rows[index]  # noqa: E731
+
+    def cycle():
+        source = rows = np.ones((40, 10_000))
+        if use == "hooks":
+            source = Hooked()
+            source.rows = rows
+        elif use == "stream":
+            source = lambda shard: iter(rows)  # noqa: E731
+        fail = (lambda row: 1 // 0) if use == "failed" else None
+        data = sf.SharedQueueDataset(source, transform=fail, **options)
+        with data, contextlib.suppress(sf.ProducerError):
+            batches = [weakref.ref(b) for b in itertools.islice(data, 2 if use == "left" else None)]
+        return [weakref.ref(rows), *([] if fail else batches)]
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = shared_bytes() if sys.platform == "linux" else 0
+        assert not any(alive() is not None for alive in cycle())
+        assert sys.platform != "linux" or shared_bytes() == before
+    finally:
+        gc.enable()

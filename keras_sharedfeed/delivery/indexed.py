@@ -71,6 +71,10 @@ class IndexedPasses(Passes):
         self._drop_parked()
         return IndexedReader(self, options, start)
 
+    def close(self) -> None:
+        super().close()
+        self.parked = None
+
     def catch_up(self, position: Position) -> None:
         if self._sampler and self._sampler.has_changed():
             begun = position.pass_ if position.batch else None
@@ -161,7 +165,10 @@ class Window:
             self._opened.extend(batches)
             self._passes.pools.tell(notices)
         if self._error is not None and not self._opened:
-            raise self._error
+            try:
+                raise self._error
+            finally:
+                self._error = None  # a cycle through this frame would keep the source
         self.queued -= 1
         return self._opened.popleft()
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,7 +45,7 @@ class Pipeline:
         else:
             self._passes = StreamPasses(source, settings, self.counts)
         self.samples, pools = self._passes.samples, self._passes.pools
-        self.close, self.check_usable = pools.close, pools.check_usable
+        self.close, self.check_usable = self._passes.close, pools.check_usable
 
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""
@@ -71,7 +71,7 @@ class Pipeline:
         reader = AssignedReader(self._passes, options)
         return BatchIterator(self._passes, Progress(), options, timer, reader), reader
 
-    def iterate(self, options: ReadOptions) -> Iterator[Batch]:
+    def iterate(self, options: ReadOptions) -> Generator[Batch, None, None]:
         """One pass, in which each batch counts as a step."""
         timer = StepTimer(self.totals)
         with contextlib.closing(self.open(options, timer)) as batches:
@@ -82,6 +82,7 @@ class Pipeline:
                 if batch is None:
                     return
                 yield batch
+                del batch  # or an error's traceback would keep its slot
 
     def examples(self, shuffle: bool, most: int) -> list[Batch]:
         """The first batches without their rows, to learn shapes from. A live stream loses none."""

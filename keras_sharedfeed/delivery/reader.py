@@ -72,6 +72,10 @@ class Passes(ABC):
         """A shard takes every step, with no rows if need be, so it must know the fields."""
         return self.settings.shard.count > 1 and self.spec.empty is None
 
+    def close(self) -> None:
+        """It leaves no cycle, so the user's objects go as soon as the dataset does."""
+        self.pools.close()
+
     @abstractmethod
     def catch_up(self, position: Position) -> None:
         """Called as an epoch begins there. It moves `version` if batches must be built anew."""

@@ -172,7 +172,10 @@ class StreamReader(Reader):
         if generators and not (self._options.rewind or error):
             self._passes.starts.note(self.position.pass_ + (not batches), generators)
         if error is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # a cycle through this frame would keep the caller's batch
         if batches and backlog:
             batches[0].finished = made
         return batches[0] if batches else None
