@@ -247,3 +247,35 @@ def test_no_job_is_lost_with_a_producer_that_moves_on_as_it_is_stopped(
         break
     assert flat(data) == [0, 1, 2, 3]
     assert (tmp_path / "moved on").exists()
+
+
+@pytest.mark.parametrize("origin", ["dataset", "queue"])
+def test_a_batch_stays_as_it_is_in_a_forked_child(tmp_path, origin):
+    script = """
+        import multiprocessing, sys, uuid
+        import numpy as np
+        import keras_sharedfeed as sf
+
+        def through_a_queue():
+            with sf.SharedQueue(uuid.uuid4().hex, 1) as queue:
+                for number in range(60):
+                    queue.put(np.full(5000, number))
+                    yield queue.get()
+
+        def look(batch):
+            done.wait(60)
+            print(batch.min(), batch.max())
+
+        data = sf.SharedQueueDataset(range(60), 1, transform=lambda i: np.full(5000, i), capacity=2)
+        batches = iter(data) if sys.argv[1] == "dataset" else through_a_queue()
+        fork = multiprocessing.get_context("fork")
+        done = fork.Event()
+        next(batches)
+        child = fork.Process(target=look, args=[next(batches)])
+        child.start()  # which lets go of the batch here
+        print(sum(int(batch.max()) for batch in batches))
+        data.close()
+        done.set()
+        child.join()
+    """
+    assert run_script(tmp_path, script, origin) == f"{sum(range(2, 60))}\n1 1\n"

@@ -20,6 +20,7 @@ from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system.memory import (
     PAGE,
+    Loans,
     SharedFile,
     file_size_limit,
     finalizer,
@@ -44,6 +45,7 @@ class Arena:
         self.file, self.limit = file, limit
         self.mapping_seconds = 0.0  # so far
         self.lent: set[int] = set()
+        self._loans = Loans()  # those that are lent to this process
         self.free: deque[int] = deque()  # given back, to be written again
         self._mappings: dict[int, Any] = {}
 
@@ -86,9 +88,10 @@ class Arena:
         Either way `give_back` is called, in any thread, once nothing points into the slot.
         """
         # NumPy makes this array the base of all views, since it is the last array of the chain.
-        memory = np.frombuffer(self.buffer(slot, size), np.uint8, size)
+        memory = np.frombuffer(buffer := self.buffer(slot, size), np.uint8, size)
         if len(self.lent) < loans:
             self.lent.add(slot)
+            self._loans[slot] = buffer, size
             finalizer(memory, self.give_back, slot)
         else:
             memory = copy_to(on_heap, memory)
@@ -98,6 +101,7 @@ class Arena:
     def give_back(self, slot: int) -> None:
         """Safe in a finalizer."""
         self.lent.discard(slot)
+        self._loans.pop(slot, None)
         self.free.append(slot)
 
 

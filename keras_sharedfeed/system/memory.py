@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from typing import Any
 
@@ -21,7 +22,11 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 PAGE = mmap.ALLOCATIONGRANULARITY
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_MAP_FIXED = 0x10
 _WORTH_CHECKING = 1 << 24
+
+_all_loans: "weakref.WeakValueDictionary[int, Loans]" = weakref.WeakValueDictionary()
+_forking = threading.local()
 
 
 class SharedFile:
@@ -73,6 +78,28 @@ class SharedFile:
         return buffer
 
 
+class Loans(dict[int, tuple[Any, int]]):
+    """Mappings, each with the bytes of it that are on loan. A forked child gets copies of those.
+
+    The parent writes to them again as soon as it has let go, and it cannot know of the child.
+    """
+
+    def __init__(self) -> None:
+        _all_loans[id(self)] = self
+
+
+def _copy_loans() -> None:
+    lent = [loan for loans in list(_all_loans.values()) for loan in list(loans.values())]
+    _forking.copies = [(buffer, bytes(memoryview(buffer)[:size])) for buffer, size in lent if size]
+
+
+def _detach_loans() -> None:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    for buffer, data in vars(_forking).pop("copies"):
+        _libc.mmap(buffer, len(data), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        ctypes.memmove(buffer, data, len(data))
+
+
 def file_size_limit() -> int | None:
     """That of `ulimit -f`, which holds for files in memory too."""
     import resource
@@ -115,3 +142,8 @@ def _shortage(size: int, purpose: str) -> OutOfMemory:
         f"Out of memory: {purpose} needs {megabytes(size)}, and {megabytes(machine.free_memory())} "
         "is free. Lower batch_size, capacity or max_bytes, or keep the source on disk as a memmap."
     )
+
+
+os.register_at_fork(
+    before=_copy_loans, after_in_parent=lambda: vars(_forking).clear(), after_in_child=_detach_loans
+)
