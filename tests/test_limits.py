@@ -1,17 +1,21 @@
 """Small machines, long runs, and generators that travel inside a transform."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import os
+import pickle
 import random
 import sys
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from support import run_script, shared_bytes
+from support import producers, run_script, shared_bytes
 
 import keras_sharedfeed as sf
 
@@ -264,3 +268,80 @@ def test_a_closed_dataset_lets_go_of_everything_without_a_collection(options, us
         assert sys.platform != "linux" or shared_bytes() == before
     finally:
         gc.enable()
+
+
+class Paths:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.paths[index]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("kind", ["list", "column", "frame", "pairs", "attribute", "closure"])
+def test_producers_share_one_copy_of_a_long_list_of_paths(dataset, kind):
+    paths = [f"/data/phötos/{number:060}.jpg" for number in range(400_000)]
+    source, pick = {
+        "list": lambda: (paths, lambda path: path),
+        "column": lambda: ((paths, range(len(paths))), lambda pair: pair[0]),
+        "frame": lambda: (pd.DataFrame({"path": paths}), lambda row: row["path"]),
+        "pairs": lambda: ([(path, 1) for path in paths], lambda pair: pair[0]),
+        "attribute": lambda: (Paths(paths), lambda path: path),
+        "closure": lambda: (range(len(paths)), lambda index: paths[index]),
+    }[kind]()
+
+    def private_bytes(source, pick):
+        with dataset(
+            source, transform=pick, sampler=lambda rng: [[0, len(paths) - 1]], workers=1
+        ) as data:
+            (batch,) = data
+            return batch.tolist(), sum(m.anonymous for m in producers()[0].memory_maps())
+
+    read, held = private_bytes(source, pick)
+    _, least = private_bytes(Paths(range(len(paths))), lambda number: number)
+    assert read == [paths[0], paths[-1]]
+    assert held - least < 10e6  # as objects they take over 60 MB
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    "item",
+    [
+        str,
+        lambda n: b"\0" * (n % 3),
+        lambda n: Path(f"é/{n}"),
+        lambda n: (f"\udc80{n}", n, n / 2, n > 5),
+    ],
+)
+def test_a_shared_list_behaves_as_the_list(dataset, item):
+    values = [*map(item, range(30_000))]
+
+    def use(_):
+        facts = [
+            isinstance(values, list),
+            len(values),
+            values[-1],
+            values[np.int64(7)],
+            values[5:1:-2],
+        ]
+        facts += [
+            next(iter(values)),
+            sorted(values)[9],
+            np.array(values).shape,
+            copy.copy(values)[3],
+        ]
+        facts += [
+            pickle.loads(pickle.dumps(values))[4],
+            values.index(values[2]),
+            (values + values)[-2],
+        ]
+        values.reverse()
+        facts += [values.pop(), len(values), values[0]]
+        return ascii(facts)
+
+    results = [next(iter(dataset([0], 1, transform=use, workers=n)))[0] for n in (1, 0)]
+    assert results[0] == results[1]

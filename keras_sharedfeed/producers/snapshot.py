@@ -48,8 +48,8 @@ class _Place(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        """Raises if the file of a memmap among them has been written over."""
+    def __init__(self, roots: Mapping[str, object], lists: list[list[Any]] | None = None) -> None:
+        """Raises if a memmap's file has been written over. `lists` gets those that it meets."""
         self.marks: dict[str, Mark] = {}
         self.imported: dict[str, Mark] = {}
         self._roots, self._own = set(roots), list[str]()
@@ -61,6 +61,8 @@ class Snapshot:
                     self._note(place, mark)
                 if mark and mark[0] in ("list", "dict", "object") and id(place.value) not in seen:
                     seen.add(id(place.value))
+                    if lists is not None and type(place.value) is list:
+                        lists.append(place.value)
                     places.extend(itertools.islice(self._parts(place), _ENTRIES))
             except BadValue:
                 raise

@@ -12,6 +12,7 @@ from keras_sharedfeed.batches.batch import Allocate, Array, Batch, on_heap
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.sequence import label_among
+from keras_sharedfeed.sources.shared_list import SharedList, shared
 from keras_sharedfeed.sources.source import Indexed
 
 
@@ -31,6 +32,9 @@ class Columns(Indexed):
 
     def __len__(self) -> int:
         return self._length
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_columns": [*map(_shareable, self._columns)]}
 
     def refresh(self) -> None:
         if any(len(column) != self._length for column in self._columns):
@@ -152,6 +156,13 @@ def _is_one_type(values: list[Any]) -> bool:
     return len(kinds) == 1 and issubclass(kinds.pop(), int | float | np.number | np.bool_)
 
 
+def _shareable(column: Any) -> Any:
+    """Text in an array of objects, as a frame has it, is read as a list would be."""
+    if type(column) is np.ndarray and column.dtype == object and column.ndim == 1:
+        return shared(column.tolist()) or column
+    return column
+
+
 def _row(column: Any, index: int) -> Any:
     row = column[index]
     if isinstance(row, np.ndarray):
@@ -163,7 +174,7 @@ def _texts(column: Any, indices: Array) -> Array | None:
     """Those rows, if each is a string."""
     if isinstance(column, np.ndarray):
         values = column[indices].tolist()
-    elif type(column) is list:
+    elif type(column) in (list, SharedList):
         values = [column[index] for index in indices.tolist()]
     else:
         return None

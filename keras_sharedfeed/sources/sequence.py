@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.sources.shared_list import SharedList
 from keras_sharedfeed.sources.source import Indexed
 
 
@@ -36,7 +37,7 @@ class Samples(Indexed):
         return list(samples)
 
     def label(self, index: int) -> str | None:
-        if type(self._items) is not list:
+        if type(self._items) not in (list, SharedList):
             return None
         item = self._items[index]
         return label_among(item if isinstance(item, tuple) else [item])

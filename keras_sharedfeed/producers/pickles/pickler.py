@@ -4,6 +4,7 @@ import io
 import pickle
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -16,8 +17,11 @@ from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
 _WORTH_SHARING = 512
 
 
-def dump(value: Any, what: str) -> list[memoryview]:
-    """The pickle, then the buffers that it refers to. Those are not copied."""
+def dump(value: Any, what: str, substitutes: Mapping[int, object]) -> list[memoryview]:
+    """The pickle, then the buffers that it refers to. Those are not copied.
+
+    `substitutes` are sent in place of the objects with those ids.
+    """
     stream, buffers = io.BytesIO(), []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -26,7 +30,10 @@ def dump(value: Any, what: str) -> list[memoryview]:
         buffers.append(buffer.raw())
         return False
 
-    pickler = _Pickler(stream, protocol=5, buffer_callback=keep_inline)
+    pickler = (_Substituting if substitutes else _Pickler)(
+        stream, protocol=5, buffer_callback=keep_inline
+    )
+    pickler.substitutes = substitutes
     try:
         pickler.dump((value, pickler.main))  # which the first fills
     except BadValue:
@@ -47,9 +54,26 @@ def dump(value: Any, what: str) -> list[memoryview]:
 
 def load(stream: memoryview, buffers: list[memoryview]) -> Any:
     """The script's functions get their names back, by which `multiprocessing` sends them on."""
-    value, main = pickle.loads(stream, buffers=buffers)
+    value, main = _Unpickler(_Reader(stream), buffers=buffers).load()
     vars(sys.modules["__main__"]).update(main)
     return value
+
+
+class _Reader(io.RawIOBase):
+    """Unlike `BytesIO`, it does not copy the whole."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+
+    def readinto(self, buffer: Any) -> int:
+        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, substitute: Any) -> Any:
+        return substitute
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -74,3 +98,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (reduced := script.reduce_wrapper(value)) is not NotImplemented:
             return reduced
         return super().reducer_override(value)
+
+
+class _Substituting(_Pickler):
+    """A class of its own, since this costs a call for every object. No other hook sees a list."""
+
+    def persistent_id(self, value: object) -> object:
+        return self.substitutes.get(id(value))

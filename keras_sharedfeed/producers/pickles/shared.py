@@ -20,6 +20,7 @@ from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.producers.changes import source_roots
 from keras_sharedfeed.producers.pickles.pickler import dump, load
 from keras_sharedfeed.producers.snapshot import Snapshot
+from keras_sharedfeed.sources.shared_list import shared
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system.memory import SharedFile, over_file_limit
 
@@ -34,11 +35,13 @@ class SharedPickle:
         self, value: Any, roots: Mapping[str, object], slots: Arena | None = None, slot: int = 0
     ) -> None:
         """`roots` are the user's objects in `value`. It arrives with what they have imported."""
-        self.snapshot, what = Snapshot(roots), next(iter(roots))
+        lists: list[list[Any]] = []
+        self.snapshot, what = Snapshot(roots, lists), next(iter(roots))
+        packed = {id(values): one for values in lists if (one := shared(values))}
         self.file, (at, room) = (
             (slots.file, slots.extent(slot)) if slots else (SharedFile(), (0, math.inf))
         )
-        parts = dump((value, self.snapshot.imported), what)
+        parts = dump((value, self.snapshot.imported), what, packed)
         spans, end = [], _HEADER.size
         for part in parts:
             start = -(-end // ALIGNMENT) * ALIGNMENT
@@ -64,8 +67,8 @@ def unpack(file: SharedFile, at: int = 0) -> Any:
 def share_source(source: Source) -> SharedPickle:
     """The sides of a split use one copy, for as long as either holds it and it is current."""
     with _packing:
-        shared = _sources[source]() if source in _sources else None
-        if shared is None or Snapshot(source_roots(source)).changes_since(shared.snapshot):
-            shared = SharedPickle(source, source_roots(source))
-            _sources[source] = weakref.ref(shared)
-        return shared
+        copy = _sources[source]() if source in _sources else None
+        if copy is None or Snapshot(source_roots(source)).changes_since(copy.snapshot):
+            copy = SharedPickle(source, source_roots(source))
+            _sources[source] = weakref.ref(copy)
+        return copy
