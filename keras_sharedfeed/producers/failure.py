@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cloudpickle
 
 from keras_sharedfeed import errors
-from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.errors import FeedError, ProducerError
 
 
 class Failure(NamedTuple):
@@ -68,6 +68,18 @@ class Failure(NamedTuple):
             with contextlib.suppress(TypeError):  # it takes more than a message
                 return kind(self.cause_message)
         return RuntimeError(f"{self.cause_kind}: {self.cause_message}")
+
+
+def own_error(raised: BaseException, doing: str) -> FeedError:
+    """For what goes wrong in a producer, outside the user's code."""
+    if isinstance(raised, FeedError):
+        return raised
+    error = ProducerError(
+        f"A producer could not {doing}: {type(raised).__name__}: {raised}\n"
+        "Pass workers=0 to debug in this process."
+    )
+    error.__cause__ = raised
+    return error
 
 
 def show_cause(error: BaseException) -> None:

@@ -14,6 +14,7 @@ from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.failure import own_error
 from keras_sharedfeed.producers.inherited import keras_settings, set_keras_settings
 from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
@@ -33,7 +34,10 @@ class _Producer(threading.Thread):
         run = contextvars.copy_context().run  # which holds NumPy's error handling, for one
         super().__init__(target=run, args=[pool.serve, self], name="sharedfeed", daemon=True)
         self.status, self._since = ProducerStatus(), time.perf_counter()
-        self.dtype_policy = keras_settings().get("dtype_policy")
+        # The one setting that Keras keeps for each thread.
+        self.keras = {name: v for name, v in keras_settings().items() if name == "dtype_policy"}
+        self.runner: Runner | None = None
+        self.version = 0  # of the source, when that was made
         self.task: Task | None = None
         self.ended_at: float | None = None
         self.is_dismissed = False  # it ends when its task does
@@ -108,21 +112,27 @@ class ThreadPool(Pool):
     def serve(self, producer: _Producer) -> None:
         """Runs in each thread."""
         leave_globals_alone()
-        if policy := producer.dtype_policy:  # Keras keeps it for each thread
-            set_keras_settings({"dtype_policy": policy})
-        tasks, runner, version = self._tasks, None, None
+        tasks = self._tasks
         while not producer.is_dismissed and (task := tasks.get()):
             producer.task = task
             with self._turn:
                 if task.cancelled_at is None and not self._is_closed:
-                    if runner is None or version != self._version:
-                        version = self._version
-                        runner = Runner(self._source, self._settings, producer.status)
-                    self._finish(task, runner.run(task.job, self._memory.allocate))
+                    self._finish(task, self._run(producer, task.job))
             producer.task = task = None  # an idle thread holds no batch
+        producer.runner = None  # which closes a generator, in the thread that ran it
         if self._is_closed:
             tasks.put(None)  # for the next
         producer.ended_at = time.perf_counter()
+
+    def _run(self, producer: _Producer, job: Job) -> Outcome:
+        try:
+            if producer.runner is None or producer.version != self._version:
+                set_keras_settings(producer.keras)
+                producer.version = self._version
+                producer.runner = Runner(self._source, self._settings, producer.status)
+            return producer.runner.run(job, self._memory.allocate)
+        except Exception as raised:  # or the trainer would wait for ever
+            return Outcome([], own_error(raised, "build a batch"))
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
         batches = outcome.batches

@@ -8,9 +8,9 @@ from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter
-from keras_sharedfeed.errors import BadValue, FeedError, ProducerError
+from keras_sharedfeed.errors import BadValue, ProducerError
 from keras_sharedfeed.producers.changes import changed_since_import, source_roots, transform_roots
-from keras_sharedfeed.producers.failure import Failure
+from keras_sharedfeed.producers.failure import Failure, own_error
 from keras_sharedfeed.producers.jobs import IndexedJob, Notice
 from keras_sharedfeed.producers.pickles.shared import unpack
 from keras_sharedfeed.producers.processes.transport import (
@@ -37,7 +37,7 @@ def main(*inherited: int) -> None:
     try:
         producer = _Producer(ProducerStatus(page), SharedFile(slots), pickles)
     except BaseException as raised:
-        send(channel, _failure(raised, "start"))
+        send(channel, Failure.of(own_error(raised, "start")))
         os._exit(1)
     send(channel, READY)
     # The kernel takes a ticket off the common queue and puts it on our page in one call, so
@@ -46,20 +46,9 @@ def main(*inherited: int) -> None:
         try:
             report = producer.work(ticket)
         except Exception as raised:
-            report = Report(number, [], failure=_failure(raised, "build a batch"))
+            report = Report(number, [], failure=Failure.of(own_error(raised, "build a batch")))
         send(channel, tuple(report))
     os._exit(0)
-
-
-def _failure(raised: BaseException, doing: str) -> Failure:
-    if isinstance(raised, FeedError):
-        return Failure.of(raised)
-    error = ProducerError(
-        f"A producer could not {doing}: {type(raised).__name__}: {raised}\n"
-        "Pass workers=0 to debug in this process."
-    )
-    error.__cause__ = raised
-    return Failure.of(error)
 
 
 class _Producer:
