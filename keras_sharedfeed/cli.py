@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
+from keras_sharedfeed.system.support import HAS_POSIX
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     server.add_argument("--port", type=int, required=True)
 
     args = parser.parse_args(arguments)
+    if not HAS_POSIX:
+        parser.error(f"{args.command} needs Linux, and this is Windows. Use WSL.")
     if args.command == "queue-server":
         if not 0 < args.port < 65536:
             server.error(f"--port must lie between 1 and 65535, not {args.port}")

@@ -1,4 +1,3 @@
-import fcntl
 import gc
 import os
 import signal
@@ -36,6 +35,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (is_quiet(item), not item.path.stem.endswith(long)))
 
 
+def pytest_runtest_setup(item):
+    if sys.platform != "linux" and item.get_closest_marker("linux"):
+        pytest.skip("it needs Linux")
+
+
 def is_quiet(item):
     return item.get_closest_marker("quiet") is not None
 
@@ -43,6 +47,10 @@ def is_quiet(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """A quiet test runs beside no other. While it waits for that, the gate lets none start."""
+    if sys.platform == "win32":  # where they run one at a time
+        return (yield)
+    import fcntl
+
     with open(HERE / "support.py") as gate, open(__file__) as machine:
         fcntl.flock(gate, fcntl.LOCK_EX)
         fcntl.flock(machine, fcntl.LOCK_EX if is_quiet(item) else fcntl.LOCK_SH)

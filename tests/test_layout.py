@@ -72,6 +72,15 @@ def test_private_modules_are_named_in_one_file(private):
     assert naming == ["keras_sharedfeed.bridge.compat"]
 
 
+def test_only_the_system_layer_depends_on_the_operating_system():
+    modules = r"(?m)^ *(import|from) (ctypes|fcntl|resource|select)\b"
+    calls = r"sys\.platform|os\.(name|fork|fsync|killpg|pread|pwrite|register_at_fork)\b|/proc/"
+    using = {
+        layer(m) for m, path in MODULES.items() if re.search(f"{modules}|{calls}", path.read_text())
+    }
+    assert using == {"system"}
+
+
 def test_every_public_name_loads_and_is_documented():
     for name in sf.__all__:
         assert getattr(sf, name).__doc__

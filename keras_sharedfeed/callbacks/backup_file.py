@@ -6,7 +6,6 @@ Format 1 is a zip archive: `backup.json`, and the bytes of each variable as `<ki
 import contextlib
 import io
 import json
-import os
 import uuid
 import zipfile
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.errors import BadValue, FeedError, warn, writing
+from keras_sharedfeed.system import files
 
 VERSION = 1
 _LATEST, _PREVIOUS, _PARTIAL = "backup.zip", "backup.previous.zip", ".backup-{}.partial"
@@ -80,18 +80,13 @@ class BackupFolder:
         try:
             with partial.open("wb") as file:
                 backup.write(file)
-                file.flush()
-                os.fsync(file.fileno())
+            files.sync(partial)
             if keep_previous and (self._path / _LATEST).exists():
                 (self._path / _LATEST).replace(self._path / _PREVIOUS)
             partial.replace(self._path / _LATEST)
         finally:
             partial.unlink(missing_ok=True)
-        folder = os.open(self._path, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        files.sync(self._path)
 
     def load(self) -> Backup | None:
         with self._writing():

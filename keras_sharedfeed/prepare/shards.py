@@ -22,6 +22,7 @@ from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
 from keras_sharedfeed.sources.files.names import place_of
+from keras_sharedfeed.system import files
 
 _FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}
 _PATTERN = "shard-*-of-*.*"
@@ -108,8 +109,7 @@ def _staged(target: Path, paths: list[Path]) -> Iterator[list[Path]]:
     try:
         yield partials
         for partial in partials:
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            files.sync(partial)
         # Old and new never mix, and a reader of the folder refuses a set with some missing.
         for old in target.glob(_PATTERN):
             old.unlink()

@@ -13,7 +13,7 @@ from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
 from keras_sharedfeed.queues.local.host import Host
-from keras_sharedfeed.system import launchers, machine, sockets
+from keras_sharedfeed.system import launchers, machine, sockets, support
 
 Address = str | Sequence[str] | None
 
@@ -136,6 +136,10 @@ class SharedQueue:
             )
         self.name, self._address = name, address
         addresses = [] if address is None else sockets.checked_addresses(address)
+        if not addresses:
+            support.require_posix(
+                "A SharedQueue on this machine", "Pass the address of a queue server"
+            )
         host = Host(name, options) if options and not addresses else None
         endpoints: list[Endpoint] = [LocalEndpoint(name)]
         if addresses:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import IO
 
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
-from keras_sharedfeed.system.process import die_with_this_thread
+from keras_sharedfeed.system.process import die_with_this_thread, kill_group
 from keras_sharedfeed.system.sockets import free_ports
 
 _GRACE_SECONDS = 10
@@ -88,6 +88,5 @@ def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
     while len(signals) < 2 and time.perf_counter() < deadline and None in [t.poll() for t in tasks]:
         time.sleep(0.05)
     for task in tasks:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(task.pid, signal.SIGKILL)
+        kill_group(task.pid)
         task.wait()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -15,8 +16,9 @@ class Clock:
         self._cpu = cpu
         self._schedstat: int | None = None
         with contextlib.suppress(OSError):
-            self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-            finalizer(self, os.close, self._schedstat)
+            if sys.platform == "linux":
+                self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+                finalizer(self, os.close, self._schedstat)
 
     def read(self) -> tuple[float, float, float]:
         """Seconds so far: on the wall, on a core, and in the queue for one."""

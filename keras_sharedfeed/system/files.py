@@ -3,6 +3,8 @@
 import mmap
 import os
 
+from keras_sharedfeed.system.support import HAS_POSIX
+
 
 def is_same_file(fd: int, path: str) -> bool:
     try:
@@ -24,3 +26,13 @@ def is_replaced(address: int, size: int, path: str) -> bool:
         return mapped.endswith(" (deleted)") or not os.path.samefile(mapped, path)
     except OSError:
         return False
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Wait until a file, or the list of a folder's files, is on the disk."""
+    if HAS_POSIX or not os.path.isdir(path):  # Windows cannot open a folder
+        fd = os.open(path, os.O_RDONLY if HAS_POSIX else os.O_RDWR)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

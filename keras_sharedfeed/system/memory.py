@@ -12,13 +12,17 @@ from typing import Any
 
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import machine
+from keras_sharedfeed.system.support import HAS_POSIX
 
-# Python's own mmap keeps a descriptor open for each mapping, and there may be hundreds.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.malloc.restype = ctypes.c_void_p
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+if HAS_POSIX:
+    import resource
+
+    # Python's own mmap keeps a descriptor open for each mapping, and there may be hundreds.
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    _libc.malloc.restype = ctypes.c_void_p
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 PAGE = mmap.ALLOCATIONGRANULARITY
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
@@ -61,6 +65,9 @@ class SharedFile:
         if sys.platform == "linux" and self.close.alive:
             _libc.fallocate(self.fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.fd, size, offset)
+
     def write(self, offset: int, data: memoryview) -> None:
         while data:
             written = os.pwrite(self.fd, data, offset)
@@ -102,8 +109,6 @@ def _detach_loans() -> None:
 
 def file_size_limit() -> int | None:
     """That of `ulimit -f`, which holds for files in memory too."""
-    import resource
-
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return None if limit == resource.RLIM_INFINITY else limit
 
@@ -120,7 +125,8 @@ def keep_freed_buffers() -> None:
 
     It keeps twice the size of the largest block, up to 32 MB, that it has seen freed.
     """
-    _libc.free(ctypes.c_void_p(_libc.malloc(31 << 20)))
+    if sys.platform == "linux":
+        _libc.free(ctypes.c_void_p(_libc.malloc(31 << 20)))
 
 
 def finalizer(owner: Any, function: Any, *args: Any) -> "weakref.finalize[Any, Any]":
@@ -144,6 +150,9 @@ def _shortage(size: int, purpose: str) -> OutOfMemory:
     )
 
 
-os.register_at_fork(
-    before=_copy_loans, after_in_parent=lambda: vars(_forking).clear(), after_in_child=_detach_loans
-)
+if HAS_POSIX:
+    os.register_at_fork(
+        before=_copy_loans,
+        after_in_parent=lambda: vars(_forking).clear(),
+        after_in_child=_detach_loans,
+    )

@@ -7,9 +7,10 @@ run the user's script again.
 import contextlib
 import ctypes
 import faulthandler
-import fcntl
+import functools
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -17,14 +18,19 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from keras_sharedfeed.system.memory import SharedFile
+from keras_sharedfeed.system.support import HAS_POSIX
+
+if HAS_POSIX:
+    import fcntl
+
+    READABLE, _STACK_SIGNAL = select.POLLIN, signal.SIGUSR1
 
 PAGE_SIZE = 256  # bytes that parent and child share. After them is room for a dump of the stack
-_STACK_SIGNAL = signal.SIGUSR1
 _STACK_SECONDS = 0.5
 _PROGRAM = (
     "import json, sys; sys.path[:], fds, sys.argv[:] = json.loads(sys.argv[1]); "
@@ -86,8 +92,7 @@ class ChildProcess:
         """With all that it has started, which may have outlived it."""
         if not self._is_killed:
             self._is_killed = True  # once only: the group's number is free when it is empty
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+            kill_group(self.pid)
 
     def stop(self, grace: float = 0.0) -> str:
         """End it if it has not ended after `grace` seconds, and say how it ended."""
@@ -106,6 +111,11 @@ class ChildProcess:
         self._lifeline.close()
         self.channel.close()
         self._page_file.close()
+
+
+def poller() -> "select.poll":
+    """For the children's channels."""
+    return select.poll()
 
 
 def join_parent(
@@ -178,9 +188,21 @@ def die_with_this_thread() -> None:
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def hold_signals(*numbers: signal.Signals) -> Callable[[], object]:
+    """Keep them from all threads that start from now on. The result waits for one."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    return functools.partial(signal.sigwait, numbers)
+
+
 def _after_fork() -> None:
     for holder in list(not_for_forks):
         holder.let_go()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if HAS_POSIX:
+    os.register_at_fork(after_in_child=_after_fork)

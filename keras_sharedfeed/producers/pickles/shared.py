@@ -5,7 +5,6 @@ copy-on-write. Memmaps and HDF5 datasets travel as their paths.
 """
 
 import math
-import os
 import pickle
 import struct
 import threading
@@ -58,7 +57,7 @@ class SharedPickle:
 
 
 def unpack(file: SharedFile, at: int = 0) -> Any:
-    size, contents = _HEADER.unpack(os.pread(file.fd, _HEADER.size, at))
+    size, contents = _HEADER.unpack(file.read(at, _HEADER.size))
     memory = memoryview(file.map(at, size, private=True)).cast("B")
     stream, *buffers = (memory[start:end] for start, end in pickle.loads(memory[contents:]))
     return load(stream, buffers)

@@ -1,7 +1,6 @@
 """Keeps a number of producer processes running, and tells what they report and how they end."""
 
 import os
-import select
 import time
 from typing import NamedTuple
 
@@ -73,7 +72,7 @@ class Supervisor:
         self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
         self.failure: BaseException | None = None  # none is started until this has been raised
         self._tickets, self._fds, self._cwd, self._counts = tickets, fds, os.getcwd(), counts
-        self._poller = select.poll()
+        self._poller = process.poller()
         self._deaths_at_start = 0
 
     def resize(self, size: int) -> None:
@@ -81,7 +80,7 @@ class Supervisor:
         while len(self.producers) - tickets.retirements < size and self.failure is None:
             producer = Producer([tickets.theirs.fileno(), *self._fds], self._cwd)
             self.producers[producer.channel.fileno()] = producer
-            self._poller.register(producer.channel, select.POLLIN)
+            self._poller.register(producer.channel, process.READABLE)
         while len(self.producers) - tickets.retirements > size and tickets.retire_one():
             pass
 

@@ -4,12 +4,12 @@ import signal
 import sys
 
 from keras_sharedfeed.system.memory import keep_freed_buffers
+from keras_sharedfeed.system.process import hold_signals
 
 
 def serve_queues(port: int) -> int:
     """Runs until SIGINT or SIGTERM. The result is the exit status."""
-    stops = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before TensorFlow starts its threads
+    await_stop = hold_signals(signal.SIGINT, signal.SIGTERM)  # before TensorFlow's threads start
     import tensorflow as tf
 
     print(
@@ -25,6 +25,6 @@ def serve_queues(port: int) -> int:
         print(f"sharedfeed: cannot listen on port {port}. Is it in use?", file=sys.stderr)
         return 1
     print(f"Serving queues on port {port}.", flush=True)
-    signal.sigwait(stops)
+    await_stop()
     del server
     return 0
