@@ -48,6 +48,9 @@ def ours(work, **settings):
         yield dataset
 
 
+loader("sharedfeed, threads", {"executor": "threads"})(ours)
+
+
 @loader(
     "PyDataset",
     {"workers": 1},

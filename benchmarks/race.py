@@ -72,7 +72,8 @@ def chart(tables, path):
             best[name] = max(best.get(name, 0), speed(results))
         names = sorted(best, key=best.get)
         colours = [
-            "#e8710a" if n == OURS else "#5f7d95" if n in PEERS else "#c4c9ce" for n in names
+            "#e8710a" if n.startswith(OURS) else "#5f7d95" if n in PEERS else "#c4c9ce"
+            for n in names
         ]
         bars = axes.barh(names, [best[name] for name in names], color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
