@@ -35,6 +35,7 @@ class BatchIterator:
         self.loans = LOANS
         self._passes, self._progress, self._options, self._timer = passes, progress, options, timer
         self._max_age = passes.settings.age_limit(options.every_sample)
+        self._is_assigned = reader is not None
         self._open(reader)
 
     def take(self) -> Batch | None:
@@ -132,7 +133,7 @@ class BatchIterator:
     def _catch_up(self) -> None:
         passes = self._passes
         passes.catch_up(self.position)
-        is_stale = self._version != passes.version
+        is_stale = self._version != passes.version and not self._is_assigned
         if is_stale and (passes.traits.is_indexed or not self.position.batch):
             # The end of a pass that is due stays due, or the workers of a cluster would part.
             self._peeked = [None] if passes.traits.is_indexed and self.pass_is_over() else []

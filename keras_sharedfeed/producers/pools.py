@@ -15,6 +15,7 @@ from keras_sharedfeed.producers.inline import InlinePool
 from keras_sharedfeed.producers.jobs import Notice
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
+from keras_sharedfeed.producers.streams import lane_count
 from keras_sharedfeed.producers.threads import ThreadPool
 from keras_sharedfeed.sources.source import AnySource
 
@@ -36,6 +37,8 @@ class Pools:
             try:
                 self._shared = SharedMemory(source, settings)
             except Unpicklable as refusal:  # it has opened something since it was checked
+                if lane_count(source.traits, settings) > 1:
+                    raise
                 settings.runs_in = fall_back(refusal, settings)
         if self._shared is not None:
             pool: Pool = ProcessPool(self._shared, self.counts)
