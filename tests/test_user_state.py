@@ -357,3 +357,12 @@ def test_what_the_trainer_has_set_in_a_module_is_named(dataset, tmp_path, monkey
         flat(dataset(range(8), 2, transform=module.Scale(), workers=2))
     named = [str(warning.message).partition(" differs")[0] for warning in warned]
     assert named == [f"`{module.__name__}.{name}`"] * bool(name)
+
+
+@linux
+@unwarned
+def test_a_global_that_only_shares_a_methods_name_may_change(dataset):
+    scope = {"__name__": "__main__", "mean": 0}
+    data = dataset(np.ones((2, 2)), 2, transform=eval("lambda row: row.mean()", scope), workers=1)
+    for scope["mean"] in range(2):
+        assert flat(data) == [1, 1]

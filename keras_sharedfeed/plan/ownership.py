@@ -17,7 +17,6 @@ _LIBRARIES = {
 }
 _STANDARD = sysconfig.get_path("stdlib")
 _SITE = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
-_IMPORT = dis.opmap["IMPORT_NAME"]
 
 
 def is_users(module: object) -> bool:
@@ -39,35 +38,33 @@ def is_local(module: object) -> bool:
     return module == "__main__" or not _file(str(module)).startswith((_STANDARD, *_SITE))
 
 
-def codes(code: types.CodeType) -> list[types.CodeType]:
+def _codes(code: types.CodeType) -> list[types.CodeType]:
     """That of a function, and of all that is defined inside it."""
-    inner = (codes(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    inner = (_codes(one) for one in code.co_consts if isinstance(one, types.CodeType))
     return [code, *itertools.chain.from_iterable(inner)]
 
 
 def names(code: types.CodeType) -> list[str]:
     """The globals and attributes that it mentions."""
-    return [name for one in codes(code) for name in one.co_names]
+    return [name for one in _codes(code) for name in one.co_names]
 
 
 def mentioned(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
     """(module, name, value) for its globals, and for what it may take from the user's modules."""
-    wanted = dict.fromkeys(names(function.__code__))
-    package = function.__globals__.get("__package__")
-    imported = (
-        sys.modules.get(n) or sys.modules.get(f"{package}.{n}") for n in _imports(function.__code__)
-    )
-    scopes, seen = [function.__globals__], set()
+    code, package = function.__code__, function.__globals__.get("__package__")
+    imports = operands(code, "IMPORT_NAME")
+    imported = (sys.modules.get(name) or sys.modules.get(f"{package}.{name}") for name in imports)
+    scopes, seen = [(function.__globals__, operands(code, "LOAD_GLOBAL"))], set()
 
     def enter(value: Any) -> None:
         if type(value) is types.ModuleType and is_users(value.__name__) and id(value) not in seen:
             seen.add(id(value))
-            scopes.append(vars(value))
+            scopes.append((vars(value), names(code)))
 
     for value in (*imported, *closure(function).values()):
         enter(value)
-    for scope in scopes:
-        for name in filter(scope.__contains__, wanted):
+    for scope, wanted in scopes:
+        for name in filter(scope.__contains__, dict.fromkeys(wanted)):
             enter(scope[name])
             yield scope.get("__name__", ""), name, scope[name]
 
@@ -99,10 +96,11 @@ def _is_filled(cell: types.CellType) -> bool:
 
 
 @functools.lru_cache(1 << 12)
-def _imports(code: types.CodeType) -> list[str]:
-    importing = (one for one in codes(code) if _IMPORT in one.co_code[::2])
-    steps = itertools.chain.from_iterable(map(dis.get_instructions, importing))
-    return [step.argval for step in steps if step.opcode == _IMPORT]
+def operands(code: types.CodeType, operation: str) -> list[str]:
+    """The names on which it, or anything defined inside it, does such an operation."""
+    using = (one for one in _codes(code) if dis.opmap[operation] in one.co_code[::2])
+    steps = itertools.chain.from_iterable(map(dis.get_instructions, using))
+    return [step.argval for step in steps if step.opname == operation]
 
 
 def _file(module: str) -> str:

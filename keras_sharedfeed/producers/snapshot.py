@@ -7,7 +7,6 @@ with the data, and a change to a small part of something large can escape it. It
 import argparse
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import itertools
@@ -33,7 +32,6 @@ _ENTRIES = 128  # of each dict or object
 _NUMBERS = 2048  # of each array
 _ANY_DEPTH = 1 << 30
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
-_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
 
 
 class _Place(NamedTuple):
@@ -143,10 +141,8 @@ class Snapshot:
                 yield place.part(f"{name}.{variable}", value)
         if not ownership.is_users(function.__module__):
             return
-        for code in ownership.codes(function.__code__):
-            steps = dis.get_instructions(code) if _STORE_GLOBAL in code.co_code[::2] else ()
-            assigned = (step.argval for step in steps if step.opcode == _STORE_GLOBAL)
-            self._assigned.update(f"{function.__module__}.{variable}" for variable in assigned)
+        assigned = ownership.operands(function.__code__, "STORE_GLOBAL")
+        self._assigned.update(f"{function.__module__}.{variable}" for variable in assigned)
         for module, variable, value in ownership.mentioned(function):
             if _is_watched(module, variable, value):
                 yield _Place(_named(module, variable), value, module != "__main__")
