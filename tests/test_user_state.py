@@ -330,6 +330,22 @@ def test_caches_buffers_and_what_is_opened_late_are_not(dataset):
     assert flat(data) == flat(data) == list(range(40))
 
 
+@unwarned
+def test_nor_is_what_an_installed_library_keeps_inside(dataset, tmp_path, monkeypatch):
+    code = """
+        class Jitter:
+            params = None
+
+            def __call__(self, sample):
+                self.params = {"alpha": sample}
+                return sample
+    """
+    (tmp_path / "jitter-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    jitter = importlib.import_module(write_script(tmp_path, code, "jitter.py").stem).Jitter()
+    assert flat(dataset(range(40), 2, transform=lambda i: jitter(i), workers=2)) == list(range(40))
+
+
 SETTINGS = """
     SIZE, _TABLE = 1, None
 

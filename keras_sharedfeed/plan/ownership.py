@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+import pathlib
 import sys
 import sysconfig
 import types
@@ -32,10 +33,25 @@ def is_standard(module: str) -> bool:
 
 
 def is_local(module: object) -> bool:
-    """The user's, and not installed."""
+    """The user's, and not among the interpreter's own packages."""
     if not is_users(module) or is_standard(str(module)):
         return False
     return module == "__main__" or not _file(str(module)).startswith((_STANDARD, *_SITE))
+
+
+def is_own(module: object) -> bool:
+    """Local, and not in any other folder that packages were installed to."""
+    if not is_local(module):
+        return False
+    file = pathlib.Path(_file(top := str(module).partition(".")[0]))
+    return top == "__main__" or not _has_packages(
+        file.parent.parent if file.stem == "__init__" else file.parent
+    )
+
+
+@functools.cache
+def _has_packages(folder: pathlib.Path) -> bool:
+    return any(folder.glob("*.dist-info"))
 
 
 def _codes(code: types.CodeType) -> list[types.CodeType]:

@@ -132,8 +132,8 @@ class Snapshot:
 
     def _function_parts(self, place: _Place) -> Iterator[_Place]:
         function = place.value
-        name, is_local = function.__name__, ownership.is_local(function.__module__)
-        if not (is_local or place.is_root or "<locals>" in function.__qualname__):
+        name, is_own = function.__name__, ownership.is_own(function.__module__)
+        if not (is_own or place.is_root or "<locals>" in function.__qualname__):
             return
         held = {**ownership.closure(function), **vars(function), **(function.__kwdefaults__ or {})}
         for variable, value in {**held, "__defaults__": function.__defaults__}.items():
@@ -166,22 +166,22 @@ def _class_parts(place: _Place) -> Iterator[_Place]:
 def _object_parts(place: _Place) -> Iterator[_Place]:
     path, kind = place.path, type(place.value)
     is_users = ownership.is_users(kind.__module__) or issubclass(kind, _NAMESPACES)
-    is_local = ownership.is_local(kind.__module__) or issubclass(kind, _NAMESPACES)
+    is_own = ownership.is_own(kind.__module__) or issubclass(kind, _NAMESPACES)
     if not is_users and ownership.is_standard(kind.__module__):
         return
     # Of an installed class, only the object that was passed in can be taken for the user's.
-    depth = place.own_depth - 1 if is_local else int(place.is_root)
+    depth = place.own_depth - 1 if is_own else int(place.is_root)
     for name, value in ownership.attributes(place.value).items():
         if is_users or not name.startswith("_"):
             yield _Place(f"{path}.{name}", value, place.is_imported, depth)
-    if is_local or place.is_root:
+    if is_own or place.is_root:
         yield place._replace(path=f"type({path})", value=kind)
 
 
 def _is_watched(module: str, name: str, value: Any) -> bool:
     """Of an installed module only the settings are, since it fills its registries as it goes."""
     is_setting = type(value) in (bool, int, float, str) and not name.startswith("_")
-    return not name.startswith("__") and (is_setting or ownership.is_local(module))
+    return not name.startswith("__") and (is_setting or ownership.is_own(module))
 
 
 def _named(module: str, name: str) -> str:
