@@ -23,6 +23,7 @@ def test_each_pass_has_every_sample_once_in_a_new_order(dataset):
     assert max(first[:10]) > 50
 
 
+@pytest.mark.linux
 def test_batches_and_random_draws_are_the_same_for_any_workers(dataset):
     def noisy(sample, rng):
         return sample, rng.random(), np.random.random(), random.random()
@@ -201,6 +202,7 @@ def test_a_view_of_a_batch_stays_valid_even_after_close():
     assert [view[0] for view in views] == [12, 1012, 2012, 3012]
 
 
+@pytest.mark.linux
 def test_the_next_pass_is_produced_while_this_one_ends(dataset, tmp_path):
     def note(i):
         with open(tmp_path / "log", "a") as log:
@@ -218,6 +220,7 @@ def test_max_bytes_bounds_the_queue(dataset):
     assert 100_000 < data.stats().queue_bytes <= 300_000
 
 
+@pytest.mark.linux
 def test_producers_share_one_copy_of_a_large_array_and_none_of_a_memmap(dataset, tmp_path):
     array = np.ones((200, 1_000_000), "uint8")
     np.save(tmp_path / "x.npy", array)
@@ -230,6 +233,7 @@ def test_producers_share_one_copy_of_a_large_array_and_none_of_a_memmap(dataset,
             assert sum(m.anonymous for m in maps) < array.nbytes
 
 
+@pytest.mark.linux
 def test_producers_stop_when_the_dataset_is_collected():
     data = sf.SharedQueueDataset(np.arange(8), 2, workers=2)
     assert not producers()

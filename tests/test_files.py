@@ -57,6 +57,7 @@ def test_a_file_sorted_by_label_gives_each_row_once_in_mixed_batches(dataset, so
     assert len(set(first[0][0]["id"]) & set(second[0])) < 10
 
 
+@pytest.mark.linux
 def test_batches_are_the_same_for_any_workers_after_a_death_and_on_resume(dataset, source):
     expected = ids_of(dataset(source, 500, shuffle=True, workers=0))
     data, resumed = (dataset(source, 500, shuffle=True, workers=n, capacity=5) for n in (2, 1))
@@ -71,6 +72,7 @@ def test_batches_are_the_same_for_any_workers_after_a_death_and_on_resume(datase
     assert ids_of(resumed) == expected[11:]
 
 
+@pytest.mark.linux
 def test_shards_split_the_reading_of_a_single_file(dataset, folder):
     def bytes_read(data):
         before = psutil.Process().io_counters().read_chars
@@ -94,6 +96,7 @@ def test_split_takes_its_share_from_all_over_the_file(dataset, source):
         assert np.bincount(classes).std() < 40
 
 
+@pytest.mark.linux
 def test_producers_read_files_without_tensorflow(dataset, source):
     data = dataset(source, 10, batch_transform=lambda _: ["tensorflow" in sys.modules], workers=1)
     assert next(iter(data)).tolist() == [False]

@@ -146,6 +146,7 @@ def test_text_dicts_and_changing_shapes_train_with_few_traces(dataset):
     assert len(traces) <= 5
 
 
+@pytest.mark.linux
 def test_the_step_reads_the_shared_memory_itself(dataset):
     addresses = []
 

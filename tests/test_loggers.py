@@ -1,6 +1,7 @@
 """The numbers in TensorBoard are true, and TensorBoard can read them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -159,18 +160,17 @@ def test_real_tensorboard_serves_every_tag(dataset, tmp_path, nvml):
                 return json.load(response)
 
         expected = TAGS | {"idle/gpu0_seconds", "idle/gpu0_fraction"}
-        eventually(lambda: set(get("scalars/tags").get("feed/train", ())) == expected)
-        for tag, about in get("scalars/tags")["feed/train"].items():
+        run = os.path.join("feed", "train")
+        eventually(lambda: set(get("scalars/tags").get(run, ())) == expected)
+        for tag, about in get("scalars/tags")[run].items():
             assert len(about["description"]) > 20
-            eventually(
-                lambda tag=tag: get("scalars/scalars", run="feed/train", tag=tag)[-1][1] == 20
-            )
-            assert np.isfinite(get("scalars/scalars", run="feed/train", tag=tag)).all()
+            eventually(lambda tag=tag: get("scalars/scalars", run=run, tag=tag)[-1][1] == 20)
+            assert np.isfinite(get("scalars/scalars", run=run, tag=tag)).all()
         charts = [c for group in get("custom_scalars/layout")["category"] for c in group["chart"]]
         assert len(charts) == 6
         for chart in charts:
             (pattern,) = chart["multiline"]["tag"]
-            assert get("custom_scalars/scalars", run="feed/train", tag=pattern)["tag_to_events"]
+            assert get("custom_scalars/scalars", run=run, tag=pattern)["tag_to_events"]
     finally:
         board.kill()
         board.communicate()

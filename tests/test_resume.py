@@ -64,6 +64,7 @@ def undisturbed(tmp_path_factory):
     return json.loads(train(tmp_path_factory.mktemp("whole"), "b", 2, 0, "", -1))
 
 
+@pytest.mark.linux
 def test_two_kills_one_of_them_during_a_save_change_nothing(tmp_path, undisturbed):
     train(tmp_path, "b", 1, 2, "kill", 4, status=-signal.SIGKILL)
     train(tmp_path, "b", 3, 2, "kill in save", 11, status=-signal.SIGKILL)
@@ -74,6 +75,7 @@ def test_two_kills_one_of_them_during_a_save_change_nothing(tmp_path, undisturbe
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.linux
 def test_sigterm_to_every_process_saves_after_the_current_step(tmp_path, undisturbed):
     trainer = start_script(
         tmp_path, TRAIN, "b", 2, 0, "pause", 9, forked=True, stdin=subprocess.PIPE

@@ -104,6 +104,7 @@ def test_shards_are_replaced_only_when_asked_and_only_by_complete_ones(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["notes", "shard-00000-of-00001.tfrecord"]
 
 
+@pytest.mark.linux
 def test_a_killed_run_leaves_nothing_that_looks_complete(tmp_path):
     script = """
         import os, signal
