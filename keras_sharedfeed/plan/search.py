@@ -20,7 +20,7 @@ from keras_sharedfeed.plan.generators import SeededGenerator, controls
 Parts: TypeAlias = Callable[[Any], Iterator[Any]]
 
 _ITEMS_SEARCHED = 256  # of each container: beyond that it holds data
-_OBJECTS_SEARCHED = 50_000, 20_000  # in each round
+_OBJECTS_SEARCHED = 50_000, 3_000  # in each round
 _OPAQUE = (str, bytes, int, float, np.ndarray, np.generic, type(None))
 
 
@@ -29,6 +29,7 @@ def search(roots: Iterable[Any]) -> tuple[list[SeededGenerator], list[SeededGene
     seen: dict[int, Any] = {}
     first = [*_walk(list(roots), seen, [_parts], _OBJECTS_SEARCHED[0])]
     further = [part for value in list(seen.values()) for part in _taken(_more_parts, value)]
+    further = [part for part in further if id(part) not in seen]
     second = _walk(further, seen, [_parts, _more_parts], _OBJECTS_SEARCHED[1])
     return first, [generator for generator in second if not generator.is_global]
 
