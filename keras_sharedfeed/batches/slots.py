@@ -25,6 +25,7 @@ from keras_sharedfeed.system.memory import (
     file_size_limit,
     finalizer,
     over_file_limit,
+    shortage,
 )
 
 _STRIDE = 1 << 38
@@ -70,6 +71,8 @@ class Arena:
         if mapped is None or len(mapped) < size:
             size, began = max(size, 1), time.perf_counter()
             start, room = self.extent(slot)
+            if size > room and self.limit is None:
+                raise shortage(size, "a batch")
             if size > room:
                 raise over_file_limit(f"a batch of {megabytes(size)}", self.limit)
             if grow:

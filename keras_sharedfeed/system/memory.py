@@ -44,7 +44,7 @@ class SharedFile:
         """Take the pages now. Left until they are touched, a shortage would be a SIGBUS."""
         # A container's limit is enforced by killing, so ask before taking much.
         if size >= _WORTH_CHECKING and size > machine.free_memory():
-            raise _shortage(size, purpose)
+            raise shortage(size, purpose)
         try:
             if sys.platform == "linux":
                 os.posix_fallocate(self.fd, offset, size)
@@ -57,7 +57,7 @@ class SharedFile:
                     f"{purpose} of {megabytes(size)}", file_size_limit()
                 ) from error
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
-                raise _shortage(size, purpose) from error
+                raise shortage(size, purpose) from error
             raise
 
     def discard(self, offset: int, size: int) -> None:
@@ -79,7 +79,7 @@ class SharedFile:
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd, offset)
         if address == -1:
             cause = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            raise _shortage(size, "a mapping of shared memory") from cause
+            raise shortage(size, "a mapping of shared memory") from cause
         buffer = (ctypes.c_ubyte * size).from_address(address)
         finalizer(buffer, _libc.munmap, address, size)
         return buffer
@@ -143,7 +143,7 @@ def _create() -> int:
         return os.dup(file.fileno())
 
 
-def _shortage(size: int, purpose: str) -> OutOfMemory:
+def shortage(size: int, purpose: str) -> OutOfMemory:
     return OutOfMemory(
         f"Out of memory: {purpose} needs {megabytes(size)}, and {megabytes(machine.free_memory())} "
         "is free. Lower batch_size, capacity or max_bytes, or keep the source on disk as a memmap."
