@@ -83,13 +83,14 @@ class Autotuner:
         if window.batches < enough:
             return
         # The first batches of a new producer are slow, and those in the queue tell of the past.
-        starting = any(pool.is_starting() for pool in pools)
+        is_due = now - window.began >= _WINDOW_SECONDS
+        starting = (is_due or self._settling) and any(pool.is_starting() for pool in pools)
         # New slots, if taken for jitter, would call for a deeper queue, and so for new slots.
         paging = window.cost.paging > _NOTABLE_PAGING * (now - window.began)
         self._paged = self._paged + 1 if paging else 0
         if starting or self._settling or 0 < self._paged < _PAGED_WINDOWS:
             self._window, self._settling = _Window(now), starting
-        elif now - window.began >= _WINDOW_SECONDS:
+        elif is_due:
             self._window = _Window(now)
             self._decide(now, window)
 
