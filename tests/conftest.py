@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import keras_sharedfeed as sf
 
-os.environ["KERAS_BACKEND"] = "tensorflow"
+IS_NESTED = "TEST_BACKEND" in os.environ  # see test_backends.py
+BACKEND = os.environ["KERAS_BACKEND"] = os.environ.get("TEST_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny, so these would cost more time than they save.
 os.environ.update(TF_ENABLE_ONEDNN_OPTS="0", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
@@ -31,8 +32,14 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The long tests first, so that no process is left with one at the end."""
-    long = ("parameter_server", "multi_worker", "examples", "shared_queue", "resume")
+    items[:] = [item for item in items if BACKEND in backends_of(item)]
+    long = ("executors", "parameter_server", "multi_worker", "examples", "shared_queue", "resume")
     items.sort(key=lambda item: (is_quiet(item), not item.path.stem.endswith(long)))
+
+
+def backends_of(item):
+    marker = item.get_closest_marker("backends")
+    return marker.args if marker else ["tensorflow"]
 
 
 def pytest_runtest_setup(item):
@@ -47,7 +54,7 @@ def is_quiet(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """A quiet test runs beside no other. While it waits for that, the gate lets none start."""
-    if sys.platform == "win32":  # where they run one at a time
+    if sys.platform == "win32" or IS_NESTED:  # where they run one at a time
         return (yield)
     import fcntl
 

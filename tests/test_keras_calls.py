@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from models import assert_same_weights, echo, edit_keras, linear, recorder
-from support import regression, require, run_script
+from support import regression, require, run_script, scalars
 
 import keras_sharedfeed as sf
 
@@ -203,31 +203,36 @@ def test_a_keras_that_no_longer_resets_its_iterator_gives_an_error_not_wrong_tra
         model.fit(dataset((X, Y), 8, workers=0), verbose=0)
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_other_backends(tmp_path, backend):
-    require(backend)
+@pytest.mark.backends("jax", "torch")
+@pytest.mark.parametrize("steps", [1, 3])
+def test_other_backends(dataset, tmp_path, steps):
+    data, ours, plain = (
+        dataset((X, Y), 8, shuffle=False),
+        linear(steps_per_execution=steps),
+        linear(),
+    )
+    callbacks = [sf.FeedMonitor(tmp_path), sf.BackupAndRestore(tmp_path / "backup", 2)]
+    history = ours.fit(data, validation_data=data, epochs=2, callbacks=callbacks, verbose=0)
+    plain.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_same_weights(ours, plain)
+    np.testing.assert_allclose(history.history["val_loss"][-1], plain.evaluate(X, Y), 1e-5)
+    np.testing.assert_allclose(ours.predict(data), plain.predict(X), atol=1e-5)
+    assert scalars(tmp_path / "feed/train")["queue/fill"][-1][0] == 14
+    assert keras.Sequential([keras.layers.Dense(2)]).predict(data).shape == (50, 2)
+
+
+def test_the_backend_may_be_chosen_after_the_dataset_is_made(tmp_path):
+    require("jax")
     script = """
-        import numpy as np
+        import os
         import keras_sharedfeed as sf
-        from support import regression, scalars
+        from support import regression
 
-        x, y = regression()
-        data = sf.SharedQueueDataset((x, y), 8, shuffle=False)  # before Keras is imported
+        data = sf.SharedQueueDataset(regression(), 8, workers=0)
+        os.environ["KERAS_BACKEND"] = "jax"
         import keras
-        from models import assert_same_weights, linear
+        from models import linear
 
-        for steps in [1, 3] if keras.backend.backend() == "jax" else [1]:
-            ours, plain = linear(steps_per_execution=steps), linear()
-            callbacks = [sf.FeedMonitor(f"logs{steps}"), sf.BackupAndRestore("backup", 2)]
-            history = ours.fit(data, validation_data=data, epochs=2, callbacks=callbacks, verbose=0)
-            plain.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0)
-            assert_same_weights(ours, plain)
-            np.testing.assert_allclose(history.history["val_loss"][-1], plain.evaluate(x, y), 1e-5)
-            np.testing.assert_allclose(ours.predict(data), plain.predict(x), atol=1e-5)
-            assert scalars(f"logs{steps}/feed/train")["queue/fill"][-1][0] == 14
-
-        unbuilt = keras.Sequential([keras.layers.Dense(2)])
-        assert unbuilt.predict(data).shape == (50, 2)
-        print("backend:", keras.backend.backend())
+        print(keras.backend.backend(), linear().predict(data, verbose=0).shape)
     """
-    assert f"backend: {backend}" in run_script(tmp_path, script, env={"KERAS_BACKEND": backend})
+    assert "jax (50, 1)" in run_script(tmp_path, script, env={"KERAS_BACKEND": "none yet"})
