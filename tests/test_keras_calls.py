@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from marks import all_backends
 from models import assert_same_weights, echo, edit_keras, linear, recorder
 from support import regression, require, run_script, scalars
 
@@ -147,16 +148,18 @@ def test_text_dicts_and_changing_shapes_train_with_few_traces(dataset):
 
 
 @pytest.mark.linux
+@all_backends
 def test_the_step_reads_the_shared_memory_itself(dataset):
     addresses = []
 
     class Locator(keras.Sequential):
-        def train_step(self, data):
-            addresses.append(np.asarray(memoryview(data[0])).ctypes.data)
+        def train_step(self, *given):
+            x = given[-1][0]
+            addresses.append(np.asarray(memoryview(x) if hasattr(x, "ref") else x).ctypes.data)
             with open("/proc/self/maps") as maps:
                 spans = [m.split()[0].split("-") for m in maps if "memfd:keras_sharedfeed" in m]
             assert any(int(a, 16) <= addresses[-1] < int(b, 16) for a, b in spans)
-            return {}
+            return ({}, given[0]) if keras.backend.backend() == "jax" else {}
 
     model = Locator([keras.layers.Identity()])
     model.compile(run_eagerly=True)

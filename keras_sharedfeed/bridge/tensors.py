@@ -13,12 +13,15 @@ from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
 from keras_sharedfeed.bridge.compat import find, unsupported
 from keras_sharedfeed.errors import BadValue
 
+# Those that Keras gives to torch as they are.
+_TORCH_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32"}
+
 
 def converter() -> Callable[[Batch], Any]:
     backend = keras.backend.backend()
     if backend == "jax":
         return lambda batch: jax_place(jax_host(batch))
-    convert: Callable[[Any], Any] = _torch_leaf if backend == "torch" else _dense
+    convert: Callable[[Any], Any] = torch_leaf if backend == "torch" else _dense
     if backend == "tensorflow":
         convert = tensorflow_leaf()
     return lambda batch: trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])
@@ -55,13 +58,17 @@ def _dense(leaf: Any) -> Any:
     return np.asarray(array)
 
 
-def _torch_leaf(leaf: Any) -> Any:
+def torch_leaf(leaf: Any) -> Any:
+    import torch
+
     array = _dense(leaf)
     if array.dtype == object:
         return array
     if array.dtype == np.float64:  # as Keras does with arrays; Apple's GPUs have no float64
         array = array.astype(keras.config.floatx(), copy=False)
-    return keras.ops.convert_to_tensor(array)
+    # Keras would copy an array, but leaves a tensor where it lies.
+    shares = array.dtype.name in _TORCH_DTYPES and array.flags.carray
+    return keras.ops.convert_to_tensor(torch.from_numpy(array) if shares else array)
 
 
 def jax_host(batch: Batch) -> Any:
