@@ -16,7 +16,7 @@ from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs
-from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches

@@ -20,7 +20,7 @@ from keras_sharedfeed.bridge.feed import Execution, Feed, Step
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import show_cause
 

@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable
 
-from keras_sharedfeed.measure.counters import BatchTotals, GpuTimes, ProducerTotals, StepTimer
+from keras_sharedfeed.measure.counters import BatchTotals, GpuTimes, ProducerTotals
+from keras_sharedfeed.measure.timer import StepTimer
 
 
 class Interval:

@@ -9,7 +9,7 @@ from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.delivery.position import Progress, ReadOptions, batches_to_pass_over
 from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.errors import ProducerError, warn
-from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.measure.timer import StepTimer
 
 _SKIPS_NAMED = 10
 _SKIPS_BEFORE_GIVING_UP = 10_000  # in a pass that has delivered nothing, and may never end

@@ -15,7 +15,8 @@ from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.position import Progress, ReadOptions, as_state, position_in
 from keras_sharedfeed.delivery.reader import Passes
 from keras_sharedfeed.delivery.streams import StreamPasses
-from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals, StepTimer
+from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import executor
 from keras_sharedfeed.sources.source import AnySource, Indexed

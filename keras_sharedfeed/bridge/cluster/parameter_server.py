@@ -30,7 +30,8 @@ from keras_sharedfeed.bridge.feed import Feed, Step
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError, warn
-from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, StepTimer
+from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.order import Shard
 

@@ -18,29 +18,15 @@ import tensorflow as tf
 from keras_sharedfeed.bridge.call import Role
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.errors import BadValue
 
-_KINDS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
 _steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictionary()
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one object for a while, past Keras's tracking."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if attributes.get(name) is value:  # unless `compile` has been called meanwhile
-            del attributes[name]
-            attributes.update(before)
 
 
 class ReplicaStep:
     def __init__(self, model: Any, role: Role) -> None:
-        self._weak_model, self._kind = weakref.ref(model), _KINDS[role]
+        self._weak_model, self._kind = weakref.ref(model), KINDS[role]
         self._strategy = model.distribute_strategy
         self._replica = threading.local()  # each replica is traced in a thread of its own
         self._traced: dict[Any, tuple[list[Any], Any]] = {}
@@ -63,7 +49,7 @@ class ReplicaStep:
         return self._weak_model()
 
     def installed(self, function: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-        return _replaced(self._model, f"{self._kind}_function", function)
+        return replaced(self._model, f"{self._kind}_function", function)
 
     def combined(self, results: list[Any]) -> Any:
         """Those of several steps, as one call of Keras's function would return them."""
@@ -140,7 +126,7 @@ class ReplicaStep:
 
             def wrap(owner: Any, name: str, wrapper: Callable[[Any, Any], Any]) -> None:
                 stock = (member if name[0] == "_" else getattr)(owner, name)
-                stack.enter_context(_replaced(owner, name, wrapper(owner, stock)))
+                stack.enter_context(replaced(owner, name, wrapper(owner, stock)))
 
             wrap(model, "compute_loss", self._weighted_loss)
             for layer in member(model, "_flatten_layers")():

@@ -22,7 +22,7 @@ from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue, FeedError
-from keras_sharedfeed.measure.counters import StepTimer
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.system.nvml import GpuWatch
