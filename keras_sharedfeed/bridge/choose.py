@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
+from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.local import LocalFeed
 from keras_sharedfeed.checks import whole_number
@@ -45,13 +46,13 @@ def feed_for(call: Call) -> Feed | None:
         return ParameterServerFeed(pipeline, call)
     if strategy is not None and strategy.num_replicas_in_sync > 1:
         return _mirrored(pipeline, call, place)
-    return LocalFeed(pipeline, call, place)
+    return LocalFeed(pipeline, call, place, current_device())
 
 
 def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
     from keras_sharedfeed.bridge.cluster import mirrored
 
-    return LocalFeed(pipeline, call, place, mirrored.installed)
+    return LocalFeed(pipeline, call, place, mirrored.Replicas(call))
 
 
 def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:

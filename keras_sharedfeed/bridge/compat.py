@@ -49,7 +49,7 @@ BEHAVIOURS = {
     "order": "`fit` makes the iterator for training before the one for validation.",
     "probe": "Keras draws batches to build the model only before it calls the iterator's `reset`.",
     "loop": "It asks for `num_batches`, and for steps as (first, last, batches), and no more.",
-    "scope": "On TensorFlow it steps inside `catch_stop_iteration`, looking the function up anew.",
+    "scope": "It looks the step function up anew for each step, after drawing its batches.",
     "compile": "`compile` drops the step functions.",
     "resume": "`fit` reads `_initial_epoch` after `on_train_begin`, and then resets the metrics.",
     "loss": "`train_step` gets its loss from the model's own `compute_loss`.",

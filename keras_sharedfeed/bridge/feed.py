@@ -93,7 +93,7 @@ class Feed(ABC):
     def settle(self) -> None:
         """End the step that is being timed."""
         for timer in self.timers:
-            timer.lap()
+            timer.settle()
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.epochs.saved_position(epoch_done=epoch_done)

@@ -7,8 +7,8 @@ position moves only when the step takes that batch.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import keras
 
@@ -16,7 +16,9 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
+from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
+from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
@@ -24,21 +26,15 @@ from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import show_cause
 
-Install: TypeAlias = Callable[[Call], contextlib.AbstractContextManager[None]]
-
 
 class LocalFeed(Feed):
-    def __init__(
-        self, pipeline: Pipeline, call: Call, place: Shard, install: Install | None = None
-    ) -> None:
-        """`install` puts a step function that takes `Batch`es in the place of Keras's own."""
+    def __init__(self, pipeline: Pipeline, call: Call, place: Shard, device: Device) -> None:
         super().__init__(pipeline, call, place)
         shard = pipeline.settings.shard
         self._timer = StepTimer(pipeline.totals, traces=True)
         self._timer.worker = shard.index if shard.count > 1 else None
         self._timer.producers = pipeline.producer_totals
-        self.timers, self._install = [self._timer], install
-        self._convert = (lambda batch: batch) if install else tensors.converter()
+        self.timers, self.device = [self._timer], device
         self._per_execution: int = call.arguments.get("steps_per_execution", 1)
         self._is_jax = keras.backend.backend() == "jax"
         own = pipeline.open(self.options, self._timer)
@@ -46,13 +42,8 @@ class LocalFeed(Feed):
         weakref.finalize(self, own.close).atexit = False
         self._batches = Lockstep(own, self) if place.count > 1 else own
 
-    @contextlib.contextmanager
-    def catch_stop_iteration(self) -> Iterator[None]:
-        with self._install(self.call) if self._install else contextlib.nullcontext():
-            try:
-                yield
-            finally:
-                self.settle()
+    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def peek(self) -> Batch:
         try:
@@ -71,15 +62,36 @@ class LocalFeed(Feed):
         self._batches.begin_epoch()
         self.epochs.begin(self._batches.position)
         last = (self.num_batches or 1 << 62) - 1
-        while True:
-            self._timer.lap()
-            if (batch := self._fetch([])) is None:
-                break
-            begin = self.epochs.step
-            execution, batch = self._execution(batch), None
-            yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
+        with self._stepping():
+            while True:
+                self._timer.timeline.hold_back()
+                self._timer.lap()
+                if (batch := self._fetch([])) is None:
+                    break
+                begin = self.epochs.step
+                execution, batch = self._execution(batch), None
+                yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
+        self.settle()
         self._batches.end_epoch()
         self._end_epoch(spent=self._batches.is_spent())
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Meanwhile, Keras calls the device's step function, and the timer hears of each call."""
+        model, timer, device = self.call.model, self._timer, self.device
+        name = f"{KINDS[self.call.role]}_function"
+        function = device.step_function(getattr(model, name))
+
+        def step(*arguments: Any) -> Any:
+            outputs = function(*arguments)
+            timer.timeline.add(device.record_event(outputs))
+            return outputs
+
+        with replaced(model, name, step):
+            try:
+                yield
+            finally:
+                timer.lap()
 
     def _fetch(self, waiting: list[Batch]) -> Batch | None:
         try:
@@ -92,7 +104,7 @@ class LocalFeed(Feed):
     def _execution(self, batch: Batch) -> Iterator[Any]:
         if not self._is_jax:
             commit = functools.partial(self.epochs.commit, batch.after)
-            return Execution(self._convert(batch), self._rest(), commit)
+            return Execution(self.device.convert(batch), self._rest(), commit)
         # All at once: while JAX's step runs, an error would cost the model its variables.
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):
@@ -103,7 +115,8 @@ class LocalFeed(Feed):
 
     def _rest(self) -> Iterator[Any]:
         for _ in range(self._per_execution - 1):
+            self._timer.timeline.add(self.device.record_event())
             if (batch := self._fetch([])) is None:
                 return
             self.epochs.commit(batch.after)
-            yield self._convert(batch)
+            yield self.device.convert(batch)

@@ -69,16 +69,16 @@ class Autotuner:
     def is_short_of_bytes(self) -> bool:
         return (self._affordable() or math.inf) < (self._settings.capacity or self.policy.depth)
 
-    def note(self, asked: float, wait: float, cost: Cost) -> None:
-        """A batch has been delivered."""
+    def note(self, wait: float, cost: Cost) -> None:
+        """A batch has been delivered, and the device had waited so long for it."""
         pools = self._pools.running
         if not (pools and pools[0].size):
             return
-        now, window = asked + wait, self._window
+        now, window = time.perf_counter(), self._window
         if window is None:
             self._window = _Window(now)
             return
-        window.add(asked, now, cost)
+        window.add(now - wait, now, cost)
         enough = max(_LEAST_BATCHES, 2 * self.policy.workers * self.span)
         if window.batches < enough:
             return

@@ -52,7 +52,7 @@ class BatchIterator:
                     if not batch.is_older_than(self._max_age):
                         self.position = batch.after
                         wait = self._timer.deliver(batch, reader.fill, asked).wait
-                        passes.autotuner.note(asked, wait, batch.cost)
+                        passes.autotuner.note(wait, batch.cost)
                         return batch
                     passes.counts.dropped += 1
                     reader.wanted += 1

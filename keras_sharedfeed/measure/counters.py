@@ -20,7 +20,7 @@ class BatchRecord(NamedTuple):
     """One delivered batch."""
 
     rows: int
-    wait: float
+    wait: float  # the device's: it had no step to run
     fill: QueueFill
     age: float
     age_steps: int

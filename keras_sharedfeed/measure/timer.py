@@ -13,6 +13,7 @@ from keras_sharedfeed.measure.counters import (
     ProducerTotals,
     QueueFill,
 )
+from keras_sharedfeed.measure.timeline import Timeline
 
 _STEPS_REMEMBERED = 1 << 14
 _SHAPES_REMEMBERED = 1 << 12
@@ -32,7 +33,9 @@ class StepTimer:
         self.producers: Callable[[], ProducerTotals] = ProducerTotals
         self.gpus: Callable[[], GpuTimes] | None = None  # None: they are this process's
         self.watchers: list[BatchTotals] = []
+        self.timeline = Timeline()
         self._traces = traces
+        self._was_traced = False
         self._open: list[BatchRecord] = []
         self._began = 0.0
         self._deliveries: list[float] = []
@@ -41,13 +44,14 @@ class StepTimer:
         self._usual: float | None = None
 
     def deliver(self, batch: Batch, fill: QueueFill, asked: float) -> BatchRecord:
+        wait = self.timeline.idle_since(asked)
         now, deliveries = time.perf_counter(), self._deliveries
         steps = len(deliveries) - bisect.bisect(deliveries, batch.finished)
         deliveries.append(now)
         if len(deliveries) > 2 * _STEPS_REMEMBERED:
             del deliveries[:_STEPS_REMEMBERED]
         age = max(0.0, now - batch.finished)
-        record = BatchRecord(batch.rows, now - asked, fill, age, steps, batch.cost)
+        record = BatchRecord(batch.rows, wait, fill, age, steps, batch.cost)
         shapes = tuple([tuple(leaf.shape) for leaf in batch.leaves]) if self._traces else None
         self.add(record, asked, shapes)
         return record
@@ -87,3 +91,11 @@ class StepTimer:
                 totals.add(record)
         for totals in (*self.totals, *self.watchers):
             totals.add_time(records, seconds, traced)
+        self._was_traced = traced
+
+    def settle(self) -> None:
+        """End the step, and count the time that the device still needs for it."""
+        self.lap()
+        if seconds := self.timeline.drain():
+            for totals in (*self.totals, *self.watchers):
+                totals.add_time([], seconds, self._was_traced)

@@ -1,7 +1,5 @@
 """The step function under MirroredStrategy and MultiWorkerMirroredStrategy."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -11,25 +9,33 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import lost_worker
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
+from keras_sharedfeed.bridge.devices.device import Device, StepFunction
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 
 
-@contextlib.contextmanager
-def installed(call: Call) -> Iterator[None]:
-    """In place of Keras's own, a function that takes `Batch`es and splits them among replicas."""
-    step = ReplicaStep.of(call.model, call.role)
-    stock = step.keras_function
+class Replicas(Device):
+    """This process's. Their step function takes `Batch`es, and splits each among them."""
 
-    def function(given: Any) -> Any:
-        if isinstance(given, Execution) or (isinstance(given, list) and type(given[0]) is Batch):
-            return step.combined([_run(call.model, step, batch) for batch in given])
-        return stock(given)  # a callback has called train_on_batch or its like
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
 
-    with step.installed(function):
-        yield
+    def convert(self, batch: Batch) -> Batch:
+        return batch
+
+    def step_function(self, stock: StepFunction) -> StepFunction:
+        model = self._call.model
+        step = ReplicaStep.of(model, self._call.role)
+
+        def function(given: Any) -> Any:
+            if isinstance(given, Execution) or (type(given) is list and type(given[0]) is Batch):
+                return step.combined([_run(model, step, batch) for batch in given])
+            return stock(given)  # a callback has called train_on_batch or its like
+
+        return function
 
 
 def _run(model: Any, step: ReplicaStep, batch: Batch) -> Any:

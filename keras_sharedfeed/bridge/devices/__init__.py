@@ -1,0 +1,1 @@
+"""Where each backend runs its steps, and how a batch gets there."""

@@ -1,0 +1,18 @@
+"""Finds the device on which the backend would run a step now."""
+
+import keras
+
+from keras_sharedfeed.bridge.devices.device import Device
+
+
+def current_device() -> Device:
+    backend = keras.backend.backend()
+    if backend == "jax":
+        from keras_sharedfeed.bridge.devices.on_jax import JaxDevice
+
+        return JaxDevice()
+    if backend == "torch" and (device := keras.ops.zeros(()).device).type == "cuda":
+        from keras_sharedfeed.bridge.devices.on_torch import TorchGpu
+
+        return TorchGpu(device)
+    return Device()

@@ -1,0 +1,22 @@
+"""JAX, whose steps are asynchronous on every kind of device."""
+
+import jax
+
+from keras_sharedfeed.bridge.devices.device import Device
+from keras_sharedfeed.measure.timeline import Event
+
+_increment = jax.jit(lambda count: count + 1)
+
+
+class JaxDevice(Device):
+    def __init__(self) -> None:
+        super().__init__()
+        self._count = jax.device_put(0)
+
+    def record_event(self, outputs: object = None) -> Event:
+        # Of a step's outputs, the second is its state, which the next step will take over.
+        leaves = jax.tree.leaves(outputs[0]) if isinstance(outputs, tuple) else []
+        last = next((leaf for leaf in reversed(leaves) if isinstance(leaf, jax.Array)), None)
+        if last is None:  # a device runs its computations in order, so any will do
+            last = self._count = _increment(self._count)
+        return Event(last.is_ready, last.block_until_ready)
