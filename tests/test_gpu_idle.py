@@ -93,7 +93,11 @@ def test_a_failure_gives_one_notice_and_only_input_wait(nvml, tmp_path, function
     with pytest.warns(UserWarning, match="is not logged") as notices:
         points = logged(tmp_path)
     assert sum("is not logged" in str(notice.message) for notice in notices) == 1
-    assert set(points) == {"idle/input_wait_seconds", "idle/input_wait_fraction"}
+    assert set(points) == {
+        "idle/input_wait_seconds",
+        "idle/input_wait_fraction",
+        "idle/compile_seconds",
+    }
 
 
 def test_a_gpu_that_is_lost_keeps_its_earlier_points_and_gets_no_more(nvml, tmp_path):

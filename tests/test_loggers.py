@@ -26,6 +26,7 @@ TAGS = {
     "data_age/max_seconds",
     "data_age/steps",
     "data_age/dropped",
+    "idle/compile_seconds",
     "idle/input_wait_seconds",
     "idle/input_wait_fraction",
     "throughput/samples_per_second",

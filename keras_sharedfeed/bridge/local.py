@@ -22,9 +22,12 @@ from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.measure.compiling import CompileDetector
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import show_cause
+
+_compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKeyDictionary()
 
 
 class LocalFeed(Feed):
@@ -80,7 +83,9 @@ class LocalFeed(Feed):
         """Meanwhile, Keras calls the device's step function, and the timer hears of each call."""
         model, timer, device = self.call.model, self._timer, self.device
         name = f"{KINDS[self.call.role]}_function"
-        function = device.step_function(getattr(model, name))
+        function = device.step_function(stock := getattr(model, name))
+        by_xla = bool(model.jit_compile) and keras.backend.backend() != "torch"
+        timer.compiling = _compiled.setdefault(stock, CompileDetector(for_each_shape=by_xla))
 
         def step(*arguments: Any) -> Any:
             outputs = function(*arguments)

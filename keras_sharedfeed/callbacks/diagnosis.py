@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.errors import megabytes
+from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Traits
 from keras_sharedfeed.system import support
 
 _LEAST_STEPS = 5
+_USUAL_COMPILES = 3  # for the first batch, for a short last one, and one to spare
+_COMPILING = 0.2  # a share of the epoch
 _WORTH_IT = 1.1  # the least gain to advise for
 _FED = 0.1  # a share of time spent waiting, below which no change could gain much more
 _BUSY = 0.85
@@ -36,7 +39,13 @@ def diagnose(
     epoch: Interval, traits: Traits, settings: Settings, worker: int | None, waits: list[float]
 ) -> Diagnosis:
     """`waits` is the share of the epoch for which each worker of a cluster waited, if known."""
-    if epoch.totals.timed < _LEAST_STEPS:
+    totals = epoch.totals
+    if (
+        totals.compiles > _USUAL_COMPILES
+        and totals.compile_seconds > _COMPILING * totals.all_seconds
+    ):
+        return _recompiling(totals, settings)
+    if totals.timed < _LEAST_STEPS:
         return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
     own = _Case(epoch, traits, settings).diagnose()
     if worker is None or len(waits) < 2:
@@ -50,6 +59,20 @@ def diagnose(
         detail = f"{own.bottleneck}: {own.evidence}"
         return Diagnosis(f"Worker {worst} is starved", f"{evidence} {detail}", own.advice)
     return Diagnosis(f"Worker {worst} is starved", f"{evidence} Its run says why.")
+
+
+def _recompiling(totals: BatchTotals, settings: Settings) -> Diagnosis:
+    evidence = (
+        f"{totals.compiles} steps brought a new shape, and compiling for them took "
+        f"{_time(totals.compile_seconds)} of the epoch's {_time(totals.all_seconds)}."
+    )
+    multiple = settings.pad_to_multiple * 2 ** math.ceil(
+        math.log2(totals.compiles / _USUAL_COMPILES)
+    )
+    advice = f"pad_to_multiple={multiple} would leave fewer shapes to compile for."
+    if settings.pad_value is None:
+        advice = "Pad or resize batches to a few fixed shapes, as pad_value and pad_to_multiple do."
+    return Diagnosis("Recompiling for new shapes", evidence, advice)
 
 
 class _Case:

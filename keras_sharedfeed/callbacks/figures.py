@@ -68,6 +68,7 @@ def points(interval: Interval) -> dict[str, float]:
             "data_age/max_seconds": totals.max_age,
             "data_age/steps": totals.mean(totals.age_steps),
             "data_age/dropped": producers.dropped,
+            "idle/compile_seconds": totals.compile_seconds,
             "producers/count": producers.size,
             "producers/restarts": producers.restarts,
             "producers/skipped": producers.skipped,

@@ -14,6 +14,8 @@ _DESCRIPTIONS = {
     "idle/input_wait_seconds": "Time that a step waited for its batch, on average.",
     "idle/input_wait_fraction": "The share of training time spent waiting for a batch. Tracing "
     "and validation are not training time.",
+    "idle/compile_seconds": "Time since the last point that steps spent tracing or compiling: the "
+    "first, and those that brought new shapes. It is not training time.",
     "idle/gpu_seconds": "Training time since the last point in which this GPU ran no kernel of "
     "any process, from NVML.",
     "idle/gpu_fraction": "The share of training time in which this GPU ran no kernel of any "

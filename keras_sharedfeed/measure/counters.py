@@ -50,6 +50,8 @@ class BatchTotals:
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
     max_build: float = 0.0
     all_seconds: float = 0.0
+    compiles: int = 0
+    compile_seconds: float = 0.0
     timed: int = 0
     timed_samples: int = 0
     timed_wait: float = 0.0
@@ -73,8 +75,12 @@ class BatchTotals:
         self.cost = self.cost.plus(cost)
         self.max_build = max(self.max_build, cost.wall)
 
-    def add_time(self, records: list[BatchRecord], seconds: float, traced: bool) -> None:
+    def add_time(
+        self, records: list[BatchRecord], seconds: float, traced: bool, compiled: float = 0.0
+    ) -> None:
         self.all_seconds += seconds
+        self.compiles += compiled > 0
+        self.compile_seconds += compiled
         if not traced:
             self.seconds += seconds
             for record in records:

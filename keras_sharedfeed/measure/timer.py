@@ -2,10 +2,10 @@
 
 import bisect
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.measure.compiling import CompileDetector
 from keras_sharedfeed.measure.counters import (
     BatchRecord,
     BatchTotals,
@@ -16,8 +16,6 @@ from keras_sharedfeed.measure.counters import (
 from keras_sharedfeed.measure.timeline import Timeline
 
 _STEPS_REMEMBERED = 1 << 14
-_SHAPES_REMEMBERED = 1 << 12
-_TRACING_FACTOR = 3  # a step with a new shape that takes this many usual steps was traced
 
 
 class StepTimer:
@@ -34,14 +32,12 @@ class StepTimer:
         self.gpus: Callable[[], GpuTimes] | None = None  # None: they are this process's
         self.watchers: list[BatchTotals] = []
         self.timeline = Timeline()
-        self._traces = traces
-        self._was_traced = False
+        self.compiling = CompileDetector() if traces else None
+        self.was_timed = False  # whether the latest step counted as training time
+        self._is_warm = not traces  # the first step opens the device, and waits for producers
         self._open: list[BatchRecord] = []
         self._began = 0.0
         self._deliveries: list[float] = []
-        self._shapes: set[Any] = set()
-        self._new_shape = False
-        self._usual: float | None = None
 
     def deliver(self, batch: Batch, fill: QueueFill, asked: float) -> BatchRecord:
         wait = self.timeline.idle_since(asked)
@@ -52,19 +48,18 @@ class StepTimer:
             del deliveries[:_STEPS_REMEMBERED]
         age = max(0.0, now - batch.finished)
         record = BatchRecord(batch.rows, wait, fill, age, steps, batch.cost)
-        shapes = tuple([tuple(leaf.shape) for leaf in batch.leaves]) if self._traces else None
-        self.add(record, asked, shapes)
+        shapes = tuple([tuple(leaf.shape) for leaf in batch.leaves]) if self.compiling else None
+        self.add(record, asked, shapes, batch.nbytes)
         return record
 
-    def add(self, record: BatchRecord, asked: float, shapes: Any) -> None:
+    def add(self, record: BatchRecord, asked: float, shapes: Hashable, nbytes: int = 0) -> None:
         if not self._open:
             self._began = asked
         self._open.append(record)
         for totals in self.totals:
             totals.add(record)
-        if self._traces and shapes not in self._shapes and len(self._shapes) < _SHAPES_REMEMBERED:
-            self._shapes.add(shapes)
-            self._new_shape = True
+        if self.compiling:
+            self.compiling.note(shapes, nbytes)
 
     @property
     def latest(self) -> BatchRecord | None:
@@ -76,26 +71,20 @@ class StepTimer:
         if not records:
             return
         seconds = time.perf_counter() - self._began if seconds is None else seconds
-        traced = False
-        if self._traces:
-            work = (seconds - sum([record.wait for record in records])) / len(records)
-            usual = self._usual
-            traced = self._new_shape and (usual is None or work > _TRACING_FACTOR * usual)
-            if not traced:
-                self._usual = work if usual is None else usual + (work - usual) / 8
-            elif usual is None and len(self._shapes) > 1:
-                self._usual = work  # every shape may be new; judge the next by this one
-            self._new_shape = False
+        work = seconds - sum([record.wait for record in records])
+        compiled = self.compiling.judge(work, len(records)) if self.compiling else 0.0
+        self.was_timed, self._is_warm = self._is_warm and not compiled, True
         for totals in self.watchers:
             for record in records:
                 totals.add(record)
-        for totals in (*self.totals, *self.watchers):
-            totals.add_time(records, seconds, traced)
-        self._was_traced = traced
+        self._count(records, seconds, compiled)
 
     def settle(self) -> None:
         """End the step, and count the time that the device still needs for it."""
         self.lap()
         if seconds := self.timeline.drain():
-            for totals in (*self.totals, *self.watchers):
-                totals.add_time([], seconds, self._was_traced)
+            self._count([], seconds)
+
+    def _count(self, records: list[BatchRecord], seconds: float, compiled: float = 0.0) -> None:
+        for totals in (*self.totals, *self.watchers):
+            totals.add_time(records, seconds, not self.was_timed, compiled)

@@ -61,7 +61,7 @@ class _Done:
     assignment: Assignment
     result: Any = None
     record: BatchRecord | None = None
-    shapes: object = None
+    shapes: int = 0  # which traced function ran
     seconds: float = 0.0
 
 
