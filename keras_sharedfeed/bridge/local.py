@@ -18,6 +18,7 @@ from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
+from keras_sharedfeed.bridge.staging import Stager
 from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
@@ -38,8 +39,9 @@ class LocalFeed(Feed):
         self._timer.worker = shard.index if shard.count > 1 else None
         self._timer.producers = pipeline.producer_totals
         self.timers, self.device = [self._timer], device
+        self._stager = Stager(device, call.weighted)
         self._per_execution: int = call.arguments.get("steps_per_execution", 1)
-        self._is_jax = keras.backend.backend() == "jax"
+        self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         own = pipeline.open(self.options, self._timer)
         own.loans += self._per_execution
         weakref.finalize(self, own.close).atexit = False
@@ -96,25 +98,25 @@ class LocalFeed(Feed):
             try:
                 yield
             finally:
+                self._stager.clear()
                 timer.lap()
 
     def _fetch(self, waiting: list[Batch]) -> Batch | None:
         try:
-            batch = self.epochs.fetch(self._batches, waiting)
+            return self.epochs.fetch(self._batches, waiting)
         except FeedError as error:
             show_cause(error)
             raise
-        return batch and self.call.weighted(batch)
 
     def _execution(self, batch: Batch) -> Iterator[Any]:
-        if not self._is_jax:
+        if not self._stacks:
             commit = functools.partial(self.epochs.commit, batch.after)
-            return Execution(self.device.convert(batch), self._rest(), commit)
+            return Execution(self._receive(batch), self._rest(), commit)
         # All at once: while JAX's step runs, an error would cost the model its variables.
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):
             batches.append(more)
-        values = tensors.jax_execution(batches, self._per_execution)
+        values = tensors.jax_execution(map(self.call.weighted, batches), self._per_execution)
         commit = functools.partial(self.epochs.commit, batches[-1].after, len(batches))
         return Execution(next(values), values, commit)
 
@@ -123,5 +125,13 @@ class LocalFeed(Feed):
             self._timer.timeline.add(self.device.record_event())
             if (batch := self._fetch([])) is None:
                 return
+            value = self._receive(batch)
             self.epochs.commit(batch.after)
-            yield self.device.convert(batch)
+            yield value
+
+    def _receive(self, batch: Batch) -> Any:
+        """The batch for the coming step. The one after it sets out meanwhile."""
+        value = self._stager.receive(batch)
+        if self._stager.follows(batch) and self.epochs.has_room(1):
+            self._stager.stage(self._batches.upcoming())
+        return value

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -95,10 +95,10 @@ def jax_place(value: Any, *, stacked: bool = False) -> Any:
     return place(value, **({"is_super_batch": True} if stacked else {}))
 
 
-def jax_execution(batches: list[Batch], steps_per_execution: int) -> Iterator[Any]:
+def jax_execution(batches: Iterable[Batch], steps_per_execution: int) -> Iterator[Any]:
     """What one call of JAX's step function reads. Later releases of Keras want it stacked."""
     values = map(jax_host, batches)
-    if steps_per_execution == 1 or not _jax_stacks():
+    if not _jax_stacks():
         return iter([jax_place(value) for value in values])
     unstacked = find("PartialBatchList")
     group = next(find("super_batch_iterator")(values, steps_per_execution))

@@ -157,6 +157,9 @@ class Window:
                 nbytes += task.nbytes
         return QueueFill(ready, nbytes, max(capacity, self.queued))
 
+    def is_ready(self) -> bool:
+        return bool(self._opened or (self.tasks and self.tasks[0].done))
+
     def pop(self, loans: int) -> Batch:
         """Wait for the first batch."""
         if not self._opened and self._error is None:
@@ -206,6 +209,9 @@ class IndexedReader(Reader):
         batch.after = self.position = self.options.after(self.position, length)
         self._pass_ended = self.position.batch == 0
         return batch
+
+    def is_ready(self) -> bool:
+        return not self._pass_ended and self.window.is_ready()
 
     def prefetch(self) -> None:
         self._ask(self.wanted)
@@ -276,6 +282,9 @@ class HookedReader(Reader):
             self.close(broken=False)
             self._end_round()
         return batch
+
+    def is_ready(self) -> bool:
+        return self._pass is not None and self._pass.is_ready()
 
     def end_epoch(self) -> None:
         if not self.pass_is_over():

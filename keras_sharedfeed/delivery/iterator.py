@@ -22,6 +22,7 @@ class BatchIterator:
     is_open: bool
     _reader: Reader
     _peeked: list[Batch | None]
+    _error: Exception | None = None  # what `upcoming` met, kept for the step that it belongs to
 
     def __init__(
         self,
@@ -46,6 +47,8 @@ class BatchIterator:
                 passes.pools.check_usable()
                 if not self._has_begun:
                     self._begin()
+                if self._error is not None:
+                    raise self._error
                 reader = self._reader
                 reader.look(len(self._peeked))
                 while batch := self._peeked.pop() if self._peeked else self._find(reader):
@@ -81,6 +84,17 @@ class BatchIterator:
                 self._break(error)
                 raise
 
+    def upcoming(self) -> Batch | None:
+        """The batch that `take` gives next, if it is ready. This neither waits nor fails."""
+        with self._passes.lock:
+            if not self._peeked and self._error is None:
+                try:
+                    if batch := self._find(self._reader, waits=False):
+                        self._peeked.append(batch)
+                except Exception as error:
+                    self._error = error
+            return self._peeked[0] if self._peeked else None
+
     def begin_epoch(self) -> None:
         if self._options.rewind and self.position.batch:  # the last one was stopped short
             self.close()
@@ -96,7 +110,7 @@ class BatchIterator:
     def pass_is_over(self) -> bool:
         """Whether `take` is known to give None next. It does not wait."""
         with self._passes.lock:
-            return not self._peeked and self._reader.pass_is_over()
+            return not (self._peeked or self._error) and self._reader.pass_is_over()
 
     def is_spent(self) -> bool:
         """Whether no pass will ever give a batch again."""
@@ -105,6 +119,7 @@ class BatchIterator:
     def close(self, *, broken: bool = False) -> None:
         """Safe in a finalizer, and when Python exits."""
         was_open, self.is_open = self.is_open, False
+        broken, self._error = broken or self._error is not None, None
         if was_open and not self._passes.pools.closed:
             self._reader.close(broken=broken)
 
@@ -164,11 +179,11 @@ class BatchIterator:
             reader.close(broken=False)
             self._delivered, self._skipped = before
 
-    def _find(self, reader: Reader) -> Batch | None:
+    def _find(self, reader: Reader, *, waits: bool = True) -> Batch | None:
         """The next batch that makes a step."""
         passes = self._passes
         sharded = passes.settings.shard.count > 1
-        while batch := reader.next(self.loans):
+        while (waits or reader.is_ready()) and (batch := reader.next(self.loans)):
             passes.autotuner.weigh(batch)
             if batch.leaves:
                 passes.spec.check(batch)
@@ -184,6 +199,8 @@ class BatchIterator:
                 return batch
             if sharded and passes.spec.empty:  # every shard takes every step
                 return replace(passes.spec.empty.emptied(), after=batch.after)
+        if not waits:
+            return None
         if self._skipped and not self._delivered and reader.position.batch == 0:
             raise self._all_skipped()
         self._delivered, self._skipped, self._to_pass_over = False, 0, 0

@@ -194,9 +194,13 @@ class Epochs:
             return self.steps - self.step
         return pass_length and pass_length - self.position.batch
 
+    def has_room(self, waiting: int) -> bool:
+        """Whether the epoch may take another batch, after those that are waiting for a step."""
+        return not self._is_over and not (self.runs_on and self.step + waiting >= (self.steps or 0))
+
     def fetch(self, batches: Batches, waiting: list[Batch]) -> Batch | None:
         """The epoch's next batch. `waiting` have been fetched, and no step has taken them yet."""
-        if self._is_over or (self.runs_on and self.step + len(waiting) >= (self.steps or 0)):
+        if not self.has_room(len(waiting)):
             return None
         batch = batches.take()
         # A resumed stream may turn out to have stood at its very end.

@@ -34,6 +34,10 @@ class Reader(ABC):
     def close(self, *, broken: bool) -> None:
         """Give up the batches that were asked for, or keep them for the next reader."""
 
+    def is_ready(self) -> bool:
+        """Whether `next` would give a batch without waiting or building, as of the last `look`."""
+        return False
+
     def prefetch(self) -> None:
         """Ask for as many batches as there is room for, if it knows which come next."""
 

@@ -120,6 +120,13 @@ class StreamReader(Reader):
         self._visit, self.position = None, self._options.next_pass(self.position)
         return None
 
+    def is_ready(self) -> bool:
+        """Never on a live queue: a batch taken early is lost to others if training stops."""
+        if self._backlog or not self._turns or self.position.batch == self._options.limit:
+            return False
+        tasks = self._turns[0].tasks
+        return bool(tasks) and tasks[0].done and not tasks[0].ended
+
     def prefetch(self) -> None:
         if self.wanted > 0:
             self._ask(self.wanted)

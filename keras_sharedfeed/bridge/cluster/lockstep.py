@@ -76,6 +76,9 @@ class Lockstep:
             if rows.any() and (part := batch or self._empty):
                 return replace(part, after=self.position, all_rows=int(rows.sum()))
 
+    def upcoming(self) -> Batch | None:
+        return None if self._ended else self._own.upcoming()
+
     def pass_is_over(self) -> bool:
         """One worker cannot tell for all that a stream is at its end."""
         return self._traits.is_indexed and self._own.pass_is_over()

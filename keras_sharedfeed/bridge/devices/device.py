@@ -1,6 +1,6 @@
 """What the bridge asks of the place where steps run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
@@ -8,10 +8,13 @@ from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.measure.timeline import Event
 
 StepFunction: TypeAlias = Callable[..., Any]  # Keras's `train_function` or its like
+Transfer: TypeAlias = Callable[[], Any]  # it has begun. A call gives the batch, fit for a step
 
 
 class Device:
     """As it stands, a CPU: it reads a batch where that lies, and a step ends with its call."""
+
+    gpus: Sequence[int] = ()  # those that run its steps, by CUDA's numbers
 
     def __init__(self) -> None:
         self._convert = tensors.converter()
@@ -19,6 +22,15 @@ class Device:
     def convert(self, batch: Batch) -> Any:
         """The batch as the step function takes it."""
         return self._convert(batch)
+
+    def stages(self, batch: Batch) -> bool:
+        """Whether the batch should be sent ahead of its step."""
+        return bool(self.gpus)
+
+    def send(self, batch: Batch) -> Transfer:
+        """Begin to copy it to the device's memory, and hold its arrays until that has ended."""
+        value = self.convert(batch)
+        return lambda: value
 
     def record_event(self, outputs: object = None) -> Event | None:
         """For the step that has just returned. None: it has ended."""

@@ -1,7 +1,9 @@
 """JAX, whose steps are asynchronous on every kind of device."""
 
 import jax
+import keras
 
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.measure.timeline import Event
 
@@ -12,6 +14,15 @@ class JaxDevice(Device):
     def __init__(self) -> None:
         super().__init__()
         self._count = jax.device_put(0)
+        distribution = keras.distribution.distribution()
+        mesh = distribution and distribution.device_mesh.backend_mesh
+        devices = mesh.local_devices if mesh else self._count.devices()
+        self.gpus = [device.local_hardware_id for device in devices if device.platform == "gpu"]
+        self._has_memory = any(device.platform != "cpu" for device in devices)
+
+    def stages(self, batch: Batch) -> bool:
+        """`device_put` returns at once, and JAX holds the arrays until it has read them."""
+        return self._has_memory
 
     def record_event(self, outputs: object = None) -> Event:
         # Of a step's outputs, the second is its state, which the next step will take over.
