@@ -28,7 +28,7 @@ class Stager:
     def __init__(self, device: Device, prepare: Callable[[Batch], Batch]) -> None:
         self._device, self._prepare = device, prepare
         self._is_on = staging_mode() != "off"
-        self._staged: tuple[Batch, Transfer] | None = None
+        self._staged: tuple[object, Transfer] | None = None
 
     def follows(self, batch: Batch) -> bool:
         """Whether it is worth looking for the batch after this one."""
@@ -37,23 +37,23 @@ class Stager:
     def stage(self, batch: Batch | None) -> None:
         if batch is not None and self.follows(batch):
             try:
-                self._staged = batch, self._device.send(self._prepare(batch))
+                self._staged = batch.leaves, self._device.send(self._prepare(batch))
             except Exception:  # `receive` will try again, and so fail in the batch's own step
                 self._staged = None
 
     def receive(self, batch: Batch) -> Any:
         """The batch as the step function takes it."""
         staged, self._staged = self._staged, None
+        device, prepared = self._device, self._prepare(batch)
         if not self.follows(batch):
-            return self._device.convert(self._prepare(batch))
+            return device.convert(prepared)
         try:
             # Another may have been staged, and then dropped for its age.
-            if staged and staged[0].leaves is batch.leaves:
-                return staged[1]()
-            return self._device.send(self._prepare(batch))()
+            transfer = staged[1] if staged and staged[0] is batch.leaves else device.send(prepared)
+            return device.arrive(transfer(), prepared)
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
-        value = self._device.convert(self._prepare(batch))  # which raises if the batch is at fault
+        value = device.convert(prepared)  # which raises if the batch is at fault
         self._is_on = False
         warn(
             f"Batches could not be sent to the device ahead of their steps ({failure}). Training "

@@ -1,50 +1,74 @@
 """The step function under MirroredStrategy and MultiWorkerMirroredStrategy."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import lost_worker
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
-from keras_sharedfeed.bridge.devices.device import Device, StepFunction
+from keras_sharedfeed.bridge.devices.device import StepFunction
+from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice, copy_leaves
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 
 
-class Replicas(Device):
-    """This process's. Their step function takes `Batch`es, and splits each among them."""
+class Parts(NamedTuple):
+    """A batch as tensors: whole, or in a part for each replica, on that replica's device."""
+
+    tree: Tree
+    leaves: list[list[Any]]  # of each part
+    rows: int
+    all_rows: int | None  # of the whole step, if other workers hold some of them
+
+
+class Replicas(TensorFlowDevice):
+    """This process's. Their step function takes `Parts`."""
 
     def __init__(self, call: Call) -> None:
-        super().__init__()
+        super().__init__(call.model.distribute_strategy)
         self._call = call
 
-    def convert(self, batch: Batch) -> Batch:
-        return batch
+    def convert(self, batch: Batch) -> Parts:
+        with tf.device("CPU:0"):
+            leaves = [tensorflow_leaf()(leaf) for leaf in batch.leaves]
+        return Parts(batch.tree, [leaves], batch.rows, batch.all_rows)
+
+    def arrive(self, copied: Parts, batch: Batch) -> Parts:
+        return copied._replace(all_rows=batch.all_rows)  # the workers have voted since
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         model = self._call.model
         step = ReplicaStep.of(model, self._call.role)
 
         def function(given: Any) -> Any:
-            if isinstance(given, Execution) or (type(given) is list and type(given[0]) is Batch):
-                return step.combined([_run(model, step, batch) for batch in given])
+            if isinstance(given, Execution) or (type(given) is list and type(given[0]) is Parts):
+                return step.combined([_run(model, step, parts) for parts in given])
             return stock(given)  # a callback has called train_on_batch or its like
 
         return function
 
+    def _copy(self, batch: Batch) -> Parts:
+        size, extra = divmod(batch.rows, len(self._names))
+        starts = [index * size + min(index, extra) for index in range(len(self._names) + 1)]
+        parts = itertools.starmap(batch.slice, itertools.pairwise(starts))
+        return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), batch.rows, None)
 
-def _run(model: Any, step: ReplicaStep, batch: Batch) -> Any:
-    tree = batch.tree
-    with tf.device("CPU:0"):
-        leaves = [tensorflow_leaf()(leaf) for leaf in batch.leaves]
+
+def _run(model: Any, step: ReplicaStep, parts: Parts) -> Any:
+    tree, count = parts.tree, len(parts.leaves)
+    leaves = list(itertools.chain.from_iterable(parts.leaves))
 
     def run(all_rows: Any, *leaves: Any) -> Any:
-        return step(trees.unflatten(tree, leaves), all_rows)
+        each = len(leaves) // count
+        data = [trees.unflatten(tree, leaves[n * each : (n + 1) * each]) for n in range(count)]
+        return step(*data, all_rows=all_rows)
 
     def trace(specs: list[Any]) -> Any:
         signature = [tf.TensorSpec((), tf.int32), *specs]
@@ -53,8 +77,8 @@ def _run(model: Any, step: ReplicaStep, batch: Batch) -> Any:
     specs = [tf.type_spec_from_value(leaf) for leaf in leaves]
     function = run if model.run_eagerly else step.traced(tree, specs, trace)
     try:
-        return function(tf.constant(batch.all_rows or batch.rows), *leaves)
+        return function(tf.constant(parts.all_rows or parts.rows), *leaves)
     except _PEER_ERRORS as error:
-        if batch.all_rows is None:  # there is no other worker
+        if parts.all_rows is None:  # there is no other worker
             raise
         raise lost_worker(error) from error

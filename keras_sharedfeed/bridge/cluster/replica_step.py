@@ -70,20 +70,25 @@ class ReplicaStep:
                 self._traced[key] = specs, function
             return function
 
-    def __call__(self, data: Any, all_rows: Any = None) -> Any:
-        """`data` is this worker's part of `all_rows` rows; None if it is the whole batch."""
-        strategy, rows = self._strategy, _rows(data)
+    def __call__(self, *data: Any, all_rows: Any = None) -> Any:
+        """`data` is this worker's batch, whole or in a part for each replica.
+
+        `all_rows` are those of all workers together; None if this is the only one in the step.
+        """
+        strategy, rows = self._strategy, sum(map(_rows, data))
         local = len(strategy.extended.worker_devices)
         all_rows = tf.cast(rows if all_rows is None else all_rows, tf.float32)
 
         def part(context: Any) -> Any:
             index = context.replica_id_in_sync_group % local
+            if len(data) == local:
+                return data[index], tf.cast(_rows(data[index]), tf.float32) / all_rows
             size, extra = rows // local, rows % local
             start = index * size + tf.minimum(index, extra)
             count = size + tf.cast(index < extra, size.dtype)
             with tf.device("CPU:0"):
                 cut = functools.partial(_cut, start=start, count=count)
-                own = data if local == 1 else keras.tree.map_structure(cut, data)
+                own = keras.tree.map_structure(cut, data[0])
             return own, tf.cast(count, tf.float32) / all_rows
 
         with self._mended():

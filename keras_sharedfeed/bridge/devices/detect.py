@@ -5,8 +5,13 @@ import keras
 from keras_sharedfeed.bridge.devices.device import Device
 
 
-def current_device() -> Device:
+def current_device(strategy: object = None) -> Device:
+    """`strategy` is the model's, under TensorFlow."""
     backend = keras.backend.backend()
+    if backend == "tensorflow":
+        from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice
+
+        return TensorFlowDevice(strategy)
     if backend == "jax":
         from keras_sharedfeed.bridge.devices.on_jax import JaxDevice
 

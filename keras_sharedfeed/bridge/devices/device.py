@@ -8,7 +8,7 @@ from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.measure.timeline import Event
 
 StepFunction: TypeAlias = Callable[..., Any]  # Keras's `train_function` or its like
-Transfer: TypeAlias = Callable[[], Any]  # it has begun. A call gives the batch, fit for a step
+Transfer: TypeAlias = Callable[[], Any]  # it has begun. A call waits for it, and gives the copy
 
 
 class Device:
@@ -31,6 +31,10 @@ class Device:
         """Begin to copy it to the device's memory, and hold its arrays until that has ended."""
         value = self.convert(batch)
         return lambda: value
+
+    def arrive(self, copied: Any, batch: Batch) -> Any:
+        """What was copied, as the step function takes it. Called right before its step."""
+        return copied
 
     def record_event(self, outputs: object = None) -> Event | None:
         """For the step that has just returned. None: it has ended."""

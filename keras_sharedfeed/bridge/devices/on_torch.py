@@ -1,17 +1,46 @@
 """torch on a CUDA device."""
 
+import keras
 import torch
 
-from keras_sharedfeed.bridge.devices.device import Device
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge.devices.copies import BlockingCopies
+from keras_sharedfeed.bridge.devices.device import Device, Transfer
+from keras_sharedfeed.bridge.tensors import torch_leaf
 from keras_sharedfeed.measure.timeline import Event
 
 
 class TorchGpu(Device):
+    """Copies have a stream of their own, and so do not queue up behind the steps."""
+
     def __init__(self, device: "torch.device") -> None:
         super().__init__()
-        self._device = device
+        self._device, self.gpus = device, [device.index]
+        self._copies, self._stream = BlockingCopies(), torch.cuda.Stream(device)
+
+    def send(self, batch: Batch) -> Transfer:
+        return self._copies.start(self._copy, batch)
+
+    def arrive(self, copied: list["torch.Tensor"], batch: Batch) -> object:
+        for leaf in filter(torch.is_tensor, copied):
+            # Or a later copy could get this memory while the step still reads it.
+            leaf.record_stream(torch.cuda.current_stream(self._device))
+        return trees.unflatten(batch.tree, copied)
 
     def record_event(self, outputs: object = None) -> Event:
         event = torch.cuda.Event(blocking=True)  # or waiting for it would take a core
         event.record(torch.cuda.current_stream(self._device))
         return Event(event.query, event.synchronize)
+
+    def _copy(self, batch: Batch) -> list[object]:
+        with keras.device("cpu"):
+            leaves = [torch_leaf(leaf) for leaf in batch.leaves]
+        try:
+            with torch.cuda.stream(self._stream):
+                return [
+                    leaf.to(self._device, non_blocking=True) if torch.is_tensor(leaf) else leaf
+                    for leaf in leaves
+                ]
+        finally:
+            self._stream.synchronize()

@@ -1,0 +1,59 @@
+"""TensorFlow, which returns from a step when that has ended."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge.devices.copies import BlockingCopies
+from keras_sharedfeed.bridge.devices.device import Device, Transfer
+from keras_sharedfeed.bridge.tensors import tensorflow_leaf
+
+
+class TensorFlowDevice(Device):
+    def __init__(self, strategy: Any = None) -> None:
+        super().__init__()
+        self._names = _device_names(strategy)
+        self.gpus = cuda_numbers(self._names)
+        self._copies = BlockingCopies()
+
+    def send(self, batch: Batch) -> Transfer:
+        return self._copies.start(self._copy, batch)
+
+    def _copy(self, batch: Batch) -> Any:
+        return trees.unflatten(batch.tree, copy_leaves(batch, self._names[0]))
+
+
+def copy_leaves(batch: Batch, device: str) -> list[Any]:
+    """TensorFlow holds a tensor, and through it the slot, for as long as a copy reads it."""
+    with tf.device("CPU:0"):
+        leaves = [tensorflow_leaf()(leaf) for leaf in batch.leaves]
+    with tf.device(device):
+        return [tf.identity(leaf) if _can_travel(leaf) else leaf for leaf in leaves]
+
+
+def cuda_numbers(names: Sequence[str]) -> list[int]:
+    """TensorFlow numbers only the GPUs that it may use, and each part of one that is divided."""
+    specs = map(tf.DeviceSpec.from_string, names)
+    used = [spec.device_index for spec in specs if spec.device_type == "GPU"]
+    numbers = [
+        int(gpu.name.rpartition(":")[2])
+        for gpu in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
+    ]
+    return sorted({numbers[index] for index in used})
+
+
+def _device_names(strategy: Any) -> Sequence[str]:
+    """One for each replica in this process."""
+    try:
+        return list((strategy or tf.distribute.get_strategy()).extended.worker_devices)
+    except RuntimeError:  # the default strategy has none of its own
+        return [tf.identity(0.0).device]
+
+
+def _can_travel(leaf: Any) -> bool:
+    """TensorFlow keeps text and int32 in the host's memory, wherever it says that they are."""
+    return isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.string, tf.int32)
