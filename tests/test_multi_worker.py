@@ -24,6 +24,16 @@ TWO_DEVICES = """
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 """
+# Left alone, MultiWorkerMirroredStrategy takes one CPU device of each worker.
+TWO_REPLICAS = """
+    from tensorflow.python.distribute.collective_all_reduce_strategy import (
+        CollectiveAllReduceExtended,
+    )
+
+    CollectiveAllReduceExtended._initialize_local_devices = lambda self, resolver, worker: (
+        (f"{worker}/device:CPU:0", f"{worker}/device:CPU:1"), "CPU"
+    )
+"""
 JOIN = """
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     me = resolver.task_id
@@ -186,9 +196,10 @@ def test_a_data_error_on_one_worker_is_an_error_on_all(two_workers):
 
 def test_two_replicas_on_each_of_two_workers(tmp_path):
     script = """
+    assert strategy.num_replicas_in_sync == 4
     report(f"{me}.json", **outcome(model_of(), part((x, y), 14)))
     """
-    run_cluster(tmp_path, HEAD + TWO_DEVICES + JOIN + script, worker=2)
+    run_cluster(tmp_path, HEAD + TWO_DEVICES + TWO_REPLICAS + JOIN + script, worker=2)
     for worker in reports(tmp_path):
         assert_same_outcome(worker, alone(size=14))
 
@@ -211,6 +222,24 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
     """
     run_script(tmp_path, HEAD + TWO_DEVICES + script, forked=True)
     assert_same_outcome(json.loads((tmp_path / "0.json").read_text()), alone(size=5))
+
+
+def test_each_replica_is_sent_its_own_part_ahead(tmp_path):
+    script = """
+    from keras_sharedfeed.bridge.cluster.mirrored import Replicas
+
+    def arrive(self, parts, batch, stock=Replicas.arrive):
+        seen.add(tuple((part[0].device[-5:], len(part[0])) for part in parts.leaves))
+        return stock(self, parts, batch)
+
+    seen, Replicas.arrive, Replicas.stages = set(), arrive, lambda *_: True
+    report(f"{me}.json", **outcome(model_of(), part((x, y), 14)))
+    last = (("CPU:0", 1), ("CPU:1", 1 - me))
+    assert seen == {(("CPU:0", 4), ("CPU:1", 3)), last}, seen
+    """
+    run_cluster(tmp_path, HEAD + TWO_DEVICES + TWO_REPLICAS + JOIN + script, worker=2)
+    for worker in reports(tmp_path):
+        assert_same_outcome(worker, alone(size=14))
 
 
 def test_jax_data_and_model_parallel(tmp_path):

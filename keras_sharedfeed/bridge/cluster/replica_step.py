@@ -75,7 +75,7 @@ class ReplicaStep:
 
         `all_rows` are those of all workers together; None if this is the only one in the step.
         """
-        strategy, rows = self._strategy, sum(map(_rows, data))
+        strategy, rows = self._strategy, tf.add_n([_rows(one) for one in data])
         local = len(strategy.extended.worker_devices)
         all_rows = tf.cast(rows if all_rows is None else all_rows, tf.float32)
 
