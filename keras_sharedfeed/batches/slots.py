@@ -18,6 +18,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
 from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.errors import OutOfMemory, megabytes
+from keras_sharedfeed.system import pinning
 from keras_sharedfeed.system.memory import (
     PAGE,
     Loans,
@@ -124,10 +125,14 @@ class Slots(Arena):
         self._in_use.add(slot)
         return slot
 
+    def lend(self, slot: int, size: int, loans: int = LOANS) -> Array:
+        pinning.offer(self.buffer(slot, size))
+        return super().lend(slot, size, loans)
+
     def discard(self, slot: int) -> None:
         """Free a slot's memory."""
         self._in_use.discard(slot)
-        self._mappings.pop(slot, None)
+        pinning.withdraw(self._mappings.pop(slot, None))
         with contextlib.suppress(OutOfMemory):  # it lies beyond the limit, and never had any
             self.file.discard(*self.extent(slot))
         if self.limit is not None:

@@ -12,7 +12,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device, Transfer
 from keras_sharedfeed.errors import BadValue, warn
 
-_MODES = ("on", "off")
+_MODES = ("on", "unpinned", "off")
 
 
 def staging_mode() -> str:

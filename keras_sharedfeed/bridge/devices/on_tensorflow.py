@@ -17,7 +17,7 @@ class TensorFlowDevice(Device):
         super().__init__()
         self._names = _device_names(strategy)
         self.gpus = cuda_numbers(self._names)
-        self._copies = BlockingCopies()
+        self._copies = BlockingCopies(self.gpus)
 
     def send(self, batch: Batch) -> Transfer:
         return self._copies.start(self._copy, batch)

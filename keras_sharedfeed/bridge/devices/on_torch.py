@@ -17,7 +17,7 @@ class TorchGpu(Device):
     def __init__(self, device: "torch.device") -> None:
         super().__init__()
         self._device, self.gpus = device, [device.index]
-        self._copies, self._stream = BlockingCopies(), torch.cuda.Stream(device)
+        self._copies, self._stream = BlockingCopies(self.gpus), torch.cuda.Stream(device)
 
     def send(self, batch: Batch) -> Transfer:
         return self._copies.start(self._copy, batch)
