@@ -105,4 +105,6 @@ def torch_gpu(monkeypatch, stream):
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "compute")
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr("keras_sharedfeed.bridge.choose.current_device", lambda *_: TorchGpu(gpu))
+    monkeypatch.setattr(
+        "keras_sharedfeed.bridge.choose.current_device", lambda *_, **__: TorchGpu(gpu)
+    )

@@ -49,7 +49,7 @@ class Noting(Device):
 @pytest.fixture
 def device(monkeypatch):
     device = Noting()
-    monkeypatch.setattr("keras_sharedfeed.bridge.choose.current_device", lambda *_: device)
+    monkeypatch.setattr("keras_sharedfeed.bridge.choose.current_device", lambda *_, **__: device)
     return device
 
 

@@ -64,6 +64,16 @@ class Call:
         cap = getattr(keras.config, "max_steps_per_epoch", lambda: None)()
         return min(steps or cap, cap) if cap else steps
 
+    @property
+    def steps_per_execution(self) -> int:
+        return int(self.arguments.get("steps_per_execution") or 1)
+
+    @property
+    def may_loop(self) -> bool:
+        """Keras's `predict` puts the steps of an execution into one graph itself."""
+        is_graph = not self.model.run_eagerly and self.role != "predict"
+        return is_graph and self.steps_per_execution > 1
+
     def refuse_what_cannot_apply(self) -> None:
         size = "validation_batch_size" if self.role == "validation" else "batch_size"
         for name in ("y", "sample_weight", size):

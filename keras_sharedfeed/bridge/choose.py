@@ -46,13 +46,13 @@ def feed_for(call: Call) -> Feed | None:
         return ParameterServerFeed(pipeline, call)
     if strategy is not None and strategy.num_replicas_in_sync > 1:
         return _mirrored(pipeline, call, place)
-    return LocalFeed(pipeline, call, place, current_device(strategy))
+    return LocalFeed(pipeline, call, place, current_device(strategy, may_loop=call.may_loop))
 
 
 def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
     from keras_sharedfeed.bridge.cluster import mirrored
 
-    return LocalFeed(pipeline, call, place, mirrored.Replicas(call))
+    return LocalFeed(pipeline, call, place, mirrored.Replicas(call, place))
 
 
 def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:

@@ -116,12 +116,27 @@ class Feed(ABC):
 class Execution(Iterator[Any]):
     """The batches of one call of the step function, in each of the forms that Keras reads."""
 
-    __slots__ = ("_commit", "_first", "_rest")
+    __slots__ = ("_commit", "_first", "_rest", "_unpack")
 
-    def __init__(self, first: Any, rest: Iterator[Any], commit: Callable[[], None] | None = None):
-        self._first, self._rest, self._commit = [first], rest, commit
+    def __init__(
+        self,
+        first: Any,
+        rest: Iterator[Any],
+        commit: Callable[[], None] | None = None,
+        unpack: Callable[[Batch], Any] = Batch.value,
+    ) -> None:
+        """A value is tensors, or a `Batch` that is left packed for a reader of `raw`."""
+        self._first, self._rest, self._commit, self._unpack = [first], rest, commit, unpack
 
     def __next__(self) -> Any:
+        value = self._take()
+        return self._unpack(value) if type(value) is Batch else value
+
+    def raw(self) -> Iterator[Any]:
+        yield self._take()
+        yield from self._rest
+
+    def _take(self) -> Any:
         if not self._first:
             return next(self._rest)
         if self._commit:

@@ -40,10 +40,10 @@ class LocalFeed(Feed):
         self._timer.producers = pipeline.producer_totals
         self.timers, self.device = [self._timer], device
         self._stager = Stager(device, call.weighted)
-        self._per_execution: int = call.arguments.get("steps_per_execution", 1)
+        self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         own = pipeline.open(self.options, self._timer)
-        own.loans += self._per_execution
+        own.expect_bursts(self._per_execution)
         weakref.finalize(self, own.close).atexit = False
         self._batches = Lockstep(own, self) if place.count > 1 else own
 
@@ -111,7 +111,7 @@ class LocalFeed(Feed):
     def _execution(self, batch: Batch) -> Iterator[Any]:
         if not self._stacks:
             commit = functools.partial(self.epochs.commit, batch.after)
-            return Execution(self._receive(batch), self._rest(), commit)
+            return Execution(self._receive(batch), self._rest(), commit, self.device.unpack)
         # All at once: while JAX's step runs, an error would cost the model its variables.
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):

@@ -32,6 +32,7 @@ class Autotuner:
             workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places))
         self.policy = Policy(workers, fixed=fixed)
         self.span = 1  # batches in the latest task
+        self.burst = 1  # batches that the consumer takes at once
         self._largest = 0  # bytes, of any batch so far
         self._transform_seconds = 0.0  # of the latest batch
         self._free: int | None = None
@@ -61,7 +62,8 @@ class Autotuner:
 
     def capacity(self, span: int = 1, taken: int = 0, *, at_first: int) -> int:
         """Batches that one reader may have ready or being built, if others have `taken` some."""
-        wanted, affordable = self._settings.capacity or self.policy.depth * span, self._affordable()
+        wanted = self._settings.capacity or self.policy.depth * span + self.burst - 1
+        affordable = self._affordable()
         if affordable is None:
             return min(wanted, at_first) if self._settings.max_bytes is None else 1
         return max(1, min(wanted, affordable - taken))
@@ -79,7 +81,7 @@ class Autotuner:
             self._window = _Window(now)
             return
         window.add(now - wait, now, cost)
-        enough = max(_LEAST_BATCHES, 2 * self.policy.workers * self.span)
+        enough = max(_LEAST_BATCHES, 2 * self.policy.workers * self.span, 4 * self.burst)
         if window.batches < enough:
             return
         # The first batches of a new producer are slow, and those in the queue tell of the past.

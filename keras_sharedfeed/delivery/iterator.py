@@ -39,6 +39,11 @@ class BatchIterator:
         self._is_assigned = reader is not None
         self._open(reader)
 
+    def expect_bursts(self, batches: int) -> None:
+        """So many will be taken at once, and held together."""
+        self.loans = LOANS + batches
+        self._passes.autotuner.burst = batches
+
     def take(self) -> Batch | None:
         """The next batch, or None at the end of a pass. The call after that starts the next."""
         asked, passes = time.perf_counter(), self._passes

@@ -1,5 +1,6 @@
 """The step function under MirroredStrategy and MultiWorkerMirroredStrategy."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
 from keras_sharedfeed.bridge.devices.device import StepFunction
 from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice, copy_leaves
 from keras_sharedfeed.bridge.feed import Execution
+from keras_sharedfeed.bridge.graph_loop import GraphLoop
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
+from keras_sharedfeed.plan.order import Shard
 
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 
@@ -24,21 +27,23 @@ class Parts(NamedTuple):
 
     tree: Tree
     leaves: list[list[Any]]  # of each part
-    rows: int
     all_rows: int | None  # of the whole step, if other workers hold some of them
 
 
 class Replicas(TensorFlowDevice):
     """This process's. Their step function takes `Parts`."""
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call.model.distribute_strategy)
+    def __init__(self, call: Call, place: Shard) -> None:
+        # Workers vote before each step, which a graph cannot do for them.
+        super().__init__(
+            call.model.distribute_strategy, may_loop=call.may_loop and place.count == 1
+        )
         self._call = call
 
-    def convert(self, batch: Batch) -> Parts:
+    def unpack(self, batch: Batch) -> Parts:
         with tf.device("CPU:0"):
             leaves = [tensorflow_leaf()(leaf) for leaf in batch.leaves]
-        return Parts(batch.tree, [leaves], batch.rows, batch.all_rows)
+        return Parts(batch.tree, [leaves], batch.all_rows)
 
     def arrive(self, copied: Parts, batch: Batch) -> Parts:
         return copied._replace(all_rows=batch.all_rows)  # the workers have voted since
@@ -47,9 +52,15 @@ class Replicas(TensorFlowDevice):
         model = self._call.model
         step = ReplicaStep.of(model, self._call.role)
 
+        run = functools.partial(_run, model, step)
+        loop = GraphLoop(lambda tree, leaves: run(Parts(tree, [leaves], None)), stock)
+        self._loops = self._may_loop
+
         def function(given: Any) -> Any:
+            if isinstance(given, Execution) and self._loops:
+                return loop.run(given.raw(), run)
             if isinstance(given, Execution) or (type(given) is list and type(given[0]) is Parts):
-                return step.combined([_run(model, step, parts) for parts in given])
+                return step.combined(list(map(run, given)))
             return stock(given)  # a callback has called train_on_batch or its like
 
         return function
@@ -58,27 +69,28 @@ class Replicas(TensorFlowDevice):
         size, extra = divmod(batch.rows, len(self._names))
         starts = [index * size + min(index, extra) for index in range(len(self._names) + 1)]
         parts = itertools.starmap(batch.slice, itertools.pairwise(starts))
-        return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), batch.rows, None)
+        return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), None)
 
 
 def _run(model: Any, step: ReplicaStep, parts: Parts) -> Any:
     tree, count = parts.tree, len(parts.leaves)
+    is_alone = parts.all_rows is None
     leaves = list(itertools.chain.from_iterable(parts.leaves))
 
     def run(all_rows: Any, *leaves: Any) -> Any:
         each = len(leaves) // count
         data = [trees.unflatten(tree, leaves[n * each : (n + 1) * each]) for n in range(count)]
-        return step(*data, all_rows=all_rows)
+        return step(*data, all_rows=None if is_alone else all_rows)
 
     def trace(specs: list[Any]) -> Any:
         signature = [tf.TensorSpec((), tf.int32), *specs]
         return tf.function(run, signature, autograph=False, jit_compile=model.jit_compile)
 
     specs = [tf.type_spec_from_value(leaf) for leaf in leaves]
-    function = run if model.run_eagerly else step.traced(tree, specs, trace)
+    function = run if model.run_eagerly else step.traced((tree, is_alone), specs, trace)
     try:
-        return function(tf.constant(parts.all_rows or parts.rows), *leaves)
+        return function(tf.constant(parts.all_rows or 0), *leaves)
     except _PEER_ERRORS as error:
-        if parts.all_rows is None:  # there is no other worker
+        if is_alone:
             raise
         raise lost_worker(error) from error

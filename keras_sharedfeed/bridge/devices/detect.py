@@ -5,13 +5,13 @@ import keras
 from keras_sharedfeed.bridge.devices.device import Device
 
 
-def current_device(strategy: object = None) -> Device:
-    """`strategy` is the model's, under TensorFlow."""
+def current_device(strategy: object = None, *, may_loop: bool = False) -> Device:
+    """The arguments are for TensorFlow: see `TensorFlowDevice`."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice
 
-        return TensorFlowDevice(strategy)
+        return TensorFlowDevice(strategy, may_loop=may_loop)
     if backend == "jax":
         from keras_sharedfeed.bridge.devices.on_jax import JaxDevice
 

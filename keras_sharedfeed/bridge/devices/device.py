@@ -20,7 +20,11 @@ class Device:
         self._convert = tensors.converter()
 
     def convert(self, batch: Batch) -> Any:
-        """The batch as the step function takes it."""
+        """The batch as `step_function` takes it: unpacked, unless that function does so."""
+        return self.unpack(batch)
+
+    def unpack(self, batch: Batch) -> Any:
+        """The batch as tensors, for one step."""
         return self._convert(batch)
 
     def stages(self, batch: Batch) -> bool:

@@ -8,16 +8,40 @@ import tensorflow as tf
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.copies import BlockingCopies
-from keras_sharedfeed.bridge.devices.device import Device, Transfer
+from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
+from keras_sharedfeed.bridge.feed import Execution
+from keras_sharedfeed.bridge.graph_loop import GraphLoop, can_loop
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 
 class TensorFlowDevice(Device):
-    def __init__(self, strategy: Any = None) -> None:
+    def __init__(self, strategy: Any = None, *, may_loop: bool = False) -> None:
+        """`may_loop`: the steps of an execution may run as one `GraphLoop`."""
         super().__init__()
+        self._may_loop, self._loops = may_loop, False
         self._names = _device_names(strategy)
         self.gpus = cuda_numbers(self._names)
         self._copies = BlockingCopies(self.gpus)
+
+    def convert(self, batch: Batch) -> Any:
+        return batch if self._loops and can_loop(batch) else self.unpack(batch)
+
+    def stages(self, batch: Batch) -> bool:
+        return bool(self.gpus) and not (self._loops and can_loop(batch))
+
+    def step_function(self, stock: StepFunction) -> StepFunction:
+        # A function of the user's own may do anything with its iterator.
+        self._loops = self._may_loop and getattr(stock, "__module__", "").startswith("keras.")
+        if not self._loops:
+            return stock
+        loop = GraphLoop(lambda tree, leaves: stock([trees.unflatten(tree, leaves)]), stock)
+
+        def function(given: Any) -> Any:
+            if isinstance(given, Execution):
+                return loop.run(given.raw(), lambda value: stock([value]))
+            return stock(given)  # a callback has called train_on_batch or its like
+
+        return function
 
     def send(self, batch: Batch) -> Transfer:
         return self._copies.start(self._copy, batch)
