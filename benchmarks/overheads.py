@@ -57,11 +57,11 @@ def start_up(rounds):
     row("the first batch of a 1 GB array, and copying it to shared memory", *times, "s", 2)
 
 
-def small_arrays(rounds):
+def small_arrays(rounds, **options):
     x, y = np.ones((64_000, 100), "float32"), np.ones(64_000, "float32")
 
     def timer(*data):
-        model = trivial_model((100,))
+        model = trivial_model((100,), **options)
 
         def epoch():
             began = time.perf_counter()
@@ -73,7 +73,12 @@ def small_arrays(rounds):
 
     with sf.SharedQueueDataset((x, y), 32) as data:
         times = alternate([timer(data), timer(x, y)], 2 * rounds)
-    row("an epoch of 64,000 x 100 floats, and the same as plain arrays", *times, "s", 2)
+    given = "".join(f" with `{name}={value}`" for name, value in options.items())
+    row(f"an epoch of 64,000 x 100 floats{given}, and the same as plain arrays", *times, "s", 2)
+
+
+def executions(rounds):
+    small_arrays(2 * rounds, steps_per_execution=32)
 
 
 def memory(rounds):
@@ -125,7 +130,15 @@ def waiting_producers(rounds):
 
 
 if __name__ == "__main__":
-    everything = [monitor, start_up, small_arrays, memory, more_samples, waiting_producers]
+    everything = [
+        monitor,
+        start_up,
+        small_arrays,
+        executions,
+        memory,
+        more_samples,
+        waiting_producers,
+    ]
     parts = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -10,12 +10,12 @@ import psutil
 ROOT = psutil.Process()  # in the race, a heat's parent, with which it shares its pages
 
 
-def trivial_model(shape):
+def trivial_model(shape, **options):
     """It reads one number of each sample, so that the step costs next to nothing."""
     x = keras.Input(shape)
     corner = x[(slice(None), *[0] * (len(shape) - 1), slice(1))]
     model = keras.Model(x, keras.layers.Dense(1)(corner))
-    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.compile(keras.optimizers.SGD(0.0), "mse", **options)
     return model
 
 
