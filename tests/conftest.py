@@ -101,6 +101,4 @@ def nvml(monkeypatch):
     """A fake NVML with one GPU, which is busy 30% of the time."""
     from fake_nvml import FakeNvml
 
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
     return FakeNvml(monkeypatch)

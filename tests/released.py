@@ -279,11 +279,12 @@ def flags(command):
 
 def names(folder):
     """All else that a program can have been written against."""
-    from models import linear
+    from models import SlowStep, linear
     from support import regression, scalars
 
     with sf.SharedQueueDataset(regression(), 2, workers=1) as data, filled_queue() as queue:
-        history = linear().fit(data, callbacks=[sf.FeedMonitor(folder)], verbose=0).history
+        callbacks = [sf.FeedMonitor(folder), SlowStep(0.02)]
+        history = linear().fit(data, callbacks=callbacks, verbose=0).history
         found = {
             "exports": sf.__all__,
             "tags": scalars(folder / "feed/train"),

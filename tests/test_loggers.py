@@ -145,7 +145,8 @@ def test_a_bad_update_freq_is_refused(update_freq):
 
 
 def test_real_tensorboard_serves_every_tag(dataset, tmp_path, nvml):
-    callbacks = [sf.FeedMonitor(tmp_path), keras.callbacks.TensorBoard(str(tmp_path))]
+    callbacks = [sf.FeedMonitor(tmp_path, "epoch"), keras.callbacks.TensorBoard(str(tmp_path))]
+    callbacks.append(SlowStep(0.03))
     linear().fit(dataset((X, Y), 6), epochs=2, callbacks=callbacks, verbose=0)
     command = ["-m", "tensorboard.main", "--host=127.0.0.1", "--port=0", "--load_fast=false"]
     board = subprocess.Popen(

@@ -14,6 +14,7 @@ from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
+from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs
 from keras_sharedfeed.measure.timer import StepTimer
@@ -42,6 +43,7 @@ class Feed(ABC):
     """`LocalFeed` runs the steps in this process, and `ParameterServerFeed` on remote workers."""
 
     timers: list[StepTimer]  # one for each trainer, and so for each run in TensorBoard
+    device: Device | None = None  # None: the steps run on other machines
 
     def __init__(self, pipeline: Pipeline, call: Call, place: Shard) -> None:
         pipeline.check_usable()

@@ -32,6 +32,8 @@ _compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKe
 
 
 class LocalFeed(Feed):
+    device: Device
+
     def __init__(self, pipeline: Pipeline, call: Call, place: Shard, device: Device) -> None:
         super().__init__(pipeline, call, place)
         shard = pipeline.settings.shard

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal
 
 import keras
 
+from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
@@ -21,7 +22,7 @@ from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, warn
 from keras_sharedfeed.measure.counters import GpuTimes
-from keras_sharedfeed.system.nvml import GpuWatch
+from keras_sharedfeed.measure.gpu_idle import GpuWatch
 
 Logs = dict[str, Any] | None
 Folder = str | os.PathLike[str]
@@ -70,11 +71,20 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
                 "SharedQueueDataset. Wrap the input: `sf.SharedQueueDataset(your_input, ...)`."
             )
         self._lines = self._watch(feed, "train", self._gpu_totals)
-        self._trains_here = feed is None or feed.timers[0].gpus is None
+        device = (
+            feed.device
+            if feed
+            else current_device(getattr(self.model, "distribute_strategy", None))
+        )
+        if device and "idle/" in self._groups:
+            self._gpus = GpuWatch(device.gpus, keras.backend.backend(), self._tell_of_gpus)
+        self._timer = feed.timers[0] if feed else None
         self._calls = self._unwritten = 0
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._in_epoch, self._batch = True, None
+        if self._gpus:
+            self._gpus.mark(False)
         for line in self._lines:
             line.points.resume()
             line.epochs.resume()
@@ -84,9 +94,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         if self._calls == 1:  # a backup has been restored by now
             self._began = self._written_at = time.perf_counter()
             self._written_step = self._written_step if self._counts_steps else self._iterations()
-        elif self._batch is None or self._calls == 2:
-            self._watch_gpus()
         if self._batch is not None:
+            self._mark(self._calls > 2)
             self._unwritten += batch - self._batch
         self._batch = batch
         if self._is_due():
@@ -145,11 +154,9 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             lines.append(_Line(run, Interval(timer, own_gpus), Interval(timer), worker))
         return lines
 
-    def _watch_gpus(self) -> None:
-        """Not before the second step: the first is traced, and opens the GPUs."""
-        if "idle/" in self._groups and self._trains_here:
-            self._gpus = self._gpus or GpuWatch(self._tell_of_gpus)
-            self._gpus.resume()
+    def _mark(self, is_warm: bool) -> None:
+        if self._gpus:
+            self._gpus.mark(self._timer.was_timed if self._timer else is_warm)
 
     def _gpu_totals(self) -> GpuTimes:
         return self._gpus.totals() if self._gpus else {}
@@ -176,8 +183,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         if self._batch is not None:
             steps = feed.epochs.step - self._batch if feed else self.model.steps_per_execution
             self._unwritten += steps
-        if self._gpus:
-            self._gpus.pause()
+        self._mark(self._calls > 1)
         for line in self._lines:
             line.points.pause()
             line.epochs.pause()

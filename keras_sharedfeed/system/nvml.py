@@ -1,150 +1,91 @@
-"""How long this process's GPUs run no kernel, as NVML reports it. No figure is made up."""
+"""Reads from NVML how busy a GPU has been, and when."""
 
 import contextlib
-import os
-import threading
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import pynvml
 
-from keras_sharedfeed.errors import warn
+from keras_sharedfeed.system.cuda import CudaError
 
-_SAMPLE_SECONDS = 0.1  # NVML's own window is 1/6 s to 1 s
-
-
-class Unmeasurable(Exception):
-    pass
+LONGEST_WINDOW = 1.0  # seconds that a reading looks back. It is 1/6 s on some GPUs
+_STALE_SECONDS = 3.0  # without a timestamped sample, after which we poll
 
 
-class GpuWatch:
-    """Integrates idle time while `resume`d. It gives one notice if it cannot, and never raises."""
+class Sample(NamedTuple):
+    """A reading of the window from `start` to `end`, on the clock of `time.perf_counter`."""
 
-    def __init__(self, notify: Callable[[str], None] = warn) -> None:
-        self._notify: Callable[[str], None] | None = notify
-        self._lock = threading.Lock()
-        self._totals: dict[int, tuple[float, float]] = {}
-        self._handles: dict[int, Any] = {}
-        self._since: float | None = None
-        self._problem: str | None = None
-        stop = threading.Event()
+    start: float
+    end: float
+    busy: float  # the share of it in which a kernel ran
+    seconds: float  # that it stands for: fewer than its window has, if windows overlap
+
+
+class Nvml:
+    """The library stays open for as long as this does. Its bindings may raise anything."""
+
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self.close = weakref.finalize(self, _shut_down)
+
+    def count(self) -> int:
+        return int(pynvml.nvmlDeviceGetCount())
+
+    def gpu(self, bus_id: str) -> "Gpu":
+        return Gpu(pynvml.nvmlDeviceGetHandleByPciBusId(bus_id))
+
+
+class Gpu:
+    def __init__(self, handle: object) -> None:
+        self.index: int = pynvml.nvmlDeviceGetIndex(handle)  # as in nvidia-smi
+        self._handle, self._has_samples = handle, True
+        self._stamp = 0  # of the latest sample, in microseconds since 1970
+        self._read_until = self._sampled_at = time.perf_counter()
+
+    def read(self) -> list[Sample]:
+        """What is new since the last call."""
+        samples = self._timestamped() if self._has_samples else []
+        now = time.perf_counter()
+        if self._has_samples and now - self._sampled_at < _STALE_SECONDS:
+            return samples
+        busy = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
+        seconds, self._read_until = min(LONGEST_WINDOW, now - self._read_until), now
+        return [Sample(now - LONGEST_WINDOW, now, busy, seconds)]
+
+    def _timestamped(self) -> list[Sample]:
         try:
-            pynvml.nvmlInit()
-            self._close = weakref.finalize(self, _shut_down, stop)
-            self._handles = _own_gpus()
-        except Exception as error:  # the bindings raise more than NVMLError
-            self._problem = f"GPU idle time is not logged: {_reason(error)}."
-        if self._handles:
-            args = weakref.ref(self), stop
-            threading.Thread(target=_keep_sampling, args=args, name="nvml", daemon=True).start()
-
-    def resume(self) -> None:
-        if self._since is None:
-            self._since = time.perf_counter()
-
-    def pause(self) -> None:
-        self.sample(pause=True)
-
-    def totals(self) -> dict[int, tuple[float, float]]:
-        """By NVML's index, which is nvidia-smi's: seconds idle, and seconds watched."""
-        self.sample()
-        if self._problem and self._notify:
-            notify, self._notify = self._notify, None
-            notify(f"{self._problem} Input wait is logged all the same.")
-        return dict(self._totals)
-
-    def sample(self, *, pause: bool = False) -> None:
-        with self._lock:
-            if self._since is None:
-                return
-            now = time.perf_counter()
-            elapsed, self._since = now - self._since, None if pause else now
-            for index, handle in list(self._handles.items()):
-                try:
-                    busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
-                except Exception as error:
-                    self._problem = f"Idle time is not logged for GPU {index}: {_reason(error)}."
-                    del self._handles[index]
-                    continue
-                idle, watched = self._totals.get(index, (0.0, 0.0))
-                self._totals[index] = idle + elapsed * (1 - busy), watched + elapsed
-
-    def close(self) -> None:
-        with self._lock:
-            self._handles = {}
-        if hasattr(self, "_close"):
-            self._close()
+            kind = pynvml.NVML_GPU_UTILIZATION_SAMPLES
+            _, found = pynvml.nvmlDeviceGetSamples(self._handle, kind, self._stamp)
+        except pynvml.NVMLError_NotFound:  # there is no new one
+            return []
+        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):
+            self._has_samples = False
+            return []
+        samples, wall, now = [], time.time(), time.perf_counter()
+        for stamp, percent in sorted((one.timeStamp, one.sampleValue.uiVal) for one in found):
+            end = now - (wall - stamp / 1e6)
+            start = end - min(LONGEST_WINDOW, (stamp - self._stamp) / 1e6)
+            if stamp > self._stamp and self._read_until < end < now + LONGEST_WINDOW:
+                samples.append(Sample(start, end, percent / 100, end - start))
+                self._read_until = self._sampled_at = end
+            self._stamp = stamp
+        return samples
 
 
-def _keep_sampling(reference: "weakref.ref[GpuWatch]", stop: threading.Event) -> None:
-    while not stop.wait(_SAMPLE_SECONDS) and (watch := reference()):
-        watch.sample()
-        del watch
+def is_lasting(error: Exception) -> bool:
+    lasting = pynvml.NVMLError_NotSupported, pynvml.NVMLError_GpuIsLost
+    return isinstance(error, (*lasting, pynvml.NVMLError_NoPermission))
 
 
-def _shut_down(stop: threading.Event) -> None:
-    stop.set()
+def reason(error: Exception) -> str:
+    if isinstance(error, pynvml.NVMLError_NotSupported):
+        return "it does not report its utilisation, as is the case under MIG"
+    if isinstance(error, pynvml.NVMLError_LibraryNotFound):
+        return "no NVIDIA driver (NVML) was found"
+    return str(error) if isinstance(error, CudaError) else f'NVML says "{error}"'
+
+
+def _shut_down() -> None:
     with contextlib.suppress(Exception):
         pynvml.nvmlShutdown()
-
-
-def _own_gpus() -> dict[int, Any]:
-    """Those that list this process. In a container none does: then, those that CUDA shows it."""
-    handles, count, failure = {}, pynvml.nvmlDeviceGetCount(), None
-    for index in range(count):
-        try:
-            handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
-        except Exception as error:  # it may be someone else's
-            failure = error
-    own = [index for index in handles if _runs_us(handles[index])] or _visible(handles, count)
-    if not (found := {index: handles[index] for index in own if index in handles}):
-        raise failure or Unmeasurable("this process sees no GPU")
-    return found
-
-
-def _runs_us(handle: Any) -> bool:
-    try:
-        return os.getpid() in [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
-    except Exception:
-        return False
-
-
-def _visible(handles: dict[int, Any], count: int) -> list[int]:
-    """NVML ignores CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at its first invalid entry."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return list(handles)
-    indices: list[int] = []
-    by_number = False
-    for entry in map(str.strip, listed.split(",")):
-        if entry.startswith("MIG-"):
-            raise Unmeasurable("MIG devices do not report their utilisation")
-        if entry.isdecimal():
-            matches, by_number = [int(entry)] * (int(entry) < count), True
-        else:
-            uuids = {i: pynvml.nvmlDeviceGetUUID(handle) for i, handle in handles.items()}
-            matches = [i for i, uuid in uuids.items() if entry and uuid.startswith(entry)]
-        if len(matches) != 1:
-            break
-        indices += matches
-    # CUDA numbers the fastest GPU first, and NVML goes by the bus.
-    in_doubt = by_number and 0 < len(indices) < count
-    in_doubt &= os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    if in_doubt and len({pynvml.nvmlDeviceGetName(handle) for handle in handles.values()}) > 1:
-        raise Unmeasurable(
-            "the GPUs differ, so CUDA and NVML may number them differently. "
-            "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name them by UUID"
-        )
-    return indices
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Unmeasurable):
-        return str(error)
-    if getattr(error, "value", None) == pynvml.NVML_ERROR_NOT_SUPPORTED:
-        return "it does not report its utilisation, as is the case under MIG"
-    if getattr(error, "value", None) == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-        return "no NVIDIA driver (NVML) was found"
-    return f'NVML says "{error}"'

@@ -44,7 +44,7 @@ class _Worker:
 
     def __init__(self, remote: Remote, pipeline: Pipeline) -> None:
         self.remote, self.index = remote, remote.index
-        self.room, self.steps = _FIRST_ROOM, 0
+        self.room = _FIRST_ROOM
         self.lost = self.busy = False
         self.timer = StepTimer(pipeline.totals, traces=True)
         self.timer.worker = self.index
@@ -206,7 +206,7 @@ class ParameterServerFeed(Feed):
                     worker.busy = False
                     self._done.append(done)
                     self._change.notify_all()
-            if worker.gpus and not worker.lost:
+            if self.call.role == "train" and not worker.lost:
                 with contextlib.suppress(WorkerLost):
                     worker.remote.ask({"do": "rest"})
         except BaseException as error:
@@ -250,7 +250,6 @@ class ParameterServerFeed(Feed):
             with self._change:
                 counts.repeated += 1  # it may have got as far as the update
             raise
-        worker.steps += 1
         record = BatchRecord.from_json(answer["record"])
         return _Done(
             worker, assignments[0], result, record, id(function), time.perf_counter() - began
@@ -281,7 +280,7 @@ class ParameterServerFeed(Feed):
             "place": [worker.index, len(self._workers)],
             "positions": positions,
             "class_weight": [(int(label), float(weight)) for label, weight in class_weight.items()],
-            "warm": worker.steps > 0,
+            "was_timed": worker.timer.was_timed,
         }
         return worker.remote.ask(request)
 

@@ -17,15 +17,16 @@ from keras_sharedfeed.batches.batch import Batch, Position, to_numpy
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
+from keras_sharedfeed.bridge.devices.on_tensorflow import visible_gpus
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue, FeedError
+from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.system.nvml import GpuWatch
 
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
 Message = dict[str, Any]
@@ -60,6 +61,7 @@ class WorkerService:
         self._derived: dict[tuple[int, int], Pipeline] = {}
         self._uses: dict[str, _Use] = {}  # by role
         self._watch: GpuWatch | None = None
+        self._is_stepping = False  # nothing but a training step has run since the last request
         self._entries = {ASK: self._ask, TAKE: self._take}  # the registry holds them weakly
         registry = find("_py_funcs")
         member(registry, "_funcs").update(self._entries)
@@ -73,8 +75,8 @@ class WorkerService:
         operations = {"peek": self._peek, "stage": self._stage}
         if request["do"] == "finish":
             self.finished.set()
-        elif request["do"] == "rest" and self._watch:
-            self._watch.pause()
+        elif request["do"] == "rest":
+            self._is_stepping = False
         try:
             answer = operations[request["do"]](request) if request["do"] in operations else {}
         except FeedError as error:
@@ -95,13 +97,14 @@ class WorkerService:
 
     def _stage(self, request: Message) -> Message:
         """Wait for the batch of the coming step."""
-        use = self._use(request)
+        use, is_training = self._use(request), request["role"] == "train"
+        if is_training:
+            self._watch = self._watch or GpuWatch(sorted(set(visible_gpus())), "tensorflow")
+            self._watch.mark(self._is_stepping and request["was_timed"])
+        self._is_stepping = is_training
         batch = use.batches.take()
         while batch and (batch.after.batch - 1) % use.turn.count != use.turn.index:
             batch = use.batches.take()
-        if request["role"] == "train" and request["warm"]:
-            self._watch = self._watch or GpuWatch()
-            self._watch.resume()
         use.staged = batch and self._ready(batch, request)
         record = use.timer.latest
         use.timer.lap()

@@ -20,7 +20,9 @@ class TensorFlowDevice(Device):
         super().__init__()
         self._may_loop, self._loops = may_loop, False
         self._names = _device_names(strategy)
-        self.gpus = cuda_numbers(self._names)
+        specs = map(tf.DeviceSpec.from_string, self._names)
+        used = [spec.device_index for spec in specs if spec.device_type == "GPU"]
+        self.gpus = sorted({visible_gpus()[index] for index in used})
         self._copies = BlockingCopies(self.gpus)
 
     def convert(self, batch: Batch) -> Any:
@@ -58,16 +60,13 @@ def copy_leaves(batch: Batch, device: str) -> list[Any]:
         return [tf.identity(leaf) if _can_travel(leaf) else leaf for leaf in leaves]
 
 
-def cuda_numbers(names: Sequence[str]) -> list[int]:
-    """TensorFlow numbers only the GPUs that it may use, and each part of one that is divided."""
-    specs = map(tf.DeviceSpec.from_string, names)
-    used = [spec.device_index for spec in specs if spec.device_type == "GPU"]
-    numbers = [
+def visible_gpus() -> list[int]:
+    """CUDA's number for each of TensorFlow's, which leave out hidden GPUs and count their parts."""
+    return [
         int(gpu.name.rpartition(":")[2])
         for gpu in tf.config.get_visible_devices("GPU")
         for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
     ]
-    return sorted({numbers[index] for index in used})
 
 
 def _device_names(strategy: Any) -> Sequence[str]:
