@@ -1,5 +1,8 @@
 """The other way round: batches as a `tf.data.Dataset`."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +18,7 @@ def to_tf_dataset(
     """An axis has a fixed size if `examples` agree on it, since `layer.adapt` needs to know it."""
     import tensorflow as tf
 
+    _leave_gpus_to_the_backend(tf)
     if not examples:
         raise BadValue("The source must hold a sample, but this stream gave none.")
     tree = examples[0].tree
@@ -34,6 +38,15 @@ def to_tf_dataset(
 
     dataset = tf.data.Dataset.from_generator(checked, output_signature=trees.unflatten(tree, specs))
     return dataset.apply(tf.data.experimental.assert_cardinality(length)) if length else dataset
+
+
+def _leave_gpus_to_the_backend(tf: Any) -> None:
+    """When TensorFlow starts, it takes the memory of every GPU that it can see."""
+    keras = sys.modules.get("keras")
+    backend = keras.backend.backend() if keras else os.environ.get("KERAS_BACKEND")
+    if backend and backend != "tensorflow":
+        with contextlib.suppress(RuntimeError):  # the program has started it already
+            tf.config.set_visible_devices([], "GPU")
 
 
 def _spec(tf: Any, column: tuple[Any, ...], padded: bool) -> Any:

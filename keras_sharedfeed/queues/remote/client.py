@@ -145,7 +145,7 @@ class RemoteEndpoint(Endpoint):
 
     def _join(self, session: Session) -> _Link:
         """The name holds the options and an id, since a queue once closed cannot be reopened."""
-        with session.graph.as_default():
+        with session.building():
             register = Register(self._key)
         entry = session.run(register.read)
         link = self._attach(session, entry) if entry else None
@@ -165,7 +165,7 @@ class RemoteEndpoint(Endpoint):
 
     def _attach(self, session: Session, entry: bytes) -> _Link:
         described = json.loads(entry)
-        with session.graph.as_default():
+        with session.building():
             control = Control(f"{self._key}/{described['id']}", Options(*described["options"]))
         session.run(control.create)
         self._note(session.run(control.status))
@@ -184,7 +184,7 @@ class RemoteEndpoint(Endpoint):
                     text = link.session.run(register.swap, feeds)
                 if text:
                     link.spec = BatchSpec.from_json(json.loads(text))
-                    with link.session.graph.as_default():
+                    with link.session.building():
                         link.transfer = Transfer(link.control, _dtypes(link.spec))
             return link.transfer
 

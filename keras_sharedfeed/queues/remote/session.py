@@ -8,7 +8,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -29,19 +29,37 @@ _GONE = (
     tf.errors.AbortedError,  # it has been started anew, and does not know this session
 )
 
+_building = threading.Lock()
+
 
 class Session:
     def __init__(self, address: str) -> None:
         keep_freed_buffers()
-        self.graph = tf.Graph()
+        self._graph = tf.Graph()
         self._address = address
         self._idle: list[queue.SimpleQueue[Any]] = []
         # Without a filter, a session needs every other task of the server's cluster to be up.
         config = tf.compat.v1.ConfigProto(device_filters=["/job:none"])
         config.operation_timeout_in_ms = 10_000
         config.graph_options.rewrite_options.disable_meta_optimizer = True  # the order is ours
-        self._session = tf.compat.v1.Session(f"grpc://{address}", self.graph, config)
+        self._session = tf.compat.v1.Session(f"grpc://{address}", self._graph, config)
         self._closed = False
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Ops that are made meanwhile go into this session's graph.
+
+        The newer control flow would start TensorFlow's runtime in this process, which takes the
+        memory of every GPU. The switch does not affect a `tf.function` in another thread.
+        """
+        with _building, self._graph.as_default():
+            was_on = tf.compat.v1.control_flow_v2_enabled()
+            tf.compat.v1.disable_control_flow_v2()
+            try:
+                yield
+            finally:
+                if was_on:
+                    tf.compat.v1.enable_control_flow_v2()
 
     def run(self, fetches: Any, feeds: dict[Any, Any] | None = None) -> Any:
         try:
