@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat import tf
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as layout_metadata
@@ -32,12 +34,38 @@ def folder_name(name: str) -> str:
     return safe if safe == name else f"{safe}-{digest}"
 
 
+def canonical(folder: str) -> str:
+    return folder if "://" in folder else os.path.realpath(folder)
+
+
+def listing(folder: str) -> list[str]:
+    with contextlib.suppress(Exception):  # it is not there, or a `Run` will say what is wrong
+        return list(tf.io.gfile.listdir(folder))
+    return []
+
+
+def holds_events(folder: str) -> bool:
+    return any("tfevents" in name for name in listing(folder))
+
+
+def ending(folder: str) -> tuple[int, str]:
+    """The step of a run's last point, and its last note."""
+    step, note = 0, ""
+    for name in sorted(name for name in listing(folder) if "tfevents" in name):
+        with contextlib.suppress(Exception):  # a run that was killed may end in half a record
+            for record in RawEventFileLoader(os.path.join(folder, name)).Load():
+                event = event_pb2.Event.FromString(record)
+                step = event.step if event.summary.value and event.step else step
+                note = event.session_log.msg or note
+    return step, note
+
+
 class Run:
     """TensorBoard follows only the newest file of a run, so all callbacks share one."""
 
     @classmethod
     def at(cls, folder: str) -> "Run":
-        key = folder if "://" in folder else os.path.realpath(folder)
+        key = canonical(folder)
         run = _runs.get(key)
         if run is None or run.failed or not ("://" in key or os.path.isdir(key)):
             run = _runs[key] = cls(key)
@@ -65,6 +93,12 @@ class Run:
     def text(self, step: int, tag: str, text: str) -> None:
         self._write(step, [_string(tag, text.encode(), self._metadata(tag, text_metadata))])
 
+    def note(self, step: int, text: str, *, restarts: bool = False) -> None:
+        """TensorBoard shows no notes. After one that `restarts`, it drops the later points."""
+        kind = event_pb2.SessionLog
+        log = kind(status=kind.START if restarts else kind.CHECKPOINT, msg=text)
+        self._add(step=step + restarts, session_log=log)
+
     def flush(self) -> None:
         if not self.failed:
             with self._guarded():
@@ -89,11 +123,13 @@ class Run:
         return plugin.create_summary_metadata(None, tags.describe(tag))
 
     def _write(self, step: int, values: list[Any]) -> None:
-        if values and not self.failed:
-            summary = summary_pb2.Summary(value=values)
-            event = event_pb2.Event(wall_time=time.time(), step=step, summary=summary)
+        if values:
+            self._add(step=step, summary=summary_pb2.Summary(value=values))
+
+    def _add(self, **fields: object) -> None:
+        if not self.failed:
             with self._guarded():
-                self._writer.add_event(event)
+                self._writer.add_event(event_pb2.Event(wall_time=time.time(), **fields))
 
 
 def _close(writer: EventFileWriter) -> None:
