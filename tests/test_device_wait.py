@@ -78,3 +78,27 @@ def test_auto_starts_no_more_producers_than_the_device_needs(paced, train, monke
     monkeypatch.setattr("keras_sharedfeed.system.machine.cores", lambda: 2)  # it begins with these
     _, logged = train(paced(0.055))
     assert logged["producers/count"] in (2, 3)
+
+
+@pytest.mark.parametrize("seconds", [0.04, 0.08])
+def test_a_watched_loop_gets_the_devices_wait_too(simulated, model, paced, tmp_path, seconds):
+    import jax
+
+    step, truth = jax.jit(model), simulated.Truth()
+    data, monitor = paced(seconds, 2 * STEPS, workers=1), sf.FeedMonitor(tmp_path, "epoch")
+    for _ in range(2):
+        truth.on_epoch_begin()
+        for x, _ in monitor.watch(data):
+            step(x)
+        truth.on_epoch_end()
+    _, logged = scalars(tmp_path / "feed/train")["idle/input_wait_fraction"][-1]
+    assert logged == pytest.approx(truth.idle[-1], abs=0.05)
+
+
+def test_logging_each_step_leaves_the_device_no_gaps(paced, train):
+    class Busy(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            time.sleep(STEP / 2)  # which costs nothing while the host is ahead
+
+    idle, _ = train(paced(0.0, workers=1), Busy(), update_freq=1)
+    assert idle < 0.1

@@ -24,7 +24,6 @@ from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.compiling import CompileDetector
-from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import show_cause
 
@@ -36,10 +35,7 @@ class LocalFeed(Feed):
 
     def __init__(self, pipeline: Pipeline, call: Call, place: Shard, device: Device) -> None:
         super().__init__(pipeline, call, place)
-        shard = pipeline.settings.shard
-        self._timer = StepTimer(pipeline.totals, traces=True)
-        self._timer.worker = shard.index if shard.count > 1 else None
-        self._timer.producers = pipeline.producer_totals
+        self._timer = pipeline.timer()
         self.timers, self.device = [self._timer], device
         self._stager = Stager(device, call.weighted)
         self._per_execution = call.steps_per_execution

@@ -5,13 +5,15 @@ They write at the start of a step, when the one before has been timed whole. Not
 """
 
 import contextlib
+import functools
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import keras
 
-from keras_sharedfeed.bridge.devices.detect import current_device
+from keras_sharedfeed.bridge.devices.detect import current_device, device_of_own_loop
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.callbacks import figures
@@ -20,8 +22,10 @@ from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.recording import Line, Recording, Trainer, UpdateFreq
 from keras_sharedfeed.callbacks.runs import History
+from keras_sharedfeed.callbacks.watch import Loop
 from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.dataset import SharedQueueDataset
+from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadType, warn
 from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer
@@ -47,8 +51,27 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._timer: StepTimer | None = None
         self._test_lines: list[Line] = []
         self._runs: dict[str, Run] = {}
+        self._loops: weakref.WeakKeyDictionary[SharedQueueDataset, Loop] | None = None
         self._told_of_gpus = self._in_epoch = False
         self._batch: int | None = None  # the last that began in this epoch
+
+    def watch(self, dataset: SharedQueueDataset) -> Iterator[Any]:
+        """One pass of the dataset's batches, with the plots of an epoch of `fit`.
+
+        ```python
+        monitor = sf.FeedMonitor("logs")
+        for epoch in range(10):
+            for x, y in monitor.watch(dataset):
+                train_step(x, y)
+        ```
+
+        Each dataset gets a run of its own, under its `name`.
+        """
+        if (pipeline := pipeline_of(dataset)) is None:
+            received = f"Received: {type(dataset).__name__}"
+            raise BadType(f"watch takes a SharedQueueDataset. {received}. {_WRAP}")
+        pipeline.check_usable()
+        return self._watch(dataset, pipeline)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._let_go()
@@ -114,6 +137,17 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         waits: Sequence[float] = (),
     ) -> None:
         """Called with each trainer's epoch, and the seconds that workers in lockstep waited."""
+
+    def _watch(self, dataset: SharedQueueDataset, pipeline: Pipeline) -> Iterator[Any]:
+        """A generator, so that the dataset lives for as long as it is being read."""
+        self._loops = self._loops or weakref.WeakKeyDictionary()  # which could not be pickled
+        if (loop := self._loops.get(dataset)) is None:
+            timer, device, history = pipeline.timer(), device_of_own_loop(), History(self.log_dir)
+            name = _run_name(pipeline, "train")
+            history.begin(name, timer.worker, 0, resumes=pipeline.progress.resuming)
+            recording = self._record(history, name, [timer], device)
+            loop = self._loops[dataset] = Loop(pipeline, timer, device, recording)
+        yield from loop.one_pass(functools.partial(self._review, loop.recording, pipeline))
 
     def _record_fit(self, *, resumes: bool) -> Recording:
         model = self.model

@@ -72,9 +72,18 @@ class Pipeline:
         reader = AssignedReader(self._passes, options)
         return BatchIterator(self._passes, Progress(), options, timer, reader), reader
 
-    def iterate(self, options: ReadOptions) -> Generator[Batch, None, None]:
+    def timer(self) -> StepTimer:
+        """For a consumer in this process whose steps may compile, and are to be plotted."""
+        timer, shard = StepTimer(self.totals, traces=True), self.settings.shard
+        timer.worker = shard.index if shard.count > 1 else None
+        timer.producers = self.producer_totals
+        return timer
+
+    def iterate(
+        self, options: ReadOptions, timer: StepTimer | None = None
+    ) -> Generator[Batch, None, None]:
         """One pass, in which each batch counts as a step."""
-        timer = StepTimer(self.totals)
+        timer = timer or StepTimer(self.totals)
         with contextlib.closing(self.open(options, timer)) as batches:
             while True:
                 timer.lap()

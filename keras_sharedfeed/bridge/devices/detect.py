@@ -1,5 +1,7 @@
 """Finds the device on which the backend would run a step now."""
 
+import sys
+
 import keras
 
 from keras_sharedfeed.bridge.devices.device import Device
@@ -21,3 +23,13 @@ def current_device(strategy: object = None, *, may_loop: bool = False) -> Device
 
         return TorchGpu(device)
     return Device()
+
+
+def device_of_own_loop() -> Device:
+    """A loop in plain torch need not have made that Keras's backend."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        from keras_sharedfeed.bridge.devices.on_torch import TorchGpu
+
+        return TorchGpu(torch.device("cuda", torch.cuda.current_device()))
+    return current_device()
