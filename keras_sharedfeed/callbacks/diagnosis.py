@@ -1,9 +1,9 @@
 """Says in plain words what limited an epoch, and what to change."""
 
 import math
-from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.figures import Interval
+from keras_sharedfeed.callbacks.findings import Diagnosis, duration
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.measure.throughput import ThroughputModel
@@ -21,18 +21,6 @@ _STARVED_BY = 0.15  # more of its time than the other workers wait
 _SPARE_PLACES = 8
 _ONE_CORE = 0.7, 1.3  # the cores that threads use when they take turns at the GIL
 _OPEN_LATE = "Open files, locks and connections where they are first used"
-
-
-class Diagnosis(NamedTuple):
-    bottleneck: str
-    evidence: str
-    advice: str = ""
-
-    def text(self) -> str:
-        return f"{self.bottleneck}: {self.evidence} {self.advice}".strip()
-
-    def line(self) -> str:
-        return f"{self.bottleneck}. {self.advice}"
 
 
 def diagnose(
@@ -64,7 +52,7 @@ def diagnose(
 def _recompiling(totals: BatchTotals, settings: Settings) -> Diagnosis:
     evidence = (
         f"{totals.compiles} steps brought a new shape, and compiling for them took "
-        f"{_time(totals.compile_seconds)} of the epoch's {_time(totals.all_seconds)}."
+        f"{duration(totals.compile_seconds)} of the epoch's {duration(totals.all_seconds)}."
     )
     multiple = settings.pad_to_multiple * 2 ** math.ceil(
         math.log2(totals.compiles / _USUAL_COMPILES)
@@ -120,9 +108,9 @@ class _Case:
         return Diagnosis(
             "Queue deeper than needed",
             f"{self.waited}, but {ready:.0f} batches ({megabytes(size)}) lay ready, and were "
-            f"{_time(age)} old when trained on.",
+            f"{duration(age)} old when trained on.",
             f"capacity={needed}{where} would feed the step as well, with data about "
-            f"{_time(min(age, needed * self.load.period))} old (an estimate).",
+            f"{duration(min(age, needed * self.load.period))} old (an estimate).",
         )
 
     def _stale(self) -> Diagnosis:
@@ -145,11 +133,11 @@ class _Case:
             return Diagnosis("The queue is filled too slowly", evidence, advice)
         had = f"{self.waited}, although the queue held batches."
         if load.build > load.wait / 2:
-            evidence = f"{had} Transforms and re-batching took {_time(load.build)} a batch."
+            evidence = f"{had} Transforms and re-batching took {duration(load.build)} a batch."
             gain = self._gain(max(load.step, load.period - load.build))
             advice = f"Do that work in the programs that put. {gain}"
             return Diagnosis("Input-bound in the trainer", evidence, advice)
-        evidence = f"{had} Fetching one took {_time(load.wait)}."
+        evidence = f"{had} Fetching one took {duration(load.wait)}."
         if self.traits.location is Location.LOCAL_QUEUE:
             return Diagnosis("Batches are slow to fetch", evidence, "Put fewer, larger batches.")
         gain = self._gain(load.step + load.wait / 2, " at half the size")
@@ -177,16 +165,16 @@ class _Case:
             return self._producers()
         reads_ahead = self.traits.is_indexed and not (self.traits.has_hooks or settings.in_threads)
         if not reads_ahead and totals.first_wait > totals.wait / 2:
-            first = f"whose first batch took {_time(totals.first_wait)}"
+            first = f"whose first batch took {duration(totals.first_wait)}"
             evidence += f" This source is not read ahead of a pass, {first}."
             advice = "Make passes longer, or read an indexed source without hooks in processes."
             return Diagnosis("Waiting at the start of each pass", evidence, advice)
         if needed <= totals.capacity or load.period < _WORTH_IT * period:
-            evidence += f" A step took {_time(load.step)} and its wait {_time(load.wait)}."
+            evidence += f" A step took {duration(load.step)} and its wait {duration(load.wait)}."
             advice = "A larger batch_size would spread that cost."
             return Diagnosis("Steps are quicker than the hand-over", evidence, advice)
         evidence += (
-            f" A batch took {_time(load.build)} on average and {_time(load.slowest)} at worst, "
+            f" A batch took {duration(load.build)} on average and {duration(load.slowest)} at worst, "
             f"with room for {totals.capacity} in the queue."
         )
         if settings.capacity is not None and settings.capacity < needed:
@@ -204,15 +192,15 @@ class _Case:
         if self.traits.location is Location.TRAINER:
             return Diagnosis(
                 "Input-bound in the tf.data pipeline",
-                f"{evidence} It took {_time(load.build)} a batch; the step, {_time(load.step)}.",
+                f"{evidence} It took {duration(load.build)} a batch; the step, {duration(load.step)}.",
                 "Give its slow stages num_parallel_calls, or move Python code to an indexed "
                 "source and a transform.",
             )
         on_io = load.blocked > load.cpu
         bottleneck = "Producers wait on I/O" if on_io else "Producers are short of CPU"
         evidence += (
-            f" {workers} {'producer' if workers == 1 else 'producers'} took {_time(load.build)} a "
-            f"batch, {_time(load.cpu)} of it on a core, and a step took {_time(load.step)}. "
+            f" {workers} {'producer' if workers == 1 else 'producers'} took {duration(load.build)} a "
+            f"batch, {duration(load.cpu)} of it on a core, and a step took {duration(load.step)}. "
             f"{self._where()}"
         )
         if self.settings.runs_in == "thread":
@@ -291,9 +279,3 @@ class _Case:
 
     def _gain(self, period: float, given: str = "") -> str:
         return f"Estimated gain{given}: {self.load.period / max(period, 1e-6):.1f}x."
-
-
-def _time(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
