@@ -2,9 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from keras_sharedfeed.batches.batch import Cost
+from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
@@ -153,9 +154,54 @@ def test_a_full_queue_is_not_blamed_on_its_fillers(traits, cost, finding):
     assert "although the queue held batches" in text
 
 
-def test_steps_that_are_quicker_than_the_hand_over():
-    text = text_of(epoch(0.0001, 0.0001, computing(0.00002), ready=600, room=600), capacity=600)
-    assert text.startswith("Steps are quicker than the hand-over")
+@pytest.mark.parametrize(("ready", "finding"), [(600, "Healthy"), (0, "Steps are quicker than")])
+@pytest.mark.parametrize("workers", [None, 0])
+def test_steps_that_are_quicker_than_the_hand_over_print_nothing(ready, finding, workers):
+    interval = epoch(0.0001, 0.0001, computing(0.00002), ready=ready, room=600)
+    found = diagnose(interval, INDEXED, Settings(1, workers=workers), None, [])
+    assert found.bottleneck.startswith(finding) and not found.advice
+
+
+def on_gpu(idle, **shares):
+    interval = epoch(0.1, 0.0, computing(0.001), ready=4)
+    seconds = interval.totals.seconds
+    interval.gpus = {0: (idle * seconds, seconds), 1: (seconds, seconds)}
+    for name, share in shares.items():
+        setattr(interval.totals, name, share * seconds)
+    return interval
+
+
+@pytest.mark.parametrize(
+    ("interval", "said"),
+    [
+        (on_gpu(0.6, callbacks=0.5), "Callbacks hold it up for 50 ms a step.*gain: 2.0x"),
+        (on_gpu(0.6, callbacks=0.1, transfer=0.4), "The transfer holds it up for 40 ms.*1.7x"),
+        (on_gpu(0.6, callbacks=0.1), "50% while Python.*steps_per_execution"),
+        (on_gpu(0.2, callbacks=0.2), "^Healthy"),
+    ],
+)
+def test_an_idle_gpu_is_explained_by_its_largest_cause(interval, said):
+    assert re.search(said, text_of(interval))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "hinted"),
+    [
+        ((600, 600, 3), "float32", True),
+        ((3, 600, 600), "float64", True),
+        ((600, 600, 3), "uint8", False),
+        ((600, 600, 64), "float32", False),
+        ((28, 28, 1), "float32", False),
+    ],
+)
+def test_float_images_are_advice_only_where_bytes_are_the_limit(shape, dtype, hinted):
+    example = Batch.from_value({"image": np.empty((0, *shape), dtype)}, "")
+    slow, healthy = (
+        diagnose(interval, INDEXED, Settings(1), None, [], example)
+        for interval in (on_gpu(0.6, transfer=0.5), on_gpu(0.0))
+    )
+    assert ("as uint8 and rescale in the model: 1.1 MB a batch" in slow.advice) == hinted
+    assert (("uint8" in healthy.text()), healthy.advice) == (hinted, "")
 
 
 def test_every_worker_names_the_starved_one_and_only_that_one_says_why():

@@ -1,6 +1,7 @@
 """GPU idle time, against a fake NVML and, where there is one, a real GPU."""
 
 import math
+import re
 import time
 from types import SimpleNamespace
 
@@ -150,6 +151,23 @@ def test_the_watch_outlasts_a_passing_error(nvml, tmp_path):
 
     points = logged(tmp_path, keras.callbacks.LambdaCallback(on_train_batch_end=hiccup))
     assert points["idle/gpu0_fraction"] == [(step, pytest.approx(0.7)) for step in (10, 20)]
+
+
+@pytest.mark.quiet
+@pytest.mark.parametrize("culprit", ["Callbacks hold", "The transfer holds"])
+def test_what_holds_up_an_idle_gpu_is_named(nvml, dataset, tmp_path, monkeypatch, capsys, culprit):
+    def slow_copy(self, batch, stock=TensorFlowDevice._copy):
+        time.sleep(0.04)
+        return stock(self, batch)
+
+    callbacks = [sf.FeedMonitor(tmp_path)]
+    if culprit == "Callbacks hold":
+        callbacks.append(SlowStep(0.04))
+    else:
+        monkeypatch.setattr(TensorFlowDevice, "_copy", slow_copy)
+    linear().fit(dataset((X, Y), 1, executor="threads"), callbacks=callbacks, verbose=0)
+    said = re.search(rf"input is on time\. {culprit} it up for (\d+) ms", capsys.readouterr().out)
+    assert int(said[1]) == pytest.approx(40, abs=10)
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a real GPU")

@@ -6,6 +6,7 @@ position moves only when the step takes that batch.
 
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -38,6 +39,7 @@ class LocalFeed(Feed):
         self._timer = pipeline.timer()
         self.timers, self.device = [self._timer], device
         self._stager = Stager(device, call.weighted)
+        self._since = 0.0
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         own = pipeline.open(self.options, self._timer)
@@ -73,7 +75,9 @@ class LocalFeed(Feed):
                     break
                 begin = self.epochs.step
                 execution, batch = self._execution(batch), None
+                self._since = time.perf_counter()
                 yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
+                self._timer.callbacks += self._idle()
         self.settle()
         self._batches.end_epoch()
         self._end_epoch(spent=self._batches.is_spent())
@@ -88,8 +92,10 @@ class LocalFeed(Feed):
         timer.compiling = _compiled.setdefault(stock, CompileDetector(for_each_shape=by_xla))
 
         def step(*arguments: Any) -> Any:
+            timer.callbacks += self._idle()
             outputs = function(*arguments)
             timer.timeline.add(device.record_event(outputs))
+            self._since = time.perf_counter()
             return outputs
 
         with replaced(model, name, step):
@@ -129,7 +135,13 @@ class LocalFeed(Feed):
 
     def _receive(self, batch: Batch) -> Any:
         """The batch for the coming step. The one after it sets out meanwhile."""
+        self._since = time.perf_counter()
         value = self._stager.receive(batch)
         if self._stager.follows(batch) and self.epochs.has_room(1):
             self._stager.stage(self._batches.upcoming())
+        self._timer.transfer += self._idle()
         return value
+
+    def _idle(self) -> float:
+        """How long a GPU has had no step, of the time since `_since`."""
+        return self._timer.timeline.idle_since(self._since) if self.device.gpus else 0.0

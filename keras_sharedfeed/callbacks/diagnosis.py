@@ -2,20 +2,20 @@
 
 import math
 
+from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.findings import Diagnosis, duration
+from keras_sharedfeed.callbacks.step_diagnosis import idle_gpu, recompiling, with_smaller_images
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Traits
 from keras_sharedfeed.system import support
 
 _LEAST_STEPS = 5
-_USUAL_COMPILES = 3  # for the first batch, for a short last one, and one to spare
-_COMPILING = 0.2  # a share of the epoch
 _WORTH_IT = 1.1  # the least gain to advise for
 _FED = 0.1  # a share of time spent waiting, below which no change could gain much more
+_HAND_OVER_SECONDS = 0.0005  # a wait below this is the cost of taking any batch
 _BUSY = 0.85
 _STARVED_BY = 0.15  # more of its time than the other workers wait
 _SPARE_PLACES = 8
@@ -24,18 +24,19 @@ _OPEN_LATE = "Open files, locks and connections where they are first used"
 
 
 def diagnose(
-    epoch: Interval, traits: Traits, settings: Settings, worker: int | None, waits: list[float]
+    epoch: Interval,
+    traits: Traits,
+    settings: Settings,
+    worker: int | None,
+    waits: list[float],
+    example: Batch | None = None,
 ) -> Diagnosis:
     """`waits` is the share of the epoch for which each worker of a cluster waited, if known."""
-    totals = epoch.totals
-    if (
-        totals.compiles > _USUAL_COMPILES
-        and totals.compile_seconds > _COMPILING * totals.all_seconds
-    ):
-        return _recompiling(totals, settings)
-    if totals.timed < _LEAST_STEPS:
+    if found := recompiling(epoch.totals, settings):
+        return found
+    if epoch.totals.timed < _LEAST_STEPS:
         return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
-    own = _Case(epoch, traits, settings).diagnose()
+    own = with_smaller_images(_Case(epoch, traits, settings).diagnose(), epoch.totals, example)
     if worker is None or len(waits) < 2:
         return own
     worst = max(range(len(waits)), key=waits.__getitem__)
@@ -47,20 +48,6 @@ def diagnose(
         detail = f"{own.bottleneck}: {own.evidence}"
         return Diagnosis(f"Worker {worst} is starved", f"{evidence} {detail}", own.advice)
     return Diagnosis(f"Worker {worst} is starved", f"{evidence} Its run says why.")
-
-
-def _recompiling(totals: BatchTotals, settings: Settings) -> Diagnosis:
-    evidence = (
-        f"{totals.compiles} steps brought a new shape, and compiling for them took "
-        f"{duration(totals.compile_seconds)} of the epoch's {duration(totals.all_seconds)}."
-    )
-    multiple = settings.pad_to_multiple * 2 ** math.ceil(
-        math.log2(totals.compiles / _USUAL_COMPILES)
-    )
-    advice = f"pad_to_multiple={multiple} would leave fewer shapes to compile for."
-    if settings.pad_value is None:
-        advice = "Pad or resize batches to a few fixed shapes, as pad_value and pad_to_multiple do."
-    return Diagnosis("Recompiling for new shapes", evidence, advice)
 
 
 class _Case:
@@ -87,6 +74,9 @@ class _Case:
             return self._fed()
         if self.traits.is_live:
             return self._shared_queue()
+        wait, is_ready = self.load.wait, self.totals.mean(self.totals.empty) < _FED
+        if wait < _HAND_OVER_SECONDS and (is_ready or self.load.build < wait / 2):
+            return idle_gpu(self.epoch) or self._quick_steps()
         if self.settings.workers == 0 or self.settings.runs_in == "caller":
             return self._inline()
         # The measured share counts tracing, through which even too few producers rest.
@@ -95,6 +85,8 @@ class _Case:
         return self._producers() if busy >= _BUSY else self._idle_producers(busy)
 
     def _fed(self) -> Diagnosis:
+        if found := idle_gpu(self.epoch):
+            return found
         totals, needed = self.totals, self.load.depth_needed(self.workers)
         is_set = self.settings.capacity is not None or self.traits.is_live
         ready = totals.mean(totals.ready)
@@ -112,6 +104,15 @@ class _Case:
             f"capacity={needed}{where} would feed the step as well, with data about "
             f"{duration(min(age, needed * self.load.period))} old (an estimate).",
         )
+
+    def _quick_steps(self) -> Diagnosis:
+        """No setting of the dataset's would help, so there is nothing to print."""
+        load, empty = self.load, self.totals.mean(self.totals.empty)
+        times = f"A step took {duration(load.step)} and its wait {duration(load.wait)}."
+        if empty < _FED and load.wait < _HAND_OVER_SECONDS:
+            return Diagnosis("Healthy", f"a batch was ready for {1 - empty:.0%} of steps. {times}")
+        evidence = f"{self.waited}. {times} A larger batch_size would spread that cost."
+        return Diagnosis("Steps are quicker than the hand-over", evidence)
 
     def _stale(self) -> Diagnosis:
         max_age = self.settings.max_age or 0.0
@@ -151,7 +152,8 @@ class _Case:
         period = load.period_with(workers, cores)
         evidence = f"{self.waited}, since batches are built between steps. {self._where()}"
         if load.period < _WORTH_IT * period:
-            return Diagnosis("Input-bound in the trainer", evidence, self._cheaper())
+            advice = self._cheaper() if load.wait > _HAND_OVER_SECONDS else ""
+            return Diagnosis("Input-bound in the trainer", evidence, advice, is_about_bytes=True)
         change = 'workers="auto"' if self.settings.workers == 0 else f"{_OPEN_LATE}: producers"
         advice = f"{change} would build them meanwhile. {self._gain(period)}"
         return Diagnosis("Input-bound in the trainer", evidence, advice)
@@ -170,12 +172,10 @@ class _Case:
             advice = "Make passes longer, or read an indexed source without hooks in processes."
             return Diagnosis("Waiting at the start of each pass", evidence, advice)
         if needed <= totals.capacity or load.period < _WORTH_IT * period:
-            evidence += f" A step took {duration(load.step)} and its wait {duration(load.wait)}."
-            advice = "A larger batch_size would spread that cost."
-            return Diagnosis("Steps are quicker than the hand-over", evidence, advice)
+            return self._quick_steps()
         evidence += (
-            f" A batch took {duration(load.build)} on average and {duration(load.slowest)} at worst, "
-            f"with room for {totals.capacity} in the queue."
+            f" A batch took {duration(load.build)} on average and {duration(load.slowest)} at "
+            f"worst, with room for {totals.capacity} in the queue."
         )
         if settings.capacity is not None and settings.capacity < needed:
             advice = f"capacity={needed} would absorb that. {self._gain(period)}"
@@ -192,22 +192,23 @@ class _Case:
         if self.traits.location is Location.TRAINER:
             return Diagnosis(
                 "Input-bound in the tf.data pipeline",
-                f"{evidence} It took {duration(load.build)} a batch; the step, {duration(load.step)}.",
+                f"{evidence} It took {duration(load.build)} a batch; the step, "
+                f"{duration(load.step)}.",
                 "Give its slow stages num_parallel_calls, or move Python code to an indexed "
                 "source and a transform.",
             )
         on_io = load.blocked > load.cpu
         bottleneck = "Producers wait on I/O" if on_io else "Producers are short of CPU"
         evidence += (
-            f" {workers} {'producer' if workers == 1 else 'producers'} took {duration(load.build)} a "
-            f"batch, {duration(load.cpu)} of it on a core, and a step took {duration(load.step)}. "
-            f"{self._where()}"
+            f" {workers} {'producer' if workers == 1 else 'producers'} took {duration(load.build)} "
+            f"a batch, {duration(load.cpu)} of it on a core, and a step took "
+            f"{duration(load.step)}. {self._where()}"
         )
         if self.settings.runs_in == "thread":
             return Diagnosis("Input-bound in one thread", evidence, self._beyond_one_thread(cores))
         if self.settings.in_threads and self._shares_the_gil(cores):
             return Diagnosis("Threads wait for the GIL", evidence, self._beyond_the_gil(cores))
-        return Diagnosis(bottleneck, evidence, self._more_producers(cores, on_io))
+        return Diagnosis(bottleneck, evidence, self._more_producers(cores, on_io), not on_io)
 
     def _beyond_one_thread(self, cores: float) -> str:
         load = self.load
@@ -274,7 +275,7 @@ class _Case:
     def _cheaper(self) -> str:
         name, _ = self._shares()
         if name == "copy into batches":
-            return "Make samples smaller (uint8, cast in the model)."
+            return "Make samples smaller."
         return f"Make the {name} cheaper, or store its results."
 
     def _gain(self, period: float, given: str = "") -> str:

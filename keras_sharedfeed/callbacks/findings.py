@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Diagnosis(NamedTuple):
     bottleneck: str
     evidence: str
-    advice: str = ""
+    advice: str = ""  # only a diagnosis that has some is printed
+    is_about_bytes: bool = False  # smaller batches would help
 
     def text(self) -> str:
         return f"{self.bottleneck}: {self.evidence} {self.advice}".strip()
@@ -18,4 +19,4 @@ class Diagnosis(NamedTuple):
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.1f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    return f"{seconds * 1000:.{(seconds < 0.01) + (seconds < 0.001)}f} ms"

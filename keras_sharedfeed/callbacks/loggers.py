@@ -293,8 +293,9 @@ class FeedMonitor(_Logger):
     ) -> None:
         shares = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in waits]
         shares = shares or [epoch.totals.wait_fraction for epoch in epochs]
+        traits, settings = pipeline.traits, pipeline.settings
         for line, epoch in zip(recording.lines, epochs, strict=True):
-            found = diagnose(epoch, pipeline.traits, pipeline.settings, line.worker, shares)
+            found = diagnose(epoch, traits, settings, line.worker, shares, pipeline.example)
             line.run.text(recording.step, "diagnosis", found.text())
             if self.verbose and found.advice and found.bottleneck not in self._told:
                 self._told.add(found.bottleneck)

@@ -101,6 +101,11 @@ class Pipeline:
             found = [batches.peek()] if self.traits.is_live else iter(batches.take, None)
             return [batch.emptied() for batch in itertools.islice(found, most) if batch]
 
+    @property
+    def example(self) -> Batch | None:
+        """The first batch that was delivered, without its rows."""
+        return self._passes.spec.empty
+
     def length(self, options: ReadOptions, pass_: int) -> int | None:
         """Batches in that pass, where that is known."""
         self._settle_seed()

@@ -56,6 +56,8 @@ class BatchTotals:
     timed_samples: int = 0
     timed_wait: float = 0.0
     seconds: float = 0.0
+    callbacks: float = 0.0  # seconds of those in which a GPU had no step while callbacks ran
+    transfer: float = 0.0  # and while its batch was being copied to it
 
     def add(self, record: BatchRecord) -> None:
         rows, wait, (ready, nbytes, capacity), age, age_steps, cost = record
