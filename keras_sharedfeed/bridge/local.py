@@ -39,7 +39,7 @@ class LocalFeed(Feed):
         self._timer = pipeline.timer()
         self.timers, self.device = [self._timer], device
         self._stager = Stager(device, call.weighted)
-        self._since = 0.0
+        self._since: float | None = None
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         own = pipeline.open(self.options, self._timer)
@@ -75,7 +75,7 @@ class LocalFeed(Feed):
                     break
                 begin = self.epochs.step
                 execution, batch = self._execution(batch), None
-                self._since = time.perf_counter()
+                self._start_clock()
                 yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
                 self._timer.callbacks += self._idle()
         self.settle()
@@ -95,7 +95,7 @@ class LocalFeed(Feed):
             timer.callbacks += self._idle()
             outputs = function(*arguments)
             timer.timeline.add(device.record_event(outputs))
-            self._since = time.perf_counter()
+            self._start_clock()
             return outputs
 
         with replaced(model, name, step):
@@ -135,13 +135,18 @@ class LocalFeed(Feed):
 
     def _receive(self, batch: Batch) -> Any:
         """The batch for the coming step. The one after it sets out meanwhile."""
-        self._since = time.perf_counter()
+        self._start_clock()
         value = self._stager.receive(batch)
         if self._stager.follows(batch) and self.epochs.has_room(1):
             self._stager.stage(self._batches.upcoming())
         self._timer.transfer += self._idle()
         return value
 
+    def _start_clock(self) -> None:
+        """Only the diagnosis of a GPU asks what the time until `_idle` has cost."""
+        self._since = time.perf_counter() if self.device.gpus and self._timer.watchers else None
+        if self._since:
+            self._timer.timeline.watch()
+
     def _idle(self) -> float:
-        """How long a GPU has had no step, of the time since `_since`."""
-        return self._timer.timeline.idle_since(self._since) if self.device.gpus else 0.0
+        return self._timer.timeline.idle_since(self._since) if self._since else 0.0

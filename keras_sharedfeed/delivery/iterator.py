@@ -188,7 +188,11 @@ class BatchIterator:
         """The next batch that makes a step."""
         passes = self._passes
         sharded = passes.settings.shard.count > 1
-        while (waits or reader.is_ready()) and (batch := reader.next(self.loans)):
+        while (is_ready := reader.is_ready()) or waits:
+            if not is_ready:
+                self._timer.timeline.watch()
+            if not (batch := reader.next(self.loans)):
+                break
             passes.autotuner.weigh(batch)
             if batch.leaves:
                 passes.spec.check(batch)

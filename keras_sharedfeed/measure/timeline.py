@@ -24,16 +24,21 @@ class Timeline:
     """Without events it describes a device whose steps end before their calls return."""
 
     def __init__(self) -> None:
-        self._steps: deque[tuple[Event, Future[float]]] = deque(maxlen=2)
+        self._steps: deque[Event] = deque(maxlen=2)
+        self._ended: Future[float] | None = None  # when the latest did, if it is being watched
         self._watcher: ThreadPoolExecutor | None = None
 
     def add(self, event: Event | None) -> None:
         """A step has been dispatched."""
-        if event is None or _has_passed(event):
-            self._steps.clear()
-            return
-        self._watcher = self._watcher or ThreadPoolExecutor(1, "sharedfeed timeline")
-        self._steps.append((event, self._watcher.submit(_time_of, event)))
+        self._ended = None
+        if event is not None:
+            self._steps.append(event)
+
+    def watch(self) -> None:
+        """Note when the latest step ends. It takes a thread, so call it only before a long wait."""
+        if self._steps and self._ended is None and not _has_passed(self._steps[-1]):
+            self._watcher = self._watcher or ThreadPoolExecutor(1, "sharedfeed timeline")
+            self._ended = self._watcher.submit(_time_of, self._steps[-1])
 
     def hold_back(self) -> None:
         """Wait until only the latest step is left, so that the next queues up right behind it.
@@ -41,24 +46,27 @@ class Timeline:
         Left alone, JAX would take 32 batches out of the queue, and look starved.
         """
         if len(self._steps) > 1:
-            self._steps.popleft()[1].result()
+            _time_of(self._steps.popleft())
 
     def drain(self) -> float:
         """Wait for every step. The result is how long that took."""
-        began, ended = time.perf_counter(), self._steps[-1][1].result() if self._steps else 0.0
+        began = time.perf_counter()
+        ended = _time_of(self._steps[-1]) if self._steps else began
         self._steps.clear()
-        return max(0.0, ended - began)
+        self._ended = None
+        return ended - began
 
     def idle_since(self, start: float) -> float:
         """Seconds from `start` until now in which the device had no step."""
-        now = time.perf_counter()
-        if not self._steps:
+        now, ended = time.perf_counter(), self._ended
+        if self._steps and not _has_passed(self._steps[-1]):
+            return 0.0
+        if ended is None:
             return now - start
-        event, ended = self._steps[-1]
         if ended.done():
             return max(0.0, now - max(start, ended.result()))
-        # If the watcher has yet to notice, the GIL has held it up, for no longer than this.
-        return min(now - start, sys.getswitchinterval()) if _has_passed(event) else 0.0
+        # The watcher has yet to notice. The GIL has held it up, for no longer than this.
+        return min(now - start, sys.getswitchinterval())
 
 
 def _has_passed(event: Event) -> bool:
