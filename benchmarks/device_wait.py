@@ -1,0 +1,48 @@
+"""Input wait, "auto" and the estimated gain, against a simulated device under JAX."""
+
+import math
+import os
+import re
+import tempfile
+import time
+import warnings
+
+os.environ["KERAS_BACKEND"] = "jax"
+
+import numpy as np
+from readings import last_points
+from simulated import Truth, slow_model
+
+import keras_sharedfeed as sf
+
+STEP, STEPS = 0.05, 100
+BUILDS = 0.02, 0.04, 0.05, 0.055, 0.1, 0.22
+
+
+def train(model, build, workers):
+    """The last epoch's true idle share, its seconds, and what was logged for it."""
+    source = np.ones((2000, 4), "float32"), np.ones(2000, "float32")
+    pause = lambda batch: time.sleep(build) or batch  # noqa: E731
+    data = sf.SharedQueueDataset(source, 2, batch_transform=pause, workers=workers)
+    with data, tempfile.TemporaryDirectory() as logs:
+        callbacks = [truth := Truth(), sf.FeedMonitor(logs, "epoch", verbose=0)]
+        model.fit(data, steps_per_epoch=STEPS, epochs=2, callbacks=callbacks, verbose=0)
+        return truth.idle[-1], truth.seconds[-1], last_points(logs)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*GPU")
+    model = slow_model(STEP)
+    print('| a batch | true idle | input wait | producers needed | "auto" | estimate | gain |')
+    print("| --: | --: | --: | --: | --: | --: | --: |")
+    for build in BUILDS:
+        idle, seconds, logged = train(model, build, 1)
+        producers = train(model, build, "auto")[2]["producers/count"]
+        gains = "none | "
+        if advice := re.search(r"workers=(\d+) .*gain: (\S+)x", logged["diagnosis"]):
+            gains = f"{advice[2]} | {seconds / train(model, build, int(advice[1]))[1]:.2f}"
+        print(
+            f"| {build * 1000:.0f} ms | {idle:.1%} | {logged['idle/input_wait_fraction']:.1%} "
+            f"| {math.ceil(build / STEP)} | {producers:.0f} | {gains} |",
+            flush=True,
+        )
