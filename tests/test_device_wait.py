@@ -4,6 +4,7 @@ import shutil
 import time
 
 import keras
+import numpy as np
 import pytest
 from support import ROOT, regression, scalars
 
@@ -102,3 +103,16 @@ def test_logging_each_step_leaves_the_device_no_gaps(paced, train):
 
     idle, _ = train(paced(0.0, workers=1), Busy(), update_freq=1)
     assert idle < 0.1
+
+
+def test_a_slot_is_not_reused_while_a_dispatched_step_has_yet_to_read_it(simulated, dataset):
+    simulated.variable("step_seconds").value = STEP
+    layers = [simulated.Sleep(), keras.layers.Dense(512), keras.layers.Dense(1)]
+    (model := keras.Sequential([keras.Input((4,)), *layers])).compile("sgd", "mse")
+    first = model.get_weights()
+    model.fit(dataset((X[:64], Y[:64]), 4, workers=2, capacity=2), shuffle=False, verbose=0)
+    ours = model.get_weights()
+    model.set_weights(first)
+    model.fit(X[:64], Y[:64], batch_size=4, shuffle=False, verbose=0)
+    for actual, expected in zip(ours, model.get_weights(), strict=True):
+        np.testing.assert_array_equal(actual, expected)

@@ -74,6 +74,12 @@ class Call:
         is_graph = not self.model.run_eagerly and self.role != "predict"
         return is_graph and self.steps_per_execution > 1
 
+    @property
+    def is_jitted(self) -> bool:
+        """Whether XLA compiles the step, as it does for each shape."""
+        is_xla = self.model.jit_compile and keras.backend.backend() != "torch"
+        return bool(is_xla and not self.model.run_eagerly)
+
     def refuse_what_cannot_apply(self) -> None:
         size = "validation_batch_size" if self.role == "validation" else "batch_size"
         for name in ("y", "sample_weight", size):

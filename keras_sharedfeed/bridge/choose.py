@@ -46,7 +46,8 @@ def feed_for(call: Call) -> Feed | None:
         return ParameterServerFeed(pipeline, call)
     if strategy is not None and strategy.num_replicas_in_sync > 1:
         return _mirrored(pipeline, call, place)
-    return LocalFeed(pipeline, call, place, current_device(strategy, may_loop=call.may_loop))
+    device = current_device(strategy, may_loop=call.may_loop, is_jitted=call.is_jitted)
+    return LocalFeed(pipeline, call, place, device)
 
 
 def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:

@@ -88,8 +88,8 @@ class LocalFeed(Feed):
         model, timer, device = self.call.model, self._timer, self.device
         name = f"{KINDS[self.call.role]}_function"
         function = device.step_function(stock := getattr(model, name))
-        by_xla = bool(model.jit_compile) and keras.backend.backend() != "torch"
-        timer.compiling = _compiled.setdefault(stock, CompileDetector(for_each_shape=by_xla))
+        detector = CompileDetector(for_each_shape=self.call.is_jitted)
+        timer.compiling = _compiled.setdefault(stock, detector)
 
         def step(*arguments: Any) -> Any:
             timer.callbacks += self._idle()

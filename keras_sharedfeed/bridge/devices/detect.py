@@ -7,8 +7,10 @@ import keras
 from keras_sharedfeed.bridge.devices.device import Device
 
 
-def current_device(strategy: object = None, *, may_loop: bool = False) -> Device:
-    """The arguments are for TensorFlow: see `TensorFlowDevice`."""
+def current_device(
+    strategy: object = None, *, may_loop: bool = False, is_jitted: bool = False
+) -> Device:
+    """The arguments describe the model: its tf.distribute strategy, and how its steps run."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice
@@ -17,7 +19,7 @@ def current_device(strategy: object = None, *, may_loop: bool = False) -> Device
     if backend == "jax":
         from keras_sharedfeed.bridge.devices.on_jax import JaxDevice
 
-        return JaxDevice()
+        return JaxDevice(is_jitted=is_jitted)
     if backend == "torch" and (device := keras.ops.zeros(()).device).type == "cuda":
         from keras_sharedfeed.bridge.devices.on_torch import TorchGpu
 

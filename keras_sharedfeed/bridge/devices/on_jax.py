@@ -5,13 +5,14 @@ import keras
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device
+from keras_sharedfeed.bridge.tensors import jax_host
 from keras_sharedfeed.measure.timeline import Event
 
 _increment = jax.jit(lambda count: count + 1)
 
 
 class JaxDevice(Device):
-    def __init__(self) -> None:
+    def __init__(self, *, is_jitted: bool = False) -> None:
         super().__init__()
         self._count = jax.device_put(0)
         distribution = keras.distribution.distribution()
@@ -19,6 +20,12 @@ class JaxDevice(Device):
         devices = mesh.local_devices if mesh else self._count.devices()
         self.gpus = [device.local_hardware_id for device in devices if device.platform == "gpu"]
         self._has_memory = any(device.platform != "cpu" for device in devices)
+        keeps_64_bits = getattr(keras.config, "x64_mode", str)() == "explicit_x64"
+        self._takes_arrays = is_jitted and not (self._has_memory or mesh or keeps_64_bits)
+
+    def unpack(self, batch: Batch) -> object:
+        """A jitted function takes NumPy arrays in far less time than `device_put` does."""
+        return jax_host(batch) if self._takes_arrays else super().unpack(batch)
 
     def stages(self, batch: Batch) -> bool:
         """`device_put` returns at once, and JAX holds the arrays until it has read them."""
