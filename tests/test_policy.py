@@ -125,3 +125,13 @@ def test_producers_that_are_slow_to_start_are_kept_through_a_lull():
     run, busy = Run(), Machine(16, 0.01, 0.1)
     workers = run.on(busy, 30).workers
     assert run.on(replace(busy, cpu=0.001), 30, start_seconds=5).workers == workers >= 10
+
+
+def test_a_window_that_cuts_a_burst_short_does_not_undo_a_producer_that_helped():
+    def load(batches_a_second):
+        return ThroughputModel(0.001, 1 / batches_a_second - 0.001, 0, 0.05, 0, 0, 0.05)
+
+    policy, limits = Policy(2, fixed=False), Limits(2, workers=3)
+    for now, rate in enumerate([40, 40, 49]):  # three can make 60
+        policy.update(now, load(rate), limits)
+    assert policy.workers == 3

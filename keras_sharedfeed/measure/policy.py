@@ -107,4 +107,5 @@ class Policy:
             return True
         if load.cpu > load.blocked:  # hyperthreads give little, and the work itself may have grown
             return gained > hoped / 10 or load.cpu > 1.5 * trial.load.cpu
-        return gained > hoped / 2
+        # Batches come in bursts, which blur a short window's rate but not the time that each took.
+        return max(gained, 1 / load.period_with(self.workers, limits.cores) - before) > hoped / 2
