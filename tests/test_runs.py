@@ -1,13 +1,17 @@
 """Each model has a run of its own in a folder, and stays in it. No curve doubles back."""
 
+import time
+
 import keras
 import pytest
 from marks import all_backends
 from models import linear
 from support import regression
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.callbacks.events import Run
 
 X, Y = regression(8)
 
@@ -99,6 +103,15 @@ def test_a_resumed_run_stays_in_its_own_and_loses_the_steps_that_are_repeated(fi
     fit(linear(), kind(str(tmp_path / "backup")), **options)
     runs = shown(tmp_path)
     assert (runs["train"], runs["validation"], len(runs)) == (list(range(1, 9)), [4, 8], 4)
+
+
+def test_a_runs_files_stay_in_order_when_their_counter_gains_a_digit(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_file_writer._global_uid, "_value", 8)
+    time.sleep(1 - time.time() % 1)
+    for step in (1, 2, 3, 4):
+        (run := Run(str(tmp_path / "logs/feed/train"))).scalars(step, {"queue/fill": 0.0})
+        run.flush()
+    assert shown(tmp_path) == {"train": [1, 2, 3, 4]}
 
 
 @all_backends

@@ -1,6 +1,7 @@
 """Writes TensorBoard runs with TensorBoard's own writer, which works under any backend."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -44,14 +45,14 @@ def listing(folder: str) -> list[str]:
     return []
 
 
-def holds_events(folder: str) -> bool:
-    return any("tfevents" in name for name in listing(folder))
+def event_files(folder: str) -> list[str]:
+    return sorted(name for name in listing(folder) if "tfevents" in name)
 
 
 def ending(folder: str) -> tuple[int, str]:
     """The step of a run's last point, and its last note."""
     step, note = 0, ""
-    for name in sorted(name for name in listing(folder) if "tfevents" in name):
+    for name in event_files(folder):
         with contextlib.suppress(Exception):  # a run that was killed may end in half a record
             for record in RawEventFileLoader(os.path.join(folder, name)).Load():
                 event = event_pb2.Event.FromString(record)
@@ -76,7 +77,7 @@ class Run:
         self._folder = folder
         self._described: set[str] = set()
         with self._guarded():
-            self._writer = EventFileWriter(folder, max_queue_size=1000, flush_secs=_FLUSH_SECONDS)
+            self._writer = _last_file(folder)
             weakref.finalize(self, _close, self._writer)
         tag = layout_metadata.CONFIG_SUMMARY_TAG
         metadata = layout_metadata.create_summary_metadata()
@@ -130,6 +131,17 @@ class Run:
         if not self.failed:
             with self._guarded():
                 self._writer.add_event(event_pb2.Event(wall_time=time.time(), **fields))
+
+
+def _last_file(folder: str) -> EventFileWriter:
+    """TensorBoard reads files in the order of their names, which within a second is arbitrary."""
+    open_file = functools.partial(EventFileWriter, folder, 1000, _FLUSH_SECONDS)
+    before, writer = event_files(folder), open_file()
+    if before and before[-1:] == event_files(folder)[-1:]:
+        writer.close()
+        time.sleep(1 - time.time() % 1)
+        writer = open_file()
+    return writer
 
 
 def _close(writer: EventFileWriter) -> None:

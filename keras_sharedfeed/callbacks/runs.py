@@ -70,7 +70,7 @@ class History:
     def folder(self, name: str, worker: int | None) -> str:
         """A validation run has the number of its training run, if that is free."""
         numbers, number = self.note.numbers, self._trained
-        while name not in numbers and events.holds_events(self._path(name, number, worker)):
+        while name not in numbers and events.event_files(self._path(name, number, worker)):
             number += 1
         return self._path(name, numbers.setdefault(name, number), worker)
 
