@@ -27,6 +27,7 @@ class Timeline:
         self._steps: deque[Event] = deque(maxlen=2)
         self._ended: Future[float] | None = None  # when the latest did, if it is being watched
         self._watcher: ThreadPoolExecutor | None = None
+        self._cpu_before = 0.0  # of the consumer's thread, when the watcher set out
 
     def add(self, event: Event | None) -> None:
         """A step has been dispatched."""
@@ -39,6 +40,7 @@ class Timeline:
         if self._steps and self._ended is None and not _has_passed(self._steps[-1]):
             self._watcher = self._watcher or ThreadPoolExecutor(1, "sharedfeed timeline")
             self._ended = self._watcher.submit(_time_of, self._steps[-1])
+            self._cpu_before = time.thread_time()
 
     def hold_back(self) -> None:
         """Wait until only the latest step is left, so that the next queues up right behind it.
@@ -65,8 +67,8 @@ class Timeline:
             return now - start
         if ended.done():
             return max(0.0, now - max(start, ended.result()))
-        # The watcher has yet to notice. The GIL has held it up, for no longer than this.
-        return min(now - start, sys.getswitchinterval())
+        # The watcher has yet to notice. This thread's hold on the GIL has delayed it, at most so:
+        return min(now - start, sys.getswitchinterval(), time.thread_time() - self._cpu_before)
 
 
 def _has_passed(event: Event) -> bool:
