@@ -162,6 +162,14 @@ def test_steps_that_are_quicker_than_the_hand_over_print_nothing(ready, finding,
     assert found.bottleneck.startswith(finding) and not found.advice
 
 
+@pytest.mark.parametrize(("quickest", "finding"), [(0.002, "Steps wait for"), (0.035, "Healthy")])
+def test_a_full_queue_is_not_healthy_if_its_threads_slow_the_step(quickest, finding):
+    interval = epoch(0.035, 0.0, computing(0.032), ready=4)
+    interval.totals.quickest = quickest
+    (settings := Settings(1)).runs_in = "threads"
+    assert diagnose(interval, INDEXED, settings, None, []).bottleneck.startswith(finding)
+
+
 def on_gpu(idle, **shares):
     interval = epoch(0.1, 0.0, computing(0.001), ready=4)
     seconds = interval.totals.seconds

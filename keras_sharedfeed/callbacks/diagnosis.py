@@ -85,7 +85,7 @@ class _Case:
         return self._producers() if busy >= _BUSY else self._idle_producers(busy)
 
     def _fed(self) -> Diagnosis:
-        if found := idle_gpu(self.epoch):
+        if found := self._slowed_by_threads() or idle_gpu(self.epoch):
             return found
         totals, needed = self.totals, self.load.depth_needed(self.workers)
         is_set = self.settings.capacity is not None or self.traits.is_live
@@ -104,6 +104,19 @@ class _Case:
             f"capacity={needed}{where} would feed the step as well, with data about "
             f"{duration(min(age, needed * self.load.period))} old (an estimate).",
         )
+
+    def _slowed_by_threads(self) -> Diagnosis | None:
+        """A step that waits for the GIL leaves the queue full, and is quick only when they rest."""
+        load, cores, quickest = self.load, self.producers.cores, self.totals.quickest
+        is_slowed = quickest < load.step / 2
+        if not (is_slowed and self.settings.in_threads and self._fill_one_core(cores)):
+            return None
+        evidence = (
+            f"the queue is well filled, but a step takes {duration(load.step)} while the threads "
+            f"work, and {duration(quickest)} at best. They use {duration(load.cpu)} of CPU a batch."
+        )
+        advice = self._beyond_the_gil(cores, load._replace(step=quickest))
+        return Diagnosis("Steps wait for the GIL", evidence, advice)
 
     def _quick_steps(self) -> Diagnosis:
         """No setting of the dataset's would help, so there is nothing to print."""
@@ -206,8 +219,10 @@ class _Case:
         )
         if self.settings.runs_in == "thread":
             return Diagnosis("Input-bound in one thread", evidence, self._beyond_one_thread(cores))
-        if self.settings.in_threads and self._shares_the_gil(cores):
-            return Diagnosis("Threads wait for the GIL", evidence, self._beyond_the_gil(cores))
+        if self.settings.in_threads and workers > 1 and self._fill_one_core(cores):
+            return Diagnosis(
+                "Threads wait for the GIL", evidence, self._beyond_the_gil(cores, load)
+            )
         return Diagnosis(bottleneck, evidence, self._more_producers(cores, on_io), not on_io)
 
     def _beyond_one_thread(self, cores: float) -> str:
@@ -220,16 +235,15 @@ class _Case:
             f"it is safe in several. {self._gain(period)}"
         )
 
-    def _shares_the_gil(self, cores: float) -> bool:
-        """Several threads are at work, the cores have room, and yet they fill just one."""
+    def _fill_one_core(self, cores: float) -> bool:
+        """The cores have room, and yet the threads and the trainer together use just one."""
         load, (least, most) = self.load, _ONE_CORE
-        is_one_core = least < load.cpu / load.period and load.cores_used < most <= _BUSY * cores
-        return self.workers > 1 and is_one_core
+        return least < load.cpu / load.period and load.cores_used < most <= _BUSY * cores
 
-    def _beyond_the_gil(self, cores: float) -> str:
-        if not support.PREFERS_PROCESSES:
+    def _beyond_the_gil(self, cores: float, load: ThroughputModel) -> str:
+        if not (support.PREFERS_PROCESSES and self.settings.runs_in == "threads"):
             return f"Python code runs in one thread at a time. {self._cheaper()}"
-        freed = self.load._replace(build=self.load.cpu, queued=0.0)
+        freed = load._replace(build=load.cpu, queued=0.0)
         period = freed.period_with(freed.workers_needed(cores), cores)
         return f'executor="processes" would use all {cores:g} cores. {self._gain(period)}'
 

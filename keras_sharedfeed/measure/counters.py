@@ -1,5 +1,6 @@
 """What is measured about each batch and step, and its sums."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,7 +57,8 @@ class BatchTotals:
     timed_samples: int = 0
     timed_wait: float = 0.0
     seconds: float = 0.0
-    callbacks: float = 0.0  # seconds of those in which a GPU had no step while callbacks ran
+    quickest: float = math.inf  # of those steps, with its wait
+    callbacks: float = 0.0  # seconds in which a GPU had no step while callbacks ran
     transfer: float = 0.0  # and while its batch was being copied to it
 
     def add(self, record: BatchRecord) -> None:
@@ -85,6 +87,8 @@ class BatchTotals:
         self.compile_seconds += compiled
         if not traced:
             self.seconds += seconds
+            if records and seconds < self.quickest * len(records):
+                self.quickest = seconds / len(records)
             for record in records:
                 self.timed += 1
                 self.timed_samples += record.rows
