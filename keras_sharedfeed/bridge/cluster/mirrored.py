@@ -13,10 +13,9 @@ from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import lost_worker
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
 from keras_sharedfeed.bridge.devices.device import StepFunction
-from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice, copy_leaves
+from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice, copy_leaves, host_leaves
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.graph_loop import GraphLoop
-from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 from keras_sharedfeed.plan.order import Shard
 
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
@@ -41,9 +40,7 @@ class Replicas(TensorFlowDevice):
         self._call = call
 
     def unpack(self, batch: Batch) -> Parts:
-        with tf.device("CPU:0"):
-            leaves = [tensorflow_leaf()(leaf) for leaf in batch.leaves]
-        return Parts(batch.tree, [leaves], batch.all_rows)
+        return Parts(batch.tree, [host_leaves(batch)], batch.all_rows)
 
     def arrive(self, copied: Parts, batch: Batch) -> Parts:
         return copied._replace(all_rows=batch.all_rows)  # the workers have voted since

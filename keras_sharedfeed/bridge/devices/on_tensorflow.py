@@ -52,10 +52,14 @@ class TensorFlowDevice(Device):
         return trees.unflatten(batch.tree, copy_leaves(batch, self._names[0]))
 
 
+def host_leaves(batch: Batch) -> list[Any]:
+    with tf.device("CPU:0"):
+        return [tensorflow_leaf()(leaf) for leaf in batch.leaves]
+
+
 def copy_leaves(batch: Batch, device: str) -> list[Any]:
     """TensorFlow holds a tensor, and through it the slot, for as long as a copy reads it."""
-    with tf.device("CPU:0"):
-        leaves = [tensorflow_leaf()(leaf) for leaf in batch.leaves]
+    leaves = host_leaves(batch)
     with tf.device(device):
         return [tf.identity(leaf) if _can_travel(leaf) else leaf for leaf in leaves]
 
