@@ -4,7 +4,7 @@ import math
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.findings import Diagnosis, duration
+from keras_sharedfeed.callbacks.findings import Diagnosis, duration, estimated_gain
 from keras_sharedfeed.callbacks.step_diagnosis import idle_gpu, recompiling, with_smaller_images
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
@@ -293,4 +293,4 @@ class _Case:
         return f"Make the {name} cheaper, or store its results."
 
     def _gain(self, period: float, given: str = "") -> str:
-        return f"Estimated gain{given}: {self.load.period / max(period, 1e-6):.1f}x."
+        return estimated_gain(self.load.period / max(period, 1e-6), given)

@@ -1,4 +1,4 @@
-"""What a diagnosis consists of, and how it words a time."""
+"""What a diagnosis consists of, and how it words a time and a gain."""
 
 from typing import NamedTuple
 
@@ -20,3 +20,7 @@ def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.1f} s"
     return f"{seconds * 1000:.{(seconds < 0.01) + (seconds < 0.001)}f} ms"
+
+
+def estimated_gain(factor: float, given: str = "") -> str:
+    return f"Estimated gain{given}: {factor:.1f}x."

@@ -6,7 +6,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.findings import Diagnosis, duration
+from keras_sharedfeed.callbacks.findings import Diagnosis, duration, estimated_gain
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.plan.settings import Settings
@@ -89,4 +89,4 @@ def with_smaller_images(found: Diagnosis, totals: BatchTotals, example: Batch | 
 
 
 def _gain(share: float) -> str:
-    return f"Estimated gain: {1 / max(0.01, 1 - share):.1f}x."
+    return estimated_gain(1 / max(0.01, 1 - share))
