@@ -106,10 +106,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
     def on_test_end(self, logs: Logs = None) -> None:
         if feed := feed_of(self.model, training=False):
             feed.settle()
-        note = History.of(self.model, self.log_dir).note
-        step = max(note.step, note.offset + self._iterations())
         for line in self._test_lines:
-            line.write(self._recording.step if self._recording else step)
+            line.write(self._step())
             line.detach()
             if not self._recording:
                 line.run.flush()
@@ -208,6 +206,13 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         if self._batch is not None:
             steps = feed.epochs.step - self._batch if feed else 1  # the optimizer knows the rest
         self._recording.end_steps(steps, self._was_timed(), self._iterations())
+
+    def _step(self) -> int:
+        """TensorBoard's, at which the model stands."""
+        if self._recording:
+            return self._recording.step
+        note = History.of(self.model, self.log_dir).note
+        return max(note.step, note.offset + self._iterations())
 
     def _iterations(self) -> int:
         optimizer = getattr(self.model, "optimizer", None)
