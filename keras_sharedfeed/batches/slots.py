@@ -82,7 +82,7 @@ class Arena:
                 self.file.reserve(start + held, size - held, "a batch")
             if len(self._mappings) >= _MAPPINGS_KEPT:
                 self._mappings.clear()
-            mapped = self._mappings[slot] = self.file.map(start, size)
+            mapped = self._mappings[slot] = self._map(start, size)
             self.mapping_seconds += time.perf_counter() - began
         return mapped
 
@@ -108,6 +108,9 @@ class Arena:
         self._loans.pop(slot, None)
         self.free.append(slot)
 
+    def _map(self, start: int, size: int) -> Any:
+        return self.file.map(start, size)
+
 
 class Slots(Arena):
     """The owner's view, which hands slots out to be written."""
@@ -124,10 +127,6 @@ class Slots(Arena):
         slot = heapq.heappop(self._discarded) if self._discarded else next(self._numbers)
         self._in_use.add(slot)
         return slot
-
-    def lend(self, slot: int, size: int, loans: int = LOANS) -> Array:
-        pinning.offer(self.buffer(slot, size))
-        return super().lend(slot, size, loans)
 
     def discard(self, slot: int) -> None:
         """Free a slot's memory."""
@@ -148,6 +147,10 @@ class Slots(Arena):
             self.discard(slot)
         self._mappings.clear()
         self.file.close()
+
+    def _map(self, start: int, size: int) -> Any:
+        pinning.offer(mapping := super()._map(start, size))
+        return mapping
 
 
 class SlotWriter:

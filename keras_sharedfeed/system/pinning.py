@@ -38,9 +38,8 @@ _pinned: dict[int, int] = {}  # sizes, by address
 
 
 def offer(mapping: "ctypes.Array[ctypes.c_ubyte]") -> None:
-    if id(mapping) not in _offered:
-        entry = _offered[id(mapping)] = _Pin(ctypes.addressof(mapping), len(mapping))
-        finalizer(mapping, entry.release)  # the newest runs first: this, and then munmap
+    entry = _offered[id(mapping)] = _Pin(ctypes.addressof(mapping), len(mapping))
+    finalizer(mapping, entry.release)  # the newest runs first: this, and then munmap
 
 
 def withdraw(mapping: object) -> None:
