@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from matplotlib.figure import Figure
 from queues import server
-from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from readings import series
 from timing import trivial_model
 from workloads import Bursty, Python, Small, Waiting
 
@@ -78,13 +78,10 @@ def draw(logs, path):
     figure = Figure((10, 1.9), layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(1, len(PANELS), sharex=True), strict=True))
     for file in sorted(Path(logs).rglob("events.*")):
-        events = list(EventFileLoader(str(file)).Load())
-        points = [(e.step, v.tag, v.tensor) for e in events for v in e.summary.value]
+        points = series(file)
         for tag, axes in panels.items():
-            line = [(step, tensor.float_val[0]) for step, its, tensor in points if its == tag]
-            axes.plot(*zip(*line, strict=True), label=file.parent.name)
-        *_, last = (tensor for _, tag, tensor in points if tag == "diagnosis")
-        print(f"{path.stem}: {last.string_val[0].decode()}", flush=True)
+            axes.plot(*zip(*points.get(tag, []), strict=True), label=file.parent.name)
+        print(f"{path.stem}: {points['diagnosis'][-1][1].decode()}", flush=True)
     for tag, axes in panels.items():
         top = 1.05 if tag != PANELS[-1] else max(0.3, 1.05 * axes.get_ylim()[1])
         axes.set(ylim=(-0.05 * top, top), xlabel="step")

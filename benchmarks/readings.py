@@ -1,15 +1,21 @@
 """Reads back what a FeedMonitor has logged."""
 
-import os
+from pathlib import Path
 
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+
+def series(file):
+    """By tag, the steps and values in an event file. Text stays bytes."""
+    points = {}
+    for event in EventFileLoader(str(file)).Load():
+        for value in event.summary.value:
+            (content,) = value.tensor.float_val or value.tensor.string_val
+            points.setdefault(value.tag, []).append((event.step, content))
+    return points
 
 
 def last_points(log_dir):
-    """By tag, of the training run."""
-    run = EventAccumulator(os.path.join(log_dir, "feed", "train")).Reload()
-    tensors = {tag: run.Tensors(tag)[-1].tensor_proto for tag in run.Tags()["tensors"]}
-    return {
-        tag: tensor.float_val[0] if tensor.float_val else tensor.string_val[0].decode("latin-1")
-        for tag, tensor in tensors.items()
-    }
+    """By tag, of the one `fit` that has logged there."""
+    (file,) = Path(log_dir, "feed", "train").iterdir()
+    return {tag: points[-1][1] for tag, points in series(file).items()}
