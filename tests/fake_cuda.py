@@ -13,7 +13,7 @@ class FakeDriver:
     """It answers as libcuda does, and notes each misuse in `faults`."""
 
     def __init__(self, monkeypatch):
-        self.pinned, self.registrations, self.most_pinned, self.faults = {}, 0, 0, []
+        self.pinned, self.registrations, self.faults = {}, 0, []
         self.status = 0  # of a registration
         self.bus_ids = ["bus 0"]  # by CUDA's numbers
         self._thread = threading.local()
@@ -45,7 +45,6 @@ class FakeDriver:
         if not self.status:
             self.pinned[address.value] = size.value
             self.registrations += 1
-            self.most_pinned = max(self.most_pinned, sum(self.pinned.values()))
         return self.status
 
     def cuMemHostUnregister(self, address):

@@ -57,9 +57,9 @@ def device(monkeypatch):
 def fit(dataset):
     """Steps wait until the producers have built all that they may, so the next batch is ready."""
 
-    def run(*callbacks, source=(X, Y), steps=None, **settings):
+    def run(*callbacks, steps=None, **settings):
         settings = {"executor": "threads", "workers": 1, "capacity": 8, **settings}
-        model, data = linear(), dataset(source, 2, shuffle=False, **settings)
+        model, data = linear(), dataset((X, Y), 2, shuffle=False, **settings)
 
         def rest(*_, **__):
             for window in getattr(data._pipeline._passes, "windows", ()):
@@ -187,10 +187,10 @@ def gpu(monkeypatch):
 
 @pytest.fixture
 def fit_wide(dataset):
-    def run(*callbacks, **settings):
+    def run(*callbacks):
         x, y = regression(40, WIDE)
         model, expected = (linear(WIDE, keras.optimizers.SGD(1e-6)) for _ in range(2))
-        data = dataset((x, y), 2, shuffle=False, workers=2, capacity=3, **settings)
+        data = dataset((x, y), 2, shuffle=False, workers=2, capacity=3)
         model.fit(data, callbacks=list(callbacks), verbose=0)
         expected.fit(x, y, batch_size=2, shuffle=False, verbose=0)
         return model, expected, data
