@@ -5,7 +5,6 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from marks import all_backends
 from models import assert_same_weights, echo, edit_keras, linear, recorder
 from support import regression, require, run_script, scalars
@@ -124,6 +123,8 @@ def test_an_evaluate_inside_a_callback_and_an_early_stop_disturb_nothing(dataset
 
 
 def test_text_dicts_and_changing_shapes_train_with_few_traces(dataset):
+    import tensorflow as tf
+
     traces = []
 
     class Mixed(keras.Model):
