@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-# LEAF, None, ("tuple", children) or ("dict", children, keys)
+from keras_sharedfeed.batches import containers
+
+# LEAF, None, ("tuple", children) or ("dict", children, keys), which may end in a `containers.Kind`
 Tree: TypeAlias = Any
 LEAF = "*"
 
@@ -24,12 +26,23 @@ def _describe(value: Any, leaves: list[Any], lists_are_leaves: bool) -> Tree:
             return None
         is_nest = isinstance(value, list) and not lists_are_leaves and not _is_plain(value)
         if is_nest or isinstance(value, tuple):
-            return "tuple", tuple([_describe(v, leaves, lists_are_leaves) for v in value])
-        if not isinstance(value, _SCALARS) and isinstance(value, Mapping):
+            node: Tree = "tuple", tuple([_describe(v, leaves, lists_are_leaves) for v in value])
+            return node if type(value) is tuple else _with_kind(node, value)
+        if type(value) is dict or (not isinstance(value, _SCALARS) and is_mapping(value)):
             children = [_describe(v, leaves, lists_are_leaves) for v in value.values()]
-            return "dict", tuple(children), tuple(value)
+            node = "dict", tuple(children), tuple(value)
+            return node if type(value) is dict else _with_kind(node, value)
     leaves.append(value)
     return LEAF
+
+
+def is_mapping(value: object) -> bool:
+    """One of SciPy's sparse matrices is a dict, too."""
+    return isinstance(value, Mapping) and not hasattr(value, "tocsr")
+
+
+def _with_kind(node: Tree, container: object) -> Tree:
+    return (*node, kind) if (kind := containers.kind_of(container)) else node
 
 
 def _is_plain(values: list[Any]) -> bool:
@@ -46,7 +59,10 @@ def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return None
     children = [_build(child, leaves) for child in tree[1]]
-    return tuple(children) if tree[0] == "tuple" else dict(zip(tree[2], children, strict=True))
+    if tree[0] == "tuple":
+        return tuple(children) if len(tree) == 2 else containers.make_tuple(tree[2], children)
+    items = zip(tree[2], children, strict=True)
+    return dict(items) if len(tree) == 3 else containers.make_dict(tree[3], items)
 
 
 def paths(tree: Tree, prefix: str = "") -> list[str]:
@@ -66,7 +82,7 @@ def field_name(tree: Tree, leaf: int) -> str:
 
 
 def align(tree: Tree, other: Tree, leaves: list[Any]) -> list[Any] | None:
-    """The leaves of `other` in the order of `tree`; None if more than key order differs."""
+    """The leaves of `other` in the order of `tree`; None if they differ in their paths."""
     if tree == other:
         return leaves
     by_path, wanted = dict(zip(paths(other), leaves, strict=True)), paths(tree)

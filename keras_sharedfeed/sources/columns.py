@@ -114,10 +114,9 @@ def _is_numeric(column: Any) -> bool:
 
 def _unpacked(value: Any) -> Any:
     """Frames and record arrays become dicts of columns, so that each keeps its own dtype."""
-    if isinstance(value, tuple):
-        return tuple(map(_unpacked, value))
-    if isinstance(value, Mapping):
-        return {key: _unpacked(column) for key, column in value.items()}
+    if isinstance(value, tuple | Mapping):
+        tree, parts = trees.flatten(value, lists_are_leaves=True)
+        return trees.unflatten(tree, [*map(_unpacked, parts)])
     if _is_pandas(value) and value.ndim == 2:
         if not value.columns.is_unique:
             repeated = value.columns[value.columns.duplicated()][0]
