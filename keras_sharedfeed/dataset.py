@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -215,7 +215,7 @@ class SharedQueueDataset:
         options = ReadOptions.for_export(bool(settings.shuffle))
         exact = settings.on_error == "raise" and not (settings.sampler or pipeline.traits.has_hooks)
         return to_tf_dataset(
-            lambda: self._values(options),
+            lambda: self._batches(options),
             pipeline.examples(options.shuffle, _SHAPE_EXAMPLES),
             pipeline.length(options, 0) if exact else None,
             padded=settings.pad_value is not None,
@@ -230,9 +230,12 @@ class SharedQueueDataset:
         weakref.finalize(self, pipeline.close)
 
     def _values(self, options: ReadOptions) -> Iterator[Any]:
-        """A method, so that the dataset lives for as long as it is being read."""
-        with contextlib.closing(self._pipeline.iterate(options)) as batches:
+        with contextlib.closing(self._batches(options)) as batches:
             yield from map(Batch.value, batches)
+
+    def _batches(self, options: ReadOptions) -> Generator[Batch, None, None]:
+        """A method, so that the dataset lives for as long as it is being read."""
+        yield from self._pipeline.iterate(options)
 
 
 @pipeline_of.register

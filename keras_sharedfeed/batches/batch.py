@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.composite import Composite, as_composite, is_composite
+from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
@@ -43,7 +45,7 @@ class Cost(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """Leaves are NumPy arrays, or the tensors of a tf.data pipeline.
+    """Leaves are NumPy arrays, `Composite`s, or the dense tensors of a tf.data pipeline.
 
     A batch without leaves stands for a step whose samples were all skipped or belong to others.
     """
@@ -66,6 +68,7 @@ class Batch:
     def from_value(cls, value: Any, origin: str) -> "Batch":
         """Take a whole batch as user code returned it. `origin` names that code in errors."""
         tree, leaves = trees.flatten(value)
+        leaves = [packed(leaf) for leaf in leaves]
         leaves = as_arrays(tree, leaves, origin)
         if not any(leaf.ndim for leaf in leaves):
             raise BadBatch(
@@ -76,7 +79,8 @@ class Batch:
 
     def value(self) -> Any:
         """The batch in the user's structure, as NumPy where it can be."""
-        return trees.unflatten(self.tree, [to_numpy(leaf) for leaf in self.leaves])
+        leaves = [v.value() if type(v) is Composite else to_numpy(v) for v in self.leaves]
+        return trees.unflatten(self.tree, leaves)
 
     def slice(self, start: int, stop: int) -> "Batch":
         part = Batch.of(self.tree, [_slice(leaf, start, stop) for leaf in self.leaves])
@@ -94,36 +98,40 @@ class Batch:
 def _rows(leaves: list[Any]) -> int:
     for leaf in leaves:
         if len(leaf.shape):
-            return int(leaf.dense_shape[0] if hasattr(leaf, "dense_shape") else leaf.shape[0])
+            return int(leaf.shape[0])
     return 0
 
 
 def _nbytes(leaf: Any) -> int:
     if isinstance(leaf, np.ndarray):
         return sum(map(len, leaf.flat)) if leaf.dtype == object else leaf.nbytes
-    if hasattr(leaf, "values"):  # ragged or sparse
-        return _nbytes(leaf.values)
+    if type(leaf) is Composite:
+        return sum(map(_nbytes, leaf.parts))
     return int(math.prod(leaf.shape) * leaf.dtype.size)
 
 
 def _slice(leaf: Any, start: int, stop: int) -> Any:
-    if hasattr(leaf, "dense_shape"):
-        rows, shape = leaf.indices[:, 0], leaf.dense_shape.numpy()
-        keep = (rows >= start) & (rows < stop)
-        shift = [start] + [0] * (len(shape) - 1)
-        return type(leaf)(leaf.indices[keep] - shift, leaf.values[keep], [stop - start, *shape[1:]])
+    if type(leaf) is Composite:
+        return leaf.take(np.arange(start, min(stop, len(leaf))))
     return leaf[start:stop] if len(leaf.shape) else leaf
 
 
+def packed(leaf: Any) -> Any:
+    """A field of a whole batch, as a `Composite` if it is sparse or ragged."""
+    return leaf if type(leaf) is np.ndarray or not is_composite(leaf) else as_composite(leaf)
+
+
 def to_numpy(leaf: Any) -> Any:
-    """Ragged and sparse tensors have no NumPy form, and stay as they are."""
-    return leaf if type(leaf) is np.ndarray or hasattr(leaf, "values") else leaf.numpy()
+    """A sparse or ragged leaf is filled up with zeros."""
+    if type(leaf) is np.ndarray:
+        return leaf
+    return leaf.dense() if type(leaf) is Composite else leaf.numpy()
 
 
-def as_arrays(tree: Tree, leaves: list[Any], origin: str) -> list[Array]:
+def as_arrays(tree: Tree, leaves: list[Any], origin: str) -> list[Any]:
     arrays = []
     for number, leaf in enumerate(leaves):
-        array = as_array(leaf)
+        array = leaf if type(leaf) is Composite else as_array(leaf)
         if array is None:
             raise BadBatch(
                 f"Data must be numbers, text or regular arrays of one of them, but in {origin} "
@@ -137,18 +145,33 @@ def as_arrays(tree: Tree, leaves: list[Any], origin: str) -> list[Array]:
 def as_array(leaf: Any) -> Array | None:
     """`leaf` as an array, with no value changed; None if there is no such array."""
     try:
-        array = np.asarray(leaf)
+        array = from_tensor(leaf)
     except (ValueError, TypeError):
         return None
     dtype = array.dtype
     if dtype.kind in "OUST":
         # From the leaf again: NumPy's own text types drop trailing zeros and spell out numbers.
-        array = np.array(leaf, dtype=object)
+        array = np.array(leaf if isinstance(leaf, list | str | bytes) else array, dtype=object)
         is_text = any(all(isinstance(v, kind) for v in array.flat) for kind in (str, bytes))
         return array if is_text else None
     if dtype.names:
         return None
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def from_tensor(value: Any) -> Array:
+    """`np.asarray`, which alone would refuse torch's bfloat16, gradients and other devices."""
+    if type(value) is np.ndarray or isinstance(value, list | int | float | str):
+        return np.asarray(value)
+    if is_composite(value):  # in a sample. Of a matrix, which SciPy keeps 2-D, that is one row
+        dense = as_composite(value).dense()
+        return dense[0] if hasattr(value, "tocsr") and dense.shape[:-1] == (1,) else dense
+    if not hasattr(value, "requires_grad_"):
+        return np.asarray(value)
+    value = value.detach().cpu().to_dense()
+    if (name := str(value.dtype).removeprefix("torch.")).startswith(("bfloat", "float8")):
+        return np.asarray(value.float()).astype(numpy_dtype(name))
+    return np.asarray(value)
 
 
 class Heap(np.ndarray[Any, np.dtype[Any]]):
@@ -171,6 +194,8 @@ def copy_to(allocate: Allocate, array: Array) -> Array:
 
 def own(leaf: Any, allocate: Allocate = on_heap) -> Any:
     """`leaf` in memory that no user code holds. Tensors cannot change, so they stay."""
+    if type(leaf) is Composite:
+        return leaf.map(lambda part: own(part, allocate))
     if not isinstance(leaf, np.ndarray) or (type(leaf.base) is Heap and leaf.flags.c_contiguous):
         return leaf
     return copy_to(allocate, leaf)

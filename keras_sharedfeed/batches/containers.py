@@ -53,6 +53,7 @@ def _name(cls: type) -> Kind | None:
 
 def _subclasses(cls: type) -> Iterator[type]:
     """The newest come last."""
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)

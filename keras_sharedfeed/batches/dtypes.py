@@ -8,7 +8,8 @@ TEXT = ("str", "bytes")
 
 
 def dtype_name(leaf: Any) -> str:
-    """Of an array or a tensor."""
+    """Of an array, a `Composite` or a tensor."""
+    leaf = getattr(leaf, "values", leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype == object:
         return "bytes" if leaf.size and isinstance(leaf.flat[0], bytes) else "str"
     return str(leaf.dtype.name)

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
+from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import pinning
@@ -36,7 +37,8 @@ _MAPPINGS_KEPT = 1024
 _SIZES = struct.Struct("qq")
 
 # (dtype, shape, offset). Text is stored as its size, where each string ends, and their bytes.
-Field: TypeAlias = tuple[str, tuple[int, ...], int]
+# A `Composite` is (origin, shape, its parts).
+Field: TypeAlias = tuple[str, tuple[int, ...], "int | list[Field]"]
 
 
 class Arena:
@@ -171,8 +173,10 @@ class SlotWriter:
         self._offsets[id(array)] = offset, array
         return array
 
-    def store(self, array: Array) -> Field:
+    def store(self, array: Array | Composite) -> Field:
         """Say where `array` lies, after copying it in if it was made elsewhere."""
+        if isinstance(array, Composite):
+            return array.origin, array.shape, [*map(self.store, array.parts)]
         if array.dtype.hasobject:
             name, data = dtype_name(array), _encode(array)
         else:
@@ -183,8 +187,10 @@ class SlotWriter:
         return name, array.shape, self._offsets[id(data)][0]
 
 
-def load(buffer: Array, field: Field) -> Array:
+def load(buffer: Array, field: Field) -> Any:
     name, shape, offset = field
+    if isinstance(offset, list):
+        return Composite.from_parts(name, shape, [load(buffer, part) for part in offset])
     if name in TEXT:
         return _decode(buffer[offset:], shape, name)
     return np.ndarray(shape, numpy_dtype(name), buffer, offset)

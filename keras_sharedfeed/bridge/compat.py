@@ -22,7 +22,7 @@ NAMES = {
     f"{_ADAPTERS}.array_slicing": ["train_validation_split"],
     f"{_ADAPTERS}.data_adapter": ["DataAdapter"],
     f"{_ADAPTERS}.data_adapter_utils": [
-        *("class_weight_to_sample_weights", "tf_sparse_to_jax_sparse"),
+        "class_weight_to_sample_weights",
         *("PartialBatchList?", "super_batch_iterator?"),
     ],
     "keras.src.backend.jax.trainer": ["_data_to_jax_arrays_on_devices|_distribute_data"],

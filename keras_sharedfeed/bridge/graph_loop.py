@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharedfeed.batches.batch import Array, Batch, on_heap, to_numpy
+from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
@@ -34,7 +35,7 @@ _graphs: "weakref.WeakKeyDictionary[object, dict[Hashable, _Graph]]" = weakref.W
 
 def can_loop(batch: Batch) -> bool:
     """Ragged and sparse tensors have no flat form."""
-    return batch.nbytes <= _MOST_BYTES and not any(hasattr(leaf, "values") for leaf in batch.leaves)
+    return batch.nbytes <= _MOST_BYTES and Composite not in map(type, batch.leaves)
 
 
 class GraphLoop:

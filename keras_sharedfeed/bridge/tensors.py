@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
+from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.bridge.compat import find, unsupported
-from keras_sharedfeed.errors import BadValue
 
 # Those that Keras gives to torch as they are.
 _TORCH_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32"}
@@ -35,7 +35,7 @@ def tensorflow_leaf() -> Callable[[Any], Any]:
 
     def convert(leaf: Any) -> Any:
         if type(leaf) is not np.ndarray:
-            return leaf
+            return leaf.to_tensorflow() if type(leaf) is Composite else leaf
         if leaf.dtype == object:
             return tf.constant(leaf, tf.string)
         flags = leaf.flags
@@ -49,13 +49,7 @@ def tensorflow_leaf() -> Callable[[Any], Any]:
 
 
 def _dense(leaf: Any) -> Any:
-    array = to_numpy(leaf)
-    if hasattr(array, "values"):
-        raise BadValue(
-            f"The {keras.backend.backend()} backend cannot take a {type(leaf).__name__}. "
-            "Make it dense in the tf.data pipeline."
-        )
-    return np.asarray(array)
+    return np.asarray(to_numpy(leaf))
 
 
 def torch_leaf(leaf: Any) -> Any:
@@ -73,8 +67,10 @@ def torch_leaf(leaf: Any) -> Any:
 
 def jax_host(batch: Batch) -> Any:
     def convert(leaf: Any) -> Any:
-        sparse = hasattr(leaf, "dense_shape")
-        return find("tf_sparse_to_jax_sparse")(leaf) if sparse else _dense(leaf)
+        if type(leaf) is Composite and leaf.origin != RAGGED:
+            # The number of values is part of the shape, and each shape is compiled.
+            return leaf.to_jax(1 << (len(leaf.values) - 1).bit_length())
+        return _dense(leaf)
 
     return trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])
 

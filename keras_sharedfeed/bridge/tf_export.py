@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.batch import Batch, to_numpy
+from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.batches.dtypes import dtype_name, tensorflow_dtype
 from keras_sharedfeed.errors import BadBatch, BadValue
 
 
 def to_tf_dataset(
-    batches: Callable[[], Iterator[Any]], examples: list[Batch], length: int | None, padded: bool
+    batches: Callable[[], Iterator[Batch]], examples: list[Batch], length: int | None, padded: bool
 ) -> Any:
     """An axis has a fixed size if `examples` agree on it, since `layer.adapt` needs to know it."""
     import tensorflow as tf
@@ -27,14 +28,17 @@ def to_tf_dataset(
 
     def checked() -> Iterator[Any]:
         for batch in batches():
-            for number, (leaf, spec) in enumerate(zip(trees.flatten(batch)[1], specs, strict=True)):
+            leaves = [
+                v.to_tensorflow() if type(v) is Composite else to_numpy(v) for v in batch.leaves
+            ]
+            for number, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
                 if not spec.shape.is_compatible_with(leaf.shape):
                     raise BadBatch(
                         f"as_tf_dataset() took {trees.field_name(tree, number)} for {spec.shape} "
                         f"from the first batches, but a later one is {leaf.shape}. Use "
                         "tf.data.Dataset.from_generator with an output_signature of your own."
                     )
-            yield batch
+            yield trees.unflatten(tree, leaves)
 
     dataset = tf.data.Dataset.from_generator(checked, output_signature=trees.unflatten(tree, specs))
     return dataset.apply(tf.data.experimental.assert_cardinality(length)) if length else dataset
@@ -56,7 +60,8 @@ def _spec(tf: Any, column: tuple[Any, ...], padded: bool) -> Any:
     shape = [axis[0] if len(set(axis)) == 1 else None for axis in sizes]
     free = 2 if padded and (not dtype.is_floating or len(shape) > 2) else 1  # a sequence's length
     shape = [None if axis < free else size for axis, size in enumerate(shape)]
-    if isinstance(first, tf.RaggedTensor):
-        return tf.RaggedTensorSpec(shape, dtype, first.ragged_rank, first.row_splits.dtype)
-    kind = tf.SparseTensorSpec if isinstance(first, tf.SparseTensor) else tf.TensorSpec
-    return kind(shape, dtype)
+    if type(first) is not Composite:
+        return tf.TensorSpec(shape, dtype)
+    if first.origin == RAGGED:
+        return tf.RaggedTensorSpec(shape, dtype, len(first.splits), first.splits[0].dtype)
+    return tf.SparseTensorSpec(shape, dtype)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array, on_heap, to_numpy
-from keras_sharedfeed.batches.blocks import Block, nbytes
+from keras_sharedfeed.batches.blocks import Block, as_objects, nbytes
 from keras_sharedfeed.batches.collate import RaggedStacker
+from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
@@ -46,7 +47,7 @@ class Blocks:
         if self._pipeline is not None:
             with contextlib.closing(self._pipeline.derive()) as whole:
                 for batch in whole.iterate(ReadOptions.for_evaluation(shuffle=False, steps=None)):
-                    yield Block(batch.tree, [np.array(to_numpy(leaf)) for leaf in batch.leaves])
+                    yield Block(batch.tree, [*map(_column, batch.leaves)])
             return
         start, rows, stacker = 0, _FIRST_ROWS, RaggedStacker("sample {}".format)
         items = source.items(Visit(0, False, Shard()))  # begun only if it is read
@@ -62,11 +63,18 @@ class Blocks:
             rows = min(_MOST_ROWS, max(1, block.rows * _BLOCK_BYTES // (nbytes(block) + 1)))
 
 
+def _column(leaf: Any) -> Array:
+    """A copy, in which ragged rows keep their lengths."""
+    if type(leaf) is Composite and leaf.origin == RAGGED:
+        return as_objects([np.array(leaf[row], leaf.dtype) for row in range(len(leaf))])
+    return np.array(to_numpy(leaf))
+
+
 def _read(source: Indexed, indices: Array, stacker: RaggedStacker) -> Block | None:
     if not len(indices):
         return None
     source.preload(indices)
-    if batch := source.gather(indices, on_heap):
+    if (batch := source.gather(indices, on_heap)) and Composite not in map(type, batch.leaves):
         return Block(batch.tree, batch.leaves)
     samples = source.samples(indices) or map(source.sample, indices.tolist())
     return stacker.stack(samples, indices[0])

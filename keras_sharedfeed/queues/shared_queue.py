@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.batches.composite import Composite
+from keras_sharedfeed.errors import BadBatch, BadType, BadValue
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
@@ -79,6 +80,10 @@ class SharedQueue:
         """
         timeout = checks.seconds("timeout", timeout, allow_zero=True)
         item = Batch.from_value(batch, "what was put")
+        if Composite in map(type, item.leaves):
+            raise BadBatch(
+                "A SharedQueue holds dense arrays only. Make the batch dense, or pad it."
+            )
 
         def attempt(endpoint: Endpoint, seconds: float) -> bool | None:
             assert endpoint.options is not None

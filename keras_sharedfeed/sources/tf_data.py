@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch, to_numpy
+from keras_sharedfeed.batches.batch import Batch, packed, to_numpy
+from keras_sharedfeed.batches.composite import is_composite
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
@@ -15,7 +16,7 @@ class TFData(Stream):
         self._dataset = dataset
         cardinality = int(dataset.cardinality())
         self._length = cardinality if cardinality >= 0 else None
-        specs = trees.flatten(dataset.element_spec)[1]
+        specs = [spec for spec in trees.flatten(dataset.element_spec)[1] if hasattr(spec, "shape")]
         self._dense = all(type(spec).__name__ == "TensorSpec" for spec in specs)
         batched = all(spec.shape.rank and spec.shape[0] is None for spec in specs)
         self.traits = Traits(Division.NONE, Location.TRAINER, "batch" if batched else "sample")
@@ -42,7 +43,7 @@ class TFData(Stream):
     def items(self, visit: Visit) -> Iterator[Any]:
         for element in self._dataset:
             tree, leaves = trees.flatten(element)
-            yield trees.unflatten(tree, [to_numpy(leaf) for leaf in leaves])
+            yield trees.unflatten(tree, [v if is_composite(v) else to_numpy(v) for v in leaves])
 
     def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
         """With nothing to do in Python, its tensors go to the step as they are."""
@@ -53,7 +54,8 @@ class TFData(Stream):
 
     def _tensors(self, size: int | None, drop: bool) -> Iterator[Batch]:
         for element in self._dataset.batch(size, drop_remainder=drop) if size else self._dataset:
-            yield Batch.of(*trees.flatten(element))
+            tree, leaves = trees.flatten(element)
+            yield Batch.of(tree, leaves if self._dense else [*map(packed, leaves)])
 
 
 def _is_plain(settings: Settings) -> bool:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_sharedfeed.batches.batch import Batch, Position, to_numpy
+from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
@@ -118,9 +118,9 @@ class WorkerService:
         }
 
     def _ready(self, batch: Batch, request: Message) -> Batch:
-        batch = Batch.of(batch.tree, [to_numpy(leaf) for leaf in batch.leaves])
-        if not all(isinstance(leaf, np.ndarray | np.generic) for leaf in batch.leaves):
+        if Composite in map(type, batch.leaves):
             raise BadValue("ParameterServerStrategy takes dense batches only. Make them dense.")
+        batch = Batch.of(batch.tree, [to_numpy(leaf) for leaf in batch.leaves])
         return weighted(batch, dict(request["class_weight"]))
 
     def _use(self, request: Message) -> _Use:

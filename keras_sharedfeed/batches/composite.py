@@ -1,0 +1,171 @@
+"""Sparse and ragged fields, as a few NumPy arrays that can be cut by row and lie in a slot."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Foreign: TypeAlias = Any  # a sparse or ragged value of SciPy's, TensorFlow's or JAX's
+
+RAGGED = "ragged"
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """Row `n` owns the places from `splits[0][n]` to `splits[0][n + 1]` of the next array.
+
+    A ragged field has splits for each ragged axis. A sparse one has one array of them, and for
+    each value its `coordinates` within the row.
+    """
+
+    origin: str  # RAGGED, "tensorflow", "jax", "csr_matrix" or "csr_array"
+    shape: tuple[Any, ...]  # None stands for a ragged axis
+    splits: Sequence[Array]
+    values: Array
+    coordinates: Array
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, index: int) -> Array | list[object]:
+        """A row as an array, or as lists if it is ragged itself."""
+        row = self.take(np.array([index]))
+        if self.origin != RAGGED or len(self.splits) == 1:
+            dense: Array = row.dense()[0]
+            return dense
+        nested = row.values.tolist()
+        for splits in reversed(row.splits[1:]):
+            nested = [*map(nested.__getitem__, map(slice, splits, splits[1:]))]
+        return list(nested)
+
+    @classmethod
+    def from_parts(cls, origin: str, shape: Sequence[int | None], parts: Sequence[Array]) -> Self:
+        *splits, values, coordinates = parts
+        return cls(origin, tuple(shape), splits, values, coordinates)
+
+    @property
+    def parts(self) -> list[Array]:
+        return [*self.splits, self.values, self.coordinates]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def astype(self, dtype: str) -> Self:
+        return replace(self, values=self.values.astype(dtype))
+
+    def map(self, change: Callable[[Array], Array]) -> Self:
+        return self.from_parts(self.origin, self.shape, [*map(change, self.parts)])
+
+    def take(self, rows: Array) -> Self:
+        places, taken = rows, []
+        for splits in self.splits:
+            starts = splits[places]
+            lengths = splits[places + 1] - starts
+            taken.append(ends := _splits(lengths).astype(splits.dtype, copy=False))
+            places = np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])
+        parts = [*taken, self.values.take(places, 0), self.coordinates.take(places, 0)]
+        return self.from_parts(self.origin, (len(rows), *self.shape[1:]), parts)
+
+    def indices(self) -> Array:
+        """Where each value stands in the dense array."""
+        found = np.arange(len(self))[:, None]
+        for splits in self.splits:
+            lengths = np.diff(splits)
+            within = self.coordinates
+            if self.origin == RAGGED:
+                within = (np.arange(splits[-1]) - np.repeat(splits[:-1], lengths))[:, None]
+            found = np.hstack([np.repeat(found, lengths, 0), within])
+        return found
+
+    def dense(self) -> Array:
+        """With zeros or empty text where there is no value."""
+        shape = list(self.shape)
+        for axis, splits in enumerate(self.splits, 1):
+            shape[axis] = shape[axis] or np.diff(splits).max(initial=0)
+        dense = np.zeros(shape, self.dtype)
+        if self.dtype.hasobject:
+            dense[...] = b""
+        np.add.at(dense, tuple(self.indices().T), self.values)
+        return dense
+
+    def value(self) -> Foreign:
+        """In the library that it came from."""
+        if self.origin == "jax":
+            return self.to_jax(len(self.values))
+        if not self.origin.startswith("csr"):
+            return self.to_tensorflow()
+        make = getattr(importlib.import_module("scipy.sparse"), self.origin)
+        return make((self.values, self.coordinates[:, 0], self.splits[0]), shape=self.shape)
+
+    def to_tensorflow(self) -> Foreign:
+        import tensorflow as tf
+
+        values = tf.constant(self.values, tf.string if self.dtype.hasobject else None)
+        if self.origin != RAGGED:
+            return tf.SparseTensor(self.indices(), values, self.shape)
+        for splits, size in reversed(list(zip(self.splits, self.shape[1:], strict=False))):
+            if size is None:
+                values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+            else:
+                size, rows = (splits.dtype.type(n) for n in (size, len(splits) - 1))
+                values = tf.RaggedTensor.from_uniform_row_length(values, size, rows, False)
+        return values
+
+    def to_jax(self, count: int) -> Foreign:
+        """A sparse one with room for `count` values. JAX ignores those that lie outside it."""
+        from jax.experimental.sparse import BCOO
+
+        spare = count - len(self.values)
+        values = np.concatenate([self.values, np.zeros(spare, self.dtype)])
+        indices = np.vstack([self.indices(), np.tile(self.shape, (spare, 1))])
+        return BCOO((values, indices), shape=self.shape)
+
+
+def is_composite(value: object) -> bool:
+    marks = "tocsr", "dense_shape", "nested_row_splits", "nse"
+    return type(value) is Composite or any(hasattr(type(value), mark) for mark in marks)
+
+
+def as_composite(value: Foreign) -> Composite:
+    """It may share the value's memory."""
+    if type(value) is Composite:
+        return value
+    if hasattr(value, "nested_row_splits"):
+        splits, values = [*map(np.asarray, value.nested_row_splits)], np.asarray(value.flat_values)
+        shape = len(splits[0]) - 1, *value.shape[1:]
+        return Composite(RAGGED, shape, splits, values, np.empty((len(values), 0), np.int64))
+    if hasattr(value, "dense_shape"):
+        return _from_indices("tensorflow", value.indices, value.values, value.dense_shape)
+    if hasattr(value, "nse"):
+        value = value.to_bcoo() if hasattr(value, "to_bcoo") else value
+        value = value.update_layout(n_batch=0, n_dense=0)
+        return _from_indices("jax", value.indices, value.data, value.shape)
+    if value.ndim != 2:
+        listed = value.tocoo()
+        return _from_indices("tensorflow", np.transpose(listed.coords), listed.data, value.shape)
+    if not (rows := value.tocsr()).has_canonical_format:
+        (rows := rows.copy()).sum_duplicates()
+    origin = "csr_matrix" if hasattr(rows, "getrow") else "csr_array"
+    return Composite(origin, rows.shape, [rows.indptr], rows.data, rows.indices[:, None])
+
+
+def _from_indices(origin: str, *given: Foreign) -> Composite:
+    indices, values, shape = map(np.asarray, given)
+    inside = np.flatnonzero((indices < shape).all(axis=1))
+    order = inside[np.argsort(indices[inside, 0], kind="stable")]
+    splits = _splits(np.bincount(indices[order, 0], minlength=shape[0]))
+    return Composite(origin, tuple(shape.tolist()), [splits], values[order], indices[order, 1:])
+
+
+def _splits(lengths: Array) -> Array:
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=splits[1:])
+    return splits
