@@ -17,7 +17,7 @@ from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.columns import Columns, is_table
+from keras_sharedfeed.sources.arrays.columns import Columns, is_table
 
 distributed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the models given to `distribute`
 

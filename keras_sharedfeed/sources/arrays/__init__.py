@@ -1,0 +1,1 @@
+"""Arrays and data frames of any library, as columns with a row for each sample."""
