@@ -22,8 +22,11 @@ if TYPE_CHECKING:
     from keras_sharedfeed.dataset import SharedQueueDataset as SharedQueueDataset
     from keras_sharedfeed.errors import FeedError as FeedError
     from keras_sharedfeed.errors import FeedTimeout as FeedTimeout
+    from keras_sharedfeed.errors import FeedWarning as FeedWarning
     from keras_sharedfeed.errors import ProducerError as ProducerError
     from keras_sharedfeed.errors import QueueFinished as QueueFinished
+    from keras_sharedfeed.measure.counters import Stats as Stats
+    from keras_sharedfeed.prepare.fitted import FittedTransformer as FittedTransformer
     from keras_sharedfeed.prepare.shards import write_shards as write_shards
     from keras_sharedfeed.prepare.transformer import fit_transformer as fit_transformer
     from keras_sharedfeed.queues.shared_queue import SharedQueue as SharedQueue
@@ -41,7 +44,9 @@ _EXPORTS = {
     "callbacks.backup": ["BackupAndRestore"],
     "callbacks.loggers": ["DataAgeLogger", "FeedMonitor", "GPUIdleLogger", "QueueFillLogger"],
     "dataset": ["SharedQueueDataset"],
-    "errors": ["FeedError", "FeedTimeout", "ProducerError", "QueueFinished"],
+    "errors": ["FeedError", "FeedTimeout", "FeedWarning", "ProducerError", "QueueFinished"],
+    "measure.counters": ["Stats"],
+    "prepare.fitted": ["FittedTransformer"],
     "prepare.shards": ["write_shards"],
     "prepare.transformer": ["fit_transformer"],
     "queues.shared_queue": ["SharedQueue"],
