@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.order import Rows, Shard
@@ -42,6 +43,8 @@ class Traits(NamedTuple):
     has_hooks: bool = False  # `EpochHooks` change it between epochs
     is_mutable: bool = False  # a change in the trainer must act, as it does in stock Keras
     has_live_part: bool = False  # one of the sources that it mixes `is_live`
+    pieces: int | None = None  # the most shards that a stream can be divided into
+    has_order: bool = False  # a stream's own, which is lost if it is divided
 
     @property
     def is_indexed(self) -> bool:
@@ -68,6 +71,16 @@ class Visit(NamedTuple):
     epoch_steps: int = 0  # if an epoch is not the whole pass
 
 
+class Layout(NamedTuple):
+    """How the user gave a source's arrays. Stock Keras would treat each form in its own way."""
+
+    tree: Tree
+    frames: Sequence[str] = ()  # by their `trees.paths`
+    series: Sequence[str] = ()  # pandas's, outside any frame
+    lists: Sequence[tuple[str, int]] = ()  # of arrays, read as one column, with their lengths
+    lacking_text: Sequence[str] = ()
+
+
 class Source(ABC):
     """A new source derives from `Indexed`, `Stream` or `Wrapper`."""
 
@@ -91,6 +104,10 @@ class Source(ABC):
 
     def given(self) -> object:
         """The user's own objects that it reads, as they would be named in the user's code."""
+        return None
+
+    def layout(self) -> Layout | None:
+        """None unless it is made of arrays, which stock Keras could take as they are."""
         return None
 
     def identity(self) -> dict[str, object]:
@@ -207,6 +224,9 @@ class Wrapper(Indexed):
     def given(self) -> object:
         return self.source.given()
 
+    def layout(self) -> Layout | None:
+        return self.source.layout()
+
     def user_code(self) -> object | None:
         return self.source.user_code()
 
@@ -219,6 +239,10 @@ class Stream(Source):
     def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
         """Collated batches, if the source can meet `settings` without a loop over its items."""
         return None
+
+    def placed(self, settings: Settings) -> "Stream":
+        """As it is to be read, now that it is known where its producers run."""
+        return self
 
     def backlog(self, settings: Settings, counts: ProducerTotals) -> "Backlog | None":
         """If it `is_live`: a new one, for a dataset to read in its place."""

@@ -1,0 +1,97 @@
+"""Data frames and series as NumPy arrays. Missing values become what the file readers give."""
+
+import decimal
+import numbers
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.errors import BadValue, warn
+
+Foreign: TypeAlias = Any  # a frame or a series of any library
+
+_ARROW = "__arrow_c_stream__", "__arrow_c_array__"
+
+
+def is_frame(value: object) -> bool:
+    kind = type(value)
+    is_tabular = any(hasattr(kind, name) for name in (*_ARROW, "__dataframe__"))
+    # One with `__getitems__` reads its own rows, and may decode or transform them.
+    return is_tabular and hasattr(kind, "columns") and not hasattr(kind, "__getitems__")
+
+
+def is_series(value: object) -> bool:
+    kind = type(value)
+    is_typed = is_pandas(value) or any(hasattr(kind, name) for name in _ARROW)
+    return is_typed and hasattr(kind, "__array__") and not hasattr(kind, "columns")
+
+
+def is_unread(value: object) -> bool:
+    """Whether Arrow's C interface is the only way to its values, as for a query's result."""
+    kind = type(value)
+    has_other_ways = hasattr(kind, "__array__") or hasattr(kind, "__getitems__")
+    return any(hasattr(kind, name) for name in _ARROW) and not has_other_ways
+
+
+def read(value: Foreign) -> Foreign:
+    """A frame or a series with all of its values."""
+    import pyarrow as pa
+
+    column = pa.chunked_array(value if hasattr(value, _ARROW[0]) else [pa.array(value)])
+    return pa.Table.from_struct_array(column) if pa.types.is_struct(column.type) else column
+
+
+def columns_of(frame: Foreign) -> dict[Hashable, Foreign]:
+    names = list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise BadValue(f"A frame's columns need names of their own. Rename {repeated[0]!r}.")
+    return {name: frame[name] for name in names}
+
+
+def values_of(series: Foreign, name: str) -> Array:
+    """Missing numbers are NaN, which makes their column float. Missing text and lists are empty."""
+    kind = str(series.dtype if hasattr(type(series), "dtype") else series.type).lower()
+    values: Array
+    if is_pandas(series):
+        values = series.to_numpy()
+    else:
+        values = np.asarray(series, object if kind.startswith("str") else None)
+    if values.dtype == object and values.ndim == 1:
+        values = _filled(values, series)
+    if "int" in kind and values.dtype.kind == "f" and (abs(values) >= 2**53).any():
+        warn(
+            f"Missing values make {name} float, which cannot tell its whole numbers above 2**53 "
+            "apart. Fill the missing ones, or make it text."
+        )
+    return values
+
+
+def lacks_text(series: Foreign, values: Array) -> bool:
+    """Whether `values_of` has put empty text where pandas has a missing value."""
+    return values.dtype == object and is_pandas(series) and bool(series.isna().any())
+
+
+def is_pandas(value: object) -> bool:
+    return hasattr(type(value), "isna") and hasattr(type(value), "to_numpy")
+
+
+def _filled(values: Array, series: Foreign) -> Array:
+    if is_pandas(series):
+        missing = np.asarray(series.isna())
+        if not missing.any():
+            return values
+    else:
+        missing = np.array([value is None for value in values], bool)
+    present = values[~missing]
+    kinds = set(map(type, present))
+    if all(issubclass(kind, numbers.Real | decimal.Decimal | np.bool_) for kind in kinds):
+        floats = np.full(len(values), np.nan)
+        floats[~missing] = present
+        return floats
+    if not all(issubclass(kind, str | bytes | list | np.ndarray) for kind in kinds):
+        return values
+    return np.where(missing, as_objects([present[0][:0]]), values)
