@@ -111,6 +111,16 @@ class SharedQueueDataset:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
         pipeline, options = self._pipeline, ReadOptions()
         length = pipeline.length(options, pipeline.progress.start(options).pass_)
+        settings = pipeline.settings
+        if (
+            length is None
+            and pipeline.traits.has_order
+            and pipeline.samples
+            and not settings.max_age
+        ):
+            # As a DataLoader's is, this is nominal: each producer may end with a short batch.
+            rows = settings.batch_size or settings.shard.count
+            length = settings.batches_in(pipeline.samples, rows, every_sample=False)
         if length is None:
             raise BadType("This dataset has no len(): its source is a stream of unknown length.")
         return length

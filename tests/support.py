@@ -81,12 +81,17 @@ def room_for(nbytes):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def require(backend):
-    """Skips a test of a backend that is not installed, except in CI."""
+def require(name):
+    """Skips a test of a backend or a library that is not installed, except in CI."""
     import pytest
 
-    if not (importlib.util.find_spec(backend) or os.getenv("CI")):
-        pytest.skip(f'needs {backend}: pip install ".[backends]"')
+    if not (importlib.util.find_spec(name) or os.getenv("CI")):
+        pytest.skip(f'needs {name}: pip install ".[backends,libraries]"')
+
+
+def library(name):
+    require(name)
+    return importlib.import_module(name)
 
 
 def is_alive(process):

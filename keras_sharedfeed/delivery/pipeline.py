@@ -38,7 +38,9 @@ class Pipeline:
         """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
         source.check(settings)
         settings.runs_in = executor.choose(source, settings)
-        self.source, self.traits, self.settings = source, source.traits, settings
+        self.source, self.settings = source, settings
+        source = source if isinstance(source, Indexed) else source.placed(settings)
+        self.traits = source.traits
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
         self._seed, self._seed_is_open = seed, settings.seed is None and settings.keras_seed is None
         if isinstance(source, Indexed):

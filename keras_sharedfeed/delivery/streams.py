@@ -31,17 +31,22 @@ class StreamPasses(Passes):
         self.starts = PassStarts()  # of the generators that the stream holds
         self.resumed_pass: int | None = None
         self._idle: deque[Pool] = deque()
-        if (
-            settings.workers or 0
-        ) > self.lanes and source.traits.division is not Division.BY_PRODUCER:
+        is_divided = source.traits.division is Division.BY_PRODUCER
+        if (settings.workers or 0) > self.lanes and not is_divided:
             warn(
                 f"workers={settings.workers} has no effect: this stream is read by one producer, "
                 "or it would be duplicated. A generator function with a `shard` parameter runs "
                 "in all of them."
             )
+        elif (settings.workers or 0) > self.lanes and source.traits.pieces:
+            warn(
+                f"workers={settings.workers} is more than this stream can use: it has only "
+                f"{source.traits.pieces} files or shards to divide. Write it in more of them."
+            )
 
     def length(self, options: ReadOptions, pass_: int) -> int | None:
-        if self.samples is None or self.parts > 1 or self.settings.age_limit(options.every_sample):
+        is_cut = self.parts > 1 and not (options.every_sample and self.traits.has_order)
+        if self.samples is None or is_cut or self.settings.age_limit(options.every_sample):
             return None
         size = self.settings.batch_size or 1
         return options.limited(self.settings.batches_in(self.samples, size, options.every_sample))

@@ -26,7 +26,8 @@ def lane_count(traits: Traits, settings: Settings) -> int:
     is_divided = traits.division is Division.BY_PRODUCER and traits.location is Location.ANYWHERE
     if not is_divided or settings.runs_in in ("caller", "thread"):
         return 1
-    return AUTO_LANES if settings.workers is None else max(1, settings.workers)
+    lanes = AUTO_LANES if settings.workers is None else max(1, settings.workers)
+    return min(lanes, traits.pieces // settings.shard.count) if traits.pieces else lanes
 
 
 def producer_count(traits: Traits, settings: Settings) -> int | None:
@@ -52,8 +53,7 @@ class StreamBuilder:
         self._collated: Iterator[Batch] | None = None
         self._read = self._built = self._lane = 0
         self._runs_on = True
-        # What a stream does not split itself is split here, by leaving out the others' rows.
-        self._skipping = Shard() if source.traits.shards_itself else settings.shard
+        self._is_divided, self._skipping = False, Shard()
 
     def build(self, job: StreamJob, allocate: Allocate) -> Iterator[Batch]:
         assembler = self._assembler
@@ -77,7 +77,11 @@ class StreamBuilder:
         settings, source = self._settings, self._source
         shard, lanes = Shard(), lane_count(source.traits, settings)
         self._lane = settings.shard.index * lanes + job.lane
-        if source.traits.shards_itself:
+        keeps_order = job.every_sample and source.traits.has_order
+        self._is_divided = source.traits.shards_itself and not keeps_order
+        # What a stream does not split itself is split here, by leaving out the others' rows.
+        self._skipping = Shard() if self._is_divided else settings.shard
+        if self._is_divided:
             shard = Shard(self._lane, settings.shard.count * lanes)
         key = key_of(settings.key, "stream", job.pass_, shard.index)
         self._visit, self._read, self._built = job.visit, 0, job.first
@@ -86,7 +90,8 @@ class StreamBuilder:
         how = job.shuffle, shard, job.every_sample, job.pass_, job.epoch_steps
         visit = Visit(key_of(settings.key, job.pass_), *how)
         self._collated = source.batches(visit, settings)
-        self._items = source.items(visit) if self._collated is None else iter(())
+        is_read = self._collated is None and (self._is_divided or not job.lane)
+        self._items = source.items(visit) if is_read else iter(())
         if settings.shuffle_buffer and job.shuffle:
             self._items = _mixed(self._items, settings.shuffle_buffer, np.random.default_rng(key))
 
@@ -107,7 +112,7 @@ class StreamBuilder:
         settings, assemble, start = self._settings, self._assembler.assemble, self._read
         size = settings.batch_size or 1
         own = range(size)
-        if settings.batch_size and self._source.traits.shards_itself:
+        if settings.batch_size and self._is_divided:
             size = settings.shard.batch_size(size)
         elif settings.batch_size:
             own = range(*self._skipping.bounds(size))

@@ -3,13 +3,16 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.queues.shared_queue import SharedQueue
-from keras_sharedfeed.sources.arrays.columns import Columns, is_table
+from keras_sharedfeed.sources.arrays.columns import Columns
+from keras_sharedfeed.sources.arrays.nest import is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
+from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
 from keras_sharedfeed.sources.shared_queue import QueueSource
@@ -33,11 +36,13 @@ def as_source(value: Any) -> AnySource:
             f"A source must hold samples, but received the path or text {value!r:.80}. Use "
             'sf.read_csv, sf.read_parquet, sf.read_tfrecord or np.load(path, mmap_mode="r").'
         )
-    if isinstance(value, tuple | Mapping) or is_table(value):
+    if isinstance(value, tuple) or is_mapping(value) or is_table(value):
         return Columns(value)
+    if is_stream(value):
+        return Iterated(value)
     if hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__"):
         return Samples(value)
-    if isinstance(value, Iterator):
+    if isinstance(value, Iterator) and not can_start_again(value):
         function = value.__name__ if inspect.isgenerator(value) else "<genexpr>"
         named = f"`{function}` without calling it"
         remedy = "a function that makes it" if "<" in function else named
@@ -47,8 +52,14 @@ def as_source(value: Any) -> AnySource:
         )
     if callable(value) and not isinstance(value, type):
         return GeneratorFunction(value)
-    remedy = " To stream it, pass `lambda: iter(source)`." if isinstance(value, Iterable) else ""
+    if isinstance(value, set | frozenset):
+        raise BadType(
+            "A source must have an order, but a set's differs from process to process. Pass "
+            "`sorted(source)`, or `lambda: iter(source)` to stream it as it comes."
+        )
+    if can_start_again(value):
+        return Iterated(value)
     raise BadType(
-        "A source must be arrays, an object with __len__ and __getitem__, a generator function, "
-        f"a PyDataset or a tf.data.Dataset. Received: {type(value).__name__}.{remedy}"
+        "A source must be arrays, an object with __len__ and __getitem__, an iterable or a "
+        f"generator function. Received: {type(value).__name__}."
     )

@@ -42,14 +42,14 @@ def shard(
     place, remote = _place(strategy, index, count)
     if remote:
         _check_servable(dataset, pipeline)
-    if (remote or place.count > 1) and pipeline.traits.division is Division.NONE:
+    # Not Keras's seed: workers are often given different ones on purpose.
+    part = pipeline.derive(shard=place, seed=pipeline.settings.seed or 0)
+    if (remote or place.count > 1) and part.traits.division is Division.NONE:
         warn(
             "Every worker reads this whole stream and skips the others' parts, so it must give "
             "the same items in the same order everywhere. A generator function with a `shard` "
             "parameter reads only its own."
         )
-    # Not Keras's seed: workers are often given different ones on purpose.
-    part = pipeline.derive(shard=place, seed=pipeline.settings.seed or 0)
     part.placement = Placement(strategy if remote or place.count > 1 else None, served.get(dataset))
     if pipeline.progress.resuming:
         part.set_state(pipeline.get_state())
