@@ -53,8 +53,10 @@ def test_every_member_is_there(tmp_path):
 
         for name, strategy in strategies():
             missing({name: strategy, f"{name}.extended": strategy.extended})
+        (model := keras.Sequential()).compile(loss="mse", metrics=["mae"])
         missing({
-            "Model": keras.Sequential(),
+            "Model": model,
+            "CompileMetrics": model._compile_metrics,
             "BatchNormalization": keras.layers.BatchNormalization(),
             "Metric": keras.metrics.Mean(),
             "Optimizer": keras.optimizers.SGD(),

@@ -71,9 +71,13 @@ def paths(tree: Tree, prefix: str = "") -> list[str]:
         return [prefix]
     if tree is None:
         return []
+    return [path for child in children(tree, prefix) for path in paths(*child)]
+
+
+def children(tree: Tree, prefix: str = "") -> list[tuple[Tree, str]]:
+    """Of a tuple or a dict, each with its path."""
     keys = tree[2] if tree[0] == "dict" else range(len(tree[1]))
-    pairs = zip(keys, tree[1], strict=True)
-    return [path for key, child in pairs for path in paths(child, f"{prefix}[{key!r}]")]
+    return [(child, f"{prefix}[{key!r}]") for key, child in zip(keys, tree[1], strict=True)]
 
 
 def field_name(tree: Tree, leaf: int) -> str:

@@ -1,16 +1,13 @@
 """One call of `fit`, `evaluate` or `predict`, as seen from where Keras sets up its input."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, Self, TypeAlias
 
 import keras
-import numpy as np
 
-from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Batch, to_numpy
-from keras_sharedfeed.bridge.compat import find, unsupported
+from keras_sharedfeed.bridge.compat import unsupported
 from keras_sharedfeed.checks import optional_number
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue
@@ -80,6 +77,13 @@ class Call:
         is_xla = self.model.jit_compile and keras.backend.backend() != "torch"
         return bool(is_xla and not self.model.run_eagerly)
 
+    @property
+    def class_weight(self) -> list[tuple[int, float]]:
+        weights = self.arguments.get("class_weight") or {}
+        if not isinstance(weights, Mapping):
+            raise BadValue(f"class_weight must be a dict by class. Received: {weights!r:.80}.")
+        return [(int(label), float(weight)) for label, weight in weights.items()]
+
     def refuse_what_cannot_apply(self) -> None:
         size = "validation_batch_size" if self.role == "validation" else "batch_size"
         for name in ("y", "sample_weight", size):
@@ -96,31 +100,3 @@ class Call:
         if self.role == "predict":
             return ReadOptions.for_prediction(self.steps)
         return ReadOptions.for_evaluation(bool(asked), self.steps, again=self.role == "validation")
-
-    def weighted(self, batch: Batch) -> Batch:
-        return weighted(batch, self.arguments.get("class_weight"))
-
-
-def weighted(batch: Batch, class_weight: Mapping[Any, float] | None) -> Batch:
-    """The batch with `class_weight` applied, as Keras would apply it to arrays."""
-    if not class_weight:
-        return batch
-    tree = batch.tree
-    if tree == trees.LEAF or tree[0] != "tuple" or tree[1][1:] != (trees.LEAF,):
-        raise BadValue(
-            "class_weight needs batches of (x, y) with one array as y, but these are "
-            f"{trees.sketch(tree)}. Give sample weights as a third field instead."
-        )
-    weights = _weights(to_numpy(batch.leaves[-1]), class_weight)
-    return replace(batch, tree=("tuple", (*tree[1], trees.LEAF)), leaves=[*batch.leaves, weights])
-
-
-def _weights(y: Any, class_weight: Mapping[Any, float]) -> Any:
-    if y.ndim > 2 or not isinstance(class_weight, Mapping):
-        convert = find("class_weight_to_sample_weights")
-        return convert(y, class_weight)  # which explains what is wrong, or knows better
-    if y.ndim == 2:
-        y = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
-    by_class = {int(label): weight for label, weight in class_weight.items()}
-    labels = np.rint(y.astype(float)).astype(int).tolist()
-    return np.array([by_class.get(label, 1.0) for label in labels], keras.config.floatx())

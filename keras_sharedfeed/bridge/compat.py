@@ -34,7 +34,8 @@ NAMES = {
 }
 # kind of object -> its attributes
 MEMBERS = {
-    "Model": ["_flatten_layers", "_initial_epoch", "_symbolic_build"],
+    "CompileMetrics": ["_user_metrics"],
+    "Model": ["_compile_metrics", "_flatten_layers", "_initial_epoch", "_symbolic_build"],
     "BatchNormalization": ["_moments"],
     "Metric": ["_metrics"],
     "Optimizer": ["_iterations"],

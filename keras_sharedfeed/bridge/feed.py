@@ -15,6 +15,8 @@ from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
 from keras_sharedfeed.bridge.devices.device import Device
+from keras_sharedfeed.bridge.expectations import handover_for
+from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs
 from keras_sharedfeed.measure.timer import StepTimer
@@ -50,6 +52,7 @@ class Feed(ABC):
         warn_if_untested(keras.backend.backend())
         self.pipeline, self.call, self.peers = pipeline, call, Peers(place)
         self.options = call.read_options(pipeline.settings)
+        self._handover: Handover | None = None
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
         unbuilt = not all(layer.built for layer in member(call.model, "_flatten_layers")())
@@ -102,6 +105,13 @@ class Feed(ABC):
         return self.pipeline.state_at(position, self.options.shuffle, epoch_done=epoch_done)
 
     # The epoch.
+
+    def _hand_over(self, batch: Batch) -> Batch:
+        """The batch as the model expects it. The first one decides what that takes."""
+        if self._handover is None:
+            settings, layout = self.pipeline.settings, self.pipeline.source.layout()
+            self._handover = handover_for(self.call, settings, layout, batch)
+        return self._handover(batch)
 
     @abstractmethod
     def _epoch(self) -> Iterator[Step]: ...

@@ -38,7 +38,7 @@ class LocalFeed(Feed):
         super().__init__(pipeline, call, place)
         self._timer = pipeline.timer()
         self.timers, self.device = [self._timer], device
-        self._stager = Stager(device, call.weighted)
+        self._stager = Stager(device)
         self._since: float | None = None
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
@@ -58,7 +58,7 @@ class LocalFeed(Feed):
             raise
         if batch is None:
             raise no_data(self.call.role)
-        return self.call.weighted(batch)
+        return self._hand_over(batch)
 
     def at_last_step(self) -> bool:
         return self.epochs.is_at_last_step(self._batches.pass_is_over)
@@ -120,7 +120,7 @@ class LocalFeed(Feed):
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):
             batches.append(more)
-        values = tensors.jax_execution(map(self.call.weighted, batches), self._per_execution)
+        values = tensors.jax_execution(map(self._hand_over, batches), self._per_execution)
         commit = functools.partial(self.epochs.commit, batches[-1].after, len(batches))
         return Execution(next(values), values, commit)
 
@@ -136,9 +136,9 @@ class LocalFeed(Feed):
     def _receive(self, batch: Batch) -> Any:
         """The batch for the coming step. The one after it sets out meanwhile."""
         self._start_clock()
-        value = self._stager.receive(batch)
+        value = self._stager.receive(batch, self._hand_over)
         if self._stager.follows(batch) and self.epochs.has_room(1):
-            self._stager.stage(self._batches.upcoming())
+            self._stager.stage(self._batches.upcoming(), self._hand_over)
         self._timer.transfer += self._idle()
         return value
 

@@ -6,11 +6,14 @@ when its own step takes it.
 
 import os
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device, Transfer
 from keras_sharedfeed.errors import BadValue, warn
+
+Prepare: TypeAlias = Callable[[Batch], Batch]
 
 _MODES = ("on", "unpinned", "off")
 
@@ -25,31 +28,33 @@ def staging_mode() -> str:
 class Stager:
     """If staging fails in any way, batches are converted in their own steps from then on."""
 
-    def __init__(self, device: Device, prepare: Callable[[Batch], Batch]) -> None:
-        self._device, self._prepare = device, prepare
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._is_on = staging_mode() != "off"
-        self._staged: tuple[object, Transfer] | None = None
+        self._staged: tuple[object, Batch, Transfer] | None = None
 
     def follows(self, batch: Batch) -> bool:
         """Whether it is worth looking for the batch after this one."""
         return self._is_on and self._device.stages(batch)
 
-    def stage(self, batch: Batch | None) -> None:
+    def stage(self, batch: Batch | None, prepare: Prepare) -> None:
         if batch is not None and self.follows(batch):
             try:
-                self._staged = batch.leaves, self._device.send(self._prepare(batch))
+                prepared = prepare(batch)
+                self._staged = batch.leaves, prepared, self._device.send(prepared)
             except Exception:  # `receive` will try again, and so fail in the batch's own step
                 self._staged = None
 
-    def receive(self, batch: Batch) -> Any:
+    def receive(self, batch: Batch, prepare: Prepare) -> Any:
         """The batch as the step function takes it."""
-        staged, self._staged = self._staged, None
-        device, prepared = self._device, self._prepare(batch)
+        # Another may have been staged, and then dropped for its age.
+        staged = self._staged if self._staged and self._staged[0] is batch.leaves else None
+        device, self._staged = self._device, None
+        prepared = replace(staged[1], all_rows=batch.all_rows) if staged else prepare(batch)
         if not self.follows(batch):
             return device.convert(prepared)
         try:
-            # Another may have been staged, and then dropped for its age.
-            transfer = staged[1] if staged and staged[0] is batch.leaves else device.send(prepared)
+            transfer = staged[2] if staged else device.send(prepared)
             return device.arrive(transfer(), prepared)
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"

@@ -1,8 +1,14 @@
 """Keras's function for one execution: `train_function`, `test_function` or `predict_function`."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
+
+import keras
+
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge import tensors
 
 KINDS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
 
@@ -19,3 +25,32 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         if attributes.get(name) is value:  # unless `compile` has been called meanwhile
             del attributes[name]
             attributes.update(before)
+
+
+def is_own(model: Any, *methods: str) -> bool:
+    """Whether the user has written any of these."""
+    homes = (getattr(getattr(model, name), "__module__", None) or "" for name in methods)
+    return not all(home.startswith(("keras.", "keras_hub.")) for home in homes)
+
+
+def trace_step(model: Any, kind: str, batch: Batch) -> bool:
+    """Make the variables that the model's step would make, without a step. False if it fails.
+
+    Only TensorFlow can, and only outside a strategy.
+    """
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    if (
+        model.distribute_strategy is not tf.distribute.get_strategy()
+        or tf.distribute.has_strategy()
+    ):
+        return False
+    step = getattr(model, f"{kind}_step")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tf.function(step).get_concrete_function(tensors.converter()(batch))
+    except Exception:
+        return False
+    return True

@@ -21,6 +21,7 @@ class Settings:
     batch_size: int | None = None
     transform: Callable[..., Any] | None = None
     batch_transform: Callable[..., Any] | None = None
+    collate: Callable[..., Any] | None = None
     shuffle: bool | None = None
     shuffle_buffer: int | None = None
     sampler: Callable[..., Iterable[Sequence[int]]] | None = None
@@ -83,6 +84,15 @@ class Settings:
     @property
     def in_threads(self) -> bool:
         return self.runs_in in ("thread", "threads")
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any] | None]:
+        """The user's code that producers run on samples and batches."""
+        return {name: getattr(self, name) for name in ("transform", "batch_transform", "collate")}
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(function is not None for function in self.functions.values())
 
     @property
     def works_on_samples(self) -> bool:

@@ -103,7 +103,7 @@ class ParameterServerFeed(Feed):
                 self._spec = described and BatchSpec.from_json(described)
         if self._spec is None:
             raise no_data(self.call.role)
-        return self._spec.zeros(1)
+        return self._hand_over(self._spec.zeros(1))
 
     def at_last_step(self) -> bool:
         return self._scheduler.epoch_is_over
@@ -122,6 +122,8 @@ class ParameterServerFeed(Feed):
     def _epoch(self) -> Iterator[Step]:
         epochs = self.epochs
         in_order = self.options.every_sample and self.pipeline.traits.is_indexed
+        if self._handover is None and self.pipeline.source.layout():  # Keras has not looked
+            self.peek()
         self._begin_epoch()
         self._running, self._failure = True, None
         drive = functools.partial(threading.Thread, None, self._drive, "sharedfeed", daemon=True)
@@ -268,7 +270,6 @@ class ParameterServerFeed(Feed):
         warn(f"Worker {worker.index} is gone. The others take over until it is started again.")
 
     def _ask(self, worker: _Worker, do: str, positions: list[Position]) -> service.Message:
-        class_weight = self.call.arguments.get("class_weight") or {}
         assert self.pipeline.placement is not None
         request = {
             "do": do,
@@ -279,7 +280,7 @@ class ParameterServerFeed(Feed):
             "options": self.options,
             "place": [worker.index, len(self._workers)],
             "positions": positions,
-            "class_weight": [(int(label), float(weight)) for label, weight in class_weight.items()],
+            "handover": self._handover,
             "was_timed": worker.timer.was_timed,
         }
         return worker.remote.ask(request)

@@ -15,9 +15,9 @@ import tensorflow as tf
 from keras_sharedfeed.batches.batch import Batch, Position, to_numpy
 from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.bridge.call import weighted
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.devices.on_tensorflow import visible_gpus
+from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.iterator import BatchIterator
 from keras_sharedfeed.delivery.pipeline import Pipeline
@@ -121,7 +121,7 @@ class WorkerService:
         if Composite in map(type, batch.leaves):
             raise BadValue("ParameterServerStrategy takes dense batches only. Make them dense.")
         batch = Batch.of(batch.tree, [to_numpy(leaf) for leaf in batch.leaves])
-        return weighted(batch, dict(request["class_weight"]))
+        return Handover(*request["handover"] or ())(batch)
 
     def _use(self, request: Message) -> _Use:
         """Every request says all there is to know, so a worker that has restarted can join in."""
@@ -143,7 +143,7 @@ class WorkerService:
             return _Use(request["feed"], pipeline, batches, timer, assigned)
         start = Position(request["positions"][0][0])
         batches = pipeline.open(options._replace(limit=None), timer, start)
-        turn = Shard() if pipeline.traits.shards_itself else place
+        turn = Shard() if pipeline.settings.shard.count > 1 else place
         return _Use(request["feed"], pipeline, batches, timer, turn=turn)
 
     def _pipeline(self, number: int, expected: Message, place: Shard) -> Pipeline:

@@ -1,0 +1,227 @@
+"""Finds out what a model expects of a batch, and so which `Handover` its batches need.
+
+Stock Keras makes a frame one matrix, and a series a matrix of one column. Our batches hold a dict
+and a vector. A model that can take those gets them, and any other gets what Keras would give it.
+"""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype, tensorflow_dtype
+from keras_sharedfeed.batches.tree import Tree
+from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.handover import Handover
+from keras_sharedfeed.bridge.step_function import KINDS, is_own, trace_step
+from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.source import Layout
+
+Model: TypeAlias = Any
+Nest: TypeAlias = Any  # of KerasTensors
+
+_LABELS = "labels", "label", "target", "targets", "y"
+_FEW = 8  # arrays in a list, which are then likelier a model's inputs than its samples
+
+
+def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: Batch) -> Handover:
+    """`batch` stands for all: only its structure, dtypes and ranks count."""
+    model, handover = call.model, Handover(floatx=keras.config.floatx())
+    if layout is not None:
+        if layout.tree == batch.tree and (layout.frames or layout.series):
+            handover = _reshaping(call, layout, batch, handover)
+        handover = handover._replace(casts=_casts(call, settings, handover(batch)))
+    if not is_own(model, f"{KINDS[call.role]}_step"):
+        handed = handover(batch)
+        _check_targets(call, settings, handed.tree)
+        _check_inputs(model, layout, handed.tree)
+    return handover._replace(class_weight=call.class_weight)
+
+
+def _casts(call: Call, settings: Settings, batch: Batch) -> list[int]:
+    model, floatx = call.model, numpy_dtype(keras.config.floatx())
+    if "float64" in {model.dtype, *(weight.dtype for weight in model.weights)} - {floatx.name}:
+        return []
+    # A model casts its own input, and does so on the device.
+    is_cast = model.autocast and not _has_own_code(call, "compute_metrics")
+    left = len(trees.paths(_x_of(batch.tree)[0])) if is_cast else 0
+    # A transform that narrows a field does so on purpose.
+    least = floatx.itemsize if settings.runs_user_code else 0
+    return [
+        number
+        for number, leaf in enumerate(batch.leaves[left:], left)
+        if "float" in leaf.dtype.name and leaf.dtype != floatx and leaf.dtype.itemsize > least
+    ]
+
+
+def _reshaping(call: Call, layout: Layout, batch: Batch, plain: Handover) -> Handover:
+    model, kind, x = call.model, KINDS[call.role], _x_of(batch.tree)[1]
+    frames = {path: _columns(batch, path) for path in layout.frames}
+    uniform = [path for path, columns in frames.items() if _is_uniform(columns)]
+    stock = plain._replace(matrices=uniform, columns=layout.series)
+    for_x = plain._replace(
+        matrices=[path for path in uniform if path.startswith(x)],
+        columns=[path for path in layout.series if path.startswith(x)],
+    )
+    needs_asking = frames or for_x.columns
+    if needs_asking and is_own(model, f"{kind}_step") and trace_step(model, kind, batch):
+        for_x = plain
+    elif inputs := _declared(model, "input"):
+        unnamed = [p for p in frames if p.startswith(x) and not frames[p].keys() & _names(inputs)]
+        if mixed := [path for path in unnamed if path not in uniform]:
+            raise _not_a_matrix(frames[mixed[0]])
+        is_seen = is_own(model, f"{kind}_step")  # the model itself takes either rank
+        for_x = plain._replace(matrices=unnamed, columns=() if is_seen else for_x.columns)
+    elif for_x.matrices or for_x.columns:
+        for_x = for_x if _needs(model, for_x, batch, frames) else plain
+    if call.role == "predict" or not x:
+        return for_x
+    if _has_own_code(call) and for_x.matrices:  # so that code was written for stock input
+        return stock
+    own = _own_measures(model)
+    # Keras aligns the ranks for a loss or a metric that is a function, but not for a class.
+    if "[1]" in layout.series and (_has_own_code(call) or not all(map(inspect.isroutine, own))):
+        _warn_of_broadcasting(_outputs(model, for_x(batch)))
+    if _has_own_code(call):
+        return for_x
+    if targets := [path for path in uniform if not path.startswith(x)]:
+        named = _names(_outputs(model, for_x(batch))) | set(getattr(model, "output_names", ()))
+        targets = [path for path in targets if not frames[path].keys() & named]
+    series = [] if own else [path for path in layout.series if not path.startswith(x)]
+    return plain._replace(matrices=[*for_x.matrices, *targets], columns=[*for_x.columns, *series])
+
+
+def _needs(
+    model: Model, change: Handover, batch: Batch, frames: dict[str, dict[Hashable, str]]
+) -> bool:
+    """For a model that does not declare its inputs."""
+    if _outputs(model, batch) is not None:
+        return False
+    if _outputs(model, change(batch)) is not None:
+        return True
+    # It may have no `call`, as a GAN has none. Then the models inside it tell.
+    inner = (_declared(layer, "input") for layer in member(model, "_flatten_layers")())
+    names = _names([inputs for inputs in inner if inputs is not None])
+    return bool(names) and not any(columns.keys() & names for columns in frames.values())
+
+
+def _outputs(model: Model, batch: Batch) -> Nest:
+    """What the model would make of the batch's input. None if it fails on it."""
+    if outputs := _declared(model, "output"):
+        return outputs
+    tree = _x_of(batch.tree)[0]
+    specs = [
+        keras.KerasTensor((None, *leaf.shape[1:]), tensorflow_dtype(dtype_name(leaf)))
+        for leaf in batch.leaves[: len(trees.paths(tree))]
+    ]
+    strategy = getattr(model, "distribute_strategy", None)
+    scope = strategy.scope() if strategy else contextlib.nullcontext()
+    with scope, warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        if not model.built and is_own(model, "build"):
+            model.build(trees.unflatten(tree, [spec.shape for spec in specs]))
+        # Calling the model would hide some failures, and count it as built all the same.
+        return [keras.Operation.compute_output_spec(model, trees.unflatten(tree, specs))]
+    return None
+
+
+def _declared(model: Model, side: str) -> Nest:
+    """The inputs or outputs of a functional model, or of a sequential one that has an `Input`."""
+    if not isinstance(model, keras.Model) or is_own(model, "call"):
+        return None
+    tensors = getattr(model, f"{side}s", None)
+    return [getattr(model, side, tensors)] if tensors else None
+
+
+def _names(nest: Nest) -> set[Hashable]:
+    """By which its tensors could be given in a dict."""
+    found = [(path, one) for path, one in keras.tree.flatten_with_path(nest) if one is not None]
+    keys = {key for path, _ in found for key in path if isinstance(key, str)}
+    return keys | {getattr(one, "name", None) for _, one in found}
+
+
+def _x_of(tree: Tree) -> tuple[Tree, str]:
+    """With its path."""
+    return trees.children(tree)[0] if tree[0] == "tuple" else (tree, "")
+
+
+def _columns(batch: Batch, frame: str) -> dict[Hashable, str]:
+    """Their dtypes, by name."""
+    nodes = [(batch.tree, "")]
+    for node, path in nodes:
+        if path != frame and node not in (None, trees.LEAF):
+            nodes += trees.children(node, path)
+    tree = next(node for node, path in nodes if path == frame)
+    leaves = dict(zip(trees.paths(batch.tree), batch.leaves, strict=True))
+    pairs = zip(tree[2], trees.paths(tree, frame), strict=True)
+    return {name: dtype_name(leaves[path]) for name, path in pairs}
+
+
+def _is_uniform(columns: dict[Hashable, str]) -> bool:
+    """Whether all hold numbers, or all text."""
+    dtypes = set(columns.values())
+    return len(dtypes) == 1 or not any(d in TEXT or "time" in d for d in dtypes)
+
+
+def _has_own_code(call: Call, *others: str) -> bool:
+    """Whether code of the user's gets the batch before the model or the loss does."""
+    methods = ["compute_loss", *others] if call.role != "predict" else []
+    return is_own(call.model, f"{KINDS[call.role]}_step", *methods)
+
+
+def _own_measures(model: Model) -> list[object]:
+    """The losses and metrics that the user has written."""
+    compiled = member(model, "_compile_metrics")
+    given = keras.tree.flatten([model.loss, compiled and member(compiled, "_user_metrics")])
+    return [one for one in given if not getattr(one, "__module__", "keras.").startswith("keras.")]
+
+
+def _warn_of_broadcasting(outputs: Nest) -> None:
+    if [getattr(one, "shape", ())[1:] for one in keras.tree.flatten(outputs)] == [(1,)]:
+        warn(
+            "The targets are a series, and reach your own step, loss or metric with shape (n,), "
+            "where stock Keras gives (n, 1), so `y - y_pred` would have shape (n, n). Say which "
+            "you want: pass `y.to_numpy()[:, None]` or `y.to_numpy()`."
+        )
+
+
+def _not_a_matrix(columns: dict[Hashable, str]) -> BadValue:
+    name, dtype = next((n, d) for n, d in columns.items() if d in TEXT or "time" in d)
+    return BadValue(
+        f"No input of the model is named after a column, so it takes the frame as one matrix, but "
+        f"column {name!r} is {dtype}. Encode that column, or give the model an Input for each."
+    )
+
+
+def _check_targets(call: Call, settings: Settings, tree: Tree) -> None:
+    needs_targets = call.role != "predict" and call.model.loss and not _has_own_code(call)
+    if not needs_targets or tree[0] != "dict":
+        return
+    label = next((key for key in _LABELS if key in tree[2]), tree[2][-1])
+    is_batched = settings.collate or settings.batch_transform or settings.whole_batches
+    argument, item = ("batch_transform", "batch") if is_batched else ("transform", "row")
+    others, inputs = [key for key in tree[2] if key != label], _declared(call.model, "input")
+    is_single = len(others) == 1 and not (inputs and isinstance(inputs[0], dict))
+    pair = f"{item}[{others[0]!r}], {item}[{label!r}]" if is_single else None
+    raise BadValue(
+        f"The model's loss needs targets, but each batch is one dict, {trees.sketch(tree)}, all "
+        f"of which Keras takes for the input. Make it a pair: "
+        f"`{argument}=lambda {item}: ({pair or f'{item}, {item}.pop({label!r})'})`."
+    )
+
+
+def _check_inputs(model: Model, layout: Layout | None, tree: Tree) -> None:
+    x, path = _x_of(tree)
+    inputs = keras.tree.flatten(_declared(model, "input") or [])
+    remedy = "A list is one column. Pass several inputs as a tuple: `((a, b), y)`."
+    if len(inputs) > 1 and x == trees.LEAF:
+        raise BadValue(f"The model has {len(inputs)} inputs, but each batch has one. {remedy}")
+    count = dict(layout.lists if layout else ()).get(path, 0)
+    if 1 < count <= _FEW and not inputs:
+        warn(f"The {count} arrays in the input's list are read as {count} samples. {remedy}")
