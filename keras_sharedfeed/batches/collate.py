@@ -17,7 +17,7 @@ Namer: TypeAlias = Callable[[int], str]  # from a sample's index to its name in 
 _PLAIN = (np.ndarray, int, float, bool)
 
 
-class _Samples:
+class SampleChecker:
     """Takes samples apart, and holds each to the structure of the first."""
 
     def __init__(self, name: Namer) -> None:
@@ -48,7 +48,7 @@ class _Samples:
         return as_arrays(self.tree, aligned, f"sample {index}")
 
     def misfit(self, number: int, index: int, leaf: Array, other: int, model: Array) -> BadBatch:
-        if _differ(leaf, model):
+        if differ(leaf, model):
             what, found, wanted = "dtype", dtype_name(leaf), dtype_name(model)
             remedy = "Cast it in the source or in a transform."
         else:
@@ -66,7 +66,7 @@ class Stacker:
     """Writes each sample straight into its row, so that none is held or copied twice."""
 
     def __init__(self, rows: int, allocate: Allocate, name: Namer) -> None:
-        self._limit, self._allocate, self._samples = rows, allocate, _Samples(name)
+        self._limit, self._allocate, self._samples = rows, allocate, SampleChecker(name)
         self._rows = 0
         self._columns: list[Array] = []
         # For the quick way: the first sample's type and keys, and each field's type and shape.
@@ -81,7 +81,7 @@ class Stacker:
             self._columns = [self._allocate((self._limit, *a.shape), a.dtype) for a in leaves]
             self._learn(sample)
         for number, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
-            if self._rows and (_differ(leaf, column) or leaf.shape != column.shape[1:]):
+            if self._rows and (differ(leaf, column) or leaf.shape != column.shape[1:]):
                 raise self._samples.misfit(number, index, leaf, self._samples.first, column[0, ...])
             column[self._rows, ...] = leaf
         self._rows += 1
@@ -121,89 +121,11 @@ class Stacker:
         return True
 
 
-class Padder:
-    """Holds the samples until the largest is known, then pads each axis at its end."""
-
-    def __init__(self, allocate: Allocate, name: Namer, pad_value: Any, multiple: int) -> None:
-        self._allocate, self._samples = allocate, _Samples(name)
-        self._pad_value, self._multiple = pad_value, multiple
-        self._indices: list[int] = []
-        self._rows: list[list[Array]] = []
-
-    def add(self, index: int, sample: Any) -> None:
-        # Copied, since a source may hand out one buffer again and again.
-        self._rows.append([leaf.copy() for leaf in self._samples.leaves(index, sample)])
-        self._indices.append(index)
-
-    def finish(self) -> Batch:
-        if not self._rows:
-            return Batch()
-        tree = self._samples.tree
-        fills = self._spread(self._pad_value, tree)
-        columns = zip(*self._rows, strict=True)
-        return Batch.of(tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
-
-    def _spread(self, value: Any, tree: Tree) -> list[Any]:
-        """One pad value for each leaf of `tree`. A scalar serves all the leaves below it."""
-        if not isinstance(value, tuple | list | dict):
-            return [value] * len(trees.paths(tree))
-        if isinstance(value, dict) and tree and tree[0] == "dict" and set(value) <= set(tree[2]):
-            value = [value.get(key) for key in tree[2]]
-        elif isinstance(value, dict) or not tree or tree[0] != "tuple":
-            value = None
-        if value is None or len(value) != len(tree[1]):
-            raise BadBatch(
-                f"pad_value must be a scalar or have the samples' structure, which is "
-                f"{trees.sketch(self._samples.tree)}. Received: pad_value={self._pad_value!r}."
-            )
-        return [fill for v, t in zip(value, tree[1], strict=True) for fill in self._spread(v, t)]
-
-    def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
-        # An empty list has no dtype of its own.
-        first = next((row for row, leaf in enumerate(leaves) if leaf.size), 0)
-        model = leaves[first]
-        for index, leaf in zip(self._indices, leaves, strict=True):
-            fits = leaf.shape == model.shape if fill is None else leaf.ndim == model.ndim
-            if not fits or (leaf.size and _differ(leaf, model)):
-                raise self._samples.misfit(number, index, leaf, self._indices[first], model)
-        shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
-        if fill is not None:
-            # The first axis is rounded even when this batch happens to agree on it.
-            for axis, size in enumerate(shape):
-                if axis == 0 or any(leaf.shape[axis] != size for leaf in leaves):
-                    shape[axis] = -(-size // self._multiple) * self._multiple
-        column = self._allocate((len(leaves), *shape), model.dtype)
-        if any(list(leaf.shape) != shape for leaf in leaves):
-            column[...] = self._exact(fill, number, model)
-        for row, leaf in enumerate(leaves):
-            place: Any = (row, *map(slice, leaf.shape), ...)
-            column[place] = leaf
-        return column
-
-    def _exact(self, fill: Any, number: int, model: Array) -> Any:
-        if model.dtype == object:
-            fits = type(fill).__name__ == dtype_name(model)
-        elif isinstance(fill, str | bytes):
-            fits = False
-        else:
-            with np.errstate(all="ignore"):
-                stored = np.asarray(fill).astype(model.dtype)
-            rounds = model.dtype.kind not in "iub"
-            fits = np.isfinite(stored) == np.isfinite(fill) if rounds else stored.item() == fill
-        if not fits:
-            field = trees.field_name(self._samples.tree, number)
-            raise BadBatch(
-                f"A pad value must fit its field, but {field} is {dtype_name(model)} and its "
-                f"pad_value is {fill!r}. Give one for each field."
-            )
-        return fill
-
-
 class RaggedStacker:
     """Stacks samples whose shapes may differ. Its blocks all have one structure and dtypes."""
 
     def __init__(self, name: Namer) -> None:
-        self._samples = _Samples(name)
+        self._samples = SampleChecker(name)
         self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
 
     def stack(self, samples: Iterable[Any], first: int) -> Block | None:
@@ -227,7 +149,7 @@ class RaggedStacker:
         return leaves
 
 
-def _differ(leaf: Array, other: Array) -> bool:
+def differ(leaf: Array, other: Array) -> bool:
     """In dtype, with str and bytes counted as two."""
     if leaf.dtype != other.dtype:
         return True

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
-from keras_sharedfeed.batches.collate import Padder, Stacker
+from keras_sharedfeed.batches.collate import Stacker
+from keras_sharedfeed.batches.padding import Padder
 from keras_sharedfeed.checks import asks_for, parameters
 from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.plan.order import key_of

@@ -1,0 +1,90 @@
+"""Puts samples of unequal shapes together, and pads them."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.batches.collate import Namer, SampleChecker, differ
+from keras_sharedfeed.batches.dtypes import dtype_name
+from keras_sharedfeed.batches.tree import Tree
+from keras_sharedfeed.errors import BadBatch
+
+
+class Padder:
+    """Holds the samples until the largest is known, then pads each axis at its end."""
+
+    def __init__(self, allocate: Allocate, name: Namer, pad_value: Any, multiple: int) -> None:
+        self._allocate, self._samples = allocate, SampleChecker(name)
+        self._pad_value, self._multiple = pad_value, multiple
+        self._indices: list[int] = []
+        self._rows: list[list[Array]] = []
+
+    def add(self, index: int, sample: Any) -> None:
+        # Copied, since a source may hand out one buffer again and again.
+        self._rows.append([leaf.copy() for leaf in self._samples.leaves(index, sample)])
+        self._indices.append(index)
+
+    def finish(self) -> Batch:
+        if not self._rows:
+            return Batch()
+        tree = self._samples.tree
+        fills = self._spread(self._pad_value, tree)
+        columns = zip(*self._rows, strict=True)
+        return Batch.of(tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
+
+    def _spread(self, value: Any, tree: Tree) -> list[Any]:
+        """One pad value for each leaf of `tree`. A scalar serves all the leaves below it."""
+        if not isinstance(value, tuple | list | dict):
+            return [value] * len(trees.paths(tree))
+        if isinstance(value, dict) and tree and tree[0] == "dict" and set(value) <= set(tree[2]):
+            value = [value.get(key) for key in tree[2]]
+        elif isinstance(value, dict) or not tree or tree[0] != "tuple":
+            value = None
+        if value is None or len(value) != len(tree[1]):
+            raise BadBatch(
+                f"pad_value must be a scalar or have the samples' structure, which is "
+                f"{trees.sketch(self._samples.tree)}. Received: pad_value={self._pad_value!r}."
+            )
+        return [fill for v, t in zip(value, tree[1], strict=True) for fill in self._spread(v, t)]
+
+    def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
+        # An empty list has no dtype of its own.
+        first = next((row for row, leaf in enumerate(leaves) if leaf.size), 0)
+        model = leaves[first]
+        for index, leaf in zip(self._indices, leaves, strict=True):
+            fits = leaf.shape == model.shape if fill is None else leaf.ndim == model.ndim
+            if not fits or (leaf.size and differ(leaf, model)):
+                raise self._samples.misfit(number, index, leaf, self._indices[first], model)
+        shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
+        if fill is not None:
+            # The first axis is rounded even when this batch happens to agree on it.
+            for axis, size in enumerate(shape):
+                if axis == 0 or any(leaf.shape[axis] != size for leaf in leaves):
+                    shape[axis] = -(-size // self._multiple) * self._multiple
+        column = self._allocate((len(leaves), *shape), model.dtype)
+        if any(list(leaf.shape) != shape for leaf in leaves):
+            column[...] = self._exact(fill, number, model)
+        for row, leaf in enumerate(leaves):
+            place: Any = (row, *map(slice, leaf.shape), ...)
+            column[place] = leaf
+        return column
+
+    def _exact(self, fill: Any, number: int, model: Array) -> Any:
+        if model.dtype == object:
+            fits = type(fill).__name__ == dtype_name(model)
+        elif isinstance(fill, str | bytes):
+            fits = False
+        else:
+            with np.errstate(all="ignore"):
+                stored = np.asarray(fill).astype(model.dtype)
+            rounds = model.dtype.kind not in "iub"
+            fits = np.isfinite(stored) == np.isfinite(fill) if rounds else stored.item() == fill
+        if not fits:
+            field = trees.field_name(self._samples.tree, number)
+            raise BadBatch(
+                f"A pad value must fit its field, but {field} is {dtype_name(model)} and its "
+                f"pad_value is {fill!r}. Give one for each field."
+            )
+        return fill
