@@ -293,3 +293,11 @@ def test_replace_keeps_the_samples_and_changes_the_rest(dataset):
 def test_a_change_that_cannot_act_is_refused(dataset, change, message):
     with pytest.raises(sf.FeedError, match=message):
         change(dataset(np.arange(4), 2))
+
+
+def test_an_image_with_no_boxes_is_padded_like_the_others(dataset):
+    boxes = [[], np.ones((2, 4), "f"), [], [], np.ones((1, 4), "f"), []]
+    first, empty, last = dataset(boxes, 2, pad_value=-1, workers=0)
+    assert first.tolist() == [[[-1] * 4] * 2, [[1] * 4] * 2]
+    assert (empty.shape, empty.dtype, last.shape) == ((2, 0, 4), "float32", (2, 1, 4))
+    assert [batch.shape for batch in dataset(boxes[2:], 2, pad_value=0, workers=0)][1] == (2, 1, 4)

@@ -1,5 +1,6 @@
 """Puts samples of unequal shapes together, and pads them."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,35 @@ class Padder:
     def __init__(self, allocate: Allocate, name: Namer, pad_value: Any, multiple: int) -> None:
         self._allocate, self._samples = allocate, SampleChecker(name)
         self._pad_value, self._multiple = pad_value, multiple
-        self._indices: list[int] = []
+        self._fills: list[Any] = []
+        self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
         self._rows: list[list[Array]] = []
 
     def add(self, index: int, sample: Any) -> None:
         # Copied, since a source may hand out one buffer again and again.
-        self._rows.append([leaf.copy() for leaf in self._samples.leaves(index, sample)])
-        self._indices.append(index)
+        leaves = [leaf.copy() for leaf in self._samples.leaves(index, sample)]
+        if not self._rows:
+            with contextlib.suppress(BadBatch):  # no fault of this sample's: `finish` raises it
+                self._fills = self._spread(self._pad_value, self._samples.tree)
+        for number, (leaf, fill) in enumerate(zip(leaves, self._fills, strict=False)):
+            other, model = self._models.get(number, (index, leaf))
+            if fill is None:
+                fits = leaf.shape == model.shape
+            else:  # an empty list has no rank or dtype of its own
+                fits = leaf.ndim == model.ndim or _is_blank(leaf, model) or _is_blank(model, leaf)
+            if not fits or (leaf.size and model.size and differ(leaf, model)):
+                raise self._samples.misfit(number, index, leaf, other, model)
+        for number, leaf in enumerate(leaves):
+            _, model = self._models.setdefault(number, (index, leaf))
+            if not model.size and (leaf.size or leaf.ndim > model.ndim):
+                self._models[number] = index, leaf
+        self._rows.append(leaves)
 
     def finish(self) -> Batch:
         if not self._rows:
             return Batch()
         tree = self._samples.tree
-        fills = self._spread(self._pad_value, tree)
+        fills = self._fills or self._spread(self._pad_value, tree)
         columns = zip(*self._rows, strict=True)
         return Batch.of(tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
 
@@ -50,13 +67,9 @@ class Padder:
         return [fill for v, t in zip(value, tree[1], strict=True) for fill in self._spread(v, t)]
 
     def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
-        # An empty list has no dtype of its own.
-        first = next((row for row, leaf in enumerate(leaves) if leaf.size), 0)
-        model = leaves[first]
-        for index, leaf in zip(self._indices, leaves, strict=True):
-            fits = leaf.shape == model.shape if fill is None else leaf.ndim == model.ndim
-            if not fits or (leaf.size and differ(leaf, model)):
-                raise self._samples.misfit(number, index, leaf, self._indices[first], model)
+        _, model = self._models[number]
+        blank = np.empty((0, *model.shape[1:]))
+        leaves = tuple(leaf if leaf.ndim == model.ndim else blank for leaf in leaves)
         shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
         if fill is not None:
             # The first axis is rounded even when this batch happens to agree on it.
@@ -88,3 +101,8 @@ class Padder:
                 f"pad_value is {fill!r}. Give one for each field."
             )
         return fill
+
+
+def _is_blank(leaf: Array, other: Array) -> bool:
+    """Whether it is an empty list that can stand for an array like `other` with no rows."""
+    return leaf.shape == (0,) and other.ndim > 0

@@ -73,15 +73,25 @@ class BatchSpec:
                 f"All batches must have one structure, but {trees.sketch(batch.tree)} follows "
                 f"{trees.sketch(self.tree)}. Give every batch the same fields."
             )
+        is_alike = batch.tree == self.tree
         for number, (leaf, (dtype, shape)) in enumerate(zip(leaves, self.fields, strict=True)):
             found = FieldSpec.of(leaf)
-            if (found.dtype, len(found.shape)) != (dtype, len(shape)) and 0 not in found.shape:
+            if (found.dtype, len(found.shape)) == (dtype, len(shape)):
+                continue
+            is_alike = False
+            # Empty lists have no dtype or rank of their own.
+            if found.shape[1:] == (0,) and len(shape) > 1:
+                leaves[number] = np.empty((*found.shape, *shape[2:]), numpy_dtype(dtype))
+            elif shape[1:] == (0,) and len(found.shape) > 1:
+                self.fields = [*self.fields[:number], found, *self.fields[number + 1 :]]
+                self.empty, self._accepted = Batch.of(self.tree, leaves).emptied(), None
+            elif 0 not in found.shape:
                 raise BadBatch(
                     "A field must keep its dtype and rank from batch to batch, but "
                     f"{trees.field_name(self.tree, number)} is {found.dtype} of shape "
                     f"{found.shape} after {dtype} of rank {len(shape)}. "
                     "Cast or reshape it where it is made."
                 )
-        if batch.tree == self.tree:
+        if is_alike:
             self._accepted = summary
         batch.tree, batch.leaves = self.tree, leaves
