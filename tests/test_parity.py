@@ -253,6 +253,8 @@ CASES = {
     "Grain's MapDataset": (lambda: grain().batch(BATCH), one),
     "Grain's IterDataset": (lambda: grain().to_iter_dataset().batch(BATCH), one),
 }
+if BACKEND == "torch":  # where stock Keras fails on them
+    del CASES["a generator of sparse batches"], CASES["tf.data, sparse"]
 if BACKEND == "tensorflow":
     CASES |= {
         "float64 and train_step": (lambda: (X.astype(float), Y.astype(float)), own_step),
