@@ -301,3 +301,25 @@ def test_an_image_with_no_boxes_is_padded_like_the_others(dataset):
     assert first.tolist() == [[[-1] * 4] * 2, [[1] * 4] * 2]
     assert (empty.shape, empty.dtype, last.shape) == ((2, 0, 4), "float32", (2, 1, 4))
     assert [batch.shape for batch in dataset(boxes[2:], 2, pad_value=0, workers=0)][1] == (2, 1, 4)
+
+
+@pytest.mark.parametrize("pad_value", [None, (None, 0)])
+@pytest.mark.parametrize(("odd", "size"), [(0, 4), (2, 4), (4, 4), (0, 2), (3, 2), (8, 4)])
+def test_a_sample_that_does_not_fit_the_others_can_be_skipped(dataset, odd, size, pad_value):
+    images = [(np.full((2, 2, 4 if n == odd else 3), n), n) for n in range(10)]
+    data = dataset(images, size, on_error="skip", pad_value=pad_value, workers=0)
+    with pytest.warns(sf.FeedWarning, match=rf"sample {odd} is \(int64\[2, 2, 4\]"):
+        kept = [(image.shape, image[0, 0, 0], n) for b in data for image, n in zip(*b, strict=True)]
+    assert kept == [((2, 2, 3), n, n) for n in range(10) if n != odd]
+    assert data.stats().skipped == 1
+
+
+def test_a_streams_odd_sample_is_told_by_the_batch_before(dataset):
+    data = dataset(lambda: iter([0, 1, 2.5, 3, None, 5]), 2, on_error="skip", workers=0)
+    with pytest.warns(sf.FeedWarning, match="Skipped"):
+        assert ids(data) == [[0, 1], [3], [5]]
+
+
+def test_skipping_does_not_hide_that_samples_need_padding(dataset):
+    with pytest.raises(ValueError, match="Pass a pad_value"):
+        list(dataset([[1] * n for n in range(1, 9)], 4, on_error="skip", workers=0))

@@ -1,17 +1,20 @@
 """Runs the user's code on a batch's samples, and collates them. Its errors name the sample."""
 
+import contextlib
+import functools
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
 from keras_sharedfeed.batches.collate import Stacker
+from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder
 from keras_sharedfeed.checks import asks_for, parameters
-from keras_sharedfeed.errors import ProducerError
+from keras_sharedfeed.errors import BadBatch, ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
@@ -37,6 +40,8 @@ class Assembler:
         self.randomness: Randomness | None = None  # the generators to seed for each batch
         self.notices: list[Notice] = []  # in this job
         self.generators: str | None = None  # likewise: see `Outcome`
+        self.typical: tuple[list[int], Code] | None = None  # a few indices, and what reads them
+        self._latest = Batch()  # without its rows
         self._roots: tuple[object, ...] = ()
         self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
@@ -74,27 +79,14 @@ class Assembler:
         self, rows: int, entries: Iterable[Entry], allocate: Allocate, read: Code | None = None
     ) -> Batch:
         """One batch from up to `rows` entries. `read` gives samples that have not been read."""
-        settings, skipped, batch = self._settings, [], Batch()
-        collator, whole_batches = self._collator(rows, allocate), settings.whole_batches
-        for index, sample, key in entries:
-            try:
-                if read is not None:
-                    sample = self.call(Stage.SOURCE, index, read, index)
-                if settings.transform is not None:
-                    sample = self._transformed(settings.transform, index, sample, key)
-            except _Skipped as reason:
-                skipped.append(str(reason))
-                continue
-            if not whole_batches:
-                collator.add(index, sample)
-            elif settings.batch_transform is None:
-                batch = Batch.from_value(sample, self._name(index))
-            else:
-                return self._batch_transformed(settings.batch_transform, sample, 1, ())
-        if not whole_batches:
-            batch = collator.finish()
-        batch.skipped = tuple(skipped)
-        return self.complete(batch)
+        skipped: list[str] = []
+        samples = self._samples(entries, read, skipped)
+        if self._settings.whole_batches:
+            batch = self._whole_batch(samples)
+        else:
+            batch = self._collated(samples, self._collator(rows, self.destination(allocate)))
+        batch.skipped = (*skipped, *batch.skipped)
+        return batch if self._settings.whole_batches else self.complete(batch)
 
     def destination(self, allocate: Allocate) -> Allocate:
         """Samples go straight to the slot, unless a batch transform makes the final arrays."""
@@ -133,11 +125,62 @@ class Assembler:
         error.__cause__ = raised
         return error
 
-    def _collator(self, rows: int, allocate: Allocate) -> Stacker | Padder:
-        settings, allocate = self._settings, self.destination(allocate)
+    def _samples(
+        self, entries: Iterable[Entry], read: Code | None, skipped: list[str]
+    ) -> Iterator[tuple[int, Any]]:
+        """Read and transformed, with their indices."""
+        transform = self._settings.transform
+        for index, sample, key in entries:
+            try:
+                if read is not None:
+                    sample = self.call(Stage.SOURCE, index, read, index)
+                if transform is not None:
+                    sample = self._transformed(transform, index, sample, key)
+            except _Skipped as reason:
+                skipped.append(str(reason))
+            else:
+                yield index, sample
+
+    def _whole_batch(self, items: Iterable[tuple[int, Any]]) -> Batch:
+        """Of one item at most."""
+        batch, transform = Batch(), self._settings.batch_transform
+        for index, item in items:
+            if transform is not None:
+                return self._batch_transformed(transform, item, 1, ())
+            batch = Batch.from_value(item, self._name(index))
+        return batch
+
+    def _collated(self, samples: Iterable[tuple[int, Any]], collator: Collator | Sorter) -> Batch:
+        for index, sample in samples:
+            collator.add(index, sample)
+        batch = collator.finish()
+        if type(collator) is Sorter and batch.rows and self.typical is None:
+            self._latest = batch.emptied()
+        return batch
+
+    def _collator(self, rows: int, allocate: Allocate) -> Collator | Sorter:
+        if not (self._may_skip and self._settings.on_error == "skip"):
+            return self._plain_collator(rows, allocate)
+        make = functools.partial(self._plain_collator, rows)
+        return Sorter(make, allocate, self._name, self._usual)
+
+    def _plain_collator(self, rows: int, allocate: Allocate) -> Collator:
+        settings = self._settings
         if settings.pad_value is None:
             return Stacker(rows, allocate, self._name)
         return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple)
+
+    def _usual(self) -> Batch:
+        """The same whichever producer asks: some fixed samples, or a stream's batch before."""
+        if self.typical is None:
+            return self._latest
+        indices, read = self.typical
+        entries = ((index, None, ()) for index in indices)
+        make = functools.partial(self._plain_collator, len(indices))
+        sorter = Sorter(make, on_heap, self._name, Batch)
+        with (self.randomness or Randomness([])).seeded(0), contextlib.suppress(BadBatch):
+            return self._collated(self._samples(entries, read, []), sorter)
+        return Batch()
 
     def _transformed(self, transform: Code, index: int, sample: Any, key: tuple[int, ...]) -> Any:
         keyed = "sample", self._pass, index, *key

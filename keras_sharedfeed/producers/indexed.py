@@ -15,12 +15,20 @@ from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.source import Indexed
 
+_TYPICAL = 7  # samples, which show what the others should look like
+
 
 class IndexedBuilder:
     def __init__(self, source: Indexed, settings: Settings, assembler: Assembler) -> None:
         self._source, self._settings, self._assembler = source, settings, assembler
         self._plans: dict[tuple[int, bool, bool], Plan] = {}
         self._may_gather = not (settings.works_on_samples or settings.whole_batches)
+        if settings.on_error == "skip":
+            rows = settings.rows or source.rows()
+            assembler.typical = (
+                rows.resolve(np.arange(min(_TYPICAL, len(rows)))).tolist(),
+                source.sample,
+            )
 
     def build(self, job: IndexedJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, shard = self._assembler, self._settings.shard
