@@ -16,9 +16,17 @@ from keras_sharedfeed.errors import BadBatch
 class Padder:
     """Holds the samples until the largest is known, then pads each axis at its end."""
 
-    def __init__(self, allocate: Allocate, name: Namer, pad_value: Any, multiple: int) -> None:
+    def __init__(
+        self,
+        allocate: Allocate,
+        name: Namer,
+        pad_value: Any,
+        multiple: int,
+        widening: "Widening | None" = None,
+    ) -> None:
         self._allocate, self._samples = allocate, SampleChecker(name)
         self._pad_value, self._multiple = pad_value, multiple
+        self._widening = widening
         self._fills: list[Any] = []
         self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
         self._rows: list[list[Array]] = []
@@ -48,8 +56,11 @@ class Padder:
             return Batch()
         tree = self._samples.tree
         fills = self._fills or self._spread(self._pad_value, tree)
-        columns = zip(*self._rows, strict=True)
-        return Batch.of(tree, [self._pad(n, c, fills[n]) for n, c in enumerate(columns)])
+        columns = list(zip(*self._rows, strict=True))
+        padded = [self._pad(number, leaves, fills[number]) for number, leaves in enumerate(columns)]
+        if self._widening:
+            self._widening.look(tree, columns, padded)
+        return Batch.of(tree, padded)
 
     def _spread(self, value: Any, tree: Tree) -> list[Any]:
         """One pad value for each leaf of `tree`. A scalar serves all the leaves below it."""
@@ -106,3 +117,32 @@ class Padder:
 def _is_blank(leaf: Array, other: Array) -> bool:
     """Whether it is an empty list that can stand for an array like `other` with no rows."""
     return leaf.shape == (0,) and other.ndim > 0
+
+
+class Widening:
+    """Finds a field that one scalar `pad_value` has padded although it is no sequence."""
+
+    def __init__(self) -> None:
+        self.found: str | None = None  # the notice
+        self._lengths: dict[int, int] = {}  # of each field's first sample
+        self._varying: set[int] = set()
+
+    def look(self, tree: Tree, columns: list[tuple[Array, ...]], padded: list[Array]) -> None:
+        for number, leaves in enumerate(columns):
+            lengths = {len(leaf) if leaf.ndim else 0 for leaf in leaves}
+            if lengths != {self._lengths.setdefault(number, min(lengths))}:
+                self._varying.add(number)
+        for number, (leaves, column) in enumerate(zip(columns, padded, strict=True)):
+            is_widened = column.ndim > 1 and column.shape[1] != self._lengths[number]
+            if is_widened and number not in self._varying and (self._varying or _is_hot(leaves)):
+                self.found = (
+                    f"pad_to_multiple has widened {trees.field_name(tree, number)} from "
+                    f"{self._lengths[number]} to {column.shape[1]}, though its length has not "
+                    "varied. If it is no sequence, give a pad_value for each field, and None for "
+                    "this one."
+                )
+
+
+def _is_hot(leaves: tuple[Array, ...]) -> bool:
+    """Whether each is one-hot or multi-hot."""
+    return all(leaf.ndim == 1 and set(leaf.tolist()) == {0, 1} for leaf in leaves)

@@ -12,7 +12,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
 from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
-from keras_sharedfeed.batches.padding import Padder
+from keras_sharedfeed.batches.padding import Padder, Widening
 from keras_sharedfeed.checks import asks_for, parameters
 from keras_sharedfeed.errors import BadBatch, ProducerError
 from keras_sharedfeed.plan.order import key_of
@@ -42,6 +42,8 @@ class Assembler:
         self.generators: str | None = None  # likewise: see `Outcome`
         self.typical: tuple[list[int], Code] | None = None  # a few indices, and what reads them
         self._latest = Batch()  # without its rows
+        is_scalar = not isinstance(settings.pad_value, tuple | list | dict)
+        self._widening = Widening() if is_scalar and settings.pad_to_multiple > 1 else None
         self._roots: tuple[object, ...] = ()
         self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
@@ -156,6 +158,8 @@ class Assembler:
         batch = collator.finish()
         if type(collator) is Sorter and batch.rows and self.typical is None:
             self._latest = batch.emptied()
+        if self._widening and self._widening.found:
+            self.notices.append(Notice("widened", self._widening.found))
         return batch
 
     def _collator(self, rows: int, allocate: Allocate) -> Collator | Sorter:
@@ -168,7 +172,8 @@ class Assembler:
         settings = self._settings
         if settings.pad_value is None:
             return Stacker(rows, allocate, self._name)
-        return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple)
+        how = settings.pad_value, settings.pad_to_multiple, self._widening
+        return Padder(allocate, self._name, *how)
 
     def _usual(self) -> Batch:
         """The same whichever producer asks: some fixed samples, or a stream's batch before."""
