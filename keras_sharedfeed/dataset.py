@@ -27,7 +27,7 @@ _SHAPE_EXAMPLES = 16
 # Each argument, and what checks it before `Settings` does.
 _CHECKS: dict[str, Callable[[str, Any], Any] | None] = {
     **dict.fromkeys(["transform", "batch_transform", "shuffle", "sampler", "drop_remainder"]),
-    **dict.fromkeys(["pad_value", "executor", "on_error", "name"]),
+    **dict.fromkeys(["collate", "pad_value", "executor", "on_error", "name"]),
     **dict.fromkeys(["batch_size", "shuffle_buffer"], partial(checks.optional_number, least=1)),
     **dict.fromkeys(["capacity", "max_bytes"], partial(checks.auto_number, least=1)),
     **dict.fromkeys(["max_age", "timeout"], checks.seconds),
@@ -49,14 +49,16 @@ class SharedQueueDataset:
     pass and the position alone. Producers start on first use and live until `close()`.
 
     Args:
-        source: Arrays, memmaps, HDF5 datasets or data frames, alone or in a tuple or dict;
-            anything with `__len__` and `__getitem__`; a `PyDataset`; a generator function; a
-            `tf.data.Dataset`; a `SharedQueue`; or what `interleave` or a file reader returns.
+        source: Arrays or data frames of any library, alone or in a tuple or dict;
+            anything with `__len__` and `__getitem__`; a `PyDataset`; a generator function; any
+            iterable; a `tf.data.Dataset`; a `SharedQueue`; or what `interleave` or a file reader returns.
         batch_size: Samples in a batch. None: the source's items are whole batches.
         transform: Sample to sample, run in the producers. If it has a parameter `rng`, it gets a
             `numpy.random.Generator` keyed to the sample and the pass. If it has a parameter
             `epoch`, it gets the number of the pass, from 0.
         batch_transform: Batch to batch, likewise.
+        collate: A list of samples to a batch, in place of stacking and padding: torch's
+            `collate_fn`, or a collator of Hugging Face's. It may take `rng` and `epoch` too.
         shuffle: None: as the Keras call says. `fit` shuffles; `evaluate` and `iter` do not.
             `predict` never does.
         shuffle_buffer: Streams only: how many items to mix.
@@ -85,6 +87,7 @@ class SharedQueueDataset:
         *,
         transform: Callable[..., Any] | None = None,
         batch_transform: Callable[..., Any] | None = None,
+        collate: Callable[..., Any] | None = None,
         shuffle: bool | None = None,
         shuffle_buffer: int | None = None,
         sampler: Callable[..., Iterable[Sequence[int]]] | None = None,
@@ -228,7 +231,7 @@ class SharedQueueDataset:
             lambda: self._batches(options),
             pipeline.examples(options.shuffle, _SHAPE_EXAMPLES),
             pipeline.length(options, 0) if exact else None,
-            padded=settings.pad_value is not None,
+            padded=settings.pad_value is not None or settings.collate is not None,
         )
 
     def close(self) -> None:

@@ -54,6 +54,9 @@ def numbers():
         (X, {"max_age": 1}, "for streams"),
         (X, {"shuffle_buffer": 5}, "for streams"),
         (X, {"sampler": [[0]]}, "lambda rng"),
+        (X, {"collate": "pad"}, "collate must be a function"),
+        (X, {"collate": np.stack, "pad_value": 0}, "Drop pad_value"),
+        (X, {"collate": np.stack, "batch_size": None}, "Pass a batch_size"),
         (X, {"name": 5}, "name must be text"),
         (numbers, {"shuffle": True}, "shuffle_buffer"),
         (numbers, {"sampler": lambda rng: [[0]]}, "indexed source"),
@@ -86,6 +89,7 @@ def test_refused_at_construction(source, options, message):
         ([X, X], {"max_bytes": 100}, "Raise max_bytes"),
         ([1, 2], {"sampler": lambda rng: [[0, 2]]}, r"range\(2\).*Received: 2"),
         ([1, 2], {"sampler": lambda rng: [0, 1]}, "each a non-empty list"),
+        ([1, 2], {"collate": lambda samples: None}, "collate must return the batch"),
         ([1, 2], {"batch_size": None}, "pass batch_size"),
     ],
 )

@@ -49,6 +49,20 @@ def _is_plain(values: list[Any]) -> bool:
     return all(isinstance(v, _SCALARS) or (isinstance(v, list) and _is_plain(v)) for v in values)
 
 
+def with_lists(batch: Any) -> Any:
+    """A collator gives a field of text as a tuple, which would be read as a field for each row."""
+    if is_mapping(batch):
+        parts = {key: with_lists(part) for key, part in batch.items()}
+        kind = containers.kind_of(batch)
+        return containers.make_dict(kind, parts.items()) if kind else parts
+    if not isinstance(batch, tuple | list) or not batch:
+        return batch
+    if all(isinstance(part, _SCALARS) for part in batch):
+        return list(batch)
+    fields, kind = [*map(with_lists, batch)], containers.kind_of(batch)
+    return containers.make_tuple(kind, fields) if kind else type(batch)(fields)
+
+
 def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
     return _build(tree, iter(leaves))
 

@@ -55,6 +55,14 @@ class Settings:
         self.drop_remainder = bool(self.drop_remainder)
         check_function("transform", self.transform, "sample")
         check_function("batch_transform", self.batch_transform, "batch")
+        check_function("collate", self.collate, "list")
+        if self.collate is not None and self.pad_value is not None:
+            raise BadValue("collate takes the place of padding. Drop pad_value, and pad in it.")
+        if self.collate is not None and self.whole_batches:
+            raise BadValue(
+                "collate puts samples together, but with batch_size=None the source's items are "
+                "whole batches. Pass a batch_size, or use batch_transform."
+            )
         if self.sampler is not None and not callable(self.sampler):
             raise BadType(
                 "sampler must be a function from a NumPy Generator to one pass's batches of "
@@ -96,7 +104,7 @@ class Settings:
 
     @property
     def works_on_samples(self) -> bool:
-        return self.transform is not None or self.pad_value is not None
+        return any(one is not None for one in (self.transform, self.collate, self.pad_value))
 
     def batches_in(self, samples: int, size: int, every_sample: bool) -> int:
         return samples // size if self.drop_remainder and not every_sample else -(-samples // size)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
 from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
@@ -53,7 +54,7 @@ class Assembler:
         self._batch_key: Key = ()
         self._takes = {
             id(code): ("rng" in parameters(code), asks_for(code, "epoch", after=1))
-            for code in (settings.transform, settings.batch_transform)
+            for code in settings.functions.values()
         }
 
     def seed_generators_of(self, *roots: object) -> None:
@@ -85,6 +86,8 @@ class Assembler:
         samples = self._samples(entries, read, skipped)
         if self._settings.whole_batches:
             batch = self._whole_batch(samples)
+        elif self._settings.collate is not None:
+            batch = self._collated_by(self._settings.collate, samples)
         else:
             batch = self._collated(samples, self._collator(rows, self.destination(allocate)))
         batch.skipped = (*skipped, *batch.skipped)
@@ -161,6 +164,23 @@ class Assembler:
         if self._widening and self._widening.found:
             self.notices.append(Notice("widened", self._widening.found))
         return batch
+
+    def _collated_by(self, collate: Code, samples: Iterable[tuple[int, Any]]) -> Batch:
+        # It may work in place, and a stream may hand out one buffer again and again.
+        copier = Copier(whole=True) if self._settings.transform is None else None
+        if not (listed := [copier.copy(sample) if copier else sample for _, sample in samples]):
+            return Batch()
+        rows, key = len(listed), ("collate", *self._batch_key)
+        try:
+            value = self.call(Stage.COLLATE, -1, self._apply, collate, listed, key, False)
+        except _Skipped as reason:
+            return Batch(skipped=(str(reason),) * rows)
+        if value is None:
+            raise BadBatch(
+                f"collate must return the batch, but returned None for {rows} samples. "
+                "End it with `return`."
+            )
+        return Batch.from_value(trees.with_lists(value), "the result of collate")
 
     def _collator(self, rows: int, allocate: Allocate) -> Collator | Sorter:
         if not (self._may_skip and self._settings.on_error == "skip"):

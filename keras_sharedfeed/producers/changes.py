@@ -15,7 +15,7 @@ def source_roots(source: Source) -> dict[str, object]:
 
 
 def transform_roots(settings: Settings) -> dict[str, object]:
-    return {"transform": settings.transform, "batch_transform": settings.batch_transform}
+    return dict(settings.functions)
 
 
 class Watch:

@@ -31,7 +31,7 @@ class Runner:
         self._assembler = assembler = Assembler(source, settings, status)
         # Threads that share a generator cannot each seed it.
         is_alone = not settings.in_threads or producer_count(traits, settings) == 1
-        code, transforms = source.user_code(), (settings.transform, settings.batch_transform)
+        code, transforms = source.user_code(), settings.functions.values()
         # Beside tf.data, a transform's generators run on as the stream's own do.
         is_seeded = is_alone and not (settings.in_threads and traits.location is Location.TRAINER)
         if is_seeded and any(part is not None for part in (code, *transforms)):

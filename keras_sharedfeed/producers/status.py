@@ -9,6 +9,7 @@ class Stage(enum.IntEnum):
     SOURCE = 0
     TRANSFORM = 1
     BATCH_TRANSFORM = 2
+    COLLATE = 3
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -47,7 +47,7 @@ class StreamBuilder:
         self._visit, self._is_new_copy = -1, settings.runs_in == "processes"
         roots = [source.user_code()]
         if assembler.randomness is None:
-            roots += settings.transform, settings.batch_transform
+            roots += settings.functions.values()
         self._own = Randomness.held_by(*roots * is_alone)  # these run on from batch to batch
         self._items: Iterator[Any] = iter(())
         self._collated: Iterator[Batch] | None = None

@@ -59,7 +59,7 @@ class Columns(Indexed):
                 f'{self._layout.lacking_text[0]} reach it as empty text. Compare with "", or '
                 "fill them in the frame."
             )
-        if not self._numeric or settings.transform or settings.batch_transform:
+        if not self._numeric or settings.runs_user_code:
             return
         if settings.whole_batches and any(len(column.shape) < 2 for column in self._columns):
             raise BadValue(

@@ -1,6 +1,5 @@
 """An iterable as a stream: each pass calls `iter` on it."""
 
-import collections
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -84,24 +83,9 @@ class Iterated(Stream):
         with Randomness.of().seeded(visit.key):
             protocol.set_epoch(self._iterable, visit.pass_)
             items = protocol.begun(self._iterable)
-        yield from map(_with_listed_text, items) if self.traits.item == "batch" else items
+        yield from map(trees.with_lists, items) if self.traits.item == "batch" else items
 
 
 def _is_filtered(dataset: object) -> bool:
     is_filter = type(dataset).__name__ == "FilterMapDataset"
     return is_filter or any(map(_is_filtered, getattr(dataset, "parents", ())))
-
-
-def _with_listed_text(batch: Any) -> object:
-    """torch collates a text field to a tuple, which we would take for a field for each sample."""
-    if trees.is_mapping(batch):
-        parts = {key: _with_listed_text(part) for key, part in batch.items()}
-        return collections.OrderedDict(parts) if type(batch) is collections.OrderedDict else parts
-    if not isinstance(batch, tuple | list):
-        return batch
-    if all(isinstance(part, str | bytes) for part in batch):
-        return list(batch)
-    fields = [*map(_with_listed_text, batch)]
-    if hasattr(batch, "_make"):
-        return batch._make(fields)
-    return type(batch)(fields)

@@ -1,0 +1,66 @@
+"""`collate=`, and samplers that are objects."""
+
+import numpy as np
+import pytest
+from marks import everywhere, unwarned
+from support import ids, library
+
+import keras_sharedfeed as sf
+
+pytestmark = unwarned
+TOKENS = [{"ids": [n] * (n % 3 + 1), "label": n} for n in range(10)]
+
+
+def pad(samples):
+    width = max(len(sample["ids"]) for sample in samples)
+    for sample in samples:
+        sample["ids"] += [-1] * (width - len(sample["ids"]))
+    return [sample["ids"] for sample in samples], tuple(sample["label"] for sample in samples)
+
+
+def listed(batches):
+    return [[field.tolist() for field in batch] for batch in batches]
+
+
+@everywhere
+def test_a_collator_takes_the_place_of_stacking_and_cannot_change_the_source(dataset, options):
+    ours = dataset(TOKENS, 4, collate=pad, shuffle=True, **options)
+    as_pair = lambda sample: tuple(sample.values())  # noqa: E731
+    padded = dataset(TOKENS, 4, transform=as_pair, pad_value=-1, shuffle=True, workers=0)
+    assert [listed(ours), listed(ours)] == [listed(padded), listed(padded)]
+    assert TOKENS[0]["ids"] == [0]
+
+
+def test_a_collators_draws_follow_the_position(dataset):
+    def noisy(samples, rng, epoch):
+        return np.array(samples), np.array([[rng.random(), np.random.rand(), epoch]] * len(samples))
+
+    data, resumed = (dataset(list(range(6)), 2, collate=noisy, workers=n) for n in (0, 2))
+    first = listed(data)
+    next(second := iter(data))
+    resumed.set_state(data.get_state())
+    assert listed(resumed) == (rest := listed(second))
+    draws = np.array([batch[1][0] for batch in first + rest])
+    assert (len(np.unique(draws[:, :2])), draws[:, 2].tolist()) == (10, [0, 0, 0, 1, 1])
+
+
+def test_a_collator_comes_between_the_transforms_on_streams_and_shards(dataset):
+    steps = {"transform": lambda n: n + 1, "collate": np.cumsum, "batch_transform": np.negative}
+    assert ids(dataset(lambda: iter(range(5)), 2, workers=0, **steps)) == [[-1, -3], [-3, -7], [-5]]
+    whole = dataset(np.arange(5), 4, workers=0, **steps)
+    assert ids(sf.shard(whole, index=1, count=2)) == [[-3, -7], []]
+
+
+def test_torchs_own_collator_keeps_text_as_one_field(dataset):
+    samples = [(np.ones(2), f"row {n}") for n in range(3)]
+    data = dataset(samples, 3, collate=library("torch").utils.data.default_collate, workers=0)
+    assert listed(data) == [[[[1, 1]] * 3, ["row 0", "row 1", "row 2"]]]
+
+
+def test_a_batch_whose_collator_fails_is_named_or_skipped(dataset):
+    data = dataset([1, 2, 0, 4], 2, collate=lambda samples: [4 // n for n in samples], workers=0)
+    with pytest.raises(sf.ProducerError, match="collate failed on batch 1 in pass 1"):
+        list(data)
+    with pytest.warns(sf.FeedWarning, match="Skipped"):
+        assert ids(skipping := data.replace(on_error="skip")) == [[4, 2]]
+    assert skipping.stats().skipped == 2
