@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -16,7 +16,7 @@ from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Stats
 from keras_sharedfeed.plan.order import key_of
-from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.plan.settings import AnySampler, Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed
 from keras_sharedfeed.system import process
@@ -49,9 +49,10 @@ class SharedQueueDataset:
     pass and the position alone. Producers start on first use and live until `close()`.
 
     Args:
-        source: Arrays or data frames of any library, alone or in a tuple or dict;
-            anything with `__len__` and `__getitem__`; a `PyDataset`; a generator function; any
-            iterable; a `tf.data.Dataset`; a `SharedQueue`; or what `interleave` or a file reader returns.
+        source: Arrays or data frames of any library, alone or in a tuple or dict; anything with
+            `__len__` and `__getitem__`; a `PyDataset`; a generator function; any iterable, such
+            as a `tf.data.Dataset` or a `DataLoader`; a `SharedQueue`; or what `interleave` or a
+            file reader returns.
         batch_size: Samples in a batch. None: the source's items are whole batches.
         transform: Sample to sample, run in the producers. If it has a parameter `rng`, it gets a
             `numpy.random.Generator` keyed to the sample and the pass. If it has a parameter
@@ -63,7 +64,7 @@ class SharedQueueDataset:
             `predict` never does.
         shuffle_buffer: Streams only: how many items to mix.
         sampler: A function from a generator to one pass's batches, as lists of indices. It
-            may take `epoch` too.
+            may take `epoch` too. Or a sampler or batch sampler of torch's.
         seed: None: that of `keras.utils.set_random_seed`; 0 if there is none, or once sharded.
         drop_remainder: Leave out a last batch that is short, except in `predict`.
         pad_value: Pad unequal samples with this: a scalar, or one for each field.
@@ -90,7 +91,7 @@ class SharedQueueDataset:
         collate: Callable[..., Any] | None = None,
         shuffle: bool | None = None,
         shuffle_buffer: int | None = None,
-        sampler: Callable[..., Iterable[Sequence[int]]] | None = None,
+        sampler: AnySampler | None = None,
         seed: int | None = None,
         drop_remainder: bool = False,
         pad_value: Any = None,
@@ -226,7 +227,11 @@ class SharedQueueDataset:
         """
         pipeline, settings = self._pipeline, self._pipeline.settings
         options = ReadOptions.for_export(bool(settings.shuffle))
-        exact = settings.on_error == "raise" and not (settings.sampler or pipeline.traits.has_hooks)
+        exact = (
+            settings.on_error == "raise"
+            and settings.sampler is None
+            and not pipeline.traits.has_hooks
+        )
         return to_tf_dataset(
             lambda: self._batches(options),
             pipeline.examples(options.shuffle, _SHAPE_EXAMPLES),

@@ -1,9 +1,11 @@
 """`collate=`, and samplers that are objects."""
 
+import itertools
+
 import numpy as np
 import pytest
 from marks import everywhere, unwarned
-from support import ids, library
+from support import flat, ids, library
 
 import keras_sharedfeed as sf
 
@@ -39,7 +41,8 @@ def test_a_collators_draws_follow_the_position(dataset):
     first = listed(data)
     next(second := iter(data))
     resumed.set_state(data.get_state())
-    assert listed(resumed) == (rest := listed(second))
+    rest = listed(second)
+    assert listed(resumed) == rest
     draws = np.array([batch[1][0] for batch in first + rest])
     assert (len(np.unique(draws[:, :2])), draws[:, 2].tolist()) == (10, [0, 0, 0, 1, 1])
 
@@ -64,3 +67,58 @@ def test_a_batch_whose_collator_fails_is_named_or_skipped(dataset):
     with pytest.warns(sf.FeedWarning, match="Skipped"):
         assert ids(skipping := data.replace(on_error="skip")) == [[4, 2]]
     assert skipping.stats().skipped == 2
+
+
+def test_torchs_samplers_give_what_they_give_a_data_loader(dataset):
+    torch = library("torch")
+
+    def samplers():
+        seeded = lambda: {"generator": torch.Generator().manual_seed(1)}  # noqa: E731
+        data = torch.utils.data
+        yield data.WeightedRandomSampler([0, 1, 9] * 3, 14, **seeded()), 4
+        yield data.BatchSampler(data.SubsetRandomSampler([8, 2, 3, 5], **seeded()), 3, False), None
+        yield data.DistributedSampler(range(9), num_replicas=2, rank=1), 2
+
+    for (sampler, size), (twin, _) in zip(samplers(), samplers(), strict=True):
+        data = dataset(np.arange(9), size, sampler=sampler, workers=0)
+        how = {"batch_size": size, "sampler": twin} if size else {"batch_sampler": twin}
+        for epoch in range(3):
+            getattr(twin, "set_epoch", int)(epoch)
+            expected = [batch.tolist() for batch in torch.utils.data.DataLoader(range(9), **how)]
+            assert (len(data), ids(data)) == (len(expected), expected)
+    with pytest.raises(ValueError, match="gives each worker its part already"):
+        sf.shard(data, index=0, count=2)
+
+
+@pytest.mark.parametrize("is_seeded", [False, True])
+def test_a_torch_sampler_resumes_and_its_shards_agree(dataset, is_seeded):
+    torch = library("torch")
+
+    def make():
+        generator = torch.Generator().manual_seed(1) if is_seeded else None
+        sampler = torch.utils.data.RandomSampler(range(12), generator=generator)
+        return dataset(np.arange(12), 4, sampler=sampler, workers=0)
+
+    data, resumed = make(), make()
+    first = flat(data)
+    next(second := iter(data))
+    resumed.set_state(data.get_state())
+    assert flat(resumed) == flat(second) != first[4:]
+    parts = [flat(sf.shard(make(), index=index, count=2)) for index in range(2)]
+    assert sorted(parts[0] + parts[1]) == sorted(first) == list(range(12))
+
+
+def test_a_sampler_that_cannot_make_a_pass_is_refused(dataset):
+    class Endless:
+        def __iter__(self):
+            return itertools.repeat(0)
+
+    with pytest.raises(ValueError, match="must end each pass"):
+        len(dataset(TOKENS, 2, sampler=Endless()))
+    with pytest.raises(ValueError, match=r"single indices.*Pass a batch_size"):
+        len(dataset(TOKENS, sampler=library("torch").utils.data.SequentialSampler(TOKENS)))
+
+
+def test_a_sampler_on_one_side_of_a_split_stays_on_that_side(dataset):
+    side, _ = dataset(np.arange(10), 2, workers=0).split(0.4)
+    assert flat(side.replace(sampler=lambda rng: [[3, 2], [1, 0]])) == flat(side)[::-1]

@@ -31,7 +31,7 @@ class IndexedPasses(Passes):
         self.windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
         self._plans: dict[tuple[int, bool], Plan | SampledPlan] = {}
-        self._sampler = settings.sampler and Sampler(settings)
+        self._sampler = None if settings.sampler is None else Sampler(settings)
         self.samples = len(settings.rows or source)
         self.parts = settings.shard.count if settings.whole_batches else 1
         if settings.sampler is None and not self.length(ReadOptions(), 0):

@@ -2,23 +2,30 @@
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.checks import asks_for
-from keras_sharedfeed.errors import warn
+from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import listed
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.changes import Watch
+from keras_sharedfeed.sources.iterables import protocol
+
+_MOST_TURNS, _MOST_DRAWS = 10, 1 << 20  # beyond both, one with no length is taken for endless
 
 
 class Sampler:
     def __init__(self, settings: Settings) -> None:
         assert settings.sampler is not None
         self._settings, self._function = settings, settings.sampler
+        if settings.shard.count > 1:
+            protocol.refuse_second_split(settings.sampler)
         self._watch: Watch | None = None
         self._starts = PassStarts()
         self._drawn: set[int] = set()  # the passes that its own generators have run past
@@ -33,10 +40,31 @@ class Sampler:
             self._drawn.add(pass_)
             if self._settings.shard.count > 1:
                 stack.enter_context(own.unseeded().seeded(key + 1))
-            epoch = {"epoch": pass_} if asks_for(self._function, "epoch", after=1) else {}
-            batches = listed(self._function(np.random.default_rng(key), **epoch), length)
+            batches = listed(self._call(key, pass_, length), length)
         self._watch = Watch(functools.partial(dict, sampler=self._function))
         return batches
+
+    def _call(self, key: int, pass_: int, length: int) -> Iterable[object]:
+        sampler, size = self._function, self._settings.batch_size
+        if callable(sampler):
+            epoch = {"epoch": pass_} if asks_for(sampler, "epoch", after=1) else {}
+            return sampler(np.random.default_rng(key), **epoch)
+        protocol.set_epoch(sampler, pass_)
+        most = max(protocol.length_of(sampler) or 0, _MOST_TURNS * length, _MOST_DRAWS)
+        drawn = list(itertools.islice(sampler, most + 1))
+        if len(drawn) > most:
+            raise BadValue(
+                f"A sampler must end each pass, but this one has given over {most:,} items. Let it "
+                "end: with steps_per_epoch, training runs on from pass to pass."
+            )
+        if not drawn or np.ndim(drawn[0]):
+            return drawn
+        if size is None:
+            raise BadValue(
+                f"This {type(sampler).__name__} gives single indices, and not batches of them. "
+                "Pass a batch_size."
+            )
+        return [drawn[start : start + size] for start in range(0, len(drawn), size)]
 
     def has_changed(self) -> bool:
         """Since it was last called, which is often before the callbacks of that pass have run."""

@@ -49,13 +49,13 @@ class SampledPlan:
             batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
         elif settings.drop_remainder:
             batches = [batch for batch in batches if len(batch) >= size]
-        self._batches = batches
+        self._rows, self._batches = rows, batches
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def listed(self, batch: int) -> Array:
-        return self._batches[batch]
+        return self._rows.resolve(self._batches[batch])
 
 
 def listed(drawn: Iterable[object], length: int) -> list[Array]:
@@ -75,7 +75,7 @@ def _checked(batch: object, length: int) -> Array:
     outside = indices[(indices < 0) | (indices >= length)]
     if outside.size:
         raise BadValue(
-            f"A sampler's indices must lie in range({length}), the source's length. "
+            f"A sampler's indices must lie in range({length}), the number of samples. "
             f"Received: {outside[0]}."
         )
     return indices.astype(np.int64)

@@ -1,6 +1,6 @@
 """A dataset's arguments, checked once and then shared with its producers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -12,6 +12,7 @@ from keras_sharedfeed.plan.order import Rows, Shard
 
 # "thread" is a single one, for what cannot leave the trainer and may not be safe in several.
 RunsIn: TypeAlias = Literal["caller", "thread", "threads", "processes"]
+AnySampler: TypeAlias = Callable[..., Iterable[Sequence[int]]] | Iterable[int | Sequence[int]]
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Settings:
     collate: Callable[..., Any] | None = None
     shuffle: bool | None = None
     shuffle_buffer: int | None = None
-    sampler: Callable[..., Iterable[Sequence[int]]] | None = None
+    sampler: AnySampler | None = None
     seed: int | None = None
     drop_remainder: bool = False
     pad_value: Any = None
@@ -63,10 +64,11 @@ class Settings:
                 "collate puts samples together, but with batch_size=None the source's items are "
                 "whole batches. Pass a batch_size, or use batch_transform."
             )
-        if self.sampler is not None and not callable(self.sampler):
+        if not (self.sampler is None or callable(self.sampler) or _is_sampler(self.sampler)):
             raise BadType(
-                "sampler must be a function from a NumPy Generator to one pass's batches of "
-                f"indices. Received: {self.sampler!r:.80}. Wrap it: `lambda rng: batches`."
+                "sampler must be one of torch's, or a function from a NumPy Generator to one "
+                f"pass's batches of indices. Received: {self.sampler!r:.80}. Wrap it: "
+                "`lambda rng: batches`."
             )
         if self.sampler is not None and self.shuffle:
             raise BadValue("A sampler decides the order. Drop shuffle=True, and shuffle in it.")
@@ -114,7 +116,7 @@ class Settings:
 
     def for_producers(self) -> "Settings":
         """The sampler stays behind: producers only need to know that there is one."""
-        return replace(self, sampler=_in_the_trainer) if self.sampler else self
+        return replace(self, sampler=_in_the_trainer) if self.sampler is not None else self
 
     def check_size(self, nbytes: int) -> None:
         if self.max_bytes is not None and nbytes > self.max_bytes:
@@ -122,6 +124,11 @@ class Settings:
                 f"A batch must fit in max_bytes, but one takes {megabytes(nbytes)} and max_bytes "
                 f"is {megabytes(self.max_bytes)}. Raise max_bytes, or lower batch_size."
             )
+
+
+def _is_sampler(value: object) -> bool:
+    """A list would give every pass the same order, and an iterator only the first."""
+    return isinstance(value, Iterable) and not isinstance(value, Sequence | Iterator | np.ndarray)
 
 
 def _in_the_trainer(rng: np.random.Generator) -> Iterable[Sequence[int]]:
