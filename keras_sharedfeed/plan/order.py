@@ -99,6 +99,8 @@ class Permutation:
 class Rows:
     """The samples of a source that a dataset reads: all of them, or one side of a split."""
 
+    has_repeats = False
+
     def __init__(self, length: int, resolve: Callable[[Array], Array] = np.asarray) -> None:
         self._length = length
         self.resolve = resolve  # places among these rows -> indices in the source
@@ -112,6 +114,10 @@ class Rows:
     def span(self, batch_size: int) -> int:
         """How many consecutive batches are cheaper to build together."""
         return 1
+
+    def chunks_of(self, places: Array) -> Array | None:
+        """The chunk that each lies in, if rows are read in chunks."""
+        return None
 
     def split(self, count: int, key: int | None) -> tuple["Rows", "Rows"]:
         """`count` rows and the rest: drawn by `key`, or the first ones if there is none."""

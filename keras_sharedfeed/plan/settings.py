@@ -40,8 +40,8 @@ class Settings:
     executor: Literal["processes", "threads"] | None = None
     runs_in: RunsIn = "processes"  # what `Pools` has made of `executor`
     keras_seed: int | None = None  # it may be set later: see `Pipeline`
-    rows: Rows | None = None  # one side of a split
-    split: str | None = None  # says which side that is
+    rows: Rows | None = None  # a subset, or one side of a split
+    split: str | None = None  # says which that is
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:

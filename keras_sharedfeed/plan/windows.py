@@ -28,6 +28,9 @@ class ChunkedRows(Rows):
         windows, batches = -(-len(self._counts) // CHUNKS_A_WINDOW), -(-len(self) // batch_size)
         return -(-batches // windows)
 
+    def chunks_of(self, places: Array) -> Array:
+        return np.searchsorted(self._starts, places, "right") - 1
+
     def shuffled(self, key: int, batch_size: int) -> Order:
         chunks = shuffled_range(len(self._counts), key)
         ends = np.cumsum(self._counts[chunks])

@@ -39,6 +39,7 @@ class _Skipped(Exception):
 class Assembler:
     def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
         self.randomness: Randomness | None = None  # the generators to seed for each batch
+        self.batch = 0  # the number of the one that is being built
         self.notices: list[Notice] = []  # in this job
         self.generators: str | None = None  # likewise: see `Outcome`
         self.typical: tuple[list[int], Code] | None = None  # a few indices, and what reads them
@@ -74,6 +75,7 @@ class Assembler:
     def begin_batch(self, number: int, part: int) -> None:
         self._cells[ProducerStatus.BATCH], self._cells[_SAMPLE] = number, -1
         self._cells[_STAGE] = Stage.SOURCE
+        self.batch = number
         self._batch_key = ("batch", self._pass, number, part)
         if self.randomness:
             self.randomness.seed(key_of(self._settings.key, "global", *self._batch_key))

@@ -23,6 +23,7 @@ class IndexedBuilder:
         self._source, self._settings, self._assembler = source, settings, assembler
         self._plans: dict[tuple[int, bool, bool], Plan] = {}
         self._may_gather = not (settings.works_on_samples or settings.whole_batches)
+        self._has_repeats = settings.rows is not None and settings.rows.has_repeats
         if settings.on_error == "skip":
             rows = settings.rows or source.rows()
             assembler.typical = (
@@ -79,9 +80,10 @@ class IndexedBuilder:
         assembler.seconds[Stage.SOURCE] += time.perf_counter() - start
         if batch is not None:
             return assembler.complete(batch)
-        # A sampler may repeat an index, and each repeat deserves draws of its own.
+        # A sampler or a subset may repeat an index, and each repeat deserves draws of its own.
+        may_repeat = job.indices is not None or self._has_repeats
         rows = range(first_row, first_row + len(indices))
-        keys = repeat(()) if job.indices is None else zip(repeat(job.batch), rows)
+        keys = zip(repeat(assembler.batch), rows) if may_repeat else repeat(())
         entries = zip(indices.tolist(), samples or repeat(None), keys, strict=False)
         batch = assembler.assemble(len(rows), entries, allocate, None if samples else source.sample)
         if failure is not None and not batch.skipped:
