@@ -10,6 +10,7 @@ from keras_sharedfeed.batches import containers
 # LEAF, None, ("tuple", children) or ("dict", children, keys), which may end in a `containers.Kind`
 Tree: TypeAlias = Any
 LEAF = "*"
+LABELS = "labels", "label", "target", "targets", "y"  # the keys under which a dict may hold one
 
 _SCALARS = (int, float, complex, str, bytes, np.generic)
 

@@ -27,7 +27,6 @@ from keras_sharedfeed.sources.source import Layout
 Model: TypeAlias = Any
 Nest: TypeAlias = Any  # of KerasTensors
 
-_LABELS = "labels", "label", "target", "targets", "y"
 _FEW = 8  # arrays in a list, which are then likelier a model's inputs than its samples
 
 
@@ -203,7 +202,7 @@ def _check_targets(call: Call, settings: Settings, tree: Tree) -> None:
     needs_targets = call.role != "predict" and call.model.loss and not _has_own_code(call)
     if not needs_targets or tree[0] != "dict":
         return
-    label = next((key for key in _LABELS if key in tree[2]), tree[2][-1])
+    label = next((key for key in trees.LABELS if key in tree[2]), tree[2][-1])
     is_batched = settings.collate or settings.batch_transform or settings.whole_batches
     argument, item = ("batch_transform", "batch") if is_batched else ("transform", "row")
     others, inputs = [key for key in tree[2] if key != label], _declared(call.model, "input")

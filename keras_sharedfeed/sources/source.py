@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -79,6 +79,7 @@ class Layout(NamedTuple):
     series: Sequence[str] = ()  # pandas's, outside any frame
     lists: Sequence[tuple[str, int]] = ()  # of arrays, read as one column, with their lengths
     lacking_text: Sequence[str] = ()
+    label_name: str | None = None
 
 
 class Source(ABC):
@@ -152,6 +153,14 @@ class Indexed(Source):
         """What names this sample to a person, such as its path."""
         return None
 
+    def column(self, path: str) -> Iterable[object] | None:
+        """The field at one of `trees.paths` for all samples, if that spares reading the others."""
+        return None
+
+    def label_name(self) -> str | None:
+        """The name of the column that the second of a sample's fields comes from."""
+        return None
+
     def check(self, settings: Settings) -> None:
         for name in ("shuffle_buffer", "max_age"):
             if getattr(settings, name) is not None:
@@ -186,7 +195,7 @@ class Indexed(Source):
 
 
 class Wrapper(Indexed):
-    """Adds to an indexed source. To change samples, override `sample`, `samples` and `gather`."""
+    """Adds to an indexed source. To change samples, override all four ways to read them."""
 
     def __init__(self, source: Indexed) -> None:
         self.source, self.traits, self.hooks = source, source.traits, source.hooks
@@ -214,6 +223,12 @@ class Wrapper(Indexed):
 
     def label(self, index: int) -> str | None:
         return self.source.label(index)
+
+    def column(self, path: str) -> Iterable[object] | None:
+        return self.source.column(path)
+
+    def label_name(self) -> str | None:
+        return self.source.label_name()
 
     def check(self, settings: Settings) -> None:
         self.source.check(settings)

@@ -1,7 +1,7 @@
 """Reads columns by row, a batch at once where it can."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,6 +90,16 @@ class Columns(Indexed):
             return None
         leaves = [others[n] if n in others else _gather(c, indices, allocate) for n, c in columns]
         return Batch.of(self._tree, leaves)
+
+    def column(self, path: str) -> Iterable[object] | None:
+        column = dict(zip(trees.paths(self._tree), self._columns, strict=True)).get(path)
+        if type(column) is Sliced:
+            return column.read(np.arange(len(self)))[0]
+        is_whole = isinstance(column, np.ndarray | list | Composite)
+        return column if is_whole or column is None else [column[n] for n in range(len(self))]
+
+    def label_name(self) -> str | None:
+        return self._layout.label_name
 
     def label(self, index: int) -> str | None:
         plain = (c for c in self._columns if isinstance(c, list | np.ndarray))

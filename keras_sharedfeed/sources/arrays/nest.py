@@ -38,7 +38,9 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
         raise BadValue(
             f"Columns must have one length, but {found}. Give each sample a row in each."
         )
-    return Layout(tree, nest.frames, nest.series, nest.lists, nest.lacking_text), columns
+    return Layout(
+        tree, nest.frames, nest.series, nest.lists, nest.lacking_text, nest.label_name
+    ), columns
 
 
 class _Nest:
@@ -49,6 +51,7 @@ class _Nest:
         self.series: list[str] = []
         self.lists: list[tuple[str, int]] = []
         self.lacking_text: list[str] = []
+        self.label_name: str | None = None
 
     def unpacked(self, value: Any, path: str) -> object:
         """Frames and record arrays become dicts of columns, so that each keeps its own dtype."""
@@ -69,6 +72,8 @@ class _Nest:
         name = f"field {path}" if path else "the value"
         if isinstance(value, np.ma.MaskedArray):
             raise BadType(f"A batch has no place for the mask of {name}. Pass its .filled(value).")
+        if path == "[1]" and frames.is_series(value):
+            self.label_name = getattr(value, "name", None)
         if is_list_of_arrays(value):
             self.lists.append((path, len(value)))
         column = frames.values_of(value, name) if frames.is_series(value) else _column(value)

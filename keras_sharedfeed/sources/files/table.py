@@ -73,6 +73,9 @@ class Table(Indexed):
     def rows(self) -> Rows:
         return ChunkedRows(self._chunks[:, 0])
 
+    def label_name(self) -> str | None:
+        return next(iter(self.selection.labels), None) if self.selection else None
+
     def label(self, index: int) -> str:
         file = self._files[np.searchsorted(self._ends, index, "right")]
         first = self._starts[np.searchsorted(self._files, file)]
