@@ -1,25 +1,26 @@
 """SharedQueueDataset: the arguments that a user gives, and the ways to read the result."""
 
 import contextlib
-import numbers
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
+from keras_sharedfeed.delivery import parts
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Stats
-from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.settings import AnySampler, Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.source import Indexed
 from keras_sharedfeed.system import process
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 Dataset = TypeVar("Dataset", bound="SharedQueueDataset")
 
@@ -189,35 +190,44 @@ class SharedQueueDataset:
             changes["seed"] = 0  # as `sf.shard` has it
         return wrap(self._pipeline.derive(**changes), type(self))
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
+    def subset(self, indices: "ArrayLike | slice") -> Self:
+        """A new dataset of these samples, in this order unless it is shuffled.
+
+        ```python
+        for train, held in KFold(5).split(x):
+            model.fit(dataset.subset(train), validation_data=dataset.subset(held))
+        ```
+
+        Args:
+            indices: Among this dataset's own samples, from 0. They may repeat. Or a slice, or a
+                boolean for each sample.
+        """
+        return wrap(parts.subset(self._pipeline, indices), type(self))
+
+    def split(
+        self,
+        fraction: float,
+        *,
+        stratify: "ArrayLike | None" = None,
+        groups: "ArrayLike | None" = None,
+    ) -> tuple[Self, Self]:
         """Two disjoint datasets: this fraction of the samples, and the rest.
 
         ```python
-        train, validation = dataset.split(0.9)
+        train, validation = dataset.split(0.9, stratify=True)
         ```
 
         The samples are drawn by `seed` alone (0 if it is None), so that every run and every worker
         splits alike. With `shuffle=False` the first dataset has the first samples.
+
+        Args:
+            fraction: The first dataset's share of the samples.
+            stratify: Classes, of which each side gets its share: a value for each sample, a
+                column's name, or True for the label.
+            groups: Groups, of which each stays on one side: a value for each sample, or a
+                column's name. The share is then as near as the groups allow.
         """
-        source, settings = self._pipeline.source, self._pipeline.settings
-        if not isinstance(source, Indexed) or source.traits.has_hooks or settings.sampler:
-            raise BadValue(
-                "split needs an indexed source with no sampler and no epoch hooks. "
-                "Split the data itself, and make a dataset of each part."
-            )
-        rows = settings.rows or source.rows()
-        valid = isinstance(fraction, numbers.Real) and 0 < fraction < 1
-        count = round(fraction * len(rows)) if valid else 0
-        if not 0 < count < len(rows):
-            raise BadValue(
-                f"fraction must lie between 0 and 1 and leave each side some of the {len(rows)} "
-                f"samples. Received: fraction={fraction!r}."
-            )
-        key = None if settings.shuffle is False else key_of(settings.seed or 0, "split")
-        among = f"of {settings.split or len(rows)}{', in order' * (key is None)}"
-        names = f"the first {count} {among}", f"the last {len(rows) - count} {among}"
-        sides = zip(rows.split(count, key), names, strict=True)
-        first, second = (self._pipeline.derive(rows=side, split=name) for side, name in sides)
+        first, second = parts.split(self._pipeline, fraction, stratify, groups)
         return wrap(first, type(self)), wrap(second, type(self))
 
     def as_tf_dataset(self) -> Any:
