@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from keras_sharedfeed.sources.files.csv import read_csv as read_csv
     from keras_sharedfeed.sources.files.parquet import read_parquet as read_parquet
     from keras_sharedfeed.sources.files.tfrecord import read_tfrecord as read_tfrecord
-    from keras_sharedfeed.sources.interleave import interleave as interleave
+    from keras_sharedfeed.sources.mix.interleave import interleave as interleave
     from keras_sharedfeed.strategies.distribute import distribute as distribute
     from keras_sharedfeed.strategies.serve import serve as serve
     from keras_sharedfeed.strategies.shard import shard as shard
@@ -51,7 +51,7 @@ _EXPORTS = {
     "prepare.transformer": ["fit_transformer"],
     "queues.shared_queue": ["SharedQueue"],
     **{f"sources.files.{kind}": [f"read_{kind}"] for kind in ("csv", "parquet", "tfrecord")},
-    "sources.interleave": ["interleave"],
+    "sources.mix.interleave": ["interleave"],
     **{f"strategies.{name}": [name] for name in ("distribute", "serve", "shard")},
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

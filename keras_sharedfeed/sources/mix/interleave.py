@@ -1,23 +1,18 @@
-"""Several sources as one stream."""
+"""`interleave`, and the stream that it returns."""
 
-import copy
 import itertools
 import math
 import numbers
-import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan.order import key_of
-from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
+from keras_sharedfeed.sources.mix.taps import as_they_come
 from keras_sharedfeed.sources.source import Division, Location, Source, Stream, Traits, Visit
-
-_READ_AHEAD = 4  # items of each source
 
 
 def interleave(sources: Sequence[Any], weights: Sequence[float] | None = None) -> Source:
@@ -80,71 +75,13 @@ class Interleaved(Stream):
         visits = (visit._replace(key=key_of(visit.key, n)) for n in range(len(self._sources)))
         streams = [*map(_items, self._sources, visits)]
         if self._weights is None:
-            return _as_they_come(streams)
+            return as_they_come(streams)
         return _in_proportion(dict(zip(streams, self._weights, strict=True)))
 
 
 def _items(source: Source, visit: Visit) -> Iterator[Any]:
     index, count = visit.shard if source.traits.division is Division.NONE else (0, 1)
     yield from (item for n, item in enumerate(source.items(visit)) if n % count == index)
-
-
-class _Tap:
-    """A few items of one source, read ahead by a thread."""
-
-    def __init__(self, items: Iterator[Any], change: threading.Condition) -> None:
-        self.ready: deque[Any] = deque()
-        self.ended = False
-        self._error: BaseException | None = None
-        self._change = change
-        threading.Thread(target=self._read, args=[items], name="interleave", daemon=True).start()
-
-    def take(self) -> list[Any]:
-        """Wait for the next item. The list is empty when the source is spent."""
-        with self._change:
-            self._change.wait_for(lambda: self.ready or self.ended)
-            self._change.notify_all()
-            if not self.ready and self._error is not None:
-                raise self._error
-            return [self.ready.popleft()] if self.ready else []
-
-    def stop(self) -> None:
-        with self._change:
-            self.ended = True
-            self._change.notify_all()
-
-    def _read(self, items: Iterator[Any]) -> None:
-        leave_globals_alone()
-        try:
-            for item in items:
-                item = copy.deepcopy(item)  # a generator may yield one buffer again and again
-                with self._change:
-                    self.ready.append(item)
-                    self._change.notify_all()
-                    self._change.wait_for(lambda: len(self.ready) < _READ_AHEAD or self.ended)
-                    if self.ended:
-                        return
-        except BaseException as error:
-            self._error = error
-        self.stop()
-
-
-def _as_they_come(streams: list[Iterator[Any]]) -> Iterator[Any]:
-    change = threading.Condition()
-    taps = [_Tap(items, change) for items in streams]
-    turns = deque(taps)
-    try:
-        while turns:
-            with change:
-                tap = change.wait_for(lambda: next((t for t in turns if t.ready or t.ended), None))
-            assert tap is not None
-            turns.remove(tap)
-            for item in tap.take():
-                turns.append(tap)
-                yield item
-    finally:
-        for tap in taps:
-            tap.stop()
 
 
 def _in_proportion(weights: dict[Iterator[Any], float]) -> Iterator[Any]:
