@@ -64,8 +64,9 @@ class ReadOptions(NamedTuple):
 
 
 def batches_to_pass_over(start: Position, traits: Traits, settings: Settings) -> int:
-    """A stream cannot seek, so it is read again, unless it is meant to give fresh data."""
-    if not start.batch or traits.is_indexed or traits.is_live or settings.max_age is not None:
+    """A stream that cannot seek is read again, unless it is meant to give fresh data."""
+    is_fresh = traits.is_live or settings.max_age is not None
+    if not start.batch or traits.is_indexed or traits.can_seek or is_fresh:
         return 0
     if traits.has_live_part:
         warn(

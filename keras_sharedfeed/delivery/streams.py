@@ -146,8 +146,8 @@ class StreamReader(Reader):
         turns = self._turns
         has_producers = any(lane.pool.size for lane in turns)
         self._capacity = passes.autotuner.capacity(at_first=len(turns)) if has_producers else 1
-        # Only a live stream goes on from where it stands. Any other starts again.
-        first = self.position.batch if self._backlog else 0
+        # Most streams cannot go on from where they stand, and start again.
+        first = self.position.batch if self._backlog or passes.traits.can_seek else 0
         how = options.shuffle, options.every_sample, passes.needs_spec, options.epoch_steps or 0
         places = int(min(self._capacity, most))
         # Places are dealt out in the order in which the lanes will be asked.

@@ -87,7 +87,9 @@ class StreamBuilder:
         self._visit, self._read, self._built = job.visit, 0, job.first
         self._runs_on = shard.count == 1
         self._place_generators(job, key)
-        how = job.shuffle, shard, job.every_sample, job.pass_, job.epoch_steps
+        if source.traits.can_seek:
+            self._read = job.first * settings.shard.batch_size(settings.batch_size or 1)
+        how = job.shuffle, shard, job.every_sample, job.pass_, job.epoch_steps, self._read
         visit = Visit(key_of(settings.key, job.pass_), *how)
         self._collated = source.batches(visit, settings)
         is_read = self._collated is None and (self._is_divided or not job.lane)

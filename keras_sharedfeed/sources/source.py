@@ -44,6 +44,7 @@ class Traits(NamedTuple):
     is_mutable: bool = False  # a change in the trainer must act, as it does in stock Keras
     has_live_part: bool = False  # one of the sources that it mixes `is_live`
     pieces: int | None = None  # the most shards that a stream can be divided into
+    can_seek: bool = False  # a stream that follows `Visit.start`
     has_order: bool = False  # a stream's own, which is lost if it is divided
 
     @property
@@ -69,6 +70,7 @@ class Visit(NamedTuple):
     every_sample: bool = False
     pass_: int = 0
     epoch_steps: int = 0  # if an epoch is not the whole pass
+    start: int = 0  # items of this shard to leave out, unread
 
 
 class Layout(NamedTuple):
@@ -181,9 +183,11 @@ class Indexed(Source):
         rows = self.rows()
         order = rows.shuffled(visit.key, _BLOCK) if visit.shuffle else np.arange
         stride = _BLOCK * rows.span(_BLOCK)
-        for start in range(0, len(rows), stride):
+        first = visit.shard.index + visit.start * visit.shard.count
+        for start in range(first - first % stride, len(rows), stride):
             indices = rows.resolve(order(start, min(start + stride, len(rows))))
-            indices = indices[(visit.shard.index - start) % visit.shard.count :: visit.shard.count]
+            offset = first - start if first >= start else (first - start) % visit.shard.count
+            indices = indices[offset :: visit.shard.count]
             self.preload(indices)
             yield from map(self.sample, indices.tolist())
         if self.hooks:
