@@ -38,7 +38,7 @@ MEMBERS = {
     "Model": ["_compile_metrics", "_flatten_layers", "_initial_epoch", "_symbolic_build"],
     "BatchNormalization": ["_moments"],
     "Metric": ["_metrics"],
-    "Optimizer": ["_iterations"],
+    "Optimizer": ["_iterations", "_trainable_variables"],
     "MultiWorkerMirroredStrategy.extended": ["_id_in_cluster", "_num_workers"],
     "ParameterServerStrategy": ["_cluster_resolver"],
     "ParameterServerStrategy.extended": ["_allow_run_without_coordinator"],

@@ -1,7 +1,9 @@
 """Everything in a model that training changes, and the parts of `fit` that a resume must set."""
 
+import contextlib
+import itertools
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -10,56 +12,123 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.feed import Feed
+from keras_sharedfeed.bridge.step_function import is_own, replaced, trace_step
+from keras_sharedfeed.errors import warn
+from keras_sharedfeed.sources.iterables.protocol import is_a
+
+_MOST = 256  # items of a list or dict. Beyond that it holds data
+
+Values: TypeAlias = dict[str, list[Array]]  # by kind
+# For each optimizer, the numbers of the model's variables that it trains. None: it is not built.
+Targets: TypeAlias = list[list[int] | None]
 
 
-def _variables(model: Any) -> dict[str, list[Any]]:
+def _held(model: Any, *, nested: bool) -> list[Any]:
+    """A GAN keeps its optimizers as attributes, in lists or dicts, or on the models inside it."""
+    held = [value for layer in member(model, "_flatten_layers")() for value in vars(layer).values()]
+    seen: dict[int, object] = {}
+    for value in held:
+        if id(value) not in seen and nested and isinstance(value, list | tuple | dict):
+            held += itertools.islice(value.values() if isinstance(value, dict) else value, _MOST)
+        seen[id(value)] = value
+    return list(seen.values())
+
+
+def _optimizers(model: Any, *, nested: bool = True) -> list[Any]:
+    return [o for o in _held(model, nested=nested) if isinstance(o, keras.optimizers.Optimizer)]
+
+
+def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
     """By kind. The model's own include the seed state of layers such as Dropout."""
-    # A GAN keeps its optimizers as attributes, or on the models inside it.
-    layers = member(model, "_flatten_layers")()
-    held = (value for layer in layers for value in vars(layer).values())
-    optimizers = {id(o): o for o in held if isinstance(o, keras.optimizers.Optimizer)}
     metrics = list(model.metrics_variables)
     of_metrics = set(map(id, metrics))
     return {
         "model": [v for v in model.variables if id(v) not in of_metrics],
-        "optimizer": [v for optimizer in optimizers.values() for v in optimizer.variables],
+        "optimizer": [v for one in _optimizers(model, nested=nested) for v in one.variables],
         "metrics": metrics,
         "seed": [find("global_seed_generator")().state],
     }
 
 
-def take(model: Any) -> dict[str, list[Array]]:
-    return {
-        kind: [np.asarray(keras.ops.convert_to_numpy(variable)) for variable in variables]
-        for kind, variables in _variables(model).items()
+def take(model: Any) -> tuple[Values, Targets]:
+    variables = _variables(model)
+    numbers = {id(variable): number for number, variable in enumerate(variables["model"])}
+    targets: Targets = [
+        [numbers.get(id(v), -1) for v in member(one, "_trainable_variables")] if one.built else None
+        for one in _optimizers(model)
+    ]
+    values = {
+        kind: [np.asarray(keras.ops.convert_to_numpy(variable)) for variable in listed]
+        for kind, listed in variables.items()
     }
+    return values, targets
 
 
-def misfit(model: Any, values: dict[str, list[Array]]) -> str | None:
-    """Why `values` cannot be assigned, if they cannot."""
-    own = _variables(model)
+def has_torch_optimizer(model: Any) -> bool:
+    return any(is_a(value, "torch.optim", "Optimizer") for value in _held(model, nested=True))
+
+
+def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> str | None:
+    """The result says why `values` do not fit, if they do not.
+
+    A backup without `targets` holds only the optimizers that are attributes of their own.
+    """
+    nested = targets is not None
+    _build(model, feed, values, targets)
+    own = _variables(model, nested=nested)
     for kind, arrays in values.items():
         if len(arrays) != len(own[kind]):
             return f"it has {len(arrays)} {kind} variables, and this one {len(own[kind])}"
         for variable, array in zip(own[kind], arrays, strict=True):
             if tuple(variable.shape) != array.shape:
                 return f"{variable.path} is {array.shape} there, and {tuple(variable.shape)} here"
+    if len(_optimizers(model, nested=nested)) < len(_optimizers(model)):
+        warn("The backup lacks the optimizers that are in lists or dicts, so those start afresh.")
+    for kind in values.keys() - {"metrics"}:
+        _assign(own[kind], values[kind])
     return None
 
 
-def assign(model: Any, values: dict[str, list[Array]]) -> None:
-    own = _variables(model)
-    for kind, arrays in values.items():
-        for variable, array in zip(own[kind], arrays, strict=True):
-            variable.assign(array)
+def restore_metrics(model: Any, arrays: list[Array]) -> None:
+    _assign(model.metrics_variables, arrays)
 
 
-def build(model: Any, feed: Feed | None) -> None:
+def _assign(variables: list[Any], arrays: list[Array]) -> None:
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.assign(array)
+
+
+def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> None:
     """Create the variables that would otherwise appear only with the first step."""
+
+    def lacks(*kinds: str) -> bool:
+        own = _variables(model, nested=targets is not None)
+        return any(len(own[kind]) < len(values.get(kind, ())) for kind in kinds)
+
+    has_own_step = is_own(model, "train_step")
     if feed is not None:
-        member(model, "_symbolic_build")(data_batch=tensors.converter()(feed.peek()))
-    elif model.built and model.optimizer is not None and not model.optimizer.built:
+        batch = tensors.converter()(feed.peek())
+        # With a step of its own, a model may have no `call`, and use its optimizer in any way.
+        failures = contextlib.suppress(*[RuntimeError] * has_own_step)
+        with replaced(model, "optimizer", None), failures:
+            member(model, "_symbolic_build")(data_batch=batch)
+    if not lacks("model"):
+        variables = _variables(model)["model"]
+        for optimizer, numbers in zip(_optimizers(model), targets or (), strict=False):
+            if numbers and min(numbers) >= 0 and not optimizer.built:
+                optimizer.build([variables[number] for number in numbers])
+    if feed is not None and has_own_step and lacks("model", "optimizer", "metrics"):
+        if _steps_eagerly(model):
+            model.train_step(batch)  # all that it changes is about to be set
+        else:
+            trace_step(model, "train", feed.peek())
+    if lacks("optimizer") and model.built and model.optimizer and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
+
+
+def _steps_eagerly(model: Any) -> bool:
+    backend = keras.backend.backend()
+    return backend == "torch" or (backend == "tensorflow" and bool(model.run_eagerly))
 
 
 def start_at(model: Any, epoch: int | None) -> None:

@@ -23,8 +23,9 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         if attributes.get(name) is value:  # unless `compile` has been called meanwhile
-            del attributes[name]
-            attributes.update(before)
+            attributes.update(before)  # in its old place: a backup goes by their order
+            if not before:
+                del attributes[name]
 
 
 def is_own(model: Any, *methods: str) -> bool:

@@ -69,6 +69,11 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
                 "BackupAndRestore can save the data position only for a SharedQueueDataset. With "
                 "this input, an interrupted epoch starts again from its first batch."
             )
+        if snapshot.has_torch_optimizer(self.model):
+            warn(
+                "BackupAndRestore saves Keras's optimizers only, so a resumed run would start this "
+                "model's torch optimizer afresh. Use one of keras.optimizers."
+            )
         self._unsaved, self._terminated, self._metrics = 0, False, None
         backup = self._folder.load()
         if backup := _newest(backup, feed) if feed else backup:
@@ -80,7 +85,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch = epoch
         snapshot.start_at(self.model, None)
         if self._metrics is not None:  # not sooner: Keras has just reset them
-            snapshot.assign(self.model, {"metrics": self._metrics})
+            snapshot.restore_metrics(self.model, self._metrics)
             self._metrics = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -121,12 +126,12 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _save(self, *, epoch_done: bool) -> None:
         feed = self._feed()
-        variables = snapshot.take(self.model)
+        variables, targets = snapshot.take(self.model)
         state = feed.get_state(epoch_done=epoch_done) if feed else None
         step = feed.epochs.step if feed and not epoch_done else 0
         if not step:
             del variables["metrics"]
-        backup = Backup(self._epoch + epoch_done, step, state, variables)
+        backup = Backup(self._epoch + epoch_done, step, state, variables, targets)
         self._folder.save(backup, keep_previous=self.double_checkpoint)
         self._unsaved = 0
 
@@ -134,14 +139,12 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         if feed and backup.dataset:
             feed.pipeline.set_state(backup.dataset)
             feed.epochs.resumed_step = backup.step
-        snapshot.build(self.model, feed)
-        if misfit := snapshot.misfit(self.model, backup.variables):
+        if misfit := snapshot.restore(self.model, feed, backup.variables, backup.optimizers):
             raise BadValue(
                 f"The backup in {self.backup_dir} is of another model: {misfit}. Build and compile "
                 "the model as before, or give this run a backup_dir of its own."
             )
-        self._metrics = backup.variables.pop("metrics", None)
-        snapshot.assign(self.model, backup.variables)
+        self._metrics = backup.variables.get("metrics")
         snapshot.start_at(self.model, backup.epoch)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:

@@ -29,12 +29,14 @@ class Backup:
     step: int  # steps of it that are done
     dataset: dict[str, Any] | None
     variables: dict[str, list[Array]]
+    optimizers: list[list[int] | None] | None = None  # see `snapshot.Targets`. 0.1.0 has none
 
     def write(self, file: IO[bytes]) -> None:
         specs = {k: [[a.dtype.name, a.shape] for a in v] for k, v in self.variables.items()}
         head = {"version": VERSION, "epoch": self.epoch, "step": self.step, "dataset": self.dataset}
+        contents = {"variables": specs, "optimizers": self.optimizers}
         with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("backup.json", json.dumps({**head, "variables": specs}))
+            archive.writestr("backup.json", json.dumps({**head, **contents}))
             for kind, arrays in self.variables.items():
                 for number, array in enumerate(arrays):
                     archive.writestr(f"{kind}/{number}", array.tobytes())
@@ -53,7 +55,7 @@ class Backup:
                 for number, (dtype, shape) in enumerate(specs):
                     flat = np.frombuffer(archive.read(f"{kind}/{number}"), numpy_dtype(dtype))
                     variables[kind].append(flat.reshape(shape).copy())
-        return cls(head["epoch"], head["step"], head["dataset"], variables)
+        return cls(head["epoch"], head["step"], head["dataset"], variables, head.get("optimizers"))
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
