@@ -58,6 +58,8 @@ def values_of(series: Foreign, name: str) -> Array:
     values: Array
     if is_pandas(series):
         values = series.to_numpy()
+    elif kind.startswith("dictionary"):  # Arrow would give a missing one some other row's value
+        return values_of(series.cast(series.type.value_type), name)
     else:
         values = np.asarray(series, object if kind.startswith("str") else None)
     if values.dtype == object and values.ndim == 1:
