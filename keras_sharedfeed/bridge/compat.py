@@ -32,6 +32,8 @@ NAMES = {
     "tensorflow.python.eager.executor": ["new_executor"],
     "tensorflow.python.ops.script_ops": ["_py_funcs"],
 }
+# KerasHub's module whose `PipelineModel` makes a dataset of any input, and what it calls for that
+HUB, HUB_BUILDER = "keras_hub.src.utils.pipeline_model", "_build_dataset"
 # kind of object -> its attributes
 MEMBERS = {
     "CompileMetrics": ["_user_metrics"],

@@ -39,7 +39,7 @@ def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: B
         handover = handover._replace(casts=_casts(call, settings, handover(batch)))
     if not is_own(model, f"{KINDS[call.role]}_step"):
         handed = handover(batch)
-        _check_targets(call, settings, handed.tree)
+        check_targets(call, settings, handed.tree)
         _check_inputs(model, layout, handed.tree)
     return handover._replace(class_weight=call.class_weight)
 
@@ -198,7 +198,8 @@ def _not_a_matrix(columns: dict[Hashable, str]) -> BadValue:
     )
 
 
-def _check_targets(call: Call, settings: Settings, tree: Tree) -> None:
+def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = False) -> None:
+    """`is_raw`: the batch has yet to go through the model's preprocessor."""
     needs_targets = call.role != "predict" and call.model.loss and not _has_own_code(call)
     if not needs_targets or tree[0] != "dict":
         return
@@ -206,7 +207,7 @@ def _check_targets(call: Call, settings: Settings, tree: Tree) -> None:
     is_batched = settings.collate or settings.batch_transform or settings.whole_batches
     argument, item = ("batch_transform", "batch") if is_batched else ("transform", "row")
     others, inputs = [key for key in tree[2] if key != label], _declared(call.model, "input")
-    is_single = len(others) == 1 and not (inputs and isinstance(inputs[0], dict))
+    is_single = len(others) == 1 and (is_raw or not (inputs and isinstance(inputs[0], dict)))
     pair = f"{item}[{others[0]!r}], {item}[{label!r}]" if is_single else None
     raise BadValue(
         f"The model's loss needs targets, but each batch is one dict, {trees.sketch(tree)}, all "

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import keras
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge import tensors
+from keras_sharedfeed.bridge import hub, tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
@@ -52,6 +52,7 @@ class Feed(ABC):
         warn_if_untested(keras.backend.backend())
         self.pipeline, self.call, self.peers = pipeline, call, Peers(place)
         self.options = call.read_options(pipeline.settings)
+        self._preprocessor = hub.preprocessor_of(call, pipeline.settings)
         self._handover: Handover | None = None
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
@@ -109,8 +110,8 @@ class Feed(ABC):
     def _hand_over(self, batch: Batch) -> Batch:
         """The batch as the model expects it. The first one decides what that takes."""
         if self._handover is None:
-            settings, layout = self.pipeline.settings, self.pipeline.source.layout()
-            self._handover = handover_for(self.call, settings, layout, batch)
+            layout = None if self._preprocessor else self.pipeline.source.layout()
+            self._handover = handover_for(self.call, self.pipeline.settings, layout, batch)
         return self._handover(batch)
 
     @abstractmethod

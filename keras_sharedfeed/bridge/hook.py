@@ -9,9 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
+
+from keras_sharedfeed.bridge import hub
 from keras_sharedfeed.bridge.call import Call, refusal
 from keras_sharedfeed.bridge.choose import feed_for
-from keras_sharedfeed.bridge.compat import find, home, unsupported
+from keras_sharedfeed.bridge.compat import HUB, find, home, unsupported
 from keras_sharedfeed.bridge.feed import Feed, register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
@@ -23,6 +26,7 @@ def install() -> None:
     guards = {"get_data_adapter": _guard_adapter, "train_validation_split": _guard_split}
     for name, guard in guards.items():
         setattr(home(name), name, guard(find(name)))
+    wrapt.register_post_import_hook(hub.install, HUB)
 
 
 def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:

@@ -23,6 +23,7 @@ from keras_sharedfeed.bridge.staging import Stager
 from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
+from keras_sharedfeed.delivery.preprocessing import Preprocessing
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.compiling import CompileDetector
 from keras_sharedfeed.plan.order import Shard
@@ -43,6 +44,7 @@ class LocalFeed(Feed):
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         own = pipeline.open(self.options, self._timer)
+        own.preprocessing = Preprocessing(self._preprocessor) if self._preprocessor else None
         own.expect_bursts(self._per_execution)
         weakref.finalize(self, own.close).atexit = False
         self._batches = Lockstep(own, self) if place.count > 1 else own
@@ -137,7 +139,7 @@ class LocalFeed(Feed):
         """The batch for the coming step. The one after it sets out meanwhile."""
         self._start_clock()
         value = self._stager.receive(batch, self._hand_over)
-        if self._stager.follows(batch) and self.epochs.has_room(1):
+        if (self._stager.follows(batch) or self._preprocessor) and self.epochs.has_room(1):
             self._stager.stage(self._batches.upcoming(), self._hand_over)
         self._timer.transfer += self._idle()
         return value

@@ -5,7 +5,12 @@ import math
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.findings import Diagnosis, duration, estimated_gain
-from keras_sharedfeed.callbacks.step_diagnosis import idle_gpu, recompiling, with_smaller_images
+from keras_sharedfeed.callbacks.step_diagnosis import (
+    idle_gpu,
+    recompiling,
+    slow_preprocessor,
+    with_smaller_images,
+)
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
@@ -72,6 +77,8 @@ class _Case:
             return self._stale()
         if self.totals.wait_fraction < _FED:
             return self._fed()
+        if found := slow_preprocessor(self.totals):
+            return found
         if self.traits.is_live:
             return self._shared_queue()
         wait, is_ready = self.load.wait, self.totals.mean(self.totals.empty) < _FED

@@ -37,6 +37,18 @@ def recompiling(totals: BatchTotals, settings: Settings) -> Diagnosis | None:
     return Diagnosis("Recompiling for new shapes", evidence, advice)
 
 
+def slow_preprocessor(totals: BatchTotals) -> Diagnosis | None:
+    if totals.preprocessing <= totals.timed_wait / 2:
+        return None
+    share = totals.preprocessing / totals.seconds
+    evidence = f"steps waited for it {share:.0%} of the time. It runs in one thread of the trainer."
+    advice = (
+        "Let producers do its work in a transform or a batch_transform, and set "
+        f"`model.preprocessor = None`. {_gain(share)}"
+    )
+    return Diagnosis("Input-bound in the model's preprocessor", evidence, advice)
+
+
 def idle_gpu(epoch: Interval) -> Diagnosis | None:
     """It goes by the busiest GPU, for which any other may have to wait."""
     totals, times = epoch.totals, epoch.gpus.values()

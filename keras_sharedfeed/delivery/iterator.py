@@ -7,6 +7,7 @@ from dataclasses import replace
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.delivery.position import Progress, ReadOptions, batches_to_pass_over
+from keras_sharedfeed.delivery.preprocessing import Preprocessing
 from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.timer import StepTimer
@@ -20,6 +21,7 @@ class BatchIterator:
 
     position: Position  # after all that `take` has given
     is_open: bool
+    preprocessing: Preprocessing | None = None
     _reader: Reader
     _peeked: list[Batch | None]
     _error: Exception | None = None  # what `upcoming` met, kept for the step that it belongs to
@@ -59,9 +61,7 @@ class BatchIterator:
                 while batch := self._peeked.pop() if self._peeked else self._find(reader):
                     if not batch.is_older_than(self._max_age):
                         self.position = batch.after
-                        wait = self._timer.deliver(batch, reader.fill, asked).wait
-                        passes.autotuner.note(wait, batch.cost)
-                        return batch
+                        return self._deliver(batch, asked)
                     passes.counts.dropped += 1
                     reader.wanted += 1
             except BaseException as error:
@@ -72,6 +72,10 @@ class BatchIterator:
 
     def peek(self) -> Batch | None:
         """The batch that `take` gives next, or one like it."""
+        batch = self._peek()
+        return self.preprocessing.start(batch).result() if batch and self.preprocessing else batch
+
+    def _peek(self) -> Batch | None:
         self._follow_progress()
         with self._passes.lock:
             try:
@@ -98,7 +102,11 @@ class BatchIterator:
                         self._peeked.append(batch)
                 except Exception as error:
                     self._error = error
-            return self._peeked[0] if self._peeked else None
+            batch = self._peeked[0] if self._peeked else None
+        if batch is None or self.preprocessing is None:
+            return batch
+        started = self.preprocessing.start(batch)
+        return started.result() if started.done() and not started.exception() else None
 
     def begin_epoch(self) -> None:
         if self._options.rewind and self.position.batch:  # the last one was stopped short
@@ -127,6 +135,17 @@ class BatchIterator:
         broken, self._error = broken or self._error is not None, None
         if was_open and not self._passes.pools.closed:
             self._reader.close(broken=broken)
+
+    def _deliver(self, batch: Batch, asked: float) -> Batch:
+        timer, preprocessing = self._timer, 0.0
+        if self.preprocessing:
+            began = time.perf_counter()
+            timer.timeline.watch()
+            batch = self.preprocessing.finish(batch)
+            timer.preprocessing += (preprocessing := timer.timeline.idle_since(began))
+        wait = timer.deliver(batch, self._reader.fill, asked).wait
+        self._passes.autotuner.note(max(0.0, wait - preprocessing), batch.cost)
+        return batch
 
     def _open(self, reader: Reader | None = None) -> None:
         passes, options = self._passes, self._options

@@ -60,6 +60,7 @@ class BatchTotals:
     quickest: float = math.inf  # of those steps, with its wait
     callbacks: float = 0.0  # seconds in which a GPU had no step while callbacks ran
     transfer: float = 0.0  # and while its batch was being copied to it
+    preprocessing: float = 0.0  # the part of `timed_wait` that the model's own preprocessor caused
 
     def add(self, record: BatchRecord) -> None:
         rows, wait, (ready, nbytes, capacity), age, age_steps, cost = record

@@ -33,7 +33,7 @@ class StepTimer:
         self.watchers: list[BatchTotals] = []
         self.timeline = Timeline()
         self.compiling = CompileDetector() if traces else None
-        self.callbacks = self.transfer = 0.0  # of the open step: see `BatchTotals`
+        self.callbacks = self.transfer = self.preprocessing = 0.0  # of the open step
         self.was_timed = False  # whether the latest step counted as training time
         self._is_warm = not traces  # the first step opens the device, and waits for producers
         self._open: list[BatchRecord] = []
@@ -80,7 +80,8 @@ class StepTimer:
                 totals.add(record)
             totals.callbacks += self.callbacks * self.was_timed
             totals.transfer += self.transfer * self.was_timed
-        self.callbacks = self.transfer = 0.0
+            totals.preprocessing += self.preprocessing * self.was_timed
+        self.callbacks = self.transfer = self.preprocessing = 0.0
         self._count(records, seconds, compiled)
 
     def settle(self) -> None:

@@ -29,7 +29,7 @@ from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.feed import Feed, Step
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
-from keras_sharedfeed.errors import FeedError, warn
+from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
@@ -68,6 +68,11 @@ class _Done:
 class ParameterServerFeed(Feed):
     def __init__(self, pipeline: Pipeline, call: Call) -> None:
         super().__init__(pipeline, call, Shard())
+        if self._preprocessor:
+            raise BadValue(
+                "Under ParameterServerStrategy batches never come to the model's preprocessor. "
+                "Apply it in a batch_transform, and set `model.preprocessor = None`."
+            )
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         indices, servers = range(cluster.num_tasks("worker")), cluster.num_tasks("ps")
         self._workers = [_Worker(Remote(index, servers), pipeline) for index in indices]

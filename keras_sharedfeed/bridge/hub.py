@@ -1,0 +1,82 @@
+"""KerasHub's tasks, which turn their input into a dataset of their own before Keras sees it."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.bridge.call import Call, refusal
+from keras_sharedfeed.bridge.compat import HUB, HUB_BUILDER
+from keras_sharedfeed.bridge.expectations import check_targets
+from keras_sharedfeed.bridge.step_function import is_own
+from keras_sharedfeed.delivery.pipeline import pipeline_of
+from keras_sharedfeed.errors import FeedError, ProducerError
+from keras_sharedfeed.plan.settings import Settings
+
+Function = Callable[..., Any]
+
+
+def install(module: ModuleType) -> None:
+    """Let our datasets pass through `module`, which is `HUB`, as they are."""
+    if build := getattr(module, HUB_BUILDER, None):
+        setattr(module, HUB_BUILDER, lambda x, *rest: x if pipeline_of(x) else build(x, *rest))
+    for name in ("fit", "evaluate", "predict"):
+        method = getattr(module.PipelineModel, name)
+        setattr(module.PipelineModel, name, _guarded(method, is_supported=build is not None))
+
+
+def preprocessor_of(call: Call, settings: Settings) -> Callable[[Batch], Batch] | None:
+    """What the model would have done to each batch of stock input."""
+    model = call.model
+    if HUB not in sys.modules or not isinstance(model, sys.modules[HUB].PipelineModel):
+        return None
+    if getattr(model, "preprocessor", None) is None and not is_own(model, "preprocess_samples"):
+        return None
+    return functools.partial(_preprocess, call, settings)
+
+
+def _guarded(method: Function, *, is_supported: bool) -> Function:
+    """KerasHub would drop these arguments before we could refuse them."""
+
+    @functools.wraps(method)
+    def guarded(*args: object, **kwargs: object) -> object:
+        given = inspect.signature(method).bind(*args, **kwargs).arguments
+        if not is_supported and any(pipeline_of(given.get(n)) for n in ("x", "validation_data")):
+            raise FeedError("A SharedQueueDataset needs KerasHub 0.32. Install that release.")
+        given["validation_split"] = given.get("validation_split") or None
+        for name in ("y", "sample_weight", "batch_size", "validation_split"):
+            if pipeline_of(given.get("x")) and given.get(name) is not None:
+                raise refusal(name, given[name])
+        return method(*args, **kwargs)
+
+    return guarded
+
+
+def _preprocess(call: Call, settings: Settings, batch: Batch) -> Batch:
+    tree = batch.tree
+    fields = keras.tree.map_structure(_listed, keras.utils.unpack_x_y_sample_weight(batch.value()))
+    try:
+        value = call.model.preprocess_samples(*fields)
+    except Exception as error:
+        if tree[0] == "dict" and set(tree[2]) & set(trees.LABELS):
+            check_targets(call, settings, tree, is_raw=True)
+        raise ProducerError(
+            f"The model's preprocessor failed on a batch of {trees.sketch(tree)}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return Batch.from_value(value, "the result of the model's preprocessor")
+
+
+def _listed(leaf: object) -> object:
+    """Its layers take text as lists of `str`."""
+    if not isinstance(leaf, np.ndarray) or leaf.dtype != object:
+        return leaf
+    texts = [text.decode() if isinstance(text, bytes) else text for text in leaf.flat]
+    return np.array(texts, object).reshape(leaf.shape).tolist()
