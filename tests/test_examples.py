@@ -7,13 +7,14 @@ import re
 import numpy as np
 import pytest
 from clusters import SHAREDFEED, run_cluster
-from support import PIPES, ROOT, finish, median, python, scalars
+from support import PIPES, ROOT, environment, finish, library, median, python, scalars
 
 EXAMPLES = ROOT / "examples"
 
 
-def run_example(folder, name, *args):
-    return finish(python([EXAMPLES / name, *args], forked=True, cwd=folder, **PIPES))[0]
+def run_example(folder, name, *args, **env):
+    options = {"cwd": folder, "env": environment(**env), **PIPES}
+    return finish(python([EXAMPLES / name, *args], forked=True, **options))[0]
 
 
 def accuracies(output):
@@ -68,3 +69,21 @@ def test_self_play_learns_nim(tmp_path):
 
 def test_tabular(tmp_path):
     assert accuracies(run_example(tmp_path, "tabular.py"))[0] >= 95
+
+
+def test_k_fold(tmp_path):
+    *folds, mean = accuracies(run_example(tmp_path, "k_fold.py"))
+    assert (len(folds), mean >= 93) == (3, True)
+
+
+def test_text_classifier_on_a_local_dataset_and_vocabulary(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "very", "bad", "good"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    library("transformers").BertTokenizer(vocabulary).save_pretrained(tmp_path / "tokenizer")
+    rows = [f"{'very ' * (n % 19)}{words[6 + n % 2]},{n % 2}" for n in range(3000)]
+    (tmp_path / "reviews").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"reviews/{split}.csv").write_text("\n".join(["text,label", *rows]))
+    arguments = "text_classifier.py", "--dataset=reviews", "--tokenizer=tokenizer"
+    output = run_example(tmp_path, *arguments, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "home"))
+    assert accuracies(output) == [100]
