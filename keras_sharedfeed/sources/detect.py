@@ -12,6 +12,7 @@ from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.arrays.columns import Columns
 from keras_sharedfeed.sources.arrays.nest import is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
+from keras_sharedfeed.sources.hugging_face import HuggingFaceRows, is_hugging_face
 from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
@@ -41,7 +42,7 @@ def as_source(value: Any) -> AnySource:
     if is_stream(value):
         return Iterated(value)
     if hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__"):
-        return Samples(value)
+        return HuggingFaceRows(value) if is_hugging_face(value) else Samples(value)
     if isinstance(value, Iterator) and not can_start_again(value):
         function = value.__name__ if inspect.isgenerator(value) else "<genexpr>"
         named = f"`{function}` without calling it"

@@ -1,11 +1,10 @@
 """Anything with `__len__` and `__getitem__`: a list of paths, a torch or Grain source."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.sources.iterables.protocol import is_a
 from keras_sharedfeed.sources.shared_list import SharedList
 from keras_sharedfeed.sources.source import Indexed
 
@@ -36,13 +35,6 @@ class Samples(Indexed):
                 f"__getitems__ must return one sample for each of {len(indices)} indices"
             )
         return list(samples)
-
-    def column(self, path: str) -> Iterable[object] | None:
-        """Of a Hugging Face dataset, which would otherwise decode each sample's image."""
-        if not is_a(self._items, "datasets", "Dataset") or self._items.format["type"] == "custom":
-            return None
-        name = next((name for name in self._items.column_names if path == f"[{name!r}]"), None)
-        return None if name is None else list(self._items.with_format(None)[name][:])
 
     def label(self, index: int) -> str | None:
         if type(self._items) not in (list, SharedList):
