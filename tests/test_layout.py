@@ -60,10 +60,11 @@ def test_no_folder_has_more_than_eighteen_files():
     assert max(Counter(path.parent for path in MODULES.values()).values()) <= 18
 
 
-def test_the_engine_imports_no_framework():
+def test_the_engine_imports_a_framework_only_to_give_back_its_sparse_and_ragged_values():
     engine = {"system", "batches", "plan", "measure", "producers", "delivery"}
-    used = {name.split(".")[0] for m in MODULES if layer(m) in engine for name in imports(m)}
-    assert not used & {"keras", "tensorflow", "jax", "torch"}
+    frameworks = {"keras", "tensorflow", "jax", "torch"}
+    using = {m for m in MODULES for name in imports(m) if name.split(".")[0] in frameworks}
+    assert {m for m in using if layer(m) in engine} == {"keras_sharedfeed.batches.native"}
 
 
 @pytest.mark.parametrize("private", ["keras.src", "tensorflow.python"])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_sharedfeed.batches import native
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.composite import Composite, as_composite, is_composite
 from keras_sharedfeed.batches.dtypes import numpy_dtype
@@ -79,7 +80,7 @@ class Batch:
 
     def value(self) -> Any:
         """The batch in the user's structure, as NumPy where it can be."""
-        leaves = [v.value() if type(v) is Composite else to_numpy(v) for v in self.leaves]
+        leaves = [native.as_given(v) if type(v) is Composite else to_numpy(v) for v in self.leaves]
         return trees.unflatten(self.tree, leaves)
 
     def slice(self, start: int, stop: int) -> "Batch":

@@ -1,6 +1,5 @@
 """Sparse and ragged fields, as a few NumPy arrays that can be cut by row and lie in a slot."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -95,38 +94,6 @@ class Composite:
             dense[...] = b""
         np.add.at(dense, tuple(self.indices().T), self.values)
         return dense
-
-    def value(self) -> Foreign:
-        """In the library that it came from."""
-        if self.origin == "jax":
-            return self.to_jax(len(self.values))
-        if not self.origin.startswith("csr"):
-            return self.to_tensorflow()
-        make = getattr(importlib.import_module("scipy.sparse"), self.origin)
-        return make((self.values, self.coordinates[:, 0], self.splits[0]), shape=self.shape)
-
-    def to_tensorflow(self) -> Foreign:
-        import tensorflow as tf
-
-        values = tf.constant(self.values, tf.string if self.dtype.hasobject else None)
-        if self.origin != RAGGED:
-            return tf.SparseTensor(self.indices(), values, self.shape)
-        for splits, size in reversed(list(zip(self.splits, self.shape[1:], strict=False))):
-            if size is None:
-                values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
-            else:
-                size, rows = (splits.dtype.type(n) for n in (size, len(splits) - 1))
-                values = tf.RaggedTensor.from_uniform_row_length(values, size, rows, False)
-        return values
-
-    def to_jax(self, count: int) -> Foreign:
-        """A sparse one with room for `count` values. JAX ignores those that lie outside it."""
-        from jax.experimental.sparse import BCOO
-
-        spare = count - len(self.values)
-        values = np.concatenate([self.values, np.zeros(spare, self.dtype)])
-        indices = np.vstack([self.indices(), np.tile(self.shape, (spare, 1))])
-        return BCOO((values, indices), shape=self.shape)
 
 
 def is_composite(value: object) -> bool:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from keras_sharedfeed.batches import native
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.batches.composite import RAGGED, Composite
@@ -29,7 +30,8 @@ def to_tf_dataset(
     def checked() -> Iterator[Any]:
         for batch in batches():
             leaves = [
-                v.to_tensorflow() if type(v) is Composite else to_numpy(v) for v in batch.leaves
+                native.to_tensorflow(v) if type(v) is Composite else to_numpy(v)
+                for v in batch.leaves
             ]
             for number, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
                 if not spec.shape.is_compatible_with(leaf.shape):
