@@ -1,5 +1,6 @@
 """Shared by the tests. It imports no framework, since producers import it too."""
 
+import collections
 import contextlib
 import importlib.util
 import os
@@ -16,6 +17,7 @@ import psutil
 import keras_sharedfeed as sf
 
 ROOT = Path(__file__).parents[1]
+Pair = collections.namedtuple("Pair", "right left")
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 

@@ -9,8 +9,11 @@ import pytest
 from support import PIPES, ROOT, environment, finish, python, require
 
 
-@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.quiet), "torch"])
-def test_the_tests_of_another_backend_pass(tmp_path, backend):
+@pytest.mark.parametrize(
+    ("backend", "marks"),
+    [("jax", "not quiet"), ("torch", ""), pytest.param("jax", "quiet", marks=pytest.mark.quiet)],
+)
+def test_the_tests_of_another_backend_pass(tmp_path, backend, marks):
     require(backend)
     marked = re.compile(r"(?m)^(@|pytestmark = ).*(all_backends|mark\.backends)")
     files = [
@@ -18,7 +21,7 @@ def test_the_tests_of_another_backend_pass(tmp_path, backend):
     ]
     options = ["--numprocesses=0", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", "-q"]
     command, env = (
-        ["-m", "pytest", *options, *files],
+        ["-m", "pytest", "-m", marks, *options, *files],
         environment(TEST_BACKEND=backend, KERAS_BACKEND=backend),
     )
     out, _ = finish(python(command, cwd=ROOT, env=env, **PIPES), seconds=290)

@@ -12,13 +12,12 @@ import pytest
 import scipy.sparse
 from marks import everywhere, linux, unwarned
 from models import linear
-from support import columns_of, library, regression, run_script
+from support import Pair, columns_of, library, regression, run_script
 
 import keras_sharedfeed as sf
 
 pytestmark = unwarned
 X, Y = regression(10)
-Pair = collections.namedtuple("Pair", "right left")
 GAPS = {
     "text": ["a", None, "c"],
     "kind": pa.array(["x", "y", None]).dictionary_encode(),
