@@ -122,3 +122,9 @@ def test_a_sampler_that_cannot_make_a_pass_is_refused(dataset):
 def test_a_sampler_on_one_side_of_a_split_stays_on_that_side(dataset):
     side, _ = dataset(np.arange(10), 2, workers=0).split(0.4)
     assert flat(side.replace(sampler=lambda rng: [[3, 2], [1, 0]])) == flat(side)[::-1]
+
+
+@pytest.mark.parametrize("nothing", [None, [], {}, {"ids": np.zeros((0, 3))}])
+def test_a_collator_that_returns_nothing_loses_no_batch_silently(dataset, nothing):
+    with pytest.raises(sf.FeedError, match="collate"):
+        list(dataset(TOKENS, 4, collate=lambda samples: nothing, workers=0))

@@ -177,12 +177,14 @@ class Assembler:
             value = self.call(Stage.COLLATE, -1, self._apply, collate, listed, key, False)
         except _Skipped as reason:
             return Batch(skipped=(str(reason),) * rows)
-        if value is None:
+        origin = "the result of collate"
+        batch = Batch() if value is None else Batch.from_value(trees.with_lists(value), origin)
+        if not batch.rows:
             raise BadBatch(
-                f"collate must return the batch, but returned None for {rows} samples. "
-                "End it with `return`."
+                f"collate must return the batch, but returned {value!r:.80} for {rows} samples. "
+                "End it with `return`, and give each field its rows."
             )
-        return Batch.from_value(trees.with_lists(value), "the result of collate")
+        return batch
 
     def _collator(self, rows: int, allocate: Allocate) -> Collator | Sorter:
         if not (self._may_skip and self._settings.on_error == "skip"):
