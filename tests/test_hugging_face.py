@@ -65,3 +65,14 @@ def test_a_row_that_does_not_fit_is_named(dataset, column, cause):
     with pytest.raises(sf.FeedError, match=cause) as caught:
         list(dataset(rows_of({"a": [0, 1], "b": column}), 2, workers=0))
     assert "sample 1" in str(caught.value)
+
+
+def test_a_dict_of_splits_is_told_from_a_dict_of_columns(dataset):
+    datasets, rows = library("datasets"), rows_of({"a": [0, 1]})
+    uneven = datasets.DatasetDict(train=rows, test=rows.select([0]))
+    for splits in uneven, datasets.IterableDatasetDict(train=rows.to_iterable_dataset()):
+        with pytest.raises(ValueError, match=r"Pass one of them, as in `source\['train'\]`"):
+            dataset(splits, 2)
+    with pytest.warns(sf.FeedWarning, match="a row of every split"):
+        (batch,) = dataset(datasets.DatasetDict(left=rows, right=rows), 2, workers=0)
+    np.testing.assert_equal(batch, {"left": {"a": [0, 1]}, "right": {"a": [0, 1]}})

@@ -12,7 +12,11 @@ from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.arrays.columns import Columns
 from keras_sharedfeed.sources.arrays.nest import is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
-from keras_sharedfeed.sources.hugging_face import HuggingFaceRows, is_hugging_face
+from keras_sharedfeed.sources.hugging_face import (
+    HuggingFaceRows,
+    check_is_one_split,
+    is_hugging_face,
+)
 from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import Samples
@@ -37,6 +41,7 @@ def as_source(value: Any) -> AnySource:
             f"A source must hold samples, but received the path or text {value!r:.80}. Use "
             'sf.read_csv, sf.read_parquet, sf.read_tfrecord or np.load(path, mmap_mode="r").'
         )
+    check_is_one_split(value)
     if isinstance(value, tuple) or is_mapping(value) or is_table(value):
         return Columns(value)
     if is_stream(value):

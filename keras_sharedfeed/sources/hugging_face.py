@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_array, copy_to
-from keras_sharedfeed.sources.iterables.protocol import Foreign, is_a
+from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.sources.iterables.protocol import Foreign, is_a, length_of
 from keras_sharedfeed.sources.sequence import Samples
 
 _FORMATS = None, "numpy", "torch"  # which change nothing of a value but its dtype
@@ -14,6 +15,18 @@ _FORMATS = None, "numpy", "torch"  # which change nothing of a value but its dty
 def is_hugging_face(value: object) -> bool:
     """Not a subclass, which may read in a way of its own."""
     return is_a(value, "datasets", "Dataset") and type(value).__module__.startswith("datasets.")
+
+
+def check_is_one_split(value: Foreign) -> None:
+    """`load_dataset` gives a dict of splits, which would pass for a dict of columns."""
+    if not any(is_a(value, "datasets", name) for name in ("DatasetDict", "IterableDatasetDict")):
+        return
+    found = f"this {type(value).__name__} holds the splits {list(value)}"
+    remedy = f"Pass one of them, as in `source[{next(iter(value), 'train')!r}]`."
+    lengths = set(map(length_of, value.values()))
+    if len(lengths) != 1 or None in lengths:
+        raise BadValue(f"A source must be one dataset, but {found}. {remedy}")
+    warn(f"Each sample gets a row of every split, since {found}. {remedy}")
 
 
 class HuggingFaceRows(Samples):
