@@ -37,7 +37,7 @@ class HuggingFaceRows(Samples):
         from keras_sharedfeed.sources.files import arrow_columns
 
         rows = self._items
-        if rows.format["type"] not in _FORMATS or not all(map(_is_plain, rows.features.values())):
+        if rows.format["type"] not in _FORMATS or not self._has_plain_columns:
             return None
         first, table = rows[int(indices[0])], self._table[indices].combine_chunks()
         values = []
@@ -45,7 +45,8 @@ class HuggingFaceRows(Samples):
             model, profile = as_array(value), arrow_columns.profile(table[name])
             if model is None or profile.has_nulls or profile.is_ragged or not model.size:
                 return None
-            values.append(arrow_columns.to_numpy(table[name], profile).astype(model.dtype))
+            column = arrow_columns.to_numpy(table[name], profile)
+            values.append(column.astype(model.dtype, copy=False))
         leaves = [copy_to(allocate, column) for column in values]
         return Batch.of(trees.flatten(first)[0], leaves)
 
@@ -55,6 +56,10 @@ class HuggingFaceRows(Samples):
             return None
         name = next((name for name in self._items.column_names if path == f"[{name!r}]"), None)
         return None if name is None else list(self._items.with_format(None)[name][:])
+
+    @functools.cached_property
+    def _has_plain_columns(self) -> bool:
+        return all(map(_is_plain, self._items.features.values()))
 
     @functools.cached_property
     def _table(self) -> Foreign:
