@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 from marks import all_backends, unwarned
-from support import library
+from support import Pair, library
 
 pytestmark = [all_backends, unwarned]
 
@@ -20,7 +20,6 @@ RNG = np.random.default_rng(0)
 X = (RNG.integers(4, size=(8, 3)) * (RNG.random((8, 3)) < 0.7)).astype("float32")
 X2, Y = X[::-1, :2].copy(), RNG.normal(size=(8, 1)).astype("float32")
 COLUMNS = {"b": X[:, 0].astype("int64"), "a": X[:, 1].astype("float64"), "c": X[:, 2]}
-Pair = collections.namedtuple("Pair", "right left")
 
 
 def dense(units=1, **options):
