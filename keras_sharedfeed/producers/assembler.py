@@ -19,9 +19,9 @@ from keras_sharedfeed.errors import BadBatch, ProducerError
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.copies import Copier
 from keras_sharedfeed.producers.jobs import Job, Notice
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
+from keras_sharedfeed.sources.copies import Copier
 from keras_sharedfeed.sources.source import Source
 
 # A sample's index, the sample if it has been read, and what else its random draws are keyed to.
