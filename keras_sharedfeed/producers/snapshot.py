@@ -19,10 +19,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.generators import controls
-from keras_sharedfeed.producers.pickles.arrays import mapped_file, root_of
+from keras_sharedfeed.producers.pickles.arrays import mapped_file
 
 Mark: TypeAlias = tuple[Any, ...]  # a kind, and what stands for the value. The same in any process
 

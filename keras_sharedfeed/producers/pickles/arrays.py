@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system import files
 
@@ -85,19 +86,6 @@ class ArrayReducer:
             return _view, (root, *layout, array.flags.writeable)
         plain = np.asarray(array)
         return (plain if plain.flags.forc else plain.copy()).__reduce_ex__(5)
-
-
-def root_of(array: Array) -> Array:
-    """The last array among its bases. `as_strided` puts an object of its own between two."""
-    root, base = array, array.base
-    while base is not None:
-        root = base if type(base) in (np.ndarray, np.memmap) else root
-        base = (
-            base.base
-            if type(base).__module__.startswith("numpy") and hasattr(base, "base")
-            else None
-        )
-    return root
 
 
 def mapped_file(root: Array, *, must_be_current: bool = False) -> MappedFile | None:
