@@ -1,5 +1,6 @@
 """One field of many samples, such as the label, for a split that goes by it."""
 
+import contextlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -25,6 +26,9 @@ class Fields:
     def values(self, argument: str, given: Any) -> Array:
         """`given` is a value for each sample, a column's name, or True for the label."""
         if given is True or isinstance(given, str):
+            if (plain := self._source.untransformed()) is not self._source:
+                with contextlib.suppress(BadValue):  # it is the function that makes the field
+                    return Fields(plain, self._indices, skips=self._skips).values(argument, given)
             path = self._path(argument, given)
             column = self._source.column(path)
             return self._read(path) if column is None else _as_values(column)[self._indices]
@@ -44,7 +48,8 @@ class Fields:
 
     def _path(self, argument: str, name: str | bool) -> str:
         samples = (self._sample(index) for index in self._indices.tolist())
-        tree, _ = trees.flatten(next((one for one in samples if one is not None), None))
+        readable = (one for one in samples if one is not None)
+        tree = self._source.tree() or trees.flatten(next(readable, None))[0]
         paths = trees.paths(tree)
         if name is True:
             found = _labels(tree)

@@ -21,7 +21,7 @@ class _Column(Protocol):
     def item(self, index: int, /) -> Any: ...
 
 
-class _Texts:
+class Texts:
     def __init__(self, values: list[Any], kind: type) -> None:
         texts: list[Any] = values if kind in (str, bytes) else [*map(str, values)]
         if kind is not bytes and (joined := "".join(texts)).isascii():
@@ -100,7 +100,7 @@ def _column(values: list[Any]) -> _Column | None:
     if others:
         return None
     if kind in (str, bytes, pathlib.PosixPath, pathlib.PurePosixPath):
-        return _Texts(values, kind)
+        return Texts(values, kind)
     if kind in (float, bool) or (kind is int and -(2**63) <= min(values) <= max(values) < 2**63):
         numbers: Array = np.array(values, kind)
         return numbers

@@ -1,6 +1,7 @@
 """What the package asks of a source. It says what it is like in its `Traits`."""
 
 import enum
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -46,6 +47,7 @@ class Traits(NamedTuple):
     pieces: int | None = None  # the most shards that a stream can be divided into
     can_seek: bool = False  # a stream that follows `Visit.start`
     has_order: bool = False  # a stream's own, which is lost if it is divided
+    gives_copies: bool = False  # it holds no part of a sample, so user code may change one
 
     @property
     def is_indexed(self) -> bool:
@@ -159,6 +161,14 @@ class Indexed(Source):
         """The field at one of `trees.paths` for all samples, if that spares reading the others."""
         return None
 
+    def tree(self) -> Tree:
+        """The structure of its samples, if that is known without reading one."""
+        return None
+
+    def untransformed(self) -> "Indexed":
+        """The same samples before a function of the user's, in which a label is quicker to find."""
+        return self
+
     def label_name(self) -> str | None:
         """The name of the column that the second of a sample's fields comes from."""
         return None
@@ -198,6 +208,15 @@ class Indexed(Source):
         return f"sample {index} ({label})" if label else f"sample {index}"
 
 
+class Subscriptable(Indexed):
+    """One that users hold, and may look into."""
+
+    def __getitem__(self, index: int) -> Any:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There are {len(self)} samples. Received: index {index}.")
+        return self.sample(operator.index(index) % len(self))
+
+
 class Wrapper(Indexed):
     """Adds to an indexed source. To change samples, override all four ways to read them."""
 
@@ -230,6 +249,9 @@ class Wrapper(Indexed):
 
     def column(self, path: str) -> Iterable[object] | None:
         return self.source.column(path)
+
+    def tree(self) -> Tree:
+        return self.source.tree()
 
     def label_name(self) -> str | None:
         return self.source.label_name()
