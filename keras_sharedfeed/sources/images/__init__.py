@@ -1,0 +1,1 @@
+"""`read_images`: which files there are, and how each becomes pixels."""

@@ -1,0 +1,169 @@
+"""From an image file's bytes to `uint8` pixels of the size and the colours that were asked for.
+
+libjpeg-turbo decodes JPEG files, through simplejpeg. Pillow decodes the rest, and OpenCV resizes.
+"""
+
+import io
+import re
+import struct
+from typing import NamedTuple, TypeAlias
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from keras_sharedfeed.batches.batch import Array
+
+Size: TypeAlias = tuple[int, int]  # height and width
+
+MOST_PIXELS = 1 << 27
+CHANNELS = {"rgb": 3, "rgba": 4, "grayscale": 1}
+INTERPOLATIONS = {
+    "bilinear": cv2.INTER_LINEAR,
+    "nearest": cv2.INTER_NEAREST_EXACT,
+    "bicubic": cv2.INTER_CUBIC,
+    "area": cv2.INTER_AREA,
+    "lanczos3": cv2.INTER_LANCZOS4,
+    "lanczos5": cv2.INTER_LANCZOS4,
+}
+
+_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP"
+_JPEG_SPACES = {"rgb": "RGB", "rgba": "RGBA", "grayscale": "GRAY"}
+_PILLOW_MODES = {"rgb": "RGB", "rgba": "RGBA", "grayscale": "L"}
+# libjpeg's words for lost pixels. It would paint those grey, and Pillow would let that pass.
+_DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
+_SEGMENT = struct.Struct(">HH")  # a JPEG marker, and the length of what follows it
+_APP1, _START_OF_SCAN = 0xFFE1, 0xFFDA
+# By EXIF orientation, how OpenCV is to flip the image. From 5 on, it is transposed first.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_TRANSPOSED = 5, 6, 7, 8
+_LONGEST_STRIDE = 2.5  # in pixels. Interpolation alone would pass over too many beyond that
+
+
+class UnreadableImage(ValueError):
+    pass
+
+
+class Decoder(NamedTuple):
+    size: Size | None
+    color_mode: str
+    interpolation: str
+    crops: bool
+
+    def decode(self, data: bytes, out: Array | None = None) -> Array:
+        """Upright, and of shape (height, width, channels). With a `size`, it can fill `out`."""
+        pixels, orientation = self._by_turbo(data) or self._by_pillow(data)
+        if orientation in _TRANSPOSED:
+            pixels = cv2.transpose(pixels)
+        if orientation in _FLIPS:
+            pixels = cv2.flip(pixels, _FLIPS[orientation])
+        if self.size is not None:
+            pixels = self._resized(pixels, self.size, out)
+        return pixels if pixels.ndim == 3 else pixels[..., None]
+
+    def _by_turbo(self, data: bytes) -> tuple[Array, int] | None:
+        """None for all but a plain JPEG file."""
+        if not data.startswith(b"\xff\xd8"):
+            return None
+        try:
+            height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+            if space in ("CMYK", "YCCK") or height * width > MOST_PIXELS:
+                return None
+            orientation = _orientation(_open(data)) if _has_metadata(data) else 1
+            scale = self._reduction((height, width), orientation)
+            # It takes the smallest scale that gives this size, and 0 for the full one.
+            high, wide = (-(-side // scale) if scale > 1 else 0 for side in (height, width))
+            space = _JPEG_SPACES[self.color_mode]
+            return simplejpeg.decode_jpeg(data, space, min_height=high, min_width=wide), orientation
+        except ValueError as error:
+            if _DAMAGE.search(str(error)):
+                raise _damaged(error) from error
+            return None  # a harmless flaw, or a rare kind of JPEG
+
+    def _by_pillow(self, data: bytes) -> tuple[Array, int]:
+        image = _open(data)
+        if image.format in ("JPEG", "MPO"):
+            scale = self._reduction((image.height, image.width), _orientation(image))
+            image.draft(None, (image.width // scale, image.height // scale))
+        try:
+            image.load()
+        except (OSError, SyntaxError) as error:
+            raise _damaged(error) from error
+        orientation, mode = _orientation(image), _PILLOW_MODES[self.color_mode]
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode == "P" and "transparency" in image.info:
+            image = image.convert("RGBA")
+        return np.array(image if image.mode == mode else image.convert(mode)), orientation
+
+    def _reduction(self, stored: Size, orientation: int) -> int:
+        """By how much a JPEG file can be scaled down as it is decoded, and stay large enough."""
+        if self.size is None or self.interpolation == "nearest":
+            return 1
+        height, width = self._kept(stored[::-1] if orientation in _TRANSPOSED else stored)
+        room = min(height // self.size[0], width // self.size[1])
+        return 1 << min(3, max(0, room.bit_length() - 1))
+
+    def _kept(self, whole: Size) -> Size:
+        """The size of the part that is left after cropping."""
+        if self.size is None or not self.crops:
+            return whole
+        (height, width), (high, wide) = whole, self.size
+        return max(1, min(height, width * high // wide)), max(1, min(width, height * wide // high))
+
+    def _resized(self, pixels: Array, size: Size, out: Array | None) -> Array:
+        if self.crops:
+            height, width = self._kept(pixels.shape[:2])
+            top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+            pixels = pixels[top : top + height, left : left + width]
+        while self.interpolation not in ("nearest", "area") and (
+            max(pixels.shape[0] / size[0], pixels.shape[1] / size[1]) > _LONGEST_STRIDE
+        ):
+            sides = zip(pixels.shape, size, strict=False)
+            halved = [(side + 1) // 2 if side >= 2 * wanted else side for side, wanted in sides]
+            pixels = cv2.resize(pixels, halved[::-1])
+        return cv2.resize(pixels, size[::-1], out, interpolation=INTERPOLATIONS[self.interpolation])
+
+
+def _open(data: bytes) -> Image.Image:
+    """It reads the header alone."""
+    rule = f"an image may have {MOST_PIXELS:,} pixels at most"
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        found = f"starts with {data[:16]!r}" if data else "is empty"
+        raise UnreadableImage(
+            f"the file must be a JPEG, PNG, BMP, GIF or WebP image, but {found}"
+        ) from None
+    except OSError as error:
+        raise _damaged(error) from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise UnreadableImage(f"{rule}. {error} Scale the file down.") from None
+    if image.height * image.width > MOST_PIXELS:
+        raise UnreadableImage(
+            f"{rule}, but this one is {image.width:,} x {image.height:,}. Scale the file down."
+        )
+    return image
+
+
+def _damaged(error: Exception) -> UnreadableImage:
+    return UnreadableImage(f"the file is truncated or damaged ({error})")
+
+
+def _has_metadata(jpeg: bytes) -> bool:
+    """Most files have no orientation to ask Pillow for, which would cost a few percent."""
+    at = 2
+    while at + _SEGMENT.size <= len(jpeg):
+        marker, length = _SEGMENT.unpack_from(jpeg, at)
+        if marker in (_APP1, _START_OF_SCAN) or not 0xFFC0 <= marker < 0xFFFF:
+            return bool(marker != _START_OF_SCAN)
+        at += 2 + length
+    return False
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers show it as it is stored
+        return 1
