@@ -1,0 +1,92 @@
+"""The labels of image files and the names of their classes, numbered as Keras numbers them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.sources.images.listing import Run
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+
+def checked_names(class_names: Iterable[str]) -> list[str]:
+    is_list = isinstance(class_names, Iterable) and not isinstance(class_names, str | set)
+    names = list(class_names) if is_list else []
+    if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
+        raise BadValue(
+            "class_names must be a list of names, each once, in the order of their labels. "
+            f"Received: class_names={class_names!r:.200}."
+        )
+    return [*map(str, names)]
+
+
+def inferred(runs: Sequence[Run], names: list[str] | None) -> tuple[Array, list[str]]:
+    """An empty folder keeps its number, so that the parts of a data set agree on the others."""
+    found = {run.class_name for run in runs}
+    if missing := [name for name in names or () if name not in found]:
+        raise BadValue(
+            f"class_names must name folders of images, but there is none called {missing[0]!r}. "
+            "Create it, even if it stays empty, or drop the name."
+        )
+    names = names or sorted(found)
+    filled = {run.class_name for run in runs if run.files}
+    if empty := [name for name in names if name not in filled]:
+        warn(
+            f"The folder {empty[0]!r} holds no image but counts as a class, as it does in Keras. "
+            "If it is none, remove it or pass class_names."
+        )
+    numbers = _numbers([run.class_name for run in runs], names)
+    return np.repeat(numbers, [len(run.files) for run in runs]), names
+
+
+def given(
+    labels: "ArrayLike", count: int, names: list[str] | None
+) -> tuple[Array, list[str] | None]:
+    """Text is numbered by its place in `names`, or else in sorted order."""
+    try:
+        values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    except ValueError:
+        values = np.array(None)
+    if not values.ndim or len(values) != count:
+        found = f"{len(values):,} labels" if values.ndim else f"labels={labels!r:.80}"
+        raise BadValue(
+            f'labels must be "inferred", None, or a label for each of the {count:,} files, in the '
+            f"order of their paths. Received: {found}."
+        )
+    if values.dtype.kind in "OUT":
+        listed = values.tolist()
+        if all(isinstance(value, str) for value in listed):
+            names = names or sorted(set(map(str, listed)))
+            return _numbers(listed, names), names
+        values = _as_numbers(listed)
+    if values.dtype.kind not in "iu" or values.ndim > 1:
+        return values.astype(np.float32 if values.dtype.kind == "f" else values.dtype), names
+    fits = np.array_equal(narrow := values.astype(np.int32), values)
+    return narrow if fits else values.copy(), names or [*map(str, np.unique(values).tolist())]
+
+
+def _as_numbers(labels: list[object]) -> Array:
+    try:
+        if (values := np.array(labels)).dtype.kind in "fiub":
+            return values
+    except ValueError:
+        pass
+    odd = next((one for one in labels if type(one) is not type(labels[0])), labels[0])
+    raise BadType(
+        f"labels must be all names, or all numbers of one shape, but one is {odd!r:.80}. Fill it "
+        "in, or leave its file out."
+    )
+
+
+def _numbers(classes: Sequence[str], names: list[str]) -> Array:
+    number = {name: place for place, name in enumerate(names)}
+    if unknown := [name for name in classes if name not in number]:
+        raise BadValue(
+            f"class_names must hold the class of each file that is listed, but lacks "
+            f"{unknown[0]!r}. Add it, or leave those files out."
+        )
+    return np.array([number[name] for name in classes], np.int32)
