@@ -1,0 +1,143 @@
+"""`read_images`, and the source that it returns."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.checks import check_choice, whole_number
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.images import labels as labelling
+from keras_sharedfeed.sources.images.decoder import CHANNELS, INTERPOLATIONS, Decoder, Size
+from keras_sharedfeed.sources.images.listing import Listing, Path
+from keras_sharedfeed.sources.sequence import label_among
+from keras_sharedfeed.sources.shared_list import SharedList, Texts
+from keras_sharedfeed.sources.source import Division, Subscriptable, Traits
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_PAIR, _ = trees.flatten((0, 0))
+
+
+def read_images(
+    paths: Path | Iterable[Path],
+    *,
+    image_size: int | Sequence[int] | None = None,
+    labels: "Literal['inferred'] | ArrayLike | None" = "inferred",
+    class_names: Iterable[str] | None = None,
+    color_mode: Literal["rgb", "rgba", "grayscale"] = "rgb",
+    interpolation: str = "bilinear",
+    crop_to_aspect_ratio: bool = False,
+) -> "Images":
+    """JPEG, PNG, BMP, GIF and WebP files, as `(image, label)` samples.
+
+    ```python
+    photos = sf.read_images("pets", image_size=(224, 224))  # pets/cat/*.jpg, pets/dog/*.jpg
+    model.fit(sf.SharedQueueDataset(photos, batch_size=64))
+    ```
+
+    An image is `uint8`, upright, and of shape (height, width, channels). The result has
+    `class_names` and `file_paths`, and `photos[0]` is its first sample.
+
+    Args:
+        paths: A folder with a folder for each class, a glob, or a list of files, globs or folders.
+        image_size: (height, width), or one number for both. None: each image keeps its own.
+        labels: "inferred": the number of the class's folder, as Keras gives it. None: samples are
+            images alone. Or a label for each file: numbers, rows of numbers, or names of classes.
+        class_names: The classes in the order of their labels, in place of sorted order. A
+            folder's other classes are left out.
+        color_mode: "rgb", "rgba" or "grayscale", whatever the files hold.
+        interpolation: "bilinear", "nearest" (for masks), "bicubic", "area", "lanczos3" or
+            "lanczos5".
+        crop_to_aspect_ratio: Take the largest middle part of that shape, and do not stretch.
+    """
+    check_choice("color_mode", color_mode, tuple(CHANNELS))
+    check_choice("interpolation", interpolation := str(interpolation).lower(), (*INTERPOLATIONS,))
+    check_choice("crop_to_aspect_ratio", crop_to_aspect_ratio, (True, False))
+    if crop_to_aspect_ratio and image_size is None:
+        raise BadValue("crop_to_aspect_ratio=True needs an image_size. Pass one, or drop it.")
+    if labels is None and class_names is not None:
+        raise BadValue("labels=None leaves class_names nothing to name. Drop one of them.")
+    decoder = Decoder(_size(image_size), color_mode, interpolation, bool(crop_to_aspect_ratio))
+    names = None if class_names is None else labelling.checked_names(class_names)
+    infers = isinstance(labels, str) and labels == "inferred"
+    runs = Listing(by_class=infers, only=names).runs(paths)
+    files = [file for run in runs for file in run.files]
+    if labels is None:
+        return Images(files, decoder, None, None)
+    if infers:
+        return Images(files, decoder, *labelling.inferred(runs, names))
+    return Images(files, decoder, *labelling.given(labels, len(files), names))
+
+
+class Images(Subscriptable):
+    traits = Traits(Division.BY_INDEX, gives_copies=True)
+
+    def __init__(
+        self, files: list[str], decoder: Decoder, labels: Array | None, names: list[str] | None
+    ) -> None:
+        self.class_names = names
+        self._files, self._length = Texts(files, str), len(files)
+        self._decoder, self._labels = decoder, labels
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def file_paths(self) -> Sequence[str]:
+        """In the order of the samples."""
+        return SharedList(self._files, self._length)
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if settings.whole_batches:
+            raise BadValue("Image files are single samples. Pass a batch_size.")
+
+    def sample(self, index: int) -> Array | tuple[Array, Array]:
+        image = self._decoder.decode(self._read(index))
+        return image if self._labels is None else (image, self._labels[index].copy())
+
+    def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
+        decoder, labels = self._decoder, self._labels
+        if decoder.size is None:
+            return None
+        shape = len(indices), *decoder.size, CHANNELS[decoder.color_mode]
+        leaves = [allocate(shape, np.dtype(np.uint8))]
+        for index, row in zip(indices.tolist(), leaves[0], strict=True):
+            decoder.decode(self._read(index), row)
+        if labels is not None:
+            rows = allocate((len(indices), *labels.shape[1:]), labels.dtype)
+            leaves.append(labels.take(indices, 0, rows, "clip"))
+        return Batch.of(self.tree(), leaves)
+
+    def tree(self) -> trees.Tree:
+        return trees.LEAF if self._labels is None else _PAIR
+
+    def column(self, path: str) -> Array | None:
+        return self._labels if path == "[1]" else None
+
+    def label(self, index: int) -> str | None:
+        return label_among([self._files.item(index)])
+
+    def user_code(self) -> None:
+        return None
+
+    def _read(self, index: int) -> bytes:
+        with open(self._files.item(index), "rb", buffering=0) as file:
+            return file.readall()
+
+
+def _size(given: int | Sequence[int] | None) -> Size | None:
+    if given is None:
+        return None
+    sides = list(given) if isinstance(given, Iterable) else [given, given]
+    if len(sides) != 2:
+        raise BadValue(
+            f"image_size must be (height, width). Received: image_size={given!r}. The channels "
+            "follow from color_mode."
+        )
+    return whole_number("image_size", sides[0], 1), whole_number("image_size", sides[1], 1)
