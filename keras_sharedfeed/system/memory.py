@@ -37,7 +37,7 @@ class SharedFile:
     """A sparse file in memory. Mappings of it outlive `close`."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = _create() if fd is None else fd
+        self.fd = anonymous_file() if fd is None else fd
         self.close = finalizer(self, os.close, self.fd)
 
     def reserve(self, offset: int, size: int, purpose: str) -> None:
@@ -136,7 +136,7 @@ def finalizer(owner: Any, function: Any, *args: Any) -> "weakref.finalize[Any, A
     return finalize
 
 
-def _create() -> int:
+def anonymous_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("keras_sharedfeed")
     with tempfile.TemporaryFile() as file:

@@ -1,0 +1,144 @@
+"""A file that several threads and processes read and write in place, on a disk or in memory.
+
+Its locks are the kernel's, so they end with their holder, and nobody blocks on one.
+"""
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from keras_sharedfeed.system.memory import anonymous_file, finalizer
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+_LOCKS = 1 << 60  # where they lie: beyond all data, which Windows would bar others from reading
+_TAKEN = errno.EACCES, errno.EAGAIN, errno.EDEADLK
+_TOKEN_BYTES = 16
+
+_held: dict[tuple[int, int], object] = {}  # the kernel's locks do not keep threads apart
+
+
+class RandomAccessFile:
+    def __init__(self, fd: int) -> None:
+        self.fd, self._inode = fd, os.fstat(fd).st_ino
+        self.close = finalizer(self, os.close, fd)
+        self._seeking = threading.Lock()
+
+    @classmethod
+    def open(cls, path: str, flags: int) -> Self:
+        return cls(os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666))
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self.fd, size)
+
+    def read_into(self, buffer: memoryview, offset: int) -> bool:
+        """False if the file ends first."""
+        while count := self._read(buffer, offset):
+            if count == len(buffer):
+                return True
+            buffer, offset = buffer[count:], offset + count
+        return False
+
+    def write(self, data: memoryview, offset: int) -> None:
+        while data:
+            count = self._write(data, offset)
+            data, offset = data[count:], offset + count
+
+    def try_lock(self, number: int) -> bool:
+        """From 1. On a file system that has no locks, it keeps only threads apart."""
+        if _held.setdefault((self._inode, number), mine := object()) is not mine:
+            return False
+        try:
+            self._lock(number, True)
+        except OSError as error:
+            if error.errno in _TAKEN:
+                del _held[self._inode, number]
+                return False
+        return True
+
+    def unlock(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._lock(number, False)
+        _held.pop((self._inode, number), None)
+
+    if sys.platform == "win32":
+
+        def mark_in_use(self) -> None:
+            """Windows removes no file that is open."""
+
+        def _read(self, buffer: memoryview, offset: int) -> int:
+            with self._seeking, open(self.fd, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                return file.readinto(buffer)
+
+        def _write(self, data: memoryview, offset: int) -> int:
+            with self._seeking:
+                os.lseek(self.fd, offset, os.SEEK_SET)
+                return os.write(self.fd, data)
+
+        def _lock(self, number: int, takes: bool) -> None:
+            with self._seeking:
+                os.lseek(self.fd, _LOCKS + number, os.SEEK_SET)
+                msvcrt.locking(self.fd, msvcrt.LK_NBLCK if takes else msvcrt.LK_UNLCK, 1)
+
+    else:
+
+        def mark_in_use(self) -> None:
+            """For `remove_if_unused` in other processes, until this one closes the file."""
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, _LOCKS)
+
+        def _read(self, buffer: memoryview, offset: int) -> int:
+            return os.preadv(self.fd, [buffer], offset)
+
+        def _write(self, data: memoryview, offset: int) -> int:
+            return os.pwrite(self.fd, data, offset)
+
+        def _lock(self, number: int, takes: bool) -> None:
+            how = fcntl.LOCK_EX | fcntl.LOCK_NB if takes else fcntl.LOCK_UN
+            fcntl.lockf(self.fd, how, 1, _LOCKS + number)
+
+
+class MemoryFile(RandomAccessFile):
+    """Unpickled, it is the same file where `fd` was inherited, and elsewhere an empty one."""
+
+    HEADER = _TOKEN_BYTES  # which tell it from whatever else has that descriptor
+
+    def __init__(self, fd: int = -1, token: bytes = b"") -> None:
+        is_here = fd >= 0 and _starts_with(fd, token)
+        super().__init__(os.dup(fd) if is_here else anonymous_file())
+        self._token = token if is_here else os.urandom(_TOKEN_BYTES)
+        self.write(memoryview(self._token), 0)
+
+    def __reduce__(self) -> tuple[Callable[[int, bytes], Self], tuple[int, bytes]]:
+        return type(self), (self.fd, self._token)
+
+
+def remove_if_unused(path: str) -> None:
+    """This process must not have it open."""
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            with open(path, "r+b") as file:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _LOCKS)
+        os.remove(path)
+
+
+def _starts_with(fd: int, token: bytes) -> bool:
+    try:
+        return sys.platform != "win32" and os.pread(fd, len(token), 0) == token
+    except OSError:
+        return False
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_held.clear)
