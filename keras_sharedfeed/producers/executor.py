@@ -5,7 +5,7 @@ import weakref
 from keras_sharedfeed.errors import BadValue, Unpicklable, warn
 from keras_sharedfeed.plan.settings import RunsIn, Settings
 from keras_sharedfeed.producers.changes import source_roots, transform_roots
-from keras_sharedfeed.producers.pickles.pickler import dump
+from keras_sharedfeed.producers.pickles.pickler import Dump, dump
 from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.sources.shared_list import LONG
 from keras_sharedfeed.sources.source import AnySource, Location
@@ -34,25 +34,25 @@ def choose(source: AnySource, settings: Settings) -> RunsIn:
     # Also where threads are the default: what cannot be pickled is seldom safe in several.
     try:
         if source not in _picklable:
-            _try_pickling(source, source_roots(source))
+            try_pickling(source, source_roots(source))
             _picklable.add(source)
-        _try_pickling(settings.for_producers(), transform_roots(settings))
+        try_pickling(settings.for_producers(), transform_roots(settings))
     except Unpicklable as refusal:
         return fall_back(refusal, settings)
     return "processes" if executor or support.PREFERS_PROCESSES else "threads"
 
 
-def _try_pickling(value: object, roots: dict[str, object]) -> None:
+def try_pickling(value: object, roots: dict[str, object]) -> Dump:
     """Without its lists of strings, which always can be."""
     lists: list[list[object]] = []
     Snapshot(roots, lists)
     texts = (one for one in lists if len(one) >= LONG and set(map(type, one)) == {str})
-    dump(value, next(iter(roots)), {id(one): "" for one in texts})
+    return dump(value, next(iter(roots)), {id(one): "" for one in texts})
 
 
 def is_picklable(source: AnySource) -> bool:
     try:
-        _try_pickling(source, source_roots(source))
+        try_pickling(source, source_roots(source))
     except Unpicklable:
         return False
     return True

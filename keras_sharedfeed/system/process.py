@@ -20,7 +20,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_sharedfeed.system.memory import SharedFile
 from keras_sharedfeed.system.support import HAS_POSIX
@@ -42,8 +42,15 @@ is_child = False
 not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
+class Descriptors(NamedTuple):
+    """What a child inherits. Each keeps its number."""
+
+    passed: Sequence[int]  # to its `main`
+    others: Sequence[int] = ()
+
+
 class ChildProcess:
-    def __init__(self, module: str, fds: Sequence[int], cwd: str, env: Mapping[str, str]) -> None:
+    def __init__(self, module: str, fds: Descriptors, cwd: str, env: Mapping[str, str]) -> None:
         """Runs `module.main`, which must pass all its arguments to `join_parent`."""
         self._page_file = SharedFile()
         self._page_file.reserve(0, PAGE_SIZE, "a producer's status")
@@ -52,15 +59,15 @@ class ChildProcess:
         lifeline, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb", buffering=0)
         not_for_forks.add(self)
-        fds = [lifeline, theirs.fileno(), self._page_file.fd, *fds]
+        passed = [lifeline, theirs.fileno(), self._page_file.fd, *fds.passed]
         path = [*map(str, sys.path), str(Path(__file__).parents[2])]
-        program = _PROGRAM.format(module), json.dumps([path, fds, sys.argv[:1]])
+        program = _PROGRAM.format(module), json.dumps([path, passed, sys.argv[:1]])
         try:
             # Its own session: Ctrl-C is for the parent, and its children die with it.
             self._popen = subprocess.Popen(
                 [sys.executable, "-u", "-c", *program],
                 stdin=subprocess.DEVNULL,
-                pass_fds=fds,
+                pass_fds=[*passed, *fds.others],
                 cwd=cwd if os.path.isdir(cwd) else None,
                 env=env,
                 start_new_session=True,

@@ -5,7 +5,7 @@ import pickle
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -13,15 +13,18 @@ import numpy as np
 from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.producers.pickles import files, script
 from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
+from keras_sharedfeed.system.random_access import MemoryFile
 
 _WORTH_SHARING = 512
 
 
-def dump(value: Any, what: str, substitutes: Mapping[int, object]) -> list[memoryview]:
-    """The pickle, then the buffers that it refers to. Those are not copied.
+class Dump(NamedTuple):
+    parts: list[memoryview]  # the pickle, then the buffers that it refers to, not copied
+    files: list[MemoryFile]  # which a process must inherit, to share them
 
-    `substitutes` are sent in place of the objects with those ids.
-    """
+
+def dump(value: Any, what: str, substitutes: Mapping[int, object]) -> Dump:
+    """`substitutes` are sent in place of the objects with those ids."""
     stream, buffers = io.BytesIO(), []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -49,7 +52,7 @@ def dump(value: Any, what: str, substitutes: Mapping[int, object]) -> list[memor
             base.__module__ for base in pickler.latest.__mro__
         }
         raise refusal from error
-    return [stream.getbuffer(), *buffers]
+    return Dump([stream.getbuffer(), *buffers], pickler.files)
 
 
 def load(stream: memoryview, buffers: list[memoryview]) -> Any:
@@ -81,6 +84,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.latest: type = object  # of the values that it has met
         self.main: dict[str, Any] = {}  # what it has met of the main script's
+        self.files: list[MemoryFile] = []
         self._arrays, self._code = ArrayReducer(), script.CodeReducer()
 
     def reducer_override(self, value: Any) -> Any:
@@ -89,6 +93,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._arrays.reduce(value)
         if kind is types.CodeType:
             return self._code.reduce(value, self.dispatch_table[kind](value))
+        if kind is MemoryFile:
+            self.files.append(value)
         if kind is io.TextIOWrapper:
             return files.reduce_text(value)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):

@@ -40,7 +40,7 @@ class SharedPickle:
         self.file, (at, room) = (
             (slots.file, slots.extent(slot)) if slots else (SharedFile(), (0, math.inf))
         )
-        parts = dump((value, self.snapshot.imported), what, packed)
+        parts, self.inherited = dump((value, self.snapshot.imported), what, packed)
         spans, end = [], _HEADER.size
         for part in parts:
             start = -(-end // ALIGNMENT) * ALIGNMENT

@@ -15,6 +15,7 @@ from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.changes import source_roots, transform_roots
+from keras_sharedfeed.producers.executor import try_pickling
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.inherited import Inherited
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
@@ -29,6 +30,7 @@ from keras_sharedfeed.producers.processes.transport import (
 )
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
+from keras_sharedfeed.system.process import Descriptors
 
 DEATHS_A_SAMPLE = 4
 
@@ -43,11 +45,14 @@ class SharedMemory:
         start = Inherited.capture(), self.slots.limit
         transforms = SharedPickle(settings.for_producers(), transform_roots(settings))
         self._pickles = [SharedPickle(start, {"settings": None}), transforms, *fixed]
-        self.fds = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
+        self._caches = [file for pickle in self._pickles for file in pickle.inherited]
+        self._caches += [] if fixed else try_pickling(source, source_roots(source)).files
+        passed = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
+        self.fds = Descriptors(passed, [file.fd for file in self._caches])
 
     def close(self) -> None:
         self.slots.close()
-        self._pickles = []  # the source's copy stays if another dataset holds it
+        self._pickles, self._caches = [], []  # they stay if another dataset holds them
 
 
 class ProcessPool(Pool):

@@ -13,6 +13,7 @@ from keras_sharedfeed.producers.processes import transport
 from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, TicketQueue
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import process
+from keras_sharedfeed.system.process import Descriptors
 
 KILLS_AT_START = 10  # in a row. Any other death at the start will come again
 _DYING_SECONDS = 5.0
@@ -36,7 +37,7 @@ _NO_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_
 class Producer(process.ChildProcess):
     """The trainer's handle on one."""
 
-    def __init__(self, fds: list[int], cwd: str) -> None:
+    def __init__(self, fds: Descriptors, cwd: str) -> None:
         if process.is_child:
             raise FeedError(
                 "A producer cannot start producers. A module that it imported reads a dataset: "
@@ -67,7 +68,7 @@ class News(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, tickets: TicketQueue, fds: list[int], counts: ProducerTotals) -> None:
+    def __init__(self, tickets: TicketQueue, fds: Descriptors, counts: ProducerTotals) -> None:
         """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
         self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
         self.failure: BaseException | None = None  # none is started until this has been raised
@@ -78,7 +79,8 @@ class Supervisor:
     def resize(self, size: int) -> None:
         tickets = self._tickets
         while len(self.producers) - tickets.retirements < size and self.failure is None:
-            producer = Producer([tickets.theirs.fileno(), *self._fds], self._cwd)
+            fds = self._fds._replace(passed=[tickets.theirs.fileno(), *self._fds.passed])
+            producer = Producer(fds, self._cwd)
             self.producers[producer.channel.fileno()] = producer
             self._poller.register(producer.channel, process.READABLE)
         while len(self.producers) - tickets.retirements > size and tickets.retire_one():
