@@ -1,0 +1,80 @@
+"""A value as one run of bytes: its arrays, a pickle that points into them, and where that starts.
+
+Loading copies nothing, so a record that was read into fresh memory gives a value of its own.
+"""
+
+import io
+import itertools
+import pickle
+import struct
+import sys
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from keras_sharedfeed.batches.batch import ALIGNMENT, Array
+from keras_sharedfeed.sources.copies import Copier
+
+_START = struct.Struct("<Q")
+
+
+def dump(value: object) -> memoryview:
+    # As a transform would get it: fields that are one array become two, and views are cut loose.
+    value = Copier(whole=True).copy(value)
+    try:
+        return _Pickler().record(value)
+    except (pickle.PicklingError, AttributeError):  # its class has no name to be found by
+        return _ByValue().record(value)
+
+
+def load(record: memoryview) -> Any:
+    (start,) = _START.unpack_from(record, len(record) - _START.size)
+    return pickle.loads(record[start:], buffers=itertools.repeat(record))
+
+
+def empty(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self) -> None:
+        self._stream, self._end = io.BytesIO(), 0
+        self._arrays: list[tuple[int, Array]] = []
+        self._record = record = pickle.PickleBuffer(bytearray(1))  # stands for the whole
+        super().__init__(self._stream, 5, buffer_callback=lambda buffer: buffer is not record)
+
+    def record(self, value: object) -> memoryview:
+        self.dump(value)
+        tail = self._stream.getvalue() + _START.pack(self._end)
+        record = empty(self._end + len(tail))
+        for offset, array in self._arrays:
+            end = offset + array.nbytes
+            np.ndarray(array.shape, array.dtype, record, offset)[...] = array
+            record[end : _aligned(end)] = bytes(_aligned(end) - end)
+        record[self._end :] = tail
+        return record
+
+    def reducer_override(self, value: Any) -> Any:
+        """Numbers load several times as fast this way as by their libraries' own."""
+        kind = type(value)
+        if kind is np.ndarray and value.dtype.kind in "fiub":
+            self._arrays.append((offset := self._end, value))
+            self._end = _aligned(offset + value.nbytes)
+            return np.ndarray, (value.shape, value.dtype.str, self._record, offset)
+        if issubclass(kind, np.generic) and value.dtype.kind in "fiub" and value.itemsize <= 8:
+            return kind, (value.item(),)
+        if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
+            try:
+                return torch.from_numpy, (value.numpy(),)
+            except (TypeError, RuntimeError):  # NumPy has no such array
+                pass
+        return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
+
+
+class _ByValue(_Pickler, cloudpickle.Pickler):  # type: ignore[misc]
+    pass
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
