@@ -54,15 +54,15 @@ def _has_packages(folder: pathlib.Path) -> bool:
     return any(folder.glob("*.dist-info"))
 
 
-def _codes(code: types.CodeType) -> list[types.CodeType]:
+def codes(code: types.CodeType) -> list[types.CodeType]:
     """That of a function, and of all that is defined inside it."""
-    inner = (_codes(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    inner = (codes(one) for one in code.co_consts if isinstance(one, types.CodeType))
     return [code, *itertools.chain.from_iterable(inner)]
 
 
 def names(code: types.CodeType) -> list[str]:
     """The globals and attributes that it mentions."""
-    return [name for one in _codes(code) for name in one.co_names]
+    return [name for one in codes(code) for name in one.co_names]
 
 
 def mentioned(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
@@ -114,7 +114,7 @@ def _is_filled(cell: types.CellType) -> bool:
 @functools.lru_cache(1 << 12)
 def operands(code: types.CodeType, operation: str) -> list[str]:
     """The names on which it, or anything defined inside it, does such an operation."""
-    using = (one for one in _codes(code) if dis.opmap[operation] in one.co_code[::2])
+    using = (one for one in codes(code) if dis.opmap[operation] in one.co_code[::2])
     steps = itertools.chain.from_iterable(map(dis.get_instructions, using))
     return [step.argval for step in steps if step.opname == operation]
 
