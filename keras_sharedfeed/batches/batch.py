@@ -31,7 +31,7 @@ class Position(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Seconds that one batch took to build."""
+    """Seconds that one batch took to build, and what a cache did for it or could do."""
 
     wall: float = 0.0
     cpu: float = 0.0
@@ -39,6 +39,9 @@ class Cost(NamedTuple):
     source: float = 0.0
     transform: float = 0.0
     paging: float = 0.0  # taking a new slot's memory, which is no part of the others
+    cache_reads: float = 0.0  # samples
+    cache_hits: float = 0.0
+    source_bytes: float = 0.0  # of its samples before the transform: an estimate
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost(*map(operator.add, self, other))
@@ -109,6 +112,18 @@ def _nbytes(leaf: Any) -> int:
     if type(leaf) is Composite:
         return sum(map(_nbytes, leaf.parts))
     return int(math.prod(leaf.shape) * leaf.dtype.size)
+
+
+def nbytes_of(sample: object) -> int:
+    """Roughly, whatever it holds."""
+    if type(size := getattr(sample, "nbytes", None)) is int:
+        return size
+    if isinstance(sample, tuple | list | dict):
+        parts = [*sample.values()] if isinstance(sample, dict) else sample
+        return sum(map(nbytes_of, parts[:8])) * len(parts) // max(1, min(8, len(parts)))
+    if hasattr(sample, "getbands"):  # Pillow's
+        return math.prod(getattr(sample, "size", ())) * len(sample.getbands())
+    return len(sample) if isinstance(sample, str | bytes) else 8
 
 
 def _slice(leaf: Any, start: int, stop: int) -> Any:

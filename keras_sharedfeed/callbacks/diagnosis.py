@@ -67,7 +67,7 @@ class _Case:
         step = max(0.0, totals.seconds / totals.timed - wait)
         others = traced + totals.cost.cpu * settings.in_threads
         trainer_cpu = max(0.0, self.epoch.growth.trainer_cpu - others) / totals.timed
-        build, cpu, queued, *_ = map(totals.mean, totals.cost)
+        build, cpu, queued = map(totals.mean, totals.cost[:3])
         self.load = ThroughputModel(step, wait, trainer_cpu, build, cpu, queued, totals.max_build)
         self.waited = f"steps waited for data {totals.wait_fraction:.0%} of the time"
         self.empty = f"the queue was empty on {totals.mean(totals.empty):.0%} of them"

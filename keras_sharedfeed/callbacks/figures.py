@@ -73,6 +73,8 @@ def points(interval: Interval) -> dict[str, float]:
             "producers/restarts": producers.restarts,
             "producers/skipped": producers.skipped,
         }
+        if totals.cache_hit_fraction is not None:
+            values["cache/hit_fraction"] = totals.cache_hit_fraction
         if interval.growth.busy_fraction is not None:
             values["producers/busy_fraction"] = interval.growth.busy_fraction
     if totals.seconds:

@@ -275,7 +275,7 @@ class FeedMonitor(_Logger):
         verbose: 1 prints a line when there is something to change; 0 prints nothing.
     """
 
-    _groups = ("queue/", "data_age/", "idle/", "producers/", "throughput/")
+    _groups = ("queue/", "data_age/", "idle/", "producers/", "throughput/", "cache/")
     _log_keys = ("queue_fill", "data_age", "input_wait")
 
     def __init__(

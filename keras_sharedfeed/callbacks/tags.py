@@ -25,6 +25,8 @@ _DESCRIPTIONS = {
     "producers/busy_fraction": "The share of the producers' time spent building batches.",
     "producers/restarts": "Producers that died and were replaced so far.",
     "producers/skipped": 'Samples left out so far by on_error="skip".',
+    "cache/hit_fraction": "The share of samples that sf.cache had ready. It is 1 after the first "
+    "pass, unless the cache is full.",
     "diagnosis": "What limited this epoch, the evidence, and what to change.",
 }
 
@@ -39,6 +41,7 @@ LAYOUT = {
         "Samples a second": ["throughput/samples_per_second$"],
         "Producers busy (share of time)": ["producers/busy_fraction$"],
         "Producers": ["producers/count$"],
+        "Cache hits (share of samples)": ["cache/hit_fraction$"],
     },
 }
 

@@ -99,6 +99,10 @@ class BatchTotals:
         return total / self.batches if self.batches else 0.0
 
     @property
+    def cache_hit_fraction(self) -> float | None:
+        return self.cost.cache_hits / self.cost.cache_reads if self.cost.cache_reads else None
+
+    @property
     def wait_fraction(self) -> float:
         return min(1.0, self.timed_wait / self.seconds) if self.seconds else 0.0
 
@@ -155,6 +159,7 @@ class Stats:
     restarts: int
     skipped: int
     repeated: int
+    cache_hit_fraction: float = 0.0
 
     @classmethod
     def of(cls, totals: BatchTotals, producers: ProducerTotals) -> "Stats":
@@ -176,4 +181,5 @@ class Stats:
             restarts=producers.restarts,
             skipped=producers.skipped,
             repeated=producers.repeated,
+            cache_hit_fraction=totals.cache_hit_fraction or 0.0,
         )

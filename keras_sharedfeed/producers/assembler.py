@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
+from keras_sharedfeed.batches.batch import Allocate, Batch, nbytes_of, on_heap
 from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder, Widening
@@ -21,7 +21,7 @@ from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Notice
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
-from keras_sharedfeed.sources.copies import Copier
+from keras_sharedfeed.sources.copies import Copier, call_on_copy
 from keras_sharedfeed.sources.source import Source
 
 # A sample's index, the sample if it has been read, and what else its random draws are keyed to.
@@ -43,6 +43,8 @@ class Assembler:
         self.notices: list[Notice] = []  # in this job
         self.generators: str | None = None  # likewise: see `Outcome`
         self.typical: tuple[list[int], Code] | None = None  # a few indices, and what reads them
+        self.sample_bytes = 0  # of the latest that was weighed, before its transform
+        self._weighs = True
         self._latest = Batch()  # without its rows
         is_scalar = not isinstance(settings.pad_value, tuple | list | dict)
         self._widening = Widening() if is_scalar and settings.pad_to_multiple > 1 else None
@@ -50,6 +52,7 @@ class Assembler:
         self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
         self._settings, self._name = settings, source.name
+        self._must_copy = not source.traits.gives_copies
         self._status, self._cells = status, status.cells
         self._pass, self._may_skip = 0, False
         self._batch_key: Key = ()
@@ -70,6 +73,7 @@ class Assembler:
 
     def begin_job(self, job: Job) -> None:
         self._pass, self._may_skip = job.pass_, not job.every_sample
+        self._weighs = True
         self.seconds, self.notices, self.generators = [0.0] * len(Stage), [], None
 
     def begin_batch(self, number: int, part: int) -> None:
@@ -141,6 +145,8 @@ class Assembler:
             try:
                 if read is not None:
                     sample = self.call(Stage.SOURCE, index, read, index)
+                if self._weighs:
+                    self.sample_bytes, self._weighs = nbytes_of(sample), False
                 if transform is not None:
                     sample = self._transformed(transform, index, sample, key)
             except _Skipped as reason:
@@ -213,22 +219,20 @@ class Assembler:
 
     def _transformed(self, transform: Code, index: int, sample: Any, key: tuple[int, ...]) -> Any:
         keyed = "sample", self._pass, index, *key
-        return self.call(Stage.TRANSFORM, index, self._apply, transform, sample, keyed, True)
+        arguments = transform, sample, keyed, self._must_copy
+        return self.call(Stage.TRANSFORM, index, self._apply, *arguments)
 
     def _apply(self, transform: Code, value: Any, key: Key, is_the_sources: bool) -> Any:
         """With what it asks for, and on a copy if the source may still hold `value`."""
         takes_rng, takes_epoch = self._takes[id(transform)]
-        copier = Copier()
-        while True:
+
+        def call(value: Any) -> Any:
             arguments: dict[str, object] = {"rng": self._rng(*key)} if takes_rng else {}
             if takes_epoch:
                 arguments["epoch"] = self._pass
-            try:
-                return transform(copier.copy(value) if is_the_sources else value, **arguments)
-            except Exception:
-                if not copier.has_spared:
-                    raise
-                copier = Copier(whole=True)  # it may have tried to write to a large array
+            return transform(value, **arguments)
+
+        return call_on_copy(call, value) if is_the_sources else call(value)
 
     def _batch_transformed(
         self, transform: Code, value: Any, samples: int, skipped: tuple[str, ...]

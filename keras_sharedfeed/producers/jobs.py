@@ -41,6 +41,7 @@ class Notice(NamedTuple):
 
     kind: str
     text: str
+    is_for_all: bool = False  # it is about something that several datasets share
 
 
 class Outcome(NamedTuple):

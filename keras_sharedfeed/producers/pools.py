@@ -19,6 +19,8 @@ from keras_sharedfeed.producers.streams import lane_count
 from keras_sharedfeed.producers.threads import ThreadPool
 from keras_sharedfeed.sources.source import AnySource
 
+_told_by_any: set[str] = set()
+
 
 class Pools:
     def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
@@ -75,9 +77,9 @@ class Pools:
 
     def tell(self, notices: Iterable[Notice]) -> None:
         """Each kind once, however many producers give it."""
-        for kind, text in notices:
-            if kind not in self._told:
-                self._told.add(kind)
+        for kind, text, is_for_all in notices:
+            if kind not in (told := _told_by_any if is_for_all else self._told):
+                told.add(kind)
                 warn(text)
 
     def producers(self) -> list[ProducerInfo]:

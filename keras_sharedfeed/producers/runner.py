@@ -12,10 +12,11 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
 from keras_sharedfeed.producers.changes import changed_by_reading, source_roots, transform_roots
 from keras_sharedfeed.producers.indexed import IndexedBuilder
-from keras_sharedfeed.producers.jobs import Job, Outcome
+from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
 from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.producers.streams import StreamBuilder, producer_count
+from keras_sharedfeed.sources.cache.usage import usage
 from keras_sharedfeed.sources.source import AnySource, Indexed, Location
 from keras_sharedfeed.system.clock import Clock
 
@@ -60,11 +61,14 @@ class Runner:
                 self._assembler.notices.append(changed_by_reading(paths, in_threads=in_threads))
         if batches := outcome.batches:
             seconds = self._assembler.seconds
-            spent += [seconds[Stage.SOURCE], sum(seconds[Stage.TRANSFORM :])]
+            spent += [seconds[Stage.SOURCE], sum(seconds[Stage.TRANSFORM :]), 0.0]
+            rows = sum(batch.rows for batch in batches)
+            spent += [usage.reads, usage.hits, rows * self._assembler.sample_bytes]
             cost, finished = Cost(*[s / len(batches) for s in spent]), time.perf_counter()
             for batch in batches:
                 batch.cost, batch.finished = cost, finished
         notices, generators = self._assembler.notices, self._assembler.generators
+        notices += (Notice(*notice, is_for_all=True) for notice in usage.notices.items())
         return (
             Outcome(batches, outcome.error, tuple(notices), generators)
             if notices or generators
@@ -79,6 +83,7 @@ class Runner:
     def _build(self, job: Job, allocate: Allocate, keep: Keep | None) -> Outcome:
         batches: list[Batch] = []
         self._assembler.begin_job(job)
+        usage.reset()
         self._status.begin(job.pass_)
         try:
             for batch in self._batches(job, allocate):

@@ -3,6 +3,7 @@
 import copy
 import enum
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,16 @@ class Copier:
         except Exception:  # its class does not allow copies
             return value
         return copied
+
+
+def call_on_copy(function: Callable[[Any], Any], sample: Any) -> Any:
+    copier = Copier()
+    try:
+        return function(copier.copy(sample))
+    except Exception:
+        if not copier.has_spared:
+            raise
+    return function(Copier(whole=True).copy(sample))  # it may have tried to write to a large array
 
 
 def _is_flat(value: Any) -> bool:

@@ -85,10 +85,11 @@ class _Producer:
         notices, self._notices = (*self._notices, *notices), []
         cost: tuple[float, ...] = ()
         if batches:
-            wall, cpu, queued, source, transform, _ = batches[0].cost
+            wall, cpu, queued, source, transform, _, *caching = batches[0].cost
             paging = (self._slots.mapping_seconds - mapping) / len(batches)
             share = 1 - paging / wall if paging else 1.0
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
+            cost += (*caching,)
         return Report(
             number, stored, writer.size, cost, time.perf_counter(), failure, notices, generators
         )
