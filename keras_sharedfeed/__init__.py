@@ -30,9 +30,11 @@ if TYPE_CHECKING:
     from keras_sharedfeed.prepare.shards import write_shards as write_shards
     from keras_sharedfeed.prepare.transformer import fit_transformer as fit_transformer
     from keras_sharedfeed.queues.shared_queue import SharedQueue as SharedQueue
+    from keras_sharedfeed.sources.cache.cached import cache as cache
     from keras_sharedfeed.sources.files.csv import read_csv as read_csv
     from keras_sharedfeed.sources.files.parquet import read_parquet as read_parquet
     from keras_sharedfeed.sources.files.tfrecord import read_tfrecord as read_tfrecord
+    from keras_sharedfeed.sources.images.reader import read_images as read_images
     from keras_sharedfeed.sources.mix.interleave import interleave as interleave
     from keras_sharedfeed.strategies.distribute import distribute as distribute
     from keras_sharedfeed.strategies.serve import serve as serve
@@ -50,10 +52,13 @@ _EXPORTS = {
     "prepare.shards": ["write_shards"],
     "prepare.transformer": ["fit_transformer"],
     "queues.shared_queue": ["SharedQueue"],
+    "sources.cache.cached": ["cache"],
     **{f"sources.files.{kind}": [f"read_{kind}"] for kind in ("csv", "parquet", "tfrecord")},
+    "sources.images.reader": ["read_images"],
     "sources.mix.interleave": ["interleave"],
     **{f"strategies.{name}": [name] for name in ("distribute", "serve", "shard")},
 }
+_EXTRAS = {"prepare": "tables", "sources.files": "tables", "sources.images": "images"}
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
@@ -64,8 +69,9 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     except ModuleNotFoundError as error:
-        if _HOMES[name].startswith(("prepare", "sources.files")):
-            error.add_note(f'sf.{name} needs the extra "tables": pip install ".[tables]".')
+        for folder, extra in _EXTRAS.items():
+            if _HOMES[name].startswith(folder):
+                error.add_note(f'sf.{name} needs the extra "{extra}": pip install ".[{extra}]".')
         raise
 
 

@@ -38,6 +38,24 @@ def regression(n=50, width=4):
     return x, x.sum(axis=1, keepdims=True)
 
 
+class Counted:
+    """Sample `n` is a row of that number. Each reading is noted in a file, by whichever process."""
+
+    def __init__(self, log, length, width=1):
+        self.log, self.length, self.width = log, length, width
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        with open(self.log, "a") as log:
+            print(index, file=log)
+        return np.full(self.width, float(index))
+
+    def calls(self):
+        return collections.Counter(map(int, Path(self.log).read_text().split()))
+
+
 def filled_queue(batches):
     queue = sf.SharedQueue(uuid.uuid4().hex)
     for batch in batches:

@@ -9,6 +9,7 @@ from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.producers.pools import Pools
+from keras_sharedfeed.sources.cache.cached import promised_memory
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.launchers import local_ranks
 
@@ -104,9 +105,10 @@ class Autotuner:
         return max(1, (self._settings.max_bytes or free // 4) // self._largest)
 
     def _survey_memory(self, queued: int) -> int:
-        """This trainer's share of what is free. What the dataset holds already counts as free."""
+        """This trainer's share of what caches will leave free, and what the dataset holds."""
         held = [machine.private_memory(p.pid) for p in self._pools.producers() if p.pid]
-        self._free = machine.free_memory() // local_ranks() + sum(held) + queued * self._largest
+        share = max(0, machine.free_memory() // local_ranks() - promised_memory())
+        self._free = share + sum(held) + queued * self._largest
         self._producer_bytes = max(held, default=0)
         return self._free
 
