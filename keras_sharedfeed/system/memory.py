@@ -1,5 +1,6 @@
 """Shared memory with no name: it lies outside /dev/shm and goes with its last holder."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -76,13 +77,27 @@ class SharedFile:
     def map(self, offset: int, size: int, *, private: bool = False) -> Any:
         """A writable buffer, unmapped when it is collected. `private` is copy-on-write."""
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd, offset)
-        if address == -1:
-            cause = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        try:
+            return _map(self.fd, offset, size, mmap.PROT_READ | mmap.PROT_WRITE, flags)
+        except OSError as cause:
             raise shortage(size, "a mapping of shared memory") from cause
-        buffer = (ctypes.c_ubyte * size).from_address(address)
-        finalizer(buffer, _libc.munmap, address, size)
-        return buffer
+
+
+def map_for_reading(fd: int, size: int) -> memoryview:
+    """Of a file that may yet grow to `size`. It is empty if the system has no room or no way."""
+    if HAS_POSIX:
+        with contextlib.suppress(OSError, OverflowError):
+            return memoryview(_map(fd, 0, size, mmap.PROT_READ, mmap.MAP_SHARED)).cast("B")
+    return memoryview(b"")
+
+
+def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> Any:
+    address = _libc.mmap(None, size, protection, flags, fd, offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    buffer = (ctypes.c_ubyte * size).from_address(address)
+    finalizer(buffer, _libc.munmap, address, size)
+    return buffer
 
 
 class Loans(dict[int, tuple[Any, int]]):

@@ -5,13 +5,13 @@ Its locks are the kernel's, so they end with their holder, and nobody blocks on 
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import Self
 
-from keras_sharedfeed.system.memory import anonymous_file, finalizer
+from keras_sharedfeed.system.memory import anonymous_file, finalizer, map_for_reading
 
 if sys.platform == "win32":
     import msvcrt
@@ -112,16 +112,29 @@ class RandomAccessFile:
 class MemoryFile(RandomAccessFile):
     """Unpickled, it is the same file where `fd` was inherited, and elsewhere an empty one."""
 
-    HEADER = _TOKEN_BYTES  # which tell it from whatever else has that descriptor
-
-    def __init__(self, fd: int = -1, token: bytes = b"") -> None:
+    def __init__(self, most_bytes: int, fd: int = -1, token: bytes = b"") -> None:
+        """It starts with a `token`, which tells it from whatever else has that descriptor."""
         is_here = fd >= 0 and _starts_with(fd, token)
         super().__init__(os.dup(fd) if is_here else anonymous_file())
         self._token = token if is_here else os.urandom(_TOKEN_BYTES)
+        self._most_bytes, self._size = most_bytes, 0
         self.write(memoryview(self._token), 0)
 
-    def __reduce__(self) -> tuple[Callable[[int, bytes], Self], tuple[int, bytes]]:
-        return type(self), (self.fd, self._token)
+    def __reduce__(self) -> tuple[type[Self], tuple[int, int, bytes]]:
+        return type(self), (self._most_bytes, self.fd, self._token)
+
+    def read_into(self, buffer: memoryview, offset: int) -> bool:
+        """Copying from a mapping takes half the time of a read. The file never shrinks under it."""
+        if (end := offset + len(buffer)) > self._size:
+            self._size = min(self.size(), len(self._mapping))
+        if end > self._size:
+            return super().read_into(buffer, offset)
+        buffer[:] = self._mapping[offset:end]
+        return True
+
+    @functools.cached_property
+    def _mapping(self) -> memoryview:
+        return map_for_reading(self.fd, self._most_bytes)
 
 
 def remove_if_unused(path: str) -> None:

@@ -64,7 +64,7 @@ class InMemory(Place):
     def __init__(self, max_bytes: int | None) -> None:
         free = machine.free_memory()
         super().__init__(max_bytes, free, free // 2 // local_ranks())
-        self.key, self._file = int.from_bytes(os.urandom(8)), MemoryFile()
+        self.key, self._file = int.from_bytes(os.urandom(8)), MemoryFile(min(self.limit, free))
 
     @property
     def file(self) -> MemoryFile:
