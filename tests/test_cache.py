@@ -265,7 +265,8 @@ def test_what_cannot_be_cached_is_refused(arguments, message):
         sf.cache(**{"source": [1, 2], **arguments})[0]
 
 
-def test_the_hit_fraction_is_plotted(dataset, tmp_path, nvml):
+@pytest.mark.filterwarnings("ignore:GPU idle time")
+def test_the_hit_fraction_is_plotted(dataset, tmp_path):
     from models import linear
 
     data = dataset(sf.cache(regression(16)), 4, workers=0)

@@ -21,7 +21,7 @@ from keras_sharedfeed.sources.cache.fingerprint import Fingerprint
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
 from keras_sharedfeed.sources.cache.store import VERSION, Store
 from keras_sharedfeed.sources.cache.usage import usage
-from keras_sharedfeed.sources.copies import call_on_copy
+from keras_sharedfeed.sources.copies import Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
 
@@ -127,14 +127,18 @@ class Cached(Wrapper, Subscriptable):
 
     def sample(self, index: int) -> Any:
         if dependencies.is_recording():  # a cache around this one must see the files being read
-            return records.load(records.dump(self._compute(index)))
+            return self._compute(index)
         storage = self._settled()
         usage.reads += 1
         sample = self._found(storage.store.get(index))
         if sample is _MISSING:
-            with storage.store.claimed(index):
+            is_claimed = storage.store.claim(index)
+            try:
                 if (sample := self._found(outdated := storage.store.get(index))) is _MISSING:
                     return self._fill(storage, index, outdated)
+            finally:
+                if is_claimed:
+                    storage.store.release(index)
         usage.hits += 1
         return sample
 
@@ -221,23 +225,23 @@ class Cached(Wrapper, Subscriptable):
             raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
         if not store.put(index, record, outdated):
             usage.notices[self._name] = store.shortage(len(record))
-        return records.load(record)[1]
+        return sample
 
     def _compute(self, index: int) -> Any:
         self._misses += 1
         is_checked = self._misses in _DRAW_CHECKS and self.user_code() is not None
-        generators = Randomness.of(self.user_code()) if is_checked else Randomness([])
-        before, sample = generators.save(), self.source.sample(index)
-        if self._transform and self.source.traits.gives_copies:
-            sample = self._transform(sample)
-        elif self._transform:
-            sample = call_on_copy(self._transform, sample)
-        if before != generators.save():
+        generators = Randomness.of(self.user_code()) if is_checked else None
+        before, sample = generators and generators.save(), self.source.sample(index)
+        is_ours = self.source.traits.gives_copies
+        if transform := self._transform:
+            sample = transform(sample) if is_ours else call_on_copy(transform, sample)
+        if generators and before != generators.save():
             usage.notices[f"{self._name} draws"] = (
                 "A cached source or function draws random numbers, and every pass will repeat its "
                 "first draws. Pass what should vary to SharedQueueDataset as its transform."
             )
-        return sample
+        # As a transform would get it: an array in two fields becomes two, and views are cut loose.
+        return sample if is_ours and not transform else Copier(whole=True).copy(sample)
 
 
 def _folder(path: str | os.PathLike[str]) -> str:

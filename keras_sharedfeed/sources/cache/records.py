@@ -3,8 +3,10 @@
 Loading copies nothing, so a record that was read into fresh memory gives a value of its own.
 """
 
+import functools
 import io
 import itertools
+import operator
 import pickle
 import struct
 import sys
@@ -14,14 +16,13 @@ import cloudpickle
 import numpy as np
 
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array
-from keras_sharedfeed.sources.copies import Copier
 
 _START = struct.Struct("<Q")
+_WHOLE = pickle.PickleBuffer(bytearray(1))  # stands for the record in its own pickle
+_is_inline = functools.partial(operator.is_not, _WHOLE)
 
 
 def dump(value: object) -> memoryview:
-    # As a transform would get it: fields that are one array become two, and views are cut loose.
-    value = Copier(whole=True).copy(value)
     try:
         return _Pickler().record(value)
     except (pickle.PicklingError, AttributeError):  # its class has no name to be found by
@@ -41,8 +42,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self) -> None:
         self._stream, self._end = io.BytesIO(), 0
         self._arrays: list[tuple[int, Array]] = []
-        self._record = record = pickle.PickleBuffer(bytearray(1))  # stands for the whole
-        super().__init__(self._stream, 5, buffer_callback=lambda buffer: buffer is not record)
+        super().__init__(self._stream, 5, buffer_callback=_is_inline)
 
     def record(self, value: object) -> memoryview:
         self.dump(value)
@@ -61,7 +61,7 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray and value.dtype.kind in "fiub":
             self._arrays.append((offset := self._end, value))
             self._end = _aligned(offset + value.nbytes)
-            return np.ndarray, (value.shape, value.dtype.str, self._record, offset)
+            return np.ndarray, (value.shape, value.dtype.str, _WHOLE, offset)
         if issubclass(kind, np.generic) and value.dtype.kind in "fiub" and value.itemsize <= 8:
             return kind, (value.item(),)
         if (torch := sys.modules.get("torch")) and kind is torch.Tensor:

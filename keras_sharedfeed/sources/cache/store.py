@@ -9,7 +9,6 @@ So no crash, race or damage can make a wrong one count. Locks only save work.
 import contextlib
 import struct
 import time
-from collections.abc import Iterator
 
 import numpy as np
 import xxhash
@@ -18,6 +17,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.sources.cache import records
 from keras_sharedfeed.sources.cache.places import Place
+from keras_sharedfeed.system.random_access import RandomAccessFile
 
 VERSION = 1
 _HEADER = 64
@@ -62,16 +62,9 @@ class Store:
         if self.place.refusal or not (file := self.place.file):
             return False
         try:
-            offset, size, checksum = self._entry(index)
-            is_there = outdated is not None and checksum == self._checksum(index, outdated)
-            if not (is_there and len(record) <= size):
-                if not self.place.has_room(max(self.size(), self._table_end), len(record)):
-                    return False
-                with self._locked(_GROWTH_LOCK) as is_mine:
-                    offset = max(self.size(), self._table_end)
-                    if not is_mine or offset + len(record) > self.place.limit:
-                        return not is_mine  # it will be stored in another pass
-                    file.resize(offset + len(record))
+            offset = None if outdated is None else self._offset_of(index, outdated, len(record))
+            if not (offset := offset or self._grow(file, len(record))):
+                return False
             file.write(record, offset)
             entry = _ENTRY.pack(offset, len(record), self._checksum(index, record))
             file.write(memoryview(entry), _HEADER + index * _ENTRY.size)
@@ -80,11 +73,15 @@ class Store:
             return False
         return True
 
-    def claimed(self, index: int) -> contextlib.AbstractContextManager[bool]:
+    def claim(self, index: int) -> bool:
         """Waits while another computes this sample, unless it could not be stored anyway."""
-        if self.place.refusal or self.place.is_full:
-            return contextlib.nullcontext(False)
-        return self._locked(_FIRST_CLAIM + index)
+        place = self.place
+        has_use = not (place.refusal or place.is_full)
+        return has_use and place.file is not None and _lock(place.file, _FIRST_CLAIM + index)
+
+    def release(self, index: int) -> None:
+        if file := self.place.file:
+            file.unlock(_FIRST_CLAIM + index)
 
     def needed(self, size: int = 0) -> int:
         """Bytes for all samples, if they are like those so far, or else like one of `size`."""
@@ -116,15 +113,28 @@ class Store:
     def _checksum(self, index: int, record: memoryview) -> int:
         return xxhash.xxh3_64_intdigest(record, self.place.key ^ index)
 
-    @contextlib.contextmanager
-    def _locked(self, number: int) -> Iterator[bool]:
-        file, began = self.place.file, time.perf_counter()
-        while file and not file.try_lock(number):
-            if (waited := time.perf_counter() - began) > _PATIENCE:
-                file = None
-            time.sleep(waited / 4)
+    def _offset_of(self, index: int, outdated: memoryview, needed: int) -> int | None:
+        offset, size, checksum = self._entry(index)
+        return offset if needed <= size and checksum == self._checksum(index, outdated) else None
+
+    def _grow(self, file: RandomAccessFile, size: int) -> int | None:
+        """The offset of so many new bytes."""
+        if not _lock(file, _GROWTH_LOCK):
+            self.place.refusal = "is locked by a process that does not go on"
+            return None
         try:
-            yield file is not None
+            if not self.place.has_room(end := max(file.size(), self._table_end), size):
+                return None
+            file.resize(end + size)
+            return end
         finally:
-            if file:
-                file.unlock(number)
+            file.unlock(_GROWTH_LOCK)
+
+
+def _lock(file: RandomAccessFile, number: int) -> bool:
+    began = time.perf_counter()
+    while not file.try_lock(number):
+        if (waited := time.perf_counter() - began) > _PATIENCE:
+            return False
+        time.sleep(waited / 4)
+    return True
