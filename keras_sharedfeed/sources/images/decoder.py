@@ -38,6 +38,7 @@ _APP1, _START_OF_SCAN = 0xFFE1, 0xFFDA
 # By EXIF orientation, how OpenCV is to flip the image. From 5 on, it is transposed first.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _TRANSPOSED = 5, 6, 7, 8
+_COARSE = 1.4
 _LONGEST_STRIDE = 2.5  # in pixels. Interpolation alone would pass over too many beyond that
 
 
@@ -74,8 +75,11 @@ class Decoder(NamedTuple):
             scale = self._reduction((height, width), orientation)
             # It takes the smallest scale that gives this size, and 0 for the full one.
             high, wide = (-(-side // scale) if scale > 1 else 0 for side in (height, width))
-            space = _JPEG_SPACES[self.color_mode]
-            return simplejpeg.decode_jpeg(data, space, min_height=high, min_width=wide), orientation
+            # Smoothing the colours takes a tenth of the time, and is lost in a smaller image.
+            is_coarse = self._room((height, width), orientation) >= _COARSE
+            options = {"min_height": high, "min_width": wide, "fastupsample": is_coarse}
+            pixels = simplejpeg.decode_jpeg(data, _JPEG_SPACES[self.color_mode], **options)
+            return pixels, orientation
         except ValueError as error:
             if _DAMAGE.search(str(error)):
                 raise _damaged(error) from error
@@ -99,11 +103,14 @@ class Decoder(NamedTuple):
 
     def _reduction(self, stored: Size, orientation: int) -> int:
         """By how much a JPEG file can be scaled down as it is decoded, and stay large enough."""
+        return 1 << min(3, max(0, int(self._room(stored, orientation)).bit_length() - 1))
+
+    def _room(self, stored: Size, orientation: int) -> float:
+        """How many pixels make one, along the side where they are fewest."""
         if self.size is None or self.interpolation == "nearest":
             return 1
         height, width = self._kept(stored[::-1] if orientation in _TRANSPOSED else stored)
-        room = min(height // self.size[0], width // self.size[1])
-        return 1 << min(3, max(0, room.bit_length() - 1))
+        return min(height / self.size[0], width / self.size[1])
 
     def _kept(self, whole: Size) -> Size:
         """The size of the part that is left after cropping."""
