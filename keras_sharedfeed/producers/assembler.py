@@ -56,6 +56,7 @@ class Assembler:
         self._status, self._cells = status, status.cells
         self._pass, self._may_skip = 0, False
         self._batch_key: Key = ()
+        self._rngs: dict[Key, np.random.Generator] = {}  # for the samples of this batch
         self._takes = {
             id(code): ("rng" in parameters(code), asks_for(code, "epoch", after=1))
             for code in settings.functions.values()
@@ -98,6 +99,12 @@ class Assembler:
             batch = self._collated(samples, self._collator(rows, self.destination(allocate)))
         batch.skipped = (*skipped, *batch.skipped)
         return batch if self._settings.whole_batches else self.complete(batch)
+
+    def prepare_draws(self, entries: Iterable[Entry]) -> None:
+        """Generators take half as long to make in one go as between samples."""
+        if self._takes[id(self._settings.transform)][0]:
+            keys: list[Key] = [("sample", self._pass, index, *key) for index, _, key in entries]
+            self._rngs = {key: self._new_rng(key) for key in keys}
 
     def destination(self, allocate: Allocate) -> Allocate:
         """Samples go straight to the slot, unless a batch transform makes the final arrays."""
@@ -227,7 +234,7 @@ class Assembler:
         takes_rng, takes_epoch = self._takes[id(transform)]
 
         def call(value: Any) -> Any:
-            arguments: dict[str, object] = {"rng": self._rng(*key)} if takes_rng else {}
+            arguments: dict[str, object] = {"rng": self._rng(key)} if takes_rng else {}
             if takes_epoch:
                 arguments["epoch"] = self._pass
             return transform(value, **arguments)
@@ -247,5 +254,8 @@ class Assembler:
         batch.skipped = skipped
         return batch
 
-    def _rng(self, *key: int | str) -> np.random.Generator:
+    def _rng(self, key: Key) -> np.random.Generator:
+        return self._rngs.pop(key, None) or self._new_rng(key)
+
+    def _new_rng(self, key: Key) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(key_of(self._settings.key, *key)))

@@ -84,7 +84,8 @@ class IndexedBuilder:
         may_repeat = job.indices is not None or self._has_repeats
         rows = range(first_row, first_row + len(indices))
         keys = zip(repeat(assembler.batch), rows) if may_repeat else repeat(())
-        entries = zip(indices.tolist(), samples or repeat(None), keys, strict=False)
+        entries = [*zip(indices.tolist(), samples or repeat(None), keys, strict=False)]
+        assembler.prepare_draws(entries)
         batch = assembler.assemble(len(rows), entries, allocate, None if samples else source.sample)
         if failure is not None and not batch.skipped:
             raise assembler.failure(failure, f"source failed on samples {indices.tolist()}")
