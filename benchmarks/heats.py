@@ -4,6 +4,7 @@ They are forked from one that has imported Keras and run nothing, which saves mo
 """
 
 import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from pathlib import Path
 
 import numpy as np
 from loaders import LOADERS
@@ -19,6 +21,8 @@ from workloads import RACED
 
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 LIMIT_SECONDS = 300
+
+_never_closed = contextlib.ExitStack()  # some peers hang when they are stopped early
 
 
 class Track:
@@ -31,40 +35,48 @@ class Track:
         self._parent.stdout.readline()
 
     def run(self, workload, name, settings):
+        return self.call(heat, workload, name, settings)
+
+    def call(self, function, *arguments):
+        """In a process of its own. The arguments and the result travel as JSON."""
+        module = Path(function.__code__.co_filename).stem
         with tempfile.NamedTemporaryFile("r") as result, tempfile.NamedTemporaryFile("r") as log:
-            order = [log.name, result.name, workload, name, settings]
+            order = [log.name, result.name, module, function.__name__, arguments]
             print(json.dumps(order), file=self._parent.stdin, flush=True)
             if int(self._parent.stdout.readline()):
-                sys.exit(f"{name} {settings} failed on {workload}:\n{log.read()[-3000:]}")
+                sys.exit(f"{arguments} failed:\n{log.read()[-3000:]}")
             return json.load(result)
 
 
-def heat(time_fit, result_file, workload, name, settings):
+def heat(workload, name, settings):
+    from timing import time_fit
+
     work = RACED[workload]()
-    with LOADERS[name][0](work, **settings) as data:
-        result = time_fit(data, work)
-        for x, labels in itertools.islice(data, 2):
-            expected = np.stack([work[int(label)][0] for label in labels])
-            assert len(set(map(int, labels))) == work.batch_size
-            np.testing.assert_allclose(np.asarray(x)[:, ::7], expected[:, ::7], atol=0.01)
-        with open(result_file, "w") as file:
-            json.dump(result, file)
-        os._exit(0)  # some peers hang when they are stopped early
+    data = _never_closed.enter_context(LOADERS[name][0](work, **settings))
+    result = time_fit(data, work)
+    for x, labels in itertools.islice(batches := iter(data), 2):
+        expected = np.stack([work[int(label)][0] for label in labels])
+        assert len(set(map(int, labels))) == work.batch_size
+        np.testing.assert_allclose(np.asarray(x)[:, ::7], expected[:, ::7], atol=0.01)
+    _never_closed.callback(id, batches)
+    return result
 
 
 def serve():
-    from timing import time_fit
+    import timing  # noqa: F401 (and Keras with it)
 
     print("ready")
     for line in sys.stdin:
-        log, *order = json.loads(line)
+        log, result_file, module, function, arguments = json.loads(line)
         if not (pid := os.fork()):
             os.setsid()
             signal.alarm(LIMIT_SECONDS)
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
             try:
-                heat(time_fit, *order)
+                result = getattr(importlib.import_module(module), function)(*arguments)
+                Path(result_file).write_text(json.dumps(result))
+                os._exit(0)
             finally:
                 traceback.print_exc()
                 os._exit(1)

@@ -10,11 +10,11 @@ import psutil
 ROOT = psutil.Process()  # in the race, a heat's parent, with which it shares its pages
 
 
-def trivial_model(shape, **options):
+def trivial_model(shape, dtype="float32", **options):
     """It reads one number of each sample, so that the step costs next to nothing."""
-    x = keras.Input(shape)
+    x = keras.Input(shape, dtype=dtype)
     corner = x[(slice(None), *[0] * (len(shape) - 1), slice(1))]
-    model = keras.Model(x, keras.layers.Dense(1)(corner))
+    model = keras.Model(x, keras.layers.Dense(1)(keras.ops.cast(corner, "float32")))
     model.compile(keras.optimizers.SGD(0.0), "mse", **options)
     return model
 
@@ -37,11 +37,15 @@ def cpu_seconds():
 
 
 class Stopwatch(keras.callbacks.Callback):
-    """Lets the queues settle for `warm_up` seconds, then counts steps for `seconds`."""
+    """Lets the queues settle for `warm_up` seconds, then counts steps for `seconds`.
 
-    def __init__(self, work, warm_up, seconds):
+    It begins after `least_steps` at the soonest. With a `last_step` it ends there instead.
+    """
+
+    def __init__(self, work, warm_up=0.6, seconds=3.0, least_steps=20, last_step=None):
         super().__init__()
         self.work, self.warm_up, self.seconds = work, warm_up, seconds
+        self.least_steps, self.last_step = least_steps, last_step
         self.steps, self.first, self.start, self.result = 0, None, None, None
 
     def on_train_batch_end(self, batch, logs=None):
@@ -51,12 +55,13 @@ class Stopwatch(keras.callbacks.Callback):
         now = time.perf_counter()
         self.first = self.first or now
         if self.start is None:
-            if self.steps >= 20 and now - self.first >= self.warm_up:
+            if self.steps >= self.least_steps and now - self.first >= self.warm_up:
                 self.start = cpu_seconds(), self.steps, time.perf_counter()
             return
         cpu, steps, began = self.start
         steps = self.steps - steps
-        if now - began >= self.seconds and steps % 10 == 0:  # whole short epochs
+        is_due = now - began >= self.seconds and steps % 10 == 0  # whole short epochs
+        if self.steps == self.last_step if self.last_step else is_due:
             samples = steps * self.work.batch_size
             self.result = {
                 "samples_per_second": samples / (now - began),
@@ -66,8 +71,8 @@ class Stopwatch(keras.callbacks.Callback):
             self.model.stop_training = True
 
 
-def time_fit(data, work, *callbacks, model=None, warm_up=0.6, seconds=1.2):
-    stopwatch = Stopwatch(work, warm_up, seconds)
+def time_fit(data, work, *callbacks, model=None, **timing):
+    stopwatch = Stopwatch(work, **timing)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(shuffle=True|GPU idle time|worker processes)")
         model = model or trivial_model(work.shape)
