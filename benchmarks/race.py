@@ -8,29 +8,63 @@ allocator as it comes and tuned; later rounds, in alternating order, repeat the 
 
 import argparse
 import functools
+import itertools
+import math
 import statistics
 
+import numpy as np
 from heats import Track
+from limits import on_all_cores
 from loaders import LOADERS, PEERS
 from rounds import alternate, spread
 from workloads import RACED
 
-OURS, OPS = "sharedfeed", "tf.data ops"
+from keras_sharedfeed.batches.batch import on_heap
+
+OURS, OPS, COPY = "sharedfeed", "tf.data ops", "bare copy"
 
 
 def race(tracks, workload, names, rounds):
     """(loader, tuned) -> its best settings, and one result for each round."""
     names = [name for name in names if name != OPS or RACED[workload].tf_batches]
-    entrants = [(n, tuned) for n in names for tuned in ([False, True] if n in PEERS else [False])]
-    table = {}
-    for name, tuned in entrants:
-        tries = [(s, [tracks[tuned].run(workload, name, s)]) for s in LOADERS[name][1]]
-        table[name, tuned] = max(tries, key=lambda tried: speed(tried[1]))
-    entrants.reverse()
-    heats = [functools.partial(tracks[t].run, workload, n, table[n, t][0]) for n, t in entrants]
-    for entrant, results in zip(entrants, alternate(heats, rounds - 1), strict=True):
+    tries = {
+        (name, tuned): [
+            (settings, functools.partial(tracks[tuned].run, workload, name, settings))
+            for settings in LOADERS[name][1]
+        ]
+        for name in names
+        for tuned in ([False, True] if name in PEERS else [False])
+    }
+    if workload == "images":
+        tries[COPY, False] = [({}, functools.partial(on_all_cores, copying, workload))]
+    return best_of(tries, rounds)
+
+
+def best_of(tries, rounds):
+    """`tries` has each entrant's (settings, heat). The first round picks one for the others."""
+    table, heats = {}, {}
+    for entrant, ways in tries.items():
+        tried = [(settings, [heat()], heat) for settings, heat in ways]
+        *table[entrant], heats[entrant] = max(tried, key=lambda one: speed(one[1]))
+    entrants = [*reversed(table)]
+    later = alternate([heats[entrant] for entrant in entrants], rounds - 1)
+    for entrant, results in zip(entrants, later, strict=True):
         table[entrant][1].extend(results)
     return table
+
+
+def copying(workload):
+    """For `on_all_cores`: each sample is copied once, into aligned batches that are reused."""
+    work, rng = RACED[workload](), np.random.default_rng()
+    batches = itertools.cycle(on_heap((2, work.batch_size, *work.shape), np.dtype("float32")))
+
+    def batch():
+        indices = rng.integers(work.stored, size=work.batch_size).tolist()
+        for row, index in zip(next(batches), indices, strict=True):
+            row[...] = work.table[index]
+        return work.batch_size
+
+    return batch
 
 
 def speed(results):
@@ -38,7 +72,7 @@ def speed(results):
 
 
 def median(results, key):
-    return statistics.median(result[key] for result in results)
+    return statistics.median(result.get(key, math.nan) for result in results)
 
 
 def label(name, tuned):

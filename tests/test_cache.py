@@ -265,12 +265,13 @@ def test_what_cannot_be_cached_is_refused(arguments, message):
         sf.cache(**{"source": [1, 2], **arguments})[0]
 
 
-@pytest.mark.filterwarnings("ignore:GPU idle time")
 def test_the_hit_fraction_is_plotted(dataset, tmp_path):
     from models import linear
 
     data = dataset(sf.cache(regression(16)), 4, workers=0)
     monitor = sf.FeedMonitor(tmp_path, update_freq="epoch", verbose=0)
-    linear().fit(data, epochs=2, callbacks=[monitor], verbose=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "GPU idle time")
+        linear().fit(data, epochs=2, callbacks=[monitor], verbose=0)
     first, second = (hits for _, hits in scalars(tmp_path / "feed/train")["cache/hit_fraction"])
     assert (first <= 0.25, second) == (True, 1)
