@@ -52,6 +52,9 @@ class Pool(ABC):
     def collect(self, task: Task, loans: int) -> Outcome:
         """Wait for a task, once. Beyond `loans` slots at a time, its batches are copies."""
 
+    def start(self) -> None:
+        """Called once `size` is set, before any job."""
+
     def submit(self, job: Job) -> Task:
         return Task(job)
 

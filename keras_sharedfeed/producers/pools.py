@@ -53,6 +53,11 @@ class Pools:
             Watch(functools.partial(changes.transform_roots, settings)),
         )
         pool.size = size
+        try:
+            pool.start()
+        except BaseException:
+            pool.close()
+            raise
         self.running.append(pool)
         return pool
 

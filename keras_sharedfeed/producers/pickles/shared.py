@@ -8,6 +8,7 @@ import math
 import pickle
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +24,7 @@ from keras_sharedfeed.sources.shared_list import shared
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system.memory import SharedFile, over_file_limit
 
-_HEADER = struct.Struct("qq")  # the size of the whole, and where its table of contents starts
+_HEADER = struct.Struct("?qq")  # whether it is written, its size, and where its contents start
 
 _sources: "WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = WeakKeyDictionary()
 _packing = threading.Lock()
@@ -33,7 +34,10 @@ class SharedPickle:
     def __init__(
         self, value: Any, roots: Mapping[str, object], slots: Arena | None = None, slot: int = 0
     ) -> None:
-        """`roots` are the user's objects in `value`. It arrives with what they have imported."""
+        """`roots` are the user's objects in `value`. It arrives with what they have imported.
+
+        Call `write` next. Producers may start meanwhile, and wait for it.
+        """
         lists: list[list[Any]] = []
         self.snapshot, what = Snapshot(roots, lists), next(iter(roots))
         packed = {id(values): one for values in lists if (one := shared(values))}
@@ -49,15 +53,24 @@ class SharedPickle:
         contents = memoryview(pickle.dumps(spans))
         if slots and end + contents.nbytes > room:
             raise over_file_limit(f"the shared copy of the {what} of {megabytes(end)}", slots.limit)
-        self.file.reserve(at, end + contents.nbytes, f"the shared copy of the {what}")
-        self.file.write(at, memoryview(_HEADER.pack(end + contents.nbytes, end)))
-        for (start, _), part in zip(spans, parts, strict=True):
-            self.file.write(at + start, part)
-        self.file.write(at + end, contents)
+        self._at, self._size, self._what = at, end + contents.nbytes, what
+        header = memoryview(_HEADER.pack(False, self._size, end))
+        placed = ((start, part) for (start, _), part in zip(spans, parts, strict=True))
+        self._unwritten = [(0, header), *placed, (end, contents), (0, memoryview(b"\1"))]
+
+    def write(self) -> None:
+        with _packing:
+            if self._unwritten:
+                self.file.reserve(self._at, self._size, f"the shared copy of the {self._what}")
+            for start, part in self._unwritten:
+                self.file.write(self._at + start, part)
+            self._unwritten = []
 
 
 def unpack(file: SharedFile, at: int = 0) -> Any:
-    size, contents = _HEADER.unpack(file.read(at, _HEADER.size))
+    while file.read(at, 1) != b"\1":
+        time.sleep(0.005)
+    _, size, contents = _HEADER.unpack(file.read(at, _HEADER.size))
     memory = memoryview(file.map(at, size, private=True)).cast("B")
     stream, *buffers = (memory[start:end] for start, end in pickle.loads(memory[contents:]))
     return load(stream, buffers)

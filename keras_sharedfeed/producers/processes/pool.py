@@ -50,6 +50,10 @@ class SharedMemory:
         passed = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
         self.fds = Descriptors(passed, [file.fd for file in self._caches])
 
+    def write(self) -> None:
+        for pickle in self._pickles:
+            pickle.write()
+
     def close(self) -> None:
         self.slots.close()
         self._pickles, self._caches = [], []  # they stay if another dataset holds them
@@ -68,6 +72,11 @@ class ProcessPool(Pool):
         self._withdrawn: deque[tuple[int, Sequence[Task]]] = deque()
         self._blame: Counter[tuple[int, int]] = Counter()  # deaths, by task and sample
         self._open()
+
+    def start(self) -> None:
+        """Producers load their modules while a large source is being copied."""
+        self._supervisor.resize(self.size)
+        self._shared.write()
 
     def submit(self, job: Job) -> Task:
         task = Task(job, number=next(self._numbers), slot=self._slots.take())
@@ -103,7 +112,7 @@ class ProcessPool(Pool):
         while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):
             self._slots.discard(self._withdrawn.popleft()[0] % SLOTS_A_VERSION)
         slot = self._slots.take(fresh=True)
-        SharedPickle(self._source, source_roots(self._source), self._slots, slot)
+        SharedPickle(self._source, source_roots(self._source), self._slots, slot).write()
         return next(self._numbers) * SLOTS_A_VERSION + slot  # a slot may be used again
 
     def withdraw(self, version: int, users: Sequence[Task]) -> None:
