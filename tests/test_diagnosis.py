@@ -111,3 +111,18 @@ def test_a_slow_remote_queue(dataset, diagnose):
         text, _ = diagnose(dataset(queue), 0, model=model, steps_per_epoch=10)
     assert text.startswith("Slow remote queue")
     assert "although the queue held batches" in text
+
+
+def test_the_cache_that_is_advised_has_the_size_that_it_was_given(dataset, diagnose, one_core):
+    compute = computing(0.01)
+
+    class Costly:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return compute((X[index], Y[index], np.zeros(100_000)))
+
+    options = {"transform": lambda sample: sample[:2], "workers": 1}
+    _, printed = diagnose(dataset(Costly(), 1, **options), 0.001)
+    assert "sf.cache(source) would need about 16.0 MB" in printed

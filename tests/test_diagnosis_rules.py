@@ -242,3 +242,47 @@ def test_threads_that_release_the_gil_are_judged_like_processes(cost, start):
 def test_a_source_that_cannot_be_pickled_is_told_how_to_get_more_producers(runs_in):
     text = text_of(epoch(0.01, 0.03, waiting(0.04)), runs_in=runs_in)
     assert "where they are first used" in text and "workers=" not in text
+
+
+def full_cores(traits=INDEXED, free_memory=0, **cost):
+    """Two producers take 90 ms for a batch of one sample, and the step takes 15 ms."""
+    interval = epoch(0.015, 0.03, Cost(0.09, 0.09, source_bytes=2e6, **cost), size=2)
+    interval.producers.source_length, interval.producers.free_memory = 600, free_memory
+    return diagnose(interval, traits, Settings(1), None, [])
+
+
+def test_a_costly_source_is_told_of_the_cache_with_its_size_and_gain():
+    advice = full_cores(source=0.045, transform=0.04).advice
+    assert "sf.cache(source) would need about 1,200.0 MB. " in advice
+    assert number("after the first pass: #x", advice) == 2
+    assert "after the first pass: 3.0x" in full_cores(source=0.09).advice  # the step's limit
+    assert "so give it a path" in full_cores(source=0.09, free_memory=2e9).advice
+
+
+def test_only_what_can_be_cached_is():
+    fixed, random = (lambda sample: sample), (lambda sample, rng: sample)
+
+    def advice(transform):
+        interval = epoch(0.015, 0.03, computing(0.09), size=2)
+        interval.totals.nbytes, interval.producers.source_length = 40 * 500_000, 600
+        return text_of(interval, transform=transform)
+
+    assert "sf.cache(source, transform) in its place would need about 300.0 MB" in advice(fixed)
+    assert "If a part of the transform is the same each pass" in advice(random)
+    assert "sf.cache" not in full_cores(Traits(Division.BY_PRODUCER), source=0.09).advice
+
+
+def test_a_cache_that_fills_is_left_in_peace_and_a_full_one_is_not():
+    filling = full_cores(source=0.09, cache_reads=1, cache_hits=0.25)
+    assert (filling.bottleneck, filling.advice) == ("The cache is filling", "")
+    full = full_cores(source=0.09, cache_reads=1, cache_hits=0.25, cache_refusals=0.75)
+    assert "full, with 25% of the samples. All would need about 1,200.0 MB" in full.advice
+
+
+def test_an_eager_keras_layer_is_sent_into_the_model():
+    import keras
+
+    layers = [keras.layers.RandomFlip()]
+    interval = epoch(0.015, 0.03, computing(0.09), size=2)
+    text = text_of(interval, batch_transform=lambda batch: layers[0](batch))
+    assert "calls the Keras layer RandomFlip eagerly, which is slow. Move it into the model" in text

@@ -41,6 +41,7 @@ class Cost(NamedTuple):
     paging: float = 0.0  # taking a new slot's memory, which is no part of the others
     cache_reads: float = 0.0  # samples
     cache_hits: float = 0.0
+    cache_refusals: float = 0.0  # for want of room
     source_bytes: float = 0.0  # of its samples before the transform: an estimate
 
     def plus(self, other: "Cost") -> "Cost":

@@ -11,6 +11,7 @@ from keras_sharedfeed.callbacks.step_diagnosis import (
     slow_preprocessor,
     with_smaller_images,
 )
+from keras_sharedfeed.callbacks.work_diagnosis import Work
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
@@ -69,6 +70,7 @@ class _Case:
         trainer_cpu = max(0.0, self.epoch.growth.trainer_cpu - others) / totals.timed
         build, cpu, queued = map(totals.mean, totals.cost[:3])
         self.load = ThroughputModel(step, wait, trainer_cpu, build, cpu, queued, totals.max_build)
+        self.work = Work(totals, self.producers, self.load, traits, settings)
         self.waited = f"steps waited for data {totals.wait_fraction:.0%} of the time"
         self.empty = f"the queue was empty on {totals.mean(totals.empty):.0%} of them"
 
@@ -81,6 +83,9 @@ class _Case:
             return found
         if self.traits.is_live:
             return self._shared_queue()
+        if self.work.cache_is_filling():
+            hits = f"it had {self.totals.cache_hit_fraction:.0%} of the samples"
+            return Diagnosis("The cache is filling", f"{hits}, and {self.waited}.")
         wait, is_ready = self.load.wait, self.totals.mean(self.totals.empty) < _FED
         if wait < _HAND_OVER_SECONDS and (is_ready or self.load.build < wait / 2):
             return idle_gpu(self.epoch) or self._quick_steps()
@@ -170,9 +175,9 @@ class _Case:
         load = load._replace(trainer_cpu=max(0.0, load.trainer_cpu - load.cpu))
         workers = load.workers_needed(cores) if self._can_grow() else 1
         period = load.period_with(workers, cores)
-        evidence = f"{self.waited}, since batches are built between steps. {self._where()}"
+        evidence = f"{self.waited}, since batches are built between steps. {self.work.where()}"
         if load.period < _WORTH_IT * period:
-            advice = self._cheaper() if load.wait > _HAND_OVER_SECONDS else ""
+            advice = self.work.cheaper() if load.wait > _HAND_OVER_SECONDS else ""
             return Diagnosis("Input-bound in the trainer", evidence, advice, is_about_bytes=True)
         change = 'workers="auto"' if self.settings.workers == 0 else f"{_OPEN_LATE}: producers"
         advice = f"{change} would build them meanwhile. {self._gain(period)}"
@@ -222,7 +227,7 @@ class _Case:
         evidence += (
             f" {workers} {'producer' if workers == 1 else 'producers'} took {duration(load.build)} "
             f"a batch, {duration(load.cpu)} of it on a core, and a step took "
-            f"{duration(load.step)}. {self._where()}"
+            f"{duration(load.step)}. {self.work.where()}"
         )
         if self.settings.runs_in == "thread":
             return Diagnosis("Input-bound in one thread", evidence, self._beyond_one_thread(cores))
@@ -236,7 +241,7 @@ class _Case:
         load = self.load
         period = load.period_with(load.workers_needed(cores), cores)
         if not self._can_grow() or load.period < _WORTH_IT * period:
-            return self._cheaper()
+            return self.work.cheaper()
         return (
             f'{_OPEN_LATE}, so that processes can share the work, or pass executor="threads" if '
             f"it is safe in several. {self._gain(period)}"
@@ -249,7 +254,7 @@ class _Case:
 
     def _beyond_the_gil(self, cores: float, load: ThroughputModel) -> str:
         if not (support.PREFERS_PROCESSES and self.settings.runs_in == "threads"):
-            return f"Python code runs in one thread at a time. {self._cheaper()}"
+            return f"Python code runs in one thread at a time. {self.work.cheaper()}"
         freed = load._replace(build=load.cpu, queued=0.0)
         period = freed.period_with(freed.workers_needed(cores), cores)
         return f'executor="processes" would use all {cores:g} cores. {self._gain(period)}'
@@ -260,13 +265,15 @@ class _Case:
         period = load.period_with(needed, cores)
         have = f"{cores:g} {'core' if cores == 1 else 'cores'}"
         if load.period < _WORTH_IT * period or (needed <= workers and not on_io):
-            return f"More producers cannot help: this trainer's {have} are full. {self._cheaper()}"
+            return (
+                f"More producers cannot help: this trainer's {have} are full. {self.work.cheaper()}"
+            )
         proviso = ", if the source can serve that many" if on_io else f" on {have}"
         outcome = "keep up with the step" if period < _WORTH_IT * load.step else "do better"
         gain = f"would {outcome}{proviso}. {self._gain(period)}"
         if not self._can_grow():
             if self.traits.division is Division.BY_WORKER:
-                return f"This stream is read by one producer. {self._cheaper()}"
+                return f"This stream is read by one producer. {self.work.cheaper()}"
             return f"With a `shard` parameter on the generator, workers={needed} {gain}"
         too_small = settings.capacity is not None and settings.capacity <= needed
         room = f" and capacity={2 * needed}" if too_small else ""
@@ -275,29 +282,11 @@ class _Case:
         if self.producers.short_of_bytes:
             return f"With max_bytes large enough for {needed + 1} batches, more producers {gain}"
         if self.producers.held:
-            return f"More producers did not help, or memory is short. {self._cheaper()}"
+            return f"More producers did not help, or memory is short. {self.work.cheaper()}"
         return ""  # "auto" is still adding them
 
     def _can_grow(self) -> bool:
         return self.traits.division in (Division.BY_INDEX, Division.BY_PRODUCER)
-
-    def _shares(self) -> tuple[str, float]:
-        """The larger part of the work, and its share."""
-        cost = self.totals.cost
-        rest = cost.wall - cost.source - cost.transform
-        parts = {"source": cost.source, "transform": cost.transform, "copy into batches": rest}
-        name = max(parts, key=parts.__getitem__)
-        return name, min(1.0, parts[name] / max(cost.wall, 1e-9))
-
-    def _where(self) -> str:
-        name, share = self._shares()
-        return f"The {name} took {share:.0%} of the producers' time."
-
-    def _cheaper(self) -> str:
-        name, _ = self._shares()
-        if name == "copy into batches":
-            return "Make samples smaller."
-        return f"Make the {name} cheaper, or store its results."
 
     def _gain(self, period: float, given: str = "") -> str:
         return estimated_gain(self.load.period / max(period, 1e-6), given)

@@ -41,7 +41,6 @@ LAYOUT = {
         "Samples a second": ["throughput/samples_per_second$"],
         "Producers busy (share of time)": ["producers/busy_fraction$"],
         "Producers": ["producers/count$"],
-        "Cache hits (share of samples)": ["cache/hit_fraction$"],
     },
 }
 

@@ -36,7 +36,7 @@ class Autotuner:
         self.burst = 1  # batches that the consumer takes at once
         self._largest = 0  # bytes, of any batch so far
         self._transform_seconds = 0.0  # of the latest batch
-        self._free: int | None = None
+        self.free: int | None = None  # bytes: see `_survey_memory`
         self.decided = self.cores_taken = 0.0  # when it last did, and its producers' use by then
         self._surveyed = 0.0
         self._producer_bytes = 0
@@ -101,16 +101,16 @@ class Autotuner:
         """How many batches fit in `max_bytes`. None until the size of one is known."""
         if not self._largest:
             return None
-        free = self._survey_memory(queued=0) if self._free is None else self._free
+        free = self._survey_memory(queued=0) if self.free is None else self.free
         return max(1, (self._settings.max_bytes or free // 4) // self._largest)
 
     def _survey_memory(self, queued: int) -> int:
         """This trainer's share of what caches will leave free, and what the dataset holds."""
         held = [machine.private_memory(p.pid) for p in self._pools.producers() if p.pid]
         share = max(0, machine.free_memory() // local_ranks() - promised_memory())
-        self._free = share + sum(held) + queued * self._largest
+        self.free = share + sum(held) + queued * self._largest
         self._producer_bytes = max(held, default=0)
-        return self._free
+        return self.free
 
     def _decide(self, now: float, window: "_Window") -> None:
         policy, load, before = (
@@ -121,10 +121,10 @@ class Autotuner:
         if now - self._surveyed > _SURVEY_SECONDS:
             self._survey_memory(queued=min(policy.depth * self.span, self._affordable() or 0))
             self._surveyed, self.cores = now, machine.cores()
-        assert self._free is not None
+        assert self.free is not None
         others = sum(t.cores_taken for t in _all if t is not self and t.decided > window.began)
         self.decided, self.cores_taken = now, load.cpu / load.period
-        by_memory = self._free // 2 // max(1, self._producer_bytes)
+        by_memory = self.free // 2 // max(1, self._producer_bytes)
         limits = Limits(
             max(self.cores - others, min(1.0, self.cores)),
             min(self._places, self._affordable() or 1, by_memory),

@@ -148,6 +148,7 @@ class Pipeline:
         totals, autotuner = self._passes.pools.totals(), self._passes.autotuner
         totals.trainer_cpu, totals.cores = time.process_time(), autotuner.cores
         totals.held, totals.short_of_bytes = autotuner.policy.held, autotuner.is_short_of_bytes()
+        totals.free_memory, totals.source_length = autotuner.free or 0, self.samples or 0
         return totals
 
     def _settle_seed(self) -> None:

@@ -26,10 +26,11 @@ class BatchRecord(NamedTuple):
     age: float
     age_steps: int
     cost: Cost
+    nbytes: int = 0
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "BatchRecord":
-        return cls(*fields)._replace(fill=QueueFill(*fields[2]), cost=Cost(*fields[-1]))
+        return cls(*fields)._replace(fill=QueueFill(*fields[2]), cost=Cost(*fields[5]))
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +39,7 @@ class BatchTotals:
 
     batches: int = 0
     samples: int = 0
+    nbytes: int = 0
     wait: float = 0.0
     first_wait: float = 0.0
     fill: float = 0.0
@@ -63,15 +65,16 @@ class BatchTotals:
     preprocessing: float = 0.0  # the part of `timed_wait` that the model's own preprocessor caused
 
     def add(self, record: BatchRecord) -> None:
-        rows, wait, (ready, nbytes, capacity), age, age_steps, cost = record
+        rows, wait, (ready, ready_bytes, capacity), age, age_steps, cost, nbytes = record
         if not self.batches:
             self.first_wait = wait
         self.batches += 1
         self.samples += rows
+        self.nbytes += nbytes
         self.wait += wait
         self.fill += min(1.0, ready / capacity)
         self.ready += ready
-        self.ready_bytes += nbytes
+        self.ready_bytes += ready_bytes
         self.capacity = capacity
         self.empty += not ready
         self.age += age
@@ -120,6 +123,8 @@ class ProducerTotals:
     repeated: int = 0
     size: int = 0
     cores: float = 1.0  # the trainer's share
+    free_memory: int = 0  # likewise, when it was last looked at
+    source_length: int = 0  # samples, if it is indexed
     held: bool = False  # "auto" wants more producers, but they have no room or did not help
     short_of_bytes: bool = False  # `max_bytes` holds the queue down
 

@@ -48,7 +48,7 @@ class StepTimer:
         if len(deliveries) > 2 * _STEPS_REMEMBERED:
             del deliveries[:_STEPS_REMEMBERED]
         age = max(0.0, now - batch.finished)
-        record = BatchRecord(batch.rows, wait, fill, age, steps, batch.cost)
+        record = BatchRecord(batch.rows, wait, fill, age, steps, batch.cost, batch.nbytes)
         shapes = tuple([tuple(leaf.shape) for leaf in batch.leaves]) if self.compiling else None
         self.add(record, asked, shapes, batch.nbytes)
         return record

@@ -34,6 +34,13 @@ def search(roots: Iterable[Any]) -> tuple[list[SeededGenerator], list[SeededGene
     return first, [generator for generator in second if not generator.is_global]
 
 
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    """The objects that the first round meets, the nearest first."""
+    seen: dict[int, Any] = {}
+    collections.deque(_walk(list(roots), seen, [_parts], _OBJECTS_SEARCHED[1]), maxlen=0)
+    return list(seen.values())
+
+
 def _walk(
     found: list[Any], seen: dict[int, Any], ways: list[Parts], most: int
 ) -> Iterator[SeededGenerator]:

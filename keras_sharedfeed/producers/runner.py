@@ -63,7 +63,7 @@ class Runner:
             seconds = self._assembler.seconds
             spent += [seconds[Stage.SOURCE], sum(seconds[Stage.TRANSFORM :]), 0.0]
             rows = sum(batch.rows for batch in batches)
-            spent += [usage.reads, usage.hits, rows * self._assembler.sample_bytes]
+            spent += [usage.reads, usage.hits, usage.refusals, rows * self._assembler.sample_bytes]
             cost, finished = Cost(*[s / len(batches) for s in spent]), time.perf_counter()
             for batch in batches:
                 batch.cost, batch.finished = cost, finished

@@ -224,6 +224,7 @@ class Cached(Wrapper, Subscriptable):
         except Exception as error:
             raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
         if not store.put(index, record, outdated):
+            usage.refusals += 1
             usage.notices[self._name] = store.shortage(len(record))
         return sample
 

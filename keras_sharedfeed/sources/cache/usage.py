@@ -11,7 +11,7 @@ class _Usage(threading.local):
         self.reset()
 
     def reset(self) -> None:
-        self.hits = self.reads = 0
+        self.reads = self.hits = self.refusals = 0
         self.notices: dict[str, str] = {}  # by a kind that names the cache
 
 
