@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import keras_sharedfeed as sf
 
-IS_NESTED = "TEST_BACKEND" in os.environ  # see test_backends.py
+# A process can have only one. `TEST_BACKEND=jax pytest` runs the tests that are marked for JAX.
 BACKEND = os.environ["KERAS_BACKEND"] = os.environ.get("TEST_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny, so these would cost more time than they save.
@@ -54,7 +54,7 @@ def is_quiet(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """A quiet test runs beside no other. While it waits for that, the gate lets none start."""
-    if sys.platform == "win32" or IS_NESTED:  # where they run one at a time
+    if sys.platform == "win32":  # where they run one at a time
         return (yield)
     import fcntl
 
