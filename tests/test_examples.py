@@ -40,6 +40,17 @@ def test_fashion_mnist_reads_idx_files_plain_or_gzipped(tmp_path):
     assert accuracies(run_example(tmp_path, "fashion_mnist.py", ".", "--epochs=12")) == [100]
 
 
+def test_image_classifier(tmp_path):
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for number, (image, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        (folder := tmp_path / f"digits/{digit}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(15 * image)).save(folder / f"{number}.png")
+    assert accuracies(run_example(tmp_path, "image_classifier.py", "digits"))[-1] >= 88
+
+
 def launch(folder, script):
     command = [*SHAREDFEED, "launch", "--workers=2", script]
     return finish(python(command, cwd=folder, **PIPES))[0]
