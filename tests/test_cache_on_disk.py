@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -157,6 +158,17 @@ def by_python(folder, number):
     return cv2.imdecode(np.frombuffer((folder / f"n{number}.bmp").read_bytes(), "uint8"), 0)
 
 
+def in_a_thread(folder, number):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(by_python, folder, number).result()
+
+
+def listed_in(folder):
+    if not (path := folder.with_name("names.csv")).exists():
+        path.write_text("\n".join(["file", *(path.name for path in paths_in(folder))]))
+    return sf.read_csv(path)
+
+
 def of_last_file(folder):
     """It reads its table at the first call only."""
     table = functools.cache(lambda: by_opencv(folder / "n19.bmp"))
@@ -184,6 +196,8 @@ READERS = {
         np.array([path.stem for path in paths_in(at)]),
         lambda name: by_opencv(f"{at}/{name}.bmp"),
     ),
+    "another thread": lambda at: (range(20), functools.partial(in_a_thread, at)),
+    "a file of names": lambda at: (listed_in(at), lambda row: by_opencv(at / row["file"])),
     "a table": lambda at: (range(20), of_last_file(at)),
 }
 
@@ -198,7 +212,7 @@ def test_a_changed_file_is_noticed(run, tmp_path, reader):
     write(path, 99)
     values, hits = run(*READERS[reader](data))
     assert values == [*range(19), 99]
-    assert hits == (0.95 if reader in ("read_images", "a cache of it", "Python's open") else 0)
+    assert hits == (0 if reader in ("paths", "a frame", "ids", "a table") else 0.95)
     assert run(*READERS[reader](data)) == (values, 1)
 
 

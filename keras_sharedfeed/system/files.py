@@ -18,6 +18,11 @@ def identity(path: str) -> int:
     return os.stat(path).st_ino
 
 
+def is_virtual(path: str) -> bool:
+    """Whether the kernel makes it up."""
+    return path.startswith(("/proc/", "/sys/"))
+
+
 def is_replaced(address: int, size: int, path: str) -> bool:
     """Whether a mapping is known to be of another file than the one now at `path`."""
     end = address + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

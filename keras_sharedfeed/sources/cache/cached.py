@@ -16,7 +16,7 @@ from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.cache import dependencies, records
-from keras_sharedfeed.sources.cache.dependencies import Recorder
+from keras_sharedfeed.sources.cache.dependencies import Named, Recorder
 from keras_sharedfeed.sources.cache.fingerprint import Fingerprint
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
 from keras_sharedfeed.sources.cache.store import VERSION, Store
@@ -127,7 +127,7 @@ class Cached(Wrapper, Subscriptable):
 
     def sample(self, index: int) -> Any:
         if dependencies.is_recording():  # a cache around this one must see the files being read
-            return self._compute(index)
+            return self._compute(index, Recorder(Named({}, [])))
         storage = self._settled()
         usage.reads += 1
         sample = self._found(storage.store.get(index))
@@ -218,7 +218,7 @@ class Cached(Wrapper, Subscriptable):
     def _fill(self, storage: _Storage, index: int, outdated: memoryview | None) -> Any:
         store, _, recorder = storage
         with recorder.recording() if recorder else contextlib.nullcontext() as stamps:
-            sample = self._compute(index)
+            sample = self._compute(index, recorder)
         try:
             record = records.dump((stamps, sample))
         except Exception as error:
@@ -228,13 +228,15 @@ class Cached(Wrapper, Subscriptable):
             usage.notices[self._name] = store.shortage(len(record))
         return sample
 
-    def _compute(self, index: int) -> Any:
+    def _compute(self, index: int, recorder: Recorder | None) -> Any:
         self._misses += 1
         is_checked = self._misses in _DRAW_CHECKS and self.user_code() is not None
         generators = Randomness.of(self.user_code()) if is_checked else None
         before, sample = generators and generators.save(), self.source.sample(index)
         is_ours = self.source.traits.gives_copies
         if transform := self._transform:
+            if recorder:
+                recorder.note_names_in(sample)
             sample = transform(sample) if is_ours else call_on_copy(transform, sample)
         if generators and before != generators.save():
             usage.notices[f"{self._name} draws"] = (

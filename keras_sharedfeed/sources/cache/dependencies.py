@@ -13,22 +13,34 @@ import stat
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+
+from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.system import files
 
 Stamp: TypeAlias = tuple[int, int, int, int]
-Stamps: TypeAlias = dict[str, Stamp]  # by path, as the code gave it
+Stamps: TypeAlias = dict[str, Stamp | None]  # by path, as the code gave it
 
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _LIKE_A_PATH = re.compile(r"[^\n\0]{0,1000}\.\w{1,8}|[^\s\0]{0,1000}[/\\][^\s\0]{1,255}")
 _REMEMBERED = 64
 
 
-class _Opened(threading.local):
-    read: Stamps | None = None  # while a sample is computed
+class _Opened(NamedTuple):
+    """While one sample is computed."""
+
+    read: Stamps
     written: set[str]
 
 
-_opened = _Opened()
+class Named(NamedTuple):
+    """What the code's settings name."""
+
+    files: Stamps
+    folders: list[str]
+
+
+_recordings: dict[int, _Opened] = {}  # by thread
 
 
 def stamp(path: str) -> Stamp | None:
@@ -45,7 +57,7 @@ def are_current(stamps: Stamps) -> bool:
     return [*map(stamp, stamps)] == [*stamps.values()]
 
 
-def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Stamps, Stamps]:
+def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named, Stamps]:
     """Those that each kind of text names, as it is or within a folder that a setting names."""
     tops = [text for text in sorted(settings) if os.path.isdir(text)]
     inner = (os.path.join(top, text) for top in tops for text in sorted(settings))
@@ -59,39 +71,50 @@ def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Stamp
     likely = [text for text in data if _LIKE_A_PATH.fullmatch(text)]
     found = _stamps(itertools.chain(likely, by_stem))
     nested = [text for text in likely if text not in found and os.path.dirname(text)]
-    return _stamps([*settings, *_within(folders, settings)]), found | _stamps(
-        _within(folders, nested)
-    )
+    named = Named(_stamps([*settings, *_within(folders, settings)]), folders)
+    return named, found | _stamps(_within(folders, nested))
 
 
 def is_recording() -> bool:
-    return _opened.read is not None
+    return threading.get_ident() in _recordings
 
 
 class Recorder:
-    def __init__(self, named: Stamps) -> None:
+    def __init__(self, named: Named) -> None:
         """Every sample may depend on the `named` files, unless the code writes them."""
-        self._named, self._written = named, set[str]()
+        self._files, self._folders = dict(named.files), ["", *named.folders]
         self._latest: Stamps = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Stamps]:
         """The result is complete when the block has ended."""
         _listen()
-        _opened.read = stamps = Stamps()
-        _opened.written = written = set[str]()
+        read, written = _recordings[threading.get_ident()] = _Opened({}, set())
+        stamps = Stamps()
         try:
             yield stamps
         finally:
-            _opened.read = None
-        self._written.update(path for path in written if path in self._named)
-        for path in written:
-            stamps.pop(path, None)
+            del _recordings[threading.get_ident()]
+        for path, found in [*read.items()]:
+            is_scratch = found and not os.path.exists(path)
+            if not (is_scratch or (written and os.path.abspath(path) in written)):
+                stamps[path] = found
         if stamps:
             self._latest = dict([*(self._latest | stamps).items()][-_REMEMBERED:])
         else:  # the code may have kept what it read for an earlier sample
             stamps.update(self._latest)
-        stamps.update({p: s for p, s in self._named.items() if p not in self._written})
+        if written:
+            named = self._files.items()
+            self._files = {p: found for p, found in named if os.path.abspath(p) not in written}
+        stamps.update(self._files)
+
+    def note_names_in(self, sample: object) -> None:
+        """For a sample that a function is about to get."""
+        _, leaves = trees.flatten(sample)
+        values = (one for leaf in leaves for one in (leaf if type(leaf) is list else [leaf]))
+        texts = (str(value) for value in values if isinstance(value, str | os.PathLike))
+        likely = [*filter(_LIKE_A_PATH.fullmatch, texts)]
+        _recordings[threading.get_ident()].read.update(_stamps(_within(self._folders, likely)))
 
 
 @functools.cache
@@ -101,15 +124,17 @@ def _listen() -> None:
 
 def _hear(event: str, arguments: tuple[object, ...]) -> None:
     """A file is stamped before it is read, so a change meanwhile makes the record outdated."""
-    if event != "open" or _opened.read is None:
+    if event != "open" or not _recordings:
         return
     file, _, flags = arguments
-    if isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int):
-        path = os.fsdecode(file)
+    if not (isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int)):
+        return
+    path, own = os.fsdecode(file), _recordings.get(threading.get_ident())
+    for read, written in [own] if own else [*_recordings.values()]:  # zarr reads in other threads
         if flags & _WRITES:
-            _opened.written.add(path)
-        elif not path.endswith((".py", ".pyc")) and (found := stamp(path)):
-            _opened.read.setdefault(path, found)
+            written.add(os.path.abspath(path))
+        elif not (path.endswith((".py", ".pyc")) or files.is_virtual(path)):
+            read.setdefault(path, stamp(path))
 
 
 def _stamps(paths: Iterable[str]) -> Stamps:

@@ -23,7 +23,7 @@ from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.sources.cache import dependencies
-from keras_sharedfeed.sources.cache.dependencies import Stamps
+from keras_sharedfeed.sources.cache.dependencies import Named
 from keras_sharedfeed.sources.shared_list import SharedList
 
 _SCALARS = {type(None), bool, int, float, complex, str, type(...)}
@@ -35,7 +35,7 @@ _STATELESS = "_thread", "threading", "_multiprocessing", "multiprocessing", "log
 
 class Fingerprint(NamedTuple):
     digest: str
-    named: Stamps  # files that it does not cover, since they may be outputs such as a log
+    named: Named  # files that it does not cover, since they may be outputs such as a log
 
     @classmethod
     def of(cls, *values: object) -> "Fingerprint":
@@ -45,8 +45,8 @@ class Fingerprint(NamedTuple):
         except RecursionError:
             raise _opaque("values that are nested so deeply") from None
         named, data = dependencies.named_files(*walk.texts)
-        if len(named) > _MOST_NAMED:
-            named, data = {}, data | named
+        if len(named.files) > _MOST_NAMED:
+            named, data = named._replace(files={}), data | named.files
         walk.hash.update(repr(sorted(data.items())).encode())
         return cls(walk.hash.hexdigest(), named)
 
@@ -112,6 +112,8 @@ def _parts(value: Any) -> list[Any]:
     if kind in (set, frozenset):
         is_flat = set(map(type, value)) <= _SCALARS
         return sorted(value, key=repr if is_flat else lambda item: Fingerprint.of(item).digest)
+    if kind is np.str_:
+        return [str(value)]
     if isinstance(value, os.PathLike) and library in ("pathlib", "posix", "nt"):
         return [os.fspath(value)]
     if (parts := _code_parts(value)) is not None:
