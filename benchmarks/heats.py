@@ -4,6 +4,7 @@ They are forked from one that has imported Keras and run nothing, which saves mo
 """
 
 import contextlib
+import faulthandler
 import importlib
 import itertools
 import json
@@ -20,9 +21,9 @@ from loaders import LOADERS
 from workloads import RACED
 
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-LIMIT_SECONDS = 300
+LIMIT_SECONDS = 60
 
-_never_closed = contextlib.ExitStack()  # some peers hang when they are stopped early
+never_closed = contextlib.ExitStack()  # some peers hang when they are stopped early
 
 
 class Track:
@@ -43,8 +44,13 @@ class Track:
         with tempfile.NamedTemporaryFile("r") as result, tempfile.NamedTemporaryFile("r") as log:
             order = [log.name, result.name, module, function.__name__, arguments]
             print(json.dumps(order), file=self._parent.stdin, flush=True)
-            if int(self._parent.stdout.readline()):
-                sys.exit(f"{arguments} failed:\n{log.read()[-3000:]}")
+            status = int(self._parent.stdout.readline())
+            if status == signal.SIGALRM and "DataLoader" in str(arguments):
+                # It forks its workers from a process in which TensorFlow runs.
+                print(f"{arguments} hung, and is run again:\n{log.read()[-3000:]}", file=sys.stderr)
+                return self.call(function, *arguments)
+            if status:
+                sys.exit(f"{arguments} failed ({status}):\n{log.read()[-3000:]}")
             return json.load(result)
 
 
@@ -52,13 +58,13 @@ def heat(workload, name, settings):
     from timing import time_fit
 
     work = RACED[workload]()
-    data = _never_closed.enter_context(LOADERS[name][0](work, **settings))
+    data = never_closed.enter_context(LOADERS[name][0](work, **settings))
     result = time_fit(data, work)
     for x, labels in itertools.islice(batches := iter(data), 2):
         expected = np.stack([work[int(label)][0] for label in labels])
         assert len(set(map(int, labels))) == work.batch_size
         np.testing.assert_allclose(np.asarray(x)[:, ::7], expected[:, ::7], atol=0.01)
-    _never_closed.callback(id, batches)
+    never_closed.callback(id, batches)
     return result
 
 
@@ -71,6 +77,7 @@ def serve():
         if not (pid := os.fork()):
             os.setsid()
             signal.alarm(LIMIT_SECONDS)
+            faulthandler.register(signal.SIGALRM, chain=True)
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
             try:

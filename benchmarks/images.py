@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import photos
-from heats import Track
+from heats import Track, never_closed
 from limits import on_all_cores
 from loaders import CORES
 from photos import BATCH, SIDE
@@ -53,6 +53,7 @@ def heat(folder, name, settings, is_first_pass=False):
     if settings.get("path"):
         settings = {**settings, "path": Path(folder).with_name("cache")}
     data = LOADERS[name.partition(",")[0]](folder, **settings)
+    never_closed.callback(id, data)
     is_float = name.startswith("image_dataset") or settings.get("dtype") == "float32"
     model = trivial_model((SIDE, SIDE, 3), "float32" if is_float else "uint8")
     work, batches = types.SimpleNamespace(batch_size=BATCH, step_seconds=0), FILES // BATCH
