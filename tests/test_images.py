@@ -95,9 +95,9 @@ def test_globs_and_lists_take_the_class_from_the_folder(pets, monkeypatch):
     assert classes("*/[xz].*") == ["Zebra", "cat"]
     assert classes(["dog/b.jpg", pets / "cat/x.jpg", "dog/b.jpg"]) == ["dog", "cat", "dog"]
     assert classes(np.array(["dog/b.jpg", "Z*/*"])) == ["dog", "Zebra", "Zebra"]
-    assert classes(pets.glob("*/[xyb].*")) == ["Zebra", "cat", "dog"]
+    assert classes(set(pets.glob("*/[xyb].*"))) == ["Zebra", "cat", "dog"]
     assert classes(["dog", "Zebra"]) == classes("[dZ]*")[::-1]
-    assert classes([pets, pets]) == 2 * classes(pets)
+    assert classes(name for name in ("dog/b.jpg", "cat/x.jpg")) == ["dog", "cat"]
     assert classes([save(pets / "dog/[1].jpg", picture())]) == ["dog"]
     assert classes("Zebra", labels=["b", "a"]) == ["b", "a"]
     assert sf.read_images("Zebra", labels=["b", "a"], class_names=["b", "a"])[0][1] == 0
@@ -109,6 +109,8 @@ def test_hidden_files_are_passed_over_without_a_word(pets):
     for name in ("cat/._x.jpg", "cat/.thumbs/x.jpg", ".ipynb_checkpoints/x.jpg", ".DS_Store"):
         save(pets / name, b"\0")
     assert list(sf.read_images(pets).file_paths) == before
+    with pytest.warns(sf.FeedWarning, match=r"\._x\.jpg is passed over"):  # but in a list
+        assert len(sf.read_images(sorted(pets.glob("cat/*.jpg")))) == 1
 
 
 @pytest.mark.parametrize(
@@ -277,6 +279,7 @@ def test_a_stratified_split_opens_no_file(dataset, pets, wrap):
         (["nowhere.jpg"], {}, "No local file matches 'nowhere.jpg'"),
         ("cat/*.txt", {}, "there is none in"),
         ([], {}, "there is none in"),
+        (["dog", "dog/b.jpg"], {}, "leads to .*b.jpg twice"),
         ([3], {}, "a list of paths. Received: 3"),
         ("dog", {}, "needs a folder for each class.*labels=None"),
         (".", {"image_size": (8, 8, 3)}, r"must be \(height, width\)"),

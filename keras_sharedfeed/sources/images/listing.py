@@ -3,7 +3,9 @@
 import glob
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence, Set
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.errors import BadType, BadValue, warn
@@ -12,9 +14,11 @@ Path: TypeAlias = str | os.PathLike[str]
 
 _IMAGES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"
 _OTHER_IMAGES = ".tif", ".tiff", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".ppm", ".pgm", ".dcm"
+_HIDDEN_FILE = re.compile(r"(?:^|[/\\])\.[^/\\]*\.\w+$|(?:^|[/\\])\.DS_Store$")
 # Why something that looks like data is passed over, and what to do about it.
 _OTHER_FORMAT = "only JPEG, PNG, BMP, GIF and WebP are read. Convert the others"
 _NO_CLASS = "an image must lie in a class's folder. Move it, or pass labels=None"
+_HIDDEN = "a name that starts with a dot is hidden. Leave it out of the list"
 _LINK = "as in Keras, links to folders inside a class are not followed. Pass a list of the files"
 
 
@@ -26,16 +30,19 @@ class Run(NamedTuple):
 
 
 class Listing:
-    def __init__(self, *, by_class: bool, only: Sequence[str] | None) -> None:
-        """With `only`, a folder's other classes are not looked into."""
-        self._by_class, self._only = by_class, only
+    def __init__(self, *, by_class: bool, only: Sequence[str] | None, is_labelled: bool) -> None:
+        """With `only`, a folder's other classes are not looked into.
+
+        If each file `is_labelled` by the user, a list keeps even its hidden files.
+        """
+        self._by_class, self._only, self._is_labelled = by_class, only, is_labelled
         self._passed_over: dict[str, list[str]] = {}  # by the reason
 
     def runs(self, paths: Path | Iterable[Path]) -> list[Run]:
         if isinstance(paths, str | os.PathLike):
             runs = [*self._expand(os.fspath(paths), is_alone=True)]
         else:
-            runs = [*self._of_list(_as_list(paths))]
+            runs = self._of_list(_as_list(paths))
         for reason, (first, *more) in self._passed_over.items():
             what = f"{first} and {len(more):,} more are" if more else f"{first} is"
             warn(f"{what} passed over: {reason}.")
@@ -46,13 +53,27 @@ class Listing:
             )
         return runs
 
-    def _of_list(self, paths: list[str]) -> Iterator[Run]:
+    def _of_list(self, paths: list[str]) -> list[Run]:
         """A long list is taken at its word, without a look at each file."""
+        hidden = [] if self._is_labelled else [*filter(_HIDDEN_FILE.search, paths)]
+        if hidden:
+            self._passed_over[_HIDDEN] = hidden
+            paths = [*itertools.filterfalse(_HIDDEN_FILE.search, paths)]
+        runs: list[Run] = []
+        found: list[str] = []  # in folders and by globs
         for are_files, some in itertools.groupby(paths, _is_file):
             if are_files:
-                yield from _by_folder(some)
+                runs += _by_folder(some)
             else:
-                yield from (run for path in some for run in self._expand(path, is_alone=False))
+                runs += (more := [r for path in some for r in self._expand(path, is_alone=False)])
+                found += (file for run in more for file in run.files)
+        counts = Counter(file for run in runs for file in run.files) if found else {}
+        if twice := next((file for file in found if counts[file] > 1), None):
+            raise BadValue(
+                f"Each image comes once a pass, but paths leads to {twice} twice. Pass either "
+                "folders or their files."
+            )
+        return runs
 
     def _expand(self, path: str, *, is_alone: bool) -> Iterator[Run]:
         path = os.path.expanduser(path)
@@ -131,8 +152,8 @@ def _as_list(paths: Iterable[Path]) -> list[str]:
                 f"paths must be a folder, a glob or a list of paths. Received: {path!r:.80}."
             )
     texts = [os.fspath(path) for path in listed]
-    if isinstance(paths, Iterator | Set):  # as from `Path.glob`, in the disk's own order
-        texts = sorted(text for text in texts if not os.path.basename(text).startswith("."))
+    if isinstance(paths, set | frozenset):  # whose order differs from run to run
+        texts.sort()
     if texts and _is_file(texts[0]) and not os.path.isfile(texts[0]):
         raise BadValue(f"No local file matches {texts[0]!r} (from {os.getcwd()}). Check the path.")
     return texts

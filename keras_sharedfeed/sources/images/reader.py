@@ -65,7 +65,9 @@ def read_images(
     decoder = Decoder(_size(image_size), color_mode, interpolation, bool(crop_to_aspect_ratio))
     names = None if class_names is None else labelling.checked_names(class_names)
     infers = isinstance(labels, str) and labels == "inferred"
-    runs = Listing(by_class=infers, only=names).runs(paths)
+    runs = Listing(by_class=infers, only=names, is_labelled=not (infers or labels is None)).runs(
+        paths
+    )
     files = [file for run in runs for file in run.files]
     if labels is None:
         return Images(files, decoder, None, None)
