@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import random
 import site
 import subprocess
@@ -15,6 +16,7 @@ from marks import linux
 from support import PIPES, ROOT, environment, finish, flat, kill, producers, require, write_script
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.plan import seeds
 
 MODULE = """
     import collections, random
@@ -340,3 +342,13 @@ def test_a_parameter_that_has_a_value_already_keeps_it(dataset):
     bound = functools.partial(lambda sample, epoch: sample + epoch, epoch=10)
     data = dataset(stream, 2, transform=bound, batch_transform=lambda epoch: epoch, workers=0)
     assert flat(data) == flat(data) == [17, 18]
+
+
+def test_generators_that_are_made_together_are_numpys_own():
+    keys = [0, 1, 2**32 - 1, 2**32, 2**64 - 1, *np.random.default_rng(0).integers(2**63, size=60)]
+    for key, ours in zip(keys, seeds.generators([*map(int, keys)]), strict=True):
+        theirs = np.random.default_rng(int(key))
+        assert ours.bit_generator.state == theirs.bit_generator.state
+        assert ours.bit_generator.seed_seq.entropy == key
+        assert ours.spawn(2)[1].random() == theirs.spawn(2)[1].random()
+        assert pickle.loads(pickle.dumps(ours)).random() == theirs.random()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder, Widening
 from keras_sharedfeed.checks import asks_for, parameters
 from keras_sharedfeed.errors import BadBatch, ProducerError
+from keras_sharedfeed.plan import seeds
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
@@ -29,6 +30,7 @@ Entry: TypeAlias = tuple[int, Any, tuple[int, ...]]
 Code: TypeAlias = Callable[..., Any]  # the user's, or a source's
 Key: TypeAlias = tuple[int | str, ...]
 
+_DRAWS_AHEAD = 1024
 _STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
 
 
@@ -52,7 +54,7 @@ class Assembler:
         self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
         self._settings, self._name = settings, source.name
-        self._must_copy = not source.traits.gives_copies
+        self._reads_copies = source.traits.gives_copies
         self._status, self._cells = status, status.cells
         self._pass, self._may_skip = 0, False
         self._batch_key: Key = ()
@@ -100,11 +102,12 @@ class Assembler:
         batch.skipped = (*skipped, *batch.skipped)
         return batch if self._settings.whole_batches else self.complete(batch)
 
-    def prepare_draws(self, entries: Iterable[Entry]) -> None:
-        """Generators take half as long to make in one go as between samples."""
+    def prepare_draws(self, entries: Sequence[Entry]) -> None:
+        """Generators are much quicker to make in one go."""
         if self._takes[id(self._settings.transform)][0]:
-            keys: list[Key] = [("sample", self._pass, index, *key) for index, _, key in entries]
-            self._rngs = {key: self._new_rng(key) for key in keys}
+            first = entries[:_DRAWS_AHEAD]
+            keys: list[Key] = [("sample", self._pass, index, *key) for index, _, key in first]
+            self._rngs = dict(zip(keys, self._new_rngs(keys), strict=True))
 
     def destination(self, allocate: Allocate) -> Allocate:
         """Samples go straight to the slot, unless a batch transform makes the final arrays."""
@@ -147,7 +150,7 @@ class Assembler:
         self, entries: Iterable[Entry], read: Code | None, skipped: list[str]
     ) -> Iterator[tuple[int, Any]]:
         """Read and transformed, with their indices."""
-        transform = self._settings.transform
+        transform, must_copy = self._settings.transform, not (read and self._reads_copies)
         for index, sample, key in entries:
             try:
                 if read is not None:
@@ -155,7 +158,7 @@ class Assembler:
                 if self._weighs:
                     self.sample_bytes, self._weighs = nbytes_of(sample), False
                 if transform is not None:
-                    sample = self._transformed(transform, index, sample, key)
+                    sample = self._transformed(transform, index, sample, key, must_copy)
             except _Skipped as reason:
                 skipped.append(str(reason))
             else:
@@ -224,10 +227,11 @@ class Assembler:
             return self._collated(self._samples(entries, read, []), sorter)
         return Batch()
 
-    def _transformed(self, transform: Code, index: int, sample: Any, key: tuple[int, ...]) -> Any:
+    def _transformed(
+        self, transform: Code, index: int, sample: Any, key: tuple[int, ...], must_copy: bool
+    ) -> Any:
         keyed = "sample", self._pass, index, *key
-        arguments = transform, sample, keyed, self._must_copy
-        return self.call(Stage.TRANSFORM, index, self._apply, *arguments)
+        return self.call(Stage.TRANSFORM, index, self._apply, transform, sample, keyed, must_copy)
 
     def _apply(self, transform: Code, value: Any, key: Key, is_the_sources: bool) -> Any:
         """With what it asks for, and on a copy if the source may still hold `value`."""
@@ -255,7 +259,7 @@ class Assembler:
         return batch
 
     def _rng(self, key: Key) -> np.random.Generator:
-        return self._rngs.pop(key, None) or self._new_rng(key)
+        return self._rngs.pop(key, None) or self._new_rngs([key])[0]
 
-    def _new_rng(self, key: Key) -> np.random.Generator:
-        return np.random.Generator(np.random.PCG64(key_of(self._settings.key, *key)))
+    def _new_rngs(self, keys: list[Key]) -> list[np.random.Generator]:
+        return seeds.generators([key_of(self._settings.key, *key) for key in keys])
