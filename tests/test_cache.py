@@ -275,3 +275,14 @@ def test_the_hit_fraction_is_plotted(dataset, tmp_path):
         linear().fit(data, epochs=2, callbacks=[monitor], verbose=0)
     first, second = (hits for _, hits in scalars(tmp_path / "feed/train")["cache/hit_fraction"])
     assert (first <= 0.25, second) == (True, 1)
+
+
+@pytest.mark.parametrize("stage", ["transform", "batch_transform", "collate", None])
+def test_no_stage_writes_to_the_cache_or_is_kept_from_writing(dataset, stage):
+    def bump(value):
+        for array in value if isinstance(value, list) else [value]:
+            array += 1
+        return np.array(value)
+
+    data = dataset(sf.cache(np.zeros((4, 2))), 4, workers=0, **{stage: bump} if stage else {})
+    assert [bump(batch).sum() for _ in range(3) for batch in data] == [16 if stage else 8] * 3

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_sharedfeed.plan import ownership
 
-_LARGE = 1 << 23  # bytes. A transform may want only a small part of such an array
+LARGE = 1 << 23  # bytes. A transform may want only a small part of such an array
 _LONG = 1 << 14  # items
 _FIXED = {int, float, bool, complex, str, bytes, type(None)}
 
@@ -42,7 +42,7 @@ class Copier:
         return self._object(value, in_record)
 
     def _array(self, array: Any) -> Any:
-        if array.nbytes > _LARGE and not self._whole:
+        if array.nbytes > LARGE and not self._whole:
             self.has_spared, view = True, array.view()
             view.flags.writeable = False
             return view

@@ -87,7 +87,8 @@ def map_for_reading(fd: int, size: int) -> memoryview:
     """Of a file that may yet grow to `size`. It is empty if the system has no room or no way."""
     if HAS_POSIX:
         with contextlib.suppress(OSError, OverflowError):
-            return memoryview(_map(fd, 0, size, mmap.PROT_READ, mmap.MAP_SHARED)).cast("B")
+            mapping = _map(fd, 0, size, mmap.PROT_READ, mmap.MAP_SHARED)
+            return memoryview(mapping).cast("B").toreadonly()
     return memoryview(b"")
 
 

@@ -49,6 +49,10 @@ class RandomAccessFile:
             buffer, offset = buffer[count:], offset + count
         return False
 
+    def mapped(self, size: int) -> memoryview | None:
+        """The file itself, read-only, if `size` bytes of it can be touched safely."""
+        return None
+
     def write(self, data: memoryview, offset: int) -> None:
         while data:
             count = self._write(data, offset)
@@ -125,12 +129,15 @@ class MemoryFile(RandomAccessFile):
 
     def read_into(self, buffer: memoryview, offset: int) -> bool:
         """Copying from a mapping takes half the time of a read. The file never shrinks under it."""
-        if (end := offset + len(buffer)) > self._size:
-            self._size = min(self.size(), len(self._mapping))
-        if end > self._size:
+        if (mapped := self.mapped(end := offset + len(buffer))) is None:
             return super().read_into(buffer, offset)
-        buffer[:] = self._mapping[offset:end]
+        buffer[:] = mapped[offset:end]
         return True
+
+    def mapped(self, size: int) -> memoryview | None:
+        if size > self._size:
+            self._size = min(self.size(), len(self._mapping))
+        return self._mapping if size <= self._size else None
 
     @functools.cached_property
     def _mapping(self) -> memoryview:

@@ -21,7 +21,7 @@ from keras_sharedfeed.sources.cache.fingerprint import Fingerprint
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
 from keras_sharedfeed.sources.cache.store import VERSION, Store
 from keras_sharedfeed.sources.cache.usage import usage
-from keras_sharedfeed.sources.copies import Copier, call_on_copy
+from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
 
@@ -142,8 +142,14 @@ class Cached(Wrapper, Subscriptable):
         usage.hits += 1
         return sample
 
-    def samples(self, indices: Array) -> None:
-        return None
+    def samples(self, indices: Array) -> list[Any] | None:
+        """Read-only, so that each is copied once: into its batch, or for a transform."""
+        views = self._settled().store.views(indices)
+        if not views or not all(records.is_plain(one) and len(one) <= LARGE for one in views):
+            return None
+        usage.reads += len(views)
+        usage.hits += len(views)
+        return [records.load(view)[1] for view in views]
 
     def gather(self, indices: Array, allocate: Allocate) -> None:
         return None

@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array
 
-_START = struct.Struct("<Q")
+_TAIL = struct.Struct("<Q?")  # where the pickle starts, and whether it holds only plain values
 _WHOLE = pickle.PickleBuffer(bytearray(1))  # stands for the record in its own pickle
 _is_inline = functools.partial(operator.is_not, _WHOLE)
 
@@ -30,8 +30,13 @@ def dump(value: object) -> memoryview:
 
 
 def load(record: memoryview) -> Any:
-    (start,) = _START.unpack_from(record, len(record) - _START.size)
+    start, _ = _TAIL.unpack_from(record, len(record) - _TAIL.size)
     return pickle.loads(record[start:], buffers=itertools.repeat(record))
+
+
+def is_plain(record: memoryview) -> bool:
+    """Whether it holds only arrays, numbers and text, in Python's own containers."""
+    return bool(record[-1])
 
 
 def empty(size: int) -> memoryview:
@@ -40,13 +45,13 @@ def empty(size: int) -> memoryview:
 
 class _Pickler(pickle.Pickler):
     def __init__(self) -> None:
-        self._stream, self._end = io.BytesIO(), 0
+        self._stream, self._end, self._is_plain = io.BytesIO(), 0, True
         self._arrays: list[tuple[int, Array]] = []
         super().__init__(self._stream, 5, buffer_callback=_is_inline)
 
     def record(self, value: object) -> memoryview:
         self.dump(value)
-        tail = self._stream.getvalue() + _START.pack(self._end)
+        tail = self._stream.getvalue() + _TAIL.pack(self._end, self._is_plain)
         record = empty(self._end + len(tail))
         for offset, array in self._arrays:
             end = offset + array.nbytes
@@ -64,6 +69,7 @@ class _Pickler(pickle.Pickler):
             return np.ndarray, (value.shape, value.dtype.str, _WHOLE, offset)
         if issubclass(kind, np.generic) and value.dtype.kind in "fiub" and value.itemsize <= 8:
             return kind, (value.item(),)
+        self._is_plain = self._is_plain and kind is type  # such as that of an array
         if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
             try:
                 return torch.from_numpy, (value.numpy(),)

@@ -21,7 +21,7 @@ from keras_sharedfeed.system.random_access import RandomAccessFile
 
 VERSION = 1
 _HEADER = 64
-_ENTRY = struct.Struct("<3Q")
+_ENTRY, _CHECKSUM_AT = struct.Struct("<3Q"), 16
 _GROWTH_LOCK, _FIRST_CLAIM = 1, 2
 _PATIENCE = 5.0  # seconds to wait for another's lock. Its holder may have been suspended
 _SURVEYED = 1 << 18  # entries, for an estimate
@@ -50,6 +50,21 @@ class Store:
             return None
         return record if self._checksum(index, record) == checksum else None
 
+    def views(self, indices: Array) -> list[memoryview] | None:
+        """The records where they lie, if all are there and in memory, which nothing damages."""
+        file = self.place.file
+        if not file or (mapped := file.mapped(self._table_end)) is None:
+            return None
+        table = np.ndarray((self._length, 3), "<u8", mapped, _HEADER)
+        if not table[indices, 2].all():  # an entry's checksum is written last
+            return None
+        starts, sizes, _ = table[indices].T
+        if file.mapped(int((ends := starts + sizes).max())) is None:
+            return None
+        return [
+            mapped[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+        ]
+
     def lacking(self, indices: Array) -> Array:
         try:
             found: Array = indices[[not self._entry(index)[1] for index in indices.tolist()]]
@@ -67,7 +82,9 @@ class Store:
                 return False
             file.write(record, offset)
             entry = _ENTRY.pack(offset, len(record), self._checksum(index, record))
-            file.write(memoryview(entry), _HEADER + index * _ENTRY.size)
+            at, parts = _HEADER + index * _ENTRY.size, memoryview(entry)
+            file.write(parts[:_CHECKSUM_AT], at)
+            file.write(parts[_CHECKSUM_AT:], at + _CHECKSUM_AT)
         except OSError as error:
             self.place.refuse(error)
             return False
