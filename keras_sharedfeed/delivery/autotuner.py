@@ -18,6 +18,7 @@ _LEAST_BATCHES = 4
 _SURVEY_SECONDS = 5.0  # between two looks at the machine
 _FIRST_WORKERS = 4
 _TASK_BYTES, _TASK_SECONDS = 1 << 26, 0.5  # at most, for a task of several batches
+_QUICK_TASK_BYTES = 1 << 23  # beyond that, more slots cost more than fewer wake-ups save
 _NOTABLE_PAGING = 0.05
 _PAGED_WINDOWS = 10  # in a row that are passed over, at most
 
@@ -58,7 +59,8 @@ class Autotuner:
         if not self._largest:
             return 1
         by_time = int(_TASK_SECONDS / max(self._transform_seconds, 1e-9))
-        wanted = cheapest if cheapest > 1 else self.policy.span
+        quick = min(self.policy.span, _QUICK_TASK_BYTES // self._largest)
+        wanted = cheapest if cheapest > 1 else quick
         return max(1, min(wanted, _TASK_BYTES // self._largest, by_time))
 
     def capacity(self, span: int = 1, taken: int = 0, *, at_first: int) -> int:

@@ -47,22 +47,24 @@ class Policy:
         before = self.workers
         if not self._fixed:
             self._staff(now, load, limits)
-        self._deepen(now, load, span, before)
+        self._deepen(now, load, span, before, limits.cores)
         quick = _TASK_SECONDS / max(load.step, load.build, _TASK_SECONDS / _MOST_SPAN)
         if not self.span <= quick < 2 * self.span + 1:
             self.span = 2 ** int(math.log2(max(1.0, quick)))
         if self.workers != before:
             self._spare = None
 
-    def _deepen(self, now: float, load: ThroughputModel, span: int, workers_before: int) -> None:
-        """The queue grows only if steps waited while producers had nothing to do."""
+    def _deepen(
+        self, now: float, load: ThroughputModel, span: int, workers_before: int, cores: float
+    ) -> None:
+        """The queue grows only if steps waited while producers and cores had nothing to do."""
         while self._peaks and self._peaks[0][0] < now - _JITTER_SECONDS:
             self._peaks.popleft()
         self._peaks.append((now, load.slowest - load.build))
         slowest = load.build + max(excess for _, excess in self._peaks)
         needed = load._replace(slowest=slowest).depth_needed(self.workers, span)
         idle = 1 - load.build / (workers_before * load.period)
-        if min(idle, load.wait / load.period) > NOTABLE_WAIT:
+        if min(idle, 1 - load.cores_used / cores, load.wait / load.period) > NOTABLE_WAIT:
             most = min(_GROWTH * self.depth, _MOST_DEPTH_A_WORKER * self.workers)
         else:
             most = self.depth
