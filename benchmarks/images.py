@@ -59,8 +59,9 @@ def heat(folder, name, settings, is_first_pass=False):
     work, batches = types.SimpleNamespace(batch_size=BATCH, step_seconds=0), FILES // BATCH
     if is_first_pass:  # all of it that follows the warm-up
         return time_fit(data, work, model=model, warm_up=0, least_steps=8, last_step=batches - 8)
-    least_steps = batches + 20 if settings.get("cached") else 20
-    result = time_fit(data, work, model=model, least_steps=least_steps)
+    # Cached passes are so short that the queue takes a few of them to find its depth.
+    timing = {"least_steps": batches + 20, "seconds": 8} if settings.get("cached") else {}
+    result = time_fit(data, work, model=model, **timing)
     images, _ = next(iter(data))
     assert tuple(images.shape) == (BATCH, SIDE, SIDE, 3)
     assert np.asarray(images).std() > 20

@@ -42,9 +42,9 @@ def listed(folder):
 
 def crop_and_flip(sample, rng):
     image, label = sample
-    top, left, flips = rng.integers((STORED_SIDE - SIDE + 1,) * 2 + (2,))
+    top, left = rng.integers(STORED_SIDE - SIDE + 1), rng.integers(STORED_SIDE - SIDE + 1)
     image = image[top : top + SIDE, left : left + SIDE]
-    return cv2.flip(image, 1) if flips else image, label
+    return cv2.flip(image, 1) if rng.random() < 0.5 else image, label
 
 
 @functools.cache
