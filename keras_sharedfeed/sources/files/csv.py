@@ -16,9 +16,9 @@ from keras_sharedfeed.sources.files.csv_text import Dialect, NotUtf8
 from keras_sharedfeed.sources.files.csv_values import Evidence, Spelling
 from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
-from keras_sharedfeed.sources.files.paths import Paths, find_files, is_gzip, opened
 from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
 from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.storage.paths import Paths, find_files, is_gzip, opened
 
 
 def read_csv(

@@ -15,9 +15,9 @@ from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES, Chunk, Index, IndexWriter, index_files
 from keras_sharedfeed.sources.files.names import Names, Selection
-from keras_sharedfeed.sources.files.paths import Paths, find_files, is_gzip, opened
 from keras_sharedfeed.sources.files.table import Decoded, Table
 from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.storage.paths import Paths, find_files, is_gzip, opened
 
 _IN_PLACE_BYTES = 4 * CHUNK_BYTES
 _FOOTERS_KEPT = 64

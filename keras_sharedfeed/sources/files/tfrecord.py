@@ -17,9 +17,9 @@ from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
 from keras_sharedfeed.sources.files.examples import Malformed
 from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
-from keras_sharedfeed.sources.files.paths import Paths, find_files, head, is_gzip, opened
 from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
 from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.storage.paths import Paths, find_files, head, is_gzip, opened
 
 _GOOD, _CHECKSUM, _MALFORMED = range(3)
 _REASONS = {
