@@ -1,0 +1,297 @@
+"""Files behind a URL, through fsspec. Every request is tried again, and no secret is told."""
+
+import contextlib
+import fnmatch
+import io
+import logging
+import os
+import random
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, TYPE_CHECKING, Literal, TypeVar
+from urllib.parse import unquote
+
+import fsspec
+
+from keras_sharedfeed.errors import BadValue, HostUnreachable
+from keras_sharedfeed.sources.storage.store import REQUESTS, Stamp, Store
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+T = TypeVar("T")
+
+PAUSES = 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4  # seconds, between the tries of one request
+SILENCE = 30  # seconds for which an HTTP server may send nothing
+_VERSIONS = "ETag", "etag", "generation", "md5Hash", "sha", "blob_id", "Content-MD5"
+_TIMES = "Last-Modified", "LastModified", "last_modified", "mtime", "modify", "updated", "created"
+_LASTING = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError
+_MISUSE = TypeError, ValueError, NotImplementedError
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
+
+
+def without_secrets(text: str) -> str:
+    """With neither the login nor the query of any URL in it."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+
+
+def _clean(record: logging.LogRecord) -> bool:
+    record.msg, record.args, record.exc_info = without_secrets(record.getMessage()), (), None
+    return True
+
+
+for _logger in ("fsspec", "fsspec.http"):
+    logging.getLogger(_logger).addFilter(_clean)
+
+
+class Remote(Store):
+    is_remote = True
+
+    def __init__(self, url: str, options: Mapping[str, object]) -> None:
+        self._url, self._options = url, dict(options)
+        self._is_http = url.lower().startswith(("http://", "https://"))
+        self.is_shared = "memory://" not in url
+        self._connection: tuple[int, fsspec.AbstractFileSystem] | None = None
+        self.root = self._ask(url, self._connect)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_connection": None}
+
+    def cached_from(self) -> str:
+        return self.key(self.root)
+
+    def name(self, path: str) -> str:
+        if self._is_http:
+            return unquote(without_secrets(path))
+        url = path if "://" in path else f"{self._url.partition('://')[0]}://{path.lstrip('/')}"
+        _, joint, outer = self._url.partition("::") if url != self._url else ("", "", "")
+        return without_secrets(url + joint + outer)
+
+    def key(self, path: str) -> str:
+        return _LOGIN.sub("", path) if self._is_http else self.name(path)
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        if self._magic(path):
+            return None
+        info = self._info(path)
+        is_page = info is not None and info.get("mimetype") == "text/html" and "?" not in path
+        if is_page and (path.endswith("/") or any(self.listing(path))):
+            return "folder"
+        return None if info is None else "folder" if info["type"] == "directory" else "file"
+
+    def glob(self, pattern: str) -> list[str]:
+        """fsspec's own leaves out, without a word, each folder that it fails to list."""
+        if not (magic := self._magic(pattern)):
+            return []
+        cut = pattern.rfind("/", 0, magic.start()) + 1
+        files: list[str] = []
+        folders = [pattern[:cut]]
+        for part in pattern[cut:].split("/"):
+            if part == "**":
+                files, level = [], folders
+                while level:
+                    listings = [*self.listings(level)]
+                    files += (file for some, _ in listings for file in some)
+                    folders = folders + (level := [one for _, some in listings for one in some])
+            else:
+                listings = [*self.listings(folders)]
+                files, folders = (
+                    [path for both in listings for path in both[side] if self._matches(path, part)]
+                    for side in (0, 1)
+                )
+        return sorted(files, key=self.name)
+
+    def listing(self, folder: str) -> tuple[list[str], list[str]]:
+        def ask() -> list[dict[str, str]]:
+            self._fs.invalidate_cache()
+            with contextlib.suppress(FileNotFoundError):
+                return [*self._fs.ls(folder, detail=True)]
+            return []
+
+        files: list[str] = []
+        folders: list[str] = []
+        for entry in self._ask(folder, ask):
+            path = entry["name"]
+            inner = path.strip("/").removeprefix(folder.strip("/")).strip("/")
+            if inner and inner[0] != "." and not (self._is_http and re.search("[?#/]", inner)):
+                (folders if entry["type"] == "directory" else files).append(path)
+        return files, folders
+
+    def listings(self, folders: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            return iter([*pool.map(self.listing, folders)])
+
+    def stamp(self, path: str) -> Stamp:
+        """Where a server tells no version, no two stamps have one history."""
+        if (info := self._info(path)) is None:
+            raise BadValue(f"{self.name(path)} does not exist. Check the URL.")
+        version = next((str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key)), "")
+        size = info["size"] if isinstance(info["size"], int) else None
+        return Stamp(size, version, "" if version else uuid.uuid4().hex)
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        def ask() -> bytes:
+            data: bytes = self._fs.cat_file(path, offset, offset + size)
+            if len(data) != size:
+                is_cut = (self.stamp(path).size or 0) < offset + size
+                raise (ValueError if is_cut else OSError)(f"{len(data):,} bytes came for {size:,}")
+            return data
+
+        return self._ask(path, ask)
+
+    def read_whole(self, path: str) -> bytes:
+        return self._ask(path, lambda: bytes(self._fs.cat_file(path)))
+
+    def open(self, path: str, size: int | None) -> IO[bytes]:
+        return _Ranges(self, path, size or 0)  # type: ignore[return-value]
+
+    def has_ranges(self, path: str, size: int | None) -> bool:
+        def ask() -> bool:
+            with self._fs.open(path, block_size=1, cache_type="none", size=size) as file:
+                try:
+                    return bool(file.seek(1) and file.read(1))
+                except ValueError:  # how fsspec says so, without fetching the whole
+                    return False
+
+        if self._is_http and size:
+            return self._ask(path, ask)
+        return self.is_shared and size is not None
+
+    def download(self, path: str, target: IO[bytes]) -> None:
+        def ask() -> None:
+            target.truncate(target.seek(0))
+            with self._fs.open(path, block_size=0 if self._is_http else None) as file:
+                while block := file.read(1 << 20):
+                    target.write(block)
+
+        self._ask(path, ask)
+
+    def upload(self, source: str, path: str) -> None:
+        self._ask(path, lambda: self._fs.makedirs(path.rpartition("/")[0], exist_ok=True))
+        self._ask(path, lambda: self._fs.put_file(source, path))
+
+    def move(self, path: str, target: str) -> None:
+        self._ask(target, lambda: self._fs.mv(path, target))
+
+    def remove(self, path: str) -> None:
+        def ask() -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(path)
+
+        self._ask(path, ask)
+
+    @property
+    def _fs(self) -> fsspec.AbstractFileSystem:
+        if self._connection is None or self._connection[0] != os.getpid():
+            self._connect()
+        assert self._connection is not None
+        return self._connection[1]
+
+    def _connect(self) -> str:
+        options = dict(self._options)
+        if self._is_http:
+            import aiohttp
+
+            client = options.get("client_kwargs")
+            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
+            options["client_kwargs"] = {"timeout": timeout} | (
+                client if isinstance(client, dict) else {}
+            )
+        fs, root = fsspec.url_to_fs(self._url, **options)
+        self._connection = os.getpid(), fs
+        return str(root)
+
+    def _magic(self, path: str) -> re.Match[str] | None:
+        if self._is_http:  # where ? begins the query, and [ an address
+            return re.search(r"\*", path.partition("?")[0])
+        return re.search(r"[*?[]", path)
+
+    def _matches(self, path: str, pattern: str) -> bool:
+        last = path.rstrip("/").rpartition("/")[2]
+        return fnmatch.fnmatchcase(unquote(last) if self._is_http else last, pattern)
+
+    def _info(self, path: str) -> dict[str, object] | None:
+        def ask() -> dict[str, object] | None:
+            self._fs.invalidate_cache()
+            try:
+                return dict(self._fs.info(path))
+            except FileNotFoundError as error:  # which over HTTP stands for any failure
+                if self._is_http and error.__cause__ and _status(error.__cause__) != 404:
+                    raise error.__cause__ from None
+                return None
+
+        return self._ask(path, ask)
+
+    def _ask(self, path: str, request: Callable[[], T]) -> T:
+        """The error is raised outside the handler, since the original may hold secrets."""
+        for pause in (*PAUSES, None):
+            try:
+                return request()
+            except Exception as error:
+                cause, is_lasting = self._told(error), _is_lasting(error)
+            if is_lasting:
+                raise BadValue(
+                    f"{self.name(path)} cannot be used ({cause}). Check the URL and "
+                    "storage_options."
+                )
+            if pause is not None:
+                time.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
+        raise HostUnreachable(
+            f"{self.name(path)} failed {len(PAUSES) + 1} times in a row ({cause}). Check the "
+            "server and the network."
+        )
+
+    def _told(self, error: Exception) -> str:
+        text = without_secrets(f"{type(error).__name__}: {error}")
+        login = "".join(_LOGIN.findall(self._url)).rstrip("@").split(":")
+        query = re.findall(r"[?&][^=&]*=([^&]*)", self._url)
+        for secret in sorted([*login, *query, *_texts(self._options)], key=len, reverse=True):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "…", text) if secret else text
+        return text[:300]
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is one request."""
+
+    def __init__(self, store: Store, path: str, size: int) -> None:
+        self._store, self._path, self._size, self._at = store, path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        if size := max(0, min(len(view), self._size - self._at)):
+            view[:size] = self._store.read(self._path, self._at, size)
+            self._at += size
+        return size
+
+
+def _status(error: BaseException) -> int:
+    status = getattr(error, "status", None)
+    return status if isinstance(status, int) else 0
+
+
+def _is_lasting(error: Exception) -> bool:
+    if status := _status(error):
+        return status < 500 and status not in (408, 429)
+    return isinstance(error, _LASTING + _MISUSE) or "Credential" in type(error).__name__
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        value = [*value.values()]
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _texts(item)]
+    return value.split() if isinstance(value, str) else []
