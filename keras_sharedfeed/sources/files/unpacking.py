@@ -1,0 +1,77 @@
+"""A file's content as a stream, whatever it is compressed with."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple, cast
+
+import pyarrow as pa
+
+from keras_sharedfeed.errors import BadValue, FeedError
+from keras_sharedfeed.sources.storage.store import File
+
+_REQUEST_BYTES = 1 << 23
+_DAMAGE = EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid
+
+
+class Content(NamedTuple):
+    name: str
+    stream: IO[bytes]
+    stored: IO[bytes]  # the file as it lies
+    in_place: bool  # whether producers can read parts of `stream` from the file itself
+
+
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    names = [n for n in archive.namelist() if not (n.endswith("/") or n.startswith("__MACOSX/"))]
+    if len(names) != 1:
+        raise zipfile.BadZipFile(f"it must hold one file, and not a workbook or {names!r:.200}")
+    return archive.open(names[0])
+
+
+_CODECS: dict[str, tuple[tuple[bytes, ...], Callable[[IO[bytes]], object]]] = {
+    "gzip": ((b"\x1f\x8b\x08",), gzip.open),
+    "zlib": ((b"x\x01", b"x\x9c", b"x\xda"), lambda file: pa.input_stream(file, "gzip")),
+    "bzip2": (tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)), bz2.open),
+    "xz": ((b"\xfd7zXZ",), lzma.open),
+    "zstd": ((b"(\xb5/\xfd",), lambda file: pa.input_stream(file, "zstd")),
+    "zip": ((b"PK\x03\x04",), _only_member),
+}
+
+
+@contextlib.contextmanager
+def opened(
+    file: File, size: int | None, is_plain: Callable[[bytes], bool], *, read_ahead: bool
+) -> Iterator[Content]:
+    """`is_plain` knows the format by its first bytes, which may look like a codec's."""
+    with contextlib.ExitStack() as stack:
+        if has_ranges := file.store.has_ranges(file.path, size):
+            stored = stack.enter_context(file.store.open(file.path, size))
+        else:
+            stored = stack.enter_context(tempfile.TemporaryFile())
+            file.store.download(file.path, stored)
+        if read_ahead and isinstance(stored, io.RawIOBase):
+            stored = io.BufferedReader(stored, _REQUEST_BYTES)
+        stored.seek(0)
+        start = stored.read(16)
+        stored.seek(0)
+        codec = next((name for name, (marks, _) in _CODECS.items() if start.startswith(marks)), "")
+        if not codec or is_plain(start):
+            yield Content(file.name, stored, stored, has_ranges)
+            return
+        if isinstance(stored, io.RawIOBase):
+            stored = io.BufferedReader(stored, _REQUEST_BYTES)
+        try:
+            yield Content(file.name, cast(IO[bytes], _CODECS[codec][1](stored)), stored, False)
+        except _DAMAGE as error:
+            if isinstance(error, FeedError) or getattr(error, "errno", None):
+                raise
+            what = "an unusable" if codec == "zip" else "a damaged"
+            remedy = "Unpack it, or save a workbook as CSV" if codec == "zip" else "Fetch it again"
+            raise BadValue(f"{file} is {what} {codec} file ({error}). {remedy}.") from error
