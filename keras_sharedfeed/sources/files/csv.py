@@ -3,7 +3,8 @@
 import codecs
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,13 +13,16 @@ from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import csv_text, csv_values
 from keras_sharedfeed.sources.files.csv_layout import Options, find_layout
-from keras_sharedfeed.sources.files.csv_text import Dialect, NotUtf8
+from keras_sharedfeed.sources.files.csv_text import Dialect
 from keras_sharedfeed.sources.files.csv_values import Evidence, Spelling
-from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
-from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
+from keras_sharedfeed.sources.files.table import Decoded, Table
+from keras_sharedfeed.sources.files.text import Text
+from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.paths import Paths, find_files, is_gzip, opened
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
 
 
 def read_csv(
@@ -37,8 +41,9 @@ def read_csv(
     thousands: str | None = None,
     quotechar: str = '"',
     encoding: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Source:
-    """CSV files of any size, plain or gzip, as a source for `SharedQueueDataset`.
+    """CSV files of any size, plain or compressed, as a source for `SharedQueueDataset`.
 
     ```python
     rows = sf.read_csv("sales/*.csv", label="bought")
@@ -50,7 +55,7 @@ def read_csv(
     read in two ways, the error names the option that settles it.
 
     Args:
-        paths: A path, a glob, a folder, or a list of them.
+        paths: A path, a URL, a glob, a folder, or a list of them.
         label: The column to predict, or a list of them.
         columns: The features to read. None: all.
         sep: One character. None: a comma, semicolon, tab or bar.
@@ -65,6 +70,7 @@ def read_csv(
         thousands: The character that groups digits.
         quotechar: The character that encloses a field.
         encoding: None: UTF-8, UTF-16, UTF-32 or Windows-1252.
+        storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
     for option, value in {"sep": sep, "quotechar": quotechar, "thousands": thousands}.items():
         is_one = isinstance(value, str) and len(value) == 1
@@ -85,8 +91,8 @@ def read_csv(
     options = Options(sep, header, listed(names) or None, skiprows, quotechar, encoding)
     decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
     spelling = Spelling(decimal, thousands, listed(na_values), keep_default_na)
-    scan = functools.partial(_scan, options=options, spelling=spelling)
-    indexes = index_files(find_files(paths), ["csv", options, spelling], scan)
+    files = find_files(paths, storage_options, [".csv", ".tsv", ".txt"])
+    indexes = index_files(files, CsvScan(options, spelling))
     return Csv(indexes, label, columns, dtype, spelling)
 
 
@@ -94,18 +100,16 @@ class Csv(Table):
     def __init__(
         self, indexes: list[Index], label: Names, columns: Names, dtype: Any, spelling: Spelling
     ) -> None:
-        if not (filled := [index for index in indexes if len(index.chunks)]):
-            raise no_rows(indexes)
-        named = [_named_columns(index.facts) for index in filled]
-        files = [(index.path, list(own)) for index, own in zip(filled, named, strict=True)]
+        named = [_named_columns(index.facts) for index in indexes]
+        files = [(index.name, list(own)) for index, own in zip(indexes, named, strict=True)]
         selection = Selection(files, label, columns)
-        super().__init__(filled, selection)
+        super().__init__(indexes, selection)
         self._spelling = spelling
         pairs = zip(named, selection.places, strict=True)
         self._places = [[list(own.values())[place] for place in places] for own, places in pairs]
         declared = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
         first = list(named[0])
-        declared = {first[place_of(str(n), first, filled[0].path)]: d for n, d in declared.items()}
+        declared = {first[place_of(str(n), first, indexes[0].name)]: d for n, d in declared.items()}
         names = enumerate(selection.names)
         self._dtypes = [self._dtype(number, name, declared.get(name)) for number, name in names]
 
@@ -132,7 +136,7 @@ class Csv(Table):
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         index = self._indexes[file]
         dialect, trim = Dialect(*index.facts["dialect"]), index.facts["spaced"]
-        text, damage = csv_text.parse(index.path, index.read(chunk), dialect, chunk.origin)
+        text, damage = csv_text.parse(index.name, index.read(chunk), dialect, chunk.origin)
         pairs = zip(self._places[file], self._dtypes, strict=True)
         columns = [csv_values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs]
         return Decoded(columns, damage)
@@ -155,40 +159,37 @@ def _named_columns(facts: dict[str, Any]) -> dict[str, int]:
     return {name or f"Unnamed: {n}": n for n, name in used}
 
 
-def _scan(path: str, writer: IndexWriter, options: Options, spelling: Spelling) -> dict[str, Any]:
-    with opened(path, unzip=is_gzip(path)) as file:
-        encoding = options.encoding or csv_text.guess_encoding(path, file.read(1024))
-    try:
-        return _scan_as(encoding, path, writer, options, spelling)
-    except NotUtf8:
-        writer.start_over()
-        return _scan_as("cp1252", path, writer, options, spelling)
+@dataclass
+class CsvScan(Scan):
+    options: Options
+    spelling: Spelling
 
-
-def _scan_as(
-    encoding: str, path: str, writer: IndexWriter, options: Options, spelling: Spelling
-) -> dict[str, Any]:
-    unzip = is_gzip(path)
-    in_place = encoding == "utf-8" and not unzip
-    with opened(path, unzip=unzip) as file:
-        blocks = csv_text.utf8_blocks(path, file, encoding, guessed=options.encoding is None)
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        text = Text(content, self.options.encoding)
+        blocks = text.blocks()
         start, more = next(blocks, b""), next(blocks, b"")
         mark = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
-        layout = find_layout(path, start[mark:], not more, options)
+        layout = find_layout(content.name, start[mark:], not more, self.options)
         if layout is None:
-            return {}
-        dialect, offset = Dialect(layout.sep, options.quotechar, layout.names), mark + layout.size
-        evidence: list[Evidence] = [{} for _ in layout.names]
-        first_damage = None
+            return
+        dialect = Dialect(layout.sep, self.options.quotechar, layout.names)
+        offset = mark + layout.size
+        facts.update(dialect=dialect, spaced=layout.spaced)
         blocks = itertools.chain([start[offset:], more], blocks)
-        for data, line in csv_text.whole_rows(path, blocks, dialect, layout.lines + 1):
-            text, damage = csv_text.parse(path, data, dialect, line)
-            for column, seen in zip(text, evidence, strict=True):
-                csv_values.examine(column, spelling, seen, path)
-            first_damage = first_damage or next(iter(damage), None)
-            where = offset if in_place else writer.spool(data)
-            rows = len(text[0]) + len(damage)
-            writer.chunks.append(Chunk(rows, where, len(data), int(not in_place), line))
+        for data, line in csv_text.whole_rows(content.name, blocks, dialect, layout.lines + 1):
+            chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
+            yield functools.partial(self._piece, content.name, data, dialect, chunk)
             offset += len(data)
-    facts = {"dialect": dialect, "spaced": layout.spaced, "evidence": evidence}
-    return {**facts, "damage": first_damage}
+        facts["guess"] = text.guess
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        known = facts.get("evidence") or found["evidence"]
+        facts["evidence"] = [new | old for old, new in zip(known, found["evidence"], strict=True)]
+
+    def _piece(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> Piece:
+        text, damage = csv_text.parse(name, data, dialect, chunk.origin)
+        evidence: list[Evidence] = [{} for _ in text]
+        for column, seen in zip(text, evidence, strict=True):
+            csv_values.examine(column, self.spelling, seen, name)
+        found = {"evidence": evidence, "damage": next(iter(damage), None)}
+        return Piece(chunk._replace(rows=len(text[0]) + len(damage)), found, data)

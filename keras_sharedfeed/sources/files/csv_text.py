@@ -1,72 +1,23 @@
-"""A CSV file as UTF-8, cut into chunks of whole rows, and a chunk as columns of text."""
+"""A CSV file cut into chunks of whole rows, and a chunk as columns of text."""
 
-import codecs
 import functools
 import re
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from keras_sharedfeed.errors import BadValue, megabytes
-from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 
 ROW_LIMIT = 16 * 10**6
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
-
-class NotUtf8(Exception):
-    """It was taken for UTF-8, and was plain ASCII until it turned out to be something else."""
 
 
 class Dialect(NamedTuple):
     sep: str
     quote: str
     names: list[str]
-
-
-def guess_encoding(path: str, start: bytes) -> str:
-    packed = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"BZh9", b"\xfd7zXZ", b"(\xb5/\xfd")
-    if start.startswith(packed):
-        raise BadValue(
-            f"{path} is a workbook, an archive or Parquet. Save it as CSV, plain or gzip."
-        )
-    for encoding, marks in _MARKS.items():
-        if start.startswith(marks):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
-def utf8_blocks(path: str, file: IO[bytes], encoding: str, *, guessed: bool) -> Iterator[bytes]:
-    decoder, is_ascii, line = codecs.getincrementaldecoder(encoding)(), True, 1
-    while True:
-        block = file.read(CHUNK_BYTES)
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeError as error:
-            good = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            if guessed and encoding == "utf-8" and is_ascii and good.isascii():
-                raise NotUtf8 from None
-            raise _unreadable(path, line + good.count(b"\n"), encoding) from None
-        # Western text has few accents in a row; other alphabets have nothing else.
-        if guessed and encoding == "cp1252" and (run := re.search(rb"[\xc0-\xff]{4}", block)):
-            raise _unreadable(path, line + block.count(b"\n", 0, run.start()), "UTF-8 or cp1252")
-        if not block:
-            return
-        is_ascii, line = is_ascii and block.isascii(), line + text.count("\n")
-        yield block if encoding == "utf-8" else text.encode()
-
-
-def _unreadable(path: str, line: int, encoding: str) -> BadValue:
-    return BadValue(f"Line {line} of {path} is not {encoding} text. Pass the file's encoding=.")
 
 
 def whole_rows(

@@ -1,160 +1,294 @@
-"""What one reading of a file has learnt, kept on disk until the file changes.
+"""What one reading of a file has learnt, kept in the cache until the file changes.
 
-A cache file holds blobs, then a JSON trailer, then the trailer's length. Blobs are the parts of a
-file that cannot be read in place in small pieces, compressed. A cache is only ever a shortcut: one
-that is damaged or of another version is built again.
+An entry is two files: the index, as JSON after its checksum, and blobs. Blobs are the parts of a
+file that cannot be read in place in small pieces, compressed, each with a checksum. Whoever builds
+an entry writes the same bytes to the same places, so any process may mend one at any time.
 """
 
 import contextlib
-import hashlib
+import functools
 import json
 import os
 import struct
-import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import threading
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
-from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, writing
-from keras_sharedfeed.system import machine
+from keras_sharedfeed.sources.files.index_cache import IndexCache, digest
+from keras_sharedfeed.sources.files.unpacking import Content, opened
+from keras_sharedfeed.sources.storage.store import File, Stamp
+from keras_sharedfeed.system.random_access import RandomAccessFile
 
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 1 << 19
-_SIZE = struct.Struct("<Q")
+_BLOB = struct.Struct("<QQQ")  # the checksum, and the sizes unpacked and packed
+_CHECKPOINT_SECONDS = 2.0
+_PATIENCE_SECONDS = 60.0
+
+# A format's own, fit for JSON. "damage" describes the first bad row, if any.
+Facts: TypeAlias = dict[str, Any]
 
 
 class Chunk(NamedTuple):
     rows: int  # damaged ones too
-    offset: int
-    size: int
-    spooled: int = 0  # whether `offset` is in the cache, not in the file
-    origin: int = 0  # its first line, byte or row, for messages
-    extra: int = 0  # for the format's own use
+    offset: int = 0
+    size: int = 0
+    spooled: int = 0  # whether `offset` is among the blobs, not in the file
+    origin: int = 0  # its first line, byte or row group
+    extra: int = 0  # the offset of its notes, or else for the format's own use
+    checksum: int = 0
 
 
-class IndexWriter:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.chunks: list[Chunk] = []
+class Piece(NamedTuple):
+    """A chunk as it was examined."""
 
-    def spool(self, data: Any) -> int:
-        """Keep a blob. The result is its offset."""
-        offset, packed = self._file.tell(), pa.compress(data, "zstd")
-        self._file.write(struct.pack("<QQ", len(data), len(packed)))
-        self._file.write(packed)
-        return offset
-
-    def start_over(self) -> None:
-        self.chunks.clear()
-        self._file.seek(0)
-        self._file.truncate()
+    chunk: Chunk
+    found: Facts
+    data: bytes = b""
+    notes: bytes = b""
 
 
-@dataclass
+Task: TypeAlias = Callable[[], Piece]
+
+
+class _State(TypedDict):
+    """An index, as far as it has been built."""
+
+    is_whole: bool
+    chunks: list[Chunk]
+    facts: Facts
+    blob_bytes: int
+
+
+class Scan(ABC):
+    """How a format is indexed. Its attributes are all that an index depends on, but the file."""
+
+    reads_all = True
+
+    @abstractmethod
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        """Cut the file up, quickly, and note what holds for all of it. Tasks run on any core."""
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        """Add what the next piece has shown."""
+
+    def is_plain(self, start: bytes) -> bool:
+        """Whether a file that begins so is surely not compressed."""
+        return False
+
+
+class Crew:
+    """Runs the tasks of a build. This one runs each at once, and is never told to stop."""
+
+    lead = 1  # tasks that may be under way
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+
+    def submit(self, task: Task) -> Future[Piece]:
+        future = Future[Piece]()
+        future.set_result(task())
+        return future
+
+    def advance(self, nbytes: int) -> None:
+        """So many more of a file have been read."""
+
+
 class Index:
-    path: str
-    stamp: list[int]
-    cache: str
-    chunks: Array  # a row for each `Chunk`
-    facts: dict[str, Any]  # the format's own. "damage" describes the first bad row, if any
+    def __init__(self, file: File, stamp: Stamp, scan: Scan, cache: IndexCache) -> None:
+        self.file, self.name, self.stamp = file, file.name, stamp
+        self._scan, self._cache = scan, cache
+        self.facts: Facts = {}
+        self.chunks = np.zeros((0, len(Chunk._fields)), np.int64)
+        folder, version = place_in_cache(file, stamp)
+        how = digest([VERSION, pa.__version__, stamp, type(scan).__name__, vars(scan)])
+        self._entries = cache.entries(f"{folder}/{version}-{how}")
+        self._blobs = self._entries[0].with_suffix(".blobs")
 
-    def blob(self, offset: int) -> bytes:
-        with open(self.cache, "rb") as file:
-            file.seek(offset)
-            size, packed = struct.unpack("<QQ", file.read(16))
-            data: bytes = pa.decompress(file.read(packed), size, "zstd", asbytes=True)
-        return data
+    def cached_from(self) -> tuple[object, ...]:
+        return self.file.store.key(self.file.path), self._entries[0].name
+
+    def load(self) -> bool:
+        for entry in self._entries:
+            if (state := _read_state(entry)) and state["is_whole"]:
+                self._adopt(entry, state)
+                return True
+        return False
+
+    def part(self, scan: Scan) -> "Index":
+        """Another index of the same file, built by whichever process needs it first."""
+        index = Index(self.file, self.stamp, scan, self._cache)
+        index.load_or_build()
+        return index
+
+    def load_or_build(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self.load():
+            with self._writing():
+                blobs = self._open_blobs()
+            if (is_ours := blobs.try_lock(1)) or time.monotonic() > deadline:
+                try:
+                    if not self.load():
+                        self.build(Crew())
+                finally:
+                    if is_ours:
+                        blobs.unlock(1)
+                return
+            time.sleep(0.02)
 
     def read(self, chunk: Chunk) -> bytes:
         if chunk.spooled:
             return self.blob(chunk.offset)
-        with open(self.path, "rb") as file:
-            file.seek(chunk.offset)
-            return file.read(chunk.size)
+        data = self.file.store.read(self.file.path, chunk.offset, chunk.size)
+        if _checksum(data) != chunk.checksum:
+            raise BadValue(
+                f"{self.name} fails its checksum after offset {chunk.offset}: it has changed "
+                "since it was indexed, or is damaged. Call the reader again."
+            )
+        return data
+
+    def blob(self, offset: int) -> bytes:
+        if (data := _read_blob(self._blobs, offset)) is None:
+            with _mending:
+                if (data := _read_blob(self._blobs, offset)) is None:
+                    self.build(Crew(), resume=False)
+                    data = _read_blob(self._blobs, offset)
+        if data is None:
+            raise BadValue(f"{self._blobs} is damaged as soon as written. Set SHAREDFEED_CACHE.")
+        return data
 
     def check_unchanged(self) -> None:
-        if _stamp(self.path)[:2] != self.stamp[:2]:
-            raise BadValue(f"{self.path} has changed since it was indexed. Call the reader again.")
+        store, path, _ = self.file
+        if store.is_shared and store.stamp(path)[:2] != self.stamp[:2]:
+            raise BadValue(f"{self.name} has changed since it was indexed. Call the reader again.")
+
+    def build(self, crew: Crew, *, resume: bool = True) -> None:
+        """From the last checkpoint. What lies before that is cut up again, but not examined."""
+        entry = self._entries[0]
+        fresh = _State(is_whole=False, chunks=[], facts={}, blob_bytes=0)
+        state = (resume and _read_state(entry)) or fresh
+        saved, blobs = time.monotonic(), None
+        with self._writing():
+            try:
+                for piece in self._pieces(crew, state["facts"], len(state["chunks"])):
+                    chunk, end = piece.chunk, state["blob_bytes"]
+                    for field, blob in {"offset": piece.data, "extra": piece.notes}.items():
+                        if blob:
+                            (blobs := blobs or self._open_blobs()).write(memoryview(blob), end)
+                            chunk, end = chunk._replace(**{field: end}), end + len(blob)
+                    if damage := piece.found.get("damage"):
+                        state["facts"].setdefault("damage", damage)
+                    self._scan.merge(state["facts"], piece.found)
+                    state["chunks"].append(chunk)
+                    state["blob_bytes"] = end
+                    if resume and time.monotonic() > saved + _CHECKPOINT_SECONDS:
+                        _write_state(entry, state)
+                        saved = time.monotonic()
+                self.check_unchanged()
+            except OSError:
+                if resume and not entry.with_suffix(".index").exists():
+                    entry.with_suffix(".blobs").unlink(missing_ok=True)
+                raise
+            state["is_whole"] = not crew.stop.is_set()
+            _write_state(entry, state)
+        self._adopt(entry, json.loads(json.dumps(state)))
+
+    def _pieces(self, crew: Crew, facts: Facts, done: int) -> Iterator[Piece]:
+        scan, position = self._scan, 0
+        waiting = deque[Future[Piece]]()
+        with opened(
+            self.file, self.stamp.size, scan.is_plain, read_ahead=scan.reads_all
+        ) as content:
+            for task in islice(scan.tasks(content, facts), done, None):
+                if crew.stop.is_set():
+                    break
+                waiting.append(crew.submit(functools.partial(_packed, task)))
+                if len(waiting) >= crew.lead:
+                    yield waiting.popleft().result()
+                crew.advance(-position + (position := content.stored.tell()))
+            yield from (future.result() for future in waiting)
+        crew.advance((self.stamp.size or position) - position)
+
+    def _adopt(self, entry: Path, state: _State) -> None:
+        chunks = np.array(state["chunks"], np.int64).reshape(-1, len(Chunk._fields))
+        self.chunks, self.facts = chunks[chunks[:, 0] > 0], state["facts"]
+        self._blobs = entry.with_suffix(".blobs")
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        remedy = "set SHAREDFEED_CACHE to another folder"
+        return writing(f"The index of {self.name}", self._cache.writable, remedy)
+
+    def _open_blobs(self) -> RandomAccessFile:
+        path = self._entries[0].with_suffix(".blobs")
+        _make_folder(path)
+        return RandomAccessFile.open(str(path), os.O_RDWR | os.O_CREAT)
 
 
-Scan = Callable[[str, IndexWriter], dict[str, Any]]
+_mending = threading.Lock()
 
 
-def index_files(paths: Sequence[str], options: Any, scan: Scan) -> list[Index]:
-    """`options` are all that `scan` depends on, but for the file."""
-    folder = _cache_folder()
-    pool = ThreadPoolExecutor(max(1, min(8, int(machine.cores()))))
-    try:
-        return list(pool.map(lambda path: _index(path, options, scan, folder), paths))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        pa.default_memory_pool().release_unused()
+def place_in_cache(file: File, stamp: Stamp) -> tuple[str, str]:
+    """Its folder, and how the names of its entries begin."""
+    return digest(file.store.key(file.path)), digest(stamp[:2])
 
 
-def _index(path: str, options: Any, scan: Scan, root: Path) -> Index:
-    stamp = _stamp(path)
-    folder = root / _digest(path)
-    cache = folder / f"{_digest(stamp)}-{_digest([VERSION, options])}"
-    trailer = _read_trailer(cache)
-    if trailer is None:
-        with writing(f"The index of {path}", root, "set SHAREDFEED_CACHE to another folder"):
-            folder.mkdir(mode=0o700, exist_ok=True)
-            for outdated in folder.iterdir():
-                if not outdated.name.startswith(_digest(stamp)):
-                    outdated.unlink(missing_ok=True)
-            trailer = _build(path, scan, cache)
-    chunks = np.array(trailer["chunks"], np.int64).reshape(-1, len(Chunk._fields))
-    return Index(path, stamp, str(cache), chunks[chunks[:, 0] > 0], trailer["facts"])
+def _checksum(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data) >> 1
 
 
-def _build(path: str, scan: Scan, cache: Path) -> Any:
-    descriptor, partial = tempfile.mkstemp(".partial", cache.name, cache.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            writer = IndexWriter(file)
-            facts = scan(path, writer)
-            trailer = json.dumps({"version": VERSION, "chunks": writer.chunks, "facts": facts})
-            file.write(trailer.encode() + _SIZE.pack(len(trailer)))
-        os.replace(partial, cache)
-    finally:
-        Path(partial).unlink(missing_ok=True)
-    return json.loads(trailer)
+def _packed(task: Task) -> Piece:
+    """With its data and notes as the blobs to write."""
+    chunk, found, data, notes = task()
+    if data and not chunk.spooled:
+        chunk, data = chunk._replace(size=len(data), checksum=_checksum(data)), b""
+    return Piece(chunk, found, data and _blob(data), notes and _blob(notes))
 
 
-def _read_trailer(cache: Path) -> Any:
-    damage = OSError, ValueError, OverflowError, LookupError, TypeError
-    with contextlib.suppress(*damage), cache.open("rb") as file:
-        file.seek(-_SIZE.size, os.SEEK_END)
-        (size,) = _SIZE.unpack(file.read())
-        file.seek(-_SIZE.size - size, os.SEEK_END)
-        trailer = json.loads(file.read(size))
-        return trailer if trailer["version"] == VERSION else None
+def _blob(data: bytes) -> bytes:
+    packed: bytes = pa.compress(data, "zstd", asbytes=True)
+    return _BLOB.pack(_checksum(packed) ^ len(data), len(data), len(packed)) + packed
+
+
+def _read_blob(path: Path, offset: int) -> bytes | None:
+    with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
+        file.seek(offset)
+        checksum, size, packed_size = _BLOB.unpack(file.read(_BLOB.size))
+        packed = file.read(min(packed_size, os.fstat(file.fileno()).st_size))
+        if _checksum(packed) ^ size == checksum:
+            return bytes(pa.decompress(packed, size, "zstd", asbytes=True))
     return None
 
 
-def _stamp(path: str) -> list[int]:
-    info = os.stat(path)
-    return [info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino]
+def _make_folder(entry: Path) -> None:
+    entry.parent.parent.mkdir(parents=True, exist_ok=True)
+    entry.parent.mkdir(mode=0o700, exist_ok=True)
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
+def _write_state(entry: Path, state: _State) -> None:
+    _make_folder(entry)
+    text, partial = json.dumps(state).encode(), entry.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(xxhash.xxh3_64_digest(text) + text)
+        partial.replace(entry.with_suffix(".index"))
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _cache_folder() -> Path:
-    from platformdirs import user_cache_dir  # here, since producers import this module
-
-    folder = Path(os.getenv("SHAREDFEED_CACHE") or user_cache_dir("keras_sharedfeed")).absolute()
+def _read_state(entry: Path) -> _State | None:
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise BadValue(
-            f"Files are indexed in {folder}, which is not writable. Set SHAREDFEED_CACHE."
-        )
-    return folder
+        data = entry.with_suffix(".index").read_bytes()
+        if xxhash.xxh3_64_digest(data[8:]) == data[:8]:
+            return cast(_State, json.loads(data[8:]))
+    return None

@@ -13,17 +13,24 @@ import pyarrow.parquet as pq
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
-from keras_sharedfeed.sources.files.index import CHUNK_BYTES, Chunk, Index, IndexWriter, index_files
+from keras_sharedfeed.sources.files.index import CHUNK_BYTES, Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection
 from keras_sharedfeed.sources.files.table import Decoded, Table
+from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.paths import Paths, find_files, is_gzip, opened
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
 
 _IN_PLACE_BYTES = 4 * CHUNK_BYTES
-_FOOTERS_KEPT = 64
 
 
-def read_parquet(paths: Paths, *, label: Names = None, columns: Names = None) -> Source:
+def read_parquet(
+    paths: Paths,
+    *,
+    label: Names = None,
+    columns: Names = None,
+    storage_options: StorageOptions = None,
+) -> Source:
     """Parquet files of any size, as a source for `SharedQueueDataset`.
 
     ```python
@@ -34,17 +41,19 @@ def read_parquet(paths: Paths, *, label: Names = None, columns: Names = None) ->
     struct become columns such as "address.zip".
 
     Args:
-        paths: A path, a glob, a folder, or a list of them.
+        paths: A path, a URL, a glob, a folder, or a list of them.
         label: The column to predict, or a list of them.
         columns: The features to read. None: all.
+        storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
-    return Parquet(index_files(find_files(paths), "parquet", _scan), label, columns)
+    files = find_files(paths, storage_options, [".parquet"])
+    return Parquet(index_files(files, ParquetScan()), label, columns)
 
 
 class Parquet(Table):
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         keys = [list(index.facts["profiles"]) for index in indexes]
-        files = [(i.path, [key.strip() for key in i.facts["profiles"]]) for i in indexes]
+        files = [(i.name, [key.strip() for key in i.facts["profiles"]]) for i in indexes]
         selection = Selection(files, label, columns)
         pairs = zip(keys, selection.places, strict=True)
         self._keys = [[own[place] for place in places] for own, places in pairs]
@@ -59,21 +68,17 @@ class Parquet(Table):
         index, keys = self._indexes[file], self._keys[file]
         if chunk.extra < 0:
             blank = [arrow_columns.to_numpy(pa.nulls(0), profile) for profile in self._profiles]
-            damage = f"{index.path}: row group {chunk.origin} is damaged"
+            damage = f"{index.name}: row group {chunk.origin} is damaged"
             return Decoded(blank, [damage] * chunk.rows)
         if chunk.spooled:
             table = pa.ipc.open_stream(index.read(chunk)).read_all()
         else:
-            with pq.ParquetFile(index.path, metadata=_footer(index.path, index.cache)) as parquet:
+            with index.file.store.open(index.file.path, index.stamp.size) as stored:
+                parquet = pq.ParquetFile(stored, pre_buffer=False)
                 table = _flat(parquet.read_row_group(chunk.offset, keys, use_threads=False))
         pairs = zip(keys, self._profiles, strict=True)
         columns = [arrow_columns.to_numpy(table[key].combine_chunks(), p) for key, p in pairs]
         return Decoded(columns, [])
-
-
-@functools.lru_cache(_FOOTERS_KEPT)
-def _footer(path: str, version: str) -> Any:
-    return pq.read_metadata(path)
 
 
 def _flat(table: Any) -> Any:
@@ -83,53 +88,62 @@ def _flat(table: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _parquet_file(path: str) -> Iterator[Any]:
+def _parquet_file(content: Content) -> Iterator[pq.ParquetFile]:
     with contextlib.ExitStack() as stack:
-        source: Any = path
-        if is_gzip(path):  # the footer is at the end, so it must be unpacked whole
+        source = content.stream
+        if source is not content.stored:  # the footer is at the end, so it must be unpacked whole
             source = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stack.enter_context(opened(path, unzip=True)), source)
+            shutil.copyfileobj(content.stream, source)
         try:
             streamed = {"buffer_size": 1 << 16, "pre_buffer": False}
             file = pq.ParquetFile(source, page_checksum_verification=True, **streamed)
         except (pa.ArrowException, OSError) as error:
             raise BadValue(
-                f"{path} is not a whole Parquet file ({error}). Write it again."
+                f"{content.name} is not a whole Parquet file ({error}). Write it again."
             ) from None
-        yield stack.enter_context(file)
+        yield file
 
 
-def _scan(path: str, writer: IndexWriter) -> dict[str, Any]:
-    damage, packed = None, is_gzip(path)
-    with _parquet_file(path) as file:
-        schema = file.schema_arrow
-        unnamed_index = [name for name in schema.names if name.startswith("__index_level_")]
-        names = _flat(schema.empty_table().drop_columns(unnamed_index)).column_names
-        if len(set(names)) < len(names):
-            raise BadValue(f"{path} has two columns of one name, among {names!r:.600}. Rename one.")
-        profiles = dict.fromkeys(names, NOTHING)
-        for number in range(file.num_row_groups):
-            group, done = file.metadata.row_group(number), 0
-            # A dictionary or a run can make a column far larger in memory than the footer says.
-            size = max(group.total_byte_size, 8 * group.num_rows * group.num_columns)
-            in_place = size <= _IN_PLACE_BYTES and not packed
-            rows = group.num_rows if in_place else group.num_rows * CHUNK_BYTES // max(size, 1)
-            try:
-                for batch in file.iter_batches(max(1, rows), [number], use_threads=False):
-                    table = _flat(pa.table(batch))
-                    for name in names:
-                        profiles[name] = profiles[name].merge(arrow_columns.profile(table[name]))
-                    if not in_place:
-                        writer.chunks.append(Chunk(len(table), writer.spool(_packed(table)), 0, 1))
-                        done += len(table)
-            except (pa.ArrowException, OSError) as error:
-                offset = group.column(0).data_page_offset
-                where = f"{path}, offset {offset}: row group {number}"
-                damage = damage or f"{where} is damaged ({error})"
-                writer.chunks.append(Chunk(group.num_rows - done, 0, 0, 0, number, -1))
-            else:
-                writer.chunks.append(Chunk(group.num_rows - done, number, 0))
-    return {"profiles": profiles, "damage": damage}
+class ParquetScan(Scan):
+    reads_all = False
+
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        path = content.name
+        with _parquet_file(content) as file:
+            schema = file.schema_arrow
+            unnamed_index = [name for name in schema.names if name.startswith("__index_level_")]
+            names = _flat(schema.empty_table().drop_columns(unnamed_index)).column_names
+            if len(set(names)) < len(names):
+                raise BadValue(
+                    f"{path} has two columns of one name, among {names!r:.600}. Rename one."
+                )
+            facts.setdefault("profiles", dict.fromkeys(names, NOTHING))
+            for number in range(file.num_row_groups):
+                group, done = file.metadata.row_group(number), 0
+                # A dictionary or a run can make a column far larger in memory than the footer says.
+                size = max(group.total_byte_size, 8 * group.num_rows * group.num_columns)
+                in_place = size <= _IN_PLACE_BYTES and content.in_place
+                rows = group.num_rows if in_place else group.num_rows * CHUNK_BYTES // max(size, 1)
+                try:
+                    for batch in file.iter_batches(max(1, rows), [number], use_threads=False):
+                        chunk = Chunk(len(batch), number, spooled=int(not in_place))
+                        yield functools.partial(_piece, batch, names, chunk)
+                        done += len(batch)
+                except (pa.ArrowException, OSError) as error:
+                    offset = group.column(0).data_page_offset
+                    damage = f"{path}, offset {offset}: row group {number} is damaged ({error})"
+                    chunk = Chunk(group.num_rows - done, origin=number, extra=-1)
+                    yield functools.partial(Piece, chunk, {"damage": damage})
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        for name, profile in found.get("profiles", {}).items():
+            facts["profiles"][name] = Profile(*facts["profiles"][name]).merge(profile)
+
+
+def _piece(batch: pa.RecordBatch, names: list[str], chunk: Chunk) -> Piece:
+    table = _flat(pa.table(batch))
+    profiles = {name: arrow_columns.profile(table[name]) for name in names}
+    return Piece(chunk, {"profiles": profiles}, bytes(_packed(table)) if chunk.spooled else b"")
 
 
 def _packed(table: Any) -> Any:

@@ -1,7 +1,10 @@
 """Files as one table of columns. A format only says how to decode a chunk."""
 
+import contextlib
 import threading
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +18,7 @@ from keras_sharedfeed.plan.windows import ChunkedRows
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.names import Selection
 from keras_sharedfeed.sources.source import Indexed
+from keras_sharedfeed.sources.storage.store import REQUESTS
 
 
 class Decoded(NamedTuple):
@@ -41,8 +45,6 @@ class Table(Indexed):
         self._starts = self._ends - self._chunks[:, 0]
         self._tree = trees.LEAF if selection is None else _tree(selection)
         self._thread = _PerThread()
-        if not len(self._chunks):
-            raise no_rows(indexes)
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -79,7 +81,7 @@ class Table(Indexed):
     def label(self, index: int) -> str:
         file = self._files[np.searchsorted(self._ends, index, "right")]
         first = self._starts[np.searchsorted(self._files, file)]
-        return f"row {index - first + 1} of {self._indexes[file].path}"
+        return f"row {index - first + 1} of {self._indexes[file].name}"
 
     def preload(self, indices: Array) -> None:
         self._holding(np.searchsorted(self._ends, indices, "right"))
@@ -116,14 +118,25 @@ class Table(Indexed):
         # Chunks that are no longer wanted go before the new ones come.
         kept = {n: _detached(before.chunks[n]) for n in wanted if n in before.chunks}
         self._thread.loaded = before = _NOTHING
-        chunks = {number: kept.get(number) or self._read(number) for number in wanted}
+        new = self._read_all([number for number in wanted if number not in kept])
+        chunks = {number: kept.get(number) or new[number] for number in wanted}
         self._thread.loaded = loaded = _Loaded(chunks, self._starts)
         return loaded
 
+    def _read_all(self, numbers: list[int]) -> dict[int, Decoded]:
+        """The files are looked at afterwards, so no change can slip in unseen."""
+        indexes = [self._indexes[file] for file in set(self._files[numbers].tolist())]
+        with contextlib.ExitStack() as stack:
+            each: Callable[..., Iterator[Any]] = map
+            if any(index.file.store.is_remote for index in indexes):
+                each = stack.enter_context(ThreadPoolExecutor(REQUESTS)).map
+            try:
+                return dict(zip(numbers, each(self._read, numbers), strict=True))
+            finally:
+                [*each(Index.check_unchanged, indexes)]
+
     def _read(self, number: int) -> Decoded:
-        file = int(self._files[number])
-        self._indexes[file].check_unchanged()
-        return self._decode(file, Chunk(*self._chunks[number].tolist()))
+        return self._decode(int(self._files[number]), Chunk(*self._chunks[number].tolist()))
 
 
 class _Loaded:
@@ -158,10 +171,6 @@ class _PerThread(threading.local):
     """Each producer reads its own part of the files, and would push out the others' chunks."""
 
     loaded = _NOTHING
-
-
-def no_rows(indexes: list[Index]) -> BadValue:
-    return BadValue(f"The source must hold a sample, but {indexes[0].path} has no rows.")
 
 
 def _detached(chunk: Decoded) -> Decoded:

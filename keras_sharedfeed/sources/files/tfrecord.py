@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
 
@@ -15,11 +15,13 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns, examples, records
 from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
 from keras_sharedfeed.sources.files.examples import Malformed
-from keras_sharedfeed.sources.files.index import Chunk, Index, IndexWriter, index_files
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
-from keras_sharedfeed.sources.files.table import Decoded, Table, no_rows
+from keras_sharedfeed.sources.files.table import Decoded, Table
+from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.paths import Paths, find_files, head, is_gzip, opened
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
 
 _GOOD, _CHECKSUM, _MALFORMED = range(3)
 _REASONS = {
@@ -36,8 +38,9 @@ def read_tfrecord(
     columns: Names = None,
     features: Mapping[str, Any] | None = None,
     raw: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Source:
-    """TFRecord files of any size, plain or gzip, as a source for `SharedQueueDataset`.
+    """TFRecord files of any size, plain or compressed, as a source for `SharedQueueDataset`.
 
     ```python
     rows = sf.read_tfrecord("shards/", label="label", features={"image": ("uint8", (8, 8))})
@@ -47,18 +50,17 @@ def read_tfrecord(
     is a scalar; one whose length varies needs the dataset's `pad_value`. Checksums are checked.
 
     Args:
-        paths: A path, a glob, a folder, or a list of them.
+        paths: A path, a URL, a glob, a folder, or a list of them.
         label: The feature to predict, or a list of them.
         columns: The features to read. None: those declared, or else all.
         features: Declares features, each as a dtype (`str` decodes UTF-8), a `(dtype, shape)`, a
             `tf.io.FixedLenFeature` or a `tf.io.VarLenFeature`.
         raw: Give each record's bytes, whatever they are.
+        storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
     if raw and (label or columns or features):
         raise BadValue("raw=True gives whole records. Drop label, columns and features.")
-    indexes = index_files(find_files(paths), ["tfrecord", raw], functools.partial(_scan, raw=raw))
-    if not any(len(index.chunks) for index in indexes):
-        raise no_rows(indexes)
+    indexes = index_files(find_files(paths, storage_options, [".tfrecord"]), RecordScan(raw))
     return RawRecords(indexes, None) if raw else Examples(indexes, label, columns, features or {})
 
 
@@ -70,16 +72,14 @@ class RawRecords(Table):
     def _records(self, file: int, chunk: Chunk) -> tuple[bytes, Array, Array, list[str]]:
         """Where the good ones lie. Each was checked when indexed, so one checksum will do."""
         index = self._indexes[file]
-        if not chunk.size:
+        if chunk.extra < 0:
             nowhere = np.zeros(0, np.int64)
-            return b"", nowhere, nowhere, [_unframed(index.path, chunk.origin)]
+            return b"", nowhere, nowhere, [_unframed(index.name, chunk.origin)]
         data, notes = index.read(chunk), np.frombuffer(index.blob(chunk.extra), np.int64)
-        if google_crc32c.value(data) != notes[0]:
-            raise BadValue(f"{index.path} fails its checksum after offset {chunk.origin}.")
-        lengths, verdicts = notes[1:].reshape(2, -1)
+        lengths, verdicts = notes.reshape(2, -1)
         start, end = _bounds(lengths)
         good = verdicts == _GOOD
-        return data, start[good], end[good], _damage(index.path, chunk.origin, start, verdicts)
+        return data, start[good], end[good], _damage(index.name, chunk.origin, start, verdicts)
 
 
 class _Feature(NamedTuple):
@@ -94,11 +94,11 @@ class Examples(RawRecords):
     def __init__(
         self, indexes: list[Index], label: Names, columns: Names, declared: Mapping[str, Any]
     ) -> None:
-        found = [index.facts["profiles"] for index in indexes if index.facts["profiles"]]
+        found = [index.facts["profiles"] for index in indexes if index.facts.get("profiles")]
         if not found:
-            damage = next(filter(None, (index.facts["damage"] for index in indexes)), None)
-            raise BadValue(f"{damage or f'{indexes[0].path} has no features'}.")
-        keys, path = sorted({key for profiles in found for key in profiles}), indexes[0].path
+            damage = next(filter(None, (index.facts.get("damage") for index in indexes)), None)
+            raise BadValue(f"{damage or f'{indexes[0].name} has no features'}.")
+        keys, path = sorted({key for profiles in found for key in profiles}), indexes[0].name
         specs = {keys[place_of(name, keys, path)]: spec for name, spec in declared.items()}
         by_declaration = columns is None and not specs.keys() <= set(listed(label))
         chosen = list(specs) if by_declaration else columns
@@ -114,7 +114,7 @@ class Examples(RawRecords):
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         data, start, end, damage = self._records(file, chunk)
         found = examples.decode(data, start, end)
-        path = self._indexes[file].path
+        path = self._indexes[file].name
         columns = [_values(found.get(f.key, pa.nulls(len(start))), f, path) for f in self._features]
         return Decoded(columns, damage)
 
@@ -191,30 +191,37 @@ def _damage(path: str, origin: int, start: Array, verdicts: Array) -> list[str]:
     return [f"{path}, offset {offsets[n]}: {_REASONS[verdicts[n]]}" for n in bad]
 
 
-def _scan(path: str, writer: IndexWriter, raw: bool) -> dict[str, Any]:
-    # A length can begin as gzip does, but gzip cannot pass that length's checksum.
-    unzip = is_gzip(path) and not records.is_head(head(path, records.HEAD))
-    profiles: dict[str, Profile] | None = None
-    damage = None
-    with opened(path, unzip=unzip) as file:
-        for offset, data, lengths, bad in records.pieces(path, file):
-            if not lengths:
-                damage = damage or _unframed(path, offset)
-                writer.chunks.append(Chunk(1, 0, 0, 0, offset))
-                continue
-            notes = np.array([lengths, [_GOOD] * len(lengths)], np.int64)
-            notes[1, bad] = _CHECKSUM
-            start, end = _bounds(notes[0])
-            if not raw and (own := _examine(data, start, end, notes[1])) is not None:
-                both = {**(profiles or {}), **own}
-                before = NOTHING if profiles is None else _ABSENT
-                known = profiles or {}
-                profiles = {k: known.get(k, before).merge(own.get(k, _ABSENT)) for k in both}
-            damage = damage or next(iter(_damage(path, offset, start, notes[1])), None)
-            extra = writer.spool(np.append(google_crc32c.value(data), notes).tobytes())
-            where = writer.spool(data) if unzip else offset
-            writer.chunks.append(Chunk(len(lengths), where, len(data), int(unzip), offset, extra))
-    return {"profiles": profiles, "damage": damage}
+@dataclass
+class RecordScan(Scan):
+    raw: bool
+
+    def is_plain(self, start: bytes) -> bool:
+        return records.is_head(start)
+
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        for stretch in records.pieces(content.name, content.stream):
+            yield functools.partial(self._piece, content, stretch)
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        if (own := found.get("profiles")) is not None:
+            before, known = _ABSENT if "profiles" in facts else NOTHING, facts.get("profiles", {})
+            facts["profiles"] = {
+                key: Profile(*known.get(key, before)).merge(own.get(key, _ABSENT))
+                for key in known | own
+            }
+
+    def _piece(self, content: Content, stretch: records.Piece) -> Piece:
+        offset, data, lengths, bad = stretch
+        if not lengths:
+            damage = _unframed(content.name, offset)
+            return Piece(Chunk(1, origin=offset, extra=-1), {"damage": damage})
+        notes = np.array([lengths, [_GOOD] * len(lengths)], np.int64)
+        notes[1, bad] = _CHECKSUM
+        start, end = _bounds(notes[0])
+        found: Facts = {"profiles": None if self.raw else _examine(data, start, end, notes[1])}
+        found["damage"] = next(iter(_damage(content.name, offset, start, notes[1])), None)
+        chunk = Chunk(len(lengths), offset, spooled=int(not content.in_place), origin=offset)
+        return Piece(chunk, found, data, notes.tobytes())
 
 
 def _examine(data: bytes, start: Array, end: Array, verdicts: Array) -> dict[str, Profile] | None:

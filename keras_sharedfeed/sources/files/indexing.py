@@ -1,0 +1,78 @@
+"""Indexes many files on all cores, with a progress bar."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import pyarrow as pa
+
+from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.sources.files.index import Crew, Index, Piece, Scan, Task, place_in_cache
+from keras_sharedfeed.sources.files.index_cache import IndexCache
+from keras_sharedfeed.sources.storage.paths import in_parallel
+from keras_sharedfeed.sources.storage.store import REQUESTS, File
+from keras_sharedfeed.system import machine
+
+_QUIET_SECONDS = 1.0  # before the bar appears
+
+
+def index_files(files: list[File], scan: Scan) -> list[Index]:
+    """Of those that have rows."""
+    stamps = in_parallel(lambda file: file.store.stamp(file.path), files)
+    cache = IndexCache(dict(map(place_in_cache, files, stamps)))
+    indexes = [Index(file, stamp, scan, cache) for file, stamp in zip(files, stamps, strict=True)]
+    if missing := [index for index in indexes if not index.load()]:
+        if cache.writable != cache.root:
+            warn(
+                f"{cache.root} is not writable, so new indexes are kept in {cache.writable}. Set "
+                "SHAREDFEED_CACHE to choose another folder."
+            )
+        try:
+            _Pool(missing).build()
+        except BaseException:
+            cache.release()  # a traceback would hold it
+            raise
+    cache.trim()
+    empty = [index.name for index in indexes if not len(index.chunks)]
+    if len(empty) == len(indexes):
+        raise BadValue(f"The source must hold a sample, but {empty[0]} has no rows.")
+    if empty:
+        what = f"{empty[0]} and {len(empty) - 1:,} more have" if empty[1:] else f"{empty[0]} has"
+        warn(f"{what} no rows. If that is as it should be, leave empty files out of paths.")
+    return [index for index in indexes if len(index.chunks)]
+
+
+class _Pool(Crew):
+    """Some threads cut files up, and one for each core examines the pieces."""
+
+    def __init__(self, indexes: list[Index]) -> None:
+        from tqdm.auto import tqdm  # here, since producers import this module
+
+        super().__init__()
+        cores = max(1, int(machine.cores()))
+        is_remote = any(index.file.store.is_remote for index in indexes)
+        cutters = min(len(indexes), REQUESTS // 2 if is_remote else cores)
+        self.lead = max(2, 4 * cores // cutters)
+        self._indexes, self._lock = indexes, threading.Lock()
+        self._cutters, self._examiners = ThreadPoolExecutor(cutters), ThreadPoolExecutor(cores)
+        total = sum(index.stamp.size or 0 for index in indexes)
+        self._bar = tqdm(
+            total=total, desc="Indexing", unit="B", unit_scale=True, delay=_QUIET_SECONDS
+        )
+
+    def build(self) -> None:
+        try:
+            for _ in self._cutters.map(lambda index: index.build(self), self._indexes):
+                pass
+        finally:
+            self.stop.set()  # after an error or Ctrl-C, each build saves what it has
+            self._cutters.shutdown(cancel_futures=True)
+            self._examiners.shutdown()
+            self._bar.close()
+            pa.default_memory_pool().release_unused()
+
+    def submit(self, task: Task) -> Future[Piece]:
+        return self._examiners.submit(task)
+
+    def advance(self, nbytes: int) -> None:
+        with self._lock:
+            self._bar.update(nbytes)
