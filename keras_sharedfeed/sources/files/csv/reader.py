@@ -11,10 +11,10 @@ import numpy as np
 
 from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.files import csv_text, csv_values
-from keras_sharedfeed.sources.files.csv_layout import Options, find_layout
-from keras_sharedfeed.sources.files.csv_text import Dialect
-from keras_sharedfeed.sources.files.csv_values import Evidence, Spelling
+from keras_sharedfeed.sources.files.csv import rows, values
+from keras_sharedfeed.sources.files.csv.layout import Options, find_layout
+from keras_sharedfeed.sources.files.csv.rows import Dialect
+from keras_sharedfeed.sources.files.csv.values import Evidence, Spelling
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
@@ -127,18 +127,18 @@ class Csv(Table):
         found = set()
         for index, own in zip(self._indexes, evidence, strict=True):
             if dtype is not None:
-                csv_values.check_declared(name, dtype, own)
+                values.check_declared(name, dtype, own)
             sep, columns = index.facts["dialect"][0], index.facts["evidence"]
             commas = any("comma" in other and "text" not in other for other in columns)
-            found.add(csv_values.decide(name, own, self._spelling, sep, commas))
+            found.add(values.decide(name, own, self._spelling, sep, commas))
         return dtype or next(kind for kind in ("str", "float64", "int64", "bool") if kind in found)
 
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         index = self._indexes[file]
         dialect, trim = Dialect(*index.facts["dialect"]), index.facts["spaced"]
-        text, damage = csv_text.parse(index.name, index.read(chunk), dialect, chunk.origin)
+        text, damage = rows.parse(index.name, index.read(chunk), dialect, chunk.origin)
         pairs = zip(self._places[file], self._dtypes, strict=True)
-        columns = [csv_values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs]
+        columns = [values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs]
         return Decoded(columns, damage)
 
 
@@ -176,7 +176,7 @@ class CsvScan(Scan):
         offset = mark + layout.size
         facts.update(dialect=dialect, spaced=layout.spaced)
         blocks = itertools.chain([start[offset:], more], blocks)
-        for data, line in csv_text.whole_rows(content.name, blocks, dialect, layout.lines + 1):
+        for data, line in rows.whole_rows(content.name, blocks, dialect, layout.lines + 1):
             chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
             yield functools.partial(self._piece, content.name, data, dialect, chunk)
             offset += len(data)
@@ -187,9 +187,9 @@ class CsvScan(Scan):
         facts["evidence"] = [new | old for old, new in zip(known, found["evidence"], strict=True)]
 
     def _piece(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> Piece:
-        text, damage = csv_text.parse(name, data, dialect, chunk.origin)
+        text, damage = rows.parse(name, data, dialect, chunk.origin)
         evidence: list[Evidence] = [{} for _ in text]
         for column, seen in zip(text, evidence, strict=True):
-            csv_values.examine(column, self.spelling, seen, name)
+            values.examine(column, self.spelling, seen, name)
         found = {"evidence": evidence, "damage": next(iter(damage), None)}
         return Piece(chunk._replace(rows=len(text[0]) + len(damage)), found, data)

@@ -1,0 +1,1 @@
+"""CSV files: their layout, their rows and their values."""
