@@ -62,14 +62,16 @@ class Parquet(Table):
             parts = [Profile(*i.facts["profiles"][k]) for i, k in zip(indexes, own, strict=True)]
             self._profiles.append(functools.reduce(Profile.merge, parts))
             self._profiles[-1].check(name)
-        super().__init__(indexes, selection, ragged=any(p.is_ragged for p in self._profiles))
+        super().__init__(
+            indexes, selection, range(len(self._profiles)), any(p.is_ragged for p in self._profiles)
+        )
 
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         index, keys = self._indexes[file], self._keys[file]
         if chunk.extra < 0:
             blank = [arrow_columns.to_numpy(pa.nulls(0), profile) for profile in self._profiles]
             damage = f"{index.name}: row group {chunk.origin} is damaged"
-            return Decoded(blank, [damage] * chunk.rows)
+            return Decoded([column[None] for column in blank], [damage] * chunk.rows)
         if chunk.spooled:
             table = pa.ipc.open_stream(index.read(chunk)).read_all()
         else:
@@ -78,7 +80,7 @@ class Parquet(Table):
                 table = _flat(parquet.read_row_group(chunk.offset, keys, use_threads=False))
         pairs = zip(keys, self._profiles, strict=True)
         columns = [arrow_columns.to_numpy(table[key].combine_chunks(), p) for key, p in pairs]
-        return Decoded(columns, [])
+        return Decoded([column[None] for column in columns], [])
 
 
 def _flat(table: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import Rows
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.plan.windows import ChunkedRows
@@ -24,21 +24,49 @@ from keras_sharedfeed.sources.storage.store import REQUESTS
 class Decoded(NamedTuple):
     """A chunk's good rows. Its damaged ones count as coming after them."""
 
-    columns: list[Array]  # a column of lists of unequal length holds an array for each row
+    # For each group, an array of (columns, rows, ...). Lists of unequal length are objects in it.
+    blocks: list[Array]
     damage: list[str]
+
+    @property
+    def rows(self) -> int:
+        return int(self.blocks[0].shape[1])
 
 
 class DamagedRow(ValueError):
     pass
 
 
+def warn_once(messages: Sequence[str], others: str) -> None:
+    """With the first, and the number of `others` for which the same holds."""
+    if messages:
+        more = f" The same holds for other {others} ({len(messages) - 1:,})." * (len(messages) > 1)
+        warn(messages[0] + more)
+
+
 class Table(Indexed):
+    """Columns of one kind form a group, and are handled as one array.
+
+    The more columns, the fewer rows a chunk holds, so work for each column of each chunk would
+    grow with the square of their number.
+    """
+
     def __init__(
-        self, indexes: list[Index], selection: Selection | None, ragged: bool = False
+        self,
+        indexes: list[Index],
+        selection: Selection | None = None,
+        kinds: Sequence[Hashable] = (None,),
+        ragged: bool = False,
     ) -> None:
         """Without a `selection`, a sample is the value of the only column."""
         self.selection = selection
         self._indexes, self._ragged = indexes, ragged
+        groups: dict[Hashable, list[int]] = {}
+        for number, kind in enumerate(kinds):
+            groups.setdefault(kind, []).append(number)
+        self._groups = [*groups.values()]
+        self._order = np.concatenate(self._groups).argsort().tolist()
+        self._waits = any(index.file.store.is_remote for index in indexes)
         self._chunks = np.concatenate([index.chunks for index in indexes])
         self._files = np.repeat(np.arange(len(indexes)), [len(index.chunks) for index in indexes])
         self._ends = np.cumsum(self._chunks[:, 0])
@@ -90,11 +118,11 @@ class Table(Indexed):
         number = int(np.searchsorted(self._ends, index, "right"))
         if number not in (loaded := self._thread.loaded).chunks:
             loaded = self._holding(np.array([number]))
-        columns, damage = loaded.chunks[number]
-        row = index - self._starts[number]
-        if row >= len(columns[0]):
-            raise DamagedRow(damage[row - len(columns[0])])
-        values = [column[row] for column in columns]
+        chunk, row = loaded.chunks[number], index - self._starts[number]
+        if row >= chunk.rows:
+            raise DamagedRow(chunk.damage[row - chunk.rows])
+        row += loaded.firsts[number]
+        values = [column[row] for column in loaded.columns]
         copies = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
         return trees.unflatten(self._tree, copies)
 
@@ -120,7 +148,7 @@ class Table(Indexed):
         self._thread.loaded = before = _NOTHING
         new = self._read_all([number for number in wanted if number not in kept])
         chunks = {number: kept.get(number) or new[number] for number in wanted}
-        self._thread.loaded = loaded = _Loaded(chunks, self._starts)
+        self._thread.loaded = loaded = _Loaded(chunks, self._starts, self._order)
         return loaded
 
     def _read_all(self, numbers: list[int]) -> dict[int, Decoded]:
@@ -128,7 +156,7 @@ class Table(Indexed):
         indexes = [self._indexes[file] for file in set(self._files[numbers].tolist())]
         with contextlib.ExitStack() as stack:
             each: Callable[..., Iterator[Any]] = map
-            if any(index.file.store.is_remote for index in indexes):
+            if self._waits:
                 each = stack.enter_context(ThreadPoolExecutor(REQUESTS)).map
             try:
                 return dict(zip(numbers, each(self._read, numbers), strict=True))
@@ -142,16 +170,19 @@ class Table(Indexed):
 class _Loaded:
     """Some chunks, joined into an array for each column."""
 
-    def __init__(self, chunks: dict[int, Decoded], starts: Array) -> None:
-        sizes = np.array([len(chunk.columns[0]) for chunk in chunks.values()], np.int64)
+    def __init__(self, chunks: dict[int, Decoded], starts: Array, order: list[int]) -> None:
+        sizes = np.array([chunk.rows for chunk in chunks.values()], np.int64)
         self._starts = starts[list(chunks)]
         self._good_ends = self._starts + sizes
         firsts = np.cumsum(sizes) - sizes
         self._shifts = firsts - self._starts
-        parts = zip(*(chunk.columns for chunk in chunks.values()), strict=True)
-        self.columns = [np.concatenate(part) for part in parts]
+        self.firsts = dict(zip(chunks, firsts.tolist(), strict=True))
+        parts = zip(*(chunk.blocks for chunk in chunks.values()), strict=True)
+        blocks = [np.ascontiguousarray(np.concatenate(part, axis=1)) for part in parts]
+        columns = [column for block in blocks for column in block]
+        self.columns = [columns[place] for place in order]
         self.chunks = {
-            number: Decoded([column[first : first + size] for column in self.columns], chunk.damage)
+            number: Decoded([block[:, first : first + size] for block in blocks], chunk.damage)
             for (number, chunk), first, size in zip(chunks.items(), firsts, sizes, strict=True)
         }
 
@@ -164,7 +195,7 @@ class _Loaded:
         return rows
 
 
-_NOTHING = _Loaded({}, np.zeros(0, np.int64))
+_NOTHING = _Loaded({}, np.zeros(0, np.int64), [])
 
 
 class _PerThread(threading.local):
@@ -174,7 +205,7 @@ class _PerThread(threading.local):
 
 
 def _detached(chunk: Decoded) -> Decoded:
-    return Decoded([column.copy() for column in chunk.columns], chunk.damage)
+    return Decoded([block.copy() for block in chunk.blocks], chunk.damage)
 
 
 def _tree(selection: Selection) -> trees.Tree:

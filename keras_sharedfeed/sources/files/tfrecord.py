@@ -61,13 +61,13 @@ def read_tfrecord(
     if raw and (label or columns or features):
         raise BadValue("raw=True gives whole records. Drop label, columns and features.")
     indexes = index_files(find_files(paths, storage_options, [".tfrecord"]), RecordScan(raw))
-    return RawRecords(indexes, None) if raw else Examples(indexes, label, columns, features or {})
+    return RawRecords(indexes) if raw else Examples(indexes, label, columns, features or {})
 
 
 class RawRecords(Table):
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         data, start, end, damage = self._records(file, chunk)
-        return Decoded([as_objects([*map(data.__getitem__, map(slice, start, end))])], damage)
+        return Decoded([as_objects([*map(data.__getitem__, map(slice, start, end))])[None]], damage)
 
     def _records(self, file: int, chunk: Chunk) -> tuple[bytes, Array, Array, list[str]]:
         """Where the good ones lie. Each was checked when indexed, so one checksum will do."""
@@ -109,14 +109,19 @@ class Examples(RawRecords):
             profile = functools.reduce(Profile.merge, parts)
             profile.check(key)
             self._features.append(_declare(key, profile, specs.get(key)))
-        super().__init__(indexes, selection, ragged=any(f.shape is None for f in self._features))
+        super().__init__(
+            indexes,
+            selection,
+            range(len(self._features)),
+            any(f.shape is None for f in self._features),
+        )
 
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         data, start, end, damage = self._records(file, chunk)
         found = examples.decode(data, start, end)
         path = self._indexes[file].name
         columns = [_values(found.get(f.key, pa.nulls(len(start))), f, path) for f in self._features]
-        return Decoded(columns, damage)
+        return Decoded([column[None] for column in columns], damage)
 
 
 def _declare(key: str, profile: Profile, spec: Any) -> _Feature:

@@ -103,7 +103,7 @@ class Csv(Table):
         named = [_named_columns(index.facts) for index in indexes]
         files = [(index.name, list(own)) for index, own in zip(indexes, named, strict=True)]
         selection = Selection(files, label, columns)
-        super().__init__(indexes, selection)
+        super().__init__(indexes, selection, range(len(selection.names)))
         self._spelling = spelling
         pairs = zip(named, selection.places, strict=True)
         self._places = [[list(own.values())[place] for place in places] for own, places in pairs]
@@ -139,7 +139,7 @@ class Csv(Table):
         text, damage = rows.parse(index.name, index.read(chunk), dialect, chunk.origin)
         pairs = zip(self._places[file], self._dtypes, strict=True)
         columns = [values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs]
-        return Decoded(columns, damage)
+        return Decoded([column[None] for column in columns], damage)
 
 
 def _dtype_name(declared: Any) -> str:
