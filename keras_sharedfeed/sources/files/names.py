@@ -9,7 +9,7 @@ from keras_sharedfeed.errors import BadValue
 Names: TypeAlias = str | Sequence[str] | None
 
 
-def listed(names: Names) -> list[str]:
+def listed(names: object) -> list[str]:
     if names is None:
         return []
     return [*map(str, names)] if isinstance(names, list | tuple) else [str(names)]

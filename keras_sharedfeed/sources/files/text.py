@@ -9,6 +9,8 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 from keras_sharedfeed.sources.files.unpacking import Content
 
+ROW_LIMIT = 16 * 10**6
+
 # In the order of preference. Nearly any bytes fit cp1252, so that one is only a guess.
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "utf_16_le", "utf_16_be"]
 _ENCODINGS += ["utf_32_le", "utf_32_be"]
@@ -18,9 +20,10 @@ _NOT_TEXT = b"\xd0\xcf\x11\xe0", b"PAR1"
 
 
 class Text:
-    def __init__(self, content: Content, encoding: str | None) -> None:
-        self._content, self._encoding = content, encoding
-        self.guess: str | None = None  # a word whose letters depend on a guess
+    def __init__(self, content: Content, encoding: str | None, remedy: str) -> None:
+        """`remedy` is for a file in some other encoding."""
+        self._content, self._encoding, self._remedy = content, encoding, remedy
+        self.notice: str | None = None  # for the user, if the encoding is a guess
 
     @property
     def in_place(self) -> bool:
@@ -46,14 +49,25 @@ class Text:
                 text = decoder.decode(block, final=not following)
             except UnicodeError as error:
                 good = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-                raise _unreadable(name, line + good.count(b"\n"), encoding) from None
+                raise self._unreadable(line + good.count(b"\n"), encoding) from None
             if encoding == "cp1252" and not is_given:
                 if run := _OTHER_ALPHABET.search(text):
-                    raise _unreadable(name, line + text.count("\n", 0, run.start()), "Western")
-                if not self.guess and (word := re.search(r"\w{0,20}[^\0-~]+\w{0,20}", text)):
-                    self.guess = word[0]
+                    raise self._unreadable(line + text.count("\n", 0, run.start()), "Western")
+                if not self.notice and (word := re.search(r"\w{0,20}[^\0-~]+\w{0,20}", text)):
+                    self.notice = (
+                        f"{name} is not UTF-8, so it is read as Windows-1252 (cp1252), in which it "
+                        f"holds {word[0]!r}. That is a guess. {self._remedy}."
+                    )
             yield block if encoding == "utf-8" else text.encode()
             block, following, line = following, read(), line + text.count("\n")
+
+    def _unreadable(self, line: int, encoding: str) -> BadValue:
+        name = self._content.name
+        return BadValue(f"Line {line} of {name} is not {encoding} text. {self._remedy}.")
+
+
+def count_lines(data: bytes) -> int:
+    return data.count(b"\n") or data.count(b"\r")
 
 
 def _encoding_of(block: bytes, following: bytes) -> str:
@@ -69,7 +83,3 @@ def _encoding_of(block: bytes, following: bytes) -> str:
         for encoding in match.could_be_from_charset
     )
     return codecs.lookup(_ENCODINGS[min(ranked, default=[2])[-1]]).name
-
-
-def _unreadable(name: str, line: int, encoding: str) -> BadValue:
-    return BadValue(f"Line {line} of {name} is not {encoding} text. Pass the file's encoding=.")

@@ -1,17 +1,22 @@
-"""Finds the separator and the header of a CSV file, or says what is ambiguous about them."""
+"""Finds the separator and the header of a CSV file, and says which of that is a guess."""
 
-import csv
+import codecs
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.files.csv.rows import Dialect, reader
+from keras_sharedfeed.sources.files.csv.values import MISSING
+from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
 
 _SEPARATORS = ",;\t|"
-_ROWS_SAMPLED = 200
+_ROWS_SAMPLED, _LINES_NEEDED = 200, 8
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _DECIMAL = re.compile(r"[+-]?\d*[.,]\d+")
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 class Options(NamedTuple):
@@ -21,88 +26,177 @@ class Options(NamedTuple):
     header: int | str | None
     names: list[str] | None
     skiprows: int
+    skip_blank_lines: bool | None
     quotechar: str
     encoding: str | None
 
 
-class Layout(NamedTuple):
-    sep: str
-    names: list[str]
-    spaced: bool  # a space follows each separator
-    lines: int  # before the first row of data
-    size: int  # bytes of those
+class Body(NamedTuple):
+    """What follows the header."""
+
+    dialect: Dialect
+    blocks: Iterator[bytes]
+    offset: int
+    line: int
 
 
 class _Row(NamedTuple):
     cells: list[str]
     start: int  # lines before it
     end: int
+    filled: int
 
     @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+    def is_spaced(self) -> bool:
+        return {cell[0] for cell in self.cells[1:] if cell} == {" "}
 
 
-def find_layout(path: str, sample: bytes, whole: bool, options: Options) -> Layout | None:
-    """`sample` is the start of the file as UTF-8, or the `whole` of it. None if it is blank."""
-    lines = [line.decode() for line in sample.splitlines(keepends=True)[: None if whole else -1]]
-    start, sep = options.skiprows, options.sep
-    if hint := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[start : start + 1])):  # Excel's
-        start, sep = start + 1, sep or hint[1]
-    readings = {s: list(_rows(lines, start, s, options.quotechar)) for s in sep or _SEPARATORS}
+def find_body(
+    path: str, blocks: Iterator[bytes], options: Options, notices: dict[str, str]
+) -> Body | None:
+    """None if the file is blank. Each guess adds to `notices`."""
+    offset, first = _skip(blocks, options.skiprows)
+    held = [first]
+    while (more := next(blocks, b"")) and sum(map(len, held)) <= 2 * ROW_LIMIT:
+        if sum(map(count_lines, held)) > _LINES_NEEDED:
+            break
+        held.append(more)
+    sample = b"".join(held).splitlines(keepends=True)[: -1 if more else None]
+    lines, start, sep = [line.decode() for line in sample], 0, options.sep
+    if hint := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[:1])):  # Excel's
+        start, sep = 1, sep or hint[1]
+    shift, quote = options.skiprows, options.quotechar
+    readings = {s: _rows(lines[start:], shift + start, s, quote) for s in sep or _SEPARATORS}
     if not all(readings.values()):
-        if whole:
-            return None
-        raise BadValue(f"{path} has no whole row in its first {len(sample):,} bytes. Is it CSV?")
-    sep = sep or _separator(path, readings)
+        if more:
+            raise BadValue(f"{path} has no whole row near its start. Is it CSV?")
+        return None
+    sep = sep or _separator(path, readings, notices)
     rows = readings[sep]
-    header = options.header
-    if header == "infer" and options.names is None:
-        header = _header(path, rows)
-    elif header == "infer":
-        header = None
-        first = [cell.strip().casefold() for cell in rows[0].cells]
-        if first == [name.casefold() for name in options.names or ()]:
-            header = 0
-    if isinstance(header, int) and header >= len(rows):
-        raise BadValue(f"header={header}, but {path} has only {len(rows)} rows that are not blank.")
-    top = rows[header] if isinstance(header, int) else rows[0]
-    names = [str(n) if header is None else cell.strip() for n, cell in enumerate(top.cells)]
+    header = _header(path, rows, options, notices)
+    dialect = _dialect(path, sep, rows, header, options, notices)
+    before = start if header is None else rows[header].end - shift
+    size = sum(map(len, sample[:before]))
+    cuts = itertools.accumulate(map(len, held), initial=0)
+    held = [block[max(0, size - cut) :] for block, cut in zip(held, cuts, strict=False)]
+    return Body(dialect, itertools.chain(held, [more], blocks), offset + size, shift + before + 1)
+
+
+def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:
+    """The size of so many lines and of a byte-order mark, and the rest of the block after them."""
+    block = next(blocks, b"")
+    rest = block.removeprefix(codecs.BOM_UTF8)
+    size = len(block) - len(rest)
+    while lines and block:
+        parts = rest.splitlines(keepends=True)
+        if len(parts) <= lines:  # the last may go on in the next block
+            parts, block = parts[:-1], next(blocks, b"")
+            rest += block
+        taken = sum(map(len, parts[:lines]))
+        size, rest, lines = size + taken, rest[taken:], max(0, lines - len(parts))
+    return size, b"" if lines else rest
+
+
+def _rows(lines: list[str], start: int, sep: str, quote: str) -> list[_Row]:
+    """The first that are not blank."""
+    rows, found, before = reader(lines, sep, quote), list[_Row](), start
+    while len(found) < _ROWS_SAMPLED and (cells := next(rows, None)) is not None:
+        filled = sum(map(bool, map(str.strip, cells)))
+        row = _Row(cells, before, before := start + rows.line_num, filled)
+        found += [row] * bool(filled)
+    return found
+
+
+def _separator(path: str, readings: dict[str, list[_Row]], notices: dict[str, str]) -> str:
+    scores = {}
+    for sep, rows in readings.items():
+        top = _top(rows)
+        width = len(rows[top].cells)
+        fits = [len(row.cells) in (width, width + 1) for row in rows[top:]]
+        fitting = sum(fits) / len(fits)
+        if width > 1 and (fitting > 0.5 or top == 0):
+            scores[sep] = fitting > 0.5, all(fits[:2]), -rows[top].start, round(fitting, 1)
+    best = [sep for sep, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        # A separator that leaves quotes inside its cells has cut a quoted one.
+        whole = [s for s in best if not any('"' in c for row in readings[s] for c in row.cells)]
+        best = whole or best
+    if not best and re.search(r"\S\s+[-+.\d]+\s+[-+.\d]+", readings[","][-1].cells[0]):
+        best = [",", " "]
+    if len(best) > 1:
+        doubt = f"{path} could be separated by {best[0]!r} or by {best[1]!r}"
+        if best[0] != ",":
+            raise BadValue(f"{doubt}. Pass sep=.")
+        notices["sep"] = f"{doubt}, and is read by the first. Pass sep=',' or sep={best[1]!r}."
+    return best[0] if best else ","
+
+
+def _header(path: str, rows: list[_Row], options: Options, notices: dict[str, str]) -> int | None:
+    """Its place among `rows`."""
+    if not isinstance(header := options.header, str):
+        if header is not None and header >= len(rows):
+            raise BadValue(f"header={header}, but {path} has only {len(rows)} rows near its start.")
+        return header
     if options.names is not None:
-        if len(options.names) != len(names):
-            raise BadValue(
-                f"names has {len(options.names)} entries, but {path} has {len(names)} columns."
+        first = [cell.strip().casefold() for cell in rows[0].cells]
+        return 0 if first == [name.casefold() for name in options.names] else None
+    top = _top(rows)
+    row, cells = rows[top], [cell.strip() for cell in rows[top].cells if cell.strip()]
+    taken = f"Line {row.start + 1} of {path}, {row.cells!r:.100}, is taken for the header"
+    numbered = cells == [str(number) for number in range(len(cells))]  # as pandas writes them
+    has_decimal = any(map(_DECIMAL.fullmatch, cells)) and not _is_header(rows[top:])
+    if not numbered and (all(map(_NUMBER.fullmatch, cells)) or has_decimal):
+        raise BadValue(
+            f"Line {row.start + 1} of {path} should be the header, but looks like data: "
+            f"{row.cells!r:.200}. Pass header=None or names= if there is no header, header= "
+            "with its row number if there is, or sep= if the cells are cut wrongly."
+        )
+    if top:
+        notices["title"] = (
+            f"{taken}, and {rows[0].cells[0]!r:.60} above it for a title. Pass header={top} if "
+            "that is right, or header=0 if not."
+        )
+    elif not _is_header(rows):
+        if any(map(_NUMBER.fullmatch, cells)):
+            notices["data"] = f"{taken}, but may be data. Pass header=0, or else header=None."
+        elif _is_sparse(row, _width(rows)) and not _has_numbers(rows[:2][-1]):
+            notices["untitled"] = f"{taken}, but may be a title. Pass header=0, or else header=1."
+    return top
+
+
+def _dialect(
+    path: str,
+    sep: str,
+    rows: list[_Row],
+    header: int | None,
+    options: Options,
+    notices: dict[str, str],
+) -> Dialect:
+    top, *below = rows[header or 0 :]
+    cells = [cell.strip() for cell in top.cells]
+    names = options.names or ([*map(str, range(len(cells)))] if header is None else cells)
+    if len(names) != len(cells):
+        raise BadValue(f"names has {len(names)} entries, but {path} has {len(cells)} columns.")
+    repeated = cells if header is not None else names if options.header == "infer" else []
+    if below and all(len(row.cells) == len(names) + 1 for row in below):
+        if not any(row.cells[-1].strip() for row in below):  # each ends with a separator
+            names, repeated = [*names, ""], [*repeated, ""]
+        elif header is not None and len({row.cells[0] for row in below}) == len(below) > 1:
+            names, repeated = ["", *names], []
+            notices["row names"] = (
+                f"The rows of {path} have a field more than its header, so the first is taken for "
+                "the row's name, as R writes it. If not, pass skiprows=1 and names=."
             )
-        names = options.names
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise BadValue(f"{path} has two columns {repeated[0]!r}. Pass header=0 and names=[...].")
-    below = [row for row in rows if row.start > top.start]
-    trailing = (len(row.cells) == len(names) + 1 and not row.cells[-1].strip() for row in below)
-    if below and all(trailing):
-        names = [*names, ""]  # each row of data ends with a separator
-    spaced = {cell[0] for cell in top.cells[1:] if cell} == {" "}
-    for row in [top, *below] if spaced else []:
+    for row in [top, *below] if top.is_spaced else []:
         if any(cell.startswith(f" {options.quotechar}") for cell in row.cells):
             raise BadValue(
                 f"A quote must follow its separator directly, but in line {row.start + 1} of "
                 f"{path} a space stands between. Remove it, or pass another quotechar=."
             )
-    before = top.start if header is None else top.end
-    return Layout(sep, names, spaced, before, len("".join(lines[:before]).encode()))
-
-
-def _rows(lines: list[str], start: int, sep: str, quote: str) -> Iterator[_Row]:
-    """Those that are not blank."""
-    reader, found, before = csv.reader(lines[start:], delimiter=sep, quotechar=quote), 0, start
-    try:
-        for cells in reader:
-            row = _Row(cells, before, before := start + reader.line_num)
-            if row.filled:
-                yield row
-                if (found := found + 1) == _ROWS_SAMPLED:
-                    return
-    except csv.Error:  # a field too long for this module; the rows before it will do
-        return
+    could_be_data = all(_NUMBER.fullmatch(cell) for cell in repeated if cell)
+    keeps_blanks = options.skip_blank_lines is False
+    known = None if could_be_data else repeated
+    return Dialect(sep, options.quotechar, names, known, keeps_blanks, top.is_spaced)
 
 
 def _width(rows: list[_Row]) -> int:
@@ -112,46 +206,55 @@ def _width(rows: list[_Row]) -> int:
 
 
 def _top(rows: list[_Row]) -> int:
-    """The first row that is not a title: one with few cells filled, whatever it is padded to."""
+    """The first row that is not a title."""
     width = _width(rows)
-    for number, row in enumerate(rows):
-        is_title = row.filled == 1 and bool(row.cells[0].strip())
-        is_title |= len(row.cells) < width - 1 and 2 * row.filled <= width
-        first_two = row.filled == 2 and all(map(str.strip, row.cells[:2]))
-        is_title |= first_two and len(row.cells) >= width > 4
-        if width == 1 or not is_title:
-            return number
-    return 0
+    full = (n for n, row in enumerate(rows) if not _is_title(row, rows[n + 1 :], width))
+    return next(full) if width > 1 and not all(_is_sparse(row, width) for row in rows) else 0
 
 
-def _separator(path: str, readings: dict[str, list[_Row]]) -> str:
-    scores = {}
-    for sep, rows in readings.items():
-        top = _top(rows)
-        width = len(rows[top].cells)
-        fitting = sum(len(row.cells) in (width, width + 1) for row in rows[top:]) / len(rows[top:])
-        if width > 1 and (fitting > 0.5 or top == 0):
-            scores[sep] = fitting > 0.5, -rows[top].start, round(fitting, 1)
-    best = [sep for sep, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1:
-        # A separator that leaves quotes inside its cells has cut a quoted one.
-        whole = [s for s in best if not any('"' in c for row in readings[s] for c in row.cells)]
-        best = whole or best
-    if len(best) > 1:
-        raise BadValue(f"{path} could be separated by {best[0]!r} or by {best[1]!r}. Pass sep=.")
-    return best[0] if best else ","
+def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
+    """Its shape raises the question, and the next full row answers it: is that a header?"""
+    size, is_sparse = len(row.cells), _is_sparse(row, width)
+    if is_sparse and not width - 1 <= size <= width:
+        return bool(below)
+    full = [other for other in below if len(other.cells) >= width and not _is_sparse(other, width)]
+    if not full:
+        return is_sparse and bool(below)
+    is_prose = row.is_spaced and not full[0].is_spaced
+    is_apart = below[0].start > row.end
+    if is_sparse:
+        is_phrase = " " in row.cells[0].strip() and not any(map(_DECIMAL.fullmatch, full[0].cells))
+        is_wordy = not _has_numbers(full[0]) and (width > 2 or size < width)
+        return is_apart or is_phrase or is_wordy or _is_header(full)
+    fits = size == width or (size == width - 1 and not full[0].cells[-1].strip())
+    if fits and not is_prose:
+        return False
+    return _is_header(full) or ((is_apart or (is_prose and not fits)) and not _has_numbers(full[0]))
 
 
-def _header(path: str, rows: list[_Row]) -> int:
-    top = _top(rows)
-    cells = [cell.strip() for cell in rows[top].cells if cell.strip()]
-    numbered = cells == [str(number) for number in range(len(cells))]  # as pandas writes them
-    if not numbered and (all(map(_NUMBER.fullmatch, cells)) or any(map(_DECIMAL.fullmatch, cells))):
-        raise BadValue(
-            f"Line {rows[top].start + 1} of {path} should be the header, but looks like data: "
-            f"{rows[top].cells!r:.200}. Pass header=None or names= if there is no header, header= "
-            "with its row number if there is, or sep= if the cells are cut wrongly."
-        )
-    if len(rows[top].cells) == 1 and re.search(r"\S\s+[-+.\d]+\s+[-+.\d]+", rows[-1].cells[0]):
-        raise BadValue(f"{path} seems to be separated by spaces. Pass sep=' ', or sep=',' if not.")
-    return top
+def _is_sparse(row: _Row, width: int) -> bool:
+    """Whether it has few cells filled, whatever it is padded to."""
+    size, first_two = len(row.cells), row.filled == 2 and all(map(str.strip, row.cells[:2]))
+    is_alone = row.filled == 1 and bool(row.cells[0].strip()) and width > 1
+    is_short = size < width - 1 and 2 * row.filled <= width
+    return is_alone or is_short or (first_two and size >= width > 4)
+
+
+def _has_numbers(row: _Row) -> bool:
+    return any(_NUMBER.fullmatch(c) and not _YEAR.fullmatch(c) for c in map(str.strip, row.cells))
+
+
+def _is_header(rows: list[_Row]) -> bool:
+    """Whether the first has a word above a column of numbers."""
+    below = (row.cells for row in rows[1:20] if len(row.cells) >= len(rows[0].cells))
+    for name, *cells in zip(rows[0].cells, *below, strict=False):
+        values = [cell for cell in map(str.strip, cells) if cell not in MISSING]
+        is_word = re.search(r"[^\W\d]", name) and not _NUMBER.fullmatch(name.strip())
+        if (
+            is_word
+            and name.strip() not in MISSING
+            and values
+            and all(map(_NUMBER.fullmatch, values))
+        ):
+            return True
+    return False

@@ -1,28 +1,28 @@
 """CSV files, as people save them."""
 
 import codecs
-import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.csv import rows, values
-from keras_sharedfeed.sources.files.csv.layout import Options, find_layout
+from keras_sharedfeed.sources.files.csv.layout import Options
 from keras_sharedfeed.sources.files.csv.rows import Dialect
-from keras_sharedfeed.sources.files.csv.values import Evidence, Spelling
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.csv.scan import CsvScan, announce, named_columns
+from keras_sharedfeed.sources.files.csv.values import Spelling
+from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, Selection, listed, place_of
-from keras_sharedfeed.sources.files.table import Decoded, Table
-from keras_sharedfeed.sources.files.text import Text
-from keras_sharedfeed.sources.files.unpacking import Content
+from keras_sharedfeed.sources.files.names import Names, Selection, listed, spelt
+from keras_sharedfeed.sources.files.table import Decoded, Table, warn_once
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+
+Dtypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike] | None
 
 
 def read_csv(
@@ -34,13 +34,14 @@ def read_csv(
     header: int | Literal["infer"] | None = "infer",
     names: Sequence[str] | None = None,
     skiprows: int = 0,
-    dtype: Any = None,
-    na_values: Any = None,
+    dtype: Dtypes = None,
+    na_values: str | float | Sequence[str | float] | None = None,
     keep_default_na: bool = True,
     decimal: str | None = None,
     thousands: str | None = None,
     quotechar: str = '"',
     encoding: str | None = None,
+    skip_blank_lines: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> Source:
     """CSV files of any size, plain or compressed, as a source for `SharedQueueDataset`.
@@ -52,7 +53,7 @@ def read_csv(
 
     A sample is a dict of columns, or `(features, label)`. The first call reads all files once, to
     count rows and find types. What can be told from a file needs no option; where a file could be
-    read in two ways, the error names the option that settles it.
+    read in two ways, a warning or an error names the option that settles it.
 
     Args:
         paths: A path, a URL, a glob, a folder, or a list of them.
@@ -70,6 +71,8 @@ def read_csv(
         thousands: The character that groups digits.
         quotechar: The character that encloses a field.
         encoding: None: UTF-8, UTF-16, UTF-32 or Windows-1252.
+        skip_blank_lines: Whether rows without any value are left out, or read as missing values.
+            None: left out, with a warning where they may be data.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
     for option, value in {"sep": sep, "quotechar": quotechar, "thousands": thousands}.items():
@@ -88,108 +91,106 @@ def read_csv(
     except LookupError:
         raise BadValue(f"There is no encoding {encoding!r}. Pass one that Python knows.") from None
     skiprows = whole_number("skiprows", skiprows, 0)
-    options = Options(sep, header, listed(names) or None, skiprows, quotechar, encoding)
+    check_choice("skip_blank_lines", skip_blank_lines, (None, True, False))
+    given = listed(names) or None
+    if given and len({*given} - {""}) < len(given) - given.count(""):
+        raise BadValue(f"names must differ from each other. Received: {given!r:.600}.")
+    options = Options(sep, header, given, skiprows, skip_blank_lines, quotechar, encoding)
     decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
     spelling = Spelling(decimal, thousands, listed(na_values), keep_default_na)
     files = find_files(paths, storage_options, [".csv", ".tsv", ".txt"])
     indexes = index_files(files, CsvScan(options, spelling))
+    announce(indexes, options)
     return Csv(indexes, label, columns, dtype, spelling)
 
 
 class Csv(Table):
     def __init__(
-        self, indexes: list[Index], label: Names, columns: Names, dtype: Any, spelling: Spelling
+        self, indexes: list[Index], label: Names, columns: Names, dtype: Dtypes, spelling: Spelling
     ) -> None:
-        named = [_named_columns(index.facts) for index in indexes]
+        named = [named_columns(index.facts) for index in indexes]
         files = [(index.name, list(own)) for index, own in zip(indexes, named, strict=True)]
         selection = Selection(files, label, columns)
-        super().__init__(indexes, selection, range(len(selection.names)))
-        self._spelling = spelling
         pairs = zip(named, selection.places, strict=True)
-        self._places = [[list(own.values())[place] for place in places] for own, places in pairs]
+        places = np.array([np.take([*own.values()], chosen) for own, chosen in pairs])
         declared = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
-        first = list(named[0])
-        declared = {first[place_of(str(n), first, indexes[0].name)]: d for n, d in declared.items()}
-        names = enumerate(selection.names)
-        self._dtypes = [self._dtype(number, name, declared.get(name)) for number, name in names]
-
-    def _dtype(self, number: int, name: str, declared: Any) -> str:
-        """Each file may have its own separator and decimal mark, but all get one dtype."""
-        dtype = None if declared is None else _dtype_name(declared)
-        if dtype == "str":
-            return dtype
-        files = zip(self._indexes, self._places, strict=True)
-        evidence = [index.facts["evidence"][places[number]] for index, places in files]
-        if text := [own for own in evidence if "text" in own]:
-            numeric = any({"int", "dot", "comma"} & {*own} for own in evidence if "text" not in own)
-            first = {"stray": text[0]["text"], **text[0]} if numeric else text[0]
-            evidence = [first] * len(evidence)
-        found = set()
-        for index, own in zip(self._indexes, evidence, strict=True):
-            if dtype is not None:
-                values.check_declared(name, dtype, own)
-            sep, columns = index.facts["dialect"][0], index.facts["evidence"]
-            commas = any("comma" in other and "text" not in other for other in columns)
-            found.add(values.decide(name, own, self._spelling, sep, commas))
-        return dtype or next(kind for kind in ("str", "float64", "int64", "bool") if kind in found)
+        keys = spelt(map(str, declared), files[0][1], indexes[0].name)
+        types = _Types(indexes, spelling, dict(zip(keys, declared.values(), strict=True)))
+        kinds = [*map(types.of, selection.names, places.T.tolist())]
+        for messages in types.notices.values():
+            warn_once(messages, "columns")
+        super().__init__(indexes, selection, kinds)
+        self._spelling, self._dtypes = spelling, [kinds[group[0]][0] for group in self._groups]
+        self._places = [places[:, group] for group in self._groups]
 
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         index = self._indexes[file]
-        dialect, trim = Dialect(*index.facts["dialect"]), index.facts["spaced"]
-        text, damage = rows.parse(index.name, index.read(chunk), dialect, chunk.origin)
-        pairs = zip(self._places[file], self._dtypes, strict=True)
-        columns = [values.convert(text[p], d, self._spelling, trim=trim) for p, d in pairs]
-        return Decoded([column[None] for column in columns], damage)
+        dialect = Dialect(*index.facts["dialect"])
+        cells, damage, *_ = rows.parse(index.name, index.read(chunk), dialect, chunk.origin)
+        blocks = []
+        for places, dtype in zip(self._places, self._dtypes, strict=True):
+            text = cells.columns(places[file].tolist())
+            flat = values.convert(text, dtype, self._spelling, trim=dialect.spaced)
+            blocks.append(flat.reshape(places.shape[1], cells.rows))
+        return Decoded(blocks, damage)
 
 
-def _dtype_name(declared: Any) -> str:
+class _Types:
+    """Each file may have its own separator and decimal mark, but a column gets one dtype."""
+
+    def __init__(
+        self, indexes: list[Index], spelling: Spelling, declared: Mapping[str, object]
+    ) -> None:
+        self._spelling, self._declared = spelling, declared
+        self._evidence = [index.facts["evidence"] for index in indexes]
+        self._seps = [index.facts["dialect"][0] for index in indexes]
+        self._commas = [any("comma" in c and "text" not in c for c in e) for e in self._evidence]
+        self.notices = defaultdict[str, list[str]](list)
+
+    def of(self, name: str, places: list[int]) -> tuple[str, bool]:
+        """Its dtype, and whether it is plain numbers. `places` has its place in each file."""
+        declared = _dtype_name(self._declared.get(name))
+        if declared == "str":
+            return declared, False
+        evidence = [own[place] for own, place in zip(self._evidence, places, strict=True)]
+        files = zip(evidence, self._seps, self._commas, strict=True)
+        verdicts = [values.decide(own, self._spelling, sep, commas) for own, sep, commas in files]
+        seen = {kind: value for own in reversed(evidence) for kind, value in own.items()}
+        if "text" in seen and any(map(values.is_numeric, evidence)):
+            seen.setdefault("stray", seen["text"])
+            verdicts = [values.decide(seen, self._spelling, "", False)]
+        found = {verdict.dtype for verdict in verdicts}
+        dtype = declared or next(d for d in ("str", "float64", "int64", "bool") if d in found)
+        as_text = f"dtype={{{name!r}: str}}"
+        if declared:
+            values.check_declared(name, declared, seen)
+        if doubt := next((verdict for verdict in verdicts if verdict.reason), None):
+            cause = f"because of {seen[doubt.reason]}. {doubt.remedy}; or pass {as_text}."
+            if declared:
+                raise BadValue(f"Column {name!r} cannot be {declared} {cause}")
+            self.notices[doubt.remedy] += [
+                f"Column {name!r} looks numeric, but is read as text {cause}"
+            ]
+        if dtype != "str" and "absent" in seen:
+            self.notices["absent"] += [
+                f"Column {name!r} holds {seen['absent']}, which is taken for a missing value. Pass "
+                "it in na_values= if so, or skiprows= and names= if it stands in a row of units."
+            ]
+        if dtype == "float64" and not declared and (big := seen.get("big") or seen.get("long")):
+            self.notices["big"] += [
+                f"Column {name!r} is read as float, which cannot tell whole numbers above 2**53 "
+                f"apart, such as {big}. Pass {as_text} to keep them, or float to accept that."
+            ]
+        return dtype, values.is_plain(seen)
+
+
+def _dtype_name(declared: object) -> str | None:
+    if declared is None:
+        return None
     try:
-        dtype = np.dtype(str if declared in ("string", "category") else declared)
+        dtype = np.dtype(str if declared in ("string", "category") else cast(DTypeLike, declared))
     except TypeError:
         dtype = np.dtype("V")
     if dtype.kind not in "OUSfiub":
         raise BadValue(f"dtype must be a NumPy number type, bool or str. Received: {declared!r}.")
     return "str" if dtype.kind in "OUS" else dtype.name
-
-
-def _named_columns(facts: dict[str, Any]) -> dict[str, int]:
-    """name -> place in the file. A column with neither name nor values is a stray separator."""
-    columns = enumerate(zip(facts["dialect"][2], facts["evidence"], strict=True))
-    used = ((n, name) for n, (name, seen) in columns if name or seen.keys() - {"missing"})
-    return {name or f"Unnamed: {n}": n for n, name in used}
-
-
-@dataclass
-class CsvScan(Scan):
-    options: Options
-    spelling: Spelling
-
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        text = Text(content, self.options.encoding)
-        blocks = text.blocks()
-        start, more = next(blocks, b""), next(blocks, b"")
-        mark = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
-        layout = find_layout(content.name, start[mark:], not more, self.options)
-        if layout is None:
-            return
-        dialect = Dialect(layout.sep, self.options.quotechar, layout.names)
-        offset = mark + layout.size
-        facts.update(dialect=dialect, spaced=layout.spaced)
-        blocks = itertools.chain([start[offset:], more], blocks)
-        for data, line in rows.whole_rows(content.name, blocks, dialect, layout.lines + 1):
-            chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
-            yield functools.partial(self._piece, content.name, data, dialect, chunk)
-            offset += len(data)
-        facts["guess"] = text.guess
-
-    def merge(self, facts: Facts, found: Facts) -> None:
-        known = facts.get("evidence") or found["evidence"]
-        facts["evidence"] = [new | old for old, new in zip(known, found["evidence"], strict=True)]
-
-    def _piece(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> Piece:
-        text, damage = rows.parse(name, data, dialect, chunk.origin)
-        evidence: list[Evidence] = [{} for _ in text]
-        for column, seen in zip(text, evidence, strict=True):
-            values.examine(column, self.spelling, seen, name)
-        found = {"evidence": evidence, "damage": next(iter(damage), None)}
-        return Piece(chunk._replace(rows=len(text[0]) + len(damage)), found, data)

@@ -1,23 +1,35 @@
 """A CSV file cut into chunks of whole rows, and a chunk as columns of text."""
 
+import csv
 import functools
+import io
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, megabytes
+from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
 
-ROW_LIMIT = 16 * 10**6
+if TYPE_CHECKING:
+    from _csv import Reader
+
+_NARROW = 256  # columns that are quicker to handle one by one
+_PADDING = " \t\xa0\ufeff"
 
 
 class Dialect(NamedTuple):
     sep: str
     quote: str
     names: list[str]
+    header: list[str] | None  # a row like it is left out
+    keeps_blanks: bool
+    spaced: bool  # a space follows each separator
 
 
 def whole_rows(
@@ -46,10 +58,6 @@ def whole_rows(
         yield rest, line
 
 
-def count_lines(data: bytes) -> int:
-    return data.count(b"\n") or data.count(b"\r")
-
-
 def _end_of_rows(data: bytes, dialect: Dialect) -> int:
     if dialect.quote.encode() not in data:
         return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -65,35 +73,99 @@ def _rows_pattern(sep: str, quote: str) -> re.Pattern[bytes]:
     return re.compile(f"(?:{field}(?:{s}{field})*+[\r\n])*+".encode())
 
 
-def parse(path: str, data: bytes, dialect: Dialect, line: int) -> tuple[list[pa.Array], list[str]]:
-    """Its columns as text, and what is wrong with each row that is not among them."""
-    keys, damage, searched = [str(n) for n in range(len(dialect.names))], [], 0
+class Cells(NamedTuple):
+    """Text, one column after the other."""
 
-    def ragged(row: pyarrow.csv.InvalidRow) -> str:
-        nonlocal searched, line
-        if row.text.strip(f" \t{dialect.sep}"):
-            whole = re.compile(rb"(?<![^\r\n])" + re.escape(row.text.encode()) + rb"(?![^\r\n])")
-            if found := whole.search(data, searched):
-                line += count_lines(data[searched : found.start()])
-                searched = found.start() + 1
-            damage.append(
-                f"{path}, line {line}: a row must have {row.expected_columns} fields, but "
-                f"{row.text!r:.100} has {row.actual_columns}"
-            )
-        return "skip"
+    flat: pa.Array
+    width: int
 
-    rows = {"newlines_in_values": True, "invalid_row_handler": ragged}
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=keys),
-        pyarrow.csv.ParseOptions(delimiter=dialect.sep, quote_char=dialect.quote, **rows),
-        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(keys, pa.string())),
-    )
-    columns = [column.combine_chunks() for column in table.columns]
+    @property
+    def rows(self) -> int:
+        return len(self.flat) // self.width
+
+    def columns(self, places: list[int]) -> pa.Array:
+        if len(places) <= _NARROW:
+            return pa.concat_arrays([self.flat.slice(p * self.rows, self.rows) for p in places])
+        return self.flat.take(
+            np.add.outer(np.multiply(places, self.rows), range(self.rows)).ravel()
+        )
+
+    def of_rows(self, rows: Array) -> "Cells":
+        starts = np.arange(self.width) * self.rows
+        return Cells(self.flat.take(np.add.outer(starts, rows).ravel()), self.width)
+
+
+class Parsed(NamedTuple):
+    cells: Cells
+    damage: list[str]  # what is wrong with each row that does not fit
+    blanks: int  # rows that were left out for having no value
+    headers: int  # and for being like the header
+
+
+def parse(path: str, data: bytes, dialect: Dialect, line: int) -> Parsed:
+    width = len(dialect.names)
+    has_blank_line = width == 1 and re.search(rb"^[\r\n]|\n[\r\n]|\r\r", data)
+    cells = None if width > _NARROW or has_blank_line else _by_arrow(data, dialect)
+    cells, damage, blanks = (cells, [], 0) if cells else _row_by_row(path, data, dialect, line)
     # Spreadsheets save a blank row as its separators, and joined files repeat their header.
-    for cells in ([""] * len(keys), dialect.names) if len(keys) > 1 else ():
-        if pc.index(columns[0], cells[0]).as_py() >= 0:
-            differs = map(pc.not_equal, map(pc.utf8_trim_whitespace, columns), cells)
-            keep = functools.reduce(pc.or_, differs)
-            columns = [column.filter(keep) for column in columns]
-    return columns, damage
+    filled = cells if dialect.keeps_blanks else _without(cells, [""] * width)
+    kept = _without(filled, dialect.header) if dialect.header else filled
+    return Parsed(kept, damage, blanks + cells.rows - filled.rows, filled.rows - kept.rows)
+
+
+def reader(lines: Iterable[str], sep: str, quote: str) -> "Reader":
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_LIMIT))
+    return csv.reader(lines, delimiter=sep, quotechar=quote)
+
+
+def _by_arrow(data: bytes, dialect: Dialect) -> Cells | None:
+    """Quicker for few columns. None if a row does not fit."""
+    keys = [str(n) for n in range(len(dialect.names))]
+    lines = {"newlines_in_values": True, "ignore_empty_lines": not dialect.keeps_blanks}
+    types = dict.fromkeys(keys, pa.string())
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=keys),
+            pyarrow.csv.ParseOptions(delimiter=dialect.sep, quote_char=dialect.quote, **lines),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return Cells(
+        pa.concat_arrays([a for column in table.columns for a in column.chunks]), len(keys)
+    )
+
+
+def _row_by_row(
+    path: str, data: bytes, dialect: Dialect, line: int
+) -> tuple[Cells, list[str], int]:
+    width, flat, damage, blanks, before = len(dialect.names), [], [], 0, 0
+    rows = reader(io.StringIO(data.decode("utf-8-sig"), newline=""), dialect.sep, dialect.quote)
+    for row in rows:
+        if len(row) == width:
+            flat += row
+        elif "".join(row).strip():
+            damage.append(
+                f"{path}, line {line + before}: a row must have {width} fields, but "
+                f"{dialect.sep.join(row)!r:.100} has {len(row)}"
+            )
+        elif dialect.keeps_blanks:
+            flat += [""] * width
+        else:
+            blanks += width == 1  # only there can an empty line be a missing value
+        before = rows.line_num
+    by_column = np.arange(len(flat)).reshape(-1, width).T.ravel()
+    return Cells(pa.array(flat, pa.string()).take(by_column), width), damage, blanks
+
+
+def _without(cells: Cells, row: list[str]) -> Cells:
+    first = cells.flat[: cells.rows]
+    first = pc.utf8_trim(first, _PADDING) if row[0] else first
+    if cells.width == 1 or pc.index(first, row[0]).as_py() < 0:
+        return cells
+    suspects = pc.indices_nonzero(pc.equal(first, row[0])).to_numpy().astype(np.int64)
+    found = pc.utf8_trim(cells.of_rows(suspects).flat, _PADDING)
+    same = pc.equal(found, pa.array(row).take(np.arange(len(found)) // len(suspects)))
+    alike = suspects[np.asarray(same).reshape(cells.width, -1).all(axis=0)]
+    return cells.of_rows(np.delete(np.arange(cells.rows), alike)) if alike.size else cells

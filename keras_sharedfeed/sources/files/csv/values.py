@@ -8,19 +8,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.files.csv.rows import Cells
+from keras_sharedfeed.sources.files.index import Facts
 
 # What pandas takes for missing in any column, and what people write for it among numbers.
-_MISSING = (
+MISSING = (
     *("", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"),
     *("<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"),
 )
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", "?", ".", "..", "missing", "nil", "n.a.", "\\n")
 
-# The first that fits a value is its kind. Any other value is "text".
-_KINDS = {
-    "int": r"[+-]?\d{1,18}",
-    "long": r"[+-]?\d+",
+# The first that fits a value is its kind.
+_PATTERNS = {
+    "int": r"[+-]?\d{1,15}",
+    "long": r"[+-]?\d+",  # beyond int64. One that is only beyond a float's precision is "big"
     "dot3": r"[+-]?[1-9]\d{0,2}\.\d{3}",  # a decimal, or a thousand
     "comma3": r"[+-]?[1-9]\d{0,2},\d{3}",
     "dot": r"(?i)[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)",
@@ -29,10 +31,15 @@ _KINDS = {
     "grouped": r"[+-]?\d{1,3}([., '\x{a0}\x{202f}]\d{2,3})*[., '\x{a0}\x{202f}]\d{3}([.,]\d+)?",
     "adorned": r"[-+]?[$€£¥] ?-?[\d.,]+|[-+]?[\d.,]+ ?[%$€£]|\([\d.,]+\)|\x{2212}[\d.,]+|[\d.,]+-",
 }
-_NUMBERS = {"int", "long", "dot", "dot3", "comma", "comma3"}
+# "absent" is missing by our guess alone. "stray" is text among mostly numbers.
+_KINDS = ["text", "stray", "missing", "absent", "big", *_PATTERNS]
+_BIT = {kind: 1 << number for number, kind in enumerate(_KINDS)}
+_WHOLE, _GAPS = {"int", "big", "long"}, {"missing", "absent"}
+_NUMBERS = {*_WHOLE, "dot", "dot3", "comma", "comma3"}
+_STRAY = "Pass na_values= if that means missing, or skiprows= and names= if it is a unit"
+_NINES = bytes.maketrans(b"0123456789", b"9" * 10)
 
-# kind -> the first value of that kind, and where it is. "stray" is text among mostly numbers.
-Evidence: TypeAlias = dict[str, str]
+Evidence: TypeAlias = dict[str, str]  # kind -> a column's first value of that kind, and its file
 
 
 class Spelling(NamedTuple):
@@ -44,84 +51,96 @@ class Spelling(NamedTuple):
     keep_default_na: bool
 
     def missing(self) -> list[str]:
-        return [*self.na_values, *(_MISSING if self.keep_default_na else ())]
+        return [*self.na_values, *(MISSING if self.keep_default_na else ())]
 
-    def missing_number(self) -> list[str]:
-        words = _MISSING_NUMBER if self.keep_default_na else [""]
-        return [value.lower() for value in (*self.missing(), *words)]
-
-
-def examine(column: pa.Array, spelling: Spelling, evidence: Evidence, where: str) -> None:
-    """Add what this part of a column shows."""
-    if "text" in evidence or not len(column):
-        return None
-
-    def note(kind: str, values: pa.Array) -> None:
-        evidence.setdefault(kind, f"{values[0].as_py()!r:.40} in {where}")
-
-    if not spelling.thousands and not spelling.na_values:  # the common cases, quickly
-        if _cast(column, pa.int64()) is not None:
-            return note("int", column)
-        floats = _cast(column, pa.float64()) if "dot" in evidence else None
-        if floats is not None and not pc.any(pc.is_nan(floats)).as_py():
-            return None
-    values = _cleaned(column, spelling)
-    if values.null_count:
-        note("missing", column.filter(pc.is_null(values)))
-    rest = values.drop_null()
-    present, numbers = len(rest), 0
-    for kind, pattern in _KINDS.items():
-        fits = pc.match_substring_regex(rest, f"^(?:{pattern})$")
-        if found := fits.true_count:
-            values = rest.filter(fits)
-            is_int = kind == "long" and _cast(values, pa.int64()) is not None
-            note("int" if is_int else kind, values)
-            rest, numbers = rest.filter(pc.invert(fits)), numbers + found * (kind in _NUMBERS)
-    if len(rest):
-        if 2 * numbers >= present or (numbers == 0 and _NUMBERS & set(evidence)):
-            note("stray", rest)
-        note("text", rest)
-    return None
+    def absent(self) -> list[str]:
+        return [*_MISSING_NUMBER] if self.keep_default_na else []
 
 
-def decide(name: str, evidence: Evidence, spelling: Spelling, sep: str, commas: bool) -> str:
-    """The column's dtype, or "str". `commas`: whether any column surely has decimal commas."""
-    kinds = set(evidence) - {"missing"}
+class Verdict(NamedTuple):
+    dtype: str  # NumPy's, or "str"
+    reason: str = ""  # the kind of value that makes it text, though it may be meant as numbers
+    remedy: str = ""
 
-    def ambiguous(kind: str, remedy: str) -> BadValue:
-        return BadValue(
-            f"Column {name!r} holds {evidence[kind]}, which could be read in more than one way. "
-            f"{remedy}, or dtype={{{name!r}: str}} to read it as text."
-        )
 
-    if "stray" in kinds:
-        warn(
-            f"Column {name!r} holds numbers, but is read as text because of {evidence['stray']}. "
-            f"Pass na_values= if that means missing, or dtype={{{name!r}: str}} if it is text."
-        )
-    if "text" in kinds or ("bool" in kinds and len(kinds) > 1) or kinds - {"int"} == {"long"}:
-        return "str"  # whole numbers too long for int64 are ids, which a float would round
-    if "adorned" in kinds:
-        raise ambiguous("adorned", "Save it as plain numbers")
-    if "grouped" in kinds:
-        raise ambiguous("grouped", "Pass thousands= and decimal=")
+def examine(cells: Cells, spelling: Spelling) -> Array:
+    """The kind of each cell, as a bit. Numbers come in few shapes, so each is looked at once."""
+    flat = cells.flat
+    _, offsets, text = flat.buffers()
+    nines = pa.py_buffer(bytes(text or b"").translate(_NINES))
+    shapes = pa.StringArray.from_buffers(len(flat), offsets, nines).dictionary_encode()
+    na_values = [value.encode().translate(_NINES).decode() for value in spelling.missing()]
+    kinds = _kinds(shapes.dictionary, spelling._replace(na_values=na_values))
+    has_digit = np.asarray(pc.match_substring(shapes.dictionary, "9"))
+    kinds[has_digit & (kinds & _bits({"missing", "big", "long", "dot3", "comma3"}) > 0)] = 0
+    kinds = kinds.take(shapes.indices.to_numpy())
+    if (again := np.flatnonzero(kinds == 0)).size:  # their kind depends on their digits
+        kinds[again] = _kinds(flat.take(again), spelling)
+    return np.reshape(kinds, (cells.width, -1))
+
+
+def note(facts: Facts, cells: Cells, kinds: Array, where: str) -> None:
+    """Add what a chunk shows to the evidence of a file."""
+    evidence = facts.get("evidence") or [{} for _ in kinds]
+    before = np.array(facts.get("kinds") or [0] * len(kinds))
+    new = np.bitwise_or.reduce(kinds, axis=1) & ~before
+    facts.update(evidence=evidence, kinds=(before | new).tolist())
+    for column in np.flatnonzero(new).tolist():
+        own, seen = kinds[column], evidence[column]
+        had_numbers = bool(_NUMBERS & seen.keys())
+        for kind in (kind for kind in _KINDS if new[column] & _BIT[kind]):
+            value = cells.flat[column * cells.rows + int((own == _BIT[kind]).argmax())]
+            seen[kind] = f"{value.as_py().strip()!r:.40} in {where}"
+        if new[column] & _BIT["text"]:
+            numbers, gaps = (np.count_nonzero(own & _bits(some)) for some in (_NUMBERS, _GAPS))
+            if had_numbers or 2 * numbers >= len(own) - gaps:
+                seen["stray"] = seen["text"]
+
+
+def count_gaps(kinds: Array) -> int:
+    """The rows of several columns in which every value is missing."""
+    return int((kinds & _bits(_GAPS)).all(axis=0).sum()) if len(kinds) > 1 else 0
+
+
+def is_numeric(evidence: Evidence) -> bool:
+    return "text" not in evidence and bool(evidence.keys() & {"bool", *_NUMBERS})
+
+
+def is_plain(evidence: Evidence) -> bool:
+    """Whether Arrow may read its numbers as they stand."""
+    return evidence.keys() <= {*_WHOLE, "dot", "dot3"}
+
+
+def decide(evidence: Evidence, spelling: Spelling, sep: str, commas: bool) -> Verdict:
+    """`commas`: whether any column surely has decimal commas."""
+    kinds = evidence.keys() - _GAPS
     with_commas, with_dots = kinds & {"comma", "comma3"}, kinds & {"dot", "dot3"}
-    if with_commas and (with_dots or spelling.decimal == "."):
-        raise ambiguous(min(with_commas), "Pass thousands= and decimal=")
     may_group = with_dots == {"dot3"} and commas and not spelling.decimal
+    if "stray" in kinds:
+        return Verdict("str", "stray", _STRAY)
+    if "text" in kinds or ("bool" in kinds and len(kinds) > 1):
+        return Verdict("str")
+    if "long" in kinds and kinds <= _WHOLE:
+        return Verdict("str")  # they are ids, which a float would round
+    if "adorned" in kinds:
+        return Verdict("str", "adorned", "Convert it in a transform")
+    if "grouped" in kinds:
+        return Verdict("str", "grouped", "Pass thousands= and decimal=")
+    if with_commas and (with_dots or spelling.decimal == "."):
+        return Verdict("str", min(with_commas), "Pass thousands= and decimal=")
     if with_dots and (spelling.decimal == "," or may_group):
-        raise ambiguous(min(with_dots), 'Pass thousands="." or decimal="."')
+        return Verdict("str", min(with_dots), 'Pass thousands="." or decimal="."')
     if with_commas and not spelling.decimal and sep != ";" and not (commas and sep != ","):
-        raise ambiguous(min(with_commas), 'Pass decimal="," or thousands=","')
-    if "missing" in evidence or not kinds <= {"int", "bool"}:
-        return "float64"
-    return "bool" if "bool" in kinds else "int64"
+        return Verdict("str", min(with_commas), 'Pass decimal="," or thousands=","')
+    if _GAPS & evidence.keys() or not kinds <= {"int", "big", "bool"}:
+        return Verdict("float64")
+    return Verdict("bool" if "bool" in kinds else "int64")
 
 
 def check_declared(name: str, dtype: str, evidence: Evidence) -> None:
     """Whether a numeric column can be given this dtype at all. Ranges are checked as it is read."""
-    floats = {"missing", *_NUMBERS} if np.dtype(dtype).kind == "f" else set()
-    allowed = {"int", "long", "bool", *floats}
+    floats = _GAPS | _NUMBERS if np.dtype(dtype).kind == "f" else set()
+    allowed = {"bool", *_WHOLE, *floats}
     if misfits := [kind for kind in evidence if kind not in allowed]:
         raise BadValue(
             f"Column {name!r} cannot be {dtype}, since it holds {evidence[misfits[0]]}. "
@@ -140,7 +159,9 @@ def convert(column: pa.Array, dtype: str, spelling: Spelling, *, trim: bool) -> 
     target = pa.float64() if kind == "f" else pa.from_numpy_dtype(dtype)
     numbers = None if spelling.thousands or spelling.na_values else _cast(column, target)
     if numbers is None:
-        values = pc.utf8_ltrim(pc.replace_substring(_cleaned(column, spelling), ",", "."), "+")
+        values, gaps = _cleaned(column, spelling)
+        values = pc.if_else(pa.array(gaps > 0), None, values)
+        values = pc.utf8_ltrim(pc.replace_substring(values, ",", "."), "+")
         numbers = _cast(values, target)
         if numbers is None:
             lower = pc.utf8_lower(values)
@@ -150,14 +171,45 @@ def convert(column: pa.Array, dtype: str, spelling: Spelling, *, trim: bool) -> 
     return array
 
 
-def _cleaned(column: pa.Array, spelling: Spelling) -> pa.Array:
-    """Trimmed, without separators of thousands, and null where missing."""
+def _bits(kinds: set[str]) -> int:
+    return sum(_BIT[kind] for kind in kinds)
+
+
+def _kinds(values: pa.Array, spelling: Spelling) -> Array:
+    values, kinds = _cleaned(values, spelling)
+    any_pattern = "|".join(f"(?:{pattern})" for pattern in _PATTERNS.values())
+    rest = np.flatnonzero((kinds == 0) & _fits(values, any_pattern))
+    kinds[kinds == 0] = _BIT["text"]
+    for kind, pattern in _PATTERNS.items():
+        if rest.size and (fits := _fits(some := values.take(rest), pattern)).any():
+            kinds[rest[fits]] = _whole_kinds(some.filter(fits)) if kind == "long" else _BIT[kind]
+            rest = rest[~fits]
+    return kinds
+
+
+def _whole_kinds(values: pa.Array) -> Array:
+    sizes = abs(pc.utf8_ltrim(values, "+").cast(pa.float64()).to_numpy())
+    fits = sizes < 2.0**63
+    for place in np.flatnonzero(sizes == 2.0**63):  # which a float cannot tell
+        fits[place] = -(2**63) <= int(values[place].as_py()) < 2**63
+    return np.select([sizes < 2.0**53, fits], [_BIT["int"], _BIT["big"]], _BIT["long"])
+
+
+def _fits(values: pa.Array, pattern: str) -> Array:
+    return np.asarray(pc.match_substring_regex(values, f"^(?:{pattern})$"))
+
+
+def _cleaned(column: pa.Array, spelling: Spelling) -> tuple[pa.Array, Array]:
+    """Trimmed and without separators of thousands; and the kind of each that is missing."""
     values = pc.utf8_trim_whitespace(column)
-    missing = pc.is_in(pc.utf8_lower(values), pa.array(spelling.missing_number(), pa.string()))
+    missing = [word.lower() for word in ("", *spelling.missing())]
+    words = pa.array(missing + spelling.absent())
+    found = pc.index_in(pc.utf8_lower(values), words).fill_null(-1).to_numpy()
+    kinds = [_BIT["missing"]] * len(missing) + [_BIT["absent"]] * len(spelling.absent())
     if spelling.thousands:
         group = f"{re.escape(spelling.thousands)}(\\d{{3}})"
         values = pc.replace_substring_regex(values, group, r"\1")
-    return pc.if_else(missing, None, values)
+    return values, np.array([*kinds, 0], np.int16)[found]
 
 
 def _cast(column: pa.Array, target: pa.DataType) -> pa.Array | None:
