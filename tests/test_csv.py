@@ -1,6 +1,8 @@
 """CSV files as people save them."""
 
+import csv
 import gzip
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,8 @@ import pytest
 from support import columns_of
 
 import keras_sharedfeed as sf
+
+pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")
 
 CLEAN = "id,size,name\n1,0.5,Zoë\n2,,b\n3,12.25,c\n"
 EXPECTED = {"id": [1, 2, 3], "size": [0.5, np.nan, 12.25], "name": ["Zoë", "b", "c"]}
@@ -35,24 +39,19 @@ SAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 unmarked": CLEAN.encode("utf-16-be"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
-    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
-    "title": "Sizes: as measured\n\n" + CLEAN,
-    "padded title": "Sizes,,\n,,\n" + CLEAN,
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n"),
     "spaces": CLEAN.replace(",", ", "),
     "spaces and a quoted cell": CLEAN.replace(",", ", ").replace(", b", ',"b"'),
     "padded names": CLEAN.replace("id,size", " id ,size  "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "all quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
     "repeated header": CLEAN.replace("3,", "id,size,name\n3,"),
-    **{
-        f"missing as {word}": CLEAN.replace(",,", f",{word},")
-        for word in ["NA", "n/a", "Null", "?", "-"]
-    },
+    "joined files with marks": CLEAN.replace("3,", "\ufeffid,size,name\n3,").encode("utf-8-sig"),
+    **{f"missing as {word}": CLEAN.replace(",,", f",{word},") for word in ["NA", "n/a", "Null"]},
 }
 
 
@@ -61,13 +60,167 @@ def test_each_way_of_saving_gives_the_same_batches(tmp_path, form):
     assert_columns(read(tmp_path, SAVED[form]), EXPECTED)
 
 
-@pytest.mark.xfail(raises=sf.FeedError, strict=True, reason="the title is taken for the header")
-def test_a_title_may_hold_a_comma(tmp_path):
-    assert_columns(read(tmp_path, "Sizes, as measured\n\n" + CLEAN), EXPECTED)
+TITLES = {
+    "Sizes: as measured\n\n": 1,
+    "Sizes\n": 1,
+    "Sizes,,\n,,\n": 1,
+    "Sizes, as measured\n\n": 1,
+    "Sizes, as measured\n": 1,
+    "Sizes, weights, and names\n": 1,
+    "Sizes, by id, name, year, and place\n": 1,
+    "Sizes, as measured\nSource: a ruler\n": 2,
+}
+GUESSED = {
+    "Windows-1252": (
+        CLEAN.encode("cp1252"),
+        "Windows-1252.*'Zoë'.*encoding=",
+        {"encoding": "cp1252"},
+    ),
+    "empty rows": (CLEAN.replace("\n", "\n,,\n"), r"\(4\).*skip_blank", {"skip_blank_lines": True}),
+    **{t: (t + CLEAN, f"for a title.*header={n}", {"header": n}) for t, n in TITLES.items()},
+    "title above semicolons": (
+        "Sizes, as measured\n" + SAVED["decimal commas"],
+        "for a title",
+        {"skiprows": 1},
+    ),
+    **{w: (CLEAN.replace(",,", f",{w},"), "na_values=", {"na_values": w}) for w in "?-"},
+}
+
+
+@pytest.mark.parametrize("form", GUESSED)
+def test_a_guess_is_announced_once_with_the_option_that_settles_it(tmp_path, form):
+    data, message, options = GUESSED[form]
+    for _ in "built", "cached":
+        with pytest.warns(sf.FeedWarning, match=message) as warned:
+            assert len(read(tmp_path, data, data)["id"]) == 6
+        assert len(warned) == 1
+    (tmp_path / "1.csv").unlink()
+    with pytest.warns(sf.FeedWarning):
+        assert_columns(read(tmp_path, data), EXPECTED)
+    assert_columns(read(tmp_path, data, **options), EXPECTED)
+
+
+ODD = 2**53 + 1
+NAMED = {"header": None, "skiprows": 1, "names": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("data", "message", "guessed", "options", "settled"),
+    [
+        ('a,b\n"1,234",x\n', 'thousands=","', ["1,234"], {"thousands": ","}, [1234]),
+        ('a,b\n"1,5",x\n', 'decimal=","', ["1,5"], {"decimal": ","}, [1.5]),
+        ("a;b\n1.234,5;x\n", "thousands=", ["1.234,5"], {"thousands": "."}, [1234.5]),
+        ("a;b\n1.234;0,5\n", 'thousands="."', ["1.234"], {"thousands": "."}, [1234]),
+        ('a,b\n"$4,000",x\n', "dtype=", ["$4,000"], {"dtype": {"A": str}}, ["$4,000"]),
+        ("a,b\n37%,x\n", "'37%'", ["37%"], {"dtype": str}, ["37%"]),
+        ("a,b;c\nx,y;z\n", "sep=';'", ["x"], {"sep": ","}, ["x"]),
+        ("a,a\n1,2\n", "'a.1'.*names=", [1], {"header": 0, "names": ["b", "a"]}, [2]),
+        ("a,\nalice,x\nbob,y\n", "header=0", ["alice", "bob"], {"header": 0}, ["alice", "bob"]),
+        ("a,30\nb,25\n", "may be data", ["b"], {"names": ["a", "b"]}, ["a", "b"]),
+        ("a,b\nx,y\na,b\n", "like the header", ["x"], NAMED, ["x", "a"]),
+        ("a,b\n1,2\n,\n", "without any value", [1], {"skip_blank_lines": False}, [1, np.nan]),
+        ("a\n1\n\n3\n", r"value.*\(1\)", [1, 3], {"skip_blank_lines": False}, [1, np.nan, 3]),
+        ("a,b\nNA,N/A\n1,2\n", "only missing", [np.nan, 1], {**NAMED, "skiprows": 2}, [1]),
+        ("a,b\nm,kg\n1,2\n", "unit", ["m", "1"], {**NAMED, "skiprows": 2}, [1]),
+        ("a,b\nx,1,2\ny,3,4\n", "as R", [1, 3], {**NAMED, "names": [*"nab"]}, [1, 3]),
+        (f"a,b\n{ODD},1\n,2\n", "2..53", [2.0**53, np.nan], {"dtype": str}, [str(ODD), ""]),
+        ("a,b\nŁódź,1\n".encode("cp1250"), "£ódŸ", ["£ódŸ"], {"encoding": "cp1250"}, ["Łódź"]),
+    ],
+)  # fmt: skip
+def test_a_doubtful_reading_is_announced(tmp_path, data, message, guessed, options, settled):
+    with pytest.warns(sf.FeedWarning, match=message):
+        np.testing.assert_equal(read(tmp_path, data)["a"].tolist(), guessed)
+    np.testing.assert_equal(read(tmp_path, data, **options)["a"].tolist(), settled)
+
+
+def test_a_column_that_is_not_read_gives_neither_a_warning_nor_an_error(tmp_path):
+    data = 'a,b,c,d\n1,37%,"1,234",-\n2,$4,"1.5",5\n'
+    assert_columns(read(tmp_path, data, columns=["a"]), {"a": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    "options", [{"header": None}, {"header": 0}, {"names": ["0", "1"], "header": None}]
+)
+def test_rows_of_numbers_are_never_taken_for_a_repeated_header(tmp_path, options):
+    rows = np.random.default_rng(0).integers(2, size=(100, 2))
+    text = "0,1\n" * (options["header"] == 0) + "".join(f"{a},{b}\n" for a, b in rows)
+    assert_columns(read(tmp_path, text, **options), {"0": rows[:, 0], "1": rows[:, 1]})
+
+
+def test_an_empty_file_and_spaces_for_separators_are_announced(tmp_path):
+    with pytest.warns(sf.FeedWarning, match="sep=' '"):
+        read(tmp_path, "a b c\n1 2 3\n")
+    with pytest.warns(sf.FeedWarning, match=r"1\.csv has no rows"):
+        assert_columns(read(tmp_path, CLEAN, ""), EXPECTED)
+
+
+@pytest.mark.parametrize("size", [200_000, 1_500_000])
+def test_a_long_first_line_is_read(tmp_path, size):
+    actual = read(tmp_path, f"1,{'x' * size}\n2,y\n", "3,z\n", header=None)
+    assert_columns(actual, {"0": [1, 2, 3], "1": ["x" * size, "y", "z"]})
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_number_of_lines_can_be_skipped(tmp_path, newline):
+    data = ('a "note", to pass over!\n' * 50_000 + CLEAN + "4\n").replace("\n", newline)
+    with pytest.raises(sf.FeedError, match="line 50005"):
+        read(tmp_path, data, skiprows=50_000)
+    assert_columns(read(tmp_path, data[: data.rindex("4")], skiprows=50_000), EXPECTED)
+
+
+def test_codes_that_a_number_would_change_are_text(tmp_path):
+    columns = {"hex": ["0x1F", "0xFFFFFFFFFFFFFFFF"], "long": [str(2**63), "1"]}
+    columns["fits"] = [2**63 - 1, -(2**63)]
+    assert_columns(read(tmp_path, pd.DataFrame(columns).to_csv(index=False)), columns)
+
+
+def random_frame(rng):
+    rows, width = rng.choice([1, 2, 7, 300]), rng.choice([1, 2, 3, 6, 300])
+    words = ["a,b", 'say "hi"', "two\nlines", "x;y", "Zoë", "c0", "tab\there", "a|b", "plain"]
+    makers = [
+        lambda: rng.integers(2, size=rows),
+        lambda: rng.integers(-(2**63), 2**63, rows) >> rng.integers(64),
+        lambda: rng.normal(size=rows) * 10.0 ** rng.integers(-8, 8),
+        lambda: np.where(np.arange(rows) % 3 == 1, np.nan, rng.normal(size=rows).round(3)),
+        lambda: rng.random(rows) < 0.5,
+        lambda: rng.choice(words, rows),
+    ][: rng.choice([1, 4, 6])]
+    return pd.DataFrame({f"c{n}": rng.choice(makers)() for n in range(width)})
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_what_pandas_writes_comes_back_whole(tmp_path, seed):
+    rng, path = np.random.default_rng(seed), tmp_path / "0.csv"
+    frame, has_header = random_frame(rng), bool(rng.random() < 0.6)
+    if not has_header or rng.random() < 0.3:
+        frame.columns = [*map(str, range(frame.shape[1]))]
+    choices = {
+        "sep": [*",;\t|"],
+        "decimal": [*"..,"],
+        "quoting": [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC],
+        "lineterminator": ["\n", "\r\n"],
+        "encoding": ["utf-8", "utf-8-sig", "utf-16", "cp1252"],
+        "na_rep": ["", "NA", "nan"],
+        "compression": [None, "gzip"],
+    }
+    dialect = {name: some[rng.integers(len(some))] for name, some in choices.items()}
+    frame.to_csv(path, index=False, header=has_header, **dialect)
+    told = {name: dialect[name] for name in ("sep", "decimal", "encoding")}
+    told |= {"header": 0 if has_header else None, "skip_blank_lines": False}
+    expected = {name: column.tolist() for name, column in frame.items()}
+    assert_columns(read(tmp_path, **told), expected)
+    if frame.shape[1] == 1 and dialect["decimal"] == ",":
+        return  # which nothing tells from two columns
+    # Told only whether there is a header, it is right or it says what it doubts.
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        actual = read(tmp_path, **({} if has_header else {"header": None}))
+    if not warned:
+        assert_columns(actual, expected)
 
 
 def test_another_file_may_have_another_order_case_and_dialect(tmp_path):
-    actual = read(tmp_path, "id,size,name\n1,0.5,Zoë\n", "", "NAME; Size ;Id\nb;;2\nc;12,25;3\n")
+    actual = read(tmp_path, "id,size,name\n1,0.5,Zoë\n", "NAME; Size ;Id\nb;;2\nc;12,25;3\n")
     assert_columns(actual, EXPECTED)
 
 
@@ -85,7 +238,9 @@ def test_rows_agree_with_pandas_across_chunks_with_quotes_and_late_types(tmp_pat
         }
     )
     for encoding in ("utf-8", "cp1252"):
-        actual = read(tmp_path, frame.to_csv(index=False).encode(encoding))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Windows-1252")
+            actual = read(tmp_path, frame.to_csv(index=False).encode(encoding))
         expected = pd.read_csv(tmp_path / "0.csv", encoding=encoding)
         assert_columns(actual, {name: column.tolist() for name, column in expected.items()})
 
@@ -108,16 +263,9 @@ def test_a_spreadsheet_error_among_few_numbers_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message", "options", "expected"),
     [
-        ('a,b\n"1,234",x\n', 'thousands=","', {"thousands": ","}, [1234]),
-        ('a,b\n"1,5",x\n', 'decimal=","', {"decimal": ","}, [1.5]),
-        ("a;b\n1.234,5;x\n", "thousands=", {"thousands": "."}, [1234.5]),
-        ("a;b\n1.234;0,5\n", 'thousands="."', {"thousands": "."}, [1234]),
-        ("a,b\n$5,x\n", "dtype=", {"dtype": {"A": str}}, ["$5"]),
         ("1.5,x\n2.5,y\n", "header=None", {"names": ["a", "b"]}, [1.5, 2.5]),
-        ("a;b,c\nx;y,z\n", "Pass sep=", {"sep": ";"}, ["x"]),
-        ("a,a\n1,2\n", "names=", {"header": 0, "names": ["a", "b"]}, [1]),
+        ("a;b|c\nx;y|z\n", "Pass sep=", {"sep": ";"}, ["x"]),
         ('b, a\n1, "x"\n', "line 2.*quotechar=", {"quotechar": "'"}, ['"x"']),
-        ("a b c\n1 2 3\n", "sep=' '", {"sep": " "}, [1]),
         ('a,b\n"1,2\n', "line 2.*quotechar=", {"quotechar": "'"}, ['"1']),
         ("a,b\nПривет,1\n".encode("cp1251"), "encoding=", {"encoding": "cp1251"}, ["Привет"]),  # noqa: RUF001
     ],
@@ -152,6 +300,8 @@ def test_label_columns_and_dtype(tmp_path):
         ([CLEAN, "id,size\n1,2\n"], {}, r"1\.csv has no column 'name'"),
         (["id,size\n1,2\n", CLEAN], {}, r"1\.csv has 'name'"),
         ([CLEAN], {"dtype": {"size": int}}, "cannot be int64"),
+        (['a,b\n"1,5",2\n'], {"dtype": float}, "cannot be float64.*decimal="),
+        ([CLEAN], {"names": ["a", "a", "b"]}, "names must differ"),
         ([CLEAN], {"sep": "::"}, "one character"),
         ([gzip.compress(CLEAN.encode())[:-9]], {}, "damaged gzip"),
         ([b"PK\x03\x04sheet"], {}, "workbook"),
