@@ -1,6 +1,7 @@
 """From Arrow's columns to NumPy's, with one dtype and shape for a column in all chunks."""
 
-from typing import Any, NamedTuple
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,16 +19,31 @@ class Profile(NamedTuple):
     dtype: str
     shape: list[int]
     has_nulls: bool
+    is_huge: bool = False  # it holds a whole number that a float would round
 
     @property
     def is_ragged(self) -> bool:
         return _VARIES in self.shape
+
+    @property
+    def delivered(self) -> str:
+        """The dtype in a batch. Missing numbers are NaN, which makes their column float."""
+        is_whole = self.dtype.startswith(("bool", "int", "uint"))
+        return "float64" if self.dtype == "null" or (self.has_nulls and is_whole) else self.dtype
+
+    @property
+    def problem(self) -> str | None:
+        if _VARIES in self.shape[1:]:
+            return "of lists of lists that differ in length"
+        return self.dtype[1:] if self.dtype[0] == "!" else None
 
     def ragged(self) -> "Profile":
         return self._replace(shape=[_VARIES])
 
     def merge(self, other: "Profile") -> "Profile":
         if self.dtype == "null" and not self.shape:
+            if self.has_nulls and other.shape:  # a missing list is an empty one
+                return other.merge(Profile("null", [0, *other.shape[1:]], False))
             return other._replace(has_nulls=self.has_nulls or other.has_nulls)
         if other.dtype == "null" and not other.shape:
             return other.merge(self)
@@ -41,49 +57,81 @@ class Profile(NamedTuple):
             return Profile(f"!of two types, {both}", [], False)
         sizes = [{a, b} - {_ANY} or {_ANY} for a, b in zip(self.shape, other.shape, strict=False)]
         shape = [size.pop() if len(size) == 1 else _VARIES for size in sizes]
-        return Profile(dtypes[0], shape, self.has_nulls or other.has_nulls)
+        return Profile(
+            dtypes[0], shape, self.has_nulls or other.has_nulls, self.is_huge or other.is_huge
+        )
 
     def check(self, name: str) -> None:
-        problem = self.dtype[1:] if self.dtype[0] == "!" else None
-        if _VARIES in self.shape[1:]:
-            problem = "of lists of lists that differ in length"
-        if problem:
+        if self.problem:
             raise BadValue(
-                f"No array can hold column {name!r}: it is {problem}. Leave it out with columns=."
+                f"No array can hold column {name!r}: it is {self.problem}. Leave it out with "
+                "columns=."
             )
 
 
 NOTHING = Profile("null", [], False)
+ABSENT = Profile("null", [], True)
 
 
-def profile(column: Any) -> Profile:
+def profile(column: pa.Array) -> Profile:
     shape = []
-    while _is_list(column.type):
+    while _is_list((column := _stored(column)).type):
         lengths = pc.min_max(pc.list_value_length(column).fill_null(0))
         least, most = lengths["min"].as_py(), lengths["max"].as_py()
         shape.append(_ANY if least is None else least if least == most else _VARIES)
         column = pc.list_flatten(column)
-    return Profile(_dtype(column.type), shape, column.null_count > 0)
+    limits = pc.min_max(column).as_py().values() if may_be_huge(column.type) else ()
+    return Profile(dtype_of(column.type), shape, column.null_count > 0, any(map(is_huge, limits)))
 
 
-def to_numpy(column: Any, profile: Profile) -> Array:
-    """Missing numbers are NaN, which makes their column float. Missing text is empty."""
-    rows, lists = len(column), column
+def may_be_huge(kind: pa.DataType) -> bool:
+    is_wide = pa.types.is_decimal(kind) and kind.precision - kind.scale > 15
+    return is_wide or kind in (pa.int64(), pa.uint64())
+
+
+def is_huge(number: float | None) -> bool:
+    return number is not None and abs(number) > 2**53
+
+
+def flattened(table: pa.Table) -> pa.Table:
+    """With a column for each field of a struct."""
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+def joined(columns: list[pa.Array]) -> list[pa.Array]:
+    """End to end, in as few arrays as their types allow."""
+    runs = []
+    for kind, run in itertools.groupby(columns, lambda column: column.type):
+        first, *others = run
+        is_joined = others and "dictionary" not in str(kind)
+        runs += [pa.concat_arrays([first, *others])] if is_joined else [first, *others]
+    return runs
+
+
+def to_block(runs: list[pa.Array], width: int, profile: Profile) -> Array:
+    """So many `joined` columns as one array, whose first axis tells them apart."""
+    parts = [to_numpy(run, profile) for run in runs]
+    flat = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return flat.reshape(width, len(flat) // width, *flat.shape[1:])
+
+
+def to_numpy(column: pa.Array, profile: Profile) -> Array:
+    """Missing text and lists are empty."""
+    rows, lists = len(column), (column := _stored(column))
     if pa.types.is_null(column.type) and profile.shape:
         lists = column = pa.nulls(rows, pa.list_(pa.null()))
     while _is_list(column.type):
-        column = pc.list_flatten(column)
-    dtype = profile.dtype
-    if dtype in ("str", "bytes"):
+        column = _stored(pc.list_flatten(column))
+    if (dtype := profile.delivered) in ("str", "bytes"):
         text = column.cast(pa.large_string() if dtype == "str" else pa.large_binary())
         values: Array = text.fill_null("").to_numpy(zero_copy_only=False)
     else:
-        if dtype == "null" or (profile.has_nulls and np.dtype(dtype).kind in "biu"):
-            dtype = "float64"
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        if np.dtype(dtype).kind in "biuf":
-            column = column.cast(pa.from_numpy_dtype(dtype), safe=False)
+        if np.dtype(dtype).kind in "biuf" or pa.types.is_null(column.type):
+            column = column.cast(pa.from_numpy_dtype(np.dtype(dtype)), safe=False)
         values = column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
     shape = [max(0, size) for size in profile.shape]
     if not rows and profile.is_ragged:
@@ -94,22 +142,27 @@ def to_numpy(column: Any, profile: Profile) -> Array:
     return as_objects(np.split(values.reshape(ends[-1], *shape[1:]), ends[:-1]))
 
 
-def _is_list(kind: Any) -> bool:
+def _stored(column: pa.Array) -> pa.Array:
+    is_extension = isinstance(column.type, pa.BaseExtensionType)
+    return column.cast(column.type.storage_type) if is_extension else column
+
+
+def _is_list(kind: pa.DataType) -> bool:
     return type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def _dtype(kind: Any) -> str:
+def dtype_of(kind: pa.DataType) -> str:
     types = pa.types
     if types.is_dictionary(kind):
-        return _dtype(kind.value_type)
+        return dtype_of(kind.value_type)
     if types.is_null(kind):
         return "null"
-    if "string" in str(kind) and not types.is_nested(kind):
+    if types.is_time(kind) or ("string" in str(kind) and not types.is_nested(kind)):
         return "str"
     if "binary" in str(kind) and not types.is_nested(kind):
         return "bytes"
     if types.is_decimal(kind):
         return "float64"
-    if types.is_primitive(kind) and not types.is_time(kind) and not types.is_interval(kind):
+    if types.is_primitive(kind) and not types.is_interval(kind):
         return str(pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name)
     return f"!of type {kind}"
