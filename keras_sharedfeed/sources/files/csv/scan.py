@@ -10,6 +10,7 @@ from keras_sharedfeed.sources.files.csv.layout import Options, find_body
 from keras_sharedfeed.sources.files.csv.rows import Dialect
 from keras_sharedfeed.sources.files.csv.values import Spelling
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.partitions import warn_of_partitions
 from keras_sharedfeed.sources.files.table import warn_once
 from keras_sharedfeed.sources.files.text import Text
 from keras_sharedfeed.sources.files.unpacking import Content
@@ -63,6 +64,7 @@ def named_columns(facts: Facts) -> dict[str, int]:
 
 
 def announce(indexes: list[Index], options: Options) -> None:
+    warn_of_partitions(indexes)
     notices = defaultdict(list)
     for index in indexes:
         for kind, message in _notices(index.name, index.facts, options):
