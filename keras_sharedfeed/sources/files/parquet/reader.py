@@ -1,27 +1,30 @@
 """Parquet files. A small row group is a chunk; a large one is cut into chunks in the cache."""
 
-import contextlib
-import functools
-import shutil
-import tempfile
-from collections.abc import Iterator
-from typing import Any
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.files import arrow_columns
-from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
-from keras_sharedfeed.sources.files.index import CHUNK_BYTES, Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.arrow_columns import Profile
+from keras_sharedfeed.sources.files.arrow_table import ArrowTable
+from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, Selection
-from keras_sharedfeed.sources.files.table import Decoded, Table
-from keras_sharedfeed.sources.files.unpacking import Content
+from keras_sharedfeed.sources.files.names import Names, Selection, wanted
+from keras_sharedfeed.sources.files.parquet.footer import Access, FooterScan
+from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, damage_of
+from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
+from keras_sharedfeed.sources.files.table import Decoded, warn_once
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+from keras_sharedfeed.system import machine
 
-_IN_PLACE_BYTES = 4 * CHUNK_BYTES
+_CHECKED_BYTES = 16 * 10**6  # so little is read at once, to find damage before training
+_FOOTERS_HELD = 64
+
+_spooling = threading.Semaphore(4)  # each takes some tens of MB
+_footers = weakref.WeakKeyDictionary[Index, pq.FileMetaData]()
 
 
 def read_parquet(
@@ -38,7 +41,7 @@ def read_parquet(
     ```
 
     A sample is a dict of columns, or `(features, label)`. Lists become arrays, and the fields of a
-    struct become columns such as "address.zip".
+    struct become columns such as "address.zip". So do Hive's partitions, such as `year=2024/`.
 
     Args:
         paths: A path, a URL, a glob, a folder, or a list of them.
@@ -47,109 +50,70 @@ def read_parquet(
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
     files = find_files(paths, storage_options, [".parquet"])
-    return Parquet(index_files(files, ParquetScan()), label, columns)
+    sizes = (
+        _CHECKED_BYTES if f.store.is_remote else f.store.stamp(f.path).size or 0 for f in files
+    )
+    scan = FooterScan(wanted(label, columns), reads_all=sum(sizes) < _CHECKED_BYTES)
+    return Parquet(index_files(files, scan), label, columns)
 
 
-class Parquet(Table):
+class Parquet(ArrowTable):
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
-        keys = [list(index.facts["profiles"]) for index in indexes]
-        files = [(i.name, [key.strip() for key in i.facts["profiles"]]) for i in indexes]
-        selection = Selection(files, label, columns)
-        pairs = zip(keys, selection.places, strict=True)
-        self._keys = [[own[place] for place in places] for own, places in pairs]
-        self._profiles = []
-        for name, *own in zip(selection.names, *self._keys, strict=True):
-            parts = [Profile(*i.facts["profiles"][k]) for i, k in zip(indexes, own, strict=True)]
-            self._profiles.append(functools.reduce(Profile.merge, parts))
-            self._profiles[-1].check(name)
-        super().__init__(
-            indexes, selection, range(len(self._profiles)), any(p.is_ragged for p in self._profiles)
-        )
+        super().__init__(indexes, label, columns)
+        self._spools: dict[tuple[int, int | None], Index] = {}
+        self._waits |= any(Chunk(*row).extra == Access.SPOOLED for row in self._chunks.tolist())
+        # No producer could reach into these, or even see them.
+        whole = [file for file, index in enumerate(indexes) if not index.facts["in_place"]]
+        with ThreadPoolExecutor(max(1, int(machine.cores()))) as pool:
+            [*pool.map(self._spool, whole, [None] * len(whole))]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_spools": {}}
+
+    def _settle(
+        self, indexes: list[Index], selection: Selection, found: list[Profile]
+    ) -> list[Profile]:
+        messages = [
+            f"{index.name} has no column {selection.names[places.index(-1)]!r}, so its rows get "
+            "missing values there. To avoid that, choose with columns= those that all files have."
+            for index, places in zip(indexes, selection.places, strict=True)
+            if -1 in places
+        ]
+        warn_once(messages, "files")
+        return super()._settle(indexes, selection, found)
 
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
-        index, keys = self._indexes[file], self._keys[file]
-        if chunk.extra < 0:
-            blank = [arrow_columns.to_numpy(pa.nulls(0), profile) for profile in self._profiles]
-            damage = f"{index.name}: row group {chunk.origin} is damaged"
-            return Decoded([column[None] for column in blank], [damage] * chunk.rows)
-        if chunk.spooled:
-            table = pa.ipc.open_stream(index.read(chunk)).read_all()
-        else:
-            with index.file.store.open(index.file.path, index.stamp.size) as stored:
-                parquet = pq.ParquetFile(stored, pre_buffer=False)
-                table = _flat(parquet.read_row_group(chunk.offset, keys, use_threads=False))
-        pairs = zip(keys, self._profiles, strict=True)
-        columns = [arrow_columns.to_numpy(table[key].combine_chunks(), p) for key, p in pairs]
-        return Decoded([column[None] for column in columns], [])
-
-
-def _flat(table: Any) -> Any:
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
-    return table
-
-
-@contextlib.contextmanager
-def _parquet_file(content: Content) -> Iterator[pq.ParquetFile]:
-    with contextlib.ExitStack() as stack:
-        source = content.stream
-        if source is not content.stored:  # the footer is at the end, so it must be unpacked whole
-            source = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(content.stream, source)
+        index, layout = self._indexes[file], self._layouts[file]
         try:
-            streamed = {"buffer_size": 1 << 16, "pre_buffer": False}
-            file = pq.ParquetFile(source, page_checksum_verification=True, **streamed)
-        except (pa.ArrowException, OSError) as error:
-            raise BadValue(
-                f"{content.name} is not a whole Parquet file ({error}). Write it again."
-            ) from None
-        yield file
+            if chunk.extra == Access.IN_PLACE:
+                with index.file.store.open(index.file.path, index.stamp.size) as stored:
+                    (table,) = batches(
+                        stored, _footer(index), chunk.offset, layout.keys(), chunk.rows
+                    )
+                runs = layout.runs(table, chunk.rows)
+            else:
+                group = chunk.offset if index.facts["in_place"] else None
+                spool = self._spool(file, group)
+                place = spool.facts["firsts"][str(chunk.offset)] + chunk.origin
+                runs = unpacked(spool, Chunk(*spool.chunks[place].tolist()))
+        except Damaged as error:
+            damage = damage_of(index.name, _footer(index), chunk.offset, error)
+            return Decoded(self._blocks(layout.runs(pa.table({}), 0)), [damage] * chunk.rows)
+        return Decoded(self._blocks(runs), [])
 
-
-class ParquetScan(Scan):
-    reads_all = False
-
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        path = content.name
-        with _parquet_file(content) as file:
-            schema = file.schema_arrow
-            unnamed_index = [name for name in schema.names if name.startswith("__index_level_")]
-            names = _flat(schema.empty_table().drop_columns(unnamed_index)).column_names
-            if len(set(names)) < len(names):
-                raise BadValue(
-                    f"{path} has two columns of one name, among {names!r:.600}. Rename one."
+    def _spool(self, file: int, group: int | None) -> Index:
+        """Of one row group, or of all."""
+        if (file, group) not in self._spools:
+            with _spooling:
+                self._spools[file, group] = self._indexes[file].part(
+                    Spool(self._layouts[file], group)
                 )
-            facts.setdefault("profiles", dict.fromkeys(names, NOTHING))
-            for number in range(file.num_row_groups):
-                group, done = file.metadata.row_group(number), 0
-                # A dictionary or a run can make a column far larger in memory than the footer says.
-                size = max(group.total_byte_size, 8 * group.num_rows * group.num_columns)
-                in_place = size <= _IN_PLACE_BYTES and content.in_place
-                rows = group.num_rows if in_place else group.num_rows * CHUNK_BYTES // max(size, 1)
-                try:
-                    for batch in file.iter_batches(max(1, rows), [number], use_threads=False):
-                        chunk = Chunk(len(batch), number, spooled=int(not in_place))
-                        yield functools.partial(_piece, batch, names, chunk)
-                        done += len(batch)
-                except (pa.ArrowException, OSError) as error:
-                    offset = group.column(0).data_page_offset
-                    damage = f"{path}, offset {offset}: row group {number} is damaged ({error})"
-                    chunk = Chunk(group.num_rows - done, origin=number, extra=-1)
-                    yield functools.partial(Piece, chunk, {"damage": damage})
-
-    def merge(self, facts: Facts, found: Facts) -> None:
-        for name, profile in found.get("profiles", {}).items():
-            facts["profiles"][name] = Profile(*facts["profiles"][name]).merge(profile)
+        return self._spools[file, group]
 
 
-def _piece(batch: pa.RecordBatch, names: list[str], chunk: Chunk) -> Piece:
-    table = _flat(pa.table(batch))
-    profiles = {name: arrow_columns.profile(table[name]) for name in names}
-    return Piece(chunk, {"profiles": profiles}, bytes(_packed(table)) if chunk.spooled else b"")
-
-
-def _packed(table: Any) -> Any:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema.remove_metadata()) as stream:
-        stream.write_table(table)
-    return sink.getvalue()
+def _footer(index: Index) -> pq.FileMetaData:
+    if (footer := _footers.get(index)) is None:
+        if len(_footers) >= _FOOTERS_HELD:
+            _footers.clear()
+        footer = _footers[index] = pq.read_metadata(pa.BufferReader(index.blob(0)))
+    return footer

@@ -1,0 +1,106 @@
+"""Files that Arrow reads, as one table. Their indexes hold a profile of each column."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.sources.files import arrow_columns
+from keras_sharedfeed.sources.files.arrow_columns import ABSENT, Profile
+from keras_sharedfeed.sources.files.index import Index
+from keras_sharedfeed.sources.files.names import Names, Selection
+from keras_sharedfeed.sources.files.partitions import Value, partitions
+from keras_sharedfeed.sources.files.table import Table, warn_once
+
+
+class Constant(NamedTuple):
+    """A column that a file does not hold: a partition, or missing values."""
+
+    value: Value
+
+    def array(self, rows: int) -> pa.Array:
+        return pa.repeat(
+            pa.scalar(self.value, pa.int32() if type(self.value) is int else None), rows
+        )
+
+
+class Layout(NamedTuple):
+    """Where the columns of each group come from, for one file."""
+
+    groups: list[list[str | Constant]]
+
+    def keys(self) -> list[str]:
+        return [key for group in self.groups for key in group if isinstance(key, str)]
+
+    def runs(self, table: pa.Table, rows: int) -> list[list[pa.Array]]:
+        """For each group, its columns joined."""
+        held = dict(zip(table.column_names, table.combine_chunks().columns, strict=True))
+
+        def column(key: str | Constant) -> pa.Array:
+            if isinstance(key, Constant):
+                return key.array(rows)
+            return held[key].chunk(0) if key in held and rows else pa.nulls(rows)
+
+        return [arrow_columns.joined([*map(column, group)]) for group in self.groups]
+
+
+class ArrowTable(Table):
+    merged: Callable[[Profile, Profile], Profile] = staticmethod(Profile.merge)
+
+    def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
+        offered = [*map(self._offered, indexes, partitions(indexes))]
+        files = [(i.name, _trimmed(own)) for i, own in zip(indexes, offered, strict=True)]
+        selection = Selection(files, label, columns, may_differ=True)
+        sources = []
+        for own, places in zip(offered, selection.places, strict=True):
+            choices = [*own.values(), Constant(None)]
+            sources.append([choices[place] for place in places])
+        found = [
+            functools.reduce(self.merged, map(_profile, indexes, c))
+            for c in zip(*sources, strict=True)
+        ]
+        profiles = self._settle(indexes, selection, found)
+        rounded = zip(selection.names, profiles, strict=True)
+        warn_once(
+            [
+                f"Column {name!r} is read as float, for its type, its missing values or its "
+                "decimals, and so cannot tell its whole numbers above 2**53 apart. Store it as "
+                "text or as int64 with no missing value, or leave it out with columns=."
+                for name, profile in rounded
+                if profile.is_huge and profile.delivered.startswith("float")
+            ],
+            "columns",
+        )
+        kinds = [(profile.delivered, *profile.shape) for profile in profiles]
+        super().__init__(indexes, selection, kinds, any(p.is_ragged for p in profiles))
+        self._profiles = [profiles[group[0]] for group in self._groups]
+        self._layouts = [Layout([[own[n] for n in g] for g in self._groups]) for own in sources]
+
+    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
+        keys = {key: key for key in index.facts["profiles"]}
+        return keys | {key: Constant(value) for key, value in folders.items() if key not in keys}
+
+    def _settle(
+        self, indexes: list[Index], selection: Selection, found: list[Profile]
+    ) -> list[Profile]:
+        """The profiles that the selected columns are read with."""
+        for name, profile in zip(selection.names, found, strict=True):
+            profile.check(name)
+        return found
+
+    def _blocks(self, runs: list[list[pa.Array]]) -> list[Array]:
+        return [*map(arrow_columns.to_block, runs, map(len, self._groups), self._profiles)]
+
+
+def _trimmed(keys: Mapping[str, object]) -> list[str]:
+    """Unless that would make two the same."""
+    names = [key.strip() for key in keys]
+    return names if len({*names}) == len(names) else [*keys]
+
+
+def _profile(index: Index, source: str | Constant) -> Profile:
+    if isinstance(source, str):
+        return Profile(*index.facts["profiles"][source])
+    return ABSENT if source.value is None else arrow_columns.profile(source.array(1))

@@ -1,0 +1,1 @@
+"""Parquet files: their footers, their row groups, and large ones cut up."""

@@ -1,0 +1,113 @@
+"""Reads a row group of a Parquet file, in few requests, and tells damage from other errors."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from keras_sharedfeed.errors import BadValue, FeedError
+from keras_sharedfeed.sources.files.arrow_columns import flattened
+from keras_sharedfeed.sources.files.index import CHUNK_BYTES
+from keras_sharedfeed.sources.files.unpacking import Content
+
+_SMALL_BYTES = 4 * CHUNK_BYTES
+_FETCHED_BYTES = 1 << 25  # from a server at once, or held for all columns together
+
+
+class Damaged(Exception):
+    pass
+
+
+def is_small(group: pq.RowGroupMetaData) -> bool:
+    return _size(group) <= _SMALL_BYTES
+
+
+def chunk_rows(group: pq.RowGroupMetaData, *, is_packed: bool) -> int:
+    """A small row group is one chunk. This decides the order of a shuffled pass."""
+    rows: int = group.num_rows
+    return max(1, rows if is_small(group) and not is_packed else rows * CHUNK_BYTES // _size(group))
+
+
+def damage_of(name: str, footer: pq.FileMetaData, number: int, error: Damaged) -> str:
+    offset = footer.row_group(number).column(0).data_page_offset
+    return f"{name}, offset {offset}: row group {number} is damaged ({error})"
+
+
+@contextlib.contextmanager
+def with_footer(content: Content) -> Iterator[tuple[IO[bytes], pq.FileMetaData]]:
+    with contextlib.ExitStack() as stack:
+        source = content.stream
+        if source is not content.stored:  # the footer is at the end, so it must be unpacked whole
+            source = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(content.stream, source)
+        try:
+            with _telling_damage():
+                footer = pq.ParquetFile(source).metadata
+        except Damaged as error:
+            raise BadValue(
+                f"{content.name} is not a whole Parquet file ({error}). Write it again."
+            ) from None
+        yield source, footer
+
+
+def batches(
+    source: IO[bytes], footer: pq.FileMetaData, number: int, keys: list[str], rows: int
+) -> Iterator[pa.Table]:
+    """Of so many `rows`, with those columns. Raises `Damaged`."""
+    group, buffer, ahead = footer.row_group(number), 1 << 16, None
+    if is_remote := isinstance(source, io.RawIOBase):
+        start, end = _span(group, keys)
+        if end - start <= _FETCHED_BYTES:
+            source = ahead = io.BufferedReader(source, max(1, end - start))
+    if is_remote and not ahead:
+        buffer = max(buffer, min(1 << 22, _FETCHED_BYTES // len(keys)))
+    try:
+        with _telling_damage():
+            options = {"buffer_size": buffer, "pre_buffer": False}
+            file = pq.ParquetFile(
+                source, metadata=footer, page_checksum_verification=True, **options
+            )
+            if ahead:
+                ahead.seek(start)
+                ahead.peek()
+            left = group.num_rows
+            for batch in file.iter_batches(rows, [number], keys, use_threads=False):
+                if len(batch) != min(rows, left):
+                    break
+                left -= len(batch)
+                yield flattened(pa.Table.from_batches([batch]))
+            if left:
+                raise Damaged("it has fewer rows than its footer says")
+    finally:
+        if ahead:
+            ahead.detach()
+
+
+@contextlib.contextmanager
+def _telling_damage() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, FeedError | MemoryError) or getattr(error, "errno", None):
+            raise
+        raise Damaged(str(error).strip()) from None
+
+
+def _size(group: pq.RowGroupMetaData) -> int:
+    """A dictionary or a run can make a column far larger in memory than the footer says."""
+    return int(max(group.total_byte_size, 8 * group.num_rows * group.num_columns, 1))
+
+
+def _span(group: pq.RowGroupMetaData, keys: list[str]) -> tuple[int, int]:
+    """The bytes in which those columns lie."""
+    tops, ends = {key.partition(".")[0] for key in keys}, list[int]()
+    for column in map(group.column, range(group.num_columns)):
+        if column.path_in_schema.partition(".")[0] in tops:
+            start = min(filter(None, [column.dictionary_page_offset, column.data_page_offset]))
+            ends += start, start + column.total_compressed_size
+    return min(ends, default=0), max(ends, default=0)
