@@ -1,0 +1,243 @@
+"""JSON Lines files: an object on each line."""
+
+import codecs
+import functools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from keras_sharedfeed.errors import BadValue, megabytes
+from keras_sharedfeed.sources.files import arrow_columns
+from keras_sharedfeed.sources.files.arrow_columns import ABSENT, NOTHING, Profile
+from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Constant
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.indexing import index_files
+from keras_sharedfeed.sources.files.names import Names, Selection
+from keras_sharedfeed.sources.files.partitions import Value
+from keras_sharedfeed.sources.files.table import Decoded, warn_once
+from keras_sharedfeed.sources.files.text import ROW_LIMIT, Text, count_lines
+from keras_sharedfeed.sources.files.unpacking import Content
+from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
+
+_MIXED = Profile("!of several types", [], False)
+_LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{16,}\s*[,\]}]")
+_KEYS_A_LINE = 16  # a chunk has a line for so many keys, since each key costs something in each
+
+
+def read_jsonl(
+    paths: Paths,
+    *,
+    label: Names = None,
+    columns: Names = None,
+    storage_options: StorageOptions = None,
+) -> Source:
+    """JSON Lines files of any size, plain or compressed, as a source for `SharedQueueDataset`.
+
+    ```python
+    rows = sf.read_jsonl("reviews/*.jsonl.gz", label="stars", columns=["text"])
+    ```
+
+    A sample is a dict of columns, or `(features, label)`. Lists become arrays, and the keys of a
+    nested object become columns such as "address.zip". A key that a line lacks is a missing value.
+
+    Args:
+        paths: A path, a URL, a glob, a folder, or a list of them.
+        label: The column to predict, or a list of them.
+        columns: The features to read. None: all.
+        storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
+    """
+    indexes = index_files(find_files(paths, storage_options, [".jsonl", ".json"]), LineScan())
+    if not any(index.facts["profiles"] for index in indexes):
+        cause = indexes[0].facts.get("damage") or f"{indexes[0].name} has no keys"
+        raise BadValue(f"{cause}. Save it as JSON Lines, with a whole object on each line.")
+    warn_once([i.facts["notice"] for i in indexes if i.facts["notice"]], "files")
+    return JsonLines(indexes, label, columns)
+
+
+def _merged(one: Profile, other: Profile) -> Profile:
+    dtypes = {one.dtype, other.dtype} - {"null"}
+    return _MIXED if dtypes > {"bool"} else one.merge(other)
+
+
+class JsonLines(ArrowTable):
+    merged = staticmethod(_merged)
+
+    def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
+        keys = {key for index in indexes for key in index.facts["profiles"]}
+        self._objects = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
+        super().__init__(indexes, label, columns)
+
+    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
+        """A null in the place of an object is no column."""
+        own = index.facts["profiles"]
+        nulls = {key for key in self._objects if key in own and Profile(*own[key]) == ABSENT}
+        return {k: v for k, v in super()._offered(index, folders).items() if k not in nulls}
+
+    def _settle(
+        self, indexes: list[Index], selection: Selection, found: list[Profile]
+    ) -> list[Profile]:
+        self._unfit = {number for number, profile in enumerate(found) if profile.problem}
+        messages = [
+            f"No array can hold column {selection.names[n]!r}, which is {found[n].problem}, so it "
+            "is read as JSON text. Parse that in a transform, or leave it out with columns=."
+            for n in sorted(self._unfit)
+        ]
+        warn_once(messages, "columns")
+        return [Profile("str", [], True) if profile.problem else profile for profile in found]
+
+    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+        index, layout = self._indexes[file], self._layouts[file]
+        sources = zip(self._groups, layout.groups, strict=True) if self._unfit else ()
+        as_text = {k for both in sources for n, k in zip(*both, strict=True) if n in self._unfit}
+        table, rows, damage, _ = _parse(index.name, index.read(chunk), chunk.origin, as_text)
+        return Decoded(self._blocks(layout.runs(table, rows)), damage)
+
+
+class LineScan(Scan):
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        text, offset, line, rest = Text(content, None, "Save it as UTF-8"), 0, 1, b""
+        facts.setdefault("profiles", {})
+        for block in _with_end(text.blocks()):
+            rest += block
+            if not offset and rest.startswith(codecs.BOM_UTF8):
+                offset, rest = len(codecs.BOM_UTF8), rest.removeprefix(codecs.BOM_UTF8)
+            if line == 1 and re.match(rb"\s*\[\s*{", rest):
+                raise BadValue(
+                    f"{content.name} holds a JSON array. Save it as JSON Lines, with a whole "
+                    'object on each line, as pandas does with orient="records", lines=True.'
+                )
+            end = (rest.rfind(b"\n") + 1 or rest.rfind(b"\r", 0, -1) + 1) if block else len(rest)
+            lines = count_lines(data := rest[:end])
+            if len(rest) - end > ROW_LIMIT:
+                raise BadValue(
+                    f"A line may take {megabytes(ROW_LIMIT)}, but line {line + lines} of "
+                    f"{content.name} is longer. Put each object on a line of its own."
+                )
+            is_few = block and end < ROW_LIMIT and data.count(b'":') > _KEYS_A_LINE * lines**2
+            if data and not is_few:
+                chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
+                yield functools.partial(_piece, content.name, data, chunk)
+                offset, line, rest = offset + end, line + lines, rest[end:]
+        facts["notice"] = text.notice
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        if (own := found["profiles"]) is not None:
+            known, before = facts["profiles"], ABSENT if facts.get("has_rows") else NOTHING
+            merged = {
+                k: _merged(Profile(*known.get(k, before)), own.get(k, ABSENT)) for k in known | own
+            }
+            facts.update(profiles=merged, has_rows=True)
+
+
+class _Parsed(NamedTuple):
+    table: pa.Table
+    rows: int
+    damage: list[str]
+    mixed: list[str]  # the keys whose values Arrow cannot hold, and `table` has as JSON text
+
+
+def _with_end(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    yield from filter(None, blocks)
+    yield b""
+
+
+def _piece(name: str, data: bytes, chunk: Chunk) -> Piece:
+    table, rows, damage, mixed = _parse(name, data, chunk.origin, ())
+    profiles = dict(zip(table.column_names, map(arrow_columns.profile, table.columns), strict=True))
+    for key in (key for key, profile in profiles.items() if profile.dtype == "float64"):
+        values = table[key]
+        while pa.types.is_list(values.type):
+            values = pc.list_flatten(values)
+        if (pc.max(pc.abs(values)).as_py() or 0) >= 2**53 and _LONG_NUMBER.search(data):
+            profiles[key] = profiles[key]._replace(is_huge=True)
+    found: Facts = {"profiles": profiles | dict.fromkeys(mixed, _MIXED) if rows else None}
+    found["damage"] = next(iter(damage), None)
+    return Piece(chunk._replace(rows=rows + len(damage)), found, data)
+
+
+def _parse(name: str, data: bytes, line: int, as_text: Collection[object]) -> _Parsed:
+    lines = data.splitlines()
+    filled = [text for text in map(bytes.strip, lines) if text]
+    # Arrow would take any number of objects on a line, and one across lines.
+    is_regular = filled and all(text[:1] + text[-1:] == b"{}" for text in filled)
+    if is_regular and not as_text and (table := _by_arrow(data)) and len(table) == len(filled):
+        return _Parsed(table, len(table), [], [])
+    columns, damage, rows = defaultdict[str, dict[int, Json]](dict), [], 0
+    for number, text in enumerate(lines, line):
+        try:
+            values = _flat(json.loads(text), "") if text.strip() else None
+        except (ValueError, RecursionError) as error:
+            cause = (
+                f"{error.msg} at character {error.colno}"
+                if isinstance(error, json.JSONDecodeError)
+                else error
+            )
+            damage.append(
+                f"{name}, line {number}: {text.decode()!r:.60} is not a JSON object ({cause})"
+            )
+            continue
+        for key, value in (values or {}).items():
+            columns[key][rows] = value
+        rows += values is not None
+    lists = {key: [*map(column.get, range(rows))] for key, column in columns.items()}
+    arrays = {key: None if key in as_text else _array(values) for key, values in lists.items()}
+    mixed = [key for key, array in arrays.items() if array is None]
+    arrays |= {key: pa.array(map(_text, lists[key]), pa.large_string()) for key in mixed}
+    return _Parsed(pa.table(arrays), rows, damage, mixed)
+
+
+def _by_arrow(data: bytes) -> pa.Table | None:
+    """None if it takes a closer look."""
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader(data), options)
+        if "timestamp" in str(table.schema.types):  # text must not change for looking like a time
+            schema = pa.schema(_without_times(pa.struct(table.schema)))
+            parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
+            table = pyarrow.json.read_json(pa.BufferReader(data), options, parsing)
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    table = arrow_columns.flattened(table)
+    return table if len({*table.column_names}) == table.num_columns else None
+
+
+def _without_times(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _without_times(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_without_times(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _flat(value: Json, prefix: str) -> dict[str, Json]:
+    if not isinstance(value, dict):
+        raise ValueError("it has no keys")
+    flat: dict[str, Json] = {}
+    for key, field in value.items():
+        path = prefix + key
+        own = _flat(field, f"{path}.") if isinstance(field, dict) else {path: field}
+        if twice := own.keys() & flat.keys():
+            raise ValueError(f"it has two values for {min(twice)!r}")
+        flat |= own
+    return flat
+
+
+def _array(values: list[Json]) -> pa.Array | None:
+    """By the same rules as whole lines."""
+    table = _by_arrow("\n".join(json.dumps({"": value}) for value in values).encode())
+    return None if table is None else table.column(0)
+
+
+def _text(value: Json) -> str | None:
+    text = value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+    return text and text.encode(errors="backslashreplace").decode()
