@@ -1,0 +1,1 @@
+"""TFRecord files: their index, and their features as declared."""
