@@ -55,7 +55,10 @@ class SampleChecker:
             what, found, wanted = "shape", str(leaf.shape), str(model.shape)
             remedy = "Reshape it in a transform."
             if leaf.ndim == model.ndim:
-                remedy = "Pass a pad_value for it, or resize it in a transform."
+                way = (
+                    "resize it in a transform" if leaf.size and model.size else "give it a default"
+                )
+                remedy = f"Pass a pad_value for it, or {way}."
         return BadBatch(
             f"Samples must agree in {what}, but {trees.field_name(self.tree, number)} "
             f"is {found} in {self._name(index)} and {wanted} in {self._name(other)}. {remedy}"
@@ -153,4 +156,5 @@ def differ(leaf: Array, other: Array) -> bool:
     """In dtype, with str and bytes counted as two."""
     if leaf.dtype != other.dtype:
         return True
-    return leaf.dtype.hasobject and leaf.size > 0 and dtype_name(leaf) != dtype_name(other)
+    is_text = leaf.dtype.hasobject and leaf.size > 0 and other.size > 0
+    return is_text and dtype_name(leaf) != dtype_name(other)
