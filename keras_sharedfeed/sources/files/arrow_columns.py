@@ -11,7 +11,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import as_objects
 from keras_sharedfeed.errors import BadValue
 
-_ANY, _VARIES = -2, -1  # of a list's length: no list has been seen, or they differ
+_ANY, VARIES = -2, -1  # of a list's length: no list has been seen, or they differ
 
 
 class Profile(NamedTuple):
@@ -23,7 +23,7 @@ class Profile(NamedTuple):
 
     @property
     def is_ragged(self) -> bool:
-        return _VARIES in self.shape
+        return VARIES in self.shape
 
     @property
     def delivered(self) -> str:
@@ -33,12 +33,12 @@ class Profile(NamedTuple):
 
     @property
     def problem(self) -> str | None:
-        if _VARIES in self.shape[1:]:
+        if VARIES in self.shape[1:]:
             return "of lists of lists that differ in length"
         return self.dtype[1:] if self.dtype[0] == "!" else None
 
     def ragged(self) -> "Profile":
-        return self._replace(shape=[_VARIES])
+        return self._replace(shape=[VARIES])
 
     def merge(self, other: "Profile") -> "Profile":
         if self.dtype == "null" and not self.shape:
@@ -56,7 +56,7 @@ class Profile(NamedTuple):
             both = f"{self.dtype}{self.shape} and {other.dtype}{other.shape}"
             return Profile(f"!of two types, {both}", [], False)
         sizes = [{a, b} - {_ANY} or {_ANY} for a, b in zip(self.shape, other.shape, strict=False)]
-        shape = [size.pop() if len(size) == 1 else _VARIES for size in sizes]
+        shape = [size.pop() if len(size) == 1 else VARIES for size in sizes]
         return Profile(
             dtypes[0], shape, self.has_nulls or other.has_nulls, self.is_huge or other.is_huge
         )
@@ -78,7 +78,7 @@ def profile(column: pa.Array) -> Profile:
     while _is_list((column := _stored(column)).type):
         lengths = pc.min_max(pc.list_value_length(column).fill_null(0))
         least, most = lengths["min"].as_py(), lengths["max"].as_py()
-        shape.append(_ANY if least is None else least if least == most else _VARIES)
+        shape.append(_ANY if least is None else least if least == most else VARIES)
         column = pc.list_flatten(column)
     limits = pc.min_max(column).as_py().values() if may_be_huge(column.type) else ()
     return Profile(dtype_of(column.type), shape, column.null_count > 0, any(map(is_huge, limits)))

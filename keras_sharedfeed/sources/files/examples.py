@@ -3,7 +3,8 @@
 All records of a chunk are read in step, a field at a time, so that NumPy does the looping.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from keras_sharedfeed.batches.batch import Array
 
 BYTES, FLOAT, INT = 1, 2, 3  # the fields of tf.train.Feature
 _VARINT, _SIZED, _FIXED32 = 0, 2, 5  # wire types
+_FIRST, _SECOND = 1 << 3 | _SIZED, 2 << 3 | _SIZED  # tags
+_MANY = 128  # records that are quicker to read in step than one by one
 _FEW = 16  # spans that are quicker to slice one by one than to gather
 
 
@@ -31,50 +34,147 @@ class Spans(NamedTuple):
         return Spans(self.owner[which], self.start[which], self.end[which])
 
 
-def decode(data: bytes, start: Array, end: Array) -> dict[str, Any]:
-    """For each feature, an Arrow column with a list for each record. Raises `Malformed`."""
-    buffer = np.frombuffer(data + bytes(16), np.uint8)
-    features = _only(buffer, Spans(np.arange(len(start)), start, end), 1)
-    entries = _only(buffer, features, 1)
-    record = features.owner[entries.owner]
-    parts, tags = _fields(buffer, entries)
-    keys, values = parts.where(tags == 1 << 3 | _SIZED), parts.where(tags == 2 << 3 | _SIZED)
-    names = _binary(buffer, keys).dictionary_encode()
-    name_of = np.full(len(record), -1)
-    name_of[keys.owner] = names.indices.to_numpy()
-    lists, tags = _fields(buffer, values)
-    entry = values.owner[lists.owner]
-    owners, ids = Spans(record[entry], lists.start, lists.end), name_of[entry]
-    columns = {}
-    for number, name in enumerate(names.dictionary.to_pylist()):
-        own = np.flatnonzero(ids == number)
-        alike = own.size and (tags[own] == tags[own[0]]).all()  # quicker to see than by `unique`
-        kinds = [int(tags[own[0]]) >> 3] if alike else np.unique(tags[own] >> 3).tolist()
-        if len(kinds) > 1 or not set(kinds) <= {BYTES, FLOAT, INT}:
-            raise Malformed(f"its feature {name!r} is not of the same kind in all records")
-        if kinds:
-            column = _column(buffer, owners.where(own), kinds[0], len(start))
-            columns[name.decode(errors="replace")] = column
-    return columns
+class Features:
+    """The features of some records, or the `wanted` ones. Raises `Malformed`.
 
+    Each array of this class has an element for each feature of each record.
+    """
 
-def _column(buffer: Array, lists: Spans, kind: int, records: int) -> Any:
-    items, _ = _fields(buffer, lists)
-    if kind == BYTES:
-        values, counts = _binary(buffer, items), np.ones(len(items.owner), np.int64)
-    else:
+    def __init__(
+        self, data: bytes, start: Array, end: Array, wanted: Callable[[str], bool] | None = None
+    ) -> None:
+        self.records = len(start)
+        self._buffer = buffer = np.frombuffer(data := data + bytes(16), np.uint8)
+        parts, tags = _fields(buffer, Spans(np.arange(len(start)), start, end))
+        if ((tags != _FIRST) & (tags != _SECOND)).any():
+            raise Malformed("it has fields that a tf.train.Example does not")
+        self.has_sequences = bool((tags == _SECOND).any())  # a SequenceExample's feature lists
+        record, keys, lists, kind = _entries(data, buffer, parts.where(tags == _FIRST))
+        coded = _binary(buffer, keys).dictionary_encode()
+        self.names = [name.decode(errors="replace") for name in coded.dictionary.to_pylist()]
+        name = coded.indices.to_numpy().astype(np.int64)
+        kept = _last_of_each(record * len(self.names) + name) & (kind > 0)
+        if wanted and not all(is_wanted := [*map(wanted, self.names)]):
+            kept &= np.take(is_wanted, name)
+        if not kept.all():
+            record, name, kind, lists = record[kept], name[kept], kind[kept], lists.where(kept)
+        self.kinds = np.zeros(len(self.names), np.uint8)  # of each name. 0: it has no list
+        self.kinds[name] = kind
+        if (self.kinds.take(name) != kind).any():
+            raise Malformed("a feature is not of the same kind in all records")
+        self._record, self._name, self._lists = record, name, lists
+        self._own = {own: np.flatnonzero(kind == own) for own in {*self.kinds.tolist()} - {0}}
+
+    def lengths(self) -> tuple[Array, Array]:
+        """The fewest and the most values that a record has, for each name."""
+        least, most = np.full((2, len(self.names)), [[self._buffer.size], [0]])
+        for kind, own in self._own.items():
+            names, (_, lengths) = self._name.take(own), self._values(kind, own, counts_only=True)
+            np.minimum.at(least, names, lengths)
+            np.maximum.at(most, names, lengths)
+        return least * (np.bincount(self._name, minlength=len(least)) == self.records), most
+
+    def lists(self, names: list[str]) -> pa.Array:
+        """A list for each record, for one name after the other. They must be of one kind."""
+        numbers = {name: number for number, name in enumerate(names)}
+        place = np.array([numbers.get(name, -1) for name in self.names], np.int64).take(self._name)
+        own = np.flatnonzero(place >= 0)
+        if not own.size:
+            return pa.nulls(len(names) * self.records)
+        values, lengths = self._values(self.kinds[self._name[own[0]]], own)
+        order = np.full(len(names) * self.records, len(own))  # the empty list at the end
+        order[place.take(own) * self.records + self._record.take(own)] = np.arange(len(own))
+        if len(own) == len(order) and (lengths == 1).all():
+            return pa.LargeListArray.from_arrays(np.arange(len(own) + 1), values.take(order))
+        offsets = np.concatenate([[0], np.cumsum(lengths), [len(values)]])
+        return pa.LargeListArray.from_arrays(offsets, values).take(order)
+
+    def _values(self, kind: int, own: Array, counts_only: bool = False) -> tuple[pa.Array, Array]:
+        """Those of some lists end to end, and the length of each list."""
+        buffer, values = self._buffer, None
+        items, _ = _fields(buffer, self._lists.where(own))
+        sizes = items.end - items.start
         # Packed or not, the numbers of a list are its items' bytes end to end.
-        raw, sizes = _joined(buffer, items), items.end - items.start
-        if kind == FLOAT:
-            if (sizes % 4).any():
+        if kind == BYTES:
+            values, counts = None if counts_only else _binary(buffer, items), np.ones_like(sizes)
+        elif kind == FLOAT:
+            if (sizes & 3).any():
                 raise Malformed("a list of floats is cut short")
-            values, counts = pa.array(raw.view("<f4")), sizes // 4
+            values, counts = None if counts_only else _joined(buffer, items).view("<f4"), sizes >> 2
         else:
-            numbers, ends = _varints(raw)
-            values = pa.array(numbers)
+            if ((buffer.take(items.end - 1) >= 0x80) & (sizes > 0)).any():
+                raise Malformed("a list of integers is cut short")
+            ends = np.flatnonzero((raw := _joined(buffer, items)) < 0x80)
             counts = np.diff(np.searchsorted(ends, np.cumsum(sizes)), prepend=0)
-    lengths = np.bincount(lists.owner[items.owner], counts, records).astype(np.int64)
-    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
+            if not counts_only:
+                values = _varint_at(raw, np.concatenate([[0], ends[:-1] + 1])[: len(ends)])[0]
+        lengths = np.bincount(items.owner, counts, len(own)).astype(np.int64)
+        return pa.array(values) if isinstance(values, np.ndarray) else values, lengths
+
+
+def _entries(data: bytes, buffer: Array, maps: Spans) -> tuple[Array, Spans, Spans, Array]:
+    """For each entry of these maps: its record, its key, its list and that list's kind."""
+    entries, tags = _fields(buffer, maps) if len(maps.owner) > _MANY else _few(data, buffer, maps)
+    if (tags != _FIRST).any():
+        raise Malformed("it has fields that a tf.train.Example does not")
+    keys, values = _member(buffer, entries, [_FIRST], [_SECOND])
+    (lists,) = _member(buffer, values, [kind << 3 | _SIZED for kind in (BYTES, FLOAT, INT)])
+    return maps.owner.take(entries.owner), keys, lists, lists.owner >> 3
+
+
+def _member(buffer: Array, messages: Spans, *members: list[int]) -> list[Spans]:
+    """For each member, its last field in each message, with the tag, or else 0, as `owner`."""
+    at, usual = messages.start, []
+    for tags in members:  # as they are nearly always written: each once, and in order
+        tag = buffer.take(at, mode="clip")
+        size, start = _varint_at(buffer, at + 1)
+        at = start + size
+        if not ((size >= 0) & (at <= messages.end) & _among(tag, tags)).all():
+            break
+        usual.append(Spans(tag, start, at))
+    if len(usual) == len(members) and (at == messages.end).all():
+        return usual
+    fields, found = _fields(buffer, messages)
+    if not _among(found, [tag for tags in members for tag in tags]).all():
+        raise Malformed("it has fields that a tf.train.Example does not")
+    spans = []
+    for tags in members:
+        table, own = np.tile(messages.start, (3, 1)), _among(found, tags)
+        table[0] = 0
+        table[:, fields.owner[own]] = found[own], fields.start[own], fields.end[own]
+        spans.append(Spans(*table))
+    return spans
+
+
+def _among(found: Array, tags: list[int]) -> Array:
+    return np.asarray(functools.reduce(np.logical_or, (found == tag for tag in tags)))
+
+
+def _last_of_each(numbers: Array) -> Array:
+    """Which are not repeated later. Of joined Examples, the last to have a feature gives it."""
+    is_last = np.ones(len(numbers), bool)
+    if not np.diff(np.sort(numbers)).all():
+        order = np.argsort(numbers, kind="stable")
+        is_last[order[:-1]] = np.diff(numbers[order]) != 0
+    return is_last
+
+
+def _few(data: bytes, buffer: Array, messages: Spans) -> tuple[Spans, Array]:
+    """As `_fields`, for so few messages that a loop is quicker. All fields must have a size."""
+    places, counts = list[int](), []
+    for at, end in zip(messages.start.tolist(), messages.end.tolist(), strict=True):
+        while at < end:
+            places.append(at)
+            size, at, shift = data[at + 1], at + 2, 7
+            while size >> shift and shift < 63:
+                size, at, shift = size ^ 1 << shift | data[at] << shift, at + 1, shift + 7
+            at += size
+        if at > end:
+            raise Malformed("a field runs past its end")
+        counts.append(len(places))
+    sizes, start = _varint_at(buffer, (tags := np.array(places, np.int64)) + 1)
+    owner = np.searchsorted(counts, np.arange(len(places)), "right")
+    return Spans(owner, start, start + sizes), buffer.take(tags)
 
 
 def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
@@ -86,7 +186,7 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
             owner, at, end = owner[going], at[going], end[going]
         if not owner.size:
             break
-        tag = buffer[at]
+        tag = buffer.take(at)
         size, after = _varint_at(buffer, at + 1)
         start, stop = after, after + size
         if not (sized := tag & 0x87 == _SIZED).all():
@@ -110,33 +210,18 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
     return Spans(*spans).where(order), tags[order]
 
 
-def _only(buffer: Array, messages: Spans, number: int) -> Spans:
-    spans, tags = _fields(buffer, messages)
-    if (tags != number << 3 | _SIZED).any():
-        raise Malformed("it has fields that a tf.train.Example does not")
-    return spans
-
-
 def _varint_at(buffer: Array, at: Array) -> tuple[Array, Array]:
-    first = buffer[at]
+    first = buffer.take(at, mode="clip")
     value, after = (first & 0x7F).astype(np.int64), at + 1
     going = np.flatnonzero(first >= 0x80)
     for shift in range(7, 70, 7):
         if not going.size:
             break
-        byte = buffer[after[going]]
+        byte = buffer.take(after[going], mode="clip")
         value[going] |= (byte & 0x7F).astype(np.int64) << shift
         after[going] += 1
         going = going[byte >= 0x80]
     return value, after
-
-
-def _varints(raw: Array) -> tuple[Array, Array]:
-    """Numbers that lie end to end, and the place of each one's last byte."""
-    ends = np.flatnonzero(raw < 0x80)
-    if raw.size and raw[-1] >= 0x80:
-        raise Malformed("a list of integers is cut short")
-    return _varint_at(raw, np.concatenate([[0], ends[:-1] + 1])[: len(ends)])[0], ends
 
 
 def _joined(buffer: Array, spans: Spans) -> Array:
@@ -147,7 +232,7 @@ def _joined(buffer: Array, spans: Spans) -> Array:
     return np.frombuffer(_binary(buffer, spans).buffers()[2], np.uint8, int(sizes.sum()))
 
 
-def _binary(buffer: Array, spans: Spans) -> Any:
+def _binary(buffer: Array, spans: Spans) -> pa.Array:
     """Arrow does the copying: spans and gaps are one array, of which it takes every other."""
     offsets = np.concatenate([np.stack([spans.start, spans.end], axis=1).ravel(), [len(buffer)]])
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(buffer)]

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import google_crc32c
+import numpy as np
 
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 
 RECORD_LIMIT = 256 * 10**6
 HEAD, TAIL = 12, 4
+_MASK = 0xA282EAD8
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
 
 
@@ -20,12 +23,11 @@ class Piece(NamedTuple):
     offset: int
     data: bytes
     lengths: list[int]  # of each record's data
-    bad: list[int]  # the records whose data fails its checksum
 
 
 def checksum(data: bytes) -> int:
     crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
 
 
 def frame(data: bytes) -> bytes:
@@ -39,38 +41,45 @@ def is_head(data: bytes, at: int = 0) -> bool:
 
 def pieces(path: str, file: IO[bytes]) -> Iterator[Piece]:
     data, offset, wanted = b"", 0, 0
-    heads: set[bytes] = set()  # that have passed; records of one length share theirs
+    heads: dict[bytes, int] = {}  # the length of each that has passed; many records share theirs
     while (more := file.read(max(CHUNK_BYTES, wanted - len(data)))) or data:
         data += more
         lengths: list[int] = []
-        at, bad, lost = 0, [], False
-        while at + HEAD <= len(data):
-            head = data[at : at + HEAD]
-            if head not in heads:
+        at, lost = 0, False
+        while (length := heads.get(head := data[at : at + HEAD])) is not None or len(head) == HEAD:
+            if length is None:
                 if lost := not is_head(head):
                     break
-                heads = heads | {head} if len(heads) < 256 else set()
-            length = int.from_bytes(head[:8], "little")
-            if length > RECORD_LIMIT:
-                raise BadValue(
-                    f"A record may take {megabytes(RECORD_LIMIT)}, but the one at offset "
-                    f"{offset + at} of {path} takes {megabytes(length)}. Write smaller ones."
-                )
-            wanted = HEAD + length + TAIL
-            if at + wanted > len(data):
+                heads = heads if len(heads) < 4096 else {}
+                length = heads[head] = _length(path, offset + at, head)
+            if at + (wanted := HEAD + length + TAIL) > len(data):
                 break
-            end = at + HEAD + length
-            if _TAIL.unpack_from(data, end)[0] != checksum(data[at + HEAD : end]):
-                bad.append(len(lengths))
             lengths.append(length)
-            at = end + TAIL
+            at += wanted
         if lengths:
-            yield Piece(offset, data[:at], lengths, bad)
+            yield Piece(offset, data[:at], lengths)
             data, offset = data[at:], offset + at
         if data and (lost or not more):
-            yield Piece(offset, b"", [], [])
+            yield Piece(offset, b"", [])
             skipped, data = _next_head(file, data)
             offset, wanted = offset + skipped, 0
+
+
+def failing(data: bytes, start: Array, end: Array) -> Array:
+    """Which of these records' data fail their checksums."""
+    parts = map(data.__getitem__, map(slice, start.tolist(), end.tolist()))
+    crc = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(start))
+    stored = np.ndarray(len(data) - TAIL + 1, "<u4", data, strides=[1])[end]
+    return np.flatnonzero((crc >> 15 | crc << 17) + np.uint32(_MASK) != stored)
+
+
+def _length(path: str, offset: int, head: bytes) -> int:
+    if (length := int.from_bytes(head[:8], "little")) > RECORD_LIMIT:
+        raise BadValue(
+            f"A record may take {megabytes(RECORD_LIMIT)}, but the one at offset {offset} of "
+            f"{path} takes {megabytes(length)}. Write smaller ones."
+        )
+    return length
 
 
 def _next_head(file: IO[bytes], data: bytes) -> tuple[int, bytes]:

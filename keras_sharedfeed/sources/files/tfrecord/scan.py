@@ -1,0 +1,119 @@
+"""Indexes a TFRecord file: which records are good, and which features they have."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.sources.files import records
+from keras_sharedfeed.sources.files.arrow_columns import NOTHING, VARIES, Profile
+from keras_sharedfeed.sources.files.examples import Features, Malformed
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.names import folded
+from keras_sharedfeed.sources.files.unpacking import Content
+
+EMPTY = Profile("null", [0], False)
+_DTYPES = "null", "bytes", "float32", "int64"  # by kind
+_GOOD, _CHECKSUM, _MALFORMED = range(3)
+_REASONS = {
+    _CHECKSUM: "the record fails its checksum",
+    _MALFORMED: "the record is not a tf.train.Example like the others (raw=True reads any)",
+}
+
+
+@dataclass
+class RecordScan(Scan):
+    raw: bool
+    wanted: list[str] | None = None
+
+    def is_plain(self, start: bytes) -> bool:
+        return records.is_head(start)
+
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        for stretch in records.pieces(content.name, content.stream):
+            yield functools.partial(self._piece, content, stretch)
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        facts.update(found.get("flags", {}))
+        if (own := found.get("features")) is not None and own != facts.get("latest"):
+            before, known = EMPTY if "profiles" in facts else NOTHING, facts.get("profiles", {})
+            rows = zip(*own, strict=True)
+            new = {key: Profile(_DTYPES[kind], [length], False) for key, kind, length in rows}
+            merged = {
+                k: Profile(*known.get(k, before)).merge(new.get(k, EMPTY)) for k in known | new
+            }
+            facts.update(profiles=merged, latest=own)
+
+    def _piece(self, content: Content, stretch: records.Piece) -> Piece:
+        offset, data, lengths = stretch
+        if not lengths:
+            damage = _unframed(content.name, offset)
+            return Piece(Chunk(1, origin=offset, extra=-1), {"damage": damage})
+        notes = np.array([lengths, [_GOOD] * len(lengths)], np.int64)
+        start, end = _bounds(notes[0])
+        notes[1, records.failing(data, start, end)] = _CHECKSUM
+        found = {} if self.raw else self._examine(data, start, end, notes[1])
+        found["damage"] = next(iter(_damage(content.name, offset, start, notes[1])), None)
+        chunk = Chunk(len(lengths), offset, spooled=int(not content.in_place), origin=offset)
+        return Piece(chunk, found, data, notes.tobytes())
+
+    def _examine(self, data: bytes, start: Array, end: Array, verdicts: Array) -> Facts:
+        """The good records. Those that cannot be read with them get their verdict."""
+        asked = {*(self.wanted or ())}
+        wanted = (lambda name: folded(name) in asked) if asked else None
+
+        def read(some: Array) -> Facts:
+            features = Features(data, start[some], end[some], wanted)
+            least, most = features.lengths()
+            order = sorted(range(len(least)), key=features.names.__getitem__)
+            lengths = np.where(least == most, least, VARIES)[order].tolist()
+            own = [sorted(features.names), features.kinds[order].tolist(), lengths]
+            flags = {"has_sequences": True} if features.has_sequences else {}
+            return {"features": own if len(some) else None, "flags": flags}
+
+        def sift(taken: Array, rest: Array) -> Array:
+            try:
+                read(both := np.concatenate([taken, rest]))
+            except Malformed:
+                if len(rest) == 1:
+                    verdicts[rest] = _MALFORMED
+                    return taken
+                return sift(sift(taken, rest[: len(rest) // 2]), rest[len(rest) // 2 :])
+            return both
+
+        good = np.flatnonzero(verdicts == _GOOD)
+        try:
+            return read(good)
+        except Malformed:
+            found = read(sift(good[:0], good))
+            found["flags"]["has_misfits"] = True
+            return found
+
+
+def good_records(index: Index, chunk: Chunk) -> tuple[bytes, Array, Array, list[str]]:
+    """Where they lie, and what is wrong with the others. The chunk's checksum vouches for them."""
+    if chunk.extra < 0:
+        nowhere = np.zeros(0, np.int64)
+        return b"", nowhere, nowhere, [_unframed(index.name, chunk.origin)]
+    data, notes = index.read(chunk), np.frombuffer(index.blob(chunk.extra), np.int64)
+    lengths, verdicts = notes.reshape(2, -1)
+    start, end = _bounds(lengths)
+    good = verdicts == _GOOD
+    return data, start[good], end[good], _damage(index.name, chunk.origin, start, verdicts)
+
+
+def _bounds(lengths: Array) -> tuple[Array, Array]:
+    end = np.cumsum(lengths + records.HEAD + records.TAIL) - records.TAIL
+    return end - lengths, end
+
+
+def _unframed(path: str, offset: int) -> str:
+    return f"{path}, offset {offset}: the record is cut short, or its length fails its checksum"
+
+
+def _damage(path: str, origin: int, start: Array, verdicts: Array) -> list[str]:
+    bad = np.flatnonzero(verdicts)
+    offsets = origin + start - records.HEAD
+    return [f"{path}, offset {offsets[n]}: {_REASONS[verdicts[n]]}" for n in bad]
