@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import re
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -102,3 +104,74 @@ def test_a_state_is_refused_if_repeat_differs(dataset):
     once, again = (dataset(sf.interleave([RARE, RARE], repeat=r), 2) for r in (False, True))
     with pytest.raises(ValueError, match="its interleave is"):
         again.set_state(once.get_state())
+
+
+@pytest.fixture
+def ragged(tmp_path):
+    """The numbers below 20, of which 3 and 11 are in damaged rows."""
+    rows = (f"{n},0,0" if n in (3, 11) else f"{n},0" for n in range(20))
+    (tmp_path / "ragged.csv").write_text("\n".join(["n,other", *rows]))
+    return sf.read_csv(tmp_path / "ragged.csv", columns=["n"])
+
+
+def stream():
+    return ({"n": n} for n in range(100, 120))
+
+
+def numbers(batches):
+    return [n for batch in batches for n in batch["n"].tolist()]
+
+
+GOOD, OTHERS = [n for n in range(20) if n not in (3, 11)], [*range(100, 120)]
+MIXES = {
+    "alone": (lambda rows: sf.interleave([rows]), GOOD),
+    "stream": (lambda rows: sf.interleave([rows, stream]), GOOD + OTHERS),
+    "weighted": (lambda rows: sf.interleave([stream, rows], [1, 3]), GOOD + OTHERS),
+    "nested": (lambda rows: sf.interleave([sf.interleave([rows]), stream]), GOOD + OTHERS),
+    "repeat": (lambda rows: sf.interleave([rows, rows], [2, 1], repeat=True), GOOD * 3),
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize(
+    ("options", "shards"),
+    [
+        ({"workers": 1}, 1),
+        ({"workers": 0}, 2),
+        ({"executor": "threads", "shuffle_buffer": 5, "shuffle": True}, 3),
+    ],
+)
+def test_damaged_rows_are_skipped_and_counted(dataset, ragged, mix, options, shards):
+    make, expected = MIXES[mix]
+    whole = dataset(make(ragged), 6, on_error="skip", **options)
+    parts = [sf.shard(whole, index=n, count=shards) for n in range(shards)]
+    with pytest.warns(sf.FeedWarning, match="Skipped"):
+        assert sorted(numbers(itertools.chain(*parts))) == sorted(expected)
+    assert sum(part.stats().skipped for part in parts) == 2 * expected.count(0)
+
+
+@pytest.mark.parametrize("mix", ["weighted", "repeat"])
+def test_a_run_that_skips_rows_resumes_from_every_step(dataset, ragged, mix):
+    warnings.filterwarnings("ignore", "Skipped|.*read again")
+
+    def make():
+        return dataset(MIXES[mix][0](ragged), 7, on_error="skip", workers=0)
+
+    data = make()
+    steps = [(batch, data.get_state()) for batch in data]
+    for done, (_, state) in enumerate(steps[:-1], 1):
+        (resumed := make()).set_state(state)
+        assert numbers(resumed) == numbers(batch for batch, _ in steps[done:])
+
+
+@pytest.mark.parametrize("mix", ["alone", "nested"])
+def test_a_damaged_row_is_named_by_its_file_and_line(dataset, ragged, mix, tmp_path):
+    mixed, place = MIXES[mix][0](ragged), r"(?i)ragged\.csv.*line 5|line 5.*ragged\.csv"
+    with pytest.raises(sf.ProducerError, match=place) as raised:
+        list(dataset(mixed, 6, workers=0))
+    assert 'on_error="skip"' in str(raised.value)
+    with pytest.warns(sf.FeedWarning, match="Skipped") as warned:
+        list(dataset(mixed, 6, workers=0, on_error="skip"))
+    assert re.search(place, str(warned[0].message))
+    with pytest.raises(ValueError, match=place):
+        sf.write_shards(mixed, tmp_path / "out", 1)

@@ -17,7 +17,7 @@ from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.source import Indexed, Visit
+from keras_sharedfeed.sources.source import FailedSample, Indexed, Visit
 
 _BLOCK_BYTES = 1 << 23
 _FIRST_ROWS, _MOST_ROWS = 16, 1 << 16
@@ -55,12 +55,16 @@ class Blocks:
             if isinstance(source, Indexed):
                 block = _read(source, np.arange(start, min(len(source), start + rows)), stacker)
             else:
-                block = stacker.stack(itertools.islice(items, rows), start)
+                block = stacker.stack(map(_checked, itertools.islice(items, rows)), start)
             if block is None:
                 return
             yield block
             start += block.rows
             rows = min(_MOST_ROWS, max(1, block.rows * _BLOCK_BYTES // (nbytes(block) + 1)))
+
+
+def _checked(item: object) -> object:
+    return item.throw() if isinstance(item, FailedSample) else item
 
 
 def _column(leaf: Any) -> Array:

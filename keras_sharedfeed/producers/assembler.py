@@ -23,7 +23,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.jobs import Job, Notice
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.sources.copies import Copier, call_on_copy
-from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.source import FailedSample, Source
 
 # A sample's index, the sample if it has been read, and what else its random draws are keyed to.
 Entry: TypeAlias = tuple[int, Any, tuple[int, ...]]
@@ -120,7 +120,9 @@ class Assembler:
             return batch
         return self._batch_transformed(transform, batch.value(), batch.rows, batch.skipped)
 
-    def call(self, stage: Stage, index: int, code: Code, *args: Any, fatal: bool = False) -> Any:
+    def call(
+        self, stage: Stage, index: int, code: Code, *args: Any, fatal: bool = False, note: str = ""
+    ) -> Any:
         """Run user code: timed, shown in the status, and with the sample's name on any error."""
         self._cells[_STAGE], self._cells[_SAMPLE] = stage, index
         start = time.perf_counter()
@@ -128,7 +130,7 @@ class Assembler:
             return code(*args)
         except Exception as raised:
             can_skip = self._may_skip and not fatal
-            what = f"{stage} failed on {self._status.subject(self._name)}"
+            what = f"{stage} failed on {self._status.subject(self._name)}{note}"
             error = self.failure(raised, what, can_skip=can_skip)
             if can_skip and self._settings.on_error == "skip":
                 raise _Skipped(error.args[0].partition("\n")[0]) from None
@@ -155,6 +157,8 @@ class Assembler:
             try:
                 if read is not None:
                     sample = self.call(Stage.SOURCE, index, read, index)
+                elif type(sample) is FailedSample:
+                    self.call(Stage.SOURCE, index, sample.throw, note=f", which is {sample.name},")
                 if self._weighs:
                     self.sample_bytes, self._weighs = nbytes_of(sample), False
                 if transform is not None:

@@ -4,7 +4,8 @@ import enum
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -77,6 +78,20 @@ class Visit(NamedTuple):
     start: int = 0  # items of this shard to leave out, unread
 
 
+@dataclass(frozen=True)
+class FailedSample:
+    """Holds a sample's place in a stream. Raising its error there would end the stream."""
+
+    name: str
+    error: Exception
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # not every error can be copied
+
+    def throw(self) -> NoReturn:
+        raise self.error
+
+
 class Layout(NamedTuple):
     """How the user gave a source's arrays. Stock Keras would treat each form in its own way."""
 
@@ -103,7 +118,7 @@ class Source(ABC):
 
     @abstractmethod
     def items(self, visit: Visit) -> Iterator[Any]:
-        """One pass, as a stream."""
+        """One pass, as a stream. An item may be a `FailedSample`."""
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -201,13 +216,19 @@ class Indexed(Source):
             offset = first - start if first >= start else (first - start) % visit.shard.count
             indices = indices[offset :: visit.shard.count]
             self.preload(indices)
-            yield from map(self.sample, indices.tolist())
+            yield from map(self._sample_or_failure, indices.tolist())
         if self.hooks:
             self.hooks.end()
 
     def name(self, index: int) -> str:
         label = self.label(index)
         return f"sample {index} ({label})" if label else f"sample {index}"
+
+    def _sample_or_failure(self, index: int) -> object:
+        try:
+            return self.sample(index)
+        except Exception as error:
+            return FailedSample(self.name(index), error)
 
 
 class Subscriptable(Indexed):
