@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import unwarned
 from support import ROOT, columns_of, run_script
 
 import keras_sharedfeed as sf
@@ -68,6 +69,91 @@ def test_tensorflow_reads_the_shards_of_a_dataset_with_its_transform(tmp_path):
     parsed = tf.io.parse_example(next(iter(records)), spec)
     assert parsed["x"].numpy().tolist() == [0, 2, 4, 6, 8]
     assert parsed["label"].numpy().tolist() == [0, -1, -2, -3, -4]
+
+
+@pytest.fixture(scope="module")
+def tf_data():
+    """Sixteen samples each, of which the first values are 0 to 15."""
+    import tensorflow as tf
+
+    data, x = tf.data.Dataset, np.arange(16)[:, None].repeat(3, axis=1)
+    rows = data.from_tensor_slices(x)
+    fours = rows.batch(4, drop_remainder=True)
+    uneven = data.range(16).map(lambda n: tf.fill([n % 2 + 1], n))
+    ragged = data.from_tensor_slices(tf.ragged.constant([[n] * (n % 3 + 1) for n in range(16)]))
+    windows = data.range(18).window(3, 1, 1, True).flat_map(lambda window: window.batch(3, True))
+    starts = data.range(0, 16, 4)
+
+    def generated(items, shape):
+        signature = tf.TensorSpec(shape, tf.int64)
+        return data.from_generator(lambda: iter(items), output_signature=signature)
+
+    told = {
+        "samples": rows.map(abs).shuffle(4),
+        "batch": rows.batch(5),
+        "static": fours,
+        "steps after": fours.map(abs).cache().shuffle(4).repeat().take(4).prefetch(1),
+        "parallel": rows.batch(4, True, num_parallel_calls=2).with_options(tf.data.Options()),
+        "padded": uneven.padded_batch(4, drop_remainder=True),
+        "rebatched": fours.rebatch(8, drop_remainder=True),
+        "buckets": uneven.bucket_by_sequence_length(tf.size, [2], [4, 4], drop_remainder=True),
+        "unbatched": uneven.padded_batch(4).unbatch(),
+        "ragged rows": ragged.prefetch(1),
+        "ragged batches": ragged.ragged_batch(4, drop_remainder=True),
+        "zipped": data.zip(data.counter(), fours).map(lambda _, batch: batch),
+        "joined": fours.take(1).concatenate(fours.skip(1)),
+        "sampled": data.sample_from_datasets([fours.take(1), fours.skip(1)]),
+        "inner batch": data.range(2).interleave(lambda n: rows.shard(2, n).batch(4, True)),
+        "inner samples": fours.flat_map(data.from_tensor_slices),
+        "no shape": fours.map(lambda batch: tf.numpy_function(abs, [batch], tf.int64)),
+        "version 1": tf.compat.v1.data.Dataset.from_tensor_slices(x).batch(4, True),
+        "interleave": sf.interleave([fours.take(1), fours.skip(1)]),
+        "said to be samples": uneven.batch(1),
+        "said to be batches": generated(x.reshape(4, 4, 3), (4, 3)).unbatch(),
+    }
+    guessed = {
+        "lengths": (uneven.prefetch(1), "one sample"),
+        "loaded": (
+            starts.map(lambda n: (tf.constant(x)[n : n + 4], tf.range(n, n + 4))),
+            "a batch",
+        ),
+        "windows": (windows, "one sample"),
+        "reduced": (rows.batch(1, True).map(lambda batch: batch[0]), "one sample"),
+        "generator": (generated(x, (3,)), "one sample"),
+        "generated batches": (generated(x.reshape(4, 4, 3), (None, 3)), "a batch"),
+    }
+    return told, guessed
+
+
+def first_values(source, folder):
+    import pyarrow.parquet as pq
+
+    (path,) = sf.write_shards(source, folder, 1, format="parquet")
+    return sorted(row[0] for row in pq.read_table(path)["x"].to_pylist())
+
+
+@unwarned
+def test_a_tf_dataset_is_written_by_the_sample_however_it_is_batched(tf_data, tmp_path):
+    for name, source in tf_data[0].items():
+        assert first_values(source, tmp_path / name) == [*range(16)], name
+
+
+def test_a_guess_at_whether_a_tf_dataset_is_batched_is_announced(tf_data, tmp_path):
+    for name, (source, guess) in tf_data[1].items():
+        with pytest.warns(sf.FeedWarning, match=rf"taken for {guess}.*\.unbatch\(\)"):
+            assert first_values(source, tmp_path / name) == [*range(16)], name
+
+
+def test_a_transformer_is_fitted_on_the_rows_of_static_batches(tf_data):
+    from sklearn.preprocessing import StandardScaler
+
+    fitted = sf.fit_transformer(StandardScaler(), tf_data[0]["static"])
+    assert fitted.transformer.mean_.tolist() == [7.5] * 3
+
+
+def test_an_interleave_of_batches_and_samples_is_refused(tf_data, tmp_path):
+    with pytest.raises(ValueError, match="source 1 gives batches"):
+        sf.write_shards(sf.interleave([[1], tf_data[0]["static"]]), tmp_path, 1)
 
 
 @settings(max_examples=30)

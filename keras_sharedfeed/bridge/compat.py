@@ -46,6 +46,16 @@ MEMBERS = {
     "ParameterServerStrategy.extended": ["_allow_run_without_coordinator"],
     "context()": ["check_alive", "get_server_def", "update_server_def"],
     "_py_funcs": ["_funcs"],
+    "Dataset": ["_functions", "_inputs"],
+    "Dataset._functions()": ["function", "output_structure"],
+    "v1.Dataset": ["_dataset"],
+}
+# A step of tf.data, as both its class and its operation are named -> whether it gives batches
+TF_DATA_STEPS = {
+    **dict.fromkeys(["Batch", "ParallelBatch", "PaddedBatch", "Rebatch"], True),
+    **dict.fromkeys(["MapAndBatch", "DenseToSparseBatch"], True),
+    **dict.fromkeys(["Unbatch", "TensorSlice", "SparseTensorSlice", "List", "Range"], False),
+    **dict.fromkeys(["TFRecord", "TextLine", "FixedLengthRecord", "CSV"], False),
 }
 BEHAVIOURS = {
     "caller": "`fit`, `evaluate` and `predict` make their iterator themselves, by keywords.",

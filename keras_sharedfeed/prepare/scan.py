@@ -16,6 +16,7 @@ from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.prepare.batching import gives_batches
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import FailedSample, Indexed, Visit
 
@@ -27,7 +28,7 @@ class Blocks:
     """It can be gone through any number of times."""
 
     def __init__(self, source: Any) -> None:
-        if pipeline_of(source) is None and (source := as_source(source)).traits.item == "batch":
+        if pipeline_of(source) is None and gives_batches(source := as_source(source)):
             source = SharedQueueDataset(source, workers=0)
         given = pipeline_of(source)
         self._pipeline = given and given.derive(drop_remainder=False)

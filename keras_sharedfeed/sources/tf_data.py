@@ -13,13 +13,12 @@ from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, 
 
 class TFData(Stream):
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         cardinality = int(dataset.cardinality())
         self._length = cardinality if cardinality >= 0 else None
         specs = [spec for spec in trees.flatten(dataset.element_spec)[1] if hasattr(spec, "shape")]
         self._dense = all(type(spec).__name__ == "TensorSpec" for spec in specs)
-        batched = all(spec.shape.rank and spec.shape[0] is None for spec in specs)
-        self.traits = Traits(Division.NONE, Location.TRAINER, "batch" if batched else "sample")
+        self.traits = Traits(Division.NONE, Location.TRAINER)
         self._scalars = self._dense and all(spec.shape.rank == 0 for spec in specs)
 
     def length(self) -> int | None:
@@ -41,7 +40,7 @@ class TFData(Stream):
             )
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        for element in self._dataset:
+        for element in self.dataset:
             tree, leaves = trees.flatten(element)
             yield trees.unflatten(tree, [v if is_composite(v) else to_numpy(v) for v in leaves])
 
@@ -53,7 +52,7 @@ class TFData(Stream):
         return self._tensors(settings.batch_size, drop)
 
     def _tensors(self, size: int | None, drop: bool) -> Iterator[Batch]:
-        for element in self._dataset.batch(size, drop_remainder=drop) if size else self._dataset:
+        for element in self.dataset.batch(size, drop_remainder=drop) if size else self.dataset:
             tree, leaves = trees.flatten(element)
             yield Batch.of(tree, leaves if self._dense else [*map(packed, leaves)])
 

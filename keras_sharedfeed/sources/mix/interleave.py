@@ -55,7 +55,7 @@ class Interleaved(Stream):
     def __init__(
         self, sources: Sequence[Source], weights: Sequence[float] | None, repeat: bool
     ) -> None:
-        self._sources, self._weights, self._repeat = sources, weights, repeat
+        self.sources, self._weights, self._repeat = sources, weights, repeat
         self._shares = weights or [1] * len(sources)
         self._is_counted = all(s.traits.is_indexed and not s.traits.has_hooks for s in sources)
         portable = all(source.traits.location is not Location.TRAINER for source in sources)
@@ -67,14 +67,14 @@ class Interleaved(Stream):
         self.traits = Traits(division, location, has_live_part=live)
 
     def check(self, settings: Settings) -> None:
-        needs_no_buffer = all(source.traits.is_indexed for source in self._sources)
+        needs_no_buffer = all(source.traits.is_indexed for source in self.sources)
         shuffle = None if needs_no_buffer and settings.shuffle else settings.shuffle
         super().check(replace(settings, shuffle=shuffle))
 
     def length(self) -> int | None:
         if self._repeat:
             return sum(self._totals()) if self._is_counted else None
-        lengths = [source.length() for source in self._sources]
+        lengths = [source.length() for source in self.sources]
         return None if None in lengths else sum(filter(None, lengths))
 
     def placed(self, settings: Settings) -> Stream:
@@ -87,16 +87,16 @@ class Interleaved(Stream):
         return placed
 
     def given(self) -> object:
-        return [source.given() for source in self._sources]
+        return [source.given() for source in self.sources]
 
     def identity(self) -> dict[str, object]:
         weights = self._weights and [round(float(w / sum(self._weights)), 9) for w in self._weights]
-        parts = [{"length": source.length(), **source.identity()} for source in self._sources]
+        parts = [{"length": source.length(), **source.identity()} for source in self.sources]
         repeat = {"repeat": True} if self._repeat else {}
         return {"interleave": {"weights": weights, "sources": parts, **repeat}}
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        sources = self._sources
+        sources = self.sources
         visits = [visit._replace(key=key_of(visit.key, n)) for n in range(len(sources))]
         if self._is_counted:
             return shares.counted(sources, visits, self._shares, self._totals())
@@ -105,5 +105,5 @@ class Interleaved(Stream):
         return shares.until_spent(sources, visits, self._shares, self._repeat)
 
     def _totals(self) -> list[int]:
-        lengths = [source.length() or 0 for source in self._sources]
+        lengths = [source.length() or 0 for source in self.sources]
         return shares.quotas(lengths, self._shares) if self._repeat else lengths
