@@ -85,3 +85,22 @@ def test_what_would_spoil_training_is_said():
         sf.fit_transformer(make_column_transformer(("passthrough", ["colour"])), frame)
     with pytest.raises(sf.FeedError, match="fit and transform"):
         sf.fit_transformer(LogisticRegression(), frame)
+
+
+@pytest.mark.parametrize("nest", [dict, pd.DataFrame, tuple, list])
+def test_each_text_label_among_several_is_encoded(dataset, nest):
+    x, text = np.arange(8.0).reshape(4, 2), np.array(["dog", "cat", "dog", "emu"])
+    named = {"kind": text, "age": x[:, 0], "size": np.array([*"SLLS"])}
+    is_named = nest in (dict, pd.DataFrame)
+    labels = nest(named if is_named else named.values())
+    prepare = pickle.loads(pickle.dumps(sf.fit_transformer(StandardScaler(), (x, labels))))
+    classes = {"kind": ["cat", "dog", "emu"], "age": None, "size": ["L", "S"]}
+    assert prepare.classes == (classes if is_named else tuple(classes.values()))
+    for _, y in (
+        *dataset((x, labels), 4, batch_transform=prepare, workers=0),
+        prepare((x, labels)),
+    ):
+        found = [np.asarray(label).tolist() for label in (y.values() if is_named else y)]
+        assert found == [[1, 0, 1, 2], [0, 2, 4, 6], [1, 0, 0, 1]]
+    with pytest.raises(sf.FeedError, match="structure that was fitted"):
+        prepare((x, text))

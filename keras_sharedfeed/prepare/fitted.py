@@ -8,8 +8,9 @@ import pandas as pd
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.prepare.labels import Classes, encoded
 
-VERSION = 1
+VERSION = 2
 
 
 class FittedTransformer:
@@ -20,32 +21,27 @@ class FittedTransformer:
     Attributes:
         transformer: The fitted scikit-learn object.
         classes: If the labels were text, their sorted values: a label becomes its place here.
+            For several labels, a dict or tuple like theirs, with None for one that is not text.
     """
 
-    def __init__(self, transformer: Any, classes: list[Any] | None) -> None:
+    def __init__(self, transformer: Any, classes: Classes) -> None:
         self.transformer, self.classes = transformer, classes
 
     def __call__(self, batch: Any) -> Any:
         features, *rest = batch if isinstance(batch, tuple) else (batch,)
         matrix = dense(self.transformer.transform(as_input(features)))
-        if rest and self.classes is not None:
-            labels = pd.Index(self.classes).get_indexer(rest[0])
-            if (labels < 0).any():
-                raise BadValue(
-                    f"The label {np.asarray(rest[0])[labels < 0][0]!r} was not among those fitted, "
-                    f"{self.classes!r:.300}. Fit on data that has it."
-                )
-            rest[0] = labels.astype(np.int64)
+        if rest:
+            rest[0] = encoded(rest[0], self.classes)
         return (matrix, *rest) if isinstance(batch, tuple) else matrix
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": VERSION, "transformer": self.transformer, "classes": self.classes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != VERSION:
+        if state["version"] not in (1, VERSION):
             raise BadValue(
-                f"This release reads transformers of version {VERSION}, but this one is of version "
-                f"{state['version']}. Upgrade keras_sharedfeed."
+                f"This release reads transformers up to version {VERSION}, but this one is of "
+                f"version {state['version']}. Upgrade keras_sharedfeed."
             )
         self.transformer, self.classes = state["transformer"], state["classes"]
 

@@ -17,10 +17,10 @@ from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input, dense
+from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
 from keras_sharedfeed.prepare.scan import Blocks
 
 _PART_BYTES = 1 << 22
-_MOST_CLASSES = 100_000
 
 
 def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -> FittedTransformer:
@@ -52,7 +52,7 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
     def pair(block: Block) -> tuple[Any, Any]:
         value, labels = block.value(), _labels(block)
         features = as_input(value[0] if isinstance(value, tuple) else value)
-        return features, labels if classes is None else pd.Index(classes).get_indexer(labels)
+        return features, encoded(labels, classes) if isinstance(labels, np.ndarray) else None
 
     data = _Data(pair(sample), lambda: map(pair, [sample] if is_all else _large(blocks)))
     _fit(fitted.transformer, data)
@@ -122,19 +122,15 @@ def _fit_encoder(encoder: Any, data: _Data) -> None:
     encoder.fit(rows if isinstance(data.sample[0], pd.DataFrame) else rows.to_numpy())
 
 
-def _survey(blocks: Blocks, size: int) -> tuple[Block, list[Any] | None, bool]:
+def _survey(blocks: Blocks, size: int) -> tuple[Block, Classes, bool]:
     """A uniform sample, the values of text labels, and whether the sample is everything."""
     rng, seen = np.random.default_rng(0), 0
-    classes: set[Any] = set()
+    finder = ClassFinder()
     sample: list[Block] = []
     lots: Array = np.zeros(0)
     for block in blocks:
         seen += block.rows
-        labels = _labels(block)
-        if labels is not None and labels.dtype == object:
-            classes.update(labels.flat)
-            if len(classes) > _MOST_CLASSES:
-                raise BadValue(f"Text labels are classes, but there are over {_MOST_CLASSES:,}.")
+        finder.add(_labels(block))
         # The rows that have drawn the lowest lots so far.
         drawn = rng.random(block.rows)
         hopeful = drawn < (lots.max() if len(lots) == size else 1)
@@ -143,7 +139,7 @@ def _survey(blocks: Blocks, size: int) -> tuple[Block, list[Any] | None, bool]:
         sample, lots = [joined.take(kept)], lots[kept]
     if not seen:
         raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
-    return sample[0], sorted(classes) or None, seen <= size
+    return sample[0], finder.classes(), seen <= size
 
 
 def _large(blocks: Blocks) -> Iterator[Block]:
@@ -159,7 +155,6 @@ def _large(blocks: Blocks) -> Iterator[Block]:
     yield join(ready + held)
 
 
-def _labels(block: Block) -> Array | None:
+def _labels(block: Block) -> object:
     value = block.value()
-    labelled = isinstance(value, tuple) and len(value) > 1 and isinstance(value[1], np.ndarray)
-    return value[1] if labelled else None
+    return value[1] if isinstance(value, tuple) and len(value) > 1 else None
