@@ -1,17 +1,19 @@
 """fit_transformer, against scikit-learn on the whole table."""
 
 import pickle
+import zlib
 
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.compose import make_column_transformer
+from marks import unwarned
+from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA, IncrementalPCA
 from sklearn.feature_selection import RFE
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, RobustScaler, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, RobustScaler, StandardScaler
 from support import ROOT
 
 import keras_sharedfeed as sf
@@ -104,3 +106,98 @@ def test_each_text_label_among_several_is_encoded(dataset, nest):
         assert found == [[1, 0, 1, 2], [0, 2, 4, 6], [1, 0, 0, 1]]
     with pytest.raises(sf.FeedError, match="structure that was fitted"):
         prepare((x, text))
+
+
+def typed_frame():
+    days = pd.date_range("2024-03-29", periods=6)
+    return pd.DataFrame(
+        {
+            "float": np.arange(6, dtype="float32"),
+            "category": pd.Categorical(["b", "a", None, "b", "c", "a"], [*"cbaz"]),
+            "ordered": pd.Categorical([*"LSSMLM"], [*"SML"], ordered=True),
+            "codes": pd.Categorical([30, 10, 20, 10, None, 30]),
+            "flags": pd.Categorical([True, False, None, True, True, False]),
+            "bins": pd.cut([1, 9, 5, np.nan, 12, 2], [0, 4, 10, 20]),
+            "object": pd.Series([*"pqpqrp"], dtype=object),
+            "string": pd.array(["u", "v", None, "u", "w", "v"], "string"),
+            "bool": np.arange(6) % 2 == 0,
+            "boolean": pd.array([True, None, False, True, False, False]),
+            "Int64": pd.array([1, 2, None, 4, 5, 6]),
+            "day": days,
+            "zoned": days.tz_localize("Europe/Berlin").where(days.day != 1),
+        }
+    )
+
+
+def as_numbers(frame):
+    """They depend on each value and on its column's dtype."""
+
+    def numbers(column):
+        if column.dtype == "category":
+            return column.cat.codes + 100 * column.cat.ordered
+        return [-1 if pd.isna(v) else zlib.crc32(str(v).encode()) % 999 for v in column]
+
+    return np.transpose([numbers(column) for _, column in frame.items()])
+
+
+@unwarned
+@pytest.mark.parametrize(
+    "selection",
+    [
+        *({"dtype_include": kind} for kind in ("category", "string", "number", "bool", object)),
+        {"dtype_include": ["datetime", "datetimetz", "boolean", "Int64"]},
+        {"dtype_exclude": "category"},
+        {"dtype_exclude": "number"},
+    ],
+    ids=str,
+)
+def test_a_transformer_sees_the_dtypes_of_the_frame(dataset, selection):
+    frame = typed_frame()
+    branch = FunctionTransformer(as_numbers), make_column_selector(**selection)
+    expected = make_column_transformer(branch).fit_transform(frame)
+    prepare = sf.fit_transformer(make_column_transformer(branch), (frame, np.arange(6)))
+    batches = dataset(frame, 1, batch_transform=prepare, workers=0)
+    np.testing.assert_array_equal(np.concatenate(list(batches)), expected)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(prepare))(frame[2:]), expected[2:])
+
+
+def by_dtype():
+    return make_column_transformer(
+        (OneHotEncoder(sparse_output=False), make_column_selector(dtype_include="category")),
+        (StandardScaler(), make_column_selector(dtype_include="float32")),
+    )
+
+
+@unwarned
+def test_categories_are_encoded_in_producers_as_scikit_learn_encodes_them(dataset):
+    frame = typed_frame()[["float", "category", "ordered", "object", "day"]]
+    data, expected = dataset(frame, 4, workers=1), by_dtype().fit_transform(frame)
+    for source in (sf.interleave([frame[:3], frame[3:]]), data):
+        prepare = sf.fit_transformer(by_dtype(), source, max_rows=2)
+        np.testing.assert_allclose(prepare(frame), expected, atol=1e-6)
+    batches = list(data.replace(batch_transform=prepare))
+    np.testing.assert_allclose(np.concatenate(batches), expected, atol=1e-6)
+    with pytest.raises(ValueError, match=r"unknown categories.*'new'"):
+        prepare(frame[:1].assign(category="new"))
+
+
+@unwarned
+def test_missing_text_of_the_string_dtype_is_imputed():
+    frame = pd.DataFrame({"a": pd.array(["x", "y", "y", None], "string")})
+    steps = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder())
+    for fitted_on in (frame, frame[:3]):
+        assert sf.fit_transformer(steps, fitted_on)(frame).argmax(1).tolist() == [0, 1, 1, 1]
+
+
+def test_a_step_that_takes_no_categories_gets_plain_columns_with_a_warning():
+    frame = pd.DataFrame({"a": pd.Categorical([1, 2])})
+    with pytest.warns(sf.FeedWarning, match="fitted on plain columns"):
+        prepare = sf.fit_transformer(FunctionTransformer(lambda x: x * 2), frame)
+    assert prepare(frame).tolist() == [[2], [4]]
+
+
+def test_a_selector_that_finds_no_column_of_a_file_is_warned_of(tmp_path):
+    (tmp_path / "a.csv").write_text("n,colour\n1,red\n2,blue\n")
+    steps = by_dtype().set_params(remainder=OneHotEncoder())
+    with pytest.warns(sf.FeedWarning, match="'onehotencoder' selects no column"):
+        sf.fit_transformer(steps, sf.read_csv(tmp_path / "a.csv"))

@@ -8,6 +8,7 @@ import pandas as pd
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.prepare.dtypes import Dtypes, restored, with_nan
 from keras_sharedfeed.prepare.labels import Classes, encoded
 
 VERSION = 2
@@ -24,18 +25,23 @@ class FittedTransformer:
             For several labels, a dict or tuple like theirs, with None for one that is not text.
     """
 
-    def __init__(self, transformer: Any, classes: Classes) -> None:
-        self.transformer, self.classes = transformer, classes
+    def __init__(self, transformer: Any, classes: Classes, dtypes: Dtypes | None = None) -> None:
+        self.transformer, self.classes, self._dtypes = transformer, classes, dtypes or {}
 
     def __call__(self, batch: Any) -> Any:
         features, *rest = batch if isinstance(batch, tuple) else (batch,)
-        matrix = dense(self.transformer.transform(as_input(features)))
+        matrix = dense(self.transformer.transform(as_input(features, self._dtypes, avoid_na=True)))
         if rest:
             rest[0] = encoded(rest[0], self.classes)
         return (matrix, *rest) if isinstance(batch, tuple) else matrix
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": VERSION, "transformer": self.transformer, "classes": self.classes}
+        return {
+            "version": VERSION,
+            "transformer": self.transformer,
+            "classes": self.classes,
+            "dtypes": self._dtypes,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] not in (1, VERSION):
@@ -44,9 +50,10 @@ class FittedTransformer:
                 f"version {state['version']}. Upgrade keras_sharedfeed."
             )
         self.transformer, self.classes = state["transformer"], state["classes"]
+        self._dtypes = {} if state["version"] == 1 else state["dtypes"]
 
 
-def as_input(features: Any) -> Any:
+def as_input(features: Any, dtypes: Dtypes, *, avoid_na: bool = False) -> Any:
     """Named columns become a data frame, in which empty text is missing; an array, a matrix."""
     if isinstance(features, tuple):
         raise BadValue("A transformer takes one array or one dict of columns as the features.")
@@ -60,11 +67,16 @@ def as_input(features: Any) -> Any:
             column = np.array(column, object)
             if column.size and isinstance(column.flat[0], bytes):  # as TFRecords hold text
                 column = np.frompyfunc(bytes.decode, 1, 1)(column)
-            column[pd.isna(column) | (column == "")] = np.nan
+            column[pd.isna(column)] = np.nan  # first, since `pd.NA` cannot be compared
+            column[column == ""] = np.nan
         parts = [column] if column.ndim == 1 else column.reshape(len(column), -1).T
         for number, part in enumerate(parts):
             key = name if column.ndim == 1 else f"{name}_{number}"
             columns[key] = pd.Series(part, dtype=object) if part.dtype == object else part
+        if column.ndim == 1 and name in dtypes:
+            lacks_text = avoid_na and column.dtype == object and pd.isna(column).any()
+            dtype = with_nan(dtypes[name]) if lacks_text else dtypes[name]
+            columns[name] = restored(columns[name], dtype)
     return pd.DataFrame(columns, copy=False)
 
 

@@ -43,6 +43,11 @@ class Blocks:
             return self.source.length()
         return None if self._pipeline.settings.whole_batches else self._pipeline.samples
 
+    @property
+    def is_transformed(self) -> bool:
+        """Whether its columns may be other than those of `source`."""
+        return self._pipeline is not None and self._pipeline.settings.runs_user_code
+
     def __iter__(self) -> Iterator[Block]:
         source = self.source
         if self._pipeline is not None:

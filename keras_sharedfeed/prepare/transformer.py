@@ -1,7 +1,8 @@
 """fit_transformer: scikit-learn preprocessing, fitted on more data than memory holds."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from sklearn.utils import _safe_indexing  # documented, for all its underscore
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.errors import BadType, BadValue, warn
-from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input, dense
+from keras_sharedfeed.errors import BadType, BadValue, FeedError, warn
+from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, with_nan
+from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input
 from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
 from keras_sharedfeed.prepare.scan import Blocks
 
@@ -37,7 +39,8 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
     uniform sample of the whole source.
 
     Args:
-        transformer: It gets a dict of columns as a data frame, and labels if the source has any.
+        transformer: It gets a dict of columns as a data frame, in which those of a pandas frame
+            have its dtypes, and the label if the source has one.
         source: Any source, or a `SharedQueueDataset`.
         max_rows: The size of the sample.
     """
@@ -47,20 +50,69 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
         raise BadType(f"transformer must have fit and transform. Received: {transformer!r:.80}.")
     blocks = Blocks(source)
     sample, classes, is_all = _survey(blocks, max_rows)
-    fitted = FittedTransformer(clone(transformer, safe=False), classes)
 
-    def pair(block: Block) -> tuple[Any, Any]:
-        value, labels = block.value(), _labels(block)
-        features = as_input(value[0] if isinstance(value, tuple) else value)
-        return features, encoded(labels, classes) if isinstance(labels, np.ndarray) else None
+    def fit(dtypes: Dtypes) -> FittedTransformer:
+        def pair(block: Block) -> tuple[Any, Any]:
+            features, labels = as_input(_features(block), dtypes), _labels(block)
+            return features, encoded(labels, classes) if isinstance(labels, np.ndarray) else None
 
-    data = _Data(pair(sample), lambda: map(pair, [sample] if is_all else _large(blocks)))
-    _fit(fitted.transformer, data)
-    if np.isnan(dense(fitted.transformer.transform(pair(sample.take(slice(2000)))[0]))).any():
+        fitted = FittedTransformer(clone(transformer, safe=False), classes, dtypes)
+        data = _Data(pair(sample), lambda: map(pair, [sample] if is_all else _large(blocks)))
+        _fit(fitted.transformer, data)
+        if np.isnan(fitted(_features(sample.take(slice(2000))))).any():
+            warn(
+                "The transformer leaves NaN in its result, which would spoil training. "
+                "Add an imputer."
+            )
+        return fitted
+
+    dtypes = {} if blocks.is_transformed else dtypes_of(blocks.source)
+    fitted = _with_nearest(dtypes, fit)
+    if not dtypes and (name := next(_empty_selections(fitted.transformer), None)):
         warn(
-            "The transformer leaves NaN in its result, which would spoil training. Add an imputer."
+            f"The selector of {name!r} selects no column. Only a pandas frame that is read without "
+            "a transform keeps its dtypes: here text is `object`, and the rest NumPy's numbers. "
+            "Select by those, or list the columns by name."
         )
     return fitted
+
+
+def _with_nearest(dtypes: Dtypes, fit: Callable[[Dtypes], FittedTransformer]) -> FittedTransformer:
+    """Some steps take plain arrays, but not `pd.NA` or a category."""
+    try:
+        return fit(dtypes)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, FeedError) or all(isinstance(d, np.dtype) for d in dtypes.values()):
+            raise
+        if (milder := {name: with_nan(dtype) for name, dtype in dtypes.items()}) != dtypes:
+            with contextlib.suppress(TypeError, ValueError):
+                return fit(milder)
+        with contextlib.suppress(TypeError, ValueError):
+            fitted = fit({})
+            warn(
+                f"The transformer fails on the dtypes of this frame ({error!r:.200}), so it was "
+                "fitted on plain columns: text is `object`, and nothing is a category. To choose "
+                "for yourself, convert the columns with .astype()."
+            )
+            return fitted
+        raise
+
+
+def _empty_selections(step: object) -> Iterator[str]:
+    """The names of the branches whose columns a function chose, and for which it found none."""
+    if isinstance(step, Pipeline):
+        for _, stage in step.steps:
+            yield from _empty_selections(stage)
+    elif isinstance(step, ColumnTransformer):
+        chosen = {name for name, _, columns in step.transformers if callable(columns)}
+        for name, branch, columns in getattr(step, "transformers_", ()):
+            if name in chosen and not _has_columns(columns):
+                yield name
+            yield from _empty_selections(branch)
+
+
+def _has_columns(columns: Sized | slice | int) -> bool:
+    return not isinstance(columns, Sized) or len(columns) > 0
 
 
 class _Data(NamedTuple):
@@ -84,8 +136,7 @@ def _fit(step: Any, data: _Data) -> None:
     elif isinstance(step, ColumnTransformer):
         step.fit(x, y)  # which settles the columns, and makes the branches
         for _, branch, columns in step.transformers_:
-            has_columns = np.isscalar(columns) or isinstance(columns, slice) or len(columns)
-            if has_columns and _wants_every_row(branch):
+            if _has_columns(columns) and _wants_every_row(branch):
                 select = functools.partial(_safe_indexing, indices=columns, axis=1)
                 _fit(branch, data.through(select))
     elif hasattr(step, "partial_fit"):
@@ -153,6 +204,11 @@ def _large(blocks: Blocks) -> Iterator[Block]:
                 yield join(ready)
             ready, held = held, []
     yield join(ready + held)
+
+
+def _features(block: Block) -> object:
+    value = block.value()
+    return value[0] if isinstance(value, tuple) else value
 
 
 def _labels(block: Block) -> object:

@@ -3,7 +3,7 @@
 import enum
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -101,6 +101,7 @@ class Layout(NamedTuple):
     lists: Sequence[tuple[str, int]] = ()  # of arrays, read as one column, with their lengths
     lacking_text: Sequence[str] = ()
     label_name: str | None = None
+    dtypes: Mapping[str, object] = {}  # of the columns that come from pandas
 
 
 class Source(ABC):

@@ -12,6 +12,7 @@ from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.arrays import frames
 from keras_sharedfeed.sources.arrays.nest import Column, take_apart
 from keras_sharedfeed.sources.arrays.sliced import Sliced
 from keras_sharedfeed.sources.sequence import label_among
@@ -27,12 +28,15 @@ class Columns(Indexed):
         self._tree = self._layout.tree
         self._length = len(self._columns[0]) if self._columns else 0
         self._numeric = all(map(_is_numeric, self._columns))
+        dtypes = map(self._layout.dtypes.get, trees.paths(self._tree))
+        self._as_text = {n for n, dtype in enumerate(dtypes) if frames.holds_pandas_values(dtype)}
 
     def __len__(self) -> int:
         return self._length
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_columns": [*map(_shareable, self._columns)]}
+        layout = self._layout._replace(dtypes={})  # or every producer would import pandas
+        return {**vars(self), "_layout": layout, "_columns": [*map(_shareable, self._columns)]}
 
     def refresh(self) -> None:
         if any(len(column) != self._length for column in self._columns):
@@ -86,6 +90,7 @@ class Columns(Indexed):
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
         columns = list(enumerate(self._columns))
         others = {n: _take(column, indices) for n, column in columns if not _is_numeric(column)}
+        others |= {n: frames.as_text(self._columns[n][indices]) for n in self._as_text}
         if any(leaf is None for leaf in others.values()):
             return None
         leaves = [others[n] if n in others else _gather(c, indices, allocate) for n, c in columns]

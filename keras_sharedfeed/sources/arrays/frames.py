@@ -77,6 +77,16 @@ def lacks_text(series: Foreign, values: Array) -> bool:
     return values.dtype == object and is_pandas(series) and bool(series.isna().any())
 
 
+def holds_pandas_values(dtype: Foreign) -> bool:
+    """Intervals, periods or times with a zone, which NumPy can hold only as objects."""
+    dtype = dtype.categories.dtype if hasattr(dtype, "categories") else dtype
+    return type(dtype).__name__ in ("IntervalDtype", "PeriodDtype", "DatetimeTZDtype")
+
+
+def as_text(values: Array) -> Array:
+    return as_objects([str(value) if value == value else "" for value in values])
+
+
 def is_pandas(value: object) -> bool:
     return hasattr(type(value), "isna") and hasattr(type(value), "to_numpy")
 

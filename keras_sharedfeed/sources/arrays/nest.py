@@ -38,8 +38,9 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
         raise BadValue(
             f"Columns must have one length, but {found}. Give each sample a row in each."
         )
+    dtypes = {p: v.dtype for p, v in zip(paths, given, strict=True) if frames.is_pandas(v)}
     return Layout(
-        tree, nest.frames, nest.series, nest.lists, nest.lacking_text, nest.label_name
+        tree, nest.frames, nest.series, nest.lists, nest.lacking_text, nest.label_name, dtypes
     ), columns
 
 
