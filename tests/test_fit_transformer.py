@@ -182,11 +182,13 @@ def test_categories_are_encoded_in_producers_as_scikit_learn_encodes_them(datase
 
 
 @unwarned
-def test_missing_text_of_the_string_dtype_is_imputed():
-    frame = pd.DataFrame({"a": pd.array(["x", "y", "y", None], "string")})
+def test_missing_values_of_nullable_dtypes_are_imputed():
+    frame = pd.DataFrame(
+        {"a": pd.array(["x", "y", "y", None], "string"), "b": pd.array([1, 1, 1, None])}
+    )
     steps = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder())
-    for fitted_on in (frame, frame[:3]):
-        assert sf.fit_transformer(steps, fitted_on)(frame).argmax(1).tolist() == [0, 1, 1, 1]
+    for fitted_on in (frame, frame.dropna()):
+        assert sf.fit_transformer(steps, fitted_on)(frame)[:, 0].tolist() == [1, 0, 0, 0]
 
 
 def test_a_step_that_takes_no_categories_gets_plain_columns_with_a_warning():

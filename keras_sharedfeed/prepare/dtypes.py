@@ -44,13 +44,14 @@ def restored(column: Foreign, dtype: Foreign) -> Foreign:
     return column
 
 
-def with_nan(dtype: Foreign) -> Foreign:
-    """scikit-learn's imputers and encoders take text with NaN, but not with `pd.NA`."""
-    if isinstance(dtype, pd.StringDtype | pd.ArrowDtype) and dtype.type is str:
-        with contextlib.suppress(TypeError):  # before pandas 2.3
-            return pd.StringDtype(na_value=np.nan)
-        return np.dtype(object)
-    return dtype
+def without_na(dtypes: Dtypes) -> Dtypes | None:
+    """Many of scikit-learn's steps take NaN, but not `pd.NA`. None if no column can hold that."""
+    nullable = [name for name, dtype in dtypes.items() if getattr(dtype, "na_value", 0) is pd.NA]
+    text = np.dtype(object)
+    with contextlib.suppress(TypeError):  # before pandas 2.3
+        text = pd.StringDtype(na_value=np.nan)
+    changed = {name: text if dtypes[name].type is str else None for name in nullable}
+    return {**dtypes, **changed} if changed else None
 
 
 def _categorical(column: Foreign, dtype: Foreign) -> Foreign:

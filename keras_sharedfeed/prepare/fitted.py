@@ -8,7 +8,7 @@ import pandas as pd
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.prepare.dtypes import Dtypes, restored, with_nan
+from keras_sharedfeed.prepare.dtypes import Dtypes, restored, without_na
 from keras_sharedfeed.prepare.labels import Classes, encoded
 
 VERSION = 2
@@ -30,10 +30,19 @@ class FittedTransformer:
 
     def __call__(self, batch: Any) -> Any:
         features, *rest = batch if isinstance(batch, tuple) else (batch,)
-        matrix = dense(self.transformer.transform(as_input(features, self._dtypes, avoid_na=True)))
+        matrix = self._matrix(features)
         if rest:
             rest[0] = encoded(rest[0], self.classes)
         return (matrix, *rest) if isinstance(batch, tuple) else matrix
+
+    def _matrix(self, features: object) -> Array:
+        try:
+            return dense(self.transformer.transform(as_input(features, self._dtypes)))
+        except (TypeError, ValueError):
+            # The rows that it was fitted on may have had no missing value.
+            if (milder := without_na(self._dtypes)) is None:
+                raise
+        return dense(self.transformer.transform(as_input(features, milder)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -53,7 +62,7 @@ class FittedTransformer:
         self._dtypes = {} if state["version"] == 1 else state["dtypes"]
 
 
-def as_input(features: Any, dtypes: Dtypes, *, avoid_na: bool = False) -> Any:
+def as_input(features: Any, dtypes: Dtypes) -> Any:
     """Named columns become a data frame, in which empty text is missing; an array, a matrix."""
     if isinstance(features, tuple):
         raise BadValue("A transformer takes one array or one dict of columns as the features.")
@@ -74,9 +83,7 @@ def as_input(features: Any, dtypes: Dtypes, *, avoid_na: bool = False) -> Any:
             key = name if column.ndim == 1 else f"{name}_{number}"
             columns[key] = pd.Series(part, dtype=object) if part.dtype == object else part
         if column.ndim == 1 and name in dtypes:
-            lacks_text = avoid_na and column.dtype == object and pd.isna(column).any()
-            dtype = with_nan(dtypes[name]) if lacks_text else dtypes[name]
-            columns[name] = restored(columns[name], dtype)
+            columns[name] = restored(columns[name], dtypes[name])
     return pd.DataFrame(columns, copy=False)
 
 

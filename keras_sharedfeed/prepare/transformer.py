@@ -17,7 +17,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, BadValue, FeedError, warn
-from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, with_nan
+from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, without_na
 from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input
 from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
 from keras_sharedfeed.prepare.scan import Blocks
@@ -84,7 +84,7 @@ def _with_nearest(dtypes: Dtypes, fit: Callable[[Dtypes], FittedTransformer]) ->
     except (TypeError, ValueError) as error:
         if isinstance(error, FeedError) or all(isinstance(d, np.dtype) for d in dtypes.values()):
             raise
-        if (milder := {name: with_nan(dtype) for name, dtype in dtypes.items()}) != dtypes:
+        if milder := without_na(dtypes):
             with contextlib.suppress(TypeError, ValueError):
                 return fit(milder)
         with contextlib.suppress(TypeError, ValueError):
