@@ -24,6 +24,7 @@ from keras_sharedfeed.sources.cache.usage import usage
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
+from keras_sharedfeed.sources.storage.redaction import without_secrets
 
 _MISSING = object()
 _DRAW_CHECKS = {1, 2, 3, 4, 8, 16, 32, 64}  # the misses of each process at which it looks
@@ -255,7 +256,8 @@ class Cached(Wrapper, Subscriptable):
 
 def _folder(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
-        raise BadType(f"path must be a local folder, or None. Received: path={path!r:.80}.")
+        given = without_secrets(repr(path))
+        raise BadType(f"path must be a local folder, or None. Received: path={given:.80}.")
     folder = os.path.abspath(os.path.expanduser(path))
     try:
         os.makedirs(folder, exist_ok=True)

@@ -34,6 +34,11 @@ def locate(path: Path, options: StorageOptions) -> File:
     if options is not None and not isinstance(options, Mapping):
         raise BadType(f"storage_options must be a dict. Received: a {type(options).__name__}.")
     text = os.fspath(path).removeprefix("file://")
+    if not isinstance(path, str) and (mangled := re.match(r"(\w\w+):[/\\](?!/)", text)):
+        raise BadValue(
+            f"A URL must be a str, but a Path has made {mangled[0]!r} of '{mangled[1]}://'. Pass "
+            "the str itself."
+        )
     if not is_url(text):
         return File(LOCAL, os.path.expanduser(text))
     from keras_sharedfeed.sources.storage.remote import Remote  # fsspec takes a while

@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import io
-import logging
 import os
 import random
 import re
@@ -17,6 +16,7 @@ from urllib.parse import unquote
 import fsspec
 
 from keras_sharedfeed.errors import BadValue, HostUnreachable
+from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
 from keras_sharedfeed.sources.storage.store import REQUESTS, Stamp, Store
 
 if TYPE_CHECKING:
@@ -30,22 +30,6 @@ _VERSIONS = "ETag", "etag", "generation", "md5Hash", "sha", "blob_id", "Content-
 _TIMES = "Last-Modified", "LastModified", "last_modified", "mtime", "modify", "updated", "created"
 _LASTING = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError
 _MISUSE = TypeError, ValueError, NotImplementedError
-_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
-
-
-def without_secrets(text: str) -> str:
-    """With neither the login nor the query of any URL in it."""
-    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
-
-
-def _clean(record: logging.LogRecord) -> bool:
-    record.msg, record.args, record.exc_info = without_secrets(record.getMessage()), (), None
-    return True
-
-
-for _logger in ("fsspec", "fsspec.http"):
-    logging.getLogger(_logger).addFilter(_clean)
 
 
 class Remote(Store):
@@ -72,7 +56,7 @@ class Remote(Store):
         return without_secrets(url + joint + outer)
 
     def key(self, path: str) -> str:
-        return _LOGIN.sub("", path) if self._is_http else self.name(path)
+        return LOGIN.sub("", path) if self._is_http else self.name(path)
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if self._magic(path):
@@ -201,6 +185,9 @@ class Remote(Store):
             options["client_kwargs"] = {"timeout": timeout} | (
                 client if isinstance(client, dict) else {}
             )
+        for protocol in re.findall(r"(?:^|::)([a-zA-Z][\w+.-]+)(?=://|::)", self._url):
+            fsspec.get_filesystem_class(protocol)  # which makes its loggers
+        hide(self._options)
         fs, root = fsspec.url_to_fs(self._url, **options)
         self._connection = os.getpid(), fs
         return str(root)
@@ -232,7 +219,8 @@ class Remote(Store):
             try:
                 return request()
             except Exception as error:
-                cause, is_lasting = self._told(error), _is_lasting(error)
+                cause = redacted(f"{type(error).__name__}: {error}", f"{self._url}&{path}")[:300]
+                is_lasting = _is_lasting(error)
             if is_lasting:
                 raise BadValue(
                     f"{self.name(path)} cannot be used ({cause}). Check the URL and "
@@ -244,14 +232,6 @@ class Remote(Store):
             f"{self.name(path)} failed {len(PAUSES) + 1} times in a row ({cause}). Check the "
             "server and the network."
         )
-
-    def _told(self, error: Exception) -> str:
-        text = without_secrets(f"{type(error).__name__}: {error}")
-        login = "".join(_LOGIN.findall(self._url)).rstrip("@").split(":")
-        query = re.findall(r"[?&][^=&]*=([^&]*)", self._url)
-        for secret in sorted([*login, *query, *_texts(self._options)], key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "…", text) if secret else text
-        return text[:300]
 
 
 class _Ranges(io.RawIOBase):
@@ -287,11 +267,3 @@ def _is_lasting(error: Exception) -> bool:
     if status := _status(error):
         return status < 500 and status not in (408, 429)
     return isinstance(error, _LASTING + _MISUSE) or "Credential" in type(error).__name__
-
-
-def _texts(value: object) -> list[str]:
-    if isinstance(value, Mapping):
-        value = [*value.values()]
-    if isinstance(value, list | tuple):
-        return [text for item in value for text in _texts(item)]
-    return value.split() if isinstance(value, str) else []
