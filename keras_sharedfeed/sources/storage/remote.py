@@ -10,8 +10,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, TYPE_CHECKING, Literal, TypeVar
-from urllib.parse import unquote
+from typing import IO, TYPE_CHECKING, Literal, TypeAlias, TypeVar, cast
+from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 T = TypeVar("T")
+Info: TypeAlias = dict[str, object]
 
 PAUSES = 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4  # seconds, between the tries of one request
 SILENCE = 30  # seconds for which an HTTP server may send nothing
@@ -30,6 +31,7 @@ _VERSIONS = "ETag", "etag", "generation", "md5Hash", "sha", "blob_id", "Content-
 _TIMES = "Last-Modified", "LastModified", "last_modified", "mtime", "modify", "updated", "created"
 _LASTING = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError
 _MISUSE = TypeError, ValueError, NotImplementedError
+_HTTP = re.compile("https?://")
 
 
 class Remote(Store):
@@ -37,10 +39,17 @@ class Remote(Store):
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self._url, self._options = url, dict(options)
-        self._is_http = url.lower().startswith(("http://", "https://"))
+        self._is_http = _HTTP.match(url) is not None
         self.is_shared = "memory://" not in url
         self._connection: tuple[int, fsspec.AbstractFileSystem] | None = None
+        self._unversioned: set[str] = set()
         self.root = self._ask(url, self._connect)
+        # A backend's paths may lack the scheme, the host or the account. These put them back.
+        own, self._outer = _links(url)
+        whole, root = own.rstrip("/"), self.root.rstrip("/")
+        shared = next(n for n in range(len(root), -1, -1) if whole.endswith(root[len(root) - n :]))
+        self._url_start = whole[: len(whole) - shared] if root else own.removesuffix("/") + "/"
+        self._path_start = root[: len(root) - shared]
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_connection": None}
@@ -48,33 +57,41 @@ class Remote(Store):
     def cached_from(self) -> str:
         return self.key(self.root)
 
+    def url(self, path: str) -> str:
+        """With its secrets."""
+        if "://" in path:
+            return path
+        return self._url_start + path.removeprefix(self._path_start) + self._outer
+
     def name(self, path: str) -> str:
-        if self._is_http:
-            return unquote(without_secrets(path))
-        url = path if "://" in path else f"{self._url.partition('://')[0]}://{path.lstrip('/')}"
-        _, joint, outer = self._url.partition("::") if url != self._url else ("", "", "")
-        return without_secrets(url + joint + outer)
+        name = without_secrets(self.url(path))
+        return unquote(name) if self._is_http else name
 
     def key(self, path: str) -> str:
-        return LOGIN.sub("", path) if self._is_http else self.name(path)
+        """A new password leads to the same file. Another query may not."""
+        return LOGIN.sub(lambda login: login[0].partition(":")[0], self.url(path))
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
-        if self._magic(path):
+        bare, _ = self._split(path)
+        if "*" in bare or (info := self._info(path)) is None:
             return None
-        info = self._info(path)
-        is_page = info is not None and info.get("mimetype") == "text/html" and "?" not in path
-        if is_page and (path.endswith("/") or any(self.listing(path))):
+        is_page = info.get("mimetype") == "text/html"
+        if is_page and (bare.endswith("/") or any(self.listing(path))):
             return "folder"
-        return None if info is None else "folder" if info["type"] == "directory" else "file"
+        return "folder" if info["type"] == "directory" else "file"
 
     def glob(self, pattern: str) -> list[str]:
-        """fsspec's own leaves out, without a word, each folder that it fails to list."""
-        if not (magic := self._magic(pattern)):
-            return []
+        return sorted(self.matches(pattern)[0], key=self.name)
+
+    def matches(self, pattern: str) -> tuple[list[str], list[str]]:
+        """Files and folders. fsspec's glob silently leaves out a folder that it fails to list."""
+        pattern, query = self._split(pattern)
+        if not (magic := re.search(r"\*" if self._is_http else r"[*?[]", pattern)):
+            return [], []
         cut = pattern.rfind("/", 0, magic.start()) + 1
         files: list[str] = []
-        folders = [pattern[:cut]]
-        for part in pattern[cut:].split("/"):
+        folders = [pattern[:cut] + query]
+        for part in pattern[cut:].rstrip("/").split("/"):
             if part == "**":
                 files, level = [], folders
                 while level:
@@ -87,22 +104,18 @@ class Remote(Store):
                     [path for both in listings for path in both[side] if self._matches(path, part)]
                     for side in (0, 1)
                 )
-        return sorted(files, key=self.name)
+        return [] if pattern.endswith("/") else files, folders
 
     def listing(self, folder: str) -> tuple[list[str], list[str]]:
-        def ask() -> list[dict[str, str]]:
-            self._fs.invalidate_cache()
-            with contextlib.suppress(FileNotFoundError):
-                return [*self._fs.ls(folder, detail=True)]
-            return []
-
+        """Over HTTP, they get the folder's query, which may be its token."""
+        bare, query = self._split(folder)
         files: list[str] = []
         folders: list[str] = []
-        for entry in self._ask(folder, ask):
-            path = entry["name"]
-            inner = path.strip("/").removeprefix(folder.strip("/")).strip("/")
+        for entry in self._entries(folder):
+            path = str(entry["name"]).replace("/./", "/")
+            inner = path.strip("/").removeprefix(bare.strip("/")).strip("/")
             if inner and inner[0] != "." and not (self._is_http and re.search("[?#/]", inner)):
-                (folders if entry["type"] == "directory" else files).append(path)
+                (folders if entry["type"] == "directory" else files).append(path + query)
         return files, folders
 
     def listings(self, folders: list[str]) -> Iterator[tuple[list[str], list[str]]]:
@@ -110,12 +123,12 @@ class Remote(Store):
             return iter([*pool.map(self.listing, folders)])
 
     def stamp(self, path: str) -> Stamp:
-        """Where a server tells no version, no two stamps have one history."""
         if (info := self._info(path)) is None:
             raise BadValue(f"{self.name(path)} does not exist. Check the URL.")
-        version = next((str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key)), "")
-        size = info["size"] if isinstance(info["size"], int) else None
-        return Stamp(size, version, "" if version else uuid.uuid4().hex)
+        stamp = _stamp(info)
+        if not stamp.version:
+            self._unversioned.add(path)
+        return stamp
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         def ask() -> bytes:
@@ -141,6 +154,8 @@ class Remote(Store):
                 except ValueError:  # how fsspec says so, without fetching the whole
                     return False
 
+        if path in self._unversioned:  # a change would go unseen, so the run gets a copy
+            return False
         if self._is_http and size:
             return self._ask(path, ask)
         return self.is_shared and size is not None
@@ -176,33 +191,55 @@ class Remote(Store):
         return self._connection[1]
 
     def _connect(self) -> str:
-        options = dict(self._options)
-        if self._is_http:
-            import aiohttp
-
-            client = options.get("client_kwargs")
-            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
-            options["client_kwargs"] = {"timeout": timeout} | (
-                client if isinstance(client, dict) else {}
-            )
         for protocol in re.findall(r"(?:^|::)([a-zA-Z][\w+.-]+)(?=://|::)", self._url):
             fsspec.get_filesystem_class(protocol)  # which makes its loggers
         hide(self._options)
-        fs, root = fsspec.url_to_fs(self._url, **options)
+        fs, root = fsspec.url_to_fs(self._url, **self._settings())
         self._connection = os.getpid(), fs
         return str(root)
 
-    def _magic(self, path: str) -> re.Match[str] | None:
-        if self._is_http:  # where ? begins the query, and [ an address
-            return re.search(r"\*", path.partition("?")[0])
-        return re.search(r"[*?[]", path)
+    def _settings(self, query: str = "") -> Info:
+        if not self._is_http:
+            return self._options
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
+        defaults: dict[str, Mapping[str, object]] = {
+            "client_kwargs": {"timeout": timeout},
+            "headers": {"Accept-Encoding": "identity"},  # or a range is one of the packed bytes
+            "params": dict(parse_qsl(query[1:], keep_blank_values=True)),
+        }
+        return self._options | {
+            name: dict(own, **cast(Info, self._options.get(name) or {}))
+            for name, own in defaults.items()
+        }
+
+    def _split(self, path: str) -> tuple[str, str]:
+        """The path itself, and its query. Outside HTTP, ? is a wildcard."""
+        bare = path.partition("?")[0] if self._is_http else path
+        return bare, path[len(bare) :]
 
     def _matches(self, path: str, pattern: str) -> bool:
-        last = path.rstrip("/").rpartition("/")[2]
-        return fnmatch.fnmatchcase(unquote(last) if self._is_http else last, pattern)
+        last = self._split(path)[0].rstrip("/").rpartition("/")[2]
+        if self._is_http:
+            last, pattern = unquote(last), unquote(pattern)
+        return fnmatch.fnmatchcase(last, pattern)
 
-    def _info(self, path: str) -> dict[str, object] | None:
-        def ask() -> dict[str, object] | None:
+    def _entries(self, folder: str) -> list[Info]:
+        bare, query = self._split(folder)
+
+        def ask() -> list[Info]:
+            # fsspec would put the names of the files after the query.
+            fs = type(self._fs)(**self._settings(query)) if query else self._fs
+            fs.invalidate_cache()
+            with contextlib.suppress(FileNotFoundError):
+                return [*fs.ls(bare, detail=True)]
+            return []
+
+        return self._ask(folder, ask)
+
+    def _info(self, path: str) -> Info | None:
+        def ask() -> Info | None:
             self._fs.invalidate_cache()
             try:
                 return dict(self._fs.info(path))
@@ -256,6 +293,20 @@ class _Ranges(io.RawIOBase):
             view[:size] = self._store.read(self._path, self._at, size)
             self._at += size
         return size
+
+
+def _links(url: str) -> tuple[str, str]:
+    """Of "zip://a.csv::s3://b/c.zip", the part before the archive's URL, and the rest."""
+    start = url.index("://")
+    inner, joint, outer = url[start:].partition("::")
+    return (url, "") if _HTTP.match(url) else (url[:start] + inner, joint + outer)
+
+
+def _stamp(info: Info) -> Stamp:
+    """Where a server tells no version, no two stamps have one history."""
+    version = next((str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key)), "")
+    size = info["size"] if isinstance(info["size"], int) else None
+    return Stamp(size, version, "" if version else uuid.uuid4().hex)
 
 
 def _status(error: BaseException) -> int:
