@@ -214,10 +214,11 @@ class Index:
             for task in islice(scan.tasks(content, facts), done, None):
                 if crew.stop.is_set():
                     break
+                # First, since it raises if the store has failed, and the task is then untrue.
+                crew.advance(-position + (position := content.stored.tell()))
                 waiting.append(crew.submit(functools.partial(_packed, task)))
                 if len(waiting) >= crew.lead:
                     yield waiting.popleft().result()
-                crew.advance(-position + (position := content.stored.tell()))
             yield from (future.result() for future in waiting)
         crew.advance((self.stamp.size or position) - position)
 

@@ -6,6 +6,7 @@ import io
 import os
 import random
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,7 @@ from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
-from keras_sharedfeed.errors import BadValue, HostUnreachable
+from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable
 from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
 from keras_sharedfeed.sources.storage.store import REQUESTS, Stamp, Store
 
@@ -32,6 +33,10 @@ _TIMES = "Last-Modified", "LastModified", "last_modified", "mtime", "modify", "u
 _LASTING = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError
 _MISUSE = TypeError, ValueError, NotImplementedError
 _HTTP = re.compile("https?://")
+# These backends have one connection or one file position, which threads cannot share.
+_SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
+
+_turn = threading.RLock()
 
 
 class Remote(Store):
@@ -252,30 +257,44 @@ class Remote(Store):
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
         """The error is raised outside the handler, since the original may hold secrets."""
+        name = without_secrets(path) if path == self._url else self.name(path)
         for pause in (*PAUSES, None):
             try:
-                return request()
+                with _turn if _SERIAL.search(self._url) else contextlib.nullcontext():
+                    return request()
+            except FeedError:
+                raise
             except Exception as error:
                 cause = redacted(f"{type(error).__name__}: {error}", f"{self._url}&{path}")[:300]
-                is_lasting = _is_lasting(error)
+                is_lasting, lacks_package = _is_lasting(error), isinstance(error, ImportError)
+            if lacks_package:
+                raise BadValue(f"{name} needs a package that is missing ({cause}). Install it.")
             if is_lasting:
                 raise BadValue(
-                    f"{self.name(path)} cannot be used ({cause}). Check the URL and "
-                    "storage_options."
+                    f"{name} cannot be used ({cause}). Check the URL and storage_options."
                 )
             if pause is not None:
                 time.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
         raise HostUnreachable(
-            f"{self.name(path)} failed {len(PAUSES) + 1} times in a row ({cause}). Check the "
-            "server and the network."
+            f"{name} failed {len(PAUSES) + 1} times in a row ({cause}). Check the server and the "
+            "network."
         )
 
 
 class _Ranges(io.RawIOBase):
-    """Each read is one request."""
+    """Each read is one request.
+
+    A failure is raised again at each `tell` and at the end of the `with` block, because a parser
+    in between may take it for damage, and go on.
+    """
 
     def __init__(self, store: Store, path: str, size: int) -> None:
         self._store, self._path, self._size, self._at = store, path, size, 0
+        self._failure: FeedError | None = None
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self._check()
 
     def readable(self) -> bool:
         return True
@@ -284,15 +303,28 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._check()
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
+        self._check()
+        view = memoryview(buffer).cast("B")
         if size := max(0, min(len(view), self._size - self._at)):
-            view[:size] = self._store.read(self._path, self._at, size)
+            try:
+                view[:size] = self._store.read(self._path, self._at, size)
+            except FeedError as error:
+                self._failure = error
+                raise
             self._at += size
         return size
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._at))
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
 
 
 def _links(url: str) -> tuple[str, str]:
