@@ -105,6 +105,9 @@ class Crew:
     def advance(self, nbytes: int) -> None:
         """So many more of a file have been read."""
 
+    def downloaded(self, nbytes: int) -> None:
+        """So many more have been fetched of a file that is read only when it is whole."""
+
 
 class Index:
     def __init__(self, file: File, stamp: Stamp, scan: Scan, cache: IndexCache) -> None:
@@ -209,7 +212,11 @@ class Index:
         scan, position = self._scan, 0
         waiting = deque[Future[Piece]]()
         with opened(
-            self.file, self.stamp.size, scan.is_plain, read_ahead=scan.reads_all
+            self.file,
+            self.stamp.size,
+            scan.is_plain,
+            read_ahead=scan.reads_all,
+            downloaded=crew.downloaded,
         ) as content:
             for task in islice(scan.tasks(content, facts), done, None):
                 if crew.stop.is_set():

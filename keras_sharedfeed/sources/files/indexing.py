@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.sources.files.index import Crew, Index, Piece, Scan, Task, place_in_cache
 from keras_sharedfeed.sources.files.index_cache import IndexCache
 from keras_sharedfeed.sources.storage.paths import in_parallel
@@ -75,4 +75,11 @@ class _Pool(Crew):
 
     def advance(self, nbytes: int) -> None:
         with self._lock:
+            self._bar.update(nbytes)
+
+    def downloaded(self, nbytes: int) -> None:
+        if self.stop.is_set():
+            raise FeedError("Indexing was stopped.")
+        with self._lock:
+            self._bar.total += nbytes
             self._bar.update(nbytes)

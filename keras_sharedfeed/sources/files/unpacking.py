@@ -47,7 +47,12 @@ _CODECS: dict[str, tuple[tuple[bytes, ...], Callable[[IO[bytes]], object]]] = {
 
 @contextlib.contextmanager
 def opened(
-    file: File, size: int | None, is_plain: Callable[[bytes], bool], *, read_ahead: bool
+    file: File,
+    size: int | None,
+    is_plain: Callable[[bytes], bool],
+    *,
+    read_ahead: bool,
+    downloaded: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Content]:
     """`is_plain` knows the format by its first bytes, which may look like a codec's."""
     with contextlib.ExitStack() as stack:
@@ -55,7 +60,7 @@ def opened(
             stored = stack.enter_context(file.store.open(file.path, size))
         else:
             stored = stack.enter_context(tempfile.TemporaryFile())
-            file.store.download(file.path, stored)
+            file.store.download(file.path, stored, downloaded)
         if read_ahead and isinstance(stored, io.RawIOBase):
             stored = io.BufferedReader(stored, _REQUEST_BYTES)
         stored.seek(0)

@@ -6,6 +6,7 @@ import io
 import os
 import random
 import re
+import tempfile
 import threading
 import time
 import uuid
@@ -16,7 +17,7 @@ from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
-from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable
+from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
 from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
 from keras_sharedfeed.sources.storage.store import REQUESTS, Stamp, Store
 
@@ -165,12 +166,15 @@ class Remote(Store):
             return self._ask(path, ask)
         return self.is_shared and size is not None
 
-    def download(self, path: str, target: IO[bytes]) -> None:
+    def download(self, path: str, target: IO[bytes], advance: Callable[[int], None]) -> None:
         def ask() -> None:
             target.truncate(target.seek(0))
             with self._fs.open(path, block_size=0 if self._is_http else None) as file:
                 while block := file.read(1 << 20):
-                    target.write(block)
+                    with writing(self.name(path), tempfile.gettempdir(), "set TMPDIR"):
+                        target.write(block)
+                        target.flush()
+                    advance(len(block))
 
         self._ask(path, ask)
 

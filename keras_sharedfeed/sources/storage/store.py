@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Literal, NamedTuple
 
 from keras_sharedfeed.errors import BadValue
@@ -71,8 +71,8 @@ class Store:
         """Whether any process can `read` any part of it."""
         return True
 
-    def download(self, path: str, target: IO[bytes]) -> None:
-        """For a file without ranges."""
+    def download(self, path: str, target: IO[bytes], advance: Callable[[int], None]) -> None:
+        """For a file without ranges. `advance` gets the size of each block."""
         raise NotImplementedError
 
 
