@@ -31,7 +31,7 @@ from keras_sharedfeed.sources.files.unpacking import Content, opened
 from keras_sharedfeed.sources.storage.store import File, Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 
-VERSION = 2
+VERSION = 3
 CHUNK_BYTES = 1 << 19
 _BLOB = struct.Struct("<QQQ")  # the checksum, and the sizes unpacked and packed
 _CHECKPOINT_SECONDS = 2.0
@@ -152,9 +152,11 @@ class Index:
             time.sleep(0.02)
 
     def read(self, chunk: Chunk) -> bytes:
-        if chunk.spooled:
-            return self.blob(chunk.offset)
-        data = self.file.store.read(self.file.path, chunk.offset, chunk.size)
+        store, path, _ = self.file
+        # A blob that was built again may be of other content, if the store tells no versions.
+        data = (
+            self.blob(chunk.offset) if chunk.spooled else store.read(path, chunk.offset, chunk.size)
+        )
         if _checksum(data) != chunk.checksum:
             raise BadValue(
                 f"{self.name} fails its checksum after offset {chunk.offset}: it has changed "
@@ -166,6 +168,7 @@ class Index:
         if (data := _read_blob(self._blobs, offset)) is None:
             with _mending:
                 if (data := _read_blob(self._blobs, offset)) is None:
+                    self.check_unchanged()
                     self.build(Crew(), resume=False)
                     data = _read_blob(self._blobs, offset)
         if data is None:
@@ -259,8 +262,10 @@ def _checksum(data: bytes) -> int:
 def _packed(task: Task) -> Piece:
     """With its data and notes as the blobs to write."""
     chunk, found, data, notes = task()
+    if data:
+        chunk = chunk._replace(checksum=_checksum(data))
     if data and not chunk.spooled:
-        chunk, data = chunk._replace(size=len(data), checksum=_checksum(data)), b""
+        chunk, data = chunk._replace(size=len(data)), b""
     return Piece(chunk, found, data and _blob(data), notes and _blob(notes))
 
 
