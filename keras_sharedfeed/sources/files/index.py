@@ -252,7 +252,7 @@ _mending = threading.Lock()
 
 def place_in_cache(file: File, stamp: Stamp) -> tuple[str, str]:
     """Its folder, and how the names of its entries begin."""
-    return digest(file.store.key(file.path)), digest(stamp[:2])
+    return digest(file.store.key(file.path)), f"{digest(stamp[:2])}-{digest(stamp.history)[:8]}"
 
 
 def _checksum(data: bytes) -> int:

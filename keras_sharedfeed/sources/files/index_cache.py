@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system.random_access import RandomAccessFile, remove_if_unused
 
 DEFAULT_GIGABYTES = 20
+_LOCKING_SECONDS = 60  # for which an empty lease may be one that is about to be locked
 _FOLDER = re.compile(r"[0-9a-f]{24}")
 
 # This process's leases. It must not open one again: closing that would end the lock.
@@ -32,7 +34,10 @@ def digest(value: object) -> str:
 
 class IndexCache:
     def __init__(self, versions: Mapping[str, str]) -> None:
-        """`versions`: for each folder that will be used, how its current entries' names begin."""
+        """`versions`: for each folder that will be used, how its current entries' names begin.
+
+        That is "content-history". A reader that is running may use an entry of another history.
+        """
         from platformdirs import user_cache_dir  # here, since producers import this module
 
         chosen = os.getenv("SHAREDFEED_CACHE") or user_cache_dir("keras_sharedfeed")
@@ -61,19 +66,28 @@ class IndexCache:
 
     def _lease(self, versions: Mapping[str, str]) -> None:
         self.writable.mkdir(parents=True, exist_ok=True)
-        earlier = self._leases()
+        contents = {folder: _names(folder) for folder in self._folders()}
+        if any(f.name in versions and not os.access(f, os.W_OK) for f in contents):
+            raise PermissionError  # another user has indexed the file
         path = self.writable / f"{uuid.uuid4().hex}.lease"
-        _own[path] = [*versions]
-        lease = RandomAccessFile.open(str(path), os.O_RDWR | os.O_CREAT)
+        _own[path] = []
+        try:
+            lease = RandomAccessFile.open(str(path), os.O_RDWR | os.O_CREAT)
+        except OSError:
+            del _own[path]
+            raise
         self.release = weakref.finalize(self, _release, path, lease, os.getpid())
         lease.mark_in_use()
         lease.write(memoryview("\n".join(versions).encode()), 0)
-        used = {name for names in earlier.values() for name in names}
-        by_others = {name for held, names in earlier.items() if held not in _own for name in names}
-        for folder in self._folders():
+        others = self._leases()  # after the listing, so whoever wrote what it shows is among them
+        _own[path] = [*versions]
+        used = {name for names in others.values() for name in names}
+        elsewhere = {name for held, names in others.items() if held not in _own for name in names}
+        for folder, names in contents.items():
             with contextlib.suppress(OSError):
-                if folder.name not in by_others:
-                    _clear(folder, versions.get(folder.name, ""), is_idle=folder.name not in used)
+                if folder.name not in elsewhere:
+                    version = versions.get(folder.name, "")
+                    _clear(folder, names, version, is_idle=folder.name not in used)
                 if folder.name in versions:
                     os.utime(folder)
 
@@ -81,8 +95,10 @@ class IndexCache:
         """Those whose holders live."""
         found = _own.copy()
         for path in {*self.writable.glob("[0-9a-f]" * 32 + ".lease")} - _own.copy().keys():
-            remove_if_unused(str(path))
             with contextlib.suppress(OSError):
+                info = path.stat()
+                if info.st_size or time.time() > info.st_mtime + _LOCKING_SECONDS:
+                    remove_if_unused(str(path))
                 found[path] = path.read_text(errors="replace").split()
         return found
 
@@ -90,16 +106,22 @@ class IndexCache:
         return [path for path in self.writable.iterdir() if _FOLDER.fullmatch(path.name)]
 
 
-def _clear(folder: Path, version: str, *, is_idle: bool) -> None:
-    """Of a file's earlier content, and of what a killed run had only begun."""
-    names = set(os.listdir(folder))
+def _names(folder: Path) -> set[str]:
+    with contextlib.suppress(OSError):
+        return set(os.listdir(folder))
+    return set()
+
+
+def _clear(folder: Path, names: set[str], version: str, *, is_idle: bool) -> None:
+    """Of what no reader can use again, and of what a killed run had only begun."""
+    current = version if is_idle else version.partition("-")[0]
     for name in names:
         stem, suffix = os.path.splitext(name)
         is_orphan = suffix == ".partial" or (suffix == ".blobs" and f"{stem}.index" not in names)
-        if not name.startswith(version) or (is_idle and is_orphan):
+        if not name.startswith(current) or (is_idle and is_orphan):
             (folder / name).unlink(missing_ok=True)
-    if is_idle and not names:
-        folder.rmdir()
+    if is_idle and not version:
+        folder.rmdir()  # which fails unless it is empty
 
 
 def _release(path: Path, lease: RandomAccessFile, holder: int) -> None:
