@@ -3,10 +3,7 @@
 import contextlib
 import itertools
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -17,15 +14,15 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import check_choice, whole_number
-from keras_sharedfeed.errors import BadValue, writing
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
+from keras_sharedfeed.prepare.shard_folders import folder_at
 from keras_sharedfeed.sources.files.names import place_of
-from keras_sharedfeed.system import files
+from keras_sharedfeed.sources.storage.paths import StorageOptions
 
 _FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}
-_PATTERN = "shard-*-of-*.*"
 _BUFFER_BYTES = 1 << 25
 
 
@@ -37,6 +34,7 @@ def write_shards(
     stratify: str | bool | None = None,
     format: Literal["tfrecord", "parquet"] = "tfrecord",
     overwrite: bool = False,
+    storage_options: StorageOptions = None,
 ) -> list[str]:
     """Write a source as files whose sizes differ by one sample at most, and return their paths.
 
@@ -50,19 +48,23 @@ def write_shards(
 
     Args:
         source: Any source, or a `SharedQueueDataset`, whose transforms then apply.
-        folder: Where to write. It is made if need be.
+        folder: Where to write: a path or a URL. It is made if need be.
         num_shards: How many files.
         stratify: A column's name, or True for the label: each class is spread evenly too.
         format: "tfrecord" (`tf.train.Example`, in which floats are float32) or "parquet".
         overwrite: Whether to replace shards that are there already.
+        storage_options: For fsspec, if `folder` is a URL: keys, an endpoint. The shards are then
+            written to the temporary folder first, which needs room for all of them.
     """
     count = whole_number("num_shards", num_shards, 1)
     check_choice("format", format, tuple(_FORMATS))
-    target = Path(folder).expanduser().absolute()
-    if target.exists() and not target.is_dir():
-        raise BadValue(f"folder must be a folder, but {target} is a file. Choose another.")
-    if not overwrite and any(target.glob(_PATTERN)):
-        raise BadValue(f"{target} holds shards already. Pass overwrite=True, or another folder.")
+    target = folder_at(folder, storage_options)
+    if target.is_file():
+        raise BadValue(f"folder must be a folder, but {target.name} is a file. Choose another.")
+    if not overwrite and target.shards():
+        raise BadValue(
+            f"{target.name} holds shards already. Pass overwrite=True, or another folder."
+        )
     blocks = Blocks(source)
     rest = iter(blocks)
     if (first := next(rest, None)) is None:
@@ -70,9 +72,8 @@ def write_shards(
     names = _column_names(first.tree, blocks.source)
     column = _class_column(stratify, first.tree, names)
     dealt = balance.deal(itertools.chain([first], rest), count, column)
-    paths = [target / f"shard-{number:05}-of-{count:05}.{format}" for number in range(count)]
-    disk = writing("The shards", target, "pass another folder")
-    with disk, _staged(target, paths) as partials, contextlib.ExitStack() as stack:
+    files = [f"shard-{number:05}-of-{count:05}.{format}" for number in range(count)]
+    with target.staged(files) as partials, contextlib.ExitStack() as stack:
         opened = (_FORMATS[format](partial, names, first) for partial in partials)
         shards = [stack.enter_context(contextlib.closing(shard)) for shard in opened]
         bar = tqdm(total=blocks.length, unit=" samples", desc="Writing shards")
@@ -84,7 +85,7 @@ def write_shards(
                 if len(rows):
                     shard.append(block.take(rows))
                     progress.update(len(rows))
-    return [str(path) for path in paths]
+    return [*map(target.address, files)]
 
 
 def _buffered(dealt: Iterator[tuple[Block, Array]]) -> Iterator[tuple[Block, Array]]:
@@ -98,25 +99,6 @@ def _buffered(dealt: Iterator[tuple[Block, Array]]) -> Iterator[tuple[Block, Arr
             blocks, numbers = zip(*held, strict=True)
             yield join([*blocks]), np.concatenate(numbers)
             held, size = [], 0
-
-
-@contextlib.contextmanager
-def _staged(target: Path, paths: list[Path]) -> Iterator[list[Path]]:
-    """Hidden files, which take the place of `paths` only if the block ends well."""
-    target.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=target))
-    partials = [staging / f".{number}" for number in range(len(paths))]
-    try:
-        yield partials
-        for partial in partials:
-            files.sync(partial)
-        # Old and new never mix, and a reader of the folder refuses a set with some missing.
-        for old in target.glob(_PATTERN):
-            old.unlink()
-        for partial, path in zip(partials, paths, strict=True):
-            partial.rename(path)
-    finally:
-        shutil.rmtree(staging)
 
 
 def _column_names(tree: Tree, source: Any) -> list[str]:

@@ -178,12 +178,27 @@ class Remote(Store):
 
         self._ask(path, ask)
 
+    def make_folder(self, path: str) -> None:
+        def ask() -> None:
+            with contextlib.suppress(PermissionError):  # a key may allow files, but no buckets
+                self._fs.makedirs(path, exist_ok=True)
+
+        self._ask(path, ask)
+
     def upload(self, source: str, path: str) -> None:
-        self._ask(path, lambda: self._fs.makedirs(path.rpartition("/")[0], exist_ok=True))
         self._ask(path, lambda: self._fs.put_file(source, path))
 
     def move(self, path: str, target: str) -> None:
-        self._ask(target, lambda: self._fs.mv(path, target))
+        """`target` must not exist."""
+
+        def ask() -> None:
+            try:
+                self._fs.mv(path, target)
+            except FileNotFoundError:
+                if self._info(target) is None:  # or else only the answer to a try was lost
+                    raise
+
+        self._ask(target, ask)
 
     def remove(self, path: str) -> None:
         def ask() -> None:
