@@ -1,5 +1,6 @@
 """`read_images`, and the source that it returns."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -12,13 +13,16 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.images import labels as labelling
 from keras_sharedfeed.sources.images.decoder import CHANNELS, INTERPOLATIONS, Decoder, Size
-from keras_sharedfeed.sources.images.listing import Listing, Path
+from keras_sharedfeed.sources.images.listing import Listing, as_texts
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, Texts
 from keras_sharedfeed.sources.source import Division, Subscriptable, Traits
+from keras_sharedfeed.sources.storage.paths import Path, StorageOptions, checked_options, is_url
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+    from keras_sharedfeed.sources.images.urls import Downloads
 
 _PAIR, _ = trees.flatten((0, 0))
 
@@ -32,6 +36,7 @@ def read_images(
     color_mode: Literal["rgb", "rgba", "grayscale"] = "rgb",
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
+    storage_options: StorageOptions = None,
 ) -> "Images":
     """JPEG, PNG, BMP, GIF and WebP files, as `(image, label)` samples.
 
@@ -45,6 +50,7 @@ def read_images(
 
     Args:
         paths: A folder with a folder for each class, a glob, or a list of files, globs or folders.
+            They may be URLs.
         image_size: (height, width), or one number for both. None: each image keeps its own.
         labels: "inferred": the number of the class's folder, as Keras gives it. None: samples are
             images alone. Or a label for each file: numbers, rows of numbers, or names of classes.
@@ -54,6 +60,7 @@ def read_images(
         interpolation: "bilinear", "nearest" (for masks), "bicubic", "area", "lanczos3" or
             "lanczos5".
         crop_to_aspect_ratio: Take the largest middle part of that shape, and do not stretch.
+        storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
     check_choice("color_mode", color_mode, tuple(CHANNELS))
     check_choice("interpolation", interpolation := str(interpolation).lower(), (*INTERPOLATIONS,))
@@ -65,25 +72,40 @@ def read_images(
     decoder = Decoder(_size(image_size), color_mode, interpolation, bool(crop_to_aspect_ratio))
     names = None if class_names is None else labelling.checked_names(class_names)
     infers = isinstance(labels, str) and labels == "inferred"
-    runs = Listing(by_class=infers, only=names, is_labelled=not (infers or labels is None)).runs(
-        paths
-    )
+    is_labelled = not (infers or labels is None)
+    given, options = as_texts(paths), checked_options(storage_options)
+    stores = None
+    if any(is_url(path) for path in ([given] if isinstance(given, str) else given) if ":" in path):
+        from keras_sharedfeed.sources.images import urls  # fsspec takes a while
+        from keras_sharedfeed.sources.storage.remote import Remotes
+
+        stores = Remotes(options)
+    listing = Listing if stores is None else functools.partial(urls.UrlListing, stores)
+    runs = listing(by_class=infers, only=names, is_labelled=is_labelled).runs(given)
     files = [file for run in runs for file in run.files]
-    if labels is None:
-        return Images(files, decoder, None, None)
+    values: Array | None = None
     if infers:
-        return Images(files, decoder, *labelling.inferred(runs, names))
-    return Images(files, decoder, *labelling.given(labels, len(files), names))
+        values, names = labelling.inferred(runs, names)
+    elif labels is not None:
+        values, names = labelling.given(labels, len(files), names)
+    if stores is None:
+        return Images(Texts(files, str), len(files), decoder, values, names)
+    return RemoteImages(urls.Downloads(files, stores), len(files), decoder, values, names)
 
 
 class Images(Subscriptable):
     traits = Traits(Division.BY_INDEX, gives_copies=True)
 
     def __init__(
-        self, files: list[str], decoder: Decoder, labels: Array | None, names: list[str] | None
+        self,
+        files: "Texts | Downloads",
+        length: int,
+        decoder: Decoder,
+        labels: Array | None,
+        names: list[str] | None,
     ) -> None:
         self.class_names = names
-        self._files, self._length = Texts(files, str), len(files)
+        self._files, self._length = files, length
         self._decoder, self._labels = decoder, labels
 
     def __len__(self) -> int:
@@ -131,6 +153,20 @@ class Images(Subscriptable):
     def _read(self, index: int) -> bytes:
         with open(self._files.item(index), "rb", buffering=0) as file:
             return file.readall()
+
+
+class RemoteImages(Images):
+    _files: "Downloads"
+
+    def preload(self, indices: Array) -> None:
+        """A failure here ends the run, where one in `sample` could be skipped as a bad image."""
+        self._files.preload(indices.tolist())
+
+    def cached_from(self) -> tuple[object, ...]:
+        return self._files.versions(), self._decoder, self._labels
+
+    def _read(self, index: int) -> bytes:
+        return self._files.read(index)
 
 
 def _size(given: int | Sequence[int] | None) -> Size | None:

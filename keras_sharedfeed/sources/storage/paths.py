@@ -29,21 +29,30 @@ def is_url(path: Path) -> bool:
     return isinstance(path, str) and _URL.match(path) is not None
 
 
-def locate(path: Path, options: StorageOptions) -> File:
-    """It need not exist."""
+def checked_options(options: StorageOptions) -> Mapping[str, object]:
     if options is not None and not isinstance(options, Mapping):
         raise BadType(f"storage_options must be a dict. Received: a {type(options).__name__}.")
+    return options or {}
+
+
+def as_text(path: Path) -> str:
     text = os.fspath(path).removeprefix("file://")
     if not isinstance(path, str) and (mangled := re.match(r"(\w\w+):[/\\](?!/)", text)):
         raise BadValue(
             f"A URL must be a str, but a Path has made {mangled[0]!r} of '{mangled[1]}://'. Pass "
             "the str itself."
         )
+    return text
+
+
+def locate(path: Path, options: StorageOptions) -> File:
+    """It need not exist."""
+    settings, text = checked_options(options), as_text(path)
     if not is_url(text):
         return File(LOCAL, os.path.expanduser(text))
     from keras_sharedfeed.sources.storage.remote import Remote  # fsspec takes a while
 
-    store = Remote(text, options or {})
+    store = Remote(text, settings)
     return File(store, store.root)
 
 

@@ -20,9 +20,10 @@ def without_secrets(text: str) -> str:
     return _QUERY.sub(r"\1", LOGIN.sub("", text))
 
 
-def redacted(text: str, url: str = "") -> str:
-    """For what a library says, which may quote any part of `url` or of the options."""
-    parts = re.split("[:@]", "".join(LOGIN.findall(url))) + re.findall(r"[?&][^=&]*=([^&]*)", url)
+def redacted(text: str, *urls: str) -> str:
+    """For what a library says, which may quote any part of `urls` or of the options."""
+    parts = [part for url in urls for part in re.split("[:@]", "".join(LOGIN.findall(url)))]
+    parts += (value for url in urls for value in re.findall(r"[?&][^=&]*=([^&]*)", url))
     for secret in sorted({*_known, *_words(parts)}, key=len, reverse=True):
         text = text.replace(secret, "...")
     return without_secrets(text)

@@ -19,7 +19,7 @@ import fsspec
 
 from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
 from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
-from keras_sharedfeed.sources.storage.store import REQUESTS, Stamp, Store
+from keras_sharedfeed.sources.storage.store import REQUESTS, File, Stamp, Store
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -72,6 +72,18 @@ class Remote(Store):
     def name(self, path: str) -> str:
         name = without_secrets(self.url(path))
         return unquote(name) if self._is_http else name
+
+    def bare_name(self, path: str) -> str:
+        """With the file's own name at its end, even inside an archive."""
+        return _links(self.name(path))[0].rstrip("/")
+
+    def path(self, url: str) -> str:
+        """Of a URL in the same bucket, host or archive."""
+        return (
+            url
+            if self._is_http
+            else str(fsspec.core.strip_protocol(_links(url)[0].rpartition("::")[2]))
+        )
 
     def key(self, path: str) -> str:
         """A new password leads to the same file. Another query may not."""
@@ -136,6 +148,15 @@ class Remote(Store):
             self._unversioned.add(path)
         return stamp
 
+    def stamps(self, paths: list[str]) -> list[Stamp | None]:
+        """Of many, with None for a missing one. A bucket's listing tells a thousand at a time."""
+        folders = set() if self._is_http else {path.rpartition("/")[0] for path in paths}
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            entries = (entry for some in pool.map(self._entries, folders) for entry in some)
+            listed = {entry["name"]: entry for entry in entries}
+            infos = pool.map(lambda path: listed.get(path) or self._info(path), paths)
+            return [_stamp(info) if info else None for info in infos]
+
     def read(self, path: str, offset: int, size: int) -> bytes:
         def ask() -> bytes:
             data: bytes = self._fs.cat_file(path, offset, offset + size)
@@ -146,8 +167,15 @@ class Remote(Store):
 
         return self._ask(path, ask)
 
-    def read_whole(self, path: str) -> bytes:
-        return self._ask(path, lambda: bytes(self._fs.cat_file(path)))
+    def read_whole(self, path: str) -> bytes | None:
+        """None if there is no such file."""
+
+        def ask() -> bytes | None:
+            with contextlib.suppress(FileNotFoundError):
+                return bytes(self._fs.cat_file(path))
+            return None
+
+        return self._ask(path, ask)
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
         return _Ranges(self, path, size or 0)  # type: ignore[return-value]
@@ -276,7 +304,6 @@ class Remote(Store):
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
         """The error is raised outside the handler, since the original may hold secrets."""
-        name = without_secrets(path) if path == self._url else self.name(path)
         for pause in (*PAUSES, None):
             try:
                 with _turn if _SERIAL.search(self._url) else contextlib.nullcontext():
@@ -284,8 +311,9 @@ class Remote(Store):
             except FeedError:
                 raise
             except Exception as error:
-                cause = redacted(f"{type(error).__name__}: {error}", f"{self._url}&{path}")[:300]
+                cause = redacted(f"{type(error).__name__}: {error}", self._url, path)[:300]
                 is_lasting, lacks_package = _is_lasting(error), isinstance(error, ImportError)
+            name = without_secrets(path) if path == self._url else self.name(path)
             if lacks_package:
                 raise BadValue(f"{name} needs a package that is missing ({cause}). Install it.")
             if is_lasting:
@@ -298,6 +326,32 @@ class Remote(Store):
             f"{name} failed {len(PAUSES) + 1} times in a row ({cause}). Check the server and the "
             "network."
         )
+
+
+class Remotes:
+    """The stores of many URLs: one for each bucket, host or archive, and one for all of HTTP."""
+
+    def __init__(self, options: Mapping[str, object]) -> None:
+        self._options = options
+        self._stores: dict[tuple[str, ...], Remote] = {}
+
+    def split(self, url: str) -> tuple[Remote, str]:
+        own, outer = _links(url)
+        origin = () if _HTTP.match(url) else (*own.split("/")[: 1 if outer else 3], outer)
+        store = self._stores.get(origin) or self._stores.setdefault(
+            origin, Remote(url, self._options)
+        )
+        return store, store.path(url)
+
+    def locate(self, url: str) -> File:
+        return File(*self.split(url))
+
+    def stamps(self, files: list[File]) -> list[Stamp | None]:
+        found: dict[File, Stamp | None] = {}
+        for store in self._stores.values():
+            own = [file for file in files if file.store is store]
+            found.update(zip(own, store.stamps([file.path for file in own]), strict=True))
+        return [found[file] for file in files]
 
 
 class _Ranges(io.RawIOBase):
