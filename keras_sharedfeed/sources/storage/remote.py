@@ -159,7 +159,7 @@ class Remote(Store):
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         def ask() -> bytes:
-            data: bytes = self._fs.cat_file(path, offset, offset + size)
+            data: bytes = self._fs.cat_file(path, start=offset, end=offset + size)
             if len(data) != size:
                 is_cut = (self.stamp(path).size or 0) < offset + size
                 raise (ValueError if is_cut else OSError)(f"{len(data):,} bytes came for {size:,}")
