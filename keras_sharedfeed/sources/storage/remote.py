@@ -195,9 +195,12 @@ class Remote(Store):
         return self.is_shared and size is not None
 
     def download(self, path: str, target: IO[bytes], advance: Callable[[int], None]) -> None:
+        # Without a size fsspec asks for one, and takes any failure of that for a missing file.
+        streamed = {"block_size": 0, "size": 1} if self._is_http else {}
+
         def ask() -> None:
             target.truncate(target.seek(0))
-            with self._fs.open(path, block_size=0 if self._is_http else None) as file:
+            with self._fs.open(path, **streamed) as file:
                 while block := file.read(1 << 20):
                     with writing(self.name(path), tempfile.gettempdir(), "set TMPDIR"):
                         target.write(block)
