@@ -37,7 +37,7 @@ def _only_member(file: IO[bytes]) -> IO[bytes]:
 
 _CODECS: dict[str, tuple[tuple[bytes, ...], Callable[[IO[bytes]], object]]] = {
     "gzip": ((b"\x1f\x8b\x08",), gzip.open),
-    "zlib": ((b"x\x01", b"x\x9c", b"x\xda"), lambda file: pa.input_stream(file, "gzip")),
+    "zlib": ((b"x\x01", b"x^", b"x\x9c", b"x\xda"), lambda file: pa.input_stream(file, "gzip")),
     "bzip2": (tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)), bz2.open),
     "xz": ((b"\xfd7zXZ",), lzma.open),
     "zstd": ((b"(\xb5/\xfd",), lambda file: pa.input_stream(file, "zstd")),
