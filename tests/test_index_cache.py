@@ -1,0 +1,312 @@
+"""The folder of indexes: damage, limits, other processes, interruptions. And folders of files."""
+
+import errno
+import gzip
+import json
+import os
+import signal
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from marks import linux, unwarned
+from servers import HttpServer
+from support import PIPES, columns_of, environment, finish, python, run_script, write_script
+
+import keras_sharedfeed as sf
+from keras_sharedfeed.sources.files import index, indexing
+
+pytestmark = [pytest.mark.timeout(120), unwarned]
+READ = "import sys, keras_sharedfeed as sf; print(len(sf.read_csv(sys.argv[1])))"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def examined(monkeypatch):
+    """It grows by one with each chunk that this process indexes."""
+    chunks, real = [], index._packed
+    monkeypatch.setattr(index, "_packed", lambda task: chunks.append(1) or real(task))
+    return chunks
+
+
+def write(path, rows=100):
+    """A gzip CSV, whose rows take 1 kB, and half of that in the cache."""
+    rng = np.random.default_rng(0)
+    lines = "".join(f"{n},x{rng.bytes(500).hex()}\n" for n in range(rows))
+    path.write_bytes(gzip.compress(f"id,pad\n{lines}".encode(), 0))
+    return path
+
+
+def ids(source):
+    return columns_of(source)["id"].tolist()
+
+
+def contents(cache):
+    files = {path.relative_to(cache): path.read_bytes() for path in cache.glob("*/*")}
+    return {p: json.loads(data[8:]) if p.suffix == ".index" else data for p, data in files.items()}
+
+
+def flip(path, bit):
+    with path.open("r+b") as file:
+        file.seek(bit // 8)
+        byte = file.read(1)[0]
+        file.seek(bit // 8)
+        file.write(bytes([byte ^ 1 << bit % 8]))
+
+
+@pytest.mark.parametrize("suffix", ["index", "blobs"])
+@pytest.mark.parametrize("kind", ["csv", "tfrecord"])
+def test_a_flipped_bit_anywhere_in_the_cache_is_mended(tmp_path, cache, examined, kind, suffix):
+    if kind == "csv":
+        path, read = write(tmp_path / "a.csv.gz", 5), sf.read_csv
+    else:
+        path, read = sf.write_shards({"id": np.arange(5)}, tmp_path / "a", 1), sf.read_tfrecord
+    expected = columns_of(read(path))
+    (file,) = cache.glob(f"*/*.{suffix}")
+    bits = 8 * file.stat().st_size
+    for bit in [*range(0, 192, 21), *range(192, bits, bits // 8), bits - 1]:
+        flip(file, bit)
+        np.testing.assert_equal(columns_of(read(path)), expected)
+    assert len(examined) > 10
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=linux)])
+def test_a_running_job_outlasts_damage_to_the_cache_and_its_removal(
+    dataset, tmp_path, cache, workers
+):
+    data = dataset(sf.read_csv(write(tmp_path / "a.csv.gz", 3000)), 50, workers=workers, capacity=2)
+    (blobs,), seen = cache.glob("*/*.blobs"), []
+    for number, batch in enumerate(data):
+        seen += batch["id"].tolist()
+        if number == 1:
+            flip(blobs, 4 * blobs.stat().st_size)
+        if number == 40:
+            blobs.parent.rename(tmp_path / "removed")
+    assert seen == list(range(3000))
+    assert blobs.exists()
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_chmod_and_a_second_reader_leave_a_running_job_its_cache(
+    tmp_path, cache, examined, elsewhere
+):
+    path = write(tmp_path / "a.csv.gz")
+    running, before = sf.read_csv(path), contents(cache)
+    path.chmod(0o444)
+    rows = int(run_script(tmp_path, READ, path)) if elsewhere else len(sf.read_csv(path))
+    examined.clear()
+    assert ids(running) == list(range(rows))
+    assert before.items() <= contents(cache).items() and not examined
+
+
+def test_entries_that_no_reader_can_use_again_do_not_pile_up(tmp_path, cache):
+    write(tmp_path / "a.csv.gz")
+    with HttpServer(tmp_path, versions=False) as server:
+        for _ in range(3):
+            assert len(sf.read_csv(f"{server.url}/a.csv.gz")) == 100
+    assert len([*cache.glob("*/*.blobs")]) == 1
+
+
+def test_a_read_only_cache_is_used_and_new_indexes_go_elsewhere(
+    tmp_path, cache, examined, monkeypatch
+):
+    def read_only(path, flags, *args, **options):
+        if Path(path).is_relative_to(cache) and flags & os.O_CREAT:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return real(path, flags, *args, **options)
+
+    known, damaged, new = (write(tmp_path / f"{name}.csv.gz") for name in "abc")
+    sf.read_csv(damaged)
+    flip(*cache.glob("*/*.blobs"), 999)
+    sf.read_csv(known)
+    before, real = contents(cache), os.open
+    monkeypatch.setattr(os, "open", read_only)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    examined.clear()
+    assert ids(sf.read_csv(known)) == list(range(100)) and not examined
+    assert ids(sf.read_csv(damaged)) == list(range(100))
+    with pytest.warns(sf.FeedWarning, match="not writable.*SHAREDFEED_CACHE"):
+        assert ids(sf.read_csv(new)) == list(range(100))
+    assert contents(cache) == before
+
+
+def test_the_least_recently_used_files_go_when_the_cache_is_full(
+    tmp_path, cache, examined, monkeypatch
+):
+    def is_indexed(name):
+        for folder in cache.glob("*"):  # clocks are coarse
+            os.utime(folder, (0, folder.stat().st_mtime - 10))
+        examined.clear()
+        sf.read_csv(tmp_path / name)
+        assert sum(path.stat().st_size for path in cache.glob("*/*")) <= 130_000
+        return bool(examined)
+
+    monkeypatch.setenv("SHAREDFEED_CACHE_GB", "0.00013")  # room for two
+    for name in "abc":
+        write(tmp_path / name)
+    assert [*map(is_indexed, "abacab")] == [True, True, False, True, False, True]
+
+
+def test_a_full_cache_keeps_what_a_running_job_uses(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("SHAREDFEED_CACHE_GB", "0")
+    running, used = sf.read_csv(write(tmp_path / "a")), contents(cache)
+    sf.read_csv(write(tmp_path / "b"))
+    run_script(tmp_path, READ, write(tmp_path / "c"))
+    assert used.items() < contents(cache).items()
+    assert len([*cache.glob("*/*.blobs")]) == 2
+    del running
+    sf.read_csv(tmp_path / "b")
+    assert not used.keys() & contents(cache).keys()
+
+
+def test_the_limit_must_be_a_number(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHAREDFEED_CACHE_GB", "5GB")
+    with pytest.raises(sf.FeedError, match=r"SHAREDFEED_CACHE_GB must be a number.*'5GB'"):
+        sf.read_csv(write(tmp_path / "a"))
+
+
+@linux
+def test_what_a_killed_run_left_is_cleared(tmp_path, cache):
+    script = """
+        import os, pathlib, signal
+        import keras_sharedfeed as sf
+
+        pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        sf.read_csv("a")
+    """
+    write(tmp_path / "a")
+    run_script(tmp_path, script, status=-signal.SIGKILL)
+    left = {*cache.rglob("*")}
+    assert {path.suffix for path in left} == {"", ".lease", ".blobs", ".partial"}
+    sf.read_csv(write(tmp_path / "b"))
+    assert not left & {*cache.rglob("*")}
+
+
+@linux
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_interrupted_indexing_goes_on_where_it_was(tmp_path, cache, examined, monkeypatch, name):
+    script = """
+        import itertools, os, signal, sys
+        from support import eventually
+        import keras_sharedfeed as sf
+        from keras_sharedfeed.sources.files import index, indexing
+
+        is_killed, calls = sys.argv[1] == "SIGKILL", itertools.count()
+        index._CHECKPOINT_SECONDS = 0 if is_killed else 1000
+        submit = indexing._Pool.submit
+
+        def interrupting(crew, task):
+            crew.lead = 2
+            if next(calls) == 3:
+                os.kill(os.getpid(), getattr(signal, sys.argv[1]))
+                eventually(crew.stop.is_set)
+            return submit(crew, task)
+
+        indexing._Pool.submit = interrupting
+        sf.read_csv("a")
+    """
+    path = write(tmp_path / "a", 4000)
+    run_script(tmp_path, script, name, status=-getattr(signal, name))
+    assert ids(sf.read_csv(path)) == list(range(4000))
+    resumed = len(examined)
+    monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path / "fresh"))
+    examined.clear()
+    sf.read_csv(path)
+    assert 0 < resumed <= len(examined) - 2
+    assert contents(cache) == contents(tmp_path / "fresh")
+
+
+def test_processes_that_index_one_file_at_once_agree(tmp_path, cache, monkeypatch):
+    script = """
+        import os, pathlib
+        from support import eventually
+        import keras_sharedfeed as sf
+
+        read = sf.read_csv
+        pathlib.Path(f"{os.getpid()}.ready").touch()
+        eventually(lambda: len([*pathlib.Path().glob("*.ready")]) == 3)
+        print(len(read("a")))
+    """
+    path = write(tmp_path / "a", 4000)
+    command = [write_script(tmp_path, script)]
+    jobs = [python(command, cwd=tmp_path, env=environment(), **PIPES) for _ in range(3)]
+    assert [int(finish(job)[0]) for job in jobs] == [4000] * 3
+    monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path / "alone"))
+    sf.read_csv(path)
+    assert contents(cache) == contents(tmp_path / "alone")
+
+
+def test_only_long_indexing_shows_a_progress_bar(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(indexing, "_QUIET_SECONDS", 1000)
+    sf.read_csv(write(tmp_path / "a"))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(indexing, "_QUIET_SECONDS", 0.05)
+    with HttpServer(tmp_path, ranges=False, delay=0.06) as server:
+        sf.read_csv(f"{server.url}/a")
+    assert "Indexing: 100%" in capsys.readouterr().err
+
+
+def records(folder, rows):
+    (path,) = map(
+        Path, sf.write_shards({"id": np.array(rows)}, folder / ".made", 1, overwrite=True)
+    )
+    return path.read_bytes()
+
+
+def test_a_folder_of_tensorflow_datasets(tmp_path):
+    folder = tmp_path / "mnist"
+    folder.mkdir()
+    for name in ("dataset_info.json", "features.json", "label.labels.txt"):
+        (folder / name).write_text("{}")
+    for n in range(2):
+        (folder / f"mnist-train.tfrecord-{n:05}-of-00002").write_bytes(records(tmp_path, [n]))
+    assert ids(sf.read_tfrecord(folder)) == [0, 1]
+    (folder / "mnist-test.tfrecord-00000-of-00001").write_bytes(records(tmp_path, [9]))
+    with pytest.warns(sf.FeedWarning, match="holds the splits.*Pass a glob"):
+        assert ids(sf.read_tfrecord(folder)) == [9, 0, 1]
+
+
+@pytest.mark.parametrize("level", [1, 2, 6, 9])
+def test_zlib_records(tmp_path, level):
+    (tmp_path / "a").write_bytes(zlib.compress(records(tmp_path, [1, 2, 3]), level))
+    assert ids(sf.read_tfrecord(tmp_path / "a")) == [1, 2, 3]
+
+
+def test_a_table_that_begins_like_zlib_is_text(tmp_path):
+    (tmp_path / "a.csv").write_text("x^2,id\n4,2\n")
+    assert ids(sf.read_csv(tmp_path / "a.csv")) == [2]
+
+
+def test_zlib_records_that_are_cut_short_are_refused(tmp_path):
+    (tmp_path / "a").write_bytes(zlib.compress(records(tmp_path, range(500)))[:-50])
+    with pytest.raises(sf.FeedError, match="a damaged zlib file"):
+        sf.read_tfrecord(tmp_path / "a")
+
+
+def test_a_folder_that_spark_wrote(tmp_path):
+    (folder := tmp_path / "out" / "_temporary").mkdir(parents=True)
+    for n, name in enumerate(["part-0.parquet", "part-1.parquet", "_temporary/part-2.parquet"]):
+        pd.DataFrame({"id": [n]}).to_parquet(folder.parent / name)
+    for name in ("_SUCCESS", "_metadata", ".part-0.parquet.crc"):
+        (folder.parent / name).touch()
+    assert ids(sf.read_parquet(folder.parent)) == [0, 1]
+
+
+def test_subfolders_are_read_unless_the_folder_has_files_of_its_own(tmp_path):
+    (folder := tmp_path / "data" / "b" / "c").mkdir(parents=True)
+    top = folder.parents[1]
+    (top / "b/1.csv").write_text("id\n1\n")
+    (top / "b/c/2.csv").write_text("id\n2\n")
+    assert ids(sf.read_csv(top)) == [1, 2]
+    (top / "0.csv").write_text("id\n0\n")
+    with pytest.warns(sf.FeedWarning, match="its folder 'b' is passed over"):
+        assert ids(sf.read_csv(top)) == [0]
+    assert ids(sf.read_csv(top / "**")) == [0, 1, 2]
