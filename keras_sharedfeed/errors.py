@@ -19,6 +19,10 @@ class BadValue(FeedError, ValueError):
     """An argument or a file holds a value that cannot be used."""
 
 
+class FileChanged(BadValue):
+    """A file is no longer what was indexed."""
+
+
 class BadType(FeedError, TypeError):
     """An argument is of a kind that cannot be used."""
 

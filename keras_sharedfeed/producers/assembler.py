@@ -15,7 +15,7 @@ from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder, Widening
 from keras_sharedfeed.checks import asks_for, parameters
-from keras_sharedfeed.errors import BadBatch, ProducerError
+from keras_sharedfeed.errors import BadBatch, FileChanged, HostUnreachable, ProducerError
 from keras_sharedfeed.plan import seeds
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
@@ -129,7 +129,8 @@ class Assembler:
         try:
             return code(*args)
         except Exception as raised:
-            can_skip = self._may_skip and not fatal
+            is_lost = stage is Stage.SOURCE and isinstance(raised, FileChanged | HostUnreachable)
+            can_skip = self._may_skip and not (fatal or is_lost)
             what = f"{stage} failed on {self._status.subject(self._name)}{note}"
             error = self.failure(raised, what, can_skip=can_skip)
             if can_skip and self._settings.on_error == "skip":

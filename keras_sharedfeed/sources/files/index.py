@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from keras_sharedfeed.errors import BadValue, writing
+from keras_sharedfeed.errors import BadValue, FileChanged, writing
 from keras_sharedfeed.sources.files.index_cache import IndexCache, digest
 from keras_sharedfeed.sources.files.unpacking import Content, opened
 from keras_sharedfeed.sources.storage.store import File, Stamp
@@ -79,7 +79,7 @@ class Scan(ABC):
 
     @abstractmethod
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        """Cut the file up, quickly, and note what holds for all of it. Tasks run on any core."""
+        """Cut the file up, quickly, and note what holds for all of it. Tasks must pickle."""
 
     def merge(self, facts: Facts, found: Facts) -> None:
         """Add what the next piece has shown."""
@@ -158,7 +158,7 @@ class Index:
             self.blob(chunk.offset) if chunk.spooled else store.read(path, chunk.offset, chunk.size)
         )
         if _checksum(data) != chunk.checksum:
-            raise BadValue(
+            raise FileChanged(
                 f"{self.name} fails its checksum after offset {chunk.offset}: it has changed "
                 "since it was indexed, or is damaged. Call the reader again."
             )
@@ -178,7 +178,9 @@ class Index:
     def check_unchanged(self) -> None:
         store, path, _ = self.file
         if store.is_shared and store.stamp(path)[:2] != self.stamp[:2]:
-            raise BadValue(f"{self.name} has changed since it was indexed. Call the reader again.")
+            raise FileChanged(
+                f"{self.name} has changed since it was indexed. Call the reader again."
+            )
 
     def build(self, crew: Crew, *, resume: bool = True) -> None:
         """From the last checkpoint. What lies before that is cut up again, but not examined."""
