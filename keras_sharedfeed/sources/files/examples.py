@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from keras_sharedfeed.batches.batch import Array
 
@@ -114,9 +115,11 @@ class Features:
 
 def _entries(data: bytes, buffer: Array, maps: Spans) -> tuple[Array, Spans, Spans, Array]:
     """For each entry of these maps: its record, its key, its list and that list's kind."""
-    entries, tags = _fields(buffer, maps) if len(maps.owner) > _MANY else _few(data, buffer, maps)
-    if (tags != _FIRST).any():
+    owner, at = (_in_step if len(maps.owner) > _MANY else _one_by_one)(data, maps)
+    if (buffer.take(at) != _FIRST).any():
         raise Malformed("it has fields that a tf.train.Example does not")
+    size, start = _varint_at(buffer, at + 1)
+    entries = Spans(owner, start, start + size)
     keys, values = _member(buffer, entries, [_FIRST], [_SECOND])
     (lists,) = _member(buffer, values, [kind << 3 | _SIZED for kind in (BYTES, FLOAT, INT)])
     return maps.owner.take(entries.owner), keys, lists, lists.owner >> 3
@@ -129,7 +132,7 @@ def _member(buffer: Array, messages: Spans, *members: list[int]) -> list[Spans]:
         tag = buffer.take(at, mode="clip")
         size, start = _varint_at(buffer, at + 1)
         at = start + size
-        if not ((size >= 0) & (at <= messages.end) & _among(tag, tags)).all():
+        if not ((start <= at) & (at <= messages.end) & _among(tag, tags)).all():
             break
         usual.append(Spans(tag, start, at))
     if len(usual) == len(members) and (at == messages.end).all():
@@ -153,14 +156,33 @@ def _among(found: Array, tags: list[int]) -> Array:
 def _last_of_each(numbers: Array) -> Array:
     """Which are not repeated later. Of joined Examples, the last to have a feature gives it."""
     is_last = np.ones(len(numbers), bool)
-    if not np.diff(np.sort(numbers)).all():
+    is_dense = numbers.max(initial=0) < 4 * len(numbers)
+    if not is_dense or np.bincount(numbers).max() > 1:
         order = np.argsort(numbers, kind="stable")
         is_last[order[:-1]] = np.diff(numbers[order]) != 0
     return is_last
 
 
-def _few(data: bytes, buffer: Array, messages: Spans) -> tuple[Spans, Array]:
-    """As `_fields`, for so few messages that a loop is quicker. All fields must have a size."""
+def _in_step(data: bytes, messages: Spans) -> tuple[Array, Array]:
+    """The owner and the place of each field, if all have a size."""
+    buffer, (_, at, end) = np.frombuffer(data, np.uint8), messages
+    rounds, is_even = [], True
+    while (going := at < end).any():
+        size, after = _varint_at(buffer, at + 1)
+        if (going & ((stop := after + size) < after)).any():
+            raise Malformed("a field runs past its end")
+        is_even = is_even and bool(going.all())
+        rounds.append(at if is_even else np.where(going, at, -1))
+        at = stop if is_even else np.where(going, stop, at)
+    if (at != end).any():
+        raise Malformed("a field runs past its end")
+    places = np.array(rounds, np.int64).T.ravel()
+    owner = np.arange(len(at)).repeat(len(rounds))
+    return (owner, places) if is_even else (owner[places >= 0], places[places >= 0])
+
+
+def _one_by_one(data: bytes, messages: Spans) -> tuple[Array, Array]:
+    """As `_in_step`, for so few messages that a loop is quicker."""
     places, counts = list[int](), []
     for at, end in zip(messages.start.tolist(), messages.end.tolist(), strict=True):
         while at < end:
@@ -172,9 +194,7 @@ def _few(data: bytes, buffer: Array, messages: Spans) -> tuple[Spans, Array]:
         if at > end:
             raise Malformed("a field runs past its end")
         counts.append(len(places))
-    sizes, start = _varint_at(buffer, (tags := np.array(places, np.int64)) + 1)
-    owner = np.searchsorted(counts, np.arange(len(places)), "right")
-    return Spans(owner, start, start + sizes), buffer.take(tags)
+    return np.searchsorted(counts, np.arange(len(places)), "right"), np.array(places, np.int64)
 
 
 def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
@@ -202,9 +222,6 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
         return Spans(*rounds[0][:3]), rounds[0][3]
     if not rounds:
         return Spans(owner, at, end), owner
-    if len(rounds[0][0]) == len(rounds[-1][0]):
-        *spans, tags = (np.stack(part, axis=1).ravel() for part in zip(*rounds, strict=True))
-        return Spans(*spans), tags
     *spans, tags = (np.concatenate(part) for part in zip(*rounds, strict=True))
     order = np.argsort(spans[1], kind="stable")
     return Spans(*spans).where(order), tags[order]
@@ -212,6 +229,8 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
 
 def _varint_at(buffer: Array, at: Array) -> tuple[Array, Array]:
     first = buffer.take(at, mode="clip")
+    if first.max(initial=0) < 0x80:
+        return first.astype(np.int64), at + 1
     value, after = (first & 0x7F).astype(np.int64), at + 1
     going = np.flatnonzero(first >= 0x80)
     for shift in range(7, 70, 7):
@@ -234,10 +253,11 @@ def _joined(buffer: Array, spans: Spans) -> Array:
 
 def _binary(buffer: Array, spans: Spans) -> pa.Array:
     """Arrow does the copying: spans and gaps are one array, of which it takes every other."""
-    offsets = np.concatenate([np.stack([spans.start, spans.end], axis=1).ravel(), [len(buffer)]])
+    offsets = np.full(2 * len(spans.start) + 1, len(buffer))
+    offsets[:-1:2], offsets[1::2] = spans.start, spans.end
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(buffer)]
     both = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
-    return both.take(np.arange(0, len(offsets) - 1, 2))
+    return pc.take(both, np.arange(0, len(offsets) - 1, 2), boundscheck=False)
 
 
 def encode(features: Mapping[str, tuple[int, list[Any] | Array]]) -> bytes:
