@@ -11,8 +11,11 @@ from keras_sharedfeed.sources.files.index_cache import IndexCache
 from keras_sharedfeed.sources.storage.paths import in_parallel
 from keras_sharedfeed.sources.storage.store import REQUESTS, File
 from keras_sharedfeed.system import machine
+from keras_sharedfeed.system.runner import Runner
 
 _QUIET_SECONDS = 1.0  # before the bar appears
+_SPREAD_BYTES = 32 * 10**6  # worth starting processes for
+_MOST_CORES = 16  # more would wait for those that cut
 
 
 def index_files(files: list[File], scan: Scan) -> list[Index]:
@@ -27,7 +30,7 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
                 "SHAREDFEED_CACHE to choose another folder."
             )
         try:
-            _Pool(missing).build()
+            _Pool(missing, scan).build()
         except BaseException:
             cache.release()  # a traceback would hold it
             raise
@@ -42,19 +45,26 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
 
 
 class _Pool(Crew):
-    """Some threads cut files up, and one for each core examines the pieces."""
+    """Some threads cut files up, and one for each core examines the pieces.
 
-    def __init__(self, indexes: list[Index]) -> None:
+    Where there is enough to read, each of those has a process do so.
+    """
+
+    def __init__(self, indexes: list[Index], scan: Scan) -> None:
         from tqdm.auto import tqdm  # here, since producers import this module
 
         super().__init__()
-        cores = max(1, int(machine.cores()))
+        cores = max(1, min(int(machine.cores()), _MOST_CORES))
         is_remote = any(index.file.store.is_remote for index in indexes)
         cutters = min(len(indexes), REQUESTS // 2 if is_remote else cores)
         self.lead = max(2, 4 * cores // cutters)
         self._indexes, self._lock = indexes, threading.Lock()
-        self._cutters, self._examiners = ThreadPoolExecutor(cutters), ThreadPoolExecutor(cores)
         total = sum(index.stamp.size or 0 for index in indexes)
+        self._own, self._runners = threading.local(), list[Runner]()
+        self._is_spread = scan.reads_all and cores > 1 and total > _SPREAD_BYTES
+        self._cutters = ThreadPoolExecutor(cutters)
+        # Threads that take the GIL from each other are slower than one.
+        self._examiners = ThreadPoolExecutor(cores if self._is_spread or not scan.reads_all else 1)
         self._bar = tqdm(
             total=total, desc="Indexing", unit="B", unit_scale=True, delay=_QUIET_SECONDS
         )
@@ -67,11 +77,22 @@ class _Pool(Crew):
             self.stop.set()  # after an error or Ctrl-C, each build saves what it has
             self._cutters.shutdown(cancel_futures=True)
             self._examiners.shutdown()
+            for runner in self._runners:
+                runner.close()
             self._bar.close()
             pa.default_memory_pool().release_unused()
 
     def submit(self, task: Task) -> Future[Piece]:
-        return self._examiners.submit(task)
+        return self._examiners.submit(self._examine, task)
+
+    def _examine(self, task: Task) -> Piece:
+        if not self._is_spread:
+            return task()
+        if not hasattr(self._own, "runner"):
+            self._own.runner = Runner()
+            self._runners.append(self._own.runner)
+        runner: Runner = self._own.runner
+        return runner.run(task)
 
     def advance(self, nbytes: int) -> None:
         with self._lock:

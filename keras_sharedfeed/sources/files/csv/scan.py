@@ -34,7 +34,7 @@ class CsvScan(Scan):
             notices["encoding"] = text.notice
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        values.note(facts, *found["examined"])
+        found["sighting"].add_to(facts, found["name"])
         for name, count in found["counts"].items():
             facts[name] = facts.get(name, 0) + count
         facts["last_blanks"] = found["last_blanks"]
@@ -44,8 +44,12 @@ class CsvScan(Scan):
         kinds = values.examine(cells, self.spelling)
         counts = {"blanks": blanks, "headers": headers, "gaps": values.count_gaps(kinds)}
         ending = data[len(data.rstrip(b"\r\n")) :].splitlines()[1:] if cells.width == 1 else []
-        found = {"examined": (cells, kinds, name), "counts": counts, "last_blanks": len(ending)}
-        found["damage"] = next(iter(damage), None)
+        found: Facts = {
+            "sighting": values.Sighting.of(cells, kinds),
+            "name": name,
+            "counts": counts,
+        }
+        found.update(damage=next(iter(damage), None), last_blanks=len(ending))
         return Piece(chunk._replace(rows=cells.rows + len(damage)), found, data)
 
 

@@ -32,7 +32,7 @@ _PATTERNS = {
     "adorned": r"[-+]?[$€£¥] ?-?[\d.,]+|[-+]?[\d.,]+ ?[%$€£]|\([\d.,]+\)|\x{2212}[\d.,]+|[\d.,]+-",
 }
 # "absent" is missing by our guess alone. "stray" is text among mostly numbers.
-_KINDS = ["text", "stray", "missing", "absent", "big", *_PATTERNS]
+_KINDS = ["text", "missing", "absent", "big", *_PATTERNS]
 _BIT = {kind: 1 << number for number, kind in enumerate(_KINDS)}
 _WHOLE, _GAPS = {"int", "big", "long"}, {"missing", "absent"}
 _NUMBERS = {*_WHOLE, "dot", "dot3", "comma", "comma3"}
@@ -79,22 +79,34 @@ def examine(cells: Cells, spelling: Spelling) -> Array:
     return np.reshape(kinds, (cells.width, -1))
 
 
-def note(facts: Facts, cells: Cells, kinds: Array, where: str) -> None:
-    """Add what a chunk shows to the evidence of a file."""
-    evidence = facts.get("evidence") or [{} for _ in kinds]
-    before = np.array(facts.get("kinds") or [0] * len(kinds))
-    new = np.bitwise_or.reduce(kinds, axis=1) & ~before
-    facts.update(evidence=evidence, kinds=(before | new).tolist())
-    for column in np.flatnonzero(new).tolist():
-        own, seen = kinds[column], evidence[column]
-        had_numbers = bool(_NUMBERS & seen.keys())
-        for kind in (kind for kind in _KINDS if new[column] & _BIT[kind]):
-            value = cells.flat[column * cells.rows + int((own == _BIT[kind]).argmax())]
-            seen[kind] = f"{value.as_py().strip()!r:.40} in {where}"
-        if new[column] & _BIT["text"]:
-            numbers, gaps = (np.count_nonzero(own & _bits(some)) for some in (_NUMBERS, _GAPS))
-            if had_numbers or 2 * numbers >= len(own) - gaps:
-                seen["stray"] = seen["text"]
+class Sighting(NamedTuple):
+    """What a chunk shows of each column."""
+
+    kinds: Array  # as bits
+    is_numeric: Array  # for half of its values or more
+    firsts: dict[str, pa.Array]  # kind -> the first such value of each column that has one
+
+    @classmethod
+    def of(cls, cells: Cells, kinds: Array) -> "Sighting":
+        present, firsts = np.bitwise_or.reduce(kinds, axis=1), {}
+        for kind, bit in _BIT.items():
+            if (columns := np.flatnonzero(present & bit)).size:
+                places = columns * cells.rows + (kinds[columns] == bit).argmax(axis=1)
+                firsts[kind] = pc.utf8_slice_codeunits(cells.flat.take(places), 0, 80)
+        numbers, gaps = (np.count_nonzero(kinds & _bits(k), axis=1) for k in (_NUMBERS, _GAPS))
+        return cls(present, 2 * numbers >= cells.rows - gaps, firsts)
+
+    def add_to(self, facts: Facts, where: str) -> None:
+        evidence = facts.get("evidence") or [{} for _ in self.kinds]
+        before = np.array(facts.get("kinds") or [0] * len(self.kinds))
+        facts.update(evidence=evidence, kinds=(before | self.kinds).tolist())
+        for kind, values in self.firsts.items():
+            columns = np.flatnonzero(self.kinds & _BIT[kind])
+            for place in np.flatnonzero(before[columns] & _BIT[kind] == 0).tolist():
+                seen, column = evidence[columns[place]], columns[place]
+                seen[kind] = f"{values[place].as_py().strip()!r:.40} in {where}"
+                if kind == "text" and (self.is_numeric[column] or before[column] & _bits(_NUMBERS)):
+                    seen["stray"] = seen[kind]
 
 
 def count_gaps(kinds: Array) -> int:

@@ -33,7 +33,7 @@ class RecordScan(Scan):
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         for stretch in records.pieces(content.name, content.stream):
-            yield functools.partial(self._piece, content, stretch)
+            yield functools.partial(self._piece, content.name, content.in_place, stretch)
 
     def merge(self, facts: Facts, found: Facts) -> None:
         facts.update(found.get("flags", {}))
@@ -46,17 +46,17 @@ class RecordScan(Scan):
             }
             facts.update(profiles=merged, latest=own)
 
-    def _piece(self, content: Content, stretch: records.Piece) -> Piece:
+    def _piece(self, name: str, in_place: bool, stretch: records.Piece) -> Piece:
         offset, data, lengths = stretch
         if not lengths:
-            damage = _unframed(content.name, offset)
+            damage = _unframed(name, offset)
             return Piece(Chunk(1, origin=offset, extra=-1), {"damage": damage})
         notes = np.array([lengths, [_GOOD] * len(lengths)], np.int64)
         start, end = _bounds(notes[0])
         notes[1, records.failing(data, start, end)] = _CHECKSUM
         found = {} if self.raw else self._examine(data, start, end, notes[1])
-        found["damage"] = next(iter(_damage(content.name, offset, start, notes[1])), None)
-        chunk = Chunk(len(lengths), offset, spooled=int(not content.in_place), origin=offset)
+        found["damage"] = next(iter(_damage(name, offset, start, notes[1])), None)
+        chunk = Chunk(len(lengths), offset, spooled=int(not in_place), origin=offset)
         return Piece(chunk, found, data, notes.tobytes())
 
     def _examine(self, data: bytes, start: Array, end: Array, verdicts: Array) -> Facts:

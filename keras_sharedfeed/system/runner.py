@@ -1,0 +1,85 @@
+"""Runs functions of this package in a child Python, where they do not hold our GIL."""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar, cast
+
+from keras_sharedfeed.system.support import HAS_POSIX
+
+if HAS_POSIX:
+    import fcntl
+
+T = TypeVar("T")
+
+_PROGRAM = (
+    f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as m; m.main()"
+)
+_PIPE_BYTES = 1 << 20
+# No idle threads, and memory is kept for the next call.
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+}
+
+
+class Runner:
+    """For one thread. The child ends when its input does, so it cannot outlive this process."""
+
+    def __init__(self) -> None:
+        path = json.dumps([*map(str, sys.path), str(Path(__file__).parents[2])])
+        pipe, command = subprocess.PIPE, [sys.executable, "-c", _PROGRAM, path]
+        self._child = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            env=_ENVIRONMENT | os.environ,
+        )
+        assert self._child.stdin and self._child.stdout
+        self._in, self._out = self._child.stdin, self._child.stdout
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def run(self, function: Callable[[], T]) -> T:
+        """If the child fails, for whatever reason, this process does the work and has the error."""
+        if not self._in.closed:
+            try:
+                self._in.write(pickle.dumps(function))
+                self._in.flush()
+                return cast(T, pickle.load(self._out))
+            except (OSError, EOFError, pickle.UnpicklingError):
+                self.close()
+        return function()
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._out.close()
+        with contextlib.suppress(OSError):
+            self._in.close()
+
+
+class _WithoutPandas:
+    """pyarrow imports it if it can, which would take longer than all the rest of the start."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.meta_path.insert(0, _WithoutPandas())
+    results, sys.stdout = sys.stdout.buffer, sys.stderr
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        results.write(pickle.dumps(pickle.load(sys.stdin.buffer)()))
+        results.flush()
