@@ -108,3 +108,95 @@ def test_an_oversized_record_is_refused_without_reading_it(tmp_path):
     (tmp_path / "a").write_bytes(length + struct.pack("<I", records.checksum(length)))
     with pytest.raises(sf.FeedError, match=r"256\.0 MB.*offset 0"):
         sf.read_tfrecord(tmp_path / "a")
+
+
+def random_spec(rng, kind):
+    """And what draws a record's values for it: None for no feature at all."""
+    dtype, fill = {int: (tf.int64, -7), float: (tf.float32, 0.5), bytes: (tf.string, "?")}[kind]
+    value = {
+        int: lambda: int(rng.integers(-(2**63), 2**63)) >> int(rng.integers(64)),
+        float: lambda: float(rng.normal()),
+        bytes: lambda: rng.bytes(rng.choice([0, 3, 200])),
+    }[kind]
+    shape, share = [[], [1], [3], [2, 2]][rng.integers(4)], rng.choice([0, 0.5, 1])
+    size, form = int(np.prod(shape)), rng.integers(4)
+    spec = [
+        tf.io.FixedLenFeature(shape, dtype),
+        tf.io.FixedLenFeature(shape, dtype, np.full(shape, fill).tolist()),
+        tf.io.FixedLenSequenceFeature(shape, dtype, True, fill if rng.random() < 0.5 else None),
+        tf.io.VarLenFeature(dtype),
+    ][form]
+
+    def draw():
+        if form and rng.random() >= share:
+            return None
+        return [value() for _ in range(size * (rng.integers(1, 4) if form > 1 else 1))]
+
+    return spec, draw
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_examples_read_as_tensorflow_parses_them(dataset, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    names = [f"{'long/' * rng.choice([0, 30])}{n}" for n in range(rng.integers(1, 7))]
+    drawn = {name: random_spec(rng, rng.choice([int, float, bytes])) for name in names}
+    spec = {name: own for name, (own, _) in drawn.items()}
+
+    def record():
+        made = tf.train.Example.FromString(
+            example(**{name: values for name, (_, draw) in drawn.items() if (values := draw())})
+        )
+        for name in names:
+            if rng.random() < 0.3:
+                made.features.feature.get_or_create(name)  # with no list, if it is new
+        return made.SerializeToString() + example(
+            other=[rng.choice([1, 0.5, b""][: 1 + seed % 2]).item()]
+        )
+
+    made = [
+        record() + (record() if rng.random() < 0.2 else b"") for _ in range(rng.choice([3, 150]))
+    ]
+    write_records(tmp_path / "a", made, rng.choice(["", "GZIP", "ZLIB"]).item())
+    source, expected = (
+        sf.read_tfrecord(tmp_path / "a", features=spec),
+        tf.io.parse_example(made, spec),
+    )
+    sparse = [name for name, own in spec.items() if type(own) is tf.io.VarLenFeature]
+    dense = {name: own for name, own in spec.items() if name not in sparse}
+    for name, row in zip(sparse * len(made), np.repeat(range(len(made)), len(sparse)), strict=True):
+        wanted = expected[name].values.numpy()[expected[name].indices.numpy()[:, 0] == row]
+        np.testing.assert_array_equal(source.sample(row)[name], wanted, strict=True)
+    if dense:
+        (batch,) = dataset(sf.read_tfrecord(tmp_path / "a", features=dense), 200, workers=0)
+        for name in dense:
+            np.testing.assert_array_equal(batch[name], expected[name].numpy(), strict=True)
+
+
+def test_the_context_of_a_sequence_example_is_read(tmp_path):
+    made = tf.train.SequenceExample.FromString(example(n=[5]))
+    made.feature_lists.feature_list["steps"].feature.add().float_list.value.append(0.5)
+    write_records(tmp_path / "a", [made.SerializeToString()] * 2)
+    with pytest.warns(sf.FeedWarning, match="only the context"):
+        assert columns_of(sf.read_tfrecord(tmp_path / "a"))["n"].tolist() == [5, 5]
+
+
+def test_a_record_without_a_bytes_feature_names_the_remedies(dataset, tmp_path):
+    write_records(tmp_path / "a", [example(n=[0]), example(n=[1], text=[b"x"])])
+    source = sf.read_tfrecord(tmp_path / "a")
+    with pytest.raises(sf.FeedError, match=r"'text'.*pad_value.*default"):
+        columns_of(source)
+    (batch,) = dataset(source, 2, pad_value={"text": b""}, workers=0)
+    assert batch["text"].tolist() == [[b""], [b"x"]]
+
+
+@pytest.mark.parametrize("records", [1, 200])
+def test_no_bytes_can_crash_or_hang_the_parser(tmp_path, records):
+    rng, good = np.random.default_rng(0), example(n=[300, 1], x=[0.5], text=[b"abc"])
+    for number in range(40):
+        bad = bytearray(good)
+        at = rng.integers(len(good))
+        bad[at : at + 1] = [rng.bytes(1), b"\xff" * 8 + b"\x7f", b"\xff" * 10][number % 3]
+        write_records(path := tmp_path / str(number), [good] * records + [bytes(bad)])
+        source = sf.read_tfrecord(path, columns=["x"])
+        assert len(source) == records + 1
+        assert np.ravel(source.sample(0)["x"]).tolist() == [0.5]

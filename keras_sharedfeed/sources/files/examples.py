@@ -54,11 +54,15 @@ class Features:
         coded = _binary(buffer, keys).dictionary_encode()
         self.names = [name.decode(errors="replace") for name in coded.dictionary.to_pylist()]
         name = coded.indices.to_numpy().astype(np.int64)
-        kept = _last_of_each(record * len(self.names) + name) & (kind > 0)
+        places, kept = record * len(self.names) + name, kind > 0
+        is_last = _last_of_each(places)
+        kept[kept] = is_last if kept.all() else _last_of_each(places[kept])
+        self._is_cleared = ~is_last  # by a later entry without a list
         if wanted and not all(is_wanted := [*map(wanted, self.names)]):
             kept &= np.take(is_wanted, name)
         if not kept.all():
             record, name, kind, lists = record[kept], name[kept], kind[kept], lists.where(kept)
+            self._is_cleared = self._is_cleared[kept]
         self.kinds = np.zeros(len(self.names), np.uint8)  # of each name. 0: it has no list
         self.kinds[name] = kind
         if (self.kinds.take(name) != kind).any():
@@ -75,11 +79,14 @@ class Features:
             np.maximum.at(most, names, lengths)
         return least * (np.bincount(self._name, minlength=len(least)) == self.records), most
 
-    def lists(self, names: list[str]) -> pa.Array:
-        """A list for each record, for one name after the other. They must be of one kind."""
+    def lists(self, names: list[str], *, sparse: bool) -> pa.Array:
+        """A list for each record, for one name after the other. They must be of one kind.
+
+        For TensorFlow, an entry without a list clears a `sparse` feature, and no other.
+        """
         numbers = {name: number for number, name in enumerate(names)}
         place = np.array([numbers.get(name, -1) for name in self.names], np.int64).take(self._name)
-        own = np.flatnonzero(place >= 0)
+        own = np.flatnonzero((place >= 0) & ~(self._is_cleared & sparse))
         if not own.size:
             return pa.nulls(len(names) * self.records)
         values, lengths = self._values(self.kinds[self._name[own[0]]], own)

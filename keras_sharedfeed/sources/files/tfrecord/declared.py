@@ -26,6 +26,10 @@ class Feature(NamedTuple):
     is_sequence: bool = False
     default: tuple[object, ...] | None = None  # a record's values, or a sequence's padding
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.is_sequence and self.default is None
+
     def block(self, lists: pa.Array, keys: list[str], path: str) -> Array:
         """From a list for each record, for one key after the other."""
         profile, size = Profile(self.stored, [], False), math.prod(self.shape)

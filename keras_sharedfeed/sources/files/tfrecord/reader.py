@@ -93,8 +93,7 @@ class Examples(Table):
             profile = functools.reduce(Profile.merge, (Profile(*f.get(key, EMPTY)) for f in found))
             profile.check(key)
             features.append(declare(key, profile, specs.get(key)))
-        sequences = [feature for feature in features if feature.is_sequence]
-        super().__init__(indexes, selection, features, any(not f.default for f in sequences))
+        super().__init__(indexes, selection, features, any(f.is_sparse for f in features))
         self._features = [features[group[0]] for group in self._groups]
         self._keys = [[selection.names[number] for number in group] for group in self._groups]
         self._fills = [f.default[0] if f.is_sequence and f.default else None for f in features]
@@ -113,7 +112,13 @@ class Examples(Table):
         data, start, end, damage = good_records(index, chunk)
         found = Features(data, start, end, {k for keys in self._keys for k in keys}.__contains__)
         groups = zip(self._features, self._keys, strict=True)
-        return Decoded([f.block(found.lists(keys), keys, index.name) for f, keys in groups], damage)
+        return Decoded(
+            [
+                f.block(found.lists(keys, sparse=f.is_sparse), keys, index.name)
+                for f, keys in groups
+            ],
+            damage,
+        )
 
 
 def _warn_of_sequences(indexes: list[Index]) -> None:
