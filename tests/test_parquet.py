@@ -1,17 +1,29 @@
 """Parquet files and folders."""
 
+import datetime
+import decimal
 import gzip
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import columns_of
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.sources.files.parquet import reader
+
+pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning", "ignore:Skipped")
+
+
+@pytest.fixture(params=["read at once", "by footers"])
+def either_way(request, monkeypatch):
+    if request.param == "by footers":
+        monkeypatch.setattr(reader, "_CHECKED_BYTES", 0)
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-def test_parquet_types(tmp_path, zipped):
+def test_parquet_types(tmp_path, either_way, zipped):
     first = {
         "n": [1, 2],
         "kind": pa.array(["a", None]).dictionary_encode(),
@@ -38,7 +50,6 @@ def test_parquet_types(tmp_path, zipped):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Skipped")
 def test_damaged_parquet(dataset, tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"a": np.arange(300)}), path, 100, write_page_checksum=True)
@@ -56,3 +67,94 @@ def test_damaged_parquet(dataset, tmp_path):
     path.write_bytes(data[:-9])
     with pytest.raises(sf.FeedError, match="not a whole Parquet file"):
         sf.read_parquet(path)
+
+
+def assert_rows(actual, expected):
+    np.testing.assert_equal({name: values.tolist() for name, values in actual.items()}, expected)
+
+
+@pytest.mark.parametrize("given", ["folder", "glob", "list", "folders"])
+def test_partitions_are_columns_as_pyarrow_reads_them(tmp_path, either_way, given):
+    root = tmp_path / "lr=0.1"
+    table = pa.table({"x": range(6), "year": [2023, 2024] * 3, "city": ["a/b", "é c", "7"] * 2})
+    pq.write_to_dataset(table, root, ["year", "city"])
+    (root / "_SUCCESS").touch()
+    paths = {"folder": root, "glob": root / "*/*/*.parquet", "folders": sorted(root.glob("y*"))}
+    actual = columns_of(sf.read_parquet(paths.get(given) or sorted(root.rglob("*.parquet"))))
+    assert_rows(actual, pq.read_table(root).to_pydict())
+    assert ([*actual], actual["year"].dtype) == (["x", "year", "city"], "int32")
+
+
+def test_a_partition_may_be_the_label_the_only_column_or_missing(dataset, tmp_path):
+    rows = 300_000
+    table = pa.table({"x": np.arange(2 * rows), "part": [1] * rows + [None] * rows})
+    pq.write_to_dataset(table, tmp_path, ["part"], min_rows_per_group=rows)
+    expected = [1] * rows + [np.nan] * rows
+    ((_, label),) = dataset(sf.read_parquet(tmp_path, label="part"), 10**6, workers=1)
+    np.testing.assert_array_equal(label, expected)
+    np.testing.assert_array_equal(
+        columns_of(sf.read_parquet(tmp_path, columns="part"))["part"], expected
+    )
+
+
+def test_partitions_that_give_no_columns_are_announced(tmp_path):
+    for year in 2023, 2024:
+        (tmp_path / f"year={year}").mkdir()
+        (tmp_path / f"year={year}/a.csv").write_text("x\n1\n")
+    with pytest.warns(sf.FeedWarning, match=r"named by \['year'\]"):
+        assert len(sf.read_csv(tmp_path)) == 2
+
+
+def test_a_column_that_some_files_lack_is_missing_there(tmp_path, either_way):
+    pq.write_table(pa.table({"a": [1], "words": [["x"]]}), tmp_path / "0")
+    pq.write_table(pa.table({"a": [2], "late": [3]}), tmp_path / "1")
+    with pytest.warns(sf.FeedWarning, match="0 has no column 'late'"):
+        source = sf.read_parquet(tmp_path)
+    (batch,) = sf.SharedQueueDataset(source, 2, pad_value={"words": ""}, workers=0)
+    assert_rows(batch, {"a": [1, 2], "words": [["x"], [""]], "late": [np.nan, 3]})
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.parametrize(
+    "column", [[2**53 + 1, None], [[-(2**53) - 1], [None]], [decimal.Decimal(2**53 + 1)] * 2]
+)
+def test_ids_that_a_float_would_merge_are_announced(tmp_path, either_way, column, statistics):
+    table = pa.table({"id": column, "whole": [2**62 + 1, 0], "small": [1, None]})
+    pq.write_table(table, tmp_path / "a", write_statistics=statistics)
+    with pytest.warns(sf.FeedWarning, match=r"'id'.*2\*\*53"):
+        sf.read_parquet(tmp_path)
+    actual = columns_of(sf.read_parquet(tmp_path, columns=["whole", "small"]))
+    assert_rows(actual, {"whole": [2**62 + 1, 0], "small": [1, np.nan]})
+
+
+def test_a_column_that_is_not_read_cannot_get_a_file_refused(tmp_path, either_way):
+    pairs = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    columns = [[1], [datetime.time(12, 30)], pairs, [[{"x": 1}]], [2], [3]]
+    pq.write_table(pa.table(columns, ["a", "at", "map", "nested", "b", "b"]), tmp_path / "a")
+    actual = columns_of(sf.read_parquet(tmp_path, columns=["a", "at"]))
+    assert_rows(actual, {"a": [1], "at": ["12:30:00.000000"]})
+    for name, message in {"map": "No array can hold", "b": "two columns"}.items():
+        with pytest.raises(sf.FeedError, match=message):
+            sf.read_parquet(tmp_path, columns=[name])
+
+
+@pytest.mark.parametrize("group", [10_000, 200_000])
+def test_a_large_file_is_not_read_before_training(dataset, tmp_path, group):
+    """So damage shows only when its rows are due."""
+    path, ids = tmp_path / "a", np.arange(600_000)
+    vectors = pa.FixedSizeListArray.from_arrays(ids.repeat(2) / 2, 2)
+    table = pa.table({"id": ids, "float": ids / 2, "pair": vectors})
+    options = {"compression": None, "use_dictionary": False, "write_page_checksum": True}
+    pq.write_table(table, path, group, **options)
+    data = bytearray(path.read_bytes())
+    data[pq.read_metadata(path).row_group(1).column(0).data_page_offset + 500] ^= 1
+    path.write_bytes(data)
+    source = sf.read_parquet(path)
+    batches = iter(dataset(source, group, workers=0))
+    assert next(batches)["pair"][3].tolist() == [1.5, 1.5]
+    with pytest.raises(sf.FeedError, match=r"a, offset \d+: row group 1 is damaged"):
+        next(batches)
+    skipping = dataset(source, group, on_error="skip", workers=0)
+    found = np.concatenate([batch["id"] for batch in skipping])
+    np.testing.assert_array_equal(found, ids[ids // group != 1])
+    assert skipping.stats().skipped == group
