@@ -28,7 +28,7 @@ from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_f
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
-_MIXED = Profile("!of several types", [], False)
+_MIXED = Profile("!of several types or too long a number", [], False)
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{16,}\s*[,\]}]")
 _KEYS_A_LINE = 16  # a chunk has a line for so many keys, since each key costs something in each
 
