@@ -1,5 +1,7 @@
 """What holds for all file formats."""
 
+import functools
+import os
 import sys
 
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from support import columns_of, kill, producers
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.sources.files import indexing
+from keras_sharedfeed.system.runner import Runner
 
 ROWS = 40_000
 
@@ -22,16 +26,18 @@ def folder(tmp_path_factory):
     frame.to_csv(folder / "one.csv", index=False)
     frame.to_parquet(folder / "large.parquet")
     frame.to_parquet(folder / "small.parquet", row_group_size=1000)
+    frame.to_json(folder / "one.jsonl", orient="records", lines=True)
     sf.write_shards(frame, folder / "records", 1)
     return folder
 
 
-@pytest.fixture(params=["one.csv", "large.parquet", "small.parquet", "records"])
+@pytest.fixture(params=["one.csv", "large.parquet", "small.parquet", "one.jsonl", "records"])
 def source(request, folder):
-    readers = {"csv": sf.read_csv, "parquet": sf.read_parquet, "records": sf.read_tfrecord}
-    return readers[request.param.split(".")[-1]](
-        folder / request.param, label="label", columns=["id"]
-    )
+    return read(folder / request.param, label="label", columns=["id"])
+
+
+def read(path, **options):
+    return getattr(sf, f"read_{path.suffix[1:] or 'tfrecord'}")(path, **options)
 
 
 def ids_of(batches):
@@ -117,3 +123,51 @@ def test_a_thousand_files(tmp_path):
     for number in range(1000):
         (tmp_path / f"{number:04}.csv").write_text(f"a,b\n{number},x\n")
     assert columns_of(sf.read_csv(tmp_path))["a"].tolist() == list(range(1000))
+
+
+@pytest.mark.parametrize("name", ["one.csv", "one.jsonl", "records"])
+def test_processes_index_a_large_file_as_this_one_would(folder, tmp_path, monkeypatch, name):
+    expected, ended = columns_of(read(folder / name)), []
+    monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path))
+    monkeypatch.setattr(indexing, "_SPREAD_BYTES", 0)
+    monkeypatch.setattr(indexing.machine, "cores", lambda: 2)
+    close = Runner.close
+    monkeypatch.setattr(Runner, "close", lambda r: ended.append(r.run(os.getpid)) or close(r))
+    np.testing.assert_equal(columns_of(read(folder / name)), expected)
+    assert len({*ended} - {os.getpid()}) == len(ended) == 2
+    assert not any(map(psutil.pid_exists, ended))
+
+
+def test_work_that_fails_in_a_process_is_done_here():
+    runner = Runner()
+    psutil.Process(runner.run(os.getpid)).kill()
+    assert runner.run(os.getpid) == os.getpid()
+    with pytest.raises(ValueError, match="invalid literal"):
+        Runner().run(functools.partial(int, "x"))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.jsonl", "records"])
+def test_a_table_with_more_columns_than_a_chunk_has_rows(dataset, tmp_path, name):
+    rng, path = np.random.default_rng(0), tmp_path / name
+    ids = rng.integers(1000, size=(700, 500))
+    kinds = [lambda n: n, lambda n: n + 0.5, lambda n: np.char.add("w", n.astype(str))]
+    frame = pd.DataFrame({f"c{n:03}": kinds[n % 3](column) for n, column in enumerate(ids)})
+    {
+        "a.csv": lambda: frame.to_csv(path, index=False),
+        "a.parquet": lambda: frame.to_parquet(path),
+        "a.jsonl": lambda: frame.to_json(path, orient="records", lines=True),
+        "records": lambda: sf.write_shards(frame, path, 1),
+    }[name]()
+    batches = list(dataset(read(path), 64, workers=0))
+    for key, column in frame.items():
+        found = np.concatenate([batch[key] for batch in batches]).tolist()
+        assert [v.decode() if isinstance(v, bytes) else v for v in found] == column.tolist()
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_rows_of_a_changed_file_are_not_skipped(dataset, tmp_path, mixed):
+    (path := tmp_path / "a.csv").write_text("a\n1\n2\n")
+    source = sf.read_csv(path)
+    path.write_text("a\n3\n4\n5\n")
+    with pytest.raises(sf.FeedError, match="has changed"):
+        list(dataset(sf.interleave([source]) if mixed else source, 2, on_error="skip", workers=0))
