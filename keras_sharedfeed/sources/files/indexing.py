@@ -70,11 +70,20 @@ class _Pool(Crew):
         )
 
     def build(self) -> None:
+        # An interrupt while a thread starts would leave that thread at work, and unknown.
+        begin = threading.Event()
+
+        def build(index: Index) -> None:
+            if begin.wait() and not self.stop.is_set():
+                index.build(self)
+
         try:
-            for _ in self._cutters.map(lambda index: index.build(self), self._indexes):
-                pass
+            builds = self._cutters.map(build, self._indexes)
+            begin.set()
+            [*builds]
         finally:
             self.stop.set()  # after an error or Ctrl-C, each build saves what it has
+            begin.set()
             self._cutters.shutdown(cancel_futures=True)
             self._examiners.shutdown()
             for runner in self._runners:
