@@ -132,7 +132,7 @@ def to_numpy(column: pa.Array, profile: Profile) -> Array:
             column = column.cast(column.type.value_type)
         if np.dtype(dtype).kind in "biuf" or pa.types.is_null(column.type):
             column = column.cast(pa.from_numpy_dtype(np.dtype(dtype)), safe=False)
-        values = column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
+        values = _numbers(column, dtype)
     shape = [max(0, size) for size in profile.shape]
     if not rows and profile.is_ragged:
         return as_objects([])
@@ -140,6 +140,14 @@ def to_numpy(column: pa.Array, profile: Profile) -> Array:
         return values.reshape(rows, *shape)
     ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())
     return as_objects(np.split(values.reshape(ends[-1], *shape[1:]), ends[:-1]))
+
+
+def _numbers(column: pa.Array, dtype: str) -> Array:
+    """Arrow's own way imports pandas, which doubles the time that a producer takes to start."""
+    own = np.dtype(dtype)
+    if own.kind in "iuf" and isinstance(column, pa.Array) and len(column) > column.null_count == 0:
+        return np.frombuffer(column.buffers()[1], own, len(column), column.offset * own.itemsize)
+    return np.asarray(column.to_numpy(zero_copy_only=False), dtype)
 
 
 def _stored(column: pa.Array) -> pa.Array:
@@ -163,6 +171,10 @@ def dtype_of(kind: pa.DataType) -> str:
         return "bytes"
     if types.is_decimal(kind):
         return "float64"
+    if types.is_integer(kind) or types.is_boolean(kind):
+        return str(kind)
+    if types.is_floating(kind):
+        return f"float{kind.bit_width}"
     if types.is_primitive(kind) and not types.is_interval(kind):
         return str(pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name)
     return f"!of type {kind}"

@@ -80,7 +80,7 @@ class _Pool(Crew):
         try:
             builds = self._cutters.map(build, self._indexes)
             begin.set()
-            [*builds]
+            list(builds)
         finally:
             self.stop.set()  # after an error or Ctrl-C, each build saves what it has
             begin.set()
