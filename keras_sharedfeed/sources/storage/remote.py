@@ -383,6 +383,11 @@ class _Ranges(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
+    def fetch(self, offset: int, size: int) -> bytes:
+        """For any thread. `tell` follows roughly, for a progress bar."""
+        self._at = offset
+        return self._store.read(self._path, offset, min(size, self._size - offset))
+
     def readinto(self, buffer: "WriteableBuffer") -> int:
         self._check()
         view = memoryview(buffer).cast("B")

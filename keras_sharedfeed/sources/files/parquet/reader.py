@@ -1,8 +1,8 @@
 """Parquet files. A small row group is a chunk; a large one is cut into chunks in the cache."""
 
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,12 +18,13 @@ from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
 from keras_sharedfeed.sources.files.table import Decoded, warn_once
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
-from keras_sharedfeed.system import machine
 
 _CHECKED_BYTES = 16 * 10**6  # so little is read at once, to find damage before training
 _FOOTERS_HELD = 64
+_SPOOLS_AT_ONCE = 4  # each takes some tens of MB
 
-_spooling = threading.Semaphore(4)  # each takes some tens of MB
+_SpoolKey: TypeAlias = tuple[int, int | None]  # a file, and one of its row groups or all
+
 _footers = weakref.WeakKeyDictionary[Index, pq.FileMetaData]()
 
 
@@ -60,12 +61,9 @@ def read_parquet(
 class Parquet(ArrowTable):
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         super().__init__(indexes, label, columns)
-        self._spools: dict[tuple[int, int | None], Index] = {}
-        self._waits |= any(Chunk(*row).extra == Access.SPOOLED for row in self._chunks.tolist())
+        self._spools: dict[_SpoolKey, Index] = {}
         # No producer could reach into these, or even see them.
-        whole = [file for file, index in enumerate(indexes) if not index.facts["in_place"]]
-        with ThreadPoolExecutor(max(1, int(machine.cores()))) as pool:
-            [*pool.map(self._spool, whole, [None] * len(whole))]
+        self._make_spools({(n, None) for n, i in enumerate(indexes) if not i.facts["in_place"]})
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_spools": {}}
@@ -82,18 +80,23 @@ class Parquet(ArrowTable):
         warn_once(messages, "files")
         return super()._settle(indexes, selection, found)
 
+    def _read_all(self, numbers: list[int]) -> dict[int, Decoded]:
+        chunks = zip(self._files[numbers].tolist(), self._chunks[numbers].tolist(), strict=True)
+        needed = {self._spool_of(file, Chunk(*chunk)) for file, chunk in chunks}
+        self._make_spools({key for key in needed if key})
+        return super()._read_all(numbers)
+
     def _decode(self, file: int, chunk: Chunk) -> Decoded:
         index, layout = self._indexes[file], self._layouts[file]
         try:
-            if chunk.extra == Access.IN_PLACE:
+            if not (key := self._spool_of(file, chunk)):
                 with index.file.store.open(index.file.path, index.stamp.size) as stored:
                     (table,) = batches(
                         stored, _footer(index), chunk.offset, layout.keys(), chunk.rows
                     )
                 runs = layout.runs(table, chunk.rows)
             else:
-                group = chunk.offset if index.facts["in_place"] else None
-                spool = self._spool(file, group)
+                spool = self._spools[key]
                 place = spool.facts["firsts"][str(chunk.offset)] + chunk.origin
                 runs = unpacked(spool, Chunk(*spool.chunks[place].tolist()))
         except Damaged as error:
@@ -101,14 +104,18 @@ class Parquet(ArrowTable):
             return Decoded(self._blocks(layout.runs(pa.table({}), 0)), [damage] * chunk.rows)
         return Decoded(self._blocks(runs), [])
 
-    def _spool(self, file: int, group: int | None) -> Index:
-        """Of one row group, or of all."""
-        if (file, group) not in self._spools:
-            with _spooling:
-                self._spools[file, group] = self._indexes[file].part(
-                    Spool(self._layouts[file], group)
-                )
-        return self._spools[file, group]
+    def _spool_of(self, file: int, chunk: Chunk) -> _SpoolKey | None:
+        if chunk.extra == Access.IN_PLACE:
+            return None
+        return file, chunk.offset if self._indexes[file].facts["in_place"] else None
+
+    def _make_spools(self, keys: set[_SpoolKey]) -> None:
+        def make(file: int, group: int | None) -> None:
+            self._spools[file, group] = self._indexes[file].part(Spool(self._layouts[file], group))
+
+        if missing := keys - {*self._spools}:
+            with ThreadPoolExecutor(_SPOOLS_AT_ONCE) as pool:
+                list(pool.map(make, *zip(*missing, strict=True)))
 
 
 def _footer(index: Index) -> pq.FileMetaData:

@@ -1,7 +1,6 @@
 """Reads a row group of a Parquet file, in few requests, and tells damage from other errors."""
 
 import contextlib
-import io
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,9 +13,10 @@ from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.sources.files.arrow_columns import flattened
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 from keras_sharedfeed.sources.files.unpacking import Content
+from keras_sharedfeed.sources.storage.excerpt import Excerpt
 
 _SMALL_BYTES = 4 * CHUNK_BYTES
-_FETCHED_BYTES = 1 << 25  # from a server at once, or held for all columns together
+_SLACK_BYTES = 100  # by which old writers understate a column's size
 
 
 class Damaged(Exception):
@@ -59,33 +59,20 @@ def batches(
     source: IO[bytes], footer: pq.FileMetaData, number: int, keys: list[str], rows: int
 ) -> Iterator[pa.Table]:
     """Of so many `rows`, with those columns. Raises `Damaged`."""
-    group, buffer, ahead = footer.row_group(number), 1 << 16, None
-    if is_remote := isinstance(source, io.RawIOBase):
-        start, end = _span(group, keys)
-        if end - start <= _FETCHED_BYTES:
-            source = ahead = io.BufferedReader(source, max(1, end - start))
-    if is_remote and not ahead:
-        buffer = max(buffer, min(1 << 22, _FETCHED_BYTES // len(keys)))
-    try:
-        with _telling_damage():
-            options = {"buffer_size": buffer, "pre_buffer": False}
-            file = pq.ParquetFile(
-                source, metadata=footer, page_checksum_verification=True, **options
-            )
-            if ahead:
-                ahead.seek(start)
-                ahead.peek()
-            left = group.num_rows
-            for batch in file.iter_batches(rows, [number], keys, use_threads=False):
-                if len(batch) != min(rows, left):
-                    break
-                left -= len(batch)
-                yield flattened(pa.Table.from_batches([batch]))
-            if left:
-                raise Damaged("it has fewer rows than its footer says")
-    finally:
-        if ahead:
-            ahead.detach()
+    group = footer.row_group(number)
+    with contextlib.ExitStack() as stack, _telling_damage():
+        if fetch := getattr(source, "fetch", None):
+            source = stack.enter_context(Excerpt(fetch, _spans(group, keys)))  # type: ignore[arg-type]
+        options = {"buffer_size": 0 if is_small(group) else 1 << 16, "pre_buffer": False}
+        file = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
+        left = group.num_rows
+        for batch in file.iter_batches(rows, [number], keys, use_threads=False):
+            if len(batch) != min(rows, left):
+                break
+            left -= len(batch)
+            yield flattened(pa.Table.from_batches([batch]))
+        if left:
+            raise Damaged("it has fewer rows than its footer says")
 
 
 @contextlib.contextmanager
@@ -103,11 +90,10 @@ def _size(group: pq.RowGroupMetaData) -> int:
     return int(max(group.total_byte_size, 8 * group.num_rows * group.num_columns, 1))
 
 
-def _span(group: pq.RowGroupMetaData, keys: list[str]) -> tuple[int, int]:
+def _spans(group: pq.RowGroupMetaData, keys: list[str]) -> Iterator[tuple[int, int]]:
     """The bytes in which those columns lie."""
-    tops, ends = {key.partition(".")[0] for key in keys}, list[int]()
+    tops = {key.partition(".")[0] for key in keys}
     for column in map(group.column, range(group.num_columns)):
         if column.path_in_schema.partition(".")[0] in tops:
             start = min(filter(None, [column.dictionary_page_offset, column.data_page_offset]))
-            ends += start, start + column.total_compressed_size
-    return min(ends, default=0), max(ends, default=0)
+            yield start, start + column.total_compressed_size + _SLACK_BYTES
