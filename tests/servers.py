@@ -116,8 +116,13 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+        size = len(body) // 2 if fault == "cut" else len(body)
+        if isinstance(body, range):
+            with open(server.folder / request.path.lstrip("/"), "rb") as file:
+                if self.command == "GET" and size:  # as real servers do, at little cost
+                    self.connection.sendfile(file, body.start, size)
+        elif self.command == "GET":
+            self.wfile.write(body[:size])
 
     do_HEAD = do_GET
 
@@ -141,11 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
             if start >= end:
                 return 416, {}, b""
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{info.st_size}"
-        if request.method == "HEAD":
-            return status, {**headers, "Content-Length": end - start}, b""
-        with path.open("rb") as file:
-            file.seek(start)
-            return status, headers, file.read(end - start)
+        return status, headers, range(start, end)
 
 
 @contextlib.contextmanager
