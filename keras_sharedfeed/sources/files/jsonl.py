@@ -94,11 +94,11 @@ class JsonLines(ArrowTable):
         warn_once(messages, "columns")
         return [Profile("str", [], True) if profile.problem else profile for profile in found]
 
-    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+    def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index, layout = self._indexes[file], self._layouts[file]
         sources = zip(self._groups, layout.groups, strict=True) if self._unfit else ()
         as_text = {k for both in sources for n, k in zip(*both, strict=True) if n in self._unfit}
-        table, rows, damage, _ = _parse(index.name, index.read(chunk), chunk.origin, as_text)
+        table, rows, damage, _ = _parse(index.name, data, chunk.origin, as_text)
         return Decoded(self._blocks(layout.runs(table, rows)), damage)
 
 

@@ -1,10 +1,9 @@
 """Files as one table of columns. A format only says how to decode a chunk."""
 
-import contextlib
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +65,6 @@ class Table(Indexed):
             groups.setdefault(kind, []).append(number)
         self._groups = [*groups.values()]
         self._order = np.concatenate(self._groups).argsort().tolist()
-        self._waits = any(index.file.store.is_remote for index in indexes)
         self._chunks = np.concatenate([index.chunks for index in indexes])
         self._files = np.repeat(np.arange(len(indexes)), [len(index.chunks) for index in indexes])
         self._ends = np.cumsum(self._chunks[:, 0])
@@ -83,8 +81,14 @@ class Table(Indexed):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _thread=_PerThread())
 
+    def _prepare(self, files: list[int], chunks: list[Chunk]) -> None:
+        """These are about to be fetched."""
+
+    def _fetch(self, file: int, chunk: Chunk) -> bytes:
+        return self._indexes[file].read(chunk) if chunk.size or chunk.spooled else b""
+
     @abstractmethod
-    def _decode(self, file: int, chunk: Chunk) -> Decoded: ...
+    def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded: ...
 
     def user_code(self) -> None:
         return None
@@ -152,19 +156,38 @@ class Table(Indexed):
         return loaded
 
     def _read_all(self, numbers: list[int]) -> dict[int, Decoded]:
-        """The files are looked at afterwards, so no change can slip in unseen."""
-        indexes = [self._indexes[file] for file in set(self._files[numbers].tolist())]
-        with contextlib.ExitStack() as stack:
-            each: Callable[..., Iterator[Any]] = map
-            if self._waits:
-                each = stack.enter_context(ThreadPoolExecutor(REQUESTS)).map
+        """The files are looked at after the last fetch, so no change can slip in unseen."""
+        files, chunks = (
+            self._files[numbers].tolist(),
+            [*map(Chunk._make, self._chunks[numbers].tolist())],
+        )
+        indexes = [self._indexes[file] for file in {*files}]
+        self._prepare(files, chunks)
+        if not any(index.file.store.is_remote for index in indexes):
             try:
-                return dict(zip(numbers, each(self._read, numbers), strict=True))
+                decoded = map(self._decode, files, chunks, map(self._fetch, files, chunks))
+                return dict(zip(numbers, decoded, strict=True))
             finally:
-                [*each(Index.check_unchanged, indexes)]
+                for index in indexes:
+                    index.check_unchanged()
 
-    def _read(self, number: int) -> Decoded:
-        return self._decode(int(self._files[number]), Chunk(*self._chunks[number].tolist()))
+        def check(index: Index) -> None:
+            wait(fetches.values())
+            index.check_unchanged()
+
+        # Threads only wait. Decoding in them would have them fight for the GIL.
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            pairs = [*zip(files, chunks, strict=True)]
+            fetches = {
+                pair: pool.submit(self._fetch, *pair) for pair in pairs if not pair[1].spooled
+            }
+            checks = pool.map(check, indexes)
+            try:
+                data = (fetches[p].result() if p in fetches else self._fetch(*p) for p in pairs)
+                decoded = map(self._decode, files, chunks, data)
+                return dict(zip(numbers, decoded, strict=True))
+            finally:
+                list(checks)
 
 
 class _Loaded:

@@ -1,9 +1,8 @@
-"""Some parts of a remote file, fetched in parallel, for a parser that would ask bit by bit."""
+"""Some parts of a file, fetched ahead for a parser that would ask bit by bit."""
 
 import bisect
 import io
 import itertools
-import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
@@ -12,37 +11,30 @@ _GAP_BYTES = 1 << 18  # that are cheaper to fetch than another request
 _REQUEST_BYTES, _REQUESTS = 1 << 22, 8
 
 
+def merged(spans: Iterable[range]) -> list[range]:
+    found: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if found and span.start <= found[-1].stop + _GAP_BYTES:
+            span = range(found[-1].start, max(span.stop, found.pop().stop))
+        found.append(span)
+    return found
+
+
+def download(fetch: Callable[[int, int], bytes], spans: list[range], target: IO[bytes]) -> None:
+    """In parallel."""
+    parts = [s[n : n + _REQUEST_BYTES] for s in spans for n in range(0, len(s), _REQUEST_BYTES)]
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        for first in range(0, len(parts), _REQUESTS):
+            some = parts[first : first + _REQUESTS]
+            target.writelines(pool.map(lambda part: fetch(part.start, len(part)), some))
+
+
 class Excerpt(io.RawIOBase):
-    """It reads like the whole file, but has only `spans`. If they are large, they go to disk."""
+    """It reads like the whole file, but has only `spans`, which lie end to end in `held`."""
 
-    def __init__(
-        self, fetch: Callable[[int, int], bytes], spans: Iterable[tuple[int, int]]
-    ) -> None:
-        merged: list[range] = []
-        for start, end in sorted(spans):
-            if merged and start <= merged[-1].stop + _GAP_BYTES:
-                last = merged.pop()
-                start, end = last.start, max(end, last.stop)
-            merged.append(range(start, end))
-        self._spans, self._at = merged, 0
-        self._places = [*itertools.accumulate(map(len, merged), initial=0)]
-        parts = [
-            s[n : n + _REQUEST_BYTES] for s in merged for n in range(0, len(s), _REQUEST_BYTES)
-        ]
-        self._held: IO[bytes] = io.BytesIO()
-        if len(parts) == 1:
-            self._held = io.BytesIO(fetch(parts[0].start, len(parts[0])))
-            return
-        if self._places[-1] > _REQUEST_BYTES:
-            self._held = tempfile.TemporaryFile()  # noqa: SIM115
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            for first in range(0, len(parts), _REQUESTS):
-                some = parts[first : first + _REQUESTS]
-                self._held.writelines(pool.map(lambda part: fetch(part.start, len(part)), some))
-
-    def close(self) -> None:
-        self._held.close()
-        super().close()
+    def __init__(self, spans: list[range], held: IO[bytes]) -> None:
+        self._spans, self._held, self._at = spans, held, 0
+        self._places = [*itertools.accumulate(map(len, spans), initial=0)]
 
     def readable(self) -> bool:
         return True

@@ -260,7 +260,7 @@ class Remote(Store):
 
         timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
         defaults: dict[str, Mapping[str, object]] = {
-            "client_kwargs": {"timeout": timeout},
+            "client_kwargs": {"timeout": timeout, "read_bufsize": 1 << 22},
             "headers": {"Accept-Encoding": "identity"},  # or a range is one of the packed bytes
             "params": dict(parse_qsl(query[1:], keep_blank_values=True)),
         }

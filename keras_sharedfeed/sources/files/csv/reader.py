@@ -123,10 +123,10 @@ class Csv(Table):
         self._spelling, self._dtypes = spelling, [kinds[group[0]][0] for group in self._groups]
         self._places = [places[:, group] for group in self._groups]
 
-    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+    def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index = self._indexes[file]
         dialect = Dialect(*index.facts["dialect"])
-        cells, damage, *_ = rows.parse(index.name, index.read(chunk), dialect, chunk.origin)
+        cells, damage, *_ = rows.parse(index.name, data, dialect, chunk.origin)
         blocks = []
         for places, dtype in zip(self._places, self._dtypes, strict=True):
             text = cells.columns(places[file].tolist())

@@ -1,6 +1,5 @@
 """Indexes a Parquet file from its footer. A column is read only if that leaves its type open."""
 
-import enum
 import functools
 from collections import Counter
 from collections.abc import Iterator
@@ -21,16 +20,12 @@ from keras_sharedfeed.sources.files.unpacking import Content
 _CHUNKS_PROFILED = 16  # at once
 
 
-class Access(enum.IntEnum):
-    """A chunk's `extra`. Its `offset` is its row group, and its `origin` its place in that."""
-
-    IN_PLACE = 0
-    SPOOLED = 1
-
-
 @dataclass
 class FooterScan(Scan):
-    """The footer is the first blob."""
+    """The footer is the first blob.
+
+    A chunk's `offset` is its row group, and its `origin` its place in that.
+    """
 
     wanted: list[str] | None
     reads_all: bool
@@ -55,10 +50,11 @@ class FooterScan(Scan):
             for number, group in enumerate(groups):
                 rows = row_groups.chunk_rows(group, is_packed=content.stream is not content.stored)
                 is_direct = content.in_place and row_groups.is_small(group)
-                access = Access.IN_PLACE if is_direct else Access.SPOOLED
                 for place, first in enumerate(range(0, group.num_rows, rows)):
                     size = min(rows, group.num_rows - first)
-                    yield functools.partial(Piece, Chunk(size, number, 0, 0, place, access), {})
+                    yield functools.partial(
+                        Piece, Chunk(size, number, 0, int(not is_direct), place), {}
+                    )
                 try:
                     step = rows * _CHUNKS_PROFILED
                     for table in (

@@ -1,5 +1,7 @@
 """Parquet files. A small row group is a chunk; a large one is cut into chunks in the cache."""
 
+import io
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -12,11 +14,12 @@ from keras_sharedfeed.sources.files.arrow_table import ArrowTable
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, wanted
-from keras_sharedfeed.sources.files.parquet.footer import Access, FooterScan
-from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, damage_of
+from keras_sharedfeed.sources.files.parquet.footer import FooterScan
+from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, damage_of, spans_of
 from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
 from keras_sharedfeed.sources.files.table import Decoded, warn_once
 from keras_sharedfeed.sources.source import Source
+from keras_sharedfeed.sources.storage.excerpt import Excerpt
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
 
 _CHECKED_BYTES = 16 * 10**6  # so little is read at once, to find damage before training
@@ -25,6 +28,7 @@ _SPOOLS_AT_ONCE = 4  # each takes some tens of MB
 
 _SpoolKey: TypeAlias = tuple[int, int | None]  # a file, and one of its row groups or all
 
+_parsing = threading.Lock()
 _footers = weakref.WeakKeyDictionary[Index, pq.FileMetaData]()
 
 
@@ -80,17 +84,31 @@ class Parquet(ArrowTable):
         warn_once(messages, "files")
         return super()._settle(indexes, selection, found)
 
-    def _read_all(self, numbers: list[int]) -> dict[int, Decoded]:
-        chunks = zip(self._files[numbers].tolist(), self._chunks[numbers].tolist(), strict=True)
-        needed = {self._spool_of(file, Chunk(*chunk)) for file, chunk in chunks}
-        self._make_spools({key for key in needed if key})
-        return super()._read_all(numbers)
+    def _prepare(self, files: list[int], chunks: list[Chunk]) -> None:
+        self._make_spools({*filter(None, map(self._spool_of, files, chunks))})
 
-    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+    def _fetch(self, file: int, chunk: Chunk) -> bytes:
+        index, spans = self._indexes[file], self._spans(file, chunk)
+        store, path, _ = index.file
+        ends = (min(span.stop, index.stamp.size or 0) for span in spans)
+        return b"".join(
+            store.read(path, s.start, end - s.start) for s, end in zip(spans, ends, strict=True)
+        )
+
+    def _spans(self, file: int, chunk: Chunk) -> list[range]:
+        """What is fetched ahead for a chunk."""
+        index = self._indexes[file]
+        if chunk.spooled or not index.file.store.is_remote:
+            return []
+        return spans_of(_footer(index).row_group(chunk.offset), self._layouts[file].keys())
+
+    def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index, layout = self._indexes[file], self._layouts[file]
         try:
             if not (key := self._spool_of(file, chunk)):
-                with index.file.store.open(index.file.path, index.stamp.size) as stored:
+                store, path, _ = index.file
+                held = Excerpt(self._spans(file, chunk), io.BytesIO(data))
+                with held if store.is_remote else store.open(path, None) as stored:
                     (table,) = batches(
                         stored, _footer(index), chunk.offset, layout.keys(), chunk.rows
                     )
@@ -105,7 +123,7 @@ class Parquet(ArrowTable):
         return Decoded(self._blocks(runs), [])
 
     def _spool_of(self, file: int, chunk: Chunk) -> _SpoolKey | None:
-        if chunk.extra == Access.IN_PLACE:
+        if not chunk.spooled:
             return None
         return file, chunk.offset if self._indexes[file].facts["in_place"] else None
 
@@ -119,8 +137,9 @@ class Parquet(ArrowTable):
 
 
 def _footer(index: Index) -> pq.FileMetaData:
-    if (footer := _footers.get(index)) is None:
-        if len(_footers) >= _FOOTERS_HELD:
-            _footers.clear()
-        footer = _footers[index] = pq.read_metadata(pa.BufferReader(index.blob(0)))
-    return footer
+    with _parsing:
+        if index not in _footers:
+            if len(_footers) >= _FOOTERS_HELD:
+                _footers.clear()
+            _footers[index] = pq.read_metadata(pa.BufferReader(index.blob(0)))
+        return _footers[index]

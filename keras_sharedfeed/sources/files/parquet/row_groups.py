@@ -13,7 +13,7 @@ from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.sources.files.arrow_columns import flattened
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 from keras_sharedfeed.sources.files.unpacking import Content
-from keras_sharedfeed.sources.storage.excerpt import Excerpt
+from keras_sharedfeed.sources.storage import excerpt
 
 _SMALL_BYTES = 4 * CHUNK_BYTES
 _SLACK_BYTES = 100  # by which old writers understate a column's size
@@ -56,13 +56,19 @@ def with_footer(content: Content) -> Iterator[tuple[IO[bytes], pq.FileMetaData]]
 
 
 def batches(
-    source: IO[bytes], footer: pq.FileMetaData, number: int, keys: list[str], rows: int
+    source: IO[bytes] | excerpt.Excerpt,
+    footer: pq.FileMetaData,
+    number: int,
+    keys: list[str],
+    rows: int,
 ) -> Iterator[pa.Table]:
     """Of so many `rows`, with those columns. Raises `Damaged`."""
     group = footer.row_group(number)
     with contextlib.ExitStack() as stack, _telling_damage():
         if fetch := getattr(source, "fetch", None):
-            source = stack.enter_context(Excerpt(fetch, _spans(group, keys)))  # type: ignore[arg-type]
+            spans, held = spans_of(group, keys), stack.enter_context(tempfile.TemporaryFile())
+            excerpt.download(fetch, spans, held)
+            source = excerpt.Excerpt(spans, held)
         options = {"buffer_size": 0 if is_small(group) else 1 << 16, "pre_buffer": False}
         file = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
         left = group.num_rows
@@ -90,10 +96,11 @@ def _size(group: pq.RowGroupMetaData) -> int:
     return int(max(group.total_byte_size, 8 * group.num_rows * group.num_columns, 1))
 
 
-def _spans(group: pq.RowGroupMetaData, keys: list[str]) -> Iterator[tuple[int, int]]:
+def spans_of(group: pq.RowGroupMetaData, keys: list[str]) -> list[range]:
     """The bytes in which those columns lie."""
-    tops = {key.partition(".")[0] for key in keys}
+    tops, spans = {key.partition(".")[0] for key in keys}, []
     for column in map(group.column, range(group.num_columns)):
         if column.path_in_schema.partition(".")[0] in tops:
             start = min(filter(None, [column.dictionary_page_offset, column.data_page_offset]))
-            yield start, start + column.total_compressed_size + _SLACK_BYTES
+            spans.append(range(start, start + column.total_compressed_size + _SLACK_BYTES))
+    return excerpt.merged(spans)

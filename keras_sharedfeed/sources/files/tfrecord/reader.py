@@ -63,8 +63,8 @@ def read_tfrecord(
 
 
 class RawRecords(Table):
-    def _decode(self, file: int, chunk: Chunk) -> Decoded:
-        data, start, end, damage = good_records(self._indexes[file], chunk)
+    def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
+        start, end, damage = good_records(self._indexes[file], chunk)
         return Decoded([as_objects([*map(data.__getitem__, map(slice, start, end))])[None]], damage)
 
 
@@ -107,9 +107,9 @@ class Examples(Table):
         leaves = [leaf if fill is None else _padded(leaf, fill, allocate) for leaf, fill in pairs]
         return Batch.of(batch.tree, leaves)
 
-    def _decode(self, file: int, chunk: Chunk) -> Decoded:
+    def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index = self._indexes[file]
-        data, start, end, damage = good_records(index, chunk)
+        start, end, damage = good_records(index, chunk)
         found = Features(data, start, end, {k for keys in self._keys for k in keys}.__contains__)
         groups = zip(self._features, self._keys, strict=True)
         return Decoded(

@@ -92,16 +92,16 @@ class RecordScan(Scan):
             return found
 
 
-def good_records(index: Index, chunk: Chunk) -> tuple[bytes, Array, Array, list[str]]:
+def good_records(index: Index, chunk: Chunk) -> tuple[Array, Array, list[str]]:
     """Where they lie, and what is wrong with the others. The chunk's checksum vouches for them."""
     if chunk.extra < 0:
         nowhere = np.zeros(0, np.int64)
-        return b"", nowhere, nowhere, [_unframed(index.name, chunk.origin)]
-    data, notes = index.read(chunk), np.frombuffer(index.blob(chunk.extra), np.int64)
+        return nowhere, nowhere, [_unframed(index.name, chunk.origin)]
+    notes = np.frombuffer(index.blob(chunk.extra), np.int64)
     lengths, verdicts = notes.reshape(2, -1)
     start, end = _bounds(lengths)
     good = verdicts == _GOOD
-    return data, start[good], end[good], _damage(index.name, chunk.origin, start, verdicts)
+    return start[good], end[good], _damage(index.name, chunk.origin, start, verdicts)
 
 
 def _bounds(lengths: Array) -> tuple[Array, Array]:
