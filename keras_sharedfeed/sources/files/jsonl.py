@@ -233,9 +233,15 @@ def _flat(value: Json, prefix: str) -> dict[str, Json]:
 
 
 def _array(values: list[Json]) -> pa.Array | None:
-    """By the same rules as whole lines."""
-    table = _by_arrow("\n".join(json.dumps({"": value}) for value in values).encode())
-    return None if table is None else table.column(0)
+    leaves = values
+    while any(isinstance(leaf, list) for leaf in leaves):
+        leaves = [one for leaf in leaves for one in (leaf if isinstance(leaf, list) else [leaf])]
+    if {type(leaf) for leaf in leaves if leaf is not None} > {bool}:  # Arrow would make True 1.0
+        return None
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return None
 
 
 def _text(value: Json) -> str | None:
