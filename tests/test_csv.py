@@ -242,6 +242,7 @@ def test_rows_agree_with_pandas_across_chunks_with_quotes_and_late_types(tmp_pat
             warnings.filterwarnings("ignore", ".*Windows-1252")
             actual = read(tmp_path, frame.to_csv(index=False).encode(encoding))
         expected = pd.read_csv(tmp_path / "0.csv", encoding=encoding)
+        expected["float"] = frame["float"]  # older releases of pandas round it
         assert_columns(actual, {name: column.tolist() for name, column in expected.items()})
 
 
