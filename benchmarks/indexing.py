@@ -80,11 +80,11 @@ def write_parquet(path, megabytes, group_rows):
 
 
 def against_release(folder, args):
-    make_files(folder, [200])
-    paths = {suffix: folder / f"200.{suffix}" for suffix in ("csv", "tfrecord")}
+    make_files(folder, [200, 1000])
+    paths = {"CSV": folder / "200.csv", "TFRecord": folder / "1000.tfrecord"}
     for rows in 8192, 1 << 20:
-        paths[f"parquet, groups of {rows:,}"] = write_parquet(folder / f"{rows}.parquet", 200, rows)
-    heading("200 MB or more, seconds", "the other", "installed")
+        paths[f"Parquet, groups of {rows:,}"] = write_parquet(folder / f"{rows}.parquet", 200, rows)
+    heading("seconds", "the other", "installed")
     for title, path in paths.items():
         sides = [
             functools.partial(measure, path, checkout=c, passes=3) for c in (args.checkout, None)
