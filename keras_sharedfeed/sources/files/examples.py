@@ -51,12 +51,12 @@ class Features:
             raise Malformed("it has fields that a tf.train.Example does not")
         self.has_sequences = bool((tags == _SECOND).any())  # a SequenceExample's feature lists
         record, keys, lists, kind = _entries(data, buffer, parts.where(tags == _FIRST))
-        coded = _binary(buffer, keys).dictionary_encode()
-        self.names = [name.decode(errors="replace") for name in coded.dictionary.to_pylist()]
-        name = coded.indices.to_numpy().astype(np.int64)
-        places, kept = record * len(self.names) + name, kind > 0
-        is_last = _last_of_each(places)
-        kept[kept] = is_last if kept.all() else _last_of_each(places[kept])
+        self.names, name = _named(buffer, keys, len(start))
+        places = record * len(self.names) + name
+        kept = (is_last := _last_of_each(places)).copy()
+        if not kind.all():
+            kept[:] = kind > 0
+            kept[kept] = _last_of_each(places[kept])
         self._is_cleared = ~is_last  # by a later entry without a list
         if wanted and not all(is_wanted := [*map(wanted, self.names)]):
             kept &= np.take(is_wanted, name)
@@ -100,7 +100,9 @@ class Features:
     def _values(self, kind: int, own: Array, counts_only: bool = False) -> tuple[pa.Array, Array]:
         """Those of some lists end to end, and the length of each list."""
         buffer, values = self._buffer, None
-        items, _ = _fields(buffer, self._lists.where(own))
+        items, _ = _fields(
+            buffer, Spans(own, self._lists.start.take(own), self._lists.end.take(own))
+        )
         sizes = items.end - items.start
         # Packed or not, the numbers of a list are its items' bytes end to end.
         if kind == BYTES:
@@ -113,10 +115,14 @@ class Features:
             if ((buffer.take(items.end - 1) >= 0x80) & (sizes > 0)).any():
                 raise Malformed("a list of integers is cut short")
             ends = np.flatnonzero((raw := _joined(buffer, items)) < 0x80)
-            counts = np.diff(np.searchsorted(ends, np.cumsum(sizes)), prepend=0)
+            counts = np.ones_like(sizes)
+            if len(ends) != len(sizes) or not sizes.all():
+                counts = np.diff(np.searchsorted(ends, np.cumsum(sizes)), prepend=0)
             if not counts_only:
                 values = _varint_at(raw, np.concatenate([[0], ends[:-1] + 1])[: len(ends)])[0]
-        lengths = np.bincount(items.owner, counts, len(own)).astype(np.int64)
+        lengths = counts
+        if len(counts) != len(own) or not (items.owner[1:] > items.owner[:-1]).all():
+            lengths = np.bincount(items.owner, counts, len(own)).astype(np.int64)
         return pa.array(values) if isinstance(values, np.ndarray) else values, lengths
 
 
@@ -125,11 +131,30 @@ def _entries(data: bytes, buffer: Array, maps: Spans) -> tuple[Array, Spans, Spa
     owner, at = (_in_step if len(maps.owner) > _MANY else _one_by_one)(data, maps)
     if (buffer.take(at) != _FIRST).any():
         raise Malformed("it has fields that a tf.train.Example does not")
-    size, start = _varint_at(buffer, at + 1)
+    size, start = _size_after(buffer, at)
     entries = Spans(owner, start, start + size)
     keys, values = _member(buffer, entries, [_FIRST], [_SECOND])
     (lists,) = _member(buffer, values, [kind << 3 | _SIZED for kind in (BYTES, FLOAT, INT)])
     return maps.owner.take(entries.owner), keys, lists, lists.owner >> 3
+
+
+def _named(buffer: Array, keys: Spans, records: int) -> tuple[list[str], Array]:
+    """The distinct keys, and the number of each. Mostly, all records have the first one's."""
+    sizes, repeats = keys.end - keys.start, 1
+    if records > _MANY and sizes.size and not sizes.size % records:
+        table, starts = sizes.reshape(records, -1), keys.start.reshape(records, -1)
+        words = np.ndarray(len(buffer) - 7, "<u8", buffer, strides=[1])
+
+        def is_alike(at: int) -> bool:
+            masks = [(1 << 8 * min(8, max(0, size - at))) - 1 for size in table[0].tolist()]
+            found = words[np.minimum(starts + at, len(words) - 1) if at else starts]
+            return not ((found ^ found[0]) & np.array(masks, np.uint64)).any()
+
+        if (table == table[0]).all() and all(map(is_alike, range(0, table[0].max(), 8))):
+            keys, repeats = keys.where(np.arange(table.shape[1])), records
+    coded = _binary(buffer, keys).dictionary_encode()
+    names = [name.decode(errors="replace") for name in coded.dictionary.to_pylist()]
+    return names, np.tile(coded.indices.to_numpy().astype(np.int64), repeats)
 
 
 def _member(buffer: Array, messages: Spans, *members: list[int]) -> list[Spans]:
@@ -137,7 +162,7 @@ def _member(buffer: Array, messages: Spans, *members: list[int]) -> list[Spans]:
     at, usual = messages.start, []
     for tags in members:  # as they are nearly always written: each once, and in order
         tag = buffer.take(at, mode="clip")
-        size, start = _varint_at(buffer, at + 1)
+        size, start = _size_after(buffer, at)
         at = start + size
         if not ((start <= at) & (at <= messages.end) & _among(tag, tags)).all():
             break
@@ -163,6 +188,8 @@ def _among(found: Array, tags: list[int]) -> Array:
 def _last_of_each(numbers: Array) -> Array:
     """Which are not repeated later. Of joined Examples, the last to have a feature gives it."""
     is_last = np.ones(len(numbers), bool)
+    if (numbers[1:] > numbers[:-1]).all():
+        return is_last
     is_dense = numbers.max(initial=0) < 4 * len(numbers)
     if not is_dense or np.bincount(numbers).max() > 1:
         order = np.argsort(numbers, kind="stable")
@@ -175,7 +202,7 @@ def _in_step(data: bytes, messages: Spans) -> tuple[Array, Array]:
     buffer, (_, at, end) = np.frombuffer(data, np.uint8), messages
     rounds, is_even = [], True
     while (going := at < end).any():
-        size, after = _varint_at(buffer, at + 1)
+        size, after = _size_after(buffer, at)
         if (going & ((stop := after + size) < after)).any():
             raise Malformed("a field runs past its end")
         is_even = is_even and bool(going.all())
@@ -214,7 +241,7 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
         if not owner.size:
             break
         tag = buffer.take(at)
-        size, after = _varint_at(buffer, at + 1)
+        size, after = _size_after(buffer, at)
         start, stop = after, after + size
         if not (sized := tag & 0x87 == _SIZED).all():
             if not (sized | (tag & 0x87 == _VARINT) | (tag & 0x87 == _FIXED32)).all():
@@ -234,10 +261,14 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
     return Spans(*spans).where(order), tags[order]
 
 
+def _size_after(buffer: Array, tags: Array) -> tuple[Array, Array]:
+    """The number that follows each tag, and where it ends."""
+    size = buffer[1:].take(tags, mode="clip")
+    return (size, tags + 2) if size.max(initial=0) < 0x80 else _varint_at(buffer, tags + 1)
+
+
 def _varint_at(buffer: Array, at: Array) -> tuple[Array, Array]:
     first = buffer.take(at, mode="clip")
-    if first.max(initial=0) < 0x80:
-        return first.astype(np.int64), at + 1
     value, after = (first & 0x7F).astype(np.int64), at + 1
     going = np.flatnonzero(first >= 0x80)
     for shift in range(7, 70, 7):
