@@ -37,9 +37,6 @@ class Profile(NamedTuple):
             return "of lists of lists that differ in length"
         return self.dtype[1:] if self.dtype[0] == "!" else None
 
-    def ragged(self) -> "Profile":
-        return self._replace(shape=[VARIES])
-
     def merge(self, other: "Profile") -> "Profile":
         if self.dtype == "null" and not self.shape:
             if self.has_nulls and other.shape:  # a missing list is an empty one
