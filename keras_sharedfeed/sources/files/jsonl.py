@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -106,7 +107,7 @@ class LineScan(Scan):
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         text, offset, line, rest = Text(content, None, "Save it as UTF-8"), 0, 1, b""
         facts.setdefault("profiles", {})
-        for block in _with_end(text.blocks()):
+        for block in itertools.chain(filter(None, text.blocks()), [b""]):  # b"" marks the end
             rest += block
             if not offset and rest.startswith(codecs.BOM_UTF8):
                 offset, rest = len(codecs.BOM_UTF8), rest.removeprefix(codecs.BOM_UTF8)
@@ -143,11 +144,6 @@ class _Parsed(NamedTuple):
     rows: int
     damage: list[str]
     mixed: list[str]  # the keys whose values Arrow cannot hold, and `table` has as JSON text
-
-
-def _with_end(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    yield from filter(None, blocks)
-    yield b""
 
 
 def _piece(name: str, data: bytes, chunk: Chunk) -> Piece:
