@@ -2,7 +2,6 @@
 
 import contextlib
 import fnmatch
-import io
 import os
 import random
 import re
@@ -12,17 +11,15 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, TYPE_CHECKING, Literal, TypeAlias, TypeVar, cast
+from typing import IO, Literal, TypeAlias, TypeVar, cast
 from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
 from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
+from keras_sharedfeed.sources.storage.ranges import Ranges
 from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
 from keras_sharedfeed.sources.storage.store import REQUESTS, File, Stamp, Store
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 T = TypeVar("T")
 Info: TypeAlias = dict[str, object]
@@ -178,7 +175,7 @@ class Remote(Store):
         return self._ask(path, ask)
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
-        return _Ranges(self, path, size or 0)  # type: ignore[return-value]
+        return Ranges(self, path, size or 0)  # type: ignore[return-value]
 
     def has_ranges(self, path: str, size: int | None) -> bool:
         def ask() -> bool:
@@ -355,57 +352,6 @@ class Remotes:
             own = [file for file in files if file.store is store]
             found.update(zip(own, store.stamps([file.path for file in own]), strict=True))
         return [found[file] for file in files]
-
-
-class _Ranges(io.RawIOBase):
-    """Each read is one request.
-
-    A failure is raised again at each `tell` and at the end of the `with` block, because a parser
-    in between may take it for damage, and go on.
-    """
-
-    def __init__(self, store: Store, path: str, size: int) -> None:
-        self._store, self._path, self._size, self._at = store, path, size, 0
-        self._failure: FeedError | None = None
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-        self._check()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._check()
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def fetch(self, offset: int, size: int) -> bytes:
-        """For any thread. `tell` follows roughly, for a progress bar."""
-        self._at = offset
-        return self._store.read(self._path, offset, min(size, self._size - offset))
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        self._check()
-        view = memoryview(buffer).cast("B")
-        if size := max(0, min(len(view), self._size - self._at)):
-            try:
-                view[:size] = self._store.read(self._path, self._at, size)
-            except FeedError as error:
-                self._failure = error
-                raise
-            self._at += size
-        return size
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._at))
-
-    def _check(self) -> None:
-        if self._failure is not None:
-            raise self._failure
 
 
 def _links(url: str) -> tuple[str, str]:
