@@ -63,7 +63,7 @@ class Batch:
     finished: float = field(default_factory=time.perf_counter)
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
     after: Position = Position()  # noqa: RUF009 (where the run stands once a step has taken it)
-    all_rows: int | None = None  # of the whole step, if other workers hold some of them
+    part_rows: tuple[int, ...] = ()  # of each part of the step, if other workers hold some
 
     @classmethod
     def of(cls, tree: Tree, leaves: list[Any]) -> "Batch":

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
+from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in, strategy_peers
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.local import LocalFeed
@@ -48,13 +48,13 @@ def feed_for(call: Call) -> Feed | None:
     if strategy is not None and strategy.num_replicas_in_sync > 1:
         return _mirrored(pipeline, call, place)
     device = current_device(strategy, may_loop=call.may_loop, is_jitted=call.is_jitted)
-    return LocalFeed(pipeline, call, place, device)
+    return LocalFeed(pipeline, call, strategy_peers(place), device)
 
 
 def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
     from keras_sharedfeed.bridge.cluster import mirrored
 
-    return LocalFeed(pipeline, call, place, mirrored.Replicas(call, place))
+    return LocalFeed(pipeline, call, strategy_peers(place), mirrored.Replicas(call, place))
 
 
 def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:

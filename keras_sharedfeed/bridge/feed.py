@@ -20,7 +20,6 @@ from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs
 from keras_sharedfeed.measure.timer import StepTimer
-from keras_sharedfeed.plan.order import Shard
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
 
@@ -47,10 +46,10 @@ class Feed(ABC):
     timers: list[StepTimer]  # one for each trainer, and so for each run in TensorBoard
     device: Device | None = None  # None: the steps run on other machines
 
-    def __init__(self, pipeline: Pipeline, call: Call, place: Shard) -> None:
+    def __init__(self, pipeline: Pipeline, call: Call, peers: Peers) -> None:
         pipeline.check_usable()
         warn_if_untested(keras.backend.backend())
-        self.pipeline, self.call, self.peers = pipeline, call, Peers(place)
+        self.pipeline, self.call, self.peers = pipeline, call, peers
         self.options = call.read_options(pipeline.settings)
         self._preprocessor = hub.preprocessor_of(call, pipeline.settings)
         self._handover: Handover | None = None

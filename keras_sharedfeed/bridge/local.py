@@ -17,6 +17,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
+from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
 from keras_sharedfeed.bridge.staging import Stager
@@ -26,7 +27,6 @@ from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.delivery.preprocessing import Preprocessing
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.compiling import CompileDetector
-from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.producers.failure import show_cause
 
 _compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKeyDictionary()
@@ -35,8 +35,8 @@ _compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKe
 class LocalFeed(Feed):
     device: Device
 
-    def __init__(self, pipeline: Pipeline, call: Call, place: Shard, device: Device) -> None:
-        super().__init__(pipeline, call, place)
+    def __init__(self, pipeline: Pipeline, call: Call, peers: Peers, device: Device) -> None:
+        super().__init__(pipeline, call, peers)
         self._timer = pipeline.timer()
         self.timers, self.device = [self._timer], device
         self._stager = Stager(device)
@@ -47,7 +47,7 @@ class LocalFeed(Feed):
         own.preprocessing = Preprocessing(self._preprocessor) if self._preprocessor else None
         own.expect_bursts(self._per_execution)
         weakref.finalize(self, own.close).atexit = False
-        self._batches = Lockstep(own, self) if place.count > 1 else own
+        self._batches = Lockstep(own, self) if peers.count > 1 else own
 
     def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -50,7 +50,7 @@ class Stager:
         # Another may have been staged, and then dropped for its age.
         staged = self._staged if self._staged and self._staged[0] is batch.leaves else None
         device, self._staged = self._device, None
-        prepared = replace(staged[1], all_rows=batch.all_rows) if staged else prepare(batch)
+        prepared = replace(staged[1], part_rows=batch.part_rows) if staged else prepare(batch)
         if not self.follows(batch):
             return device.convert(prepared)
         try:

@@ -1,7 +1,6 @@
 """BackupAndRestore: a killed run goes on from the very step at which it was saved."""
 
 import io
-import json
 import os
 import signal
 import sys
@@ -104,7 +103,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_batch_end(self, batch: int, logs: Logs = None) -> None:
         feed = self._feed()
-        if self._terminated and (feed is None or feed.peers.place.count == 1):
+        if self._terminated and (feed is None or feed.peers.count == 1):
             self._save(epoch_done=True)
             self._exit()
 
@@ -174,10 +173,10 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
     """The same backup on every worker, even if they share no disk or one of them is new."""
     mine = [backup.epoch, backup.step] if backup else [-1, -1]
-    reached = [json.loads(message) for message in feed.peers.exchange(json.dumps(mine).encode())]
+    reached = feed.peers.exchange_json(mine)
     if min(reached) == max(reached):
         return backup
     sender = reached.index(max(reached))
-    sends = backup is not None and feed.peers.place.index == sender
+    sends = backup is not None and feed.peers.index == sender
     data = feed.peers.exchange(backup.to_bytes() if backup and sends else b"")[sender]
     return Backup.read(io.BytesIO(data))

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.feed import Feed
@@ -32,7 +34,7 @@ class Lockstep:
 
     def begin_epoch(self) -> None:
         self._own.begin_epoch()
-        self._peers.waits = [0.0] * self._peers.place.count
+        self._peers.waits = [0.0] * self._peers.count
         # In the middle of a stream's pass, the workers' own positions differ.
         if not (self._runs_on and self.position.batch):
             self._agree({"position": list(self._own.position)})
@@ -65,7 +67,7 @@ class Lockstep:
             self._ended, waited = batch is None, time.perf_counter() - asked
             own_rows = batch.rows if batch else 0
             votes = peers.vote(own_rows, not self._ended, peers.stop_requested, 0, waited)
-            rows, going, stopping, failed, waits = votes.T
+            rows, going, stopping, failed, waits = np.array(votes).T
             _raise_if_failed(failed.tolist())
             peers.waits, peers.stop_agreed = (peers.waits + waits).tolist(), bool(stopping.any())
             move = self._options.after if going.any() else self._options.next_pass
@@ -74,7 +76,9 @@ class Lockstep:
                 self._ended = False
                 return None
             if rows.any() and (part := batch or self._empty):
-                return replace(part, after=self.position, all_rows=int(rows.sum()))
+                return replace(
+                    part, after=self.position, part_rows=tuple(map(int, rows[peers.firsts]))
+                )
 
     def upcoming(self) -> Batch | None:
         return None if self._ended else self._own.upcoming()
@@ -87,7 +91,7 @@ class Lockstep:
         return self._traits.is_live and any(self._peers.exchange(b"!" * self._own.is_spent()))
 
     def _agree(self, mine: Identity) -> None:
-        theirs = [json.loads(m) for m in self._peers.exchange(json.dumps(mine).encode())]
+        theirs = self._peers.exchange_json(mine)
         for key in mine:
             values = [other.get(key) for other in theirs]
             if any(value != values[0] for value in values):

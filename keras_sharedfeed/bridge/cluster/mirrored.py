@@ -26,7 +26,7 @@ class Parts(NamedTuple):
 
     tree: Tree
     leaves: list[list[Any]]  # of each part
-    all_rows: int | None  # of the whole step, if other workers hold some of them
+    all_rows: int  # of the whole step, if other workers hold some of them, or else 0
 
 
 class Replicas(TensorFlowDevice):
@@ -40,17 +40,17 @@ class Replicas(TensorFlowDevice):
         self._call = call
 
     def unpack(self, batch: Batch) -> Parts:
-        return Parts(batch.tree, [host_leaves(batch)], batch.all_rows)
+        return Parts(batch.tree, [host_leaves(batch)], sum(batch.part_rows))
 
     def arrive(self, copied: Parts, batch: Batch) -> Parts:
-        return copied._replace(all_rows=batch.all_rows)  # the workers have voted since
+        return copied._replace(all_rows=sum(batch.part_rows))  # the workers have voted since
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         model = self._call.model
         step = ReplicaStep.of(model, self._call.role)
 
         run = functools.partial(_run, model, step)
-        loop = GraphLoop(lambda tree, leaves: run(Parts(tree, [leaves], None)), stock)
+        loop = GraphLoop(lambda tree, leaves: run(Parts(tree, [leaves], 0)), stock)
         self._loops = self._may_loop
 
         def function(given: Any) -> Any:
@@ -66,12 +66,12 @@ class Replicas(TensorFlowDevice):
         size, extra = divmod(batch.rows, len(self._names))
         starts = [index * size + min(index, extra) for index in range(len(self._names) + 1)]
         parts = itertools.starmap(batch.slice, itertools.pairwise(starts))
-        return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), None)
+        return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), 0)
 
 
 def _run(model: Any, step: ReplicaStep, parts: Parts) -> Any:
     tree, count = parts.tree, len(parts.leaves)
-    is_alone = parts.all_rows is None
+    is_alone = not parts.all_rows
     leaves = list(itertools.chain.from_iterable(parts.leaves))
 
     def run(all_rows: Any, *leaves: Any) -> Any:
@@ -86,7 +86,7 @@ def _run(model: Any, step: ReplicaStep, parts: Parts) -> Any:
     specs = [tf.type_spec_from_value(leaf) for leaf in leaves]
     function = run if model.run_eagerly else step.traced((tree, is_alone), specs, trace)
     try:
-        return function(tf.constant(parts.all_rows or 0), *leaves)
+        return function(tf.constant(parts.all_rows), *leaves)
     except _PEER_ERRORS as error:
         if is_alone:
             raise

@@ -22,6 +22,7 @@ from keras_sharedfeed.batches.dtypes import tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service
+from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
 from keras_sharedfeed.bridge.cluster.scheduler import Assignment, Scheduler, StreamScheduler
@@ -33,7 +34,6 @@ from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
-from keras_sharedfeed.plan.order import Shard
 
 _RETRY_SECONDS = 0.5
 _FIRST_ROOM = 2
@@ -67,7 +67,7 @@ class _Done:
 
 class ParameterServerFeed(Feed):
     def __init__(self, pipeline: Pipeline, call: Call) -> None:
-        super().__init__(pipeline, call, Shard())
+        super().__init__(pipeline, call, Peers())
         if self._preprocessor:
             raise BadValue(
                 "Under ParameterServerStrategy batches never come to the model's preprocessor. "

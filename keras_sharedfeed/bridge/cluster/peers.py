@@ -1,18 +1,23 @@
-"""What kind of tf.distribute strategy this is, and how the workers of a synchronous one talk."""
+"""What kind of tf.distribute strategy this is, and how workers that step together talk."""
 
-import itertools
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.plan.order import Shard
 
+# From this worker's row of int64, with shape (1, n), to the rows of all workers.
+Gather: TypeAlias = Callable[[Array], Array]
+
 _GROUP = 0x5F00_0000  # far from the collective keys that TensorFlow counts up
-_VOTE = _GROUP
-_instances = itertools.count(_VOTE + 1)
+_instances: dict[int, int] = {}  # TensorFlow needs a key for each length of row
 
 
 def is_parameter_server(strategy: Any) -> bool:
@@ -31,6 +36,24 @@ def place_in(strategy: Any) -> Shard:
     return Shard(member(strategy.extended, "_id_in_cluster"), count) if count > 1 else Shard()
 
 
+def strategy_peers(place: Shard) -> "Peers":
+    """The workers of a MultiWorkerMirroredStrategy, or this process alone."""
+
+    def gather(mine: Array) -> Array:
+        import tensorflow as tf
+
+        instance = _instances.setdefault(mine.size, _GROUP + len(_instances))
+        try:
+            with tf.device("CPU:0"):
+                group = {"group_size": place.count, "group_key": _GROUP, "ordering_token": []}
+                rows = tf.raw_ops.CollectiveGatherV2(input=mine, instance_key=instance, **group)
+        except tf.errors.OpError as error:
+            raise lost_worker(error) from error
+        return np.asarray(rows)
+
+    return Peers(place.index, range(place.count), gather) if place.count > 1 else Peers()
+
+
 def lost_worker(error: Exception) -> FeedError:
     return FeedError(
         f"Another worker has failed or cannot be reached ({type(error).__name__}). "
@@ -38,38 +61,66 @@ def lost_worker(error: Exception) -> FeedError:
     )
 
 
+@dataclass
 class Peers:
     """The workers that step together. All must make the same calls in the same order."""
 
-    def __init__(self, place: Shard) -> None:
-        self.place = place
-        self.stop_requested = self.stop_agreed = False
-        self.waits: list[float] = []  # by worker, if there are several: this epoch's input wait
+    index: int = 0  # of this one
+    parts: Sequence[int] = (0,)  # by worker: the part of each batch that it takes
+    gather: Gather = np.asarray
+    join_arrays: bool = False  # whether a step makes one array of the parts of each field
+    have_own_data: bool = False  # each has a dataset of its own, and not a shard of one
+    stop_requested: bool = False
+    stop_agreed: bool = False
+    waits: list[float] = field(default_factory=list)  # by worker: this epoch's input wait
+
+    @property
+    def count(self) -> int:
+        return len(self.parts)
+
+    @property
+    def shard(self) -> Shard:
+        """Workers that hold one model between them have the same."""
+        return Shard(self.parts[self.index], max(self.parts) + 1)
+
+    @property
+    def firsts(self) -> list[int]:
+        """The first worker of each part."""
+        return [self.parts.index(part) for part in range(self.shard.count)]
 
     def should_stop(self) -> bool:
         """Whether `stop_requested` is in force for this step, on every worker alike."""
-        return self.stop_agreed if self.place.count > 1 else self.stop_requested
+        return self.stop_agreed if self.count > 1 else self.stop_requested
 
-    def vote(self, *numbers: float) -> Array:
-        """A row of numbers from each worker. Its length must never change."""
-        return self._gather(np.array([numbers], np.float64), _VOTE)
+    def vote(self, *numbers: float) -> list[list[float]]:
+        """As many numbers from each worker."""
+        mine = np.array([numbers], np.float64).view(np.int64)
+        rows: list[list[float]] = self.gather(mine).view(np.float64).tolist()
+        return rows
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every worker's message, in their order."""
-        sizes = self._gather(np.array([len(message)]), next(_instances))
-        padded = message.ljust((sizes.max() // 8 + 1) * 8, b"\0")
-        rows = self._gather(np.frombuffer(padded, np.int64)[None], next(_instances))
+        sizes = [int(size) for (size,) in self.vote(len(message))]
+        if not any(sizes):
+            return [b""] * self.count
+        # Few distinct lengths, since a backend may compile for each.
+        unit = 1 << max(10, max(sizes).bit_length() - 2)
+        padded = bytearray(message).ljust(-(-max(sizes) // unit) * unit, b"\0")
+        rows = self.gather(np.frombuffer(padded, np.int64)[None])
         return [row.tobytes()[:size] for row, size in zip(rows, sizes, strict=True)]
 
-    def _gather(self, mine: Array, instance: int) -> Array:
-        if self.place.count == 1:
-            return mine
-        import tensorflow as tf
+    def exchange_json(self, value: object) -> list[Any]:
+        return [*map(json.loads, self.exchange(json.dumps(value).encode()))]
 
-        try:
-            with tf.device("CPU:0"):
-                group = {"group_size": self.place.count, "group_key": _GROUP, "ordering_token": []}
-                rows = tf.raw_ops.CollectiveGatherV2(input=mine, instance_key=instance, **group)
-        except tf.errors.OpError as error:
-            raise lost_worker(error) from error
-        return np.asarray(rows)
+    def exchange_arrays(self, arrays: Sequence[Array]) -> list[list[Array]]:
+        """For each of these arrays of numbers, that of every part."""
+        heads = self.exchange_json([(a.dtype.name, a.shape, a.nbytes) for a in arrays])
+        bodies = self.exchange(b"".join(array.tobytes() for array in arrays))
+        columns: list[list[Array]] = [[] for _ in arrays]
+        for worker in self.firsts:
+            start = 0
+            for column, (dtype, shape, size) in zip(columns, heads[worker], strict=True):
+                flat = np.frombuffer(bodies[worker][start : start + size], numpy_dtype(dtype))
+                column.append(flat.reshape(shape))
+                start += size
+        return columns
