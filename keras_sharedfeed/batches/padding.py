@@ -36,7 +36,7 @@ class Padder:
         leaves = [leaf.copy() for leaf in self._samples.leaves(index, sample)]
         if not self._rows:
             with contextlib.suppress(BadBatch):  # no fault of this sample's: `finish` raises it
-                self._fills = self._spread(self._pad_value, self._samples.tree)
+                self._fills = pad_values(self._pad_value, self._samples.tree)
         for number, (leaf, fill) in enumerate(zip(leaves, self._fills, strict=False)):
             other, model = self._models.get(number, (index, leaf))
             if fill is None:
@@ -55,27 +55,12 @@ class Padder:
         if not self._rows:
             return Batch()
         tree = self._samples.tree
-        fills = self._fills or self._spread(self._pad_value, tree)
+        fills = self._fills or pad_values(self._pad_value, tree)
         columns = list(zip(*self._rows, strict=True))
         padded = [self._pad(number, leaves, fills[number]) for number, leaves in enumerate(columns)]
         if self._widening:
             self._widening.look(tree, columns, padded)
         return Batch.of(tree, padded)
-
-    def _spread(self, value: Any, tree: Tree) -> list[Any]:
-        """One pad value for each leaf of `tree`. A scalar serves all the leaves below it."""
-        if not isinstance(value, tuple | list | dict):
-            return [value] * len(trees.paths(tree))
-        if isinstance(value, dict) and tree and tree[0] == "dict" and set(value) <= set(tree[2]):
-            value = [value.get(key) for key in tree[2]]
-        elif isinstance(value, dict) or not tree or tree[0] != "tuple":
-            value = None
-        if value is None or len(value) != len(tree[1]):
-            raise BadBatch(
-                f"pad_value must be a scalar or have the samples' structure, which is "
-                f"{trees.sketch(self._samples.tree)}. Received: pad_value={self._pad_value!r}."
-            )
-        return [fill for v, t in zip(value, tree[1], strict=True) for fill in self._spread(v, t)]
 
     def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
         _, model = self._models[number]
@@ -112,6 +97,26 @@ class Padder:
                 f"pad_value is {fill!r}. Give one for each field."
             )
         return fill
+
+
+def pad_values(pad_value: Any, samples: Tree) -> list[Any]:
+    """One for each leaf. A scalar serves all the leaves below it."""
+
+    def spread(value: Any, tree: Tree) -> list[Any]:
+        if not isinstance(value, tuple | list | dict):
+            return [value] * len(trees.paths(tree))
+        if isinstance(value, dict) and tree and tree[0] == "dict" and set(value) <= set(tree[2]):
+            value = [value.get(key) for key in tree[2]]
+        elif isinstance(value, dict) or not tree or tree[0] != "tuple":
+            value = None
+        if value is None or len(value) != len(tree[1]):
+            raise BadBatch(
+                f"pad_value must be a scalar or have the samples' structure, which is "
+                f"{trees.sketch(samples)}. Received: pad_value={pad_value!r}."
+            )
+        return [fill for v, t in zip(value, tree[1], strict=True) for fill in spread(v, t)]
+
+    return spread(pad_value, samples)
 
 
 def _is_blank(leaf: Array, other: Array) -> bool:
