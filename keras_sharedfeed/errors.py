@@ -23,6 +23,10 @@ class FileChanged(BadValue):
     """A file is no longer what was indexed."""
 
 
+class AlreadySplit(BadValue):
+    """A source or a sampler that gives each rank its part is to be sharded again."""
+
+
 class BadType(FeedError, TypeError):
     """An argument is of a kind that cannot be used."""
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeAlias
 
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import AlreadySplit
 
 Foreign: TypeAlias = Any
 
@@ -42,7 +42,7 @@ def refuse_second_split(iterable: object) -> None:
             part.pipeline
         )
         if getattr(part, "num_replicas", 1) > 1 or getattr(part, "_distributed", None) or by_stage:
-            raise BadValue(
+            raise AlreadySplit(
                 f"This {type(part).__name__} gives each worker its part already, so sf.shard would "
                 "leave most samples out. Drop one of the two."
             )
