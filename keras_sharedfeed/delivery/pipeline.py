@@ -8,7 +8,9 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.batches.digest import digest
 from keras_sharedfeed.delivery.assigned import AssignedReader
 from keras_sharedfeed.delivery.indexed import IndexedPasses
 from keras_sharedfeed.delivery.iterator import BatchIterator
@@ -17,6 +19,7 @@ from keras_sharedfeed.delivery.reader import Passes
 from keras_sharedfeed.delivery.streams import StreamPasses
 from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals
 from keras_sharedfeed.measure.timer import StepTimer
+from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import executor
 from keras_sharedfeed.sources.source import AnySource, Indexed
@@ -33,6 +36,8 @@ class Placement(NamedTuple):
 
 class Pipeline:
     placement: Placement | None = None
+    _shard: "Pipeline | None" = None  # see `as_shard`
+    _is_read_as_shard = False  # as of its latest use
 
     def __init__(self, source: AnySource, settings: Settings, seed: Seed = None) -> None:
         """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
@@ -47,8 +52,12 @@ class Pipeline:
             self._passes: Passes = IndexedPasses(source, settings, self.counts)
         else:
             self._passes = StreamPasses(source, settings, self.counts)
-        self.samples, pools = self._passes.samples, self._passes.pools
-        self.close, self.check_usable = self._passes.close, pools.check_usable
+        self.samples, self.check_usable = self._passes.samples, self._passes.pools.check_usable
+
+    def close(self) -> None:
+        self._passes.close()
+        if self._shard:
+            self._shard.close()
 
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""
@@ -57,11 +66,40 @@ class Pipeline:
         derived.placement = self.placement
         return derived
 
+    def as_shard(
+        self, shard: Shard, keras_seed: int, state: Mapping[str, Any] | None = None
+    ) -> "Pipeline":
+        """This dataset as one of several ranks trains on it, while `iter` still gives it whole.
+
+        The two have one position and one set of figures, and close together. The shard keeps the
+        seed that it was first given, or takes that of a state: Keras may have drawn it at random.
+        """
+        self.check_usable()
+        if state is None and self.progress.resuming and not self._is_read_as_shard:
+            state = self.get_state()
+        known = self._shard
+        if isinstance(state, Mapping) and type(state.get("seed")) is int:
+            keras_seed = state["seed"]
+        elif known:
+            keras_seed = known.settings.key
+        settings = replace(self.settings, shard=shard, keras_seed=keras_seed)
+        part = known
+        if part is None or (part.settings.shard, part.settings.key) != (shard, settings.key):
+            part = Pipeline(self.source, settings)
+            part.progress, part.totals = self.progress, self.totals
+        if state is not None:
+            part.set_state(state)
+        self._shard, self._is_read_as_shard = part, True
+        if known and known is not part:
+            known.close()
+        return part
+
     def open(
         self, options: ReadOptions, timer: StepTimer, at: Position | None = None
     ) -> BatchIterator:
         """From the dataset's position, or `at` one that someone else keeps track of."""
         self._settle_seed()
+        self._is_read_as_shard = False
         progress = self.progress if at is None else Progress(at, options.shuffle)
         return BatchIterator(self._passes, progress, options, timer)
 
@@ -129,8 +167,19 @@ class Pipeline:
             **self.source.identity(),
         }
 
+    @functools.cached_property
+    def fingerprint(self) -> int | None:
+        """Of its first and last sample. None unless they can be read without the user's code."""
+        source = self.source
+        if not isinstance(source, Indexed) or source.user_code() is not None:
+            return None
+        try:
+            return digest(trees.flatten((source.sample(0), source.sample(len(source) - 1)))[1])
+        except Exception:  # which a pass will raise or skip, as the dataset has been told to
+            return None
+
     def get_state(self) -> dict[str, Any]:
-        return self.state_at(self.progress.position, self.progress.shuffled)
+        return self._latest.state_at(self.progress.position, self.progress.shuffled)
 
     def state_at(
         self, position: Position, shuffled: bool, *, epoch_done: bool = False
@@ -143,13 +192,20 @@ class Pipeline:
         self._passes.restore(position, state)
         length = functools.partial(self.length, ReadOptions())
         self.progress.restore(position, bool(state["shuffled"]), self.traits, length)
+        self._is_read_as_shard = False
 
     def producer_totals(self) -> ProducerTotals:
+        if self._latest is not self:
+            return self._latest.producer_totals()
         totals, autotuner = self._passes.pools.totals(), self._passes.autotuner
         totals.trainer_cpu, totals.cores = time.process_time(), autotuner.cores
         totals.held, totals.short_of_bytes = autotuner.policy.held, autotuner.is_short_of_bytes()
         totals.free_memory, totals.source_length = autotuner.free or 0, self.samples or 0
         return totals
+
+    @property
+    def _latest(self) -> "Pipeline":
+        return self._shard if self._shard and self._is_read_as_shard else self
 
     def _settle_seed(self) -> None:
         if self._seed_is_open and self._seed:
