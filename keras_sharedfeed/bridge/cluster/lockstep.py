@@ -1,4 +1,4 @@
-"""One worker's batches under MultiWorkerMirroredStrategy, where all must take the same steps.
+"""One worker's batches in a cluster where all must take the same steps.
 
 Before each step the workers vote. That tells them the batch's true size, keeps a worker whose
 stream has ended stepping (on no rows) until all have, and carries a stop or a failure to all.
@@ -9,15 +9,27 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.batches.digest import digest
 from keras_sharedfeed.batches.spec import BatchSpec
+from keras_sharedfeed.bridge.cluster.shapes import Shapes
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.delivery.iterator import BatchIterator
-from keras_sharedfeed.delivery.position import Identity
 from keras_sharedfeed.errors import BadValue, FeedError
+
+
+class Vote(NamedTuple):
+    """What one worker says of its part of the coming step."""
+
+    rows: float = 0
+    is_going: float = False  # its part of the pass has not ended
+    is_stopping: float = False
+    has_failed: float = False
+    waited: float = 0.0  # seconds
+    shapes: float = 0
+    content: float = 0  # a digest, if another worker should have the same part
 
 
 class Lockstep:
@@ -28,19 +40,29 @@ class Lockstep:
         self.position = Position(own.position.pass_)
         self._own, self._traits, self._options = own, pipeline.traits, options
         self._runs_on, self._peers = epochs.runs_on, peers
+        self._shapes = Shapes(peers, pipeline.settings)
+        self._has_groups = peers.shard.count < peers.count
         self._empty: Batch | None = None
         self._ended = False  # this worker's part of the pass
-        self._agree(pipeline.identity() | {"shuffle": options.shuffle, "steps": epochs.steps})
+        self._is_in_pass = False
+        identity = {} if peers.have_own_data else pipeline.identity()
+        peers.agree(identity | {"shuffle": options.shuffle, "steps": epochs.steps})
 
     def begin_epoch(self) -> None:
         self._own.begin_epoch()
         self._peers.waits = [0.0] * self._peers.count
         # In the middle of a stream's pass, the workers' own positions differ.
-        if not (self._runs_on and self.position.batch):
-            self._agree({"position": list(self._own.position)})
-            self.position, self._ended = self._own.position, False
-            if self._empty is None:
-                self.peek()
+        if self._runs_on and self._is_in_pass:
+            return
+        self.position, self._ended = self._own.position, False
+        if self._peers.have_own_data and self._traits.is_indexed:
+            # One that resumes in the middle of a pass may have been through its own data.
+            positions = [Position(*one) for one in self._peers.exchange_json(self.position)]
+            self._ended = not self.position.batch and any(one.batch for one in positions)
+        else:
+            self._peers.agree({"position": list(self.position)})
+        if self._empty is None:
+            self.peek()
 
     def end_epoch(self) -> None:
         self._own.end_epoch()
@@ -59,45 +81,62 @@ class Lockstep:
         return batch if batch and batch.rows else spec.zeros(1)
 
     def take(self) -> Batch | None:
-        peers = self._peers
         while True:
-            asked = time.perf_counter()
-            with _failing_together(lambda: peers.vote(0, 0, 0, 1, 0)):
-                batch = None if self._ended else self._own.take()
-            self._ended, waited = batch is None, time.perf_counter() - asked
-            own_rows = batch.rows if batch else 0
-            votes = peers.vote(own_rows, not self._ended, peers.stop_requested, 0, waited)
-            rows, going, stopping, failed, waits = np.array(votes).T
-            _raise_if_failed(failed.tolist())
-            peers.waits, peers.stop_agreed = (peers.waits + waits).tolist(), bool(stopping.any())
-            move = self._options.after if going.any() else self._options.next_pass
+            part, votes = self._vote()
+            self._is_in_pass = any(vote.is_going for vote in votes)
+            move = self._options.after if self._is_in_pass else self._options.next_pass
             self.position = self._own.position if self._traits.is_indexed else move(self.position)
-            if not going.any():
+            if not self._is_in_pass:
                 self._ended = False
                 return None
-            if rows.any() and (part := batch or self._empty):
-                return replace(
-                    part, after=self.position, part_rows=tuple(map(int, rows[peers.firsts]))
-                )
+            if part and any(vote.rows for vote in votes):
+                if len({vote.shapes for vote in votes}) > 1:
+                    part = self._shapes.unify(part)
+                rows = tuple(int(votes[worker].rows) for worker in self._peers.firsts)
+                return replace(part, after=self.position, part_rows=rows)
 
     def upcoming(self) -> Batch | None:
         return None if self._ended else self._own.upcoming()
 
     def pass_is_over(self) -> bool:
-        """One worker cannot tell for all that a stream is at its end."""
-        return self._traits.is_indexed and self._own.pass_is_over()
+        """One worker cannot tell for all that a stream, or data of their own, is at its end."""
+        is_known = self._traits.is_indexed and not self._peers.have_own_data
+        return is_known and self._own.pass_is_over()
 
     def is_spent(self) -> bool:
         return self._traits.is_live and any(self._peers.exchange(b"!" * self._own.is_spent()))
 
-    def _agree(self, mine: Identity) -> None:
-        theirs = self._peers.exchange_json(mine)
-        for key in mine:
-            values = [other.get(key) for other in theirs]
-            if any(value != values[0] for value in values):
+    def _vote(self) -> tuple[Batch | None, list[Vote]]:
+        """This worker's part of the step, and what all say of theirs."""
+        peers, asked = self._peers, time.perf_counter()
+        with _failing_together(lambda: peers.vote(*Vote(has_failed=True))):
+            batch = None if self._ended else self._own.take()
+        self._ended, waited = batch is None, time.perf_counter() - asked
+        part = batch or self._empty
+        mine = Vote(
+            rows=batch.rows if batch else 0,
+            is_going=not self._ended,
+            is_stopping=peers.stop_requested,
+            waited=waited,
+            shapes=self._shapes.key(part),
+            content=digest(batch.leaves) if batch and self._has_groups else 0,
+        )
+        votes = [Vote(*numbers) for numbers in peers.vote(*mine)]
+        _raise_if_failed([vote.has_failed for vote in votes])
+        peers.waits = [wait + vote.waited for wait, vote in zip(peers.waits, votes, strict=True)]
+        peers.stop_agreed = any(vote.is_stopping for vote in votes)
+        if self._has_groups:
+            self._check_groups(votes)
+        return part, votes
+
+    def _check_groups(self, votes: list[Vote]) -> None:
+        firsts = self._peers.firsts
+        for worker, (vote, part) in enumerate(zip(votes, self._peers.parts, strict=True)):
+            if vote.content != votes[firsts[part]].content:
                 raise BadValue(
-                    f"All workers must read the same dataset in the same way, but its {key} is, "
-                    f"by worker, {values}. Run the same script on the same data everywhere."
+                    f"Ranks {firsts[part]} and {worker} hold one model between them, so they need "
+                    "the same batches, but theirs differ. Give them the same source, and let a "
+                    "transform or a generator function draw its random numbers from `rng`."
                 )
 
 

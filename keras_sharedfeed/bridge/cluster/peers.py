@@ -1,7 +1,9 @@
 """What kind of tf.distribute strategy this is, and how workers that step together talk."""
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -10,13 +12,14 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.bridge.compat import member
-from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.plan.order import Shard
 
 # From this worker's row of int64, with shape (1, n), to the rows of all workers.
 Gather: TypeAlias = Callable[[Array], Array]
 
 _GROUP = 0x5F00_0000  # far from the collective keys that TensorFlow counts up
+_STALL_SECONDS = 120.0  # another worker may be saving or compiling
 _instances: dict[int, int] = {}  # TensorFlow needs a key for each length of row
 
 
@@ -88,6 +91,12 @@ class Peers:
         """The first worker of each part."""
         return [self.parts.index(part) for part in range(self.shard.count)]
 
+    def rows_to_predict(self, part_rows: Sequence[int]) -> slice:
+        """Those of a step that `predict` returns here: all, unless each has its own data."""
+        start = sum(part_rows[: self.shard.index])
+        own = slice(start, start + part_rows[self.shard.index])
+        return own if self.have_own_data else slice(None)
+
     def should_stop(self) -> bool:
         """Whether `stop_requested` is in force for this step, on every worker alike."""
         return self.stop_agreed if self.count > 1 else self.stop_requested
@@ -100,7 +109,8 @@ class Peers:
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every worker's message, in their order."""
-        sizes = [int(size) for (size,) in self.vote(len(message))]
+        with self._announcing_a_long_wait():
+            sizes = [int(size) for (size,) in self.vote(len(message))]
         if not any(sizes):
             return [b""] * self.count
         # Few distinct lengths, since a backend may compile for each.
@@ -111,6 +121,17 @@ class Peers:
 
     def exchange_json(self, value: object) -> list[Any]:
         return [*map(json.loads, self.exchange(json.dumps(value).encode()))]
+
+    def agree(self, mine: Mapping[str, object], remedy: str = "") -> None:
+        """Raise on every worker unless all say the same of their datasets."""
+        theirs = self.exchange_json(mine)
+        for key in dict.fromkeys(key for other in theirs for key in other):
+            values = [other.get(key) for other in theirs]
+            if any(value != values[0] for value in values):
+                raise BadValue(
+                    f"All workers must read the same dataset in the same way, but its {key} is, "
+                    f"by worker, {values}. Run the same script on the same data everywhere.{remedy}"
+                )
 
     def exchange_arrays(self, arrays: Sequence[Array]) -> list[list[Array]]:
         """For each of these arrays of numbers, that of every part."""
@@ -124,3 +145,18 @@ class Peers:
                 column.append(flat.reshape(shape))
                 start += size
         return columns
+
+    @contextlib.contextmanager
+    def _announcing_a_long_wait(self) -> Iterator[None]:
+        """A collective cannot be asked whether it has ended, so another thread speaks."""
+        message = (
+            f"Worker {self.index} has waited {_STALL_SECONDS:.0f} s for the others. All must call "
+            "fit, evaluate and predict alike, and have sf.BackupAndRestore if one has."
+        )
+        timer = threading.Timer(_STALL_SECONDS, warn, [message])
+        if self.count > 1:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
