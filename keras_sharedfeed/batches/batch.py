@@ -4,7 +4,7 @@ import math
 import operator
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -94,6 +94,10 @@ class Batch:
 
     def is_older_than(self, seconds: float | None) -> bool:
         return seconds is not None and time.perf_counter() - self.finished > seconds
+
+    def densified(self) -> "Batch":
+        """With NumPy arrays for leaves."""
+        return replace(self, leaves=[*map(to_numpy, self.leaves)])
 
     def emptied(self) -> "Batch":
         """A batch like this one with no rows, which does not keep this one's memory."""

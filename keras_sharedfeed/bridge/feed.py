@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -95,6 +95,10 @@ class Feed(ABC):
     def at_last_step(self) -> bool:
         """Whether the step just taken is known to be the epoch's last."""
 
+    def example(self) -> Any:
+        """What `peek` gives, as tensors."""
+        return (self.device.example if self.device else tensors.converter())(self.peek())
+
     def settle(self) -> None:
         """End the step that is being timed."""
         for timer in self.timers:
@@ -103,6 +107,9 @@ class Feed(ABC):
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.epochs.saved_position(epoch_done=epoch_done)
         return self.pipeline.state_at(position, self.options.shuffle, epoch_done=epoch_done)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.pipeline.set_state(state)
 
     # The epoch.
 
@@ -121,7 +128,7 @@ class Feed(ABC):
             self.call.model.stop_training = True
 
     def _probe(self) -> Iterator[Step]:
-        yield 0, 0, Execution(tensors.converter()(self.peek()), iter(()))
+        yield 0, 0, Execution(self.example(), iter(()))
         raise unsupported("it trains on a batch that it should only have looked at")
 
 

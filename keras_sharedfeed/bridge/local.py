@@ -14,7 +14,6 @@ from typing import Any
 import keras
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
 from keras_sharedfeed.bridge.cluster.peers import Peers
@@ -37,17 +36,22 @@ class LocalFeed(Feed):
 
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers, device: Device) -> None:
         super().__init__(pipeline, call, peers)
-        self._timer = pipeline.timer()
-        self.timers, self.device = [self._timer], device
-        self._stager = Stager(device)
+        self.device, self._stager = device, Stager(device)
         self._since: float | None = None
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
+        self.open(pipeline)
+
+    def open(self, pipeline: Pipeline) -> None:
+        """Read from this pipeline, from the next epoch on."""
+        self.pipeline, self._timer = pipeline, pipeline.timer()
+        self.timers, is_alone = [self._timer], self.peers.count == 1
+        self._timer.worker = self._timer.worker if is_alone else self.peers.index
         own = pipeline.open(self.options, self._timer)
         own.preprocessing = Preprocessing(self._preprocessor) if self._preprocessor else None
         own.expect_bursts(self._per_execution)
         weakref.finalize(self, own.close).atexit = False
-        self._batches = Lockstep(own, self) if peers.count > 1 else own
+        self._batches = own if is_alone else Lockstep(own, self)
 
     def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -122,7 +126,7 @@ class LocalFeed(Feed):
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):
             batches.append(more)
-        values = tensors.jax_execution(map(self._hand_over, batches), self._per_execution)
+        values = self.device.execution(map(self._hand_over, batches), self._per_execution)
         commit = functools.partial(self.epochs.commit, batches[-1].after, len(batches))
         return Execution(next(values), values, commit)
 

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.step_function import is_own, replaced, trace_step
@@ -107,7 +106,7 @@ def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | Non
 
     has_own_step = is_own(model, "train_step")
     if feed is not None:
-        batch = tensors.converter()(feed.peek())
+        batch = feed.example()
         # With a step of its own, a model may have no `call`, and use its optimizer in any way.
         failures = contextlib.suppress(*[RuntimeError] * has_own_step)
         with replaced(model, "optimizer", None), failures:

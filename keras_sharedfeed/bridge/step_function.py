@@ -34,6 +34,11 @@ def is_own(model: Any, *methods: str) -> bool:
     return not all(home.startswith(("keras.", "keras_hub.")) for home in homes)
 
 
+def has_summed_loss(model: "keras.Model") -> bool:
+    losses = keras.tree.flatten(model.loss)
+    return all(getattr(loss, "reduction", None) == "sum" for loss in losses)
+
+
 def trace_step(model: Any, kind: str, batch: Batch) -> bool:
     """Make the variables that the model's step would make, without a step. False if it fails.
 

@@ -104,6 +104,12 @@ def jax_execution(batches: Iterable[Batch], steps_per_execution: int) -> Iterato
     return iter([jax_place(group, stacked=True)])
 
 
+def jax_unstacked(value: object, steps_per_execution: int) -> Iterator[object]:
+    """What JAX's step function reads to take one step, on a batch that is on the devices."""
+    stacks = steps_per_execution > 1 and _jax_stacks()
+    return iter([find("PartialBatchList")([value]) if stacks else value])
+
+
 @functools.cache
 def _jax_stacks() -> bool:
     adapter = find("DataAdapter")

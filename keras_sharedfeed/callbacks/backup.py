@@ -136,7 +136,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _restore(self, backup: Backup, feed: Feed | None) -> None:
         if feed and backup.dataset:
-            feed.pipeline.set_state(backup.dataset)
+            feed.set_state(backup.dataset)
             feed.epochs.resumed_step = backup.step
         if misfit := snapshot.restore(self.model, feed, backup.variables, backup.optimizers):
             raise BadValue(

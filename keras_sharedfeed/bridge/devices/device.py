@@ -1,6 +1,6 @@
 """What the bridge asks of the place where steps run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
@@ -26,6 +26,14 @@ class Device:
     def unpack(self, batch: Batch) -> Any:
         """The batch as tensors, for one step."""
         return self._convert(batch)
+
+    def example(self, batch: Batch) -> Any:
+        """The batch as tensors, for Keras to build a model with."""
+        return self._convert(batch)
+
+    def execution(self, batches: Iterable[Batch], steps_per_execution: int) -> Iterator[Any]:
+        """On JAX, which takes the batches of one call of its step function all at once."""
+        return tensors.jax_execution(batches, steps_per_execution)
 
     def stages(self, batch: Batch) -> bool:
         """Whether the batch should be sent ahead of its step."""
