@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge.attach import attach
+from keras_sharedfeed.bridge.attach import attach, set_state
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
 from keras_sharedfeed.delivery import parts
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
@@ -167,7 +167,7 @@ class SharedQueueDataset:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Make the next `fit` or iteration go on from a position that `get_state` gave."""
-        self._pipeline.set_state(state)
+        set_state(self._pipeline, state)
 
     def replace(self, **arguments: Any) -> Self:
         """A new dataset on the same samples, with other arguments and producers of its own.

@@ -2,8 +2,12 @@
 
 import functools
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from keras_sharedfeed.bridge.compat import find
+from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.errors import BadValue
 
 
 def attach() -> int | None:
@@ -20,6 +24,19 @@ def attach() -> int | None:
     hook.install()
     seed: int | None = find("get_random_seed")()
     return seed
+
+
+def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> None:
+    """A state that ranks have saved may fit only the shard that `fit` will make of the dataset."""
+    try:
+        pipeline.set_state(state)
+    except BadValue:
+        if "keras" not in sys.modules:
+            raise
+        from keras_sharedfeed.bridge.ranks import feed
+
+        if not feed.set_state(pipeline, state):
+            raise
 
 
 @functools.cache

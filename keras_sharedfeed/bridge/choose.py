@@ -12,6 +12,7 @@ from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in,
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.local import LocalFeed
+from keras_sharedfeed.bridge.ranks.feed import rank_feed
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadValue
@@ -34,6 +35,8 @@ def feed_for(call: Call) -> Feed | None:
     if pipeline is None:
         return _feed_arrays(call, place) if remote or place.count > 1 else None
     call.refuse_what_cannot_apply()
+    if feed := rank_feed(pipeline, call):
+        return feed
     if remote or place.count > 1:
         _check_calls(call.model, pipeline, strategy)
     elif pipeline.placement and pipeline.placement.strategy is not None and call.role == "train":

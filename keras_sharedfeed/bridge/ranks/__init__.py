@@ -1,0 +1,1 @@
+"""`keras.distribution` over several processes, on JAX and on torch."""

@@ -1,0 +1,175 @@
+"""torch, where each rank runs the step on its own part, and the gradients are averaged."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from keras_sharedfeed.batches.batch import Array, Batch
+from keras_sharedfeed.batches.spec import BatchSpec
+from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.cluster.peers import Peers, lost_worker
+from keras_sharedfeed.bridge.devices.detect import current_device
+from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
+from keras_sharedfeed.bridge.feed import Execution
+from keras_sharedfeed.bridge.step_function import has_summed_loss, replaced
+from keras_sharedfeed.measure.timeline import Event
+
+
+def gather(mine: Array) -> Array:
+    rows = torch.empty(dist.get_world_size(), mine.size, dtype=torch.int64, device="cpu")
+    try:
+        dist.all_gather(list(rows), torch.from_numpy(mine[0]), _host_group(dist.group.WORLD))
+    except RuntimeError as error:
+        raise lost_worker(error) from error
+    return np.asarray(rows)
+
+
+@functools.lru_cache(1)
+def _host_group(world: "dist.ProcessGroup") -> "dist.ProcessGroup":
+    """Between the hosts. On a GPU, a vote would wait for the step."""
+    return dist.new_group(backend="gloo")
+
+
+class Part(NamedTuple):
+    """This rank's part of one step, as tensors."""
+
+    value: object
+    part_rows: tuple[int, ...]
+
+
+class TorchRank(Device):
+    """Its step function takes `Part`s. Copies and events are those of the rank's own device."""
+
+    def __init__(self, call: Call, peers: Peers) -> None:
+        super().__init__()
+        self._call, self._peers, self._local = call, peers, current_device()
+        self.gpus = self._local.gpus
+
+    def stages(self, batch: Batch) -> bool:
+        return self._local.stages(batch)
+
+    def send(self, batch: Batch) -> Transfer:
+        return self._local.send(batch)
+
+    def record_event(self, outputs: object = None) -> Event | None:
+        return self._local.record_event(outputs)
+
+    def step_function(self, stock: StepFunction) -> StepFunction:
+        def function(given: Iterator[Part]) -> object:
+            if not isinstance(given, Execution):  # a callback has called train_on_batch or its like
+                return stock(given)
+            results = [self._step(stock, part) for part in given]
+            if self._call.role != "predict":
+                return results[-1]
+            return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *results)
+
+        return function
+
+    def _step(self, stock: StepFunction, part: Part) -> object:
+        outputs = stock([part.value])
+        return self._fetched(outputs, part.part_rows) if self._call.role == "predict" else outputs
+
+    def _fetched(self, outputs: object, part_rows: Sequence[int]) -> object:
+        """The predictions of all ranks, in order, unless each has data of its own."""
+        peers, leaves = self._peers, [v for v in keras.tree.flatten(outputs) if v is not None]
+        arrays = [*map(keras.ops.convert_to_numpy, leaves)]
+        if not part_rows[peers.shard.index] and not peers.join_arrays:
+            arrays = [array[:0] for array in arrays]  # those of the stand-in row
+        if peers.join_arrays or not peers.have_own_data:
+            wanted = peers.rows_to_predict(part_rows)
+            arrays = [np.concatenate(parts)[wanted] for parts in peers.exchange_arrays(arrays)]
+        rest = iter(arrays)
+        return keras.tree.map_structure(lambda v: v if v is None else next(rest), outputs)
+
+
+class DataParallelRank(TorchRank):
+    def unpack(self, batch: Batch) -> Part:
+        # A rank with no rows must still step, or the others would wait for its gradients.
+        stepped = batch if batch.rows else BatchSpec.of(batch.densified()).zeros(1)
+        return Part(super().unpack(stepped), batch.part_rows)
+
+    def arrive(self, copied: object, batch: Batch) -> Part:
+        if not batch.rows:
+            return self.unpack(batch)
+        return Part(self._local.arrive(copied, batch), batch.part_rows)
+
+    def _step(self, stock: StepFunction, part: Part) -> object:
+        share = part.part_rows[self._peers.shard.index] / sum(part.part_rows)
+        with contextlib.ExitStack() as stack:
+            if self._call.role != "predict":
+                self._weigh(stack, share)
+            return super()._step(stock, part)
+
+    def _weigh(self, stack: contextlib.ExitStack, share: float) -> None:
+        """The mean of the ranks' gradients is that of the whole batch only if parts are equal."""
+        model, scale = self._call.model, share * self._peers.shard.count
+        if not share:
+            stack.enter_context(_without_effect(model))
+        elif has_summed_loss(model):
+            whole = functools.partial(_as_if_of_all_rows, model, model.compute_loss, share)
+            stack.enter_context(replaced(model, "compute_loss", whole))
+        if self._call.role == "train" and abs(scale - 1) > 1e-9:
+            scaled = (lambda gradient: gradient * scale) if share else torch.zeros_like
+            for weight in model.trainable_weights:
+                stack.enter_context(weight.value.register_hook(scaled))
+
+
+class ModelParallelRank(TorchRank):
+    """Keras takes a batch as one DTensor, and its means go wrong if that divides unevenly."""
+
+    def unpack(self, batch: Batch) -> Part:
+        if self._is_even(batch):
+            return self._part(super().unpack(batch), batch, self._mesh_axis)
+        columns = self._peers.exchange_arrays(batch.densified().leaves)
+        whole = Batch.of(batch.tree, [*map(np.concatenate, columns)])
+        return self._part(super().unpack(whole), batch, None)
+
+    def arrive(self, copied: object, batch: Batch) -> Part:
+        if not self._is_even(batch):
+            return self.unpack(batch)
+        return self._part(self._local.arrive(copied, batch), batch, self._mesh_axis)
+
+    @property
+    def _mesh_axis(self) -> str:
+        name: str = keras.distribution.distribution().batch_dim_name
+        return name
+
+    def _is_even(self, batch: Batch) -> bool:
+        return set(batch.part_rows) == {batch.rows}
+
+    def _part(self, value: object, batch: Batch, axis: str | None) -> Part:
+        """Its rows are divided along that axis of the mesh. None: every rank has them all."""
+        mesh = keras.distribution.distribution().device_mesh
+        layout = keras.distribution.TensorLayout([axis], mesh).backend_layout
+        placed = functools.partial(
+            DTensor.from_local, device_mesh=layout.device_mesh, placements=layout.placements
+        )
+        tensors = keras.tree.map_structure(lambda v: v if v is None else placed(v), value)
+        return Part(tensors, batch.part_rows)
+
+
+def _as_if_of_all_rows(
+    model: "keras.Model", compute_loss: StepFunction, share: float, *args: object, **kwargs: object
+) -> "torch.Tensor":
+    """A loss that is summed over the rows, scaled up so that it can be averaged like any other."""
+    loss, added = compute_loss(*args, **kwargs), sum(map(keras.ops.sum, model.losses))
+    return (loss - added) / share + added
+
+
+@contextlib.contextmanager
+def _without_effect(model: "keras.Model") -> Iterator[None]:
+    """A step on a stand-in row counts in no metric, and in no moving statistic."""
+    before = [(weight, weight.value.clone()) for weight in model.non_trainable_weights]
+    with contextlib.ExitStack() as stack:
+        for metric in model.metrics:
+            stack.enter_context(replaced(metric, "update_state", lambda *_, **__: None))
+        yield
+    for weight, value in before:
+        weight.assign(value)
