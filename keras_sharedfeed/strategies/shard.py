@@ -31,10 +31,11 @@ def shard(
 
     Args:
         dataset: A `SharedQueueDataset`, or a batched `tf.data.Dataset`.
-        strategy: A `tf.distribute.Strategy`.
+        strategy: A `tf.distribute.Strategy`, or a distribution of `keras.distribution`. Under the
+            latter, `fit`, `evaluate` and `predict` split a dataset without this call too.
         index: With no strategy, which part this is, from 0.
         count: With no strategy, how many parts there are. With none of the three, the rank comes
-            from Horovod, MPI, Slurm or torchrun.
+            from the distribution that is set, or else from Horovod, MPI, Slurm or torchrun.
     """
     whole, pipeline = as_dataset(dataset)
     if pipeline.placement is not None:
@@ -50,7 +51,8 @@ def shard(
             "the same items in the same order everywhere. A generator function with a `shard` "
             "parameter reads only its own."
         )
-    part.placement = Placement(strategy if remote or place.count > 1 else None, served.get(dataset))
+    is_cluster = (remote or place.count > 1) and not _is_distribution(strategy)
+    part.placement = Placement(strategy if is_cluster else None, served.get(dataset))
     if pipeline.progress.resuming:
         part.set_state(pipeline.get_state())
     return wrap(part, type(whole))
@@ -72,16 +74,25 @@ def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, 
     if strategy is not None:
         from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
 
-        if not hasattr(strategy, "num_replicas_in_sync"):
+        if not (hasattr(strategy, "num_replicas_in_sync") or _is_distribution(strategy)):
             raise BadType(
-                f"strategy must be a tf.distribute.Strategy. Received: {strategy!r:.80}. "
-                "Pass index= and count= by name."
+                "strategy must be a tf.distribute.Strategy, or one of keras.distribution's. "
+                f"Received: {strategy!r:.80}. Pass index= and count= by name."
             )
         if index is not None or count is not None:
             raise BadValue("A strategy knows its workers. Pass it, or index and count, not both.")
+        if _is_distribution(strategy):
+            return _place_in_mesh(strategy) or Shard(), False
         return place_in(strategy), is_parameter_server(strategy)
     if index is None and count is None:
-        if (rank := launchers.rank()) is None:
+        active = (
+            sys.modules["keras"].distribution.distribution() if "keras" in sys.modules else None
+        )
+        if active is not None and (place := _place_in_mesh(active)):
+            return place, False
+        if (rank := launchers.rank()) is None and active is not None:
+            return Shard(), False
+        if rank is None:
             raise BadValue(
                 "sf.shard found no rank from Horovod, MPI, Slurm or torchrun. Pass the strategy, "
                 "or index and count (index=0, count=1 to run alone)."
@@ -91,6 +102,16 @@ def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, 
     if place.index >= place.count:
         raise BadValue(f"index must be below count. Received: index={index}, count={count}.")
     return place, False
+
+
+def _is_distribution(strategy: object) -> bool:
+    return hasattr(strategy, "device_mesh")
+
+
+def _place_in_mesh(distribution: object) -> Shard | None:
+    from keras_sharedfeed.bridge.ranks.mesh import ranks_of
+
+    return ranks.shard if (ranks := ranks_of(distribution)) else None
 
 
 def _check_servable(dataset: object, pipeline: Pipeline) -> None:
