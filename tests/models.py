@@ -93,11 +93,15 @@ def classifier(*extra):
     return model
 
 
+def weights_of(model):
+    return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+
 def outcome(model, data, **options):
     """All that a run reports, to compare with another's."""
     history = model.fit(data, validation_data=data, epochs=2, verbose=0, **options).history
     return {
-        "weights": np.concatenate([weight.ravel() for weight in model.get_weights()]),
+        "weights": weights_of(model),
         "history": [history[key] for key in ("loss", "accuracy", "val_loss", "val_accuracy")],
         "evaluate": model.evaluate(data, verbose=0),
         "predict": model.predict(data, verbose=0),
