@@ -49,18 +49,32 @@ def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
     }
 
 
-def take(model: Any) -> tuple[Values, Targets]:
+def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
     variables = _variables(model)
     numbers = {id(variable): number for number, variable in enumerate(variables["model"])}
     targets: Targets = [
         [numbers.get(id(v), -1) for v in member(one, "_trainable_variables")] if one.built else None
         for one in _optimizers(model)
     ]
-    values = {
-        kind: [np.asarray(keras.ops.convert_to_numpy(variable)) for variable in listed]
-        for kind, listed in variables.items()
-    }
+    values = {kind: [*map(_whole, listed)] for kind, listed in variables.items()}
+    if feed and _counts_apart(feed):
+        parts = feed.peers.exchange_arrays(values["metrics"])
+        values["metrics"] = [np.asarray(np.sum(one, 0, one[0].dtype)) for one in parts]
     return values, targets
+
+
+def _whole(variable: "keras.Variable") -> Array:
+    """A collective, if its parts lie in several processes."""
+    value = variable.value
+    if not getattr(value, "is_fully_addressable", True) and not value.is_fully_replicated:
+        from jax.experimental import multihost_utils
+
+        return np.asarray(multihost_utils.process_allgather(value, tiled=True))
+    return np.asarray(keras.ops.convert_to_numpy(variable))
+
+
+def _counts_apart(feed: Feed) -> bool:
+    return feed.device is not None and feed.device.counts_apart
 
 
 def has_torch_optimizer(model: Any) -> bool:
@@ -88,8 +102,9 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
     return None
 
 
-def restore_metrics(model: Any, arrays: list[Array]) -> None:
-    _assign(model.metrics_variables, arrays)
+def restore_metrics(model: Any, feed: Feed | None, arrays: list[Array]) -> None:
+    if not (feed and _counts_apart(feed) and feed.peers.index):
+        _assign(model.metrics_variables, arrays)
 
 
 def _assign(variables: list[Any], arrays: list[Array]) -> None:

@@ -84,7 +84,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch = epoch
         snapshot.start_at(self.model, None)
         if self._metrics is not None:  # not sooner: Keras has just reset them
-            snapshot.restore_metrics(self.model, self._metrics)
+            snapshot.restore_metrics(self.model, self._feed(), self._metrics)
             self._metrics = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -125,7 +125,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _save(self, *, epoch_done: bool) -> None:
         feed = self._feed()
-        variables, targets = snapshot.take(self.model)
+        variables, targets = snapshot.take(self.model, feed)
         state = feed.get_state(epoch_done=epoch_done) if feed else None
         step = feed.epochs.step if feed and not epoch_done else 0
         if not step:

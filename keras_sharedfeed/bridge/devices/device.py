@@ -15,6 +15,7 @@ class Device:
     """As it stands, a CPU: it reads a batch where that lies, and a step ends with its call."""
 
     gpus: Sequence[int] = ()  # those that run its steps, by CUDA's numbers
+    counts_apart = False  # a metric's variables hold this rank's share, and not the cluster's sum
 
     def __init__(self) -> None:
         self._convert = tensors.converter()

@@ -90,6 +90,8 @@ class TorchRank(Device):
 
 
 class DataParallelRank(TorchRank):
+    counts_apart = True
+
     def unpack(self, batch: Batch) -> Part:
         # A rank with no rows must still step, or the others would wait for its gradients.
         stepped = batch if batch.rows else BatchSpec.of(batch.densified()).zeros(1)
