@@ -9,13 +9,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import wrapt
 
 from keras_sharedfeed.bridge import hub
 from keras_sharedfeed.bridge.call import Call, refusal
 from keras_sharedfeed.bridge.choose import feed_for
+from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.compat import HUB, find, home, unsupported
-from keras_sharedfeed.bridge.feed import Feed, register
+from keras_sharedfeed.bridge.feed import Feed, feed_of, register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
 
@@ -26,6 +28,8 @@ def install() -> None:
     guards = {"get_data_adapter": _guard_adapter, "train_validation_split": _guard_split}
     for name, guard in guards.items():
         setattr(home(name), name, guard(find(name)))
+    callbacks = keras.callbacks.CallbackList
+    callbacks.on_train_begin = _guard_writers(callbacks.on_train_begin)
     wrapt.register_post_import_hook(hub.install, HUB)
 
 
@@ -62,5 +66,16 @@ def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(arrays, tuple) and pipeline_of(arrays[0]):
             raise refusal("validation_split", validation_split)
         return split(arrays, validation_split)
+
+    return guarded
+
+
+def _guard_writers(on_train_begin: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(on_train_begin)
+    def guarded(callbacks: "keras.callbacks.CallbackList", logs: object = None) -> None:
+        feed = None if callbacks.model is None else feed_of(callbacks.model, training=True)
+        if feed and feed.peers.count > 1:
+            writers.share_out(callbacks, feed.peers)
+        on_train_begin(callbacks, logs)
 
     return guarded
