@@ -12,6 +12,7 @@ import keras
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import snapshot
+from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.callbacks.backup_file import Backup, BackupFolder
 from keras_sharedfeed.checks import whole_number
@@ -57,7 +58,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
         self._folder = BackupFolder(path)
         self._epoch = self._unsaved = self._begun = 0
-        self._terminated = False
+        self._terminated, self._is_writer = False, True
         self._metrics: list[Array] | None = None
         self._outer_handler: Any = None
 
@@ -75,6 +76,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
             )
         self._unsaved, self._terminated, self._metrics = 0, False, None
         backup = self._folder.load()
+        self._is_writer = feed is None or writers.elect(feed.peers, [self._folder.path])[0]
         if backup := _newest(backup, feed) if feed else backup:
             self._restore(backup, feed)
         if threading.current_thread() is threading.main_thread() and self._outer_handler is None:
@@ -131,7 +133,8 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         if not step:
             del variables["metrics"]
         backup = Backup(self._epoch + epoch_done, step, state, variables, targets)
-        self._folder.save(backup, keep_previous=self.double_checkpoint)
+        if self._is_writer:
+            self._folder.save(backup, keep_previous=self.double_checkpoint)
         self._unsaved = 0
 
     def _restore(self, backup: Backup, feed: Feed | None) -> None:

@@ -64,10 +64,11 @@ class Backup:
 
 
 class BackupFolder:
-    """Workers of a cluster may share one: they write the same backup, each by its own way in."""
+    """Processes that cannot elect a writer may share one, and each write the same backup."""
 
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser().absolute()
+        self.path = str(self._path)
 
     def save(self, backup: Backup, *, keep_previous: bool) -> None:
         with self._writing():
@@ -83,12 +84,25 @@ class BackupFolder:
             with partial.open("wb") as file:
                 backup.write(file)
             files.sync(partial)
-            if keep_previous and (self._path / _LATEST).exists():
-                (self._path / _LATEST).replace(self._path / _PREVIOUS)
+            if keep_previous:
+                self._keep_previous(backup)
             partial.replace(self._path / _LATEST)
         finally:
             partial.unlink(missing_ok=True)
         files.sync(self._path)
+
+    def _keep_previous(self, backup: Backup) -> None:
+        """By a second name, so that the file which is looked at is the file which is kept."""
+        held = self._path / _PARTIAL.format(uuid.uuid4().hex)
+        try:
+            with contextlib.suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, ValueError):
+                files.link_or_copy(self._path / _LATEST, held)
+                with zipfile.ZipFile(held) as archive:
+                    head = json.loads(archive.read("backup.json"))
+                if (head["epoch"], head["step"]) != (backup.epoch, backup.step):
+                    held.replace(self._path / _PREVIOUS)
+        finally:
+            held.unlink(missing_ok=True)
 
     def load(self) -> Backup | None:
         with self._writing():

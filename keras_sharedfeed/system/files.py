@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import shutil
+from pathlib import Path
 
 from keras_sharedfeed.system.support import HAS_POSIX
 
@@ -41,3 +43,11 @@ def sync(path: str | os.PathLike[str]) -> None:
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def link_or_copy(path: Path, new: Path) -> None:
+    """Some file systems have no hard links."""
+    try:
+        os.link(path, new)
+    except OSError:
+        shutil.copyfile(path, new)
