@@ -64,6 +64,7 @@ def test_every_member_is_there(tmp_path):
             "_py_funcs": compat.find("_py_funcs"),
             "Dataset": (mapped := tf.data.Dataset.range(1).map(abs)),
             "Dataset._functions()": mapped._functions()[0],
+            "Dataset.shuffle()": mapped.shuffle(1),
             "v1.Dataset": tf.compat.v1.data.Dataset.range(1),
         })
     """

@@ -1,10 +1,12 @@
 """Numbers by which processes can tell that they hold different data, without sending it."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
+from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import as_array
 from keras_sharedfeed.batches.composite import is_composite
 
@@ -21,3 +23,29 @@ def digest(leaves: Iterable[object]) -> int:
                 repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
             )
     return (state.intdigest() >> 12) + 1
+
+
+class Marks(NamedTuple):
+    """What tells one run of a stream's items from another, though each may be augmented anew."""
+
+    labels: int = 0  # a digest of their labels or ids
+    targets: int = 0  # if they have none: of the fields after the first, or of the only one
+
+    def with_item(self, item: object) -> "Marks":
+        """A sample or a batch. Nothing is loaded for it, such as an image that is only opened."""
+        leaves = [leaf for leaf in trees.flatten(item)[1] if _is_at_hand(leaf)]
+        if labels := [*filter(_is_label, leaves)]:
+            return self._replace(labels=digest([self.labels, *labels]))
+        return self._replace(targets=digest([self.targets, *(leaves[1:] or leaves)]))
+
+
+def _is_at_hand(leaf: object) -> bool:
+    kinds = np.ndarray | np.generic | int | float | str | bytes | list
+    return (isinstance(leaf, kinds) or hasattr(leaf, "numpy")) and not is_composite(leaf)
+
+
+def _is_label(leaf: object) -> bool:
+    """Whole numbers along one axis at most."""
+    if sum(size != 1 for size in getattr(leaf, "shape", ())) > 1:
+        return False
+    return (array := as_array(leaf)) is not None and array.dtype.kind in "iub"

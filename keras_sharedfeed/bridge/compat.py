@@ -48,6 +48,7 @@ MEMBERS = {
     "_py_funcs": ["_funcs"],
     "Dataset": ["_functions", "_inputs"],
     "Dataset._functions()": ["function", "output_structure"],
+    "Dataset.shuffle()": ["_seed", "_seed2"],
     "v1.Dataset": ["_dataset"],
 }
 # A step of tf.data, as both its class and its operation are named -> whether it gives batches

@@ -226,7 +226,7 @@ class BatchIterator:
             if batch.rows or (sharded and batch.leaves):
                 return batch
             if sharded and passes.spec.empty:  # every shard takes every step
-                return replace(passes.spec.empty.emptied(), after=batch.after)
+                return replace(passes.spec.empty.emptied(), after=batch.after, marks=batch.marks)
         if not waits:
             return None
         if self._skipped and not self._delivered and reader.position.batch == 0:

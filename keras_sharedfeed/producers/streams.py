@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch
+from keras_sharedfeed.batches.digest import Marks
 from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 from keras_sharedfeed.plan.settings import Settings
@@ -18,6 +19,7 @@ from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, 
 
 # Not the number of cores: every worker of a cluster must cut a stream into as many shards.
 AUTO_LANES = 2
+_MARKED = 32  # items of a batch, by which the workers tell whether they read the same
 _END = object()
 
 
@@ -53,16 +55,18 @@ class StreamBuilder:
         self._collated: Iterator[Batch] | None = None
         self._read = self._built = self._lane = 0
         self._runs_on = True
-        self._is_divided, self._skipping = False, Shard()
+        self._is_divided, self._skipping, self._marks = False, Shard(), Marks()
 
     def build(self, job: StreamJob, allocate: Allocate) -> Iterator[Batch]:
         assembler = self._assembler
         if job.visit != self._visit:
             self._begin_visit(job)
         assembler.begin_batch(self._built, self._lane)
+        self._marks = Marks()
         if self._collated is None:
             batch = self._collect(job, allocate)
         elif batch := assembler.call(Stage.SOURCE, -1, next, self._collated, None, fatal=True):
+            self._mark(tuple(batch.leaves))
             batch = assembler.complete(batch)
         self._built += 1
         assembler.finds_new_generators()
@@ -71,7 +75,12 @@ class StreamBuilder:
             return
         if self._skipping.count > 1 and (self._collated or self._settings.whole_batches):
             batch = batch.slice(*self._skipping.bounds(batch.rows))
+        batch.marks = tuple(self._marks) if self._skipping.count > 1 else ()
         yield batch
+
+    def _mark(self, item: object) -> None:
+        if self._skipping.count > 1:
+            self._marks = self._marks.with_item(item)
 
     def _begin_visit(self, job: StreamJob) -> None:
         settings, source = self._settings, self._source
@@ -138,6 +147,8 @@ class StreamBuilder:
             if item is _END:
                 return
             self._read += 1
+            if row < _MARKED:
+                self._mark(item)
             if row in own:
                 yield index, item, key
             else:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.digest import digest
 from keras_sharedfeed.batches.spec import BatchSpec
+from keras_sharedfeed.bridge.cluster.same_order import SameOrder
 from keras_sharedfeed.bridge.cluster.shapes import Shapes
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.delivery.iterator import BatchIterator
@@ -29,6 +30,7 @@ class Vote(NamedTuple):
     has_failed: float = False
     waited: float = 0.0  # seconds
     shapes: float = 0
+    order: float = 0
     content: float = 0  # a digest, if another worker should have the same part
 
 
@@ -41,6 +43,7 @@ class Lockstep:
         self._own, self._traits, self._options = own, pipeline.traits, options
         self._runs_on, self._peers = epochs.runs_on, peers
         self._shapes = Shapes(peers, pipeline.settings)
+        self._order = SameOrder(pipeline)
         self._has_groups = peers.shard.count < peers.count
         self._empty: Batch | None = None
         self._ended = False  # this worker's part of the pass
@@ -119,12 +122,14 @@ class Lockstep:
             is_stopping=peers.stop_requested,
             waited=waited,
             shapes=self._shapes.key(part),
+            order=self._order.key(batch),
             content=digest(batch.leaves) if batch and self._has_groups else 0,
         )
         votes = [Vote(*numbers) for numbers in peers.vote(*mine)]
         _raise_if_failed([vote.has_failed for vote in votes])
         peers.waits = [wait + vote.waited for wait, vote in zip(peers.waits, votes, strict=True)]
         peers.stop_agreed = any(vote.is_stopping for vote in votes)
+        self._order.check([vote.order for vote in votes], self.position.batch)
         if self._has_groups:
             self._check_groups(votes)
         return part, votes

@@ -101,8 +101,17 @@ class ProcessPool(Pool):
         memory = self._slots.lend(slot, report.size, loans)
         cost, finished = Cost(*report.cost), report.finished
         batches = [
-            Batch(tree, [load(memory, f) for f in fields], rows, nbytes, skipped, finished, cost)
-            for tree, fields, rows, nbytes, skipped in report.batches
+            Batch(
+                tree,
+                [load(memory, f) for f in fields],
+                rows,
+                size,
+                skipped,
+                finished,
+                cost,
+                marks=marks,
+            )
+            for tree, fields, rows, size, skipped, marks in report.batches
         ]
         return Outcome(
             batches, report.failure and report.failure.rebuild(), report.notices, report.generators

@@ -78,7 +78,9 @@ class _Producer:
 
         def store(batch: Batch) -> None:
             fields, batch.leaves = [*map(writer.store, batch.leaves)], []
-            stored.append((batch.tree, fields, batch.rows, batch.nbytes, batch.skipped))
+            stored.append(
+                (batch.tree, fields, batch.rows, batch.nbytes, batch.skipped, batch.marks)
+            )
 
         batches, error, notices, generators = self._runner.run(job, writer.allocate, store)
         failure = None if error is None else Failure.of(error)

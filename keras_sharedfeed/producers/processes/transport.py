@@ -96,8 +96,8 @@ class Report(NamedTuple):
     """A finished job. It travels as a plain tuple, which pickles several times faster."""
 
     number: int
-    # Each is a `Batch`'s tree, leaves, rows, nbytes and skipped, its leaves lying in the slot.
-    batches: list[tuple[Tree, list[Field], int, int, tuple[str, ...]]]
+    # Each is a `Batch`'s tree, leaves, rows, nbytes, skipped and marks. Its leaves lie in the slot.
+    batches: list[tuple[Tree, list[Field], int, int, tuple[str, ...], tuple[int, ...]]]
     size: int = 0  # bytes of the slot in use
     cost: tuple[float, ...] = ()
     finished: float = 0.0

@@ -1,0 +1,67 @@
+"""Workers that each read a whole stream, and leave out the others' rows, must read it alike."""
+
+from collections.abc import Iterator, Sequence
+
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.digest import Marks, digest
+from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.iterables.protocol import Foreign
+from keras_sharedfeed.sources.tf_data import TFData
+
+
+class SameOrder:
+    def __init__(self, pipeline: Pipeline) -> None:
+        source, settings = pipeline.source, pipeline.settings
+        self._is_tf_data = isinstance(source, TFData)
+        self._is_checked = settings.shard.count > 1 and settings.max_age is None
+        self._seeds = None
+        if self._is_checked and isinstance(source, TFData):
+            self._seeds = _seeds_if_augmented(source.dataset)
+
+    def key(self, batch: Batch | None) -> int:
+        """Workers vote on this."""
+        if not (self._is_checked and batch and batch.marks):
+            return 0
+        marks = Marks(*batch.marks)
+        return marks.labels or self._seeds or marks.targets
+
+    def check(self, keys: Sequence[float], step: int) -> None:
+        if (other := next((n for n, key in enumerate(keys) if key != keys[0]), None)) is None:
+            return
+        remedy = (
+            "Give each shuffle and list_files one `seed=` on all workers, and leave its "
+            "`deterministic` option on."
+            if self._is_tf_data
+            else "Sort its files and seed its shuffle, or use a generator function with a "
+            "parameter `rng` (the same on all workers) or `shard` (to read a part of its own)."
+        )
+        raise BadValue(
+            "Every worker reads this whole stream and leaves out the others' rows, so it must "
+            f"give the same items in the same order everywhere. But batch {step} differs between "
+            f"workers 0 and {other}, so some rows would be trained twice and some never. {remedy}"
+        )
+
+
+def _seeds_if_augmented(dataset: Foreign) -> int | None:
+    """A digest of its shuffles' seeds, if its values may rightly differ and those are all set."""
+    seeds, operations = [], set()
+    for step in _steps(dataset):
+        if type(step).__name__.endswith("ShuffleDataset"):
+            seeds.append([int(member(step, name)) for name in ("_seed", "_seed2")])
+        for function in member(step, "_functions")():
+            graph = member(function, "function").graph.as_graph_def()
+            bodies = graph.node, *(inner.node_def for inner in graph.library.function)
+            operations |= {node.op for body in bodies for node in body}
+    is_augmented = any(word in name for name in operations for word in ("Random", "Sample"))
+    has_inner_shuffle = any("Shuffle" in name for name in operations)
+    return digest(seeds) if is_augmented and not (has_inner_shuffle or [0, 0] in seeds) else None
+
+
+def _steps(dataset: Foreign) -> Iterator[Foreign]:
+    while "V1" in type(dataset).__name__ and hasattr(dataset, "_dataset"):
+        dataset = member(dataset, "_dataset")
+    yield dataset
+    for one in member(dataset, "_inputs")():
+        yield from _steps(one)
