@@ -40,7 +40,7 @@ class Marks(NamedTuple):
 
 
 def _is_at_hand(leaf: object) -> bool:
-    kinds = np.ndarray | np.generic | int | float | str | bytes | list
+    kinds = np.ndarray, np.generic, int, float, str, bytes, list
     return (isinstance(leaf, kinds) or hasattr(leaf, "numpy")) and not is_composite(leaf)
 
 
