@@ -94,7 +94,14 @@ def classifier(*extra):
 
 
 def weights_of(model):
-    return np.concatenate([weight.ravel() for weight in model.get_weights()])
+    def whole(weight):
+        if getattr(weight.value, "is_fully_addressable", True):
+            return weight.numpy()
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(weight.value, tiled=True)
+
+    return np.concatenate([whole(weight).ravel() for weight in model.weights])
 
 
 def outcome(model, data, **options):

@@ -1,8 +1,14 @@
 """Runs that must end alike in one process and on several ranks. `wrap` makes their datasets."""
 
+import contextlib
+import itertools
+import os
+import signal
+
 import keras
 import numpy as np
 from models import classification, classifier, outcome, weights_of
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 import keras_sharedfeed as sf
 
@@ -51,13 +57,18 @@ def a_summed_loss(wrap):
     return {**found, "history": np.divide(found["history"], 32), "evaluate": found["evaluate"][1]}
 
 
-def padded_sequences(wrap):
+def padded_sequences(wrap, place=lambda build: build()):
     rng = np.random.default_rng(0)
     tokens = [rng.integers(1, 9, length) for length in [2, 3, 2, 7, 5, 2, 1, 3, 4]]
-    layers = [keras.layers.Embedding(9, 9), keras.layers.Softmax()]
-    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
-    layers[0].embeddings.assign(rng.normal(size=(9, 9)))
-    model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
+
+    def build():
+        layers = [keras.layers.Embedding(9, 9), keras.layers.Softmax()]
+        model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+        layers[0].embeddings.assign(rng.normal(size=(9, 9)))
+        model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
+        return model
+
+    model = place(build)
     data = dataset([(row, row[::-1]) for row in tokens], 4, pad_value=0, shuffle=False)
     return {"loss": model.fit(wrap(data), verbose=0).history["loss"], "weights": weights_of(model)}
 
@@ -70,3 +81,73 @@ CASES = [
 
 def as_it_is(data):
     return data
+
+
+class Crash(Exception):
+    pass
+
+
+def fit_with_callbacks(model_of, data, folder):
+    """Those of TensorFlow's tutorial, in a run that fails once and is resumed.
+
+    The result is the trained weights, and those of the last checkpoint.
+    """
+
+    def crash(epoch, logs):
+        if epoch == 1 and not crashed:
+            crashed.append(epoch)
+            raise Crash
+
+    crashed, home = [], os.getcwd()
+    os.makedirs(folder, exist_ok=True)
+    os.chdir(folder)  # so the paths are the same everywhere
+    for _ in range(2):
+        callbacks = [
+            keras.callbacks.BackupAndRestore("backup"),
+            keras.callbacks.ModelCheckpoint("saved/{epoch}.weights.h5", save_weights_only=True),
+            keras.callbacks.ModelCheckpoint("saved/best.keras", "loss", save_best_only=True),
+            keras.callbacks.CSVLogger("log.csv", append=True),
+            keras.callbacks.TensorBoard("board"),
+            keras.callbacks.LambdaCallback(on_epoch_begin=crash),
+        ]
+        model = model_of()
+        with contextlib.suppress(Crash):
+            model.fit(data, epochs=3, steps_per_epoch=2, callbacks=callbacks, verbose=0)
+    trained = weights_of(model)
+    model.load_weights("saved/3.weights.h5")
+    os.chdir(home)
+    return trained, weights_of(model)
+
+
+def assert_written_once(folder):
+    saved = {"1.weights.h5", "2.weights.h5", "3.weights.h5", "best.keras"}
+    assert {path.name for path in folder.iterdir()} == {"saved", "log.csv", "board"}
+    assert {path.name for path in (folder / "saved").iterdir()} == saved
+    rows = (folder / "log.csv").read_text().splitlines()
+    assert [row.partition(",")[0] for row in rows] == ["epoch", "0", "1", "2"]
+    loaders = (EventFileLoader(str(path)) for path in (folder / "board/train").iterdir())
+    events = [event for loader in loaders for event in loader.Load()]
+    steps = [e.step for e in events for value in e.summary.value if value.tag == "epoch_loss"]
+    assert sorted(steps) == [0, 1, 2]
+
+
+def resumed(data_of, folder, stop_at, signalled, model_of=classifier):
+    """Two epochs, of which one rank gets SIGTERM. The second run has another Keras seed."""
+
+    def stop(batch, logs):
+        if signalled and next(steps) == stop_at:
+            signal.raise_signal(signal.SIGTERM)
+
+    steps, statuses = itertools.count(), []
+    for seed in (7, 8):
+        keras.utils.set_random_seed(seed)
+        backup = sf.BackupAndRestore(folder, save_freq=2, double_checkpoint=True)
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop), backup]
+        model = model_of()
+        try:
+            history = model.fit(data_of(), epochs=2, callbacks=callbacks, verbose=0).history
+        except SystemExit as stopped:
+            statuses.append(stopped.code)
+        else:
+            break
+    return {"statuses": statuses, "weights": weights_of(model), "loss": history["loss"][-1]}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from clusters import Cluster, run_cluster
 from models import assert_same_outcome, classification, classifier, outcome
+from rank_cases import as_it_is, assert_written_once, padded_sequences
 from support import median, require, run_script, scalars
 
 import keras_sharedfeed as sf
@@ -75,6 +76,12 @@ def two_workers(tmp_path_factory):
     """
         + JOIN
         + """
+    from rank_cases import fit_with_callbacks, padded_sequences
+
+    def model_in_scope(build):
+        with strategy.scope():
+            return sf.distribute(build())
+
     def uneven(shard):
         yield from zip(*(field[:30] if shard.index else field[30:] for field in (x, y)))
 
@@ -102,8 +109,32 @@ def two_workers(tmp_path_factory):
     with strategy.scope():
         outside = sf.distribute(classifier())
         outside.compile(loss="sparse_categorical_crossentropy", metrics=[stray])
+    rows = tf.data.Dataset.from_tensor_slices((x, y))
+    noisy = lambda *fields: tuple(v + tf.random.normal(tf.shape(v), 0, 1e-7) for v in fields)
+    floats = rows.map(lambda x, y: (x, tf.cast(y, "float32")))
+    fit = lambda source: model_of().fit(part(source, workers=1), verbose=0)
+    stopped = model_of()
+
+    def mixed():
+        yield from ((x[n], y[n]) for n in np.random.default_rng().permutation(101))
+
+    tutorial = sf.shard(rows.shuffle(101, seed=1).repeat().batch(20), strategy)
+    checkpoint = fit_with_callbacks(model_of, tutorial, "shared")
+    fit_with_callbacks(model_of, tutorial, f"disk{me}")
+    refused = lambda data: error_of(lambda: stopped.fit(data, verbose=0))
     report(
         f"{me}.json",
+        checkpoint=checkpoint,
+        orders={
+            "unseeded": refused(sf.shard(rows.shuffle(101).batch(50), strategy)),
+            "seeded by worker": refused(part(rows.shuffle(101, seed=me + 1), 50)),
+            "augmented": refused(part(floats.shuffle(101).map(noisy), 50)),
+            "augmented, seeded by worker": refused(part(floats.shuffle(9, me + 1).map(noisy), 50)),
+            "generator": refused(part(mixed, 50, workers=1)),
+        },
+        steps_in_another_order=stopped.optimizer.iterations.numpy(),
+        augmented=fit(floats.shuffle(101, seed=1).map(noisy)).model.optimizer.iterations.numpy(),
+        padded=padded_sequences(lambda data: sf.shard(data, strategy), model_in_scope),
         whole=outcome(model, part((x, y)), class_weight={0: 2.0}),
         arrays=[model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)],
         one_sample=outcome(model_of(), part((x[:1], y[:1]), workers=0)),
@@ -169,6 +200,34 @@ def test_a_starved_worker_stands_out_in_its_own_run(two_workers):
     assert other.startswith("Worker 1 is starved")
     assert own.startswith("Worker 1 is starved")
     assert "Producers wait on I/O" in own
+
+
+def test_a_stream_in_another_order_on_each_worker_is_refused_before_a_step(two_workers):
+    for worker in reports(two_workers):
+        for name, error in worker["orders"].items():
+            assert "batch 0 differs between workers 0 and 1" in error, name
+            assert ("`rng`" if name == "generator" else "`seed=`") in error
+        assert worker["steps_in_another_order"] == 0
+
+
+def test_a_seeded_stream_may_be_augmented_differently_on_each_worker(two_workers):
+    assert [worker["augmented"] for worker in reports(two_workers)] == [6, 6]
+
+
+def test_workers_pad_as_one_process_would(two_workers):
+    for worker in reports(two_workers):
+        assert_same_outcome(worker["padded"], padded_sequences(as_it_is))
+
+
+def test_the_tutorials_callbacks_write_once_in_a_shared_folder(two_workers):
+    assert_written_once(two_workers / "shared")
+    for worker in reports(two_workers):
+        np.testing.assert_array_equal(*worker["checkpoint"])
+
+
+def test_workers_with_disks_of_their_own_keep_their_files(two_workers):
+    for index in range(2):
+        assert_written_once(two_workers / f"disk{index}")
 
 
 @pytest.mark.parametrize(
