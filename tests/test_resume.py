@@ -166,6 +166,17 @@ def test_a_damaged_backup_is_an_error_unless_there_is_one_before_it(tmp_path):
         assert_same_weights(fit(tmp_path / "double"), fit(tmp_path / "new"), tolerance=0)
 
 
+def test_two_writers_in_one_folder_keep_the_backup_before_the_latest(dataset, tmp_path):
+    """As under Horovod, where the processes cannot elect one."""
+    options = {"double_checkpoint": True, "delete_checkpoint": False}
+    backups = [sf.BackupAndRestore(tmp_path, **options) for _ in range(2)]
+    linear().fit(dataset((X, Y), 25, workers=0), epochs=3, callbacks=backups, verbose=0)
+    os.truncate(tmp_path / "backup.zip", 100)
+    with pytest.warns(UserWarning, match="the one before it"):
+        again = linear().fit(dataset((X, Y), 25, workers=0), epochs=3, callbacks=backups[:1])
+    assert again.epoch == [2]
+
+
 def test_other_files_in_the_folder_are_left_alone(tmp_path):
     (tmp_path / "notes.txt").touch()
     fit(tmp_path)
