@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import signal
 
 import keras
@@ -144,6 +145,7 @@ def resumed(data_of, folder, stop_at, signalled, model_of=classifier):
         backup = sf.BackupAndRestore(folder, save_freq=2, double_checkpoint=True)
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop), backup]
         model = model_of()
+        random.seed()  # from which Keras seeds its global generator
         try:
             history = model.fit(data_of(), epochs=2, callbacks=callbacks, verbose=0).history
         except SystemExit as stopped:

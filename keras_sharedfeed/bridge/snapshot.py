@@ -45,8 +45,20 @@ def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
         "model": [v for v in model.variables if id(v) not in of_metrics],
         "optimizer": [v for one in _optimizers(model, nested=nested) for v in one.variables],
         "metrics": metrics,
-        "seed": [find("global_seed_generator")().state],
+        "seed": [_global_seed()],
     }
+
+
+def _global_seed() -> "keras.Variable":
+    """Keras makes it at first use. JAX would refuse to spread a value that differs by process."""
+    distribution = keras.distribution.distribution()
+    if distribution is None or keras.backend.backend() != "jax":
+        return find("global_seed_generator")().state
+    keras.distribution.set_distribution(None)
+    try:
+        return find("global_seed_generator")().state
+    finally:
+        keras.distribution.set_distribution(distribution)
 
 
 def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
@@ -97,7 +109,7 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
                 return f"{variable.path} is {array.shape} there, and {tuple(variable.shape)} here"
     if len(_optimizers(model, nested=nested)) < len(_optimizers(model)):
         warn("The backup lacks the optimizers that are in lists or dicts, so those start afresh.")
-    for kind in values.keys() - {"metrics"}:
+    for kind in sorted(values.keys() - {"metrics"}):  # among JAX processes each is a collective
         _assign(own[kind], values[kind])
     return None
 
