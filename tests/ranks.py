@@ -24,7 +24,7 @@ JOIN = (
     if os.environ["KERAS_BACKEND"] == "jax":
         import jax
 
-        address = os.environ["JAX_COORDINATOR_BIND_ADDRESS"]
+        address = os.environ["JAX_COORDINATOR_ADDRESS"]
         jax.distributed.initialize(address, count, me, cluster_detection_method="deactivate")
     import keras, numpy as np
     import keras_sharedfeed as sf
@@ -49,6 +49,7 @@ def started(folder, code, *args, count=2, devices=1):
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
+        JAX_COORDINATOR_ADDRESS=f"127.0.0.1:{port}",
         JAX_COORDINATOR_BIND_ADDRESS=f"127.0.0.1:{port}",
         JAX_NUM_CPU_DEVICES=str(devices),
     )
@@ -56,7 +57,7 @@ def started(folder, code, *args, count=2, devices=1):
     try:
         for rank in range(count):
             with open(folder / f"rank{rank}.log", "w") as log:
-                own = {**env, "RANK": str(rank)}
+                own = {**env, "RANK": str(rank), "PYTHONHASHSEED": str(rank + 2)}
                 ranks.append(python([script, *args], cwd=folder, env=own, stdout=log, stderr=log))
         yield ranks
     finally:

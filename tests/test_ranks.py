@@ -1,6 +1,7 @@
 """keras.distribution over several real processes, against one process."""
 
 import functools
+import re
 
 import keras
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 import rank_cases
 from models import assert_same_outcome, classification, classifier, outcome, weights_of
 from rank_cases import as_it_is, dataset
-from ranks import JOIN, run_ranks
-from support import median, scalars
+from ranks import JOIN, ON_LOOPBACK, output, run_ranks, started
+from support import ROOT, eventually, median, scalars
 
 pytestmark = [pytest.mark.backends("jax", "torch"), pytest.mark.filterwarnings("ignore:Skipped")]
 
@@ -27,7 +28,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(folder):
     script = """
-    from rank_cases import CASES, as_it_is, dataset, one_row_left, short_last_batch
+    from rank_cases import *
 
     keras.distribution.set_distribution(way := keras.distribution.DataParallel())
     x, y = classification(65)
@@ -51,8 +52,17 @@ def two_ranks(folder):
     found["dataset"].append(sum(len(labels) for _, labels in data))
     keras.utils.set_random_seed(0)
 
-    slow = lambda sample: time.sleep(0.02 * me) or sample
-    starved = dataset((x, y), 10, transform=slow, workers=1)
+    found["checkpoint"] = fit_with_callbacks(classifier, dataset((x, y)), "shared")
+    found["resumed"] = resumed(lambda: dataset((x, y), 14, seed=None), "backup", 7, me == 1)
+
+    first, second = (dataset(Batches(), None, shuffle=False) for _ in range(2))
+    (model := classifier()).fit(first, steps_per_epoch=1, verbose=0)
+    second.set_state(first.get_state())
+    model.fit(second, steps_per_epoch=5, verbose=0)
+    found["state"] = weights_of(model)
+
+    slow = lambda sample: time.sleep(0.05 * me) or sample
+    starved = dataset((x, y), 20, transform=slow, workers=1)
     model.fit(starved, epochs=2, callbacks=[sf.FeedMonitor()], verbose=0)
 
     cut = lambda samples: (np.stack([s[0][: 4 - me] for s in samples]), y[: len(samples)])
@@ -70,17 +80,30 @@ def two_ranks(folder):
     way.auto_shard_dataset = False
     own = np.arange(65) % 32 // 16 == me
     found["own"] = outcome(classifier(), dataset((x[own], y[own]), 16, shuffle=False))
+    shorter = lambda: dataset((x[: 65 - 45 * me], y[: 65 - 45 * me]), 14)
+    found["own_resumed"] = [resumed(shorter, "backup", at, me == 1) for at in (7, -1)]
+    way.auto_shard_dataset = True
+
+    from keras_sharedfeed.bridge.ranks import feed
+
+    def staging(call, ranks, stock=feed._backend):
+        peers, device = stock(call, ranks)
+        device.stages = lambda batch: True
+        return peers, device
+
+    feed._backend = staging
+    with warnings.catch_warnings(action="error", category=sf.FeedWarning):
+        found["staged"] = short_last_batch(as_it_is)
     if keras.backend.backend() == "torch":
         import torch
 
-        way.auto_shard_dataset = True
         sampler = torch.utils.data.DistributedSampler(x[:64], shuffle=False)
         found["sampler"] = outcome(classifier(), dataset((x, y), 16, sampler=sampler))["weights"]
         keras.distribution.set_distribution(None)
         found["no_distribution"] = one_row_left(sf.shard)
     report(f"{me}.json", **found)
     """
-    return run_ranks(folder, JOIN + script)
+    return run_ranks(folder, JOIN + script, devices=2)
 
 
 @pytest.mark.parametrize("case", rank_cases.CASES)
@@ -139,6 +162,38 @@ def test_a_shard_is_exact_in_a_process_group_with_no_distribution(two_ranks):
         np.testing.assert_allclose(rank["no_distribution"]["predict"], own, atol=1e-5)
 
 
+def test_batches_that_are_sent_ahead_of_the_vote_give_the_same(two_ranks):
+    for rank in two_ranks:
+        assert_same_outcome(rank["staged"], alone(rank_cases.short_last_batch))
+
+
+def test_the_callbacks_of_keras_write_once_in_a_shared_folder(two_ranks, folder):
+    rank_cases.assert_written_once(folder / "shared")
+    for rank in two_ranks:
+        np.testing.assert_array_equal(*rank["checkpoint"])
+
+
+def uninterrupted(folder, n=65):
+    data_of = functools.partial(dataset, classification(n), 14, seed=None)
+    return {**rank_cases.resumed(data_of, folder, -1, False), "statuses": [143]}
+
+
+def test_sigterm_saves_all_ranks_and_they_resume_with_the_saved_seed(two_ranks, tmp_path):
+    expected = uninterrupted(tmp_path)
+    for rank in two_ranks:
+        assert_same_outcome(rank["resumed"], expected)
+
+
+def test_ranks_with_data_of_their_own_resume_although_one_has_been_through_it(two_ranks):
+    for stopped, whole in (rank["own_resumed"] for rank in two_ranks):
+        assert_same_outcome(stopped, {**whole, "statuses": [143]})
+
+
+def test_a_state_that_ranks_have_saved_fits_a_new_dataset(two_ranks):
+    for rank in two_ranks:
+        np.testing.assert_allclose(rank["state"], in_order()["weights"], atol=1e-5)
+
+
 def test_a_starved_rank_stands_out_in_its_own_run(two_ranks, folder):
     runs = [scalars(folder / f"logs/feed/train/worker_{index}") for index in range(2)]
     fed, starved = (median(run["idle/input_wait_fraction"]) for run in runs)
@@ -164,3 +219,64 @@ def test_a_data_error_on_one_rank_is_an_error_on_all(two_ranks):
     bystander, culprit = (rank["errors"]["data"] for rank in two_ranks)
     assert "Worker 1 could not read its data" in bystander
     assert "ZeroDivisionError" in culprit
+
+
+def test_four_ranks_that_hold_two_models(tmp_path):
+    script = """
+    from keras.distribution import DeviceMesh, LayoutMap, ModelParallel, list_devices
+    from rank_cases import *
+
+    def named():
+        keras.backend.clear_session()  # which forgets the layers' numbers, and all else
+        keras.utils.set_random_seed(7)
+        keras.distribution.set_distribution(way)
+        return classifier()
+
+    def spread_over(*axes):
+        layout = LayoutMap(DeviceMesh((2, 2), axes, list_devices()))
+        layout["dense/kernel"] = (None, "model")
+        return ModelParallel(layout_map=layout, batch_dim_name="batch")
+
+    found, rows = {}, classification(67)
+    way = spread_over("model", "batch")
+    found["by_process"] = outcome(named(), sf.shard(dataset(rows), index=me, count=4))
+    way = spread_over("batch", "model")
+    found["resumed"] = resumed(lambda: dataset(rows, 14, seed=None), "backup", 7, me == 3, named)
+    model = named()
+    found["unsharded"] = outcome(model, dataset(classification(65)), callbacks=[sf.FeedMonitor()])
+    found["is_divided"] = "model" in way.get_variable_layout(model.weights[0]).axes
+    noise = lambda sample: (sample[0] + np.float32(me), sample[1])
+    found["differ"] = error_of(lambda: model.fit(dataset(rows, transform=noise), verbose=0))
+    with sf.SharedQueue(f"{os.getcwd()}{me}") as queue:
+        found["queue"] = error_of(lambda: model.fit(sf.SharedQueueDataset(queue)))
+    report(f"{me}.json", **found)
+    """
+    ranks = run_ranks(tmp_path, JOIN + script, count=4)
+    expected = {
+        "by_process": outcome(classifier(), dataset(classification(67))),
+        "resumed": uninterrupted(tmp_path / "alone", 67),
+        "unsharded": outcome(classifier(), dataset(classification(65))),
+    }
+    for rank in ranks:
+        for name, values in expected.items():
+            assert_same_outcome(rank[name], values)
+        assert rank["is_divided"]
+        assert "Ranks 0 and 1 hold one model between them" in rank["differ"]
+        assert "gives each batch to one reader" in rank["queue"]
+    assert len(list((tmp_path / "logs/feed/train").iterdir())) == 4
+
+
+def test_the_example_trains_and_a_killed_rank_is_an_error_on_the_other(tmp_path):
+    script = f"""
+    import runpy
+
+    sys.path.insert(0, {str(ROOT / "examples")!r})
+    example = runpy.run_path(sys.path[0] + "/ranks.py")
+    if os.environ["RANK"] == "1":
+        os._exit(0)
+    example["model"].fit(example["train"], verbose=0)
+    """
+    with started(tmp_path, ON_LOOPBACK + script) as ranks:
+        eventually(lambda: "FeedError" in output(tmp_path, 0) or ranks[0].poll() is not None, 280)
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", output(tmp_path, 0))[1]) > 95
+    assert "Another worker has failed" in output(tmp_path, 0)
