@@ -9,21 +9,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from user_code import DictRows, Remembering, batch_in_place, failing, in_place, popping
 
 import keras_sharedfeed as sf
 
 pytestmark = pytest.mark.filterwarnings("ignore:Resuming a stream", "ignore:Skipped", "error:`")
-
-
-class Rows:
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return {"x": self.rows[index]}
 
 
 def memmap(rows, folder):
@@ -49,7 +39,7 @@ INDEXED = {
         "x": np.lib.stride_tricks.sliding_window_view(rows.ravel(), 3)[::3]
     },
     "list": lambda rows, _: [{"x": row} for row in rows],
-    "object": lambda rows, _: Rows(rows),
+    "object": lambda rows, _: DictRows(rows),
     "memmap": memmap,
     "CSV": csv,
 }
@@ -58,37 +48,8 @@ STREAMS = {
         lambda epoch, rng: ({"x": rows[i]} for i in rng.permutation(len(rows) - epoch))
     ),
     "generator with a generator": drawing,
-    "interleave": lambda rows, _: sf.interleave([Rows(rows), drawing(rows, _)], [2, 1]),
+    "interleave": lambda rows, _: sf.interleave([DictRows(rows), drawing(rows, _)], [2, 1]),
 }
-
-
-def in_place(sample, rng):
-    sample["x"] += rng.random()
-    return sample
-
-
-def popping(sample, epoch):
-    return sample.pop("x") * 1.0 + epoch
-
-
-def failing(sample):
-    sample["x"] *= 2
-    return sample["x"] + 0 // int(np.max(sample["x"]) % 5 != 4)
-
-
-class Remembering:
-    def __init__(self):
-        self.memo = {}
-
-    def __call__(self, sample):
-        sample["x"] /= 2
-        return self.memo.setdefault(str(sample["x"]), np.square(sample["x"]))
-
-
-def batch_in_place(batch, rng):
-    values = batch["x"] if isinstance(batch, dict) else batch
-    values -= rng.random()
-    return values
 
 
 @st.composite
