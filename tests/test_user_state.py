@@ -1,12 +1,9 @@
 """What differs between the caller's objects and a producer's either carries over or is named."""
 
-import collections
-import dataclasses
 import gzip
 import importlib
 import itertools
 import sys
-import threading
 import types
 import uuid
 import warnings
@@ -17,26 +14,9 @@ import pandas as pd
 import pytest
 from marks import everywhere, linux, unwarned
 from support import flat, kill, producers, require, write_script
+from user_code import Lines, Pair, Record, Resize, Rows, Stateful
 
 import keras_sharedfeed as sf
-
-Pair = collections.namedtuple("Pair", "x label")
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Record:
-    x: np.ndarray
-
-
-class Rows:
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return self.rows[index]
 
 
 def eights(size=200):
@@ -114,20 +94,6 @@ def test_a_large_array_is_copied_only_for_a_transform_that_writes_to_it(dataset)
         np.testing.assert_array_equal(list(large), list(small))
 
 
-class Lines:
-    def __init__(self, file):
-        self.file, self.offsets = file, [0]
-        while file.readline():
-            self.offsets.append(file.tell())
-
-    def __len__(self):
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index):
-        self.file.seek(self.offsets[index])
-        return self.file.readline()
-
-
 @pytest.mark.filterwarnings("ignore:The source cannot be pickled")
 @pytest.mark.parametrize(
     "options",
@@ -191,14 +157,6 @@ def test_so_is_an_hdf5_file(dataset, tmp_path):
         (tmp_path / "new.h5").replace(tmp_path / "x.h5")
         with pytest.raises(sf.FeedError, match=r"x\.h5 has been removed or replaced"):
             list(data)
-
-
-class Resize:
-    def __init__(self):
-        self.size, self.options, self.table = 1, {"steps": [1]}, np.zeros(1_000_000)
-
-    def __call__(self, sample):
-        return self.size + self.options["steps"][-1] + self.table[sample] - 1
 
 
 def changing(kind):
@@ -297,25 +255,6 @@ def test_looking_for_changes_reads_no_more_of_a_large_source_than_of_a_small_one
         return next(Counted.reads) - before
 
     assert reads(1_000_000) == reads(1000) < 200
-
-
-class Stateful(Rows):
-    def __init__(self, kind):
-        super().__init__(list(range(40)))
-        self.kind, self.items, self.pending = kind, iter(range(400)), list(range(400))
-        self.vocabulary, self.memo, self.file, self.cached_chunk = {}, {}, None, -1
-        self.scratch = np.zeros(100)
-
-    def __getitem__(self, index):
-        if self.kind == "items":
-            return next(self.items)
-        if self.kind == "pending":
-            return self.pending.pop()
-        if self.kind == "vocabulary":
-            return self.vocabulary.setdefault(str(index), len(self.vocabulary))
-        self.file = self.file or threading.Lock()
-        self.scratch[:], self.cached_chunk = index, index // 4
-        return self.memo.setdefault(index, np.array(index))
 
 
 @pytest.mark.parametrize("kind", ["items", "pending", "vocabulary"])

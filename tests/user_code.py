@@ -4,7 +4,13 @@ A producer imports the module that defines them. A test file would bring pytest,
 pandas with it, which take several times as long as the producer's own start.
 """
 
+import collections
+import dataclasses
+import threading
+
 import numpy as np
+
+Pair = collections.namedtuple("Pair", "x label")
 
 
 class DictRows:
@@ -45,3 +51,60 @@ def batch_in_place(batch, rng):
     values = batch["x"] if isinstance(batch, dict) else batch
     values -= rng.random()
     return values
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    x: np.ndarray
+
+
+class Rows:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class Lines:
+    def __init__(self, file):
+        self.file, self.offsets = file, [0]
+        while file.readline():
+            self.offsets.append(file.tell())
+
+    def __len__(self):
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index):
+        self.file.seek(self.offsets[index])
+        return self.file.readline()
+
+
+class Resize:
+    def __init__(self):
+        self.size, self.options, self.table = 1, {"steps": [1]}, np.zeros(1_000_000)
+
+    def __call__(self, sample):
+        return self.size + self.options["steps"][-1] + self.table[sample] - 1
+
+
+class Stateful(Rows):
+    def __init__(self, kind):
+        super().__init__(list(range(40)))
+        self.kind, self.items, self.pending = kind, iter(range(400)), list(range(400))
+        self.vocabulary, self.memo, self.file, self.cached_chunk = {}, {}, None, -1
+        self.scratch = np.zeros(100)
+
+    def __getitem__(self, index):
+        if self.kind == "items":
+            return next(self.items)
+        if self.kind == "pending":
+            return self.pending.pop()
+        if self.kind == "vocabulary":
+            return self.vocabulary.setdefault(str(index), len(self.vocabulary))
+        self.file = self.file or threading.Lock()
+        self.scratch[:], self.cached_chunk = index, index // 4
+        return self.memo.setdefault(index, np.array(index))
