@@ -89,6 +89,15 @@ def dataset():
         one.close()
 
 
+@pytest.fixture
+def hide(monkeypatch):
+    """Takes packages that the scripts and producers of this test are not to find.
+
+    It is for those that a library imports only because they are installed, as Arrow does pandas.
+    """
+    return lambda *names: monkeypatch.setenv("TEST_HIDDEN", " ".join(names))
+
+
 @pytest.fixture(autouse=True)
 def forget_the_keras_seed():
     yield

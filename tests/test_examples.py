@@ -87,7 +87,8 @@ def test_k_fold(tmp_path):
     assert (len(folds), mean >= 93) == (3, True)
 
 
-def test_text_classifier_on_a_local_dataset_and_vocabulary(tmp_path):
+def test_text_classifier_on_a_local_dataset_and_vocabulary(tmp_path, hide):
+    hide("torch")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "very", "bad", "good"]
     vocabulary = {word: number for number, word in enumerate(words)}
     library("transformers").BertTokenizer(vocabulary).save_pretrained(tmp_path / "tokenizer")

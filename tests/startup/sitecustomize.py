@@ -2,11 +2,14 @@
 
 Keras and TensorFlow import these packages if they are installed, as the test extra has them.
 While either is loading they appear absent, as they are after a plain install.
+
+The packages that `TEST_HIDDEN` names appear absent throughout: see the `hide` fixture.
 """
 
 import gc
 import os
 import sys
+from importlib.machinery import PathFinder
 
 OPTIONAL = {"IPython", "jax", "matplotlib", "pandas", "scipy", "sklearn"}
 
@@ -19,6 +22,14 @@ class WithoutOptional:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
+class WithoutHidden(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        is_hidden = path is None and name in os.environ.get("TEST_HIDDEN", "").split()
+        return None if is_hidden else super().find_spec(name, path, target)
+
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutHidden
 if os.environ.get("KERAS_BACKEND") == "tensorflow":
     sys.meta_path.insert(0, WithoutOptional)
 gc.set_threshold(50_000)
