@@ -98,6 +98,11 @@ def hide(monkeypatch):
     return lambda *names: monkeypatch.setenv("TEST_HIDDEN", " ".join(names))
 
 
+@pytest.fixture
+def without_pandas(hide):
+    hide("pandas")
+
+
 @pytest.fixture(autouse=True)
 def forget_the_keras_seed():
     yield

@@ -77,6 +77,7 @@ def plain(batch):
     return (batch["x"] if isinstance(batch, dict) else batch).tolist()
 
 
+@pytest.mark.usefixtures("without_pandas")
 @settings(max_examples=30)
 @given(arguments(), st.integers(12, 24), st.integers(1, 3), st.booleans(), st.integers(0, 100))
 def test_three_passes_and_a_resume_are_alike_everywhere(

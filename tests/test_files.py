@@ -14,6 +14,7 @@ import keras_sharedfeed as sf
 from keras_sharedfeed.sources.files import indexing
 from keras_sharedfeed.system.runner import Runner
 
+pytestmark = pytest.mark.usefixtures("without_pandas")
 ROWS = 40_000
 
 

@@ -19,7 +19,7 @@ from support import PIPES, columns_of, environment, finish, python, run_script, 
 import keras_sharedfeed as sf
 from keras_sharedfeed.sources.files import index, indexing
 
-pytestmark = [pytest.mark.timeout(120), unwarned]
+pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("without_pandas"), unwarned]
 READ = "import sys, keras_sharedfeed as sf; print(len(sf.read_csv(sys.argv[1])))"
 
 

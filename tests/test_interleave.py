@@ -132,6 +132,7 @@ MIXES = {
 }
 
 
+@pytest.mark.usefixtures("without_pandas")
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize(
     ("options", "shards"),

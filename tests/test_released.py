@@ -16,6 +16,7 @@ def files(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("without_pandas")
 @pytest.mark.parametrize("case", STORED["runs"])
 def test_batches_draws_and_states_are_those_of_the_release(files, case):
     make, expected = released.CASES[case], STORED["runs"][case]
