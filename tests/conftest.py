@@ -31,10 +31,15 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The long tests first, so that no process is left with one at the end."""
+    """The long tests first, so that no process is left with one at the end.
+
+    Files with quiet tests come last, so that none of those waits for a long test to end.
+    """
     items[:] = [item for item in items if BACKEND in backends_of(item)]
     long = ("executors", "parameter_server", "multi_worker", "examples", "shared_queue", "resume")
-    items.sort(key=lambda item: (is_quiet(item), not item.path.stem.endswith(long)))
+    long += ("urls", "user_state")
+    last = {item.path for item in items if is_quiet(item)}
+    items.sort(key=lambda i: (is_quiet(i), not i.path.stem.endswith(long), i.path in last))
 
 
 def backends_of(item):
