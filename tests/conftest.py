@@ -42,6 +42,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda i: (is_quiet(i), not i.path.stem.endswith(long), i.path in last))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each `gc.collect()` would go through all of TensorFlow
+
+
 def backends_of(item):
     marker = item.get_closest_marker("backends")
     return marker.args if marker else ["tensorflow"]
