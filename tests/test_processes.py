@@ -130,7 +130,8 @@ def test_the_settings_of_keras_carry_over(tmp_path):
             data = sf.SharedQueueDataset([0], 1, transform=settings, workers=1, executor=executor)
             print(*next(iter(data)))
     """
-    assert run_script(tmp_path, script) == "channels_first float64 0.5 mixed_float16\n" * 2
+    printed = run_script(tmp_path, script, forked=True)
+    assert printed == "channels_first float64 0.5 mixed_float16\n" * 2
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
