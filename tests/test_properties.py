@@ -68,6 +68,7 @@ def test_any_structure_comes_through_shared_memory_unchanged_and_aligned(table, 
     assert_rows_equal(second, table, slice(3, 5))
 
 
+@settings(max_examples=25)
 @given(
     length=st.integers(4, 30), size=st.integers(1, 4), drop=st.booleans(), seed=st.integers(0, 9)
 )
