@@ -62,10 +62,20 @@ def test_it_resumes_exactly_whatever_the_hooks_draw_from(dataset, kind):
     assert_resumes(lambda: dataset(reshuffling(held(kind)), workers=0))
 
 
+def light_py_dataset(plain):
+    """A PyDataset of the class `plain`. Producers get only that class, and so import no Keras."""
+
+    class Light(plain, keras.utils.PyDataset):
+        def __reduce__(self):
+            return plain, (), vars(self)
+
+    return Light()
+
+
 def counting(length=10, *, hooks=True):
     """Its batches say which they are, how many epochs have ended, and what `dial` is."""
 
-    class Counting(keras.utils.PyDataset):
+    class Counting:
         num_batches, begun, ended, dial = length, 0, 0, 0
 
         def __getitem__(self, index):
@@ -79,7 +89,7 @@ def counting(length=10, *, hooks=True):
 
     if not hooks:
         del Counting.on_epoch_begin, Counting.on_epoch_end
-    return Counting()
+    return light_py_dataset(Counting)
 
 
 def trained_on(data, *callbacks, **options):
@@ -176,7 +186,7 @@ def test_so_do_a_new_length_and_an_array_that_is_shuffled_in_place(dataset):
 
 
 def with_a_cursor():
-    class Cursor(keras.utils.PyDataset):
+    class Cursor:
         num_batches = 40
 
         def __init__(self):
@@ -187,7 +197,7 @@ def with_a_cursor():
             self.cursor += 1
             return np.array([self.cursor - 1])
 
-    return Cursor()
+    return light_py_dataset(Cursor)
 
 
 def test_a_cursor_is_named_once_with_a_remedy_that_works(dataset):
