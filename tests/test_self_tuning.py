@@ -10,8 +10,10 @@ import pytest
 from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.batches.batch import Position
+from keras_sharedfeed.delivery import autotuner
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.measure.policy import Limits
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.system import machine
 
@@ -32,7 +34,11 @@ def until(condition, batches, seconds=60):
 
 
 @pytest.mark.quiet
-def test_producers_come_and_go_with_the_need_and_the_batches_stay_the_same(dataset, tmp_path):
+def test_producers_come_and_go_with_the_need_and_the_batches_stay_the_same(
+    dataset, tmp_path, monkeypatch
+):
+    # Spare producers stay for ten times as long as they took to start, as test_policy.py checks.
+    monkeypatch.setattr(autotuner, "Limits", lambda cores, workers, _: Limits(cores, workers))
     slow = tmp_path / "slow"
     slow.touch()
     nap = lambda sample: time.sleep(0.02 * slow.exists()) or sample  # noqa: E731
