@@ -11,7 +11,9 @@ import os
 import sys
 from importlib.machinery import PathFinder
 
-OPTIONAL = {"IPython", "jax", "matplotlib", "pandas", "scipy", "sklearn"}
+OPTIONAL = {"IPython", "matplotlib", "pandas", "sklearn"}
+if os.environ.get("KERAS_BACKEND") == "tensorflow":
+    OPTIONAL |= {"jax", "scipy"}
 
 
 class WithoutOptional:
@@ -30,6 +32,5 @@ class WithoutHidden(PathFinder):
 
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutHidden
-if os.environ.get("KERAS_BACKEND") == "tensorflow":
-    sys.meta_path.insert(0, WithoutOptional)
+sys.meta_path.insert(0, WithoutOptional)
 gc.set_threshold(50_000)
