@@ -115,7 +115,7 @@ def test_a_bad_line_is_named_or_skipped_and_counted(dataset, tmp_path, bad):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("value", [[{"a": 1}], {"a": [1] * 9_000_000}], ids=["array", "long"])
+@pytest.mark.parametrize("value", [[{"a": 1}], {"a": "x" * 27_000_000}], ids=["array", "long"])
 def test_json_that_is_not_in_lines_is_refused(tmp_path, value, indent):
     value = {"a": 1} if indent and isinstance(value, dict) else value
     with pytest.raises(sf.FeedError, match="line"):
