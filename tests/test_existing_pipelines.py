@@ -145,7 +145,7 @@ def test_layers_adapt_from_as_tf_dataset(dataset):
     np.testing.assert_allclose(np.ravel(scale.mean), X.mean(0), atol=1e-5)
     assert data.get_state() == state
     words = keras.layers.TextVectorization()
-    words.adapt(dataset(["a b", "b c", "b"], 2).as_tf_dataset())
+    words.adapt(dataset(["a b", "b c", "b"], 2, workers=0).as_tf_dataset())
     assert words.get_vocabulary()[2] == "b"
-    padded = dataset([[1] * n for n in range(1, 40)], 2, pad_value=0).as_tf_dataset()
+    padded = dataset([[1] * n for n in range(1, 40)], 2, pad_value=0, workers=1).as_tf_dataset()
     assert sum(int(tf.reduce_sum(batch)) for batch in padded) == sum(range(40))

@@ -23,7 +23,7 @@ def joined(batches):
 )
 def test_fit_equals_training_on_the_same_batches_as_arrays(dataset, options):
     ours, plain = linear(**options), linear()
-    ours.fit(dataset((X, Y), 8, seed=3), epochs=2, verbose=0)
+    ours.fit(dataset((X, Y), 8, seed=3, workers=1), epochs=2, verbose=0)
     same = dataset((X, Y), 8, seed=3, shuffle=True, workers=0)
     for _ in range(2):
         x, y = map(np.concatenate, zip(*same, strict=True))
@@ -49,7 +49,13 @@ def test_train_step_sees_each_sample_once_an_epoch_whatever_the_workers(dataset)
 @pytest.mark.parametrize("steps_per_execution", [1, 4])
 def test_steps_per_epoch_runs_on_through_passes(dataset, steps_per_execution):
     model, new_epoch, epochs = recorder(steps_per_execution=steps_per_execution)
-    model.fit(dataset((X, Y), 10), steps_per_epoch=3, epochs=5, callbacks=[new_epoch], verbose=0)
+    model.fit(
+        dataset((X, Y), 10, workers=1),
+        steps_per_epoch=3,
+        epochs=5,
+        callbacks=[new_epoch],
+        verbose=0,
+    )
     assert [len(epoch) for epoch in epochs] == [3] * 5
     samples = joined(joined(epochs))
     assert [sorted(samples[at : at + 50]) for at in (0, 50, 100)] == [list(range(50))] * 3
@@ -93,7 +99,7 @@ def test_class_weight_acts_as_it_does_on_arrays(dataset, one_hot):
     y = np.eye(2, dtype="float32")[np.arange(50) % 2] if one_hot else np.arange(50) % 2
     ours, plain = linear(), linear()
     options = {"class_weight": {1: 5.0}, "shuffle": False, "verbose": 0}
-    ours.fit(dataset((X, y), 8), **options)
+    ours.fit(dataset((X, y), 8, workers=1), **options)
     plain.fit(X, y, batch_size=8, **options)
     assert_same_weights(ours, plain)
 
