@@ -1,5 +1,6 @@
 """`sf.BackupAndRestore` with several optimizers, and with variables that the first step makes."""
 
+import functools
 import json
 import zipfile
 
@@ -79,6 +80,13 @@ def crash(folder, model):
         fit(folder, model, crash_at=6)
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A run that is not interrupted. Where a model keeps its optimizers changes no number."""
+    folder = tmp_path_factory.mktemp("whole")
+    return functools.cache(lambda late_layers: fit(folder, Gan("attributes", late_layers)))
+
+
 def as_of_0_1_0(folder):
     with zipfile.ZipFile(folder / "backup.zip") as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
@@ -100,13 +108,12 @@ def as_of_0_1_0(folder):
         pytest.param("the compiled one", False, False, marks=pytest.mark.backends("tensorflow")),
     ],
 )
-def test_a_gan_resumes_exactly(tmp_path, keeps, late_layers, is_old):
-    whole = fit(tmp_path, Gan(keeps, late_layers))
+def test_a_gan_resumes_exactly(whole, tmp_path, keeps, late_layers, is_old):
     crash(tmp_path, Gan(keeps, late_layers))
     if is_old:
         as_of_0_1_0(tmp_path)
     resumed = fit(tmp_path, Gan(keeps, late_layers))
-    assert_same_weights(resumed, whole, tolerance=0)
+    assert_same_weights(resumed, whole(late_layers), tolerance=0)
     assert [int(optimizer.iterations) for optimizer in resumed.pair()] == [8, 8]
 
 

@@ -132,20 +132,28 @@ def test_a_pass_ends_where_a_hook_has_cut_it(dataset):
     assert [row[0] for row in seen] == [0, 1, 2, 0, 1, 0]
 
 
+def backed_up(folder, length, *callbacks):
+    backup = sf.BackupAndRestore(folder, save_freq=1)
+    with sf.SharedQueueDataset(counting(length), workers=0) as data:
+        return trained_on(data, backup, *callbacks, steps_per_epoch=3, epochs=4)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """By length, the steps of a run that is not interrupted."""
+    return {length: backed_up(tmp_path_factory.mktemp("whole"), length) for length in (5, None)}
+
+
 @pytest.mark.filterwarnings("ignore:Resuming a stream")
 @pytest.mark.parametrize(
     ("length", "stop"), [*((5, stop) for stop in range(2, 12)), (None, 6), (None, 7)]
 )
-def test_such_a_run_resumes_from_any_step(dataset, tmp_path, length, stop):
-    def run(*callbacks):
-        backup = sf.BackupAndRestore(tmp_path, save_freq=1)
-        data = dataset(counting(length), workers=0)
-        return trained_on(data, backup, *callbacks, steps_per_epoch=3, epochs=4)
-
-    whole, steps = run(), iter(range(stop))
+def test_such_a_run_resumes_from_any_step(whole, tmp_path, length, stop):
+    steps = iter(range(stop))
+    crash = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: next(steps))
     with pytest.raises(StopIteration):
-        run(keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: next(steps)))
-    assert run() == whole[stop:]
+        backed_up(tmp_path, length, crash)
+    assert backed_up(tmp_path, length) == whole[length][stop:]
 
 
 @unwarned
