@@ -81,6 +81,7 @@ def pytest_runtest_protocol(item):
 def surroundings(tmp_path_factory):
     paths = [str(HERE / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each producer compiles the package anew
     os.environ["SHAREDFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
