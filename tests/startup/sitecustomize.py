@@ -16,21 +16,18 @@ if os.environ.get("KERAS_BACKEND") == "tensorflow":
     OPTIONAL |= {"jax", "scipy"}
 
 
-class WithoutOptional:
-    @staticmethod
-    def find_spec(name, path=None, target=None):
-        specs = (sys.modules[one].__spec__ for one in ("keras", "tensorflow") if one in sys.modules)
-        if name in OPTIONAL and any(getattr(spec, "_initializing", False) for spec in specs):
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+def is_absent(name):
+    specs = (sys.modules[one].__spec__ for one in ("keras", "tensorflow") if one in sys.modules)
+    if name in OPTIONAL and any(getattr(spec, "_initializing", False) for spec in specs):
+        return True
+    return name in os.environ.get("TEST_HIDDEN", "").split()
 
 
-class WithoutHidden(PathFinder):
+class WithoutAbsent(PathFinder):
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        is_hidden = path is None and name in os.environ.get("TEST_HIDDEN", "").split()
-        return None if is_hidden else super().find_spec(name, path, target)
+        return None if is_absent(name) else super().find_spec(name, path, target)
 
 
-sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutHidden
-sys.meta_path.insert(0, WithoutOptional)
+sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutAbsent
 gc.set_threshold(50_000)
