@@ -82,7 +82,7 @@ def classification(n=101):
 def classifier(*extra):
     """With a regulariser, and the same first weights wherever it is built."""
     layers = [
-        keras.layers.Dense(8, "tanh", kernel_regularizer="l2"),
+        keras.layers.Dense(8, "tanh", kernel_regularizer="l2", name="hidden"),
         keras.layers.Dense(3, "softmax"),
     ]
     model = keras.Sequential([keras.Input((4,)), layers[0], *extra, layers[1]])

@@ -132,7 +132,7 @@ def assert_written_once(folder):
     assert sorted(steps) == [0, 1, 2]
 
 
-def resumed(data_of, folder, stop_at, signalled, model_of=classifier):
+def resumed(data_of, folder, stop_at, signalled):
     """Two epochs, of which one rank gets SIGTERM. The second run has another Keras seed."""
 
     def stop(batch, logs):
@@ -144,7 +144,7 @@ def resumed(data_of, folder, stop_at, signalled, model_of=classifier):
         keras.utils.set_random_seed(seed)
         backup = sf.BackupAndRestore(folder, save_freq=2, double_checkpoint=True)
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop), backup]
-        model = model_of()
+        model = classifier()
         random.seed()  # from which Keras seeds its global generator
         try:
             history = model.fit(data_of(), epochs=2, callbacks=callbacks, verbose=0).history

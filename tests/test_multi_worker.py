@@ -308,7 +308,7 @@ def test_jax_data_and_model_parallel(tmp_path):
 
     mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
     layout = distribution.LayoutMap(mesh)
-    layout["dense_2/kernel"] = (None, "model")
+    layout[".*hidden/kernel"] = (None, "model")
     ways = distribution.DataParallel(), distribution.ModelParallel(layout_map=layout)
     for number, way in enumerate(ways):
         with way.scope():

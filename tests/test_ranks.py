@@ -62,8 +62,8 @@ def two_ranks(folder):
     found["state"] = weights_of(model)
 
     slow = lambda sample: time.sleep(0.05 * me) or sample
-    starved = dataset((x, y), 20, transform=slow, workers=1)
-    model.fit(starved, epochs=2, callbacks=[sf.FeedMonitor()], verbose=0)
+    starved = dataset((x[:64], y[:64]), 8, transform=slow)
+    model.fit(starved, callbacks=[sf.FeedMonitor()], verbose=0)
 
     cut = lambda samples: (np.stack([s[0][: 4 - me] for s in samples]), y[: len(samples)])
     fit = functools.partial(model.fit, verbose=0)
@@ -223,28 +223,24 @@ def test_a_data_error_on_one_rank_is_an_error_on_all(two_ranks):
 
 def test_four_ranks_that_hold_two_models(tmp_path):
     script = """
-    from keras.distribution import DeviceMesh, LayoutMap, ModelParallel, list_devices
+    from keras.distribution import *
     from rank_cases import *
-
-    def named():
-        keras.backend.clear_session()  # which forgets the layers' numbers, and all else
-        keras.utils.set_random_seed(7)
-        keras.distribution.set_distribution(way)
-        return classifier()
 
     def spread_over(*axes):
         layout = LayoutMap(DeviceMesh((2, 2), axes, list_devices()))
-        layout["dense/kernel"] = (None, "model")
-        return ModelParallel(layout_map=layout, batch_dim_name="batch")
+        layout[".*hidden/kernel"] = (None, "model")
+        set_distribution(ModelParallel(layout_map=layout, batch_dim_name="batch"))
 
     found, rows = {}, classification(67)
-    way = spread_over("model", "batch")
-    found["by_process"] = outcome(named(), sf.shard(dataset(rows), index=me, count=4))
-    way = spread_over("batch", "model")
-    found["resumed"] = resumed(lambda: dataset(rows, 14, seed=None), "backup", 7, me == 3, named)
-    model = named()
+    spread_over("model", "batch")
+    found["by_process"] = outcome(classifier(), sf.shard(dataset(rows), index=me, count=4))
+    spread_over("batch", "model")
+    found["resumed"] = resumed(lambda: dataset(rows, 14, seed=None), "backup", 7, me == 3)
+    model = classifier()
     found["unsharded"] = outcome(model, dataset(classification(65)), callbacks=[sf.FeedMonitor()])
-    found["is_divided"] = "model" in way.get_variable_layout(model.weights[0]).axes
+    kernel = model.get_layer("hidden").kernel.value
+    held = kernel.to_local() if hasattr(kernel, "to_local") else kernel.addressable_data(0)
+    found["held"] = list(held.shape)
     noise = lambda sample: (sample[0] + np.float32(me), sample[1])
     found["differ"] = error_of(lambda: model.fit(dataset(rows, transform=noise), verbose=0))
     with sf.SharedQueue(f"{os.getcwd()}{me}") as queue:
@@ -260,7 +256,7 @@ def test_four_ranks_that_hold_two_models(tmp_path):
     for rank in ranks:
         for name, values in expected.items():
             assert_same_outcome(rank[name], values)
-        assert rank["is_divided"]
+        assert rank["held"] == [4, 4]
         assert "Ranks 0 and 1 hold one model between them" in rank["differ"]
         assert "gives each batch to one reader" in rank["queue"]
     assert len(list((tmp_path / "logs/feed/train").iterdir())) == 4
