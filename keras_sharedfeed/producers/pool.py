@@ -23,7 +23,7 @@ class ProducerInfo(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """A job that has been submitted. The last three fields are its pool's own."""
+    """A job that has been submitted. The last four fields are its pool's own."""
 
     job: Job
     done: bool = False  # as of the pool's last `poll`. Then the next three are known
@@ -34,6 +34,7 @@ class Task:
     number: int = 0
     slot: int = -1
     result: Any = None
+    deaths: tuple[int, ...] = ()  # the sample on which each of its producers died
 
     def is_abandoned(self) -> bool:
         return time.perf_counter() - (self.cancelled_at or math.inf) > _ABANDONED_SECONDS

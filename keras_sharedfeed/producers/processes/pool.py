@@ -5,11 +5,10 @@ A task stays in `_pending` until its report is read, so whatever happens in betw
 
 import itertools
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 
-from keras_sharedfeed.batches.batch import Batch, Cost
-from keras_sharedfeed.batches.slots import LOANS, Slots, load
+from keras_sharedfeed.batches.slots import LOANS, Slots
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
@@ -18,9 +17,10 @@ from keras_sharedfeed.producers.changes import source_roots, transform_roots
 from keras_sharedfeed.producers.executor import try_pickling
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.inherited import Inherited
-from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
+from keras_sharedfeed.producers.jobs import Job, Outcome
 from keras_sharedfeed.producers.pickles.shared import SharedPickle, share_source
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
+from keras_sharedfeed.producers.processes import deaths
 from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
 from keras_sharedfeed.producers.processes.transport import (
     SLOTS_A_VERSION,
@@ -31,8 +31,6 @@ from keras_sharedfeed.producers.processes.transport import (
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
 from keras_sharedfeed.system.process import Descriptors
-
-DEATHS_A_SAMPLE = 4
 
 
 class SharedMemory:
@@ -70,7 +68,6 @@ class ProcessPool(Pool):
         self._pending: dict[int, Task] = {}
         self._unsent: deque[Task] = deque()
         self._withdrawn: deque[tuple[int, Sequence[Task]]] = deque()
-        self._blame: Counter[tuple[int, int]] = Counter()  # deaths, by task and sample
         self._open()
 
     def start(self) -> None:
@@ -97,25 +94,9 @@ class ProcessPool(Pool):
     def collect(self, task: Task, loans: int) -> Outcome:
         if not task.done:
             self._wait(task)
-        report, slot, task.slot = task.result, task.slot, -1
-        memory = self._slots.lend(slot, report.size, loans)
-        cost, finished = Cost(*report.cost), report.finished
-        batches = [
-            Batch(
-                tree,
-                [load(memory, f) for f in fields],
-                rows,
-                size,
-                skipped,
-                finished,
-                cost,
-                marks=marks,
-            )
-            for tree, fields, rows, size, skipped, marks in report.batches
-        ]
-        return Outcome(
-            batches, report.failure and report.failure.rebuild(), report.notices, report.generators
-        )
+        report: Report = task.result
+        slot, task.slot = task.slot, -1
+        return report.outcome(self._slots.lend(slot, report.size, loans))
 
     def publish(self) -> int:
         while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):
@@ -220,10 +201,7 @@ class ProcessPool(Pool):
         for circumstances in filter(None, replaced):  # last, since a warning may be an error
             self._counts.restarts += 1
             if self._counts.restarts == 1:
-                warn(
-                    f"A producer died{circumstances} and is replaced. "
-                    "stats().restarts counts these."
-                )
+                warn(deaths.replaced(circumstances).text)
 
     def _handle_death(self, producer: Producer, how: str) -> str | None:
         """The result is its circumstances, if the producer can be replaced."""
@@ -241,19 +219,9 @@ class ProcessPool(Pool):
         return circumstances
 
     def _retry(self, task: Task, sample: int, circumstances: str) -> None:
-        self._blame = Counter({k: n for k, n in self._blame.items() if k[0] in self._pending})
-        self._blame[task.number, sample] += 1
-        deaths = self._blame[task.number, sample]
-        if deaths >= DEATHS_A_SAMPLE or task.cancelled_at is not None:
-            self._fail(
-                task,
-                f"{deaths} producers in a row died{circumstances}.\n"
-                "Mend or remove it, or pass workers=0 to debug in this process.",
-            )
+        if message := deaths.blame(task, sample, circumstances):
+            self._fail(task, message)
             return
-        # The first retry is an exact repeat. A second death in a bulk read is no accident.
-        if sample < 0 and deaths > 1 and isinstance(task.job, IndexedJob):
-            task.job = task.job._replace(careful=True)
         self._unsent.append(task)
         self._recall()
         self._dispatch()

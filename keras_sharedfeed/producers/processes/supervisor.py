@@ -68,11 +68,14 @@ class News(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, tickets: TicketQueue, fds: Descriptors, counts: ProducerTotals) -> None:
+    def __init__(
+        self, tickets: TicketQueue, fds: Descriptors, counts: ProducerTotals, cwd: str | None = None
+    ) -> None:
         """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
         self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
         self.failure: BaseException | None = None  # none is started until this has been raised
-        self._tickets, self._fds, self._cwd, self._counts = tickets, fds, os.getcwd(), counts
+        self._tickets, self._fds, self._counts = tickets, fds, counts
+        self._cwd = cwd or os.getcwd()
         self._poller = process.poller()
         self._deaths_at_start = 0
 

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter
+from keras_sharedfeed.batches.batch import Array, Batch, Cost
+from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter, load
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import IndexedJob, Job, Notice, StreamJob
+from keras_sharedfeed.producers.jobs import IndexedJob, Job, Notice, Outcome, StreamJob
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import sockets
 
@@ -104,6 +105,16 @@ class Report(NamedTuple):
     failure: Failure | None = None
     notices: tuple[Notice, ...] = ()
     generators: str | None = None
+
+    def outcome(self, memory: Array) -> Outcome:
+        """`memory` holds the slot's bytes."""
+        built = self.finished, Cost(*self.cost)
+        batches = [
+            Batch(tree, [load(memory, f) for f in fields], rows, size, skipped, *built, marks=marks)
+            for tree, fields, rows, size, skipped, marks in self.batches
+        ]
+        error = self.failure and self.failure.rebuild()
+        return Outcome(batches, error, self.notices, self.generators)
 
 
 def send(channel: socket.socket, message: Any) -> None:
