@@ -35,6 +35,10 @@ class Texts:
         self._ends = np.zeros(len(texts) + 1, np.int64)
         np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)), out=self._ends[1:])
 
+    @property
+    def size(self) -> int:
+        return len(self._ends) - 1
+
     def item(self, index: int) -> Any:
         data = self._data[self._ends.item(index) : self._ends.item(index + 1)].tobytes()
         return data if self._kind is bytes else self._kind(data.decode(errors="surrogatepass"))

@@ -10,6 +10,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.producers.pickles.destination import Destination, is_same_file
 from keras_sharedfeed.system import files
 
 _NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
@@ -19,7 +20,7 @@ class MappedFile(NamedTuple):
     """What a memmap takes its file to be."""
 
     path: str
-    identity: int
+    identity: int | None
     start: int
     nbytes: int
     dtype: np.dtype[Any]
@@ -46,7 +47,7 @@ class MappedFile(NamedTuple):
         )
 
     def open(self) -> Array:
-        if files.identity(self.path) != self.identity:
+        if not is_same_file(self.path, self.identity):
             raise self.replaced()
         self.check()
         return np.memmap(self.path, np.uint8, "r")
@@ -65,7 +66,8 @@ class _Mapping:
 class ArrayReducer:
     """For one pickle."""
 
-    def __init__(self) -> None:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
         self._mappings: dict[int, _Mapping] = {}  # by the id of the memmap
         self._sent: Counter[int] = Counter()  # bytes, by the id of the array that they are views of
         self._roots: list[Array] = []  # so that no id is used again
@@ -75,7 +77,10 @@ class ArrayReducer:
         self._roots.append(root)
         offset = array.ctypes.data - root.ctypes.data
         if id(root) not in self._mappings and (file := mapped_file(root, must_be_current=True)):
-            self._mappings[id(root)] = _Mapping(file)
+            if isinstance(root, np.memmap) and self._destination.is_far:
+                root.flush()
+            identity = self._destination.identity(file.path)
+            self._mappings[id(root)] = _Mapping(file._replace(identity=identity))
         if mapping := self._mappings.get(id(root)):
             start = offset + getattr(root, "offset", 0)
             return _view, (mapping, array.shape, array.dtype, start, array.strides, False)

@@ -8,12 +8,13 @@ import sys
 from typing import Any
 
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.producers.pickles.destination import Destination, is_same_file
 from keras_sharedfeed.system import files, support
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 
 
-def reduce_text(file: io.TextIOWrapper) -> Any:
+def reduce_text(file: io.TextIOWrapper, destination: Destination) -> Any:
     """cloudpickle would make it a `StringIO`, whose offsets count characters and not bytes."""
     if file in (sys.stdout, sys.stderr):
         return NotImplemented
@@ -27,10 +28,10 @@ def reduce_text(file: io.TextIOWrapper) -> Any:
     path = os.path.abspath(file.name)
     options = {"encoding": encoding, "errors": file.errors}
     options["newline"] = newline if newline in _NEWLINES else None
-    return _open_text, (path, files.identity(path), file.tell(), options)
+    return _open_text, (path, destination.identity(path), file.tell(), options)
 
 
-def reduce_hdf5(value: Any) -> Any:
+def reduce_hdf5(value: Any, destination: Destination) -> Any:
     file, path = value.file, os.path.abspath(value.file.filename)
     if file.driver in ("core", "fileobj"):
         raise pickle.PicklingError(f"the HDF5 file {file.filename!r} has no path to open it by")
@@ -42,17 +43,17 @@ def reduce_hdf5(value: Any) -> Any:
         raise _replaced(path)
     if file.mode != "r":
         file.flush()
-    return _open_hdf5, (path, files.identity(path), value.name, type(value))
+    return _open_hdf5, (path, destination.identity(path), value.name, type(value))
 
 
-def _open_text(path: str, identity: int, position: int, options: dict[str, Any]) -> Any:
+def _open_text(path: str, identity: int | None, position: int, options: dict[str, Any]) -> Any:
     _check(path, identity)
     file = open(path, **options)  # noqa: SIM115 (the user's code keeps it)
     file.seek(position)
     return file
 
 
-def _open_hdf5(path: str, identity: int, name: str, kind: type) -> Any:
+def _open_hdf5(path: str, identity: int | None, name: str, kind: type) -> Any:
     import h5py
 
     _check(path, identity)
@@ -61,8 +62,8 @@ def _open_hdf5(path: str, identity: int, name: str, kind: type) -> Any:
     return file if kind is h5py.File else file[name]
 
 
-def _check(path: str, identity: int) -> None:
-    if files.identity(path) != identity:
+def _check(path: str, identity: int | None) -> None:
+    if not is_same_file(path, identity):
         raise _replaced(path)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.producers.pickles import files, script
 from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
+from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
 from keras_sharedfeed.system.random_access import MemoryFile
 
 _WORTH_SHARING = 512
@@ -23,7 +24,9 @@ class Dump(NamedTuple):
     files: list[MemoryFile]  # which a process must inherit, to share them
 
 
-def dump(value: Any, what: str, substitutes: Mapping[int, object]) -> Dump:
+def dump(
+    value: Any, what: str, substitutes: Mapping[int, object], to: Destination = THIS_MACHINE
+) -> Dump:
     """`substitutes` are sent in place of the objects with those ids."""
     stream, buffers = io.BytesIO(), []
 
@@ -34,7 +37,7 @@ def dump(value: Any, what: str, substitutes: Mapping[int, object]) -> Dump:
         return False
 
     pickler = (_Substituting if substitutes else _Pickler)(
-        stream, protocol=5, buffer_callback=keep_inline
+        to, stream, protocol=5, buffer_callback=keep_inline
     )
     pickler.substitutes = substitutes
     try:
@@ -80,15 +83,18 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, destination: Destination, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.latest: type = object  # of the values that it has met
         self.main: dict[str, Any] = {}  # what it has met of the main script's
         self.files: list[MemoryFile] = []
-        self._arrays, self._code = ArrayReducer(), script.CodeReducer()
+        self._destination = destination
+        self._arrays, self._code = ArrayReducer(destination), script.CodeReducer()
 
     def reducer_override(self, value: Any) -> Any:
         self.latest = kind = type(value)
+        if (moved := self._destination.reduce(value)) is not None:
+            return moved
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._arrays.reduce(value)
         if kind is types.CodeType:
@@ -96,9 +102,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is MemoryFile:
             self.files.append(value)
         if kind is io.TextIOWrapper:
-            return files.reduce_text(value)
+            return files.reduce_text(value, self._destination)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
-            return files.reduce_hdf5(value)
+            return files.reduce_hdf5(value, self._destination)
         if callable(value) and script.is_named_in_main(value):
             self.main[value.__qualname__] = value
         if (reduced := script.reduce_wrapper(value)) is not NotImplemented:

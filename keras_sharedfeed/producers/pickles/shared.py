@@ -18,6 +18,7 @@ from keras_sharedfeed.batches.batch import ALIGNMENT
 from keras_sharedfeed.batches.slots import Arena
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.producers.changes import source_roots
+from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
 from keras_sharedfeed.producers.pickles.pickler import dump, load
 from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.sources.shared_list import shared
@@ -30,33 +31,49 @@ _sources: "WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = WeakKeyDictio
 _packing = threading.Lock()
 
 
-class SharedPickle:
-    def __init__(
-        self, value: Any, roots: Mapping[str, object], slots: Arena | None = None, slot: int = 0
-    ) -> None:
-        """`roots` are the user's objects in `value`. It arrives with what they have imported.
+class Image:
+    """A pickle as it lies in a file. It refers to the user's arrays, and has not copied them."""
 
-        Call `write` next. Producers may start meanwhile, and wait for it.
-        """
-        lists: list[list[Any]] = []
-        self.snapshot, what = Snapshot(roots, lists), next(iter(roots))
-        packed = {id(values): one for values in lists if (one := shared(values))}
-        self.file, (at, room) = (
-            (slots.file, slots.extent(slot)) if slots else (SharedFile(), (0, math.inf))
-        )
-        parts, self.inherited = dump((value, self.snapshot.imported), what, packed)
+    def __init__(
+        self, value: object, roots: Mapping[str, object], to: Destination = THIS_MACHINE
+    ) -> None:
+        """`roots` are the user's objects in `value`. It arrives with what they have imported."""
+        self.lists: list[list[Any]] = []
+        self.snapshot, self.what = Snapshot(roots, self.lists), next(iter(roots))
+        packed = {id(values): one for values in self.lists if (one := shared(values))}
+        parts, self.inherited = dump((value, self.snapshot.imported), self.what, packed, to)
         spans, end = [], _HEADER.size
         for part in parts:
             start = -(-end // ALIGNMENT) * ALIGNMENT
             end = start + part.nbytes
             spans.append((start, end))
         contents = memoryview(pickle.dumps(spans))
-        if slots and end + contents.nbytes > room:
-            raise over_file_limit(f"the shared copy of the {what} of {megabytes(end)}", slots.limit)
-        self._at, self._size, self._what = at, end + contents.nbytes, what
-        header = memoryview(_HEADER.pack(False, self._size, end))
+        self.size = end + contents.nbytes
+        header = memoryview(_HEADER.pack(False, self.size, end))
         placed = ((start, part) for (start, _), part in zip(spans, parts, strict=True))
-        self._unwritten = [(0, header), *placed, (end, contents), (0, memoryview(b"\1"))]
+        # Each with its offset, in the order of writing.
+        self.parts = [(0, header), *placed, (end, contents), (0, memoryview(b"\1"))]
+
+
+def make_room(
+    size: int, what: str, slots: Arena | None = None, slot: int = 0
+) -> tuple[SharedFile, int]:
+    """Where an image of that size goes: into a file of its own, unless into a slot."""
+    file, (at, room) = (slots.file, slots.extent(slot)) if slots else (SharedFile(), (0, math.inf))
+    if slots and size > room:
+        raise over_file_limit(f"the shared copy of the {what} of {megabytes(size)}", slots.limit)
+    return file, at
+
+
+class SharedPickle:
+    def __init__(
+        self, value: Any, roots: Mapping[str, object], slots: Arena | None = None, slot: int = 0
+    ) -> None:
+        """Call `write` next. Producers may start meanwhile, and wait for it."""
+        image = Image(value, roots)
+        self.snapshot, self.inherited = image.snapshot, image.inherited
+        self._size, self._what, self._unwritten = image.size, image.what, image.parts
+        self.file, self._at = make_room(image.size, image.what, slots, slot)
 
     def write(self) -> None:
         with _packing:

@@ -9,6 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 
 from keras_sharedfeed.errors import megabytes
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced
 from keras_sharedfeed.system import files, machine
 from keras_sharedfeed.system.launchers import local_ranks
 from keras_sharedfeed.system.random_access import MemoryFile, RandomAccessFile, remove_if_unused
@@ -17,16 +18,18 @@ _SURVEY_BYTES = 1 << 25  # that the file may grow by between two looks at what i
 _NAME = re.compile(r"[0-9a-f]{32}\.v\d+\.cache")
 
 _open: "weakref.WeakValueDictionary[str, RandomAccessFile]" = weakref.WeakValueDictionary()
+# In a producer on another machine: the place there for each of the trainer's, by the latter's key.
+stand_ins: dict[int, "InMemory"] = {}
 
 
-class Place(ABC):
+class Place(MachineBound, ABC):
     key: int  # 64 bits, which tell its records from any other's
     medium: str
     remedy: str
 
     def __init__(self, max_bytes: int | None, free: int, share: int) -> None:
         """`share` is its limit without `max_bytes`. Others may take what is `free` meanwhile."""
-        self.limit = max_bytes or share
+        self.limit, self._max_bytes = max_bytes or share, max_bytes
         self.is_full = False
         self.refusal = ""  # why this process writes no more
         self._reserve = free // (20 if max_bytes else 4)
@@ -70,8 +73,16 @@ class InMemory(Place):
     def file(self) -> MemoryFile:
         return self._file
 
+    def reduce_elsewhere(self, needs: Needs) -> Reduced:
+        needs.caches[self.key] = self._max_bytes
+        return _stand_in, (self.key, self._max_bytes)
+
     def _free(self, wanted: int) -> int:
         return machine.free_memory()
+
+
+def _stand_in(key: int, max_bytes: int | None) -> InMemory:
+    return stand_ins.get(key) or InMemory(max_bytes)
 
 
 class OnDisk(Place):
@@ -82,11 +93,18 @@ class OnDisk(Place):
     def __init__(self, folder: str, fingerprint: str, version: int, max_bytes: int | None) -> None:
         self.key, self.medium = int(fingerprint[:16], 16), f"the disk at {folder}"
         self._folder, self._path = folder, os.path.join(folder, f"{fingerprint}.v{version}.cache")
+        self._name = fingerprint, version
+        with contextlib.suppress(OSError):  # `file` tells of that
+            os.makedirs(folder, exist_ok=True)
         free = self._free_on_disk()
         super().__init__(max_bytes, free, (free + sum(size for _, size, _ in self._stores())) // 2)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "file"}
+
+    def reduce_elsewhere(self, needs: Needs) -> Reduced:
+        """The same path, on that machine's disk and with its room."""
+        return OnDisk, (self._folder, *self._name, self._max_bytes)
 
     @functools.cached_property
     def file(self) -> RandomAccessFile | None:

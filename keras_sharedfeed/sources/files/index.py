@@ -28,6 +28,8 @@ import xxhash
 from keras_sharedfeed.errors import BadValue, FileChanged, writing
 from keras_sharedfeed.sources.files.index_cache import IndexCache, digest
 from keras_sharedfeed.sources.files.unpacking import Content, opened
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, Signature
+from keras_sharedfeed.sources.storage.mirror import Mirror
 from keras_sharedfeed.sources.storage.store import File, Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 
@@ -109,7 +111,7 @@ class Crew:
         """So many more have been fetched of a file that is read only when it is whole."""
 
 
-class Index:
+class Index(MachineBound):
     def __init__(self, file: File, stamp: Stamp, scan: Scan, cache: IndexCache) -> None:
         self.file, self.name, self.stamp = file, file.name, stamp
         self._scan, self._cache = scan, cache
@@ -122,6 +124,18 @@ class Index:
 
     def cached_from(self) -> tuple[object, ...]:
         return self.file.store.key(self.file.path), self._entries[0].name
+
+    def reduce_elsewhere(self, needs: Needs) -> Reduced:
+        if not (file := self.file).store.is_shared:
+            raise BadValue(
+                f"Dask workers must be able to read a source's files, but {self.name} lies in "
+                "this process's memory. Write it to storage that they see."
+            )
+        if not file.store.is_remote:
+            self.check_unchanged()
+            file = file._replace(store=Mirror(Signature.of(file.path), self.stamp))
+        known = {"chunks": self.chunks, "facts": self.facts}
+        return _Travelled, (file, self.stamp, self._scan, self._cache), known
 
     def load(self) -> bool:
         for entry in self._entries:
@@ -247,6 +261,23 @@ class Index:
         path = self._entries[0].with_suffix(".blobs")
         _make_folder(path)
         return RandomAccessFile.open(str(path), os.O_RDWR | os.O_CREAT)
+
+
+class _Travelled(Index):
+    """On another machine. It came with its chunks, and makes its blobs there if they are needed."""
+
+    _has_blobs = False
+
+    def blob(self, offset: int) -> bytes:
+        if not self._has_blobs:
+            own = self.part(self._scan)
+            if not np.array_equal(own.chunks, self.chunks):
+                raise FileChanged(
+                    f"A worker finds other rows in {self.name} than the trainer did. Give both "
+                    "the same file, and the same version of pyarrow."
+                )
+            self._has_blobs = self.load()
+        return super().blob(offset)
 
 
 _mending = threading.Lock()

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced
 from keras_sharedfeed.system.random_access import RandomAccessFile, remove_if_unused
 
 DEFAULT_GIGABYTES = 20
@@ -32,7 +33,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
 
 
-class IndexCache:
+class IndexCache(MachineBound):
     def __init__(self, versions: Mapping[str, str]) -> None:
         """`versions`: for each folder that will be used, how its current entries' names begin.
 
@@ -42,12 +43,16 @@ class IndexCache:
 
         chosen = os.getenv("SHAREDFEED_CACHE") or user_cache_dir("keras_sharedfeed")
         self.root = self.writable = Path(chosen).expanduser().absolute()
-        self._limit = _limit()
+        self._limit, self._versions = _limit(), versions
         try:
             self._lease(versions)
         except OSError:
             self.writable = _stand_in()
             self._lease(versions)
+
+    def reduce_elsewhere(self, needs: Needs) -> Reduced:
+        """That machine's own folder, and a lease on it."""
+        return IndexCache, (self._versions,)
 
     def entries(self, name: str) -> list[Path]:
         """The places where an entry may be, the writable one first."""

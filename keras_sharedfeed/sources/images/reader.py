@@ -14,6 +14,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.images import labels as labelling
 from keras_sharedfeed.sources.images.decoder import CHANNELS, INTERPOLATIONS, Decoder, Size
 from keras_sharedfeed.sources.images.listing import Listing, as_texts
+from keras_sharedfeed.sources.needs import MachineBound, Needs, spot_checks
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, Texts
 from keras_sharedfeed.sources.source import Division, Subscriptable, Traits
@@ -93,7 +94,7 @@ def read_images(
     return RemoteImages(urls.Downloads(files, stores), len(files), decoder, values, names)
 
 
-class Images(Subscriptable):
+class Images(Subscriptable, MachineBound):
     traits = Traits(Division.BY_INDEX, gives_copies=True)
 
     def __init__(
@@ -149,6 +150,9 @@ class Images(Subscriptable):
 
     def user_code(self) -> None:
         return None
+
+    def reduce_elsewhere(self, needs: Needs) -> None:
+        needs.files += spot_checks(self._files.item, self._length)
 
     def _read(self, index: int) -> bytes:
         with open(self._files.item(index), "rb", buffering=0) as file:

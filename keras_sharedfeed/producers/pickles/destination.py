@@ -1,0 +1,64 @@
+"""Where a pickle is to be loaded. That decides how files and caches travel in it."""
+
+import sys
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, Signature, spot_checks
+from keras_sharedfeed.sources.shared_list import Texts
+from keras_sharedfeed.system import files
+
+_COLUMNS_SEARCHED = 64
+_LIST_OF_FILES = 4  # of the items that are looked at. Fewer may be a log's name, or chance
+
+
+class Destination:
+    """A process on this machine."""
+
+    is_far = False  # it does not share this machine's page cache
+
+    def identity(self, path: str) -> int | None:
+        """What tells there whether `path` leads to the same file. None: that is checked before."""
+        return files.identity(path)
+
+    def reduce(self, value: object) -> Reduced | None:
+        """None for what is pickled as usual."""
+        return None
+
+
+class OtherMachine(Destination):
+    """For one pickle."""
+
+    is_far = True
+
+    def __init__(self) -> None:
+        self.needs, self._searched = Needs(), 0
+
+    def identity(self, path: str) -> None:
+        self.needs.files.append(Signature.of(path))
+
+    def reduce(self, value: object) -> Reduced | None:
+        kind, tables = type(value), sys.modules.get("datasets.table")
+        if issubclass(kind, MachineBound):  # not isinstance, which asks a proxy
+            return cast(MachineBound, value).reduce_elsewhere(self.needs)
+        if tables and issubclass(kind, tables.MemoryMappedTable):  # Hugging Face's, sent as a path
+            self.identity(vars(value)["path"])
+        elif type(value) is Texts or (type(value) is np.ndarray and value.dtype.kind in "OU"):
+            self.look_for_files(value.item, value.size)
+        return None
+
+    def look_for_files(self, item: Callable[[int], object], length: int) -> None:
+        """In a column of the user's, whose code may be about to open them."""
+        self._searched += 1
+        found = spot_checks(item, length) if self._searched <= _COLUMNS_SEARCHED else []
+        self.needs.named += found if len(found) >= _LIST_OF_FILES else []
+
+
+def is_same_file(path: str, identity: int | None) -> bool:
+    """Where the pickle is loaded."""
+    return identity is None or files.identity(path) == identity
+
+
+THIS_MACHINE = Destination()
