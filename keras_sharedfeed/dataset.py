@@ -15,7 +15,7 @@ from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Stats
-from keras_sharedfeed.plan.settings import AnySampler, Settings
+from keras_sharedfeed.plan.settings import AnySampler, Executor, Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.system import process
 
@@ -70,10 +70,12 @@ class SharedQueueDataset:
         drop_remainder: Leave out a last batch that is short, except in `predict`.
         pad_value: Pad unequal samples with this: a scalar, or one for each field.
         pad_to_multiple: Round padded lengths up to this, for fewer distinct shapes.
-        workers: How many producers. 0: build batches in the caller, for debugging.
+        workers: How many producers. 0: build batches in the caller, for debugging. With a Dask
+            client, the most that work at once; "auto" is one for each thread of the cluster.
         executor: Where they run: "processes", on copies of your objects, or "threads" of the
             trainer, on the objects themselves. None: processes on Linux and threads elsewhere,
-            or one thread for a source or transform that cannot be pickled.
+            or one thread for a source or transform that cannot be pickled. Or a
+            `dask.distributed.Client`, for an indexed source: processes on its workers.
         capacity: Batches that may be ready or being built.
         max_bytes: The memory that those batches may take.
         max_age: Streams only: drop and count batches older than this many seconds.
@@ -98,7 +100,7 @@ class SharedQueueDataset:
         pad_value: Any = None,
         pad_to_multiple: int = 1,
         workers: int | Literal["auto"] = "auto",
-        executor: Literal["processes", "threads"] | None = None,
+        executor: Executor = None,
         capacity: int | Literal["auto"] = "auto",
         max_bytes: int | Literal["auto"] = "auto",
         max_age: float | None = None,

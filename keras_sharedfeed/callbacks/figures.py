@@ -27,6 +27,7 @@ class Interval:
             cpu = ["trainer_cpu"] if before.trainer_cpu else []  # 0: a worker has not reported
             now = self._timer.producers()
             self.growth.add_growth(before, now, "busy", "alive", "dropped", *cpu)
+            self.growth.add_growth(before, now, "receiving", "receiving_cpu", "received")
         self._mark = None
 
     def cut(self) -> "Interval":

@@ -19,6 +19,12 @@ _SURVEY_SECONDS = 5.0  # between two looks at the machine
 _FIRST_WORKERS = 4
 _TASK_BYTES, _TASK_SECONDS = 1 << 26, 0.5  # at most, for a task of several batches
 _QUICK_TASK_BYTES = 1 << 23  # beyond that, more slots cost more than fewer wake-ups save
+# On a Dask cluster a task costs the trainer and the scheduler some milliseconds each. So it should
+# keep its producer for a while, and all tasks together should not come too often.
+_DASK_TASK_SECONDS = 0.05, 0.25, 2.0  # the least, the usual and the most
+_DASK_TASKS_A_SECOND = 20
+_DASK_MOST_SPAN = 256
+_DASK_TASKS_A_PRODUCER = 3  # one being built, one waiting at the worker and one on its way back
 _NOTABLE_PAGING = 0.05
 _PAGED_WINDOWS = 10  # in a row that are passed over, at most
 
@@ -54,9 +60,9 @@ class Autotuner:
         self._largest = max(self._largest, batch.nbytes)
         self._transform_seconds = batch.cost.transform
 
-    def wanted_span(self, cheapest: int) -> int:
-        """Batches that one task should hold, if the source reads `cheapest` of them at once."""
-        if not self._largest:
+    def wanted_span(self, cheapest: int, length: int) -> int:
+        """Batches for one task, if the source reads `cheapest` at once and a pass has `length`."""
+        if not self._largest or self._settings.sampler is not None:
             return 1
         by_time = int(_TASK_SECONDS / max(self._transform_seconds, 1e-9))
         quick = min(self.policy.span, _QUICK_TASK_BYTES // self._largest)
@@ -135,6 +141,37 @@ class Autotuner:
         policy.update(now, load, limits, self.span)
         if policy.workers != before:
             self._pools.running[0].size, self._settling, self._surveyed = policy.workers, True, 0.0
+
+
+class ClusterAutotuner(Autotuner):
+    """The cluster decides how many producers there are. This sizes the tasks and the queue."""
+
+    _build_seconds = 0.0  # of a batch, lately
+
+    def weigh(self, batch: Batch) -> None:
+        super().weigh(batch)
+        self._build_seconds = batch.cost.wall
+
+    def wanted_span(self, cheapest: int, length: int) -> int:
+        if not self._largest:
+            return 1
+        size, build = self._size(), max(self._build_seconds, 1e-9)
+        least, usual, most = _DASK_TASK_SECONDS
+        most = min(most, (self._settings.timeout or math.inf) / 4)
+        # A short pass is spread over all the producers.
+        seconds = min(max(usual, size / _DASK_TASKS_A_SECOND), max(least, length * build / size))
+        quick = min(math.ceil(seconds / build), _QUICK_TASK_BYTES // self._largest, _DASK_MOST_SPAN)
+        return max(1, min(max(cheapest, quick), _TASK_BYTES // self._largest, int(most / build)))
+
+    def capacity(self, span: int = 1, taken: int = 0, *, at_first: int) -> int:
+        self.policy.depth = _DASK_TASKS_A_PRODUCER * self._size() + 1
+        return super().capacity(span, taken, at_first=at_first)
+
+    def note(self, wait: float, cost: Cost) -> None:
+        pass
+
+    def _size(self) -> int:
+        return max(1, sum(pool.size for pool in self._pools.running))
 
 
 class _Window:

@@ -141,7 +141,7 @@ class Window:
 
     def submit(self, position: Position, count: int) -> None:
         passes, options = self._passes, self._options
-        indices = passes.plan(options, position.pass_).listed(position.batch)
+        indices = passes.plan(options, position.pass_).listed(position.batch, count)
         how = options.shuffle, options.every_sample, passes.needs_spec and not self.queued
         job = IndexedJob(*position, count, *how, self._version, False, indices)
         self.tasks.append(self._pool.submit(job))
@@ -221,10 +221,10 @@ class IndexedReader(Reader):
         while self._ahead is not None and window.queued <= self._refill_at and window.queued < most:
             pass_, batch = self._ahead
             plan, autotuner, size = passes.plan(options, pass_), passes.autotuner, passes.pool.size
-            span = autotuner.wanted_span(plan.span) if passes.settings.sampler is None else 1
+            length = options.limited(len(plan))
+            span = autotuner.wanted_span(plan.span, length)
             self._capacity = capacity = window.room(span)
             autotuner.span = span = max(1, min(span, capacity // (size + 1)))
-            length = options.limited(len(plan))
             count = int(min(span, length - batch, most - window.queued))
             if plan.span > 1:
                 count = min(count, plan.span - batch % plan.span)

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.delivery.autotuner import Autotuner
+from keras_sharedfeed.delivery.autotuner import Autotuner, ClusterAutotuner
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.producers.pools import Pools
@@ -66,7 +66,8 @@ class Passes(ABC):
 
     def __init__(self, pools: Pools) -> None:
         workers = producer_count(pools.source.traits, pools.settings)
-        self.pools, self.autotuner = pools, Autotuner(pools, workers)
+        kind = ClusterAutotuner if pools.settings.on_dask else Autotuner
+        self.pools, self.autotuner = pools, kind(pools, workers)
         self.traits, self.settings, self.counts = pools.source.traits, pools.settings, pools.counts
         self.spec, self.lock = BatchSpec(), threading.RLock()
         self.peeked: list[Batch | None] = []  # from a live stream, which cannot give it again

@@ -127,6 +127,9 @@ class ProducerTotals:
     source_length: int = 0  # samples, if it is indexed
     held: bool = False  # "auto" wants more producers, but they have no room or did not help
     short_of_bytes: bool = False  # `max_bytes` holds the queue down
+    receiving: float = 0.0  # seconds in which batches were on their way from other machines
+    receiving_cpu: float = 0.0  # of those, when the receiving thread ran or waited for a core
+    received: int = 0  # bytes
 
     def add_seconds(self, busy: float, alive: float) -> None:
         self.busy += busy

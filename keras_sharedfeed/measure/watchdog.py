@@ -18,12 +18,14 @@ class Watchdog:
         self._asked = self._counted_from = time.perf_counter()
         self._warn_after = STALL_SECONDS
 
-    def check(self, *, starting: bool = False) -> None:
+    def check(self, *, starting: bool = False, excuse: Callable[[], bool] = bool) -> None:
+        """`excuse` tells what `starting` does, where asking is dear: only when time is up."""
         now = time.perf_counter()
         waited = now - self._asked
-        if starting and waited < START_SECONDS:
+        is_up = self._timeout is not None and now - self._counted_from > self._timeout
+        if waited < START_SECONDS and (starting or (is_up and excuse())):
             self._counted_from = now
-        if self._timeout is not None and now - self._counted_from > self._timeout:
+        elif is_up:
             raise FeedTimeout(
                 f"No batch came within timeout={self._timeout:g} seconds. Raise the timeout if "
                 f"this is normal. {self._explain()}"

@@ -27,7 +27,7 @@ class Plan:
     def __len__(self) -> int:
         return self._length
 
-    def listed(self, batch: int) -> None:
+    def listed(self, batch: int, count: int) -> None:
         """The indices that a producer must be sent: none, since it computes them."""
 
     def whole(self, batch: int) -> Array:
@@ -54,8 +54,8 @@ class SampledPlan:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def listed(self, batch: int) -> Array:
-        return self._rows.resolve(self._batches[batch])
+    def listed(self, batch: int, count: int) -> list[Array]:
+        return [*map(self._rows.resolve, self._batches[batch : batch + count])]
 
 
 def listed(drawn: Iterable[object], length: int) -> list[Array]:

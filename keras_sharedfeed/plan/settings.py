@@ -1,8 +1,9 @@
 """A dataset's arguments, checked once and then shared with its producers."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from keras_sharedfeed.checks import check_choice, check_function
 from keras_sharedfeed.errors import BadType, BadValue, megabytes
 from keras_sharedfeed.plan.order import Rows, Shard
 
+if TYPE_CHECKING:
+    from distributed import Client
+
+Executor: TypeAlias = "Literal['processes', 'threads'] | Client | None"
+# "processes" may be on a Dask cluster.
 # "thread" is a single one, for what cannot leave the trainer and may not be safe in several.
 RunsIn: TypeAlias = Literal["caller", "thread", "threads", "processes"]
 AnySampler: TypeAlias = Callable[..., Iterable[Sequence[int]]] | Iterable[int | Sequence[int]]
@@ -37,7 +43,7 @@ class Settings:
     timeout: float | None = None
     on_error: Literal["raise", "skip"] = "raise"
     name: str | None = None
-    executor: Literal["processes", "threads"] | None = None
+    executor: Executor = None
     runs_in: RunsIn = "processes"  # what `Pools` has made of `executor`
     keras_seed: int | None = None  # it may be set later: see `Pipeline`
     rows: Rows | None = None  # a subset, or one side of a split
@@ -49,7 +55,7 @@ class Settings:
             kind = BadValue if isinstance(name, str) else BadType
             raise kind(f"name must be text that is not blank, or None. Received: name={name!r}.")
         check_choice("on_error", self.on_error, ("raise", "skip"))
-        check_choice("executor", self.executor, (None, "processes", "threads"))
+        _check_executor(self.executor)
         check_choice("shuffle", self.shuffle, (None, True, False))
         check_choice("drop_remainder", self.drop_remainder, (True, False))
         self.shuffle = None if self.shuffle is None else bool(self.shuffle)  # np.False_, 0
@@ -96,6 +102,10 @@ class Settings:
         return self.runs_in in ("thread", "threads")
 
     @property
+    def on_dask(self) -> bool:
+        return self.runs_in == "processes" and _is_client(self.executor)
+
+    @property
     def functions(self) -> dict[str, Callable[..., Any] | None]:
         """The user's code that producers run on samples and batches."""
         return {name: getattr(self, name) for name in ("transform", "batch_transform", "collate")}
@@ -116,7 +126,10 @@ class Settings:
 
     def for_producers(self) -> "Settings":
         """The sampler stays behind: producers only need to know that there is one."""
-        return replace(self, sampler=_in_the_trainer) if self.sampler is not None else self
+        sent = replace(self, sampler=_in_the_trainer) if self.sampler is not None else self
+        # So does a client. Its tasks go to any worker, so there are several whatever `workers` is.
+        is_far = _is_client(self.executor)
+        return replace(sent, executor="processes", workers=None) if is_far else sent
 
     def check_size(self, nbytes: int) -> None:
         if self.max_bytes is not None and nbytes > self.max_bytes:
@@ -124,6 +137,21 @@ class Settings:
                 f"A batch must fit in max_bytes, but one takes {megabytes(nbytes)} and max_bytes "
                 f"is {megabytes(self.max_bytes)}. Raise max_bytes, or lower batch_size."
             )
+
+
+def _is_client(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("distributed"), "Client", ()))
+
+
+def _check_executor(value: object) -> None:
+    if not (value is None or isinstance(value, str) or _is_client(value)):
+        is_cluster = hasattr(type(value), "get_client")
+        raise BadType(
+            'executor must be "processes", "threads", a dask.distributed.Client or None. '
+            f"Received: a {type(value).__name__}.{' Pass its `get_client()`.' * is_cluster}"
+        )
+    if isinstance(value, str):
+        check_choice("executor", value, (None, "processes", "threads"))
 
 
 def _is_sampler(value: object) -> bool:

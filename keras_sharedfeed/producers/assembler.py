@@ -44,6 +44,7 @@ class Assembler:
         self.batch = 0  # the number of the one that is being built
         self.notices: list[Notice] = []  # in this job
         self.generators: str | None = None  # likewise: see `Outcome`
+        self.missing: list[str] = []  # likewise
         self.typical: tuple[list[int], Code] | None = None  # a few indices, and what reads them
         self.sample_bytes = 0  # of the latest that was weighed, before its transform
         self._weighs = True
@@ -78,6 +79,7 @@ class Assembler:
         self._pass, self._may_skip = job.pass_, not job.every_sample
         self._weighs = True
         self.seconds, self.notices, self.generators = [0.0] * len(Stage), [], None
+        self.missing = []
 
     def begin_batch(self, number: int, part: int) -> None:
         self._cells[ProducerStatus.BATCH], self._cells[_SAMPLE] = number, -1
@@ -129,6 +131,8 @@ class Assembler:
         try:
             return code(*args)
         except Exception as raised:
+            if isinstance(raised, FileNotFoundError) and type(raised.filename) is str:
+                self.missing.append(raised.filename)
             is_lost = stage is Stage.SOURCE and isinstance(raised, FileChanged | HostUnreachable)
             can_skip = self._may_skip and not (fatal or is_lost)
             what = f"{stage} failed on {self._status.subject(self._name)}{note}"

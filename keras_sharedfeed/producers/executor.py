@@ -16,6 +16,8 @@ _picklable: "weakref.WeakSet[AnySource]" = weakref.WeakSet()  # so that a split 
 
 def choose(source: AnySource, settings: Settings) -> RunsIn:
     traits, executor = source.traits, settings.executor
+    if settings.workers != 0 and not (executor is None or isinstance(executor, str)):
+        _check_for_dask(source, is_asynchronous=executor.asynchronous)
     if settings.workers == 0 or traits.is_live:
         return "caller"
     if traits.location is Location.TRAINER:
@@ -40,6 +42,20 @@ def choose(source: AnySource, settings: Settings) -> RunsIn:
     except Unpicklable as refusal:
         return fall_back(refusal, settings)
     return "processes" if executor or support.PREFERS_PROCESSES else "threads"
+
+
+def _check_for_dask(source: AnySource, *, is_asynchronous: bool) -> None:
+    if not source.traits.is_indexed:
+        raise BadValue(
+            "A Dask client as executor needs an indexed source, of which any worker can build any "
+            "batch, but this one is a stream. Drop executor, pass what the stream reads from, or "
+            "store its items with sf.write_shards."
+        )
+    if is_asynchronous:
+        raise BadValue(
+            "executor must be a client with an event loop of its own, since training would block "
+            "that of an asynchronous one. Pass `Client(address)`, made in a thread of its own."
+        )
 
 
 def try_pickling(value: object, roots: dict[str, object]) -> Dump:

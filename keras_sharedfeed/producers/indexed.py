@@ -34,7 +34,7 @@ class IndexedBuilder:
     def build(self, job: IndexedJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, shard = self._assembler, self._settings.shard
         numbers = range(job.batch, job.batch + job.batches)
-        wholes = [*map(self._plan(job).whole, numbers)] if job.indices is None else [job.indices]
+        wholes = job.indices or [*map(self._plan(job).whole, numbers)]
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
         assembler.begin_batch(job.batch, shard.index)
         assembler.call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)

@@ -16,7 +16,7 @@ class IndexedJob(NamedTuple):
     needs_spec: bool  # if this worker's part is empty, find out what a batch looks like
     source_version: int = -1  # from `Pool.publish`, if the source changes between passes
     careful: bool = False  # read sample by sample, since a producer died on this job
-    indices: Array | None = None  # a sampler's, for one batch
+    indices: list[Array] | None = None  # a sampler's, for each batch
 
 
 class StreamJob(NamedTuple):

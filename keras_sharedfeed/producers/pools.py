@@ -35,15 +35,19 @@ class Pools:
     def start(self, size: int) -> Pool:
         self.check_usable()
         source, settings = self.source, self.settings
-        if settings.runs_in == "processes" and self._shared is None:
+        if settings.runs_in == "processes" and not settings.on_dask and self._shared is None:
             try:
                 self._shared = SharedMemory(source, settings)
             except Unpicklable as refusal:  # it has opened something since it was checked
                 if lane_count(source.traits, settings) > 1:
                     raise
                 settings.runs_in = fall_back(refusal, settings)
-        if self._shared is not None:
-            pool: Pool = ProcessPool(self._shared, self.counts)
+        if settings.on_dask:
+            from keras_sharedfeed.producers.dask.pool import DaskPool  # which imports Dask
+
+            pool: Pool = DaskPool(source, settings, self.counts)
+        elif self._shared is not None:
+            pool = ProcessPool(self._shared, self.counts)
         elif settings.in_threads:
             pool = ThreadPool(source, settings, self.counts)
         else:
@@ -71,7 +75,7 @@ class Pools:
         if self._watches is None:
             return False
         in_source, in_transforms = (watch.changes() for watch in self._watches)
-        if self._shared is None:
+        if self.settings.runs_in != "processes":
             return bool(in_source or in_transforms)
         traits = self.source.traits
         can_act = traits.is_indexed and traits.is_mutable

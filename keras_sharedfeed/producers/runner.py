@@ -75,6 +75,11 @@ class Runner:
             else outcome
         )
 
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """The files that user code did not find in the latest job."""
+        return tuple(self._assembler.missing)
+
     def _snapshot(self) -> Snapshot | None:
         with contextlib.suppress(BadValue):  # which the trainer raises at the next epoch
             return Snapshot(self._roots)

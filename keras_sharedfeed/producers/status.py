@@ -26,6 +26,13 @@ class ProducerStatus:
         self.cells = (page or memoryview(bytearray(self.SIZE)))[: self.SIZE].cast("q")
         self.cells[self.SAMPLE] = -1
 
+    @classmethod
+    def of(cls, cells: bytes) -> "ProducerStatus":
+        """One that another machine has sent."""
+        status = cls()
+        status.cells[:] = memoryview(cells).cast("q")
+        return status
+
     def begin(self, pass_: int) -> None:
         self.cells[self.PASS], self.cells[self.SINCE] = pass_, time.perf_counter_ns()
 

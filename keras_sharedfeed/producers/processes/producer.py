@@ -92,9 +92,8 @@ class _Producer:
             share = 1 - paging / wall if paging else 1.0
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
             cost += (*caching,)
-        return Report(
-            number, stored, writer.size, cost, time.perf_counter(), failure, notices, generators
-        )
+        news = failure, notices, generators, self._runner.missing
+        return Report(number, stored, writer.size, cost, time.perf_counter(), *news)
 
     def _runner_for(self, file: SharedFile, at: int) -> Runner:
         return Runner(self._load(file, at, source_roots), self._settings, self._status)

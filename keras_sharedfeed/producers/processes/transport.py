@@ -105,6 +105,7 @@ class Report(NamedTuple):
     failure: Failure | None = None
     notices: tuple[Notice, ...] = ()
     generators: str | None = None
+    missing: tuple[str, ...] = ()  # see `Runner`
 
     def outcome(self, memory: Array) -> Outcome:
         """`memory` holds the slot's bytes."""

@@ -1,0 +1,197 @@
+"""The pool whose producers are on a Dask cluster: the part that runs in the trainer's thread."""
+
+import asyncio
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+from typing import cast
+
+from distributed import Client
+
+from keras_sharedfeed.errors import FeedError, HostUnreachable, warn
+from keras_sharedfeed.measure.counters import ProducerTotals
+from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.changes import source_roots, transform_roots
+from keras_sharedfeed.producers.dask.cluster import Cluster, Holder
+from keras_sharedfeed.producers.dask.dispatcher import Dispatcher
+from keras_sharedfeed.producers.dask.environment import Environment
+from keras_sharedfeed.producers.dask.messages import Key
+from keras_sharedfeed.producers.dask.shipment import Shipment
+from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
+from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
+from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.sources.source import AnySource
+
+_ANSWER_SECONDS = 3.0  # after which a scheduler or a worker counts as silent
+_CLOSE_SECONDS = 10.0
+_NO_WORKERS = "The Dask cluster at {} has no workers. Start some, as `cluster.scale(4)` does."
+
+
+class DaskPool(Pool):
+    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
+        super().__init__(source, settings)
+        self._client = client = cast(Client, settings.executor)
+        self._cluster = cluster = Cluster(client, settings.workers, counts)
+        if loss := cluster.loss():
+            raise loss
+        self._counts, self._progress = counts, threading.Condition()
+        roots, environment = transform_roots(settings), Environment.capture()
+        self._transforms = Shipment(client, settings.for_producers(), roots, environment)
+        first = None if source.traits.has_hooks else Shipment.of_source(client, source)
+        self._fixed = [*filter(None, [self._transforms, first])]
+        for shipment in self._fixed:
+            shipment.users.add(self)
+        self._published: dict[int, Shipment] = {}
+        self._versions = itertools.count()
+        self._dispatcher = Dispatcher(
+            cluster, self._transforms, first, source.name, settings.workers, counts
+        )
+        self._has_warned = False
+        self._reached: tuple[Task, int] | None = None  # the batch that an overdue task was last on
+
+    def start(self) -> None:
+        """The first tasks should be enough for all the workers, so they are counted first."""
+        self._cluster.spawn(self._cluster.survey())
+        self._cluster.is_known.wait(_ANSWER_SECONDS)
+        self.poll()
+
+    def submit(self, job: Job) -> Task:
+        assert isinstance(job, IndexedJob)
+        self._cluster.spawn(self._run(task := Task(job), self._published.get(job.source_version)))
+        return task
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        super().cancel(tasks)
+        self._cluster.spawn(self._dispatcher.withdraw([*tasks]))
+
+    def poll(self) -> None:
+        self.size = self._cluster.size
+
+    def collect(self, task: Task, loans: int) -> Outcome:
+        try:
+            if not task.done:
+                self._wait(task)
+            outcome: Outcome = task.result
+            if isinstance(outcome.error, HostUnreachable) and not outcome.error.__cause__:
+                raise outcome.error
+        except HostUnreachable:
+            for shipment in self._fixed:  # the scheduler drops them, so no new dataset may use them
+                shipment.is_gone = True
+            raise
+        task.result, notices = None, self._cluster.notices
+        news = (notices.pop(0) for _ in range(len(notices)))
+        return outcome._replace(notices=(*outcome.notices, *news))
+
+    def publish(self) -> int:
+        version = next(self._versions)
+        self._published[version] = Shipment(self._client, self._source, source_roots(self._source))
+        return version
+
+    def withdraw(self, version: int, users: Sequence[Task]) -> None:
+        """A worker keeps its copy for as long as a task is running on it."""
+        if shipment := self._published.get(version):
+            shipment.leave(self)
+            self._cluster.spawn(self._remove(version, shipment))
+
+    def producers(self) -> list[ProducerInfo]:
+        """As one, with the seconds that the next survey will count."""
+        cluster = self._cluster
+        return [ProducerInfo(0.0, cluster.size * (time.perf_counter() - cluster.surveyed))]
+
+    def close(self) -> None:
+        self._cluster.is_closed = True
+        shipments = [*self._fixed, *self._published.copy().values()]
+        for shipment in shipments:
+            shipment.leave(self)
+        self._cluster.wait_for(self._clear(shipments), _CLOSE_SECONDS)
+        self._dispatcher.memory.close()
+        self._fixed, self._published = [], {}
+
+    async def _run(self, task: Task, published: Shipment | None) -> None:
+        outcome = await self._dispatcher.build(task, published)
+        task.batches, task.nbytes = len(outcome.batches), sum(b.nbytes for b in outcome.batches)
+        with self._progress:
+            task.result, task.done = outcome, True
+            self._progress.notify_all()
+
+    async def _remove(self, version: int, shipment: Shipment) -> None:
+        await shipment.remove_if_gone()
+        self._published.pop(version, None)
+
+    async def _clear(self, shipments: list[Shipment]) -> None:
+        await self._dispatcher.withdraw([*self._dispatcher.futures])
+        await asyncio.gather(*(shipment.remove_if_gone() for shipment in shipments))
+
+    def _wait(self, task: Task) -> None:
+        cluster, timeout = self._cluster, self._settings.timeout
+        watchdog = Watchdog(timeout, lambda: self._explain(task))
+        while True:
+            with self._progress:
+                if self._progress.wait_for(lambda: task.done, TICK):
+                    return
+            if cluster.is_closed:
+                raise FeedError("The producers were stopped.")
+            if loss := cluster.loss():
+                raise loss
+            # Later, it is most often a worker that restarts. The watchdog tells if it is not.
+            if cluster.threads == {} and not (self._has_warned or self._counts.received):
+                self._has_warned = True
+                warn(f"Waiting for a batch. {_NO_WORKERS.format(cluster.address)}")
+            watchdog.check(excuse=lambda: self._is_getting_on(task) or task.done)
+
+    def _is_getting_on(self, task: Task) -> bool:
+        """Whether it is late only through a start, or through having several batches."""
+        if self._is_silent() or not self._cluster.threads:
+            return False
+        if self._unsent(task):
+            return True
+        holder = self._holder(task, with_stack=False)
+        if holder is None or holder.activity is None:
+            return False
+        ready_for, status, _ = holder.activity
+        assert isinstance(task.job, IndexedJob)
+        batch = ProducerStatus.of(status).cells[ProducerStatus.BATCH] if status else task.job.batch
+        before, self._reached = self._reached, (task, batch)
+        has_moved = batch != task.job.batch and self._reached != before
+        return has_moved or ready_for < (self._settings.timeout or 0)
+
+    def _explain(self, task: Task) -> str:
+        cluster = self._cluster
+        if self._is_silent():
+            silent = time.perf_counter() - cluster.surveyed
+            return f"The Dask scheduler at {cluster.address} has not answered for {silent:.0f} s."
+        if not cluster.threads:
+            return _NO_WORKERS.format(cluster.address)
+        if unsent := self._unsent(task):
+            return f"The {unsent} is still on its way to the Dask workers, or one does not answer."
+        if task not in self._dispatcher.futures:
+            return "The batch is on its way from a Dask worker, or waits for its turn."
+        if (holder := self._holder(task, with_stack=True)) is None:
+            return "The task waits for a Dask worker. All are busy, or paused for lack of memory."
+        worker = f"The Dask worker {holder.address}"
+        if holder.activity is None:
+            return (
+                f"{worker} has the task, and does not answer. Dask gives up on it after "
+                "distributed.scheduler.worker-ttl."
+            )
+        if (status := holder.activity.status) is None:
+            return f"{worker} is starting a producer, or is busy with other tasks."
+        doing = ProducerStatus.of(status).activity(self._source.name)
+        return f"{worker} is on {doing}:\n{holder.activity.stack}"
+
+    def _is_silent(self) -> bool:
+        return time.perf_counter() - self._cluster.surveyed > _ANSWER_SECONDS
+
+    def _unsent(self, task: Task) -> str | None:
+        assert isinstance(task.job, IndexedJob)
+        needed = filter(None, [*self._fixed, self._published.get(task.job.source_version)])
+        return next((shipment.what for shipment in needed if shipment.is_on_its_way), None)
+
+    def _holder(self, task: Task, *, with_stack: bool) -> Holder | None:
+        if (future := self._dispatcher.futures.get(task)) is None:
+            return None
+        key, name = cast(Key, future.key), self._transforms.name
+        asking = self._cluster.holder(name, key, _ANSWER_SECONDS, with_stack)
+        return self._cluster.wait_for(asking, 2 * _ANSWER_SECONDS)

@@ -1,0 +1,16 @@
+"""Which code of this package a process runs. Every release must keep this path and this name."""
+
+import functools
+import sys
+from pathlib import Path
+
+import xxhash
+
+
+@functools.cache
+def release() -> str:
+    """With a digest of the source, since two checkouts may bear one version number."""
+    folder, digest = Path(__file__).parents[2], xxhash.xxh3_64()
+    for path in sorted(folder.rglob("*.py"), key=Path.as_posix):
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return f"{sys.modules[folder.name].__version__} (source {digest.hexdigest()[:8]})"

@@ -1,0 +1,122 @@
+"""Sends a source or the transforms to every worker, once.
+
+A shipment is a set of worker plugins. So the scheduler holds it, whichever workers die, and gives
+it to each that joins before that runs a task. Scattered data would be lost with its holders, and
+would draw the tasks to them.
+"""
+
+import asyncio
+import contextlib
+import pickle
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Mapping
+
+from distributed import Client
+
+from keras_sharedfeed.producers.changes import source_roots
+from keras_sharedfeed.producers.dask import stubs
+from keras_sharedfeed.producers.dask.environment import Environment
+from keras_sharedfeed.producers.dask.messages import Manifest
+from keras_sharedfeed.producers.pickles.destination import OtherMachine
+from keras_sharedfeed.producers.pickles.shared import Image
+from keras_sharedfeed.producers.snapshot import Snapshot
+from keras_sharedfeed.sources.source import Source
+
+# The scheduler copies a plugin for every worker at once, and a message cannot hold over 2 GB.
+_PIECE_BYTES = 1 << 24
+_ATTEMPTS = 5
+
+# By client and source. The sides of a split send theirs once.
+_sources: "weakref.WeakValueDictionary[tuple[str, int], Shipment]" = weakref.WeakValueDictionary()
+
+
+class Shipment:
+    """It is made in the trainer's thread. Its coroutines run on the client's loop."""
+
+    def __init__(
+        self,
+        client: Client,
+        value: object,
+        roots: Mapping[str, object],
+        environment: Environment | None = None,
+    ) -> None:
+        """`value` is copied now, since the user may change it while it is being sent."""
+        self.name = f"sharedfeed-{uuid.uuid4().hex}"
+        self.users: set[object] = set()
+        self.is_gone = False  # from the cluster
+        self._client, self._value = client, value  # which keeps its id in use
+        image = Image(value, roots, destination := OtherMachine())
+        for values in image.lists:
+            destination.look_for_files(values.__getitem__, len(values))
+        self.snapshot, self.what = image.snapshot, image.what
+        pieces = {f"{self.name}-{n}": piece for n, piece in enumerate(_cut(image))}
+        manifest = Manifest(image.what, image.size, [*pieces], destination.needs, environment)
+        self._unsent = deque([*pieces.items(), (self.name, pickle.dumps(manifest))])
+        self._names: list[str] = []  # of the plugins that may be there
+        self._sending: asyncio.Task[None] | None = None
+
+    @classmethod
+    def of_source(cls, client: Client, source: Source) -> "Shipment":
+        """One that another dataset has made, if that is still current."""
+        key, roots = (client.id, id(source)), source_roots(source)
+        found = _sources.get(key)
+        if found is None or found.is_gone or Snapshot(roots).changes_since(found.snapshot):
+            found = _sources[key] = cls(client, source, roots)
+        return found
+
+    @property
+    def is_on_its_way(self) -> bool:
+        return not (self._sending and self._sending.done())
+
+    async def send(self) -> None:
+        """Returns when every worker has it, however many ask."""
+        self._sending = self._sending or asyncio.create_task(self._send())
+        await asyncio.shield(self._sending)
+
+    def leave(self, user: object) -> None:
+        """Safe in a finalizer. Await `remove_if_gone` next."""
+        self.users.discard(user)
+        self.is_gone = self.is_gone or not self.users
+
+    async def remove_if_gone(self) -> None:
+        if not (self.is_gone and self._sending):
+            return
+        self._unsent.clear()
+        await asyncio.wait([self._sending])
+        names, self._names = self._names, []
+        # A worker that dies meanwhile makes a call fail, but the others are told all the same.
+        removals = (self._client.unregister_worker_plugin(name) for name in reversed(names))
+        await asyncio.gather(*removals, return_exceptions=True)
+        with contextlib.suppress(Exception):  # another user has been quicker, or the janitor
+            if names:
+                await self._client.unregister_scheduler_plugin(self.name)
+
+    async def _send(self) -> None:
+        if self.is_gone:
+            return
+        self._names = [self.name]
+        await self._client.register_plugin(stubs.janitor(self.name, self._client.id), self.name)
+        while self._unsent:
+            name, data = self._unsent.popleft()
+            self._names += [name] * (name != self.name)
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                try:
+                    await self._client.register_plugin(stubs.piece(data), name)
+                    break
+                except OSError:  # a worker has died, and the others may not have it yet
+                    if not attempts_left or self._client.status != "running":
+                        raise
+
+
+def _cut(image: Image) -> list[bytes]:
+    pieces = []
+    for start in range(0, image.size, _PIECE_BYTES):
+        piece = bytearray(min(_PIECE_BYTES, image.size - start))
+        for at, part in image.parts:
+            if common := part[max(0, start - at) : max(0, start + len(piece) - at)]:
+                first = max(0, at - start)
+                piece[first : first + len(common)] = common
+        pieces.append(bytes(piece))
+    return pieces
