@@ -3,6 +3,7 @@
 import math
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.callbacks.dask_diagnosis import OnDask
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.findings import Diagnosis, duration, estimated_gain
 from keras_sharedfeed.callbacks.step_diagnosis import (
@@ -83,7 +84,8 @@ class _Case:
             return found
         if self.traits.is_live:
             return self._shared_queue()
-        if self.work.cache_is_filling():
+        # On a cluster each worker fills a cache of its own, which takes many passes.
+        if self.work.cache_is_filling() and not self.settings.on_dask:
             hits = f"it had {self.totals.cache_hit_fraction:.0%} of the samples"
             return Diagnosis("The cache is filling", f"{hits}, and {self.waited}.")
         wait, is_ready = self.load.wait, self.totals.mean(self.totals.empty) < _FED
@@ -91,6 +93,8 @@ class _Case:
             return idle_gpu(self.epoch) or self._quick_steps()
         if self.settings.workers == 0 or self.settings.runs_in == "caller":
             return self._inline()
+        if self.settings.on_dask:
+            return OnDask(self.work, self.epoch.growth, self.waited).diagnose()
         # The measured share counts tracing, through which even too few producers rest.
         busy = self.load.build / (self.workers * self.load.period)
         busy = max(busy, self.epoch.growth.busy_fraction or 0.0)
@@ -104,7 +108,8 @@ class _Case:
         ready = totals.mean(totals.ready)
         # Other programs' batches have no known cost, so allow them some slack.
         needed = max(needed, _SPARE_PLACES) if self.traits.is_live else needed
-        if not is_set or ready < 2 * needed + _SPARE_PLACES:
+        # A cluster's queue must also hold the batches of long tasks.
+        if not is_set or self.settings.on_dask or ready < 2 * needed + _SPARE_PLACES:
             evidence = f"{self.waited}. Input is not the problem."
             return Diagnosis("Healthy", evidence)
         age, size = totals.mean(totals.age), totals.mean(totals.ready_bytes)
@@ -266,7 +271,8 @@ class _Case:
         have = f"{cores:g} {'core' if cores == 1 else 'cores'}"
         if load.period < _WORTH_IT * period or (needed <= workers and not on_io):
             return (
-                f"More producers cannot help: this trainer's {have} are full. {self.work.cheaper()}"
+                f"More producers cannot help: this trainer's {have} are full. "
+                f"{self.work.cheaper()}{self.work.elsewhere()}"
             )
         proviso = ", if the source can serve that many" if on_io else f" on {have}"
         outcome = "keep up with the step" if period < _WORTH_IT * load.step else "do better"

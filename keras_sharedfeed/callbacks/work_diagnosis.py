@@ -17,6 +17,8 @@ _WORTH_CACHING = 1.2  # the least gain
 _NEARLY_ALL = 0.95
 # What a hit costs, as measured on two cores.
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 15e-6, 6e9
+# The trainer's CPU for what comes from a Dask cluster, likewise, and the least that it must save.
+_RECEIVED_BYTES_A_SECOND, _WORTH_MOVING = 4e8, 2.0
 _TEXT_LAYERS = {"TextVectorization", "StringLookup"}  # which only TensorFlow can run in a model
 
 
@@ -49,6 +51,29 @@ class Work(NamedTuple):
         advice = self._cache_source() if name == "source" else self._cache_transform()
         return advice or f"Make the {name} cheaper."
 
+    def elsewhere(self) -> str:
+        """To add to `cheaper`, if no cache spares the work and other machines could do it."""
+        name, _ = self._largest_part()
+        receiving = self.totals.mean(self.totals.nbytes) / _RECEIVED_BYTES_A_SECOND
+        if not self.traits.is_indexed or self.load.cpu < _WORTH_MOVING * receiving:
+            return ""
+        if name == _COPYING or (name == "transform" and self._eager_layer()):
+            return ""
+        if not self.traits.has_hooks and self._can_cache(name):
+            return ""
+        return " Or build batches on other machines: pass a dask.distributed.Client as executor."
+
+    def _can_cache(self, name: str) -> bool:
+        """Whether `cheaper` has a cache to offer that takes all of that part."""
+        if name == "source":
+            is_cached = (self.totals.cache_hit_fraction or 0.0) >= _NEARLY_ALL
+            return not is_cached and bool(self._cache_source())
+        return not self._varies() and bool(self._cache_transform())
+
+    def _varies(self) -> bool:
+        transform = self.settings.transform
+        return "rng" in parameters(transform) or asks_for(transform, "epoch", after=1)
+
     def _largest_part(self) -> tuple[str, float]:
         """And its share."""
         cost = self.totals.cost
@@ -76,13 +101,9 @@ class Work(NamedTuple):
 
     def _cache_transform(self) -> str:
         settings, cost = self.settings, self.totals.cost
-        if (
-            (transform := settings.transform) is None
-            or settings.batch_transform
-            or settings.collate
-        ):
+        if settings.transform is None or settings.batch_transform or settings.collate:
             return ""
-        if "rng" in parameters(transform) or asks_for(transform, "epoch", after=1):
+        if self._varies():
             return (
                 "If a part of the transform is the same each pass, such as decoding, move that "
                 "into sf.cache(source, function). Make the rest cheaper."
