@@ -31,6 +31,10 @@ GO_ON = (
 )
 
 
+class ClusterLost(HostUnreachable):
+    """The scheduler is gone, or has dropped what the client had sent."""
+
+
 class Holder(NamedTuple):
     """The worker that a task has been given to."""
 
@@ -77,7 +81,7 @@ class Cluster:
                 return future.result(seconds)
         return None
 
-    def loss(self) -> HostUnreachable | None:
+    def loss(self) -> ClusterLost | None:
         """Why no more batches can come."""
         if self.client.status == "running":
             return None
@@ -86,7 +90,7 @@ class Cluster:
             if self.client.status == "connecting"
             else "has been closed, or has lost"
         )
-        return HostUnreachable(f"The Dask client {what} the scheduler at {self.address}. {GO_ON}")
+        return ClusterLost(f"The Dask client {what} the scheduler at {self.address}. {GO_ON}")
 
     async def survey(self) -> None:
         while not self.is_closed and self.client.status == "running":

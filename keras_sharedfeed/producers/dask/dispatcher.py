@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator
 from distributed import Future, KilledWorker
 
 from keras_sharedfeed.batches.batch import Array, copy_to
-from keras_sharedfeed.errors import BadValue, FeedError, FileChanged, HostUnreachable, ProducerError
+from keras_sharedfeed.errors import BadValue, FeedError, FileChanged, ProducerError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.producers.dask import stubs
-from keras_sharedfeed.producers.dask.cluster import GO_ON, Cluster
+from keras_sharedfeed.producers.dask.cluster import GO_ON, Cluster, ClusterLost
 from keras_sharedfeed.producers.dask.environment import SEND_MODULES
 from keras_sharedfeed.producers.dask.messages import Death, Key, Reply, Request
 from keras_sharedfeed.producers.dask.release import release
@@ -73,6 +73,11 @@ class Dispatcher:
             if future := self.futures.pop(task, None):
                 future.release()
 
+    async def drain(self) -> None:
+        """Wait for the results that are on their way, which the cluster holds until then."""
+        while self._fetches:
+            await asyncio.sleep(0.01)
+
     async def _build(self, task: Task, published: Shipment | None) -> Outcome:
         refusals = idle_deaths = 0
         for attempt in itertools.count():
@@ -94,7 +99,7 @@ class Dispatcher:
             elif (refusals := refusals + 1) < _REFUSALS:
                 await asyncio.sleep(_REFUSAL_SECONDS)
             else:
-                raise HostUnreachable(
+                raise ClusterLost(
                     f"The Dask worker {address} no longer has this dataset: the client has lost "
                     f"its connection for a while, or the dataset's plugins were removed. {GO_ON}"
                 )

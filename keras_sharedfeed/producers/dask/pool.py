@@ -9,12 +9,12 @@ from typing import cast
 
 from distributed import Client
 
-from keras_sharedfeed.errors import FeedError, HostUnreachable, warn
+from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.changes import source_roots, transform_roots
-from keras_sharedfeed.producers.dask.cluster import Cluster, Holder
+from keras_sharedfeed.producers.dask.cluster import Cluster, ClusterLost, Holder
 from keras_sharedfeed.producers.dask.dispatcher import Dispatcher
 from keras_sharedfeed.producers.dask.environment import Environment
 from keras_sharedfeed.producers.dask.messages import Key
@@ -39,10 +39,8 @@ class DaskPool(Pool):
         self._counts, self._progress = counts, threading.Condition()
         roots, environment = transform_roots(settings), Environment.capture()
         self._transforms = Shipment(client, settings.for_producers(), roots, environment)
-        first = None if source.traits.has_hooks else Shipment.of_source(client, source)
+        first = None if source.traits.has_hooks else Shipment.of_source(client, source, self)
         self._fixed = [*filter(None, [self._transforms, first])]
-        for shipment in self._fixed:
-            shipment.users.add(self)
         self._published: dict[int, Shipment] = {}
         self._versions = itertools.count()
         self._dispatcher = Dispatcher(
@@ -59,7 +57,8 @@ class DaskPool(Pool):
 
     def submit(self, job: Job) -> Task:
         assert isinstance(job, IndexedJob)
-        self._cluster.spawn(self._run(task := Task(job), self._published.get(job.source_version)))
+        published = self._published[job.source_version] if job.source_version >= 0 else None
+        self._cluster.spawn(self._run(task := Task(job), published))
         return task
 
     def cancel(self, tasks: Sequence[Task]) -> None:
@@ -74,9 +73,9 @@ class DaskPool(Pool):
             if not task.done:
                 self._wait(task)
             outcome: Outcome = task.result
-            if isinstance(outcome.error, HostUnreachable) and not outcome.error.__cause__:
+            if isinstance(outcome.error, ClusterLost):
                 raise outcome.error
-        except HostUnreachable:
+        except ClusterLost:
             for shipment in self._fixed:  # the scheduler drops them, so no new dataset may use them
                 shipment.is_gone = True
             raise
@@ -123,6 +122,7 @@ class DaskPool(Pool):
     async def _clear(self, shipments: list[Shipment]) -> None:
         await self._dispatcher.withdraw([*self._dispatcher.futures])
         await asyncio.gather(*(shipment.remove_if_gone() for shipment in shipments))
+        await self._dispatcher.drain()
 
     def _wait(self, task: Task) -> None:
         cluster, timeout = self._cluster, self._settings.timeout

@@ -44,7 +44,7 @@ class Shipment:
     ) -> None:
         """`value` is copied now, since the user may change it while it is being sent."""
         self.name = f"sharedfeed-{uuid.uuid4().hex}"
-        self.users: set[object] = set()
+        self._users: set[object] = set()  # of one that several datasets share
         self.is_gone = False  # from the cluster
         self._client, self._value = client, value  # which keeps its id in use
         image = Image(value, roots, destination := OtherMachine())
@@ -58,13 +58,20 @@ class Shipment:
         self._sending: asyncio.Task[None] | None = None
 
     @classmethod
-    def of_source(cls, client: Client, source: Source) -> "Shipment":
+    def of_source(cls, client: Client, source: Source, user: object) -> "Shipment":
         """One that another dataset has made, if that is still current."""
         key, roots = (client.id, id(source)), source_roots(source)
         found = _sources.get(key)
-        if found is None or found.is_gone or Snapshot(roots).changes_since(found.snapshot):
-            found = _sources[key] = cls(client, source, roots)
-        return found
+        if found and not Snapshot(roots).changes_since(found.snapshot) and found.join(user):
+            return found
+        made = _sources[key] = cls(client, source, roots)
+        made.join(user)
+        return made
+
+    def join(self, user: object) -> bool:
+        """In this order, since a finalizer may have the last other user leave at any time."""
+        self._users.add(user)
+        return not self.is_gone
 
     @property
     def is_on_its_way(self) -> bool:
@@ -77,8 +84,8 @@ class Shipment:
 
     def leave(self, user: object) -> None:
         """Safe in a finalizer. Await `remove_if_gone` next."""
-        self.users.discard(user)
-        self.is_gone = self.is_gone or not self.users
+        self._users.discard(user)
+        self.is_gone = self.is_gone or not self._users
 
     async def remove_if_gone(self) -> None:
         if not (self.is_gone and self._sending):
@@ -107,6 +114,7 @@ class Shipment:
                     break
                 except OSError:  # a worker has died, and the others may not have it yet
                     if not attempts_left or self._client.status != "running":
+                        self.is_gone = True
                         raise
 
 
