@@ -118,7 +118,7 @@ def test_batches_stay_the_same_while_workers_die_join_and_leave(cluster, remote)
     first.kill()  # the only one that has had the source
     cluster.start_worker(), cluster.start_worker(threads=2)
     eventually(lambda: data.stats().restarts == 1)
-    with pytest.warns(sf.FeedWarning, match="Dask worker .* is gone"):
+    with pytest.warns(sf.FeedWarning, match="Dask worker .* has died"):
         got += take(20)
     cluster.wait_for(2)
     got += take(10)

@@ -119,10 +119,11 @@ class Cluster:
             return Holder(address, None)
 
     async def _note_departure(self, address: str) -> None:
-        events = (event for _, event in await self.client.get_events(address))
-        if not any(isinstance(event, dict) and event.get("expected") for event in events):
+        """One that was retired or closed has not died."""
+        events = [e for _, e in await self.client.get_events(address) if isinstance(e, dict)]
+        if not any(e.get("expected") or e.get("action") == "closing-worker" for e in events):
             self._counts.restarts += 1
-            text = f"The Dask worker {address} is gone, and the others take over its tasks."
+            text = f"The Dask worker {address} has died, and the others take over its tasks."
             self.notices.append(Notice("worker", f"{text} stats().restarts counts these."))
 
 

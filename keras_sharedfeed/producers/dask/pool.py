@@ -104,9 +104,15 @@ class DaskPool(Pool):
         shipments = [*self._fixed, *self._published.copy().values()]
         for shipment in shipments:
             shipment.leave(self)
+        began = time.perf_counter()
         self._cluster.wait_for(self._clear(shipments), _CLOSE_SECONDS)
         self._dispatcher.memory.close()
         self._fixed, self._published = [], {}
+        if time.perf_counter() - began >= _CLOSE_SECONDS:
+            warn(
+                f"The Dask cluster has not confirmed within {_CLOSE_SECONDS:.0f} s that it has "
+                "dropped the dataset. A worker or the scheduler is slow, and will do so later."
+            )
 
     async def _run(self, task: Task, published: Shipment | None) -> None:
         outcome = await self._dispatcher.build(task, published)
