@@ -19,7 +19,6 @@ from support import ROOT, eventually, library, producers
 
 MOUNT_FD = 900
 MOUNT = f"/proc/self/fd/{MOUNT_FD}"
-_MOUNTING = "import os; os.dup2(os.open({!r}, os.O_RDONLY), %d)" % MOUNT_FD  # noqa: UP031
 _WORKER = """
 import asyncio, sys
 from distributed import Worker
@@ -38,7 +37,9 @@ class Cluster:
         self.here, self.there, self.home = (folder / name for name in ("here", "there", "home"))
         for one in (self.here, self.there, self.home):
             one.mkdir()
-        (self.home / "sitecustomize.py").write_text(_MOUNTING.format(str(self.there)))
+        (self.home / "sitecustomize.py").write_text(
+            f"import os; os.dup2(os.open({str(self.there)!r}, os.O_RDONLY), {MOUNT_FD})"
+        )
         self.local = self.another()
         self.client, self.scheduler = self.connect(), self.local.scheduler
         self.processes = []
@@ -71,6 +72,9 @@ class Cluster:
             **os.environ,
             "PYTHONPATH": os.pathsep.join([str(self.home), str(path)]),
             "SHAREDFEED_CACHE": str(self.home / "cache"),
+            # These would take some CPU all the time.
+            "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+            "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
         }
         arguments = _WORKER.format(first), address or self.local.scheduler_address, str(threads)
         with open(self.home / "log", "a") as log:
@@ -89,8 +93,6 @@ class Cluster:
 
     def leftovers(self):
         def on_worker(dask_worker):
-            from keras_sharedfeed.system import memory  # noqa: F401 (so that it is always loaded)
-
             files = [file.path for file in os.scandir("/proc/self/fd")]
             links = [os.readlink(file) for file in files if os.path.exists(file)]
             with open("/proc/self/maps") as maps:

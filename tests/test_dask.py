@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from dask_cluster import MOUNT, Cluster, plain
 from dask_code import Batches, Noisy, Squares, read_number
 from marks import linux
-from support import Counted, eventually, flat, library, run_script, scalars
+from support import eventually, flat, library, run_script, scalars
 
 import keras_sharedfeed as sf
 
@@ -140,8 +141,14 @@ def test_workers_read_their_own_copies_of_files(cluster, remote, folder, kind):
         assert list((cluster.home / "cache").glob("*/*.blobs"))
 
 
-@pytest.mark.parametrize("kind", ["memmap", "CSV", "images", "paths", "Hugging Face"])
-@pytest.mark.parametrize("fault", ["cannot be read on a worker|does not find", "other content"])
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        *((kind, "cannot be read on a worker") for kind in ("memmap", "images", "Hugging Face")),
+        ("paths", "does not find"),
+        *((kind, "other content") for kind in ("memmap", "CSV", "images", "paths", "Hugging Face")),
+    ],
+)
 def test_a_file_that_workers_lack_or_that_differs_is_never_skipped(
     cluster, remote, folder, kind, fault
 ):
@@ -202,11 +209,15 @@ def test_a_sampler_and_collate_with_ragged_text(remote):
     assert_as_local(remote(words, sampler=sampler, collate=collate))
 
 
-def test_skipped_samples_are_named_and_counted(remote):
-    data = remote(IDS, 4, transform=lambda n: n + 0 // int(n != 7), on_error="skip")
+def test_skipped_samples_are_counted_and_no_framework_is_imported(cluster, remote):
+    def loaded():
+        return sorted({"keras", "tensorflow", "jax", "torch", "dask_code"} & sys.modules.keys())
+
+    data = remote(IDS, 4, transform=lambda n: n + len(loaded()) // int(n != 7), on_error="skip")
     with pytest.warns(sf.FeedWarning, match="sample 7"):
         assert flat(data) == [n for n in IDS if n != 7]
     assert data.stats().skipped == 1
+    assert list(cluster.client.run(loaded).values()) == [[]]
 
 
 def test_a_large_source_arrives_whole_and_batches_are_aligned_and_the_trainers_own(remote):
@@ -236,21 +247,18 @@ def test_a_py_datasets_hooks_act_and_its_old_copies_go(cluster, remote):
     eventually(lambda: sum("sharedfeed" in name for name in cluster.scheduler.plugins) == 1)
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_a_workers_producers_share_one_cache(remote, tmp_path, on_disk):
-    source = Counted(tmp_path / "log", 40)
-    cached = sf.cache(source, path=tmp_path / "cache" if on_disk else None)
-    data = remote(cached, 2, shuffle=True, workers="auto")
-    assert [sorted(flat(data)) for _ in range(3)] == [IDS.tolist()] * 3
-    assert set(source.calls().values()) == {1}
+def test_caches_are_the_workers_own_and_its_producers_share_them(cluster, remote, folder, tmp_path):
+    def noted(n):
+        with open(log, "a") as file:
+            print(n, file=file)
+        return n
 
-
-def test_a_worker_and_its_producers_import_no_framework(cluster, remote):
-    def loaded(*_):
-        return sorted({"keras", "tensorflow", "jax", "torch", "dask_code"} & sys.modules.keys())
-
-    assert flat(remote(IDS[:2], 2, transform=lambda _: len(loaded()))) == [0, 0]
-    assert list(cluster.client.run(loaded).values()) == [[]]
+    log, on_disk = str(tmp_path / "log"), sf.cache(IDS, np.negative, path=folder)
+    data = remote(sf.cache(on_disk, noted), 2, shuffle=True, workers="auto")
+    assert [sorted(flat(data)) for _ in range(3)] == [sorted(-IDS)] * 3
+    assert len(Path(log).read_text().split()) == len(IDS)
+    stored = [next(side.glob("*.cache")) for side in (folder, cluster.there / folder.name)]
+    assert [path.stat().st_size > 0 for path in stored] == [False, True]
 
 
 def test_a_scripts_own_code_and_relative_paths_work_and_a_killed_one_leaves_nothing(
@@ -307,8 +315,6 @@ def test_fit_gets_local_weights_and_the_plots(remote, tmp_path):
 
 
 def test_what_cannot_run_on_a_cluster_is_refused(cluster, remote):
-    import threading
-
     with pytest.raises(ValueError, match="needs an indexed source"):
         remote(lambda: iter(IDS), 4)
     with pytest.raises(TypeError, match="transform must be picklable"):

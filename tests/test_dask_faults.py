@@ -205,7 +205,8 @@ def test_an_asynchronous_client_is_refused(cluster):
         asyncio.run(make())
 
 
-def test_the_example(tmp_path):
+def test_the_example(cluster, tmp_path):
     options = {"cwd": tmp_path, "env": environment(), **PIPES}
-    output, _ = finish(python([ROOT / "examples/dask_cluster.py"], forked=True, **options))
+    command = [ROOT / "examples/dask_producers.py", cluster.scheduler.address]
+    output, _ = finish(python(command, forked=True, **options))
     assert float(output.rpartition("Test accuracy: ")[2].strip("%\n")) >= 90

@@ -1,4 +1,4 @@
-"""Augment on a Dask cluster: `python examples/dask_cluster.py [tcp://scheduler:8786]`.
+"""Augment on a Dask cluster: `python examples/dask_producers.py [tcp://scheduler:8786]`.
 
 Without an address it starts a small cluster on this machine. That shows the code only.
 """
