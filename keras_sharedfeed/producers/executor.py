@@ -54,7 +54,7 @@ def _check_for_dask(source: AnySource, *, is_asynchronous: bool) -> None:
     if is_asynchronous:
         raise BadValue(
             "executor must be a client with an event loop of its own, since training would block "
-            "that of an asynchronous one. Pass `Client(address)`, made in a thread of its own."
+            "that of an asynchronous one. Make one without asynchronous=True."
         )
 
 

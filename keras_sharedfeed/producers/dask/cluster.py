@@ -45,7 +45,7 @@ class Holder(NamedTuple):
 class Cluster:
     def __init__(self, client: Client, most: int | None, counts: ProducerTotals) -> None:
         """`most` is the dataset's `workers`."""
-        self.client, self.address = client, getattr(client.scheduler, "address", "")
+        self.client, self.address = client, getattr(client.scheduler, "address", "its address")
         self.threads: dict[str, int] | None = None  # by worker. None before the first survey
         self.surveyed = time.perf_counter()
         self.used: set[str] = set()  # workers that have built for this dataset

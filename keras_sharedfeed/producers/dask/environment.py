@@ -33,9 +33,9 @@ class Environment(NamedTuple):
     @classmethod
     def capture(cls) -> Self:
         interpreter, modules = Inherited.capture(), {}
-        folders = [Path(interpreter.script or "x").absolute().parent]
+        folders = [Path(interpreter.script).absolute().parent if interpreter.script else Path.cwd()]
         for name, module in [*sys.modules.items()]:
-            file = getattr(module, "__dict__", {}).get("__file__") or ""
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
             is_script = module is sys.modules["__main__"]
             if file.endswith(".py") and not is_script and ownership.is_own(name):
                 with contextlib.suppress(OSError, IndexError, SyntaxError, ValueError):

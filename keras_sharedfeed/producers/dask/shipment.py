@@ -123,8 +123,11 @@ def _cut(image: Image) -> list[bytes]:
     for start in range(0, image.size, _PIECE_BYTES):
         piece = bytearray(min(_PIECE_BYTES, image.size - start))
         for at, part in image.parts:
-            if common := part[max(0, start - at) : max(0, start + len(piece) - at)]:
-                first = max(0, at - start)
+            if start - len(part) < at < start + len(piece):
+                first, common = (
+                    max(0, at - start),
+                    part[max(0, start - at) : start + len(piece) - at],
+                )
                 piece[first : first + len(common)] = common
         pieces.append(bytes(piece))
     return pieces

@@ -31,6 +31,8 @@ _DEFAULTS = {
     "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={1 << 18}",
     "TF_CPP_MIN_LOG_LEVEL": "2",
 }
+# Dask sets this for its own memory manager, which does not watch producers.
+_NOT_THE_USERS = "MALLOC_TRIM_THRESHOLD_", "65536"
 _NO_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
@@ -45,7 +47,8 @@ class Producer(process.ChildProcess):
             )
         self._started_at = time.perf_counter()
         self.ready_at: float | None = None
-        env = {**_DEFAULTS, **os.environ, **_NO_ACCELERATORS}
+        given = dict(item for item in os.environ.items() if item != _NOT_THE_USERS)
+        env = {**_DEFAULTS, **given, **_NO_ACCELERATORS}
         super().__init__(program.__name__, fds, cwd, env)
         self.status = ProducerStatus(self.page)
         self.inbox = transport.Inbox(self.channel)
