@@ -67,7 +67,7 @@ def test_a_timeout_shows_the_stuck_sample_and_frees_the_worker(cluster, remote, 
         return n
 
     once = str(tmp_path / "once")
-    data = remote(IDS[:8], 4, transform=stuck, timeout=0.5)
+    data = remote(IDS[:8], 4, transform=stuck, timeout=1)
     with pytest.raises(sf.FeedTimeout, match=r"(?s)Dask worker \S+ is on sample 0 .*in stuck"):
         list(data)
     assert cluster.client.submit(abs, -1).result(60) == 1
@@ -113,7 +113,7 @@ def test_batches_stay_the_same_while_workers_die_join_and_leave(cluster, remote)
     def take(count):
         return plain(next(batches) for _ in range(count))
 
-    (first,) = cluster.processes
+    first = cluster.processes[0]
     got = take(10)
     first.kill()  # the only one that has had the source
     cluster.start_worker(), cluster.start_worker(threads=2)

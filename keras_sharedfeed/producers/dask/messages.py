@@ -43,6 +43,6 @@ Reply: TypeAlias = Report | Death | Failure | None
 class Activity(NamedTuple):
     """What a worker says of a task that is overdue."""
 
-    ready_for: float = 0.0  # seconds for which none of the dataset's producers has been starting
+    ready_for: float | None = None  # seconds since a busy producer of the dataset was last starting
     status: bytes | None = None  # of the task's producer, if it has begun
     stack: str = ""

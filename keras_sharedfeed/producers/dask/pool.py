@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from keras_sharedfeed.producers.changes import source_roots, transform_roots
 from keras_sharedfeed.producers.dask.cluster import Cluster, ClusterLost, Holder
 from keras_sharedfeed.producers.dask.dispatcher import Dispatcher
 from keras_sharedfeed.producers.dask.environment import Environment
-from keras_sharedfeed.producers.dask.messages import Key
+from keras_sharedfeed.producers.dask.messages import Activity, Key
 from keras_sharedfeed.producers.dask.shipment import Shipment
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
@@ -154,9 +155,9 @@ class DaskPool(Pool):
         if self._unsent(task):
             return True
         holder = self._holder(task, with_stack=False)
-        if holder is None or holder.activity is None:
-            return False
-        ready_for, status, _ = holder.activity
+        ready_for, status, _ = (holder and holder.activity) or Activity()
+        if ready_for is None:  # the very first task may need a moment to reach a producer
+            return any(time.perf_counter() < one.sent_at + _ANSWER_SECONDS for one in self._fixed)
         assert isinstance(task.job, IndexedJob)
         batch = ProducerStatus.of(status).cells[ProducerStatus.BATCH] if status else task.job.batch
         before, self._reached = self._reached, (task, batch)
@@ -193,7 +194,7 @@ class DaskPool(Pool):
     def _unsent(self, task: Task) -> str | None:
         assert isinstance(task.job, IndexedJob)
         needed = filter(None, [*self._fixed, self._published.get(task.job.source_version)])
-        return next((shipment.what for shipment in needed if shipment.is_on_its_way), None)
+        return next((shipment.what for shipment in needed if shipment.sent_at == math.inf), None)
 
     def _holder(self, task: Task, *, with_stack: bool) -> Holder | None:
         if (future := self._dispatcher.futures.get(task)) is None:

@@ -7,7 +7,9 @@ would draw the tasks to them.
 
 import asyncio
 import contextlib
+import math
 import pickle
+import time
 import uuid
 import weakref
 from collections import deque
@@ -46,6 +48,7 @@ class Shipment:
         self.name = f"sharedfeed-{uuid.uuid4().hex}"
         self._users: set[object] = set()  # of one that several datasets share
         self.is_gone = False  # from the cluster
+        self.sent_at = math.inf
         self._client, self._value = client, value  # which keeps its id in use
         image = Image(value, roots, destination := OtherMachine())
         for values in image.lists:
@@ -72,10 +75,6 @@ class Shipment:
         """In this order, since a finalizer may have the last other user leave at any time."""
         self._users.add(user)
         return not self.is_gone
-
-    @property
-    def is_on_its_way(self) -> bool:
-        return not (self._sending and self._sending.done())
 
     async def send(self) -> None:
         """Returns when every worker has it, however many ask."""
@@ -116,6 +115,7 @@ class Shipment:
                     if not attempts_left or self._client.status != "running":
                         self.is_gone = True
                         raise
+        self.sent_at = time.perf_counter()
 
 
 def _cut(image: Image) -> list[bytes]:

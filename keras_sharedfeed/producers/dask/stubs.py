@@ -32,7 +32,9 @@ class Piece(Protocol):
 def _define() -> tuple[
     Callable[..., Answer], Callable[[bytes], WorkerPlugin], Callable[[str, str], SchedulerPlugin]
 ]:
-    def call(release: str, function: str, message: bytes, dask_worker: Worker | None = None):  # type: ignore[no-untyped-def]
+    def call(
+        release: str, function: str, message: bytes, dask_worker: Worker | None = None
+    ) -> "Answer":
         """Runs a function of `worker.py`."""
         worker, package = dask_worker or get_worker(), "keras_sharedfeed"
         try:

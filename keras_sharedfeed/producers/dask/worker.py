@@ -64,8 +64,7 @@ def describe(worker: Worker, message: bytes) -> tuple[bytes, None]:
     name, key, with_stack = pickle.loads(message)
     host = cast(_Host | None, getattr(worker.plugins.get(name), "opened", {}).get("host"))
     if host is None:
-        is_begun = key in worker.active_keys
-        return pickle.dumps(Activity(0.0 if is_begun else float("inf"))), None
+        return pickle.dumps(Activity(0.0 if key in worker.active_keys else None)), None
     return pickle.dumps(host.activity(key, with_stack)), None
 
 
@@ -166,7 +165,7 @@ class _Host:
     def activity(self, key: Key, with_stack: bool) -> Activity:
         busy, now = self._busy.copy(), time.perf_counter()
         since = [child.producer and child.producer.ready_at for child in busy.values()]
-        ready_for = min((now - (ready_at or now) for ready_at in since), default=float("inf"))
+        ready_for = min((now - (ready_at or now) for ready_at in since), default=None)
         producer = busy[key].producer if key in busy else None
         if producer is None or producer.ready_at is None:
             return Activity(ready_for)
