@@ -52,7 +52,7 @@ class IndexCache(MachineBound):
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced:
         """That machine's own folder, and a lease on it."""
-        return IndexCache, (self._versions,)
+        return _trimmed, (self._versions,)
 
     def entries(self, name: str) -> list[Path]:
         """The places where an entry may be, the writable one first."""
@@ -109,6 +109,12 @@ class IndexCache(MachineBound):
 
     def _folders(self) -> list[Path]:
         return [path for path in self.writable.iterdir() if _FOLDER.fullmatch(path.name)]
+
+
+def _trimmed(versions: Mapping[str, str]) -> IndexCache:
+    cache = IndexCache(versions)
+    cache.trim()
+    return cache
 
 
 def _names(folder: Path) -> set[str]:
