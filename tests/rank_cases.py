@@ -152,4 +152,5 @@ def resumed(data_of, folder, stop_at, signalled):
             statuses.append(stopped.code)
         else:
             break
+    keras.utils.set_random_seed(0)
     return {"statuses": statuses, "weights": weights_of(model), "loss": history["loss"][-1]}
