@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, warn
 
 LOCAL_SIZE = "SHAREDFEED_LOCAL_SIZE"  # from `sharedfeed launch`, whose ranks are in TF_CONFIG
 
@@ -14,32 +15,35 @@ _VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
-    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_SLURM_LOCAL_SIZE = "SLURM_STEP_TASKS_PER_NODE"
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, and the shell of salloc, have such numbers
 
 
 def rank() -> tuple[int, int] | None:
     """This process's rank, and the number of ranks."""
-    for *names, _ in _VARIABLES:
-        if all(name in os.environ for name in names):
-            index, count = (os.environ[name] for name in names)
-            if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-                raise BadValue(
-                    f"A rank must be a number below the count, but {names[0]}={index} and "
-                    f"{names[1]}={count}. Mend them, or pass index and count."
-                )
-            return int(index), int(count)
-    return None
+    for index, count, _ in _VARIABLES:
+        if index in os.environ and count in os.environ:
+            return _checked_rank(index, count)
+    return _slurm_rank()
 
 
 def local_ranks() -> int:
     """How many trainers the launcher put on this machine."""
-    for name in (LOCAL_SIZE, *(local for *_, local in _VARIABLES)):
-        value = os.environ.get(name, "").replace("(", ",").split(",")[0]  # Slurm writes 4(x2),3
-        if value.isdecimal():
-            return max(1, int(value))
-    return 1
+    name = local_size_variable()
+    if name is None:
+        return 1
+    # Slurm lists all nodes: "4(x2),3" is two nodes with 4 tasks each, then one with 3.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ[name])
+    sizes = [int(size) for size, nodes in runs for _ in range(int(nodes or 1))]
+    return max(1, sizes[min(_number("SLURM_NODEID"), len(sizes) - 1)])
+
+
+def local_size_variable() -> str | None:
+    """The one that `local_ranks` goes by. The launcher has set it, and does not have it itself."""
+    slurm = [_SLURM_LOCAL_SIZE] if _step() < _FIRST_SPECIAL_STEP else []
+    names = LOCAL_SIZE, *(local for *_, local in _VARIABLES), *slurm
+    return next((name for name in names if os.environ.get(name, "")[:1].isdecimal()), None)
 
 
 def cluster_addresses() -> set[str]:
@@ -47,3 +51,44 @@ def cluster_addresses() -> set[str]:
     jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
     listed = (tasks.values() if isinstance(tasks, dict) else tasks for tasks in jobs.values())
     return {address for addresses in listed for address in addresses}
+
+
+def _slurm_rank() -> tuple[int, int] | None:
+    """Only srun starts tasks. A job's own script sees SLURM_NTASKS too, but runs once."""
+    count = next((n for n in ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") if n in os.environ), None)
+    has_step = count == "SLURM_STEP_NUM_TASKS" or _step() >= 0 or _number("SLURM_PROCID") > 0
+    if count and has_step and _step() < _FIRST_SPECIAL_STEP and "SLURM_PROCID" in os.environ:
+        index, tasks = _checked_rank("SLURM_PROCID", count)
+        if "SLURM_PTY_PORT" in os.environ and tasks > 1 and not index:
+            warn(
+                f"This is task 0 of {tasks} under `srun --pty`, so it reads only that part. If it "
+                "was started by hand in that shell and runs alone, pass index=0, count=1."
+            )
+        return index, tasks
+    if not (count or "SLURM_JOB_ID" in os.environ) or len(cluster_addresses()) > 1:
+        return None
+    if (tasks := _number("SLURM_NTASKS")) > 1:
+        warn(
+            f"This Slurm job has room for {tasks} tasks, but srun did not start this process, so "
+            "it reads all samples. To divide them, start it with srun, or pass index and count."
+        )
+    return 0, 1
+
+
+def _step() -> int:
+    return _number("SLURM_STEP_ID", _number("SLURM_STEPID", -1))
+
+
+def _number(name: str, default: int = 0) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else default
+
+
+def _checked_rank(index_name: str, count_name: str) -> tuple[int, int]:
+    index, count = os.environ[index_name], os.environ[count_name]
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise BadValue(
+            f"A rank must be a number below the count, but {index_name}={index} and "
+            f"{count_name}={count}. Mend them, or pass index and count."
+        )
+    return int(index), int(count)
