@@ -4,14 +4,17 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import flat, ids, regression, write_script
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.system import launchers, machine
 
 
 def shards(source, size, count, **options):
@@ -98,6 +101,67 @@ def test_the_rank_comes_from_the_launcher(monkeypatch, names):
     }.items():
         monkeypatch.setenv(name, value)
     assert flat(sf.shard(sf.SharedQueueDataset(np.arange(6), 3, workers=0))) == [2, 5]
+
+
+SBATCH = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0"
+SRUN = f"{SBATCH} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=4"
+LAST_NODE = "SLURM_PROCID=3 SLURM_STEP_TASKS_PER_NODE=1(x2),2 SLURM_NODEID=2"
+
+
+@pytest.mark.parametrize(
+    ("variables", "samples", "local_ranks", "notice"),
+    [
+        (SBATCH, range(12), 1, "srun did not start"),
+        ("SLURM_JOB_ID=7 SLURM_NTASKS=4", range(12), 1, "srun did not start"),  # salloc
+        (f"{SRUN} SLURM_STEP_ID=4294967290", range(12), 1, "srun did not start"),  # its shell
+        ("SLURM_JOB_ID=7 SLURM_PROCID=0", range(12), 1, None),
+        (SRUN, range(3), 4, None),
+        (f"{SRUN} SLURM_PTY_PORT=1", range(3), 4, "--pty"),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2", range(6), 2, None),
+        (f"{SRUN} {LAST_NODE}", [9, 10, 11], 2, None),
+        (f"{SRUN} RANK=1 WORLD_SIZE=6 LOCAL_WORLD_SIZE=3", [2, 3], 3, None),
+        (f"{SBATCH} PMI_RANK=1 PMI_SIZE=6 MPI_LOCALNRANKS=6", [2, 3], 6, None),
+    ],
+)
+def test_only_the_tasks_that_slurm_has_started_divide_the_samples(
+    monkeypatch, recwarn, variables, samples, local_ranks, notice
+):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert flat(sf.shard(sf.SharedQueueDataset(np.arange(12), 12, workers=0))) == list(samples)
+    assert launchers.local_ranks() == local_ranks
+    told = [str(warning.message) for warning in recwarn if warning.category is sf.FeedWarning]
+    assert [notice in message for message in told] == [True] * bool(notice)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("cpuset", "launcher", "ranks", "share"),
+    [
+        ("0-15", range(16), [range(16)] * 4, 4),
+        ("0-7,32-39", [], [[*range(8), *range(32, 40)]], 4),  # the launcher cannot be seen
+        ("0-63", range(16), [range(16)] * 4, 4),  # `taskset torchrun`
+        ("0-15", range(16), [range(n, 16, 4) for n in range(4)], 4),
+        ("0-15", range(16), [range(10), [10, 11], [12, 13], [14, 15]], 10),
+        ("0-63", range(64), [range(n, 64, 4) for n in range(4)], 16),
+        ("0-63", range(64), [range(16), range(16, 32)] * 2, 8),  # two to a socket
+    ],
+)
+def test_ranks_divide_the_cores_that_they_share(
+    monkeypatch, tmp_path, cpuset, launcher, ranks, share
+):
+    files = {"proc/self/cgroup": "0::/job", "sys/fs/cgroup/job/cpuset.cpus.effective": cpuset}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    process = lambda cores, **rest: SimpleNamespace(cpu_affinity=lambda: cores, **rest)  # noqa: E731
+    wrapper = process(ranks[0], environ=lambda: os.environ)
+    parent = process(launcher, environ=dict, children=lambda: [*map(process, ranks)])
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: [wrapper, parent] * bool(launcher))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(ranks[0]))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert machine.cores(tmp_path) == share
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,28 @@
 """The cores and memory that this process may count on, inside a container too."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_sharedfeed.system.launchers import local_ranks
+from keras_sharedfeed.system.launchers import local_ranks, local_size_variable
 
 ROOT = Path("/")
 
 
 def cores(root: Path = ROOT) -> float:
     """This trainer's share of the cores. Ranks that are pinned have their share already."""
-    ranks, total = local_ranks(), os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
-    limits = [float(allowed), total / ranks]
+    ranks, everything = local_ranks(), set(range(os.cpu_count() or 1))
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else everything
+    limits = [float(len(own))]
+    if ranks > 1:
+        launcher, siblings = _affinities_of_launch()
+        if own != launcher and own in siblings:  # pinned, alone or with others to one socket
+            limits.append(len(own) / min(ranks, siblings.count(own)))
+        else:
+            common = [pool for pool in (launcher, *_cpusets(root)) if own <= pool]
+            limits.append(min(map(len, [everything, *common])) / ranks)
     for folder in _cgroups(root, "cpu"):
         files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # v2 has one, v1 the others
         quota = [number for name in files for number in _numbers(folder / name)]
@@ -47,6 +56,32 @@ def private_memory(pid: int) -> int:
     except psutil.Error:
         return 0
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _affinities_of_launch() -> tuple[set[int], list[set[int]]]:
+    """The cores of the launcher, and of each process that it has started. Empty where unknown."""
+    import psutil
+
+    def affinity(process: psutil.Process) -> set[int]:
+        with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity
+            return set(process.cpu_affinity())
+        return set()
+
+    name = local_size_variable() or ""
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            with contextlib.suppress(psutil.AccessDenied):  # Slurm's daemon is root's
+                if parent.environ().get(name) == os.environ[name]:
+                    continue  # a wrapper script
+            return affinity(parent), [*map(affinity, parent.children())]
+    return set(), []
+
+
+def _cpusets(root: Path) -> Iterator[set[int]]:
+    for folder in _cgroups(root, "cpuset"):
+        listed = _read(folder / "cpuset.cpus.effective") or _read(folder / "cpuset.cpus")
+        runs = re.findall(r"(\d+)(?:-(\d+))?", listed)  # such as 0-7,16
+        yield {core for first, last in runs for core in range(int(first), int(last or first) + 1)}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
