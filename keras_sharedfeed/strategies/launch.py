@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import IO
 
+from keras_sharedfeed.strategies.gpus import VISIBLE, divide_gpus
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
 from keras_sharedfeed.system.process import die_with_this_thread, kill_group
 from keras_sharedfeed.system.sockets import free_ports
@@ -23,6 +24,9 @@ def launch(command: list[str], workers: int, servers: int) -> int:
     counts = {"chief": 1, "worker": workers, "ps": servers} if servers else {"worker": workers}
     ports = iter(free_ports(sum(counts.values())))
     cluster = {job: [f"127.0.0.1:{next(ports)}" for _ in range(n)] for job, n in counts.items()}
+    gpus, notice = divide_gpus(workers)
+    if notice:
+        print(f"sharedfeed: {notice}", file=sys.stderr)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
@@ -32,7 +36,9 @@ def launch(command: list[str], workers: int, servers: int) -> int:
         for job, count in counts.items():
             for index in range(count):
                 config = {"cluster": cluster, "task": {"type": job, "index": index}}
-                tasks[f"{job} {index}"] = _start(command, json.dumps(config), workers)
+                place = {"TF_CONFIG": json.dumps(config), LOCAL_SIZE: str(workers)}
+                devices = gpus[index] if job == "worker" else {VISIBLE: ""}
+                tasks[f"{job} {index}"] = _start(command, place | devices)
         for name, task in tasks.items():
             for source, sink in ((task.stdout, sys.stdout), (task.stderr, sys.stderr)):
                 args = name, source, sink.buffer
@@ -45,11 +51,10 @@ def launch(command: list[str], workers: int, servers: int) -> int:
             relay.join(2)
 
 
-def _start(command: list[str], config: str, workers: int) -> "subprocess.Popen[bytes]":
-    extra = {"TF_CONFIG": config, LOCAL_SIZE: str(workers), "PYTHONUNBUFFERED": "1"}
+def _start(command: list[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, *command],
-        env={**os.environ, **extra},
+        env={**os.environ, **variables, "PYTHONUNBUFFERED": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
