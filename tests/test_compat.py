@@ -60,6 +60,7 @@ def test_every_member_is_there(tmp_path):
             "BatchNormalization": keras.layers.BatchNormalization(),
             "Metric": keras.metrics.Mean(),
             "Optimizer": keras.optimizers.SGD(),
+            "Variable": tf.Variable(0),
             "context()": compat.find("context")(),
             "_py_funcs": compat.find("_py_funcs"),
             "Dataset": (mapped := tf.data.Dataset.range(1).map(abs)),

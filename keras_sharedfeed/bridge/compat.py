@@ -28,6 +28,10 @@ NAMES = {
     "keras.src.backend.jax.trainer": ["_data_to_jax_arrays_on_devices|_distribute_data"],
     "keras.src.random.seed_generator": ["global_seed_generator"],
     "keras.src.utils.rng_utils": ["get_random_seed"],
+    "tensorflow.python.distribute.parameter_server_strategy_v2": [
+        "ParameterServerStrategyV2Extended"
+    ],
+    "tensorflow.python.distribute.sharded_variable": ["ShardedVariable"],
     "tensorflow.python.eager.context": ["context", "executor_scope"],
     "tensorflow.python.eager.executor": ["new_executor"],
     "tensorflow.python.ops.script_ops": ["_py_funcs"],
@@ -44,7 +48,8 @@ MEMBERS = {
     "MultiWorkerMirroredStrategy.extended": ["_id_in_cluster", "_num_workers"],
     "ParameterServerStrategy": ["_cluster_resolver"],
     "ParameterServerStrategy.extended": ["_allow_run_without_coordinator"],
-    "context()": ["check_alive", "get_server_def", "update_server_def"],
+    "Variable": ["_distribute_strategy", "_unique_id"],
+    "context()": ["check_alive", "config", "get_server_def", "update_server_def"],
     "_py_funcs": ["_funcs"],
     "Dataset": ["_functions", "_inputs"],
     "Dataset._functions()": ["function", "output_structure"],
