@@ -233,9 +233,11 @@ class Epochs:
     def end(self, purpose: str, *, spent: bool) -> bool:
         """`spent`: no batch will ever come again. The result is whether training must stop."""
         if self.step == self._first_step and not (spent and self._has_stepped):
-            raise no_data(purpose)
+            raise no_data(purpose, spent=spent)
         short = self.step < (self.steps or 0)
-        if short and self._options.rewind:
+        if self._options.rewind and not self.step:
+            warn(f"The queue is finished and drained: this epoch has no {purpose}, and logs none.")
+        elif short and self._options.rewind:
             asked = f"{self.steps} steps were asked for"
             warn(f"{asked}, but a pass has {self.step}. None is repeated.")
         if stop := spent and not self._options.rewind and (short or self._epochs_left > 0):
@@ -243,7 +245,27 @@ class Epochs:
         return stop
 
 
-def no_data(purpose: str) -> BadValue:
+def warn_if_validation_is_live(traits: Traits, steps: int | None) -> None:
+    if not (traits.is_live or traits.has_live_part):
+        return
+    effect = (
+        "each epoch validates on other batches of it, and on none once it is finished and drained"
+        if steps
+        else "the first validation reads it until it is finished, and later epochs get none of it"
+    )
+    warn(
+        f"validation_data reads a SharedQueue, which gives each batch once: {effect}. To compare "
+        "epochs, validate on batches that you keep, such as "
+        "sf.SharedQueueDataset([queue.get() for _ in range(n)])."
+    )
+
+
+def no_data(purpose: str, *, spent: bool = False) -> BadValue:
+    if spent:
+        return BadValue(
+            f"A pass must hold a batch, but the queue gave none for {purpose}: it is finished and "
+            "drained. A SharedQueue gives each batch once, so make and fill a new one."
+        )
     return BadValue(
         f"A pass must hold a batch, but the source gave none for {purpose}. A generator "
         "function must start afresh on each call, and drop_remainder needs one full batch."
