@@ -18,7 +18,7 @@ from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.expectations import handover_for
 from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import Epochs
+from keras_sharedfeed.delivery.position import Epochs, warn_if_validation_is_live
 from keras_sharedfeed.measure.timer import StepTimer
 
 Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
@@ -54,6 +54,8 @@ class Feed(ABC):
         self._preprocessor = hub.preprocessor_of(call, pipeline.settings)
         self._handover: Handover | None = None
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
+        if call.role == "validation":
+            warn_if_validation_is_live(pipeline.traits, call.steps)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
         unbuilt = not all(layer.built for layer in member(call.model, "_flatten_layers")())
         self._probing = call.role != "predict" or (keras.backend.backend() == "jax" and unbuilt)

@@ -14,6 +14,7 @@ from typing import Any
 import keras
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
 from keras_sharedfeed.bridge.cluster.peers import Peers
@@ -62,8 +63,11 @@ class LocalFeed(Feed):
         except FeedError as error:
             show_cause(error)
             raise
+        is_live = self.pipeline.traits.is_live
+        if batch is None and is_live and (example := self.pipeline.example):
+            batch = BatchSpec.of(example).zeros(1)  # the epoch itself says that the queue is spent
         if batch is None:
-            raise no_data(self.call.role)
+            raise no_data(self.call.role, spent=is_live)
         return self._hand_over(batch)
 
     def at_last_step(self) -> bool:
