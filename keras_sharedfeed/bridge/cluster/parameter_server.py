@@ -6,6 +6,7 @@ would not do: it cannot tell a worker which batches to build ahead.
 
 import contextlib
 import functools
+import json
 import threading
 import time
 import uuid
@@ -21,7 +22,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.dtypes import tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster import service
+from keras_sharedfeed.bridge.cluster import service, sharded
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
@@ -73,6 +74,10 @@ class ParameterServerFeed(Feed):
                 "Under ParameterServerStrategy batches never come to the model's preprocessor. "
                 "Apply it in a batch_transform, and set `model.preprocessor = None`."
             )
+        sharded.install()
+        assert pipeline.placement is not None and pipeline.placement.served is not None
+        self._number = pipeline.placement.served
+        service.offer([(self._number, pipeline)])  # for workers that run in this very process
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         indices, servers = range(cluster.num_tasks("worker")), cluster.num_tasks("ps")
         self._workers = [_Worker(Remote(index, servers), pipeline) for index in indices]
@@ -99,19 +104,35 @@ class ParameterServerFeed(Feed):
     def peek(self) -> Batch:
         """Zeros: real batches never come to the chief."""
         pass_ = self.epochs.position.pass_
-        batches = range(self.pipeline.length(self.options, pass_) or 1)
-        for batch, worker in ((batch, worker) for batch in batches for worker in self._workers):
-            if self._spec is not None:
-                break
-            with contextlib.suppress(WorkerLost):
-                described = self._ask(worker, "peek", [Position(pass_, batch)])["spec"]
-                self._spec = described and BatchSpec.from_json(described)
         if self._spec is None:
-            raise no_data(self.call.role)
+            batches = range(self.pipeline.length(self.options, pass_) or 1)
+            specs = (self._describe(Position(pass_, batch)) for batch in batches)
+            self._spec = next((spec for spec in specs if spec is not None), None)
+        if self._spec is None:
+            raise no_data(self.call.role, spent=self.pipeline.traits.is_live)
         return self._hand_over(self._spec.zeros(1))
 
     def at_last_step(self) -> bool:
         return self._scheduler.epoch_is_over
+
+    def _describe(self, position: Position) -> BatchSpec | None:
+        """That batch, by the first worker that has it. If all workers are gone, it waits."""
+        watchdog = Watchdog(self.pipeline.settings.timeout, self._explain)
+        while True:
+            for worker in self._workers:
+                if worker.lost and not worker.remote.reconnect():
+                    continue
+                try:
+                    worker.lost, described = False, self._ask(worker, "peek", [position])["spec"]
+                except WorkerLost:
+                    self._mark_lost(worker)
+                    continue
+                if described:
+                    return BatchSpec.from_json(described)
+            if not all(worker.lost for worker in self._workers):
+                return None
+            watchdog.check()
+            time.sleep(_RETRY_SECONDS)
 
     def _schedule(self) -> None:
         """Begin at the dataset's position. The new id makes each worker begin anew too."""
@@ -215,7 +236,7 @@ class ParameterServerFeed(Feed):
                     self._change.notify_all()
             if self.call.role == "train" and not worker.lost:
                 with contextlib.suppress(WorkerLost):
-                    worker.remote.ask({"do": "rest"})
+                    self._ask(worker, "rest", [])
         except BaseException as error:
             with self._change:
                 self._failure, self._running = self._failure or error, False
@@ -252,7 +273,7 @@ class ParameterServerFeed(Feed):
             return _Done(worker, assignments[0])
         function = _traced(self._step, BatchSpec.from_json(answer["spec"]))
         try:
-            result = worker.remote.run(function, tf.constant(self._id))
+            result = worker.remote.run(function, tf.constant(json.dumps([worker.index, self._id])))
         except WorkerLost:
             with self._change:
                 counts.repeated += 1  # it may have got as far as the update
@@ -263,6 +284,12 @@ class ParameterServerFeed(Feed):
         )
 
     def _lose(self, worker: _Worker, assignment: Assignment) -> None:
+        self._mark_lost(worker)
+        with self._change:
+            self._scheduler.fail(worker.index, assignment)
+            self._change.notify_all()
+
+    def _mark_lost(self, worker: _Worker) -> None:
         if not (self.pipeline.traits.is_indexed or self.pipeline.traits.is_live):
             raise FeedError(
                 f"Worker {worker.index} is gone, and its part of the stream cannot be rebuilt. "
@@ -270,17 +297,14 @@ class ParameterServerFeed(Feed):
             )
         with self._change:
             worker.lost, worker.busy, worker.producers = True, False, ProducerTotals()
-            self._scheduler.fail(worker.index, assignment)
-            self._change.notify_all()
         warn(f"Worker {worker.index} is gone. The others take over until it is started again.")
 
     def _ask(self, worker: _Worker, do: str, positions: list[Position]) -> service.Message:
-        assert self.pipeline.placement is not None
         request = {
             "do": do,
             "feed": self._id,
             "role": self.call.role,
-            "dataset": self.pipeline.placement.served,
+            "dataset": self._number,
             "identity": self.pipeline.identity(),
             "options": self.options,
             "place": [worker.index, len(self._workers)],
@@ -296,8 +320,8 @@ def _traced(step: ReplicaStep, spec: BatchSpec) -> Any:
     specs = [tf.TensorSpec(shape, tensorflow_dtype(name)) for name, shape in spec.fields]
 
     def trace(specs: list[Any]) -> Any:
-        def run(feed: Any) -> Any:
-            return step(trees.unflatten(spec.tree, service.take_op(feed, specs)))
+        def run(use: Any) -> Any:
+            return step(trees.unflatten(spec.tree, service.take_op(use, specs)))
 
         return tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec((), tf.string))
 

@@ -6,9 +6,10 @@ by a name agreed beforehand. Requests and answers are JSON; the batch never leav
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, MutableMapping
 from dataclasses import astuple, dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import tensorflow as tf
 
@@ -31,14 +32,48 @@ from keras_sharedfeed.producers.failure import Failure
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
 Message = dict[str, Any]
 
+finished = threading.Event()  # the chief is done
+_served: MutableMapping[int, Pipeline] = WeakValueDictionary()
+# By worker. A process has several if it has started their servers itself, as a notebook does.
+_services: dict[int, "WorkerService"] = {}
+
+
+def offer(pipelines: Iterable[tuple[int, Pipeline]]) -> None:
+    """Answer for these datasets, by number, on every server of this process."""
+    _served.update(pipelines)
+    member(find("_py_funcs"), "_funcs").update({ASK: _ask, TAKE: _take})
+
+
+def close() -> None:
+    for service in _services.values():
+        service.close()
+
 
 def ask_op(request: Any) -> Any:
     return tf.raw_ops.PyFunc(input=[request], token=ASK, Tout=[tf.string])[0]
 
 
-def take_op(feed: Any, specs: list[Any]) -> list[Any]:
-    leaves = tf.raw_ops.PyFunc(input=[feed], token=TAKE, Tout=[spec.dtype for spec in specs])
+def take_op(use: Any, specs: list[Any]) -> list[Any]:
+    """`use` is the worker's index and the feed's id, in JSON."""
+    leaves = tf.raw_ops.PyFunc(input=[use], token=TAKE, Tout=[spec.dtype for spec in specs])
     return [tf.ensure_shape(leaf, spec.shape) for leaf, spec in zip(leaves, specs, strict=True)]
+
+
+def _ask(encoded: bytes) -> bytes:
+    request, answer = json.loads(encoded), {}
+    if request["do"] == "finish":
+        finished.set()
+    elif "place" in request:
+        try:
+            answer = _services.setdefault(request["place"][0], WorkerService()).answer(request)
+        except FeedError as error:
+            answer = {"failure": Failure.of(error, over_network=True)}
+    return json.dumps(answer).encode()
+
+
+def _take(use: bytes) -> list[Any]:
+    worker, feed = json.loads(use)
+    return _services[worker].take(feed)
 
 
 @dataclass
@@ -55,36 +90,24 @@ class _Use:
 
 
 class WorkerService:
-    def __init__(self, served: Sequence[Pipeline]) -> None:
-        self.finished = threading.Event()
-        self._served = served
-        self._derived: dict[tuple[int, int], Pipeline] = {}
+    def __init__(self) -> None:
+        self._derived: dict[tuple[Pipeline, int], Pipeline] = {}
         self._uses: dict[str, _Use] = {}  # by role
         self._watch: GpuWatch | None = None
         self._is_stepping = False  # nothing but a training step has run since the last request
-        self._entries = {ASK: self._ask, TAKE: self._take}  # the registry holds them weakly
-        registry = find("_py_funcs")
-        member(registry, "_funcs").update(self._entries)
 
     def close(self) -> None:
         for pipeline in self._derived.values():
             pipeline.close()
 
-    def _ask(self, encoded: bytes) -> bytes:
-        request = json.loads(encoded)
-        operations = {"peek": self._peek, "stage": self._stage}
-        if request["do"] == "finish":
-            self.finished.set()
-        elif request["do"] == "rest":
+    def answer(self, request: Message) -> Message:
+        if request["do"] == "rest":
             self._is_stepping = False
-        try:
-            answer = operations[request["do"]](request) if request["do"] in operations else {}
-        except FeedError as error:
-            answer = {"failure": Failure.of(error, over_network=True)}
-        return json.dumps(answer).encode()
+            return {}
+        return self._peek(request) if request["do"] == "peek" else self._stage(request)
 
-    def _take(self, feed: bytes) -> list[Any]:
-        use = next(use for use in self._uses.values() if use.feed == feed.decode())
+    def take(self, feed: str) -> list[Any]:
+        use = next(use for use in self._uses.values() if use.feed == feed)
         batch, use.staged = use.staged, None
         assert batch is not None
         return batch.leaves
@@ -147,9 +170,9 @@ class WorkerService:
         return _Use(request["feed"], pipeline, batches, timer, turn=turn)
 
     def _pipeline(self, number: int, expected: Message, place: Shard) -> Pipeline:
-        if number >= len(self._served):
+        if number not in _served:
             raise BadValue("Every task must pass the same datasets to sf.serve, in one order.")
-        served, key = self._served[number], (number, expected["seed"])
+        served, key = _served[number], (_served[number], expected["seed"])
         for name, value in served.identity().items():
             if name != "seed" and value != expected.get(name):
                 raise BadValue(
