@@ -6,8 +6,10 @@ import json
 import os
 import sys
 import time
+from collections.abc import Mapping, Sized
 from typing import Any
 
+from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.strategies.shard import as_dataset, served
@@ -26,7 +28,8 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     ```
 
     Anywhere else it returns at once, so one script serves for every strategy. The servers listen
-    on every interface and have no authentication: keep them behind a firewall.
+    on every interface and have no authentication: keep them behind a firewall. They get the
+    settings that have been made through `tf.config` by now.
 
     Args:
         *datasets: All that the model will read, the same in every task.
@@ -45,25 +48,52 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     if not jobs.get("ps"):
         return
     os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")  # or a call to a dead worker waits
+    spec = resolver.cluster_spec()
+    names = [(job, n) for job in ("worker", "ps") if job in jobs for n in spec.task_indices(job)]
+    tasks = {f"/job:{job}/task:{n}": spec.task_address(job, n) for job, n in names}
+    # A program that has started all the servers itself, as in a notebook, is no task of theirs.
+    is_host = not resolver.task_type and "chief" not in jobs and all(map(listens, tasks.values()))
+    _check_jobs({**jobs, "chief": ["this program"]} if is_host else jobs)
     if resolver.task_type in ("ps", "worker"):
         _stay(resolver, [pipeline for _, pipeline in wrapped])
     elif resolver.task_type != "evaluator":
-        names = [(job, n) for job in ("worker", "ps") for n in range(len(jobs.get(job, [])))]
-        tasks = {f"/job:{job}/task:{n}": jobs[job][n] for job, n in names}
+        from keras_sharedfeed.bridge.cluster import sharded
+
+        sharded.install()
         _await(tasks)
         atexit.register(_dismiss, tasks)
+
+
+def _check_jobs(jobs: Mapping[str, Sized]) -> None:
+    """Every task has the same description, so all of them raise."""
+    counts = {job: len(addresses) for job, addresses in jobs.items()}
+    if counts.get("chief") != 1:
+        raise BadValue(
+            f'A cluster with "ps" tasks needs one "chief", but this one has {counts}. The chief '
+            "runs the rest of the script, and the others only serve it. List it in every task's "
+            "TF_CONFIG or cluster resolver, and start it."
+        )
+    if not counts.get("worker"):
+        raise BadValue(
+            f'A cluster with "ps" tasks needs a "worker" to take the steps, but this one has '
+            f"{counts}. List one in every task's TF_CONFIG or cluster resolver, and start it."
+        )
 
 
 def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
     import tensorflow as tf
 
-    from keras_sharedfeed.bridge.cluster.service import WorkerService
+    from keras_sharedfeed.bridge.cluster import service
 
-    service = WorkerService(pipelines)
-    task = resolver.task_type, resolver.task_id
-    server = tf.distribute.Server(resolver.cluster_spec(), *task, resolver.rpc_layer or "grpc")
+    service.offer(enumerate(pipelines))
+    spec, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)
+    config = member(find("context")(), "config")  # all that has been set through tf.config
+    server = tf.distribute.Server(spec, *task, resolver.rpc_layer or "grpc", config)
+    (chief,) = spec.job_tasks("chief")
     try:
-        service.finished.wait()
+        while not service.finished.wait(_NOTICE_SECONDS):
+            if not listens(chief):
+                warn(f"Still waiting for the chief at {chief} to start and make its strategy.")
         time.sleep(1)  # for the answer to reach the chief
     finally:
         service.close()
