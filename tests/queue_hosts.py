@@ -1,10 +1,13 @@
 """Hosts of a SharedQueue that a test can kill and start again."""
 
+import contextlib
+import signal
 import subprocess
 import uuid
 
+import psutil
 from clusters import SHAREDFEED
-from support import python
+from support import eventually, python
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.system.sockets import free_ports
@@ -28,6 +31,22 @@ class Host:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        threads = psutil.Process(self.process.pid).threads()
+        eventually(lambda: all(map(_is_stopped, threads)))
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+def _is_stopped(thread):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(thread.id).status() == psutil.STATUS_STOPPED
+    return True
 
 
 class LocalHost(Host):

@@ -1,11 +1,15 @@
 """What both transports offer: one queue on one host."""
 
+import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadValue, megabytes
+
+GRACE_SECONDS = 1.0  # that a host may take to answer, beyond the wait that was asked for
+ASK_SECONDS = 1.5  # the wait of a call that has no time-out, and needs no batch or room
 
 
 class Options(NamedTuple):
@@ -48,14 +52,29 @@ class QueueStats:
 
 
 class HostLost(Exception):
-    """The host does not answer, or no longer has the queue that it had."""
+    """The host is gone, or no longer has the queue that it had."""
+
+
+class HostSilent(Exception):
+    """The host is there, but has not answered in time. It may be frozen, and go on later."""
+
+    def __init__(self) -> None:
+        super().__init__("it does not answer")
+
+
+def delete_command(name: str, *addresses: str) -> str:
+    return f"`sharedfeed queue {shlex.quote(name)} --address {','.join(addresses)} --delete`"
 
 
 class Endpoint(ABC):
-    """Safe for threads. A call that runs out of `seconds` has changed nothing."""
+    """Safe for threads. A call that runs out of `seconds` has changed nothing.
+
+    That holds for one that raises `HostSilent` too, also when the host goes on.
+    """
 
     host: str  # as messages name it
-    is_remote = False
+    address: str | None = None  # of a server
+    life: str | None = None  # the queue's id, which changes when it is made anew
     options: Options | None = None  # known once it is open
     seen = Status()  # as of the last answer
 
@@ -72,6 +91,10 @@ class Endpoint(ABC):
 
     @abstractmethod
     def status(self) -> Status: ...
+
+    @abstractmethod
+    def oldest_age(self) -> float | None:
+        """Seconds since the oldest batch was put. None if there is none, or that is not known."""
 
     @abstractmethod
     def finish(self) -> None: ...

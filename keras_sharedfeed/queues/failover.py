@@ -5,12 +5,19 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import FeedError, HostUnreachable, QueueFinished, warn
 from keras_sharedfeed.measure.counters import QueueFill
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Status
+from keras_sharedfeed.queues.endpoint import (
+    GRACE_SECONDS,
+    Endpoint,
+    HostLost,
+    HostSilent,
+    Status,
+    delete_command,
+)
 
 T = TypeVar("T")
 
@@ -18,6 +25,14 @@ _ALONE_SECONDS = 3600.0  # one wait on the only host
 _SHARED_SECONDS = 0.05  # one wait on one of several
 _RETRY_SECONDS = (0.05, 1.0)  # for a lost host, when there is no other and when there is
 _NEWS_SECONDS = 5.0  # how long a call with no time-out hopes for a host that has just died
+_SILENT_SECONDS = 60.0  # after which a host that does not answer counts as lost
+_RETRY_COST = 0.05  # the most of its time that a client spends on one lost host of several
+
+
+class _Outage(NamedTuple):
+    reason: str
+    tried: float = -math.inf  # when the latest attempt to connect ended
+    cost: float = 0.0  # the seconds that it took
 
 
 class Failover:
@@ -25,18 +40,21 @@ class Failover:
         self.name, self.endpoints, self.patience = name, endpoints, patience
         self.lost = 0  # batches
         self.closed = False
-        self._down = dict.fromkeys(endpoints, (-math.inf, "not connected yet"))  # since when, why
+        self._down = dict.fromkeys(endpoints, _Outage("not connected yet"))
+        self._silent: dict[Endpoint, float] = {}  # since when
+        self._written_off: dict[Endpoint, tuple[str | None, int]] = {}  # its life, and batches
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
     def up(self) -> list[Endpoint]:
-        """The hosts that answer, after another try at those that are due one."""
+        """The hosts that are not lost, after another try at those that are due one."""
         if self.closed:
             raise FeedError(f"This end of the queue {self.name!r} is closed. Connect again.")
         if self._down:
             with self._lock:
-                pause = _RETRY_SECONDS[len(self._down) < len(self.endpoints)]
-                for endpoint, (tried, _) in list(self._down.items()):
+                has_others = len(self._down) < len(self.endpoints)
+                for endpoint, (_, tried, cost) in list(self._down.items()):
+                    pause = max(_RETRY_SECONDS[has_others], has_others * cost / _RETRY_COST)
                     if time.perf_counter() - tried >= pause:
                         self._reopen(endpoint)
         return [endpoint for endpoint in self.endpoints if endpoint not in self._down]
@@ -45,11 +63,7 @@ class Failover:
         deadline = time.perf_counter() + seconds
         while not (up := self.up()):
             if time.perf_counter() >= deadline:
-                reasons = "; ".join(f"{e.host}: {why}" for e, (_, why) in self._down.copy().items())
-                raise HostUnreachable(
-                    f"The queue {self.name!r} cannot be reached ({reasons}). Start its host, "
-                    "and calls will connect to it."
-                )
+                raise self._unreachable()
             time.sleep(_RETRY_SECONDS[0])
         return up
 
@@ -62,39 +76,49 @@ class Failover:
             turn, spent = next(self._turns) % len(up), 0
             for endpoint in up[turn:] + up[:turn]:
                 longest = _ALONE_SECONDS if len(self.endpoints) == 1 else _SHARED_SECONDS
-                seconds = max(0.0, min(deadline - time.perf_counter(), longest * may_wait))
+                is_avoided = len(up) > 1 and endpoint in self._silent and not self.is_silent()
+                seconds = min(deadline - time.perf_counter(), longest * may_wait * (not is_avoided))
                 try:
-                    if (result := call(endpoint, seconds)) is not None:
-                        return result
-                except HostLost as reason:
-                    self._lose(endpoint, reason)
-                    patience = min(patience, _NEWS_SECONDS)
+                    for result in self._answer(call, endpoint, max(0.0, seconds)):
+                        if result is not None:
+                            return result
                 except QueueFinished:
                     spent += 1
             if spent == len(up):
-                raise QueueFinished(
-                    f"The queue {self.name!r} is finished: it takes and gives no more batches."
-                )
+                raise QueueFinished(self._finished_message())
+            if self._down.keys() & up:
+                patience = min(patience, _NEWS_SECONDS)
             if spent:  # the others were down when it was finished
                 self.each(lambda endpoint: None if endpoint.seen.finished else endpoint.finish())
             if time.perf_counter() >= deadline and self.await_any(0):
                 return None
+            if spent + len(self._silent) >= len(up):  # none of those calls has waited
+                time.sleep(_RETRY_SECONDS[0])
             may_wait = True
 
     def each(self, call: Callable[[Endpoint], T]) -> list[T]:
-        results = []
-        for endpoint in self.up():
-            try:
-                results.append(call(endpoint))
-            except HostLost as reason:
-                self._lose(endpoint, reason)
-        return results
+        return [result for endpoint in self.up() for result in self._answer(call, endpoint)]
 
     def all_that_answer(self, call: Callable[[Endpoint], T]) -> list[T]:
         """Like `each`, but at least one must."""
+        deadline = time.perf_counter() + min(self.patience, _NEWS_SECONDS)
         while not (results := self.each(call)):
-            self.await_any(min(self.patience, _NEWS_SECONDS))
+            if self.is_silent() and time.perf_counter() >= deadline - GRACE_SECONDS:
+                raise self._unreachable()
+            self.await_any(deadline - time.perf_counter())
+            time.sleep(_RETRY_SECONDS[0])
         return results
+
+    def is_silent(self) -> bool:
+        """Whether no host has answered its latest call."""
+        return all(e in self._silent or e in self._down for e in self.endpoints)
+
+    def explain(self) -> str:
+        """Why hosts cannot be used."""
+        reasons = {endpoint: outage.reason for endpoint, outage in self._down.copy().items()}
+        reasons |= dict.fromkeys(self._silent.copy(), str(HostSilent()))
+        listed = "; ".join(f"{endpoint.host}: {why}" for endpoint, why in reasons.items())
+        return f"The queue {self.name!r} cannot be reached ({listed})."
 
     def capacity(self) -> int:
         options = next((e.options for e in self.endpoints if e.options), None)
@@ -119,19 +143,55 @@ class Failover:
         for endpoint in self.endpoints:
             endpoint.close()
 
+    def _unreachable(self) -> HostUnreachable:
+        return HostUnreachable(f"{self.explain()} Start its host, and calls will connect to it.")
+
+    def _finished_message(self) -> str:
+        message = f"The queue {self.name!r} is finished: it takes and gives no more batches."
+        if addresses := [e.address for e in self.endpoints if e.address and e.seen.size]:
+            command = delete_command(self.name, *addresses)
+            return f"{message} If an earlier run has left it so, remove it with {command}."
+        return message
+
+    def _answer(self, call: Callable[..., T], endpoint: Endpoint, *seconds: float) -> list[T]:
+        """The result of the call, in a list that is empty if the host is lost or silent."""
+        asked = time.perf_counter()
+        try:
+            result = call(endpoint, *seconds)
+        except HostLost as reason:
+            self._lose(endpoint, reason)
+        except HostSilent as reason:
+            if (since := self._silent.setdefault(endpoint, asked)) == asked:
+                warn(f"Queue {self.name!r} gets no answer from {endpoint.host}. Is it frozen?")
+            elif asked - since > _SILENT_SECONDS:
+                self._lose(endpoint, reason)
+        except FeedError:
+            self._silent.pop(endpoint, None)
+            raise
+        else:
+            self._silent.pop(endpoint, None)
+            return [result]
+        return []
+
     def _reopen(self, endpoint: Endpoint) -> None:
+        began = time.perf_counter()
         try:
             endpoint.open()
-        except HostLost as reason:
-            self._down[endpoint] = time.perf_counter(), str(reason)
+        except (HostLost, HostSilent) as reason:
+            now = time.perf_counter()
+            self._down[endpoint] = _Outage(str(reason), now, now - began)
         else:
             del self._down[endpoint]
+            life, batches = self._written_off.pop(endpoint, (None, 0))
+            self.lost -= batches * (life == endpoint.life)  # it has kept them after all
 
-    def _lose(self, endpoint: Endpoint, reason: HostLost) -> None:
+    def _lose(self, endpoint: Endpoint, reason: Exception) -> None:
         with self._lock:
             if endpoint in self._down or self.closed:
                 return
             size = endpoint.seen.size
             self.lost += size
-            self._down[endpoint] = -math.inf, str(reason)
+            self._written_off[endpoint] = endpoint.life, size
+            self._silent.pop(endpoint, None)
+            self._down[endpoint] = _Outage(str(reason))
         warn(f"Queue {self.name!r} has lost {endpoint.host} ({reason}), and about {size} batches.")

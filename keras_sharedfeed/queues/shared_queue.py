@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.composite import Composite
-from keras_sharedfeed.errors import BadBatch, BadType, BadValue
+from keras_sharedfeed.errors import BadBatch, BadType, BadValue, HostUnreachable
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
@@ -20,6 +20,14 @@ Address = str | Sequence[str] | None
 
 _CONNECT_SECONDS = 30.0
 _REMOTE_MAX_BYTES = 4 * 10**9  # a client cannot ask a server how much memory it has
+
+
+class _NoBatchFromHost(HostUnreachable, queue.Empty):
+    """A time-out on a host that is frozen. A loop that tries again goes on when the host does."""
+
+
+class _NoRoomOnHost(HostUnreachable, queue.Full):
+    """The same for `put`."""
 
 
 class SharedQueue:
@@ -91,6 +99,8 @@ class SharedQueue:
             return endpoint.put(item, seconds) or None
 
         if not self._failover.first(attempt, timeout):
+            if self._failover.is_silent():
+                raise _NoRoomOnHost(self._failover.explain())
             raise queue.Full(f"The queue {self.name!r} stayed full for {timeout} seconds.")
 
     def get(self, timeout: float | None = None) -> Any:
@@ -101,6 +111,8 @@ class SharedQueue:
         """
         batch, _ = self._failover.take(checks.seconds("timeout", timeout, allow_zero=True))
         if batch is None:
+            if self._failover.is_silent():
+                raise _NoBatchFromHost(self._failover.explain())
             raise queue.Empty(f"The queue {self.name!r} gave no batch for {timeout} seconds.")
         return batch.value()
 

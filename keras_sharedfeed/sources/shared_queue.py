@@ -26,7 +26,7 @@ _WAIT_SECONDS = 2.0
 
 class QueueSource(Stream):
     def __init__(self, queue: SharedQueue) -> None:
-        self.queue, remote = queue, failover_of(queue).endpoints[0].is_remote
+        self.queue, remote = queue, failover_of(queue).endpoints[0].address
         location = Location.REMOTE_QUEUE if remote else Location.LOCAL_QUEUE
         self.traits = Traits(Division.BY_WORKER, location, "batch")
 
@@ -122,8 +122,7 @@ class QueueBacklog(Backlog):
     def _top_up(self, max_age: float | None) -> None:
         """Until there are rows enough for a batch, or the queue is finished."""
         settings, pieces, asked = self._settings, self._pieces, False
-        reason = f"Nothing is put into the queue {self._queue.name!r}."
-        watchdog = Watchdog(settings.timeout, lambda: reason)
+        watchdog = Watchdog(settings.timeout, self._explain)
         with contextlib.suppress(QueueFinished):
             while True:
                 for stale in [piece for piece in pieces if piece.is_older_than(max_age)]:
@@ -135,6 +134,11 @@ class QueueBacklog(Backlog):
                 self.fill, asked = self.fill if asked else fill, True
                 if batch is not None and batch.rows:
                     pieces.append(batch)
+
+    def _explain(self) -> str:
+        if (failover := failover_of(self._queue)).is_silent():
+            return failover.explain()
+        return f"Nothing is put into the queue {self._queue.name!r}."
 
     def _take(self, watchdog: Watchdog) -> tuple[Batch | None, QueueFill]:
         failover, timeout = failover_of(self._queue), self._settings.timeout

@@ -12,6 +12,8 @@ from typing import Any
 from keras_sharedfeed.errors import BadValue, FeedError
 
 _LENGTH = struct.Struct("<I")
+# What a client of HTTP/2, and so of gRPC, says first: the preface, and a frame of no settings.
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _LOOPBACK = ("127.0.0.1", 0)
 
 
@@ -49,12 +51,27 @@ def checked_addresses(given: Any) -> list[str]:
 
 
 def listens(address: str) -> bool:
-    host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+        _connect(address, 3).close()
     except OSError:
         return False
     return True
+
+
+def greet(address: str, seconds: float) -> None:
+    """Raises `TimeoutError` if a gRPC server is silent, or another `OSError` if none is there.
+
+    A connection proves less: the kernel accepts those for a process that is frozen.
+    """
+    with _connect(address, seconds) as connection:
+        connection.sendall(_HTTP2_GREETING)
+        if connection.recv(1 << 10)[3:4] != b"\x04":  # the type of a frame of settings
+            raise ConnectionError("it is no TensorFlow server")
+
+
+def _connect(address: str, seconds: float) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    return socket.create_connection((host.strip("[]"), int(port)), timeout=seconds)
 
 
 def free_ports(count: int) -> list[int]:

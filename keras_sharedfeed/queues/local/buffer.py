@@ -33,6 +33,11 @@ class Buffer:
         counts = self._put, self._taken, self._dropped
         return Status(len(self._items), self._nbytes, *counts, self.finished and not self._reserved)
 
+    @property
+    def oldest(self) -> float | None:
+        """When that batch was put."""
+        return min((item.described["finished"] for item in self._items), default=None)
+
     def reserve(self, nbytes: int) -> int | None:
         fits = self._fits(len(self._reserved) + 1, sum(self._reserved.values()) + nbytes)
         if not fits and self.options.when_full == "block":

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 import weakref
 from collections.abc import Iterator
 
@@ -11,14 +12,20 @@ from keras_sharedfeed.batches.slots import Arena, SlotWriter, load
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import from_json
 from keras_sharedfeed.errors import BadValue, FeedError, QueueFinished
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status
+from keras_sharedfeed.queues.endpoint import (
+    ASK_SECONDS,
+    GRACE_SECONDS,
+    Endpoint,
+    HostLost,
+    HostSilent,
+    Options,
+    Status,
+)
 from keras_sharedfeed.queues.local import messages
 from keras_sharedfeed.queues.local.messages import Message
 from keras_sharedfeed.system.memory import SharedFile
 from keras_sharedfeed.system.process import not_for_forks
 from keras_sharedfeed.system.sockets import socket_path
-
-_ANSWER_SECONDS = 10  # beyond the wait that was asked for; after that the host counts as hung
 
 
 class _Line(Arena):
@@ -27,7 +34,7 @@ class _Line(Arena):
     def __init__(self, name: str) -> None:
         self.channel = socket.socket(socket.AF_UNIX)
         weakref.finalize(self, self.channel.close).atexit = False
-        self.channel.settimeout(_ANSWER_SECONDS)
+        self.channel.settimeout(GRACE_SECONDS)
         self.channel.connect(str(socket_path(name)))
         data, fds, _, _ = socket.recv_fds(self.channel, 1 << 16, 1)
         if not fds:
@@ -41,7 +48,7 @@ class _Line(Arena):
         not_for_forks.add(self)
 
     def ask(self, seconds: float = 0.0, **request: object) -> Message:
-        self.channel.settimeout(seconds + _ANSWER_SECONDS)
+        self.channel.settimeout(seconds + GRACE_SECONDS)
         self.tell(seconds=seconds, **request)
         self.answered = False
         answer = self._answer()
@@ -72,10 +79,9 @@ class LocalEndpoint(Endpoint):
         self.host = "its host program on this machine"
         self._name = name
         self._idle: list[_Line] = []
-        self._host_id: str | None = None
 
     def open(self) -> None:
-        self._idle, self._host_id = [], None
+        self._idle, self.life = [], None
         with self._line():
             pass
 
@@ -90,7 +96,7 @@ class LocalEndpoint(Endpoint):
                 writer = SlotWriter(line, answer["slot"])
                 fields = [writer.store(leaf) for leaf in batch.leaves]
                 described = {"tree": batch.tree, "fields": fields, "size": writer.size}
-                self._ask(line, do="commit", batch={**described, "finished": batch.finished})
+                self._commit(line, {**described, "finished": batch.finished})
         if answer.get("over"):
             raise QueueFinished
         return "slot" in answer
@@ -111,15 +117,31 @@ class LocalEndpoint(Endpoint):
 
     def status(self) -> Status:
         with self._line() as line:
-            self._ask(line, do="status")
+            self._ask(line, ASK_SECONDS, do="status")
         return self.seen
+
+    def oldest_age(self) -> float | None:
+        with self._line() as line:
+            oldest: float | None = self._ask(line, ASK_SECONDS, do="status", oldest=True).get(
+                "oldest"
+            )
+        return None if oldest is None else time.perf_counter() - oldest
 
     def finish(self) -> None:
         with self._line() as line:
-            self._ask(line, do="finish")
+            self._ask(line, ASK_SECONDS, do="finish")
 
     def close(self) -> None:
         self._idle = []
+
+    def _commit(self, line: _Line, described: Message) -> None:
+        try:
+            self._ask(line, do="commit", batch=described)
+        except TimeoutError:
+            if line.answered:  # it was not sent
+                raise
+            # The host reads it when it goes on, so the batch counts as put.
+            self.seen = self.seen._replace(size=self.seen.size + 1)
 
     def _ask(self, line: _Line, seconds: float = 0.0, **request: object) -> Message:
         answer = line.ask(seconds, **request)
@@ -137,10 +159,15 @@ class LocalEndpoint(Endpoint):
         except BaseException as error:
             if line is not None:
                 line.abandon()
+            if isinstance(error, TimeoutError | BlockingIOError):  # the latter: a full backlog
+                raise HostSilent from error
             if isinstance(error, OSError):
                 raise HostLost(str(error)) from error
             raise
-        self._idle.append(line)
+        if line.answered:
+            self._idle.append(line)
+        else:
+            line.abandon()
 
     def _idle_line(self) -> _Line | None:
         with contextlib.suppress(IndexError):
@@ -157,8 +184,8 @@ class LocalEndpoint(Endpoint):
                 f"The queue {self._name!r} speaks version {hello['version']}, and this program "
                 f"{messages.VERSION}. Use one release of keras_sharedfeed for both."
             )
-        if self._host_id not in (None, hello["id"]):
+        if self.life not in (None, hello["id"]):
             raise HostLost("it has been started anew")
-        self._host_id, self.options = hello["id"], Options(*hello["options"])
+        self.life, self.options = hello["id"], Options(*hello["options"])
         self.seen = Status(*hello["status"])
         return line

@@ -159,7 +159,8 @@ class Host:
             self._commit(client, request["batch"])
         elif do in ("status", "finish"):
             buffer.finished |= do == "finish"
-            self._answer(client)
+            # Asked for as part of a status, which a host of release 0.1.0 answers without it.
+            self._answer(client, **({"oldest": buffer.oldest} if request.get("oldest") else {}))
         elif do != "abandon":
             raise ValueError(f"there is no request {do!r}")
 

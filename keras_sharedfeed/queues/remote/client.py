@@ -1,27 +1,31 @@
 """A client of a queue on a TensorFlow server. Batches travel as typed tensors."""
 
+import contextlib
+import functools
 import hashlib
 import json
-import threading
 import time
 import uuid
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.batch import Array, Batch
 from keras_sharedfeed.batches.dtypes import TEXT, tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.errors import BadValue, QueueFinished
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status
-from keras_sharedfeed.queues.remote.graph import Control, Register, Transfer
-from keras_sharedfeed.queues.remote.session import Session
-from keras_sharedfeed.system.sockets import listens
+from keras_sharedfeed.errors import BadValue, FeedError, QueueFinished, warn
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status, delete_command
+from keras_sharedfeed.queues.remote.graph import DELETED, Control, Register, Transfer
+from keras_sharedfeed.queues.remote.server import reach
+from keras_sharedfeed.queues.remote.session import STEP_SECONDS, Session
 
 _BELL_SECONDS = 2.0  # how long a lost token can hold a client up
 _GLANCE_SECONDS = 0.02
+_TRAVEL_SECONDS = 0.5  # that a step is allowed for reaching the server, at least
 _TRANSFER_LIMIT = 2**31 - 2**24  # a protocol buffer's
 
 
@@ -31,39 +35,50 @@ class _Link:
 
     session: Session
     control: Control
+    register: Register
+    entry: bytes  # what the register says of this life
     spec: BatchSpec | None = None
     transfer: Transfer | None = None
 
 
 class RemoteEndpoint(Endpoint):
-    is_remote = True
+    address: str
 
     def __init__(self, name: str, address: str, options: Options | None) -> None:
         """With `options`, it makes the queue if the server does not have it."""
         self.host = f"the server at {address}"
         self.options, self._insists = options, options is not None
-        self._name, self._address = name, address
+        self._name, self.address = name, address
         self._key = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
-        self._building = threading.Lock()
         self._link: _Link | None = None
+        self._is_deleted = False
+        self._clock = 0.0  # the server's time less ours. It errs low, so a step expires early
+        self._travel = 0.0  # seconds that the latest step to move a batch took
+        self._late: deque[Batch] = deque()  # that came after their `get` had given up
 
     def open(self) -> None:
-        self.close()
-        if not listens(self._address):
-            raise HostLost("nothing listens there")
-        session = Session(self._address)
+        self._unlink()
+        reach(self.address)
+        session = Session(self.address)
         try:
             self._link = self._join(session)
         except BaseException:
             session.close()
             raise
-        self._insists = False  # from now on, a server that comes back empty gets the queue anew
+        # From now on, a server that comes back empty gets the queue anew.
+        insisted, self._insists = self._insists, False
+        if insisted and self.seen.finished:
+            warn(
+                f"The queue {self._name!r} on {self.host} is finished already: it takes no more "
+                f"batches, and gives only the {self.seen.size} that are left. If an earlier run "
+                f"has left it so, remove it with {self._delete_command()}, and start again."
+            )
 
     def put(self, batch: Batch, seconds: float) -> bool:
         link, deadline = self._linked(), time.perf_counter() + seconds
         if batch.nbytes > _TRANSFER_LIMIT:
             raise BadValue("A batch must take under 2 GB to reach a server. Put smaller ones.")
-        transfer = self._transfer(link, BatchSpec.of(batch))
+        transfer = self._transfer(link, BatchSpec.of(batch), deadline)
         assert transfer is not None and link.spec is not None
         link.spec.check(batch)
         leaves = [_encoded(leaf) for leaf in batch.leaves]
@@ -73,9 +88,7 @@ class RemoteEndpoint(Endpoint):
             if self._has_room(link, batch) or self.seen.finished:
                 values = [time.perf_counter() - batch.finished, batch.nbytes, *leaves]
                 feeds = dict(zip(transfer.inputs, values, strict=True))
-                moved, status = link.session.run(transfer.put, feeds)
-                self._note(status)
-                if moved:
+                if self._move(link, transfer.put, feeds, deadline, self._note_late_put)[0]:
                     return True
                 if self.seen.finished:
                     raise QueueFinished
@@ -86,7 +99,9 @@ class RemoteEndpoint(Endpoint):
             # There may be room by now, and another client may have taken the token for it.
             patience = min(left, _BELL_SECONDS if fresh else _GLANCE_SECONDS)
             status = link.session.wait_for(link.control.await_room, patience) if left > 0 else None
-            self._note(link.session.run(link.control.status) if status is None else status)
+            if status is None:
+                status = link.session.run(link.control.status, until=deadline)
+            self._note(status)
             fresh = True
 
     def get(self, seconds: float) -> tuple[Batch | None, Status]:
@@ -95,21 +110,23 @@ class RemoteEndpoint(Endpoint):
         # The bell is where readers stand in line. At a well-filled queue there is none.
         in_line = 2 * self.seen.size <= options.capacity + options.min_after_dequeue
         while True:
+            link.session.catch_up(deadline)
+            with contextlib.suppress(IndexError):
+                return self._late.popleft(), self.seen
             left, status = deadline - time.perf_counter(), None
             if in_line and left > 0 and not self.seen.finished:
                 status = link.session.wait_for(link.control.await_data, min(left, _BELL_SECONDS))
-                found = found or (Status() if status is None else Status(*status.tolist()))
+                found = found or (Status() if status is None else _parsed(status))
             in_line = True
-            if transfer := self._transfer(link, None):
-                moved, status, age, leaves = link.session.run(transfer.get)
+            if transfer := self._transfer(link, None, deadline):
+                keep = functools.partial(self._keep_late_batch, link)
+                moved, _, age, leaves = self._move(link, transfer.get, {}, deadline, keep)
+                if moved:
+                    batch = _decoded(link, leaves, age)
+                    found = found or Status(self.seen.size + 1, self.seen.nbytes + batch.nbytes)
+                    return batch, found
             else:
-                moved, status = False, link.session.run(link.control.status)
-            self._note(status)
-            if moved:
-                batch = _decoded(link, leaves)
-                batch.finished -= max(0.0, float(age))
-                found = found or Status(self.seen.size + 1, self.seen.nbytes + batch.nbytes)
-                return batch, found
+                self._note(link.session.run(link.control.status, until=deadline))
             if self.seen.finished and not self.seen.size:
                 raise QueueFinished
             if time.perf_counter() >= deadline:
@@ -119,11 +136,38 @@ class RemoteEndpoint(Endpoint):
         link = self._linked()
         return self._note(link.session.run(link.control.status))
 
+    def oldest_age(self) -> float | None:
+        link = self._linked()
+        with link.session.building():
+            step = link.control.ages()
+        status, ages = link.session.run(step)
+        return max(0.0, float(ages.max())) if self._note(status).size == len(ages) > 0 else None
+
+    def delete(self) -> int:
+        """Clients are told first, so that none adds a batch. The result is how many are dropped."""
+        link = self._linked()
+        status = link.session.run(link.control.finish, {link.control.ending: DELETED})
+        if transfer := self._transfer(link, None, None):
+            with link.session.building():
+                clear = transfer.clear()
+            link.session.run(clear)
+        link.session.run(link.register.swap, link.register.feeds(link.entry, ""))
+        return _parsed(status).size
+
     def finish(self) -> None:
         link = self._linked()
         self._note(link.session.run(link.control.finish))
 
     def close(self) -> None:
+        self._unlink()
+        late, self._late = len(self._late), deque()
+        if late:
+            warn(
+                f"{late} batches of the queue {self._name!r} are lost: they came from {self.host} "
+                "after `get` had timed out, and this end has been closed."
+            )
+
+    def _unlink(self) -> None:
         link, self._link = self._link, None
         if link is not None:
             link.session.close()
@@ -133,10 +177,55 @@ class RemoteEndpoint(Endpoint):
             raise HostLost("the connection was closed")
         return link
 
-    def _note(self, status: Any) -> Status:
-        *counts, finished = status.tolist()
-        self.seen = Status(*counts)._replace(finished=bool(finished))
+    def _delete_command(self) -> str:
+        return delete_command(self._name, self.address)
+
+    def _note(self, status: Array, *, may_be_deleted: bool = False) -> Status:
+        *_, ending, microseconds = status.tolist()
+        self.seen, self._clock = _parsed(status), microseconds / 1e6 - time.perf_counter()
+        self._is_deleted = ending == DELETED
+        if self._is_deleted and not may_be_deleted:
+            raise FeedError(
+                f"The queue {self._name!r} has been deleted from {self.host}, with its batches. "
+                "Make it again with SharedQueue, or connect to the one that has its name now."
+            )
         return self.seen
+
+    def _move(
+        self,
+        link: _Link,
+        step: Any,
+        feeds: dict[Any, Any],
+        deadline: float,
+        late: Callable[[Any], None],
+    ) -> Any:
+        """Run `Transfer.put` or `get`. It is given up only once it has expired."""
+        assert link.transfer is not None
+        link.session.catch_up(deadline)
+        while True:
+            began = time.perf_counter()
+            allowed = max(0.0, deadline - began) + _TRAVEL_SECONDS + 2 * self._travel
+            until = began + min(allowed, STEP_SECONDS)
+            expiry = until + self._clock
+            result = link.session.run(step, feeds | {link.transfer.expiry: expiry}, until, late)
+            moved, status = result[:2]
+            self._note(status, may_be_deleted=moved)
+            has_expired = not moved and status[-1] / 1e6 >= expiry
+            self._travel = min(time.perf_counter() - began, _TRAVEL_SECONDS + 2 * self._travel)
+            if not has_expired:
+                return result
+
+    def _keep_late_batch(self, link: _Link, result: Any) -> None:
+        moved, _, age, leaves = result
+        if moved:
+            self._late.append(_decoded(link, leaves, age))
+
+    def _note_late_put(self, result: Any) -> None:
+        if result[0]:
+            warn(
+                f"A `put` into the queue {self._name!r} was given up, but {self.host} had added "
+                "the batch before it fell silent. If it has been put again, it is there twice."
+            )
 
     def _has_room(self, link: _Link, batch: Batch) -> bool:
         options, seen = link.control.options, self.seen
@@ -148,45 +237,56 @@ class RemoteEndpoint(Endpoint):
         with session.building():
             register = Register(self._key)
         entry = session.run(register.read)
-        link = self._attach(session, entry) if entry else None
-        if link is None or (self._insists and self.seen.finished and not self.seen.size):
+        link = self._attach(session, register, entry) if entry else None
+        is_spent = self._insists and self.seen.finished and not self.seen.size
+        if link is None or self._is_deleted or is_spent:
             if self.options is None:
                 raise HostLost("it has no queue of that name")
             proposed = json.dumps({"id": uuid.uuid4().hex, "options": self.options})
             entry = session.run(register.swap, register.feeds(entry, proposed))
-            link = self._attach(session, entry)
+            if not entry:  # it has been deleted meanwhile
+                return self._join(session)
+            link = self._attach(session, register, entry)
         if self._insists and link.control.options != self.options:
+            left = f", finished with {self.seen.size} batches left" * self.seen.finished
             raise BadValue(
-                f"{self.host.capitalize()} has a queue {self._name!r} with {link.control.options}. "
-                "Join it with SharedQueue.connect, or choose another name."
+                f"The server at {self.address} has a queue {self._name!r} with "
+                f"{link.control.options}{left}. Join it with SharedQueue.connect, choose another "
+                f"name, or remove it with {self._delete_command()}."
             )
-        self.options = link.control.options
+        self.options, self.life = link.control.options, link.control.name
         return link
 
-    def _attach(self, session: Session, entry: bytes) -> _Link:
+    def _attach(self, session: Session, register: Register, entry: bytes) -> _Link:
         described = json.loads(entry)
         with session.building():
             control = Control(f"{self._key}/{described['id']}", Options(*described["options"]))
         session.run(control.create)
-        self._note(session.run(control.status))
-        return _Link(session, control)
+        self._note(session.run(control.status), may_be_deleted=True)
+        return _Link(session, control, register, entry)
 
-    def _transfer(self, link: _Link, proposed: BatchSpec | None) -> Transfer | None:
+    def _transfer(
+        self, link: _Link, proposed: BatchSpec | None, until: float | None
+    ) -> Transfer | None:
         """None until the first `put` of any client has set the schema."""
-        with self._building:
-            if link.transfer is None:
-                register = link.control.schema
-                if proposed is None:
-                    text = link.session.run(register.read)
-                else:
-                    _dtypes(proposed)
-                    feeds = register.feeds("", json.dumps(proposed.ranks_to_json()))
-                    text = link.session.run(register.swap, feeds)
-                if text:
+        if link.transfer is None:
+            register = link.control.schema
+            if proposed is None:
+                text = link.session.run(register.read, until=until)
+            else:
+                _dtypes(proposed)
+                feeds = register.feeds("", json.dumps(proposed.ranks_to_json()))
+                text = link.session.run(register.swap, feeds, until)
+            with link.session.building():
+                if text and link.transfer is None:
                     link.spec = BatchSpec.from_json(json.loads(text))
-                    with link.session.building():
-                        link.transfer = Transfer(link.control, _dtypes(link.spec))
-            return link.transfer
+                    link.transfer = Transfer(link.control, _dtypes(link.spec))
+        return link.transfer
+
+
+def _parsed(status: Array) -> Status:
+    *counts, ending, _ = status.tolist()
+    return Status(*counts)._replace(finished=bool(ending))
 
 
 def _dtypes(spec: BatchSpec) -> list[Any]:
@@ -205,7 +305,7 @@ def _encoded(leaf: Any) -> Any:
     return np.array([*map(encode, leaf.flat)], object).reshape(leaf.shape)
 
 
-def _decoded(link: _Link, leaves: list[Any]) -> Batch:
+def _decoded(link: _Link, leaves: list[Any], age: float) -> Batch:
     assert link.spec is not None
     arrays = []
     for leaf, (name, _) in zip(leaves, link.spec.fields, strict=True):
@@ -214,4 +314,6 @@ def _decoded(link: _Link, leaves: list[Any]) -> Batch:
             text = [value.decode(errors="surrogatepass") for value in array.flat]
             array = np.array(text, object).reshape(array.shape)
         arrays.append(array)
-    return Batch.of(link.spec.tree, arrays)
+    batch = Batch.of(link.spec.tree, arrays)
+    batch.finished -= max(0.0, float(age))
+    return batch

@@ -3,6 +3,9 @@
 A step that is cancelled by a time-out may have had its effect all the same. So batches move only in
 steps that never wait: under a mutex, they look first. Waiting is done on two queues of tokens, the
 bells, where a lost or a spare token costs a moment and nothing else.
+
+A step that moves a batch has a time by which it must begin, on the server's clock. So one that lay
+unread in a frozen server does nothing when that goes on, and its client may give it up.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +18,7 @@ from keras_sharedfeed.queues.endpoint import Options
 VERSION = 1
 _CONTAINER = f"keras-sharedfeed-{VERSION}"
 _BYTES, _PUT, _TAKEN, _DROPPED, _FINISHED = range(5)
+DELETED = 2  # in place of 1 for finished, which is what release 0.1.0 takes it for
 _ops = tf.raw_ops
 
 
@@ -26,7 +30,7 @@ def _named(name: str) -> dict[str, str]:
     return {"container": _CONTAINER, "shared_name": name}
 
 
-def _variable(name: str, dtype: Any, shape: list[int]) -> Any:
+def _variable(name: str, dtype: Any, shape: list[int] | None) -> Any:
     return _ops.VarHandleOp(dtype=dtype, shape=shape, **_named(name))
 
 
@@ -93,13 +97,44 @@ class Bell:
         return _ops.QueueDequeueV2(handle=self.tokens, component_types=[tf.bool])
 
 
+class Stamps:
+    """When each batch in the queue was put, since a TensorFlow queue cannot be looked into.
+
+    Release 0.1.0 moves batches without noting it here. So the first number is the count of moves
+    that the others belong to, and they are forgotten when that is not the queue's count.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.variable = _variable(name, tf.float64, None)
+
+    def read(self, counts: list[Any]) -> Any:
+        noted = _read(self.variable, tf.float64)
+        in_step = tf.cast(tf.equal(noted[0], _moves(counts)), tf.int32)
+        return tf.reshape(noted[1 : in_step * tf.size(noted)], [-1])
+
+    def write(self, counts: list[Any], stamps: Any) -> Any:
+        return _assign(self.variable, tf.concat([[_moves(counts)], stamps], 0))
+
+
+def _moves(counts: list[Any]) -> Any:
+    return tf.cast(counts[_PUT] + counts[_TAKEN] + counts[_DROPPED], tf.float64)
+
+
+def _without(stamps: Any, stamp: Any) -> Any:
+    return _ops.ListDiff(x=stamps, y=tf.reshape(stamp, [1])).out
+
+
 class Control:
-    """What needs no knowledge of the batches. A status is a vector in the order of `Status`."""
+    """What needs no knowledge of the batches.
+
+    A status is a vector in the order of `Status`, and then the server's time in microseconds.
+    """
 
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.schema = Register(f"{name}/schema")
         self.counts = _variable(f"{name}/counts", tf.int64, [5])
+        self.stamps = Stamps(f"{name}/stamps")
         self.data_bell = Bell(f"{name}/data", options.capacity)
         self.room_bell = Bell(f"{name}/room", 1)
         self.create = _locked(name, self._create)
@@ -109,19 +144,35 @@ class Control:
             self.await_data = tf.identity(self.status)
         with _after(self.room_bell.wait()):
             self.await_room = self.read_status()
+        self.ending = tf.compat.v1.placeholder_with_default(tf.constant(1, tf.int64), [])
         self.finish = _locked(name, self._finish)
 
     def read_status(self) -> Any:
         nbytes, put, taken, dropped, finished = tf.unstack(_read(self.counts, tf.int64), 5)
-        return tf.stack([put - taken - dropped, nbytes, put, taken, dropped, finished])
+        now = tf.cast(tf.timestamp() * 1e6, tf.int64)
+        return tf.stack([put - taken - dropped, nbytes, put, taken, dropped, finished, now])
+
+    def ages(self) -> Any:
+        """A status, and the seconds since each batch was put, of those where that is known."""
+
+        def body() -> Any:
+            stamps = self.stamps.read(tf.unstack(_read(self.counts, tf.int64), 5))
+            return self.read_status(), tf.timestamp() - stamps
+
+        return _locked(self.name, body)
 
     def _create(self) -> Any:
-        is_new = ~_ops.VarIsInitializedOp(resource=self.counts)
-        return _when(is_new, lambda: _assign(self.counts, tf.zeros(5, tf.int64)))
+        def ensure(variable: Any, blank: Any) -> Any:
+            is_new = ~_ops.VarIsInitializedOp(resource=variable)
+            return _when(is_new, lambda: _assign(variable, blank))
+
+        counts, stamps = tf.zeros(5, tf.int64), tf.zeros(1, tf.float64)
+        return ensure(self.counts, counts), ensure(self.stamps.variable, stamps)
 
     def _finish(self) -> Any:
         counts = _read(self.counts, tf.int64)
-        with _after(_assign(self.counts, tf.tensor_scatter_nd_update(counts, [[_FINISHED]], [1]))):
+        ended = tf.tensor_scatter_nd_max(counts, [[_FINISHED]], [self.ending])
+        with _after(_assign(self.counts, ended)):
             bells = self.data_bell, self.room_bell
             close = lambda: [_ops.QueueCloseV2(handle=bell.tokens) for bell in bells]  # noqa: E731
             with _after(_when(tf.equal(counts[_FINISHED], 0), close)):
@@ -137,8 +188,19 @@ class Transfer:
         kind = _ops.RandomShuffleQueueV2 if control.options.order == "random" else _ops.FIFOQueueV2
         self._queue = kind(component_types=self._types, **_named(f"{control.name}/batches"))
         self.inputs = [tf.compat.v1.placeholder(dtype) for dtype in self._types]
+        self.expiry = tf.compat.v1.placeholder(tf.float64, [])
         self.put = _locked(control.name, self._put, self.inputs)
         self.get = _locked(control.name, self._get)
+
+    def clear(self) -> Any:
+        """Drops all batches."""
+
+        def body() -> Any:
+            size, counts = self._look()
+            _, stamps = self._drop_while(lambda left, _: left > 0, size, counts)
+            return self._settle(counts, stamps, self._control.room_bell, tf.constant(False))
+
+        return _locked(self._control.name, body)
 
     def _size(self) -> Any:
         return tf.cast(_ops.QueueSizeV2(handle=self._queue), tf.int64)
@@ -158,34 +220,48 @@ class Transfer:
         counts[_BYTES] = tf.maximum(counts[_BYTES], 0) * tf.minimum(size, 1)
         return size, counts
 
-    def _settle(self, counts: list[Any], bell: Bell, moved: Any) -> Any:
-        counted = _assign(self._control.counts, tf.stack(counts))
+    def _drop_while(self, must: Callable[[Any, Any], Any], size: Any, counts: list[Any]) -> Any:
+        """`must` is given the size and the bytes. The result is the size and the stamps left."""
+
+        def drop(size: Any, held: Any, stamps: Any) -> Any:
+            stamp, nbytes, *_ = self._dequeue()
+            return size - 1, held - tf.reshape(nbytes, []), _without(stamps, stamp)
+
+        state = size, counts[_BYTES], self._control.stamps.read(counts)
+        shapes = tuple(map(tf.TensorShape, [[], [], [None]]))
+        left, counts[_BYTES], stamps = tf.while_loop(
+            lambda size, held, _: must(size, held), drop, state, shapes, parallel_iterations=1
+        )
+        counts[_DROPPED] += size - left
+        return left, stamps
+
+    def _settle(self, counts: list[Any], stamps: Any, bell: Bell, moved: Any) -> Any:
+        control = self._control
+        counted = _assign(control.counts, tf.stack(counts)), control.stamps.write(counts, stamps)
         with _after(counted), _after(_when(moved & tf.equal(counts[_FINISHED], 0), bell.ring)):
-            return self._control.read_status()
+            return control.read_status()
 
     def _put(self) -> Any:
         options, (age, nbytes, *leaves) = self._options, self.inputs
         nbytes = tf.reshape(nbytes, [])
         size, counts = self._look()
-        is_open = tf.equal(counts[_FINISHED], 0)
+        now = tf.timestamp()
+        is_open = tf.equal(counts[_FINISHED], 0) & (now < self.expiry)
 
         def is_full(size: Any, held: Any) -> Any:
             return (size >= options.capacity) | ((held + nbytes > options.max_bytes) & (size > 0))
 
-        def drop(size: Any, held: Any) -> Any:
-            return size - 1, held - tf.reshape(self._dequeue()[1], [])
-
         if options.when_full == "drop_oldest":
-            must_drop = lambda *state: is_open & is_full(*state)  # noqa: E731
-            state = size, counts[_BYTES]
-            left, counts[_BYTES] = tf.while_loop(must_drop, drop, state, parallel_iterations=1)
-            counts[_DROPPED], size = counts[_DROPPED] + size - left, left
-        fits = is_open & ~is_full(size, counts[_BYTES])
-        moved = _when(fits, lambda: self._enqueue([tf.timestamp() - age, nbytes, *leaves]))
+            size, stamps = self._drop_while(lambda *state: is_open & is_full(*state), size, counts)
+        else:
+            stamps = self._control.stamps.read(counts)
+        fits, stamp = is_open & ~is_full(size, counts[_BYTES]), tf.reshape(now - age, [])
+        moved = _when(fits, lambda: self._enqueue([stamp, nbytes, *leaves]))
         count = tf.cast(moved, tf.int64)
         counts[_PUT] += count
         counts[_BYTES] += count * nbytes
-        return moved, self._settle(counts, self._control.data_bell, moved)
+        stamps = tf.concat([stamps, tf.fill([count], stamp)], 0)
+        return moved, self._settle(counts, stamps, self._control.data_bell, moved)
 
     def _get(self) -> Any:
         options = self._options
@@ -194,10 +270,12 @@ class Transfer:
         # When the bytes are full before `min_after_dequeue` is reached, waiting would never end.
         drain = (counts[_FINISHED] > 0) | (held + held // tf.maximum(size, 1) > options.max_bytes)
         moved = size > tf.cast(~drain, tf.int64) * options.min_after_dequeue
+        moved &= tf.timestamp() < self.expiry
         blank = lambda: [tf.zeros([], dtype) for dtype in self._types]  # noqa: E731
         stamp, nbytes, *leaves = tf.cond(moved, self._dequeue, blank)
+        stamps = _without(self._control.stamps.read(counts), stamp)
         counts[_TAKEN] += tf.cast(moved, tf.int64)
         counts[_BYTES] -= tf.reshape(nbytes, [])
         with _after(stamp):
             age = tf.timestamp() - stamp
-        return moved, self._settle(counts, self._control.room_bell, moved), age, leaves
+        return moved, self._settle(counts, stamps, self._control.room_bell, moved), age, leaves

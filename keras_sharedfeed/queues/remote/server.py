@@ -1,10 +1,24 @@
-"""A TensorFlow server that does nothing but hold queues."""
+"""A TensorFlow server that does nothing but hold queues, and how to tell that one is up."""
 
 import signal
 import sys
 
+from keras_sharedfeed.queues.endpoint import GRACE_SECONDS, HostLost, HostSilent
 from keras_sharedfeed.system.memory import keep_freed_buffers
 from keras_sharedfeed.system.process import hold_signals
+from keras_sharedfeed.system.sockets import greet
+
+
+def reach(address: str, seconds: float = GRACE_SECONDS) -> None:
+    """Raises unless a server answers there. This needs no TensorFlow."""
+    try:
+        greet(address, seconds)
+    except TimeoutError:
+        raise HostSilent from None
+    except ConnectionRefusedError:
+        raise HostLost("nothing listens there") from None
+    except OSError as error:
+        raise HostLost(error.strerror or str(error)) from None
 
 
 def serve_queues(port: int) -> int:

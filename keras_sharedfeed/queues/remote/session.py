@@ -1,7 +1,8 @@
-"""Steps on a TensorFlow server that end soon after the server does.
+"""Steps on a TensorFlow server that end soon after the server dies or freezes.
 
 TensorFlow's client waits for a dead server to come back, and cannot be interrupted. So steps run in
-a thread, while the caller looks now and then whether the server still listens.
+a thread, while the caller looks now and then whether the server still answers. A step that is given
+up stays under way, and no other is sent until it has ended.
 """
 
 import contextlib
@@ -15,13 +16,14 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.queues.endpoint import HostLost
+from keras_sharedfeed.queues.endpoint import ASK_SECONDS, GRACE_SECONDS, HostLost, HostSilent
+from keras_sharedfeed.queues.remote.server import reach
 from keras_sharedfeed.system.memory import keep_freed_buffers
-from keras_sharedfeed.system.sockets import listens
 
 _THREADS = "sharedfeed rpc"
-_LOOK_SECONDS = 0.5
-_STEP_SECONDS = 60  # for a step that does not wait; after that the server counts as hung
+_LOOK_SECONDS = 0.25
+_GLANCE_SECONDS = 0.01
+STEP_SECONDS = 60  # for a step that does not wait; after that the server counts as hung
 _GONE = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
@@ -44,6 +46,8 @@ class Session:
         config.graph_options.rewrite_options.disable_meta_optimizer = True  # the order is ours
         self._session = tf.compat.v1.Session(f"grpc://{address}", self._graph, config)
         self._closed = False
+        self._overdue: Future[Any] | None = None
+        self._looked = 0.0
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -61,9 +65,22 @@ class Session:
                 if was_on:
                     tf.compat.v1.enable_control_flow_v2()
 
-    def run(self, fetches: Any, feeds: dict[Any, Any] | None = None) -> Any:
+    def run(
+        self,
+        fetches: Any,
+        feeds: dict[Any, Any] | None = None,
+        until: float | None = None,
+        late: Callable[[Any], None] | None = None,
+    ) -> Any:
+        """After `until`, it raises `HostSilent` unless the server shows that it is at work.
+
+        `late` is given the result, if that still comes.
+        """
+        if until is None:
+            self.catch_up(0.0)
+            until = time.perf_counter() + ASK_SECONDS
         try:
-            return self._run(fetches, feeds, _STEP_SECONDS)
+            return self._run(fetches, feeds, STEP_SECONDS, until, late)
         except _GONE as error:
             raise HostLost(error.message.strip().partition("\n")[0][:200]) from error
         except tf.errors.OpError as error:
@@ -72,7 +89,7 @@ class Session:
     def wait_for(self, fetches: Any, seconds: float) -> Any:
         """For steps that wait on a bell. None if the time ran out, or the bell has been closed."""
         try:
-            return self._run(fetches, None, seconds)
+            return self._run(fetches, None, seconds, time.perf_counter() + seconds, None)
         except tf.errors.OpError:
             return None  # the step after this one finds out if anything is wrong
 
@@ -83,22 +100,66 @@ class Session:
         closer = threading.Thread(target=self._close, name=_THREADS, daemon=True)
         with contextlib.suppress(RuntimeError):  # Python is exiting
             closer.start()
-            closer.join(_LOOK_SECONDS)
+            closer.join(2 * _LOOK_SECONDS)
 
     def _close(self) -> None:
         with contextlib.suppress(tf.errors.OpError):
             self._session.close()
 
-    def _run(self, fetches: Any, feeds: dict[Any, Any] | None, seconds: float) -> Any:
+    def _run(
+        self,
+        fetches: Any,
+        feeds: dict[Any, Any] | None,
+        seconds: float,
+        until: float,
+        late: Callable[[Any], None] | None,
+    ) -> Any:
         options = tf.compat.v1.RunOptions(timeout_in_ms=max(1, round(seconds * 1000)))
+        self.catch_up(until)
+        future = self._in_thread(lambda: self._session.run(fetches, feeds, options))
+        deadline = time.perf_counter() + seconds + STEP_SECONDS
+        try:
+            while not wait([future], _LOOK_SECONDS).done:
+                if time.perf_counter() > deadline:
+                    raise HostLost("it does not answer")
+                answers = self._answers(GRACE_SECONDS - _LOOK_SECONDS)
+                if not (answers or future.done()) and time.perf_counter() >= until:
+                    self._overdue = future
+                    raise HostSilent
+        except BaseException:
+            if late:
+                future.add_done_callback(lambda f: None if f.exception() else late(f.result()))
+            raise
+        return future.result()
+
+    def catch_up(self, until: float) -> None:
+        """Wait for the step that was given up, if there is one."""
         if self._closed:
             raise HostLost("the connection was closed")
-        future = self._in_thread(lambda: self._session.run(fetches, feeds, options))
-        deadline = time.perf_counter() + seconds + _STEP_SECONDS
-        while not wait([future], _LOOK_SECONDS).done:
-            if self._closed or not listens(self._address) or time.perf_counter() > deadline:
-                raise HostLost("it does not answer")
-        return future.result()
+        while (overdue := self._overdue) is not None:
+            left = until - time.perf_counter()
+            if wait([overdue], min(max(0.0, left), _LOOK_SECONDS)).done:
+                self._overdue = None
+            elif self._has_woken():
+                wait([overdue], _LOOK_SECONDS)  # it has only just woken up
+                self._overdue = None
+            elif left <= 0:
+                raise HostSilent
+
+    def _has_woken(self) -> bool:
+        is_due = time.perf_counter() - self._looked > _LOOK_SECONDS
+        return is_due and self._answers(_GLANCE_SECONDS)
+
+    def _answers(self, seconds: float) -> bool:
+        if self._closed:
+            raise HostLost("the connection was closed")
+        try:
+            reach(self._address, seconds)
+        except HostSilent:
+            return False
+        finally:
+            self._looked = time.perf_counter()
+        return True
 
     def _in_thread(self, step: Callable[[], Any]) -> "Future[Any]":
         # Not an executor's: Python would wait for those threads at exit.
