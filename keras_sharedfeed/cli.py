@@ -5,8 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.queues import admin
 from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
+from keras_sharedfeed.system.sockets import checked_addresses
 from keras_sharedfeed.system.support import HAS_POSIX
 
 
@@ -25,7 +28,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     server = commands.add_parser("queue-server", help=about, description=about)
     server.add_argument("--port", type=int, required=True)
 
+    about = "Print a SharedQueue's fill, rates and age, or remove it from a server."
+    queue = commands.add_parser("queue", help=about, description=about)
+    queue.add_argument("name")
+    queue.add_argument(
+        "--address",
+        action="append",
+        default=[],
+        help="host:port of its server; several may be joined by commas (default: this machine)",
+    )
+    queue.add_argument("--delete", action="store_true", help="remove it, with its batches")
+
     args = parser.parse_args(arguments)
+    if args.command == "queue" and (args.address or HAS_POSIX):
+        return _queue(queue, args)
     if not HAS_POSIX:
         parser.error(f"{args.command} needs Linux, and this is Windows. Use WSL.")
     if args.command == "queue-server":
@@ -39,6 +55,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not os.path.exists(args.script):
         launcher.error(f"there is no script {args.script}")
     return launch([args.script, *args.arguments], args.workers, args.ps)
+
+
+def _queue(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    listed = [one.strip() for given in args.address for one in given.split(",")]
+    try:
+        addresses = checked_addresses(listed) if listed else []
+    except BadValue:
+        parser.error(f"--address must be host:port, not {','.join(listed)}")
+    if args.delete and not addresses:
+        parser.error(
+            "--delete removes a queue from a server, and needs --address. A queue on this machine "
+            "lives in the program that made it, and goes when that closes it or exits."
+        )
+    return admin.delete(args.name, addresses) if args.delete else admin.show(args.name, addresses)
 
 
 if __name__ == "__main__":

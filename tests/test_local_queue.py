@@ -1,5 +1,6 @@
 """What is particular to a queue on this machine."""
 
+import contextlib
 import signal
 import socket
 import stat
@@ -14,6 +15,8 @@ from queue_hosts import LocalHost
 from support import run_script, start_script
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.batches.slots import SlotWriter
+from keras_sharedfeed.cli import main
 from keras_sharedfeed.queues.local.messages import encode
 from keras_sharedfeed.system.sockets import socket_path
 
@@ -28,6 +31,23 @@ def test_it_opens_no_port_and_only_its_user_can_reach_it():
     with LocalHost() as host:
         assert not psutil.Process(host.process.pid).net_connections("inet")
         assert stat.S_IMODE(socket_path(host.name).parent.stat().st_mode) == 0o700
+
+
+def test_the_shell_shows_it_without_tensorflow_and_cannot_delete_it(shared, capsys, tmp_path):
+    script = """
+        import sys, uuid
+        import keras_sharedfeed as sf
+        from keras_sharedfeed.cli import main
+
+        shared = sf.SharedQueue(uuid.uuid4().hex)
+        print(main(["queue", shared.name]), "tensorflow" in sys.modules)
+    """
+    *_, age, result = run_script(tmp_path, script).splitlines()
+    assert (age.split(), result) == (["age", "none:", "it", "is", "empty"], "0 False")
+    with pytest.raises(SystemExit, match="2"):
+        main(["queue", shared.name, "--delete"])
+    assert "lives in the program that made it" in capsys.readouterr().err
+    assert shared.size() == 0
 
 
 def test_a_live_name_is_refused_and_a_crashed_hosts_is_free():
@@ -69,6 +89,16 @@ def test_a_malformed_message_is_refused_and_harms_nobody(shared, message):
         assert [shared.get(5).tolist() for _ in range(2)] == [[0], [1]]
 
 
+def test_a_batch_that_was_handed_to_a_frozen_host_counts_as_put(monkeypatch):
+    with LocalHost() as host, host.queue() as shared, contextlib.ExitStack() as stack:
+        store = SlotWriter.store
+        freezing = lambda *args: stack.enter_context(host.frozen()) or store(*args)  # noqa: E731
+        monkeypatch.setattr(SlotWriter, "store", freezing)
+        shared.put([5], timeout=0.1)
+        stack.close()
+        assert (shared.get(30).tolist(), shared.size()) == ([5], 0)
+
+
 def test_an_interrupted_get_takes_nothing_and_spoils_no_batch(shared):
     shared.put(np.full(100, 1))
     kept = shared.get()
@@ -108,7 +138,7 @@ def test_a_forked_child_neither_frees_a_live_hosts_name_nor_keeps_a_dead_ones(tm
         shared = sf.SharedQueue(os.getcwd())
         os.fork() or sys.exit()
         os.wait()
-        print(os.fork() or time.sleep(600))
+        os.fork() or print(os.getpid())  # by now the child has let go of the name
         time.sleep(600)
     """
     host = start_script(tmp_path, script)

@@ -4,18 +4,35 @@ import itertools
 import json
 import pickle
 import queue
+import re
+import shlex
 import signal
 import subprocess
 import time
 import uuid
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from queue_hosts import LocalHost, Server
-from support import finish, flat, ids, median, regression, scalars, start_script
+from support import (
+    eventually,
+    filled_queue,
+    finish,
+    flat,
+    ids,
+    median,
+    regression,
+    scalars,
+    start_script,
+)
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.cli import main
+from keras_sharedfeed.system.sockets import free_ports
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +89,17 @@ def program(tmp_path, address):
 def fill(shared, numbers):
     for number in numbers:
         shared.put(np.array([number]))
+
+
+def put_long_ago(shared, batch, seconds):
+    def stamped(*args, make=Batch.from_value):
+        made = make(*args)
+        made.finished -= seconds
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Batch, "from_value", stamped)
+        shared.put(batch)
 
 
 def drain(shared):
@@ -272,9 +300,41 @@ def test_a_killed_reader_costs_only_what_it_had_taken(make, program):
     assert drain(shared) == [1, 2, 3, 4, 5]
 
 
+def check_calls_on_a_frozen(host, shared):
+    """All are made at once, and none may wait for the host."""
+    other, closing = (sf.SharedQueue.connect(host.name, host.address) for _ in range(2))
+    calls = {
+        "get": lambda: other.get(0),
+        "put": lambda: shared.put(np.array([-1]), 0.1),
+        "wait": lambda: shared.get(0.1),
+        "size": shared.size,
+        "stats": shared.stats,
+        "close": closing.close,
+        "connect": lambda: sf.SharedQueue.connect(host.name, host.address, timeout=0.1),
+        "dataset": lambda: list(sf.SharedQueueDataset(shared, timeout=0.1)),
+    }
+    fill(shared, range(4))
+    other.get()  # so that its next step is the one that moves a batch
+    told = pytest.warns(sf.FeedWarning, match="no answer from")
+    with ThreadPoolExecutor(len(calls)) as pool, host.frozen(), told:
+        futures = {name: pool.submit(call) for name, call in calls.items()}
+        errors = {name: future.exception(9) for name, future in futures.items()}
+    kinds = {"get": queue.Empty, "wait": queue.Empty, "put": queue.Full, "dataset": sf.FeedTimeout}
+    for name in (*kinds, "size", "connect"):
+        assert isinstance(errors[name], kinds.get(name, ConnectionError))
+        assert "does not answer" in str(errors[name])
+    assert (futures["stats"].result().hosts, errors["close"]) == (0, None)
+    eventually(lambda: other.stats().hosts and shared.stats().hosts)
+    assert (shared.size(), shared.stats().put, shared.stats().lost) == (3, 4, 0)
+    assert [other.get(30)[0] for _ in range(3)] == [1, 2, 3]
+    other.close()
+
+
 @pytest.mark.parametrize("kind", [LocalHost, Server])
-def test_a_dead_host_is_named_its_loss_is_counted_and_clients_reconnect(kind):
+def test_a_frozen_host_costs_no_batch_and_a_dead_one_is_counted_and_rejoined(kind, monkeypatch):
+    monkeypatch.setattr("keras_sharedfeed.queues.failover._NEWS_SECONDS", 0.5)
     with kind() as host, host.queue() as shared:
+        check_calls_on_a_frozen(host, shared)
         fill(shared, range(3))
         host.kill()
         began = time.monotonic()
@@ -292,16 +352,28 @@ def test_a_dead_host_is_named_its_loss_is_counted_and_clients_reconnect(kind):
         assert drain(shared) == [7]
 
 
-def test_several_servers_share_the_load_and_the_rest_carry_on(server):
+def test_several_servers_share_the_load_and_the_rest_carry_on(server, capsys):
     with (
         Server() as other,
         sf.SharedQueue("both", 5, address=[server.address, other.address]) as shared,
     ):
         fill(shared, range(8))
         assert [sf.SharedQueue.connect("both", s.address).size() for s in (server, other)] == [4, 4]
+        both = ["queue", "both", "--address", f"{server.address},{other.address}"]
+        with other.frozen(), pytest.warns(UserWarning, match=f"no answer from .*{other.address}"):
+            for _ in range(2):
+                shared.put(shared.get(30), 30)
+            with pytest.raises(queue.Full):
+                for _ in range(2):
+                    shared.put(np.array([8]), 0)
+        eventually(lambda: shared.stats().hosts == 2)
+        assert shared.size() == 9
         other.kill()
+        assert main(both) == 1
+        out, err = capsys.readouterr()
+        assert "5 of 5 batches" in out and f"{other.address}: nothing listens" in err
         with pytest.warns(UserWarning, match=f"lost the server at {other.address}"):
-            fill(shared, [8])
+            shared.put(shared.get())
             assert shared.stats().lost == 4
         assert len(drain(shared)) == 5
 
@@ -324,7 +396,75 @@ def test_a_name_on_a_server_is_joined_or_refused_or_once_finished_used_again(ser
         assert second.get().tolist() == ["other", "fields"]
 
 
-def test_connecting_to_no_queue_says_so(address):
+def test_a_rerun_is_told_of_a_finished_queue_which_a_late_reader_can_still_drain(server, capsys):
+    make = lambda capacity=4: sf.SharedQueue("a rerun", capacity, address=server.address)  # noqa: E731
+    with make() as first:
+        fill(first, range(3))
+        first.finish()
+    with warnings.catch_warnings(action="error", category=sf.FeedWarning):
+        late = sf.SharedQueue.connect("a rerun", server.address)
+    with pytest.warns(sf.FeedWarning, match="finished already.* the 3 that are left") as told:
+        rerun = make()
+    assert [late.get()[0], rerun.get()[0]] == [0, 1]
+    for refused in (lambda: fill(rerun, [3]), lambda: make(5)):
+        with pytest.raises(sf.FeedError, match=f"{server.address} --delete"):
+            refused()
+    command = shlex.split(re.search("`sharedfeed (.*)`", str(told.pop(sf.FeedWarning).message))[1])
+    assert (main(command), main(command)) == (0, 1)
+    out, err = capsys.readouterr()
+    assert "dropped: 1" in out and "no queue of that name" in err
+    with make(5) as fresh:
+        fresh.put(["other", "fields"])
+        for call in (late.get, rerun.stats, rerun.finish, lambda: fill(rerun, [3])):
+            with pytest.raises(sf.FeedError, match="has been deleted"):
+                call()
+        assert fresh.get(0).tolist() == ["other", "fields"]
+
+
+def test_deleting_wakes_those_who_wait(server):
+    full, empty = (sf.SharedQueue(name, 1, address=server.address) for name in ("full", "empty"))
+    fill(full, [1])
+    with full, empty, ThreadPoolExecutor() as pool:
+        waits = [pool.submit(fill, full, [2]), pool.submit(list, sf.SharedQueueDataset(empty))]
+        for shared in (full, empty):
+            assert main(["queue", shared.name, "--address", server.address, "--delete"]) == 0
+        assert all("has been deleted" in str(wait.exception(30)) for wait in waits)
+
+
+@pytest.mark.parametrize("order", ["fifo", "random"])
+def test_the_shell_shows_fill_rates_and_age_and_takes_nothing(
+    make, address, order, capsys, monkeypatch
+):
+    shared = make(4, order=order, when_full="drop_oldest")
+    for number in range(5):
+        put_long_ago(shared, np.array([number]), 1000 * (9 - number))
+
+    def meanwhile(seconds):
+        put_long_ago(shared, np.array([5]), 4000)
+        shared.get(), shared.get()
+
+    clock = SimpleNamespace(sleep=meanwhile, perf_counter=iter([0, 2]).__next__)
+    monkeypatch.setattr("keras_sharedfeed.queues.admin.time", clock)
+    assert main(["queue", shared.name, *["--address", address] * bool(address)]) == 0
+    rows = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert rows["fill"] == "2 of 4 batches (50%)"
+    counts = [rows[name].split(" a second")[0] for name in ("put", "taken", "dropped")]
+    assert counts == ["6 in all; 0.5", "2 in all; 1.0", "2 in all; 0.5"]
+    left, age = drain(shared), float(rows["age"].split()[0].replace(",", ""))
+    assert left == [4, 5] if order == "fifo" else len(left) == 2
+    assert age // 1000 == 9 - min(left)
+
+
+def test_the_shell_refuses_a_bad_address_and_names_a_missing_server(capsys):
+    assert main(["queue", "any", "--delete", "--address", f"127.0.0.1:{free_ports(1)[0]}"]) == 1
+    assert "nothing listens there" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        main(["queue", "any", "--address", "nohost"])
+
+
+def test_connecting_to_no_queue_says_so(address, capsys):
+    assert main(["queue", "missing", *["--address", address] * bool(address)]) == 1
+    assert re.search("cannot reach 'missing'.* queue of that name", capsys.readouterr().err)
     with pytest.raises(sf.FeedError, match="'missing' cannot be reached"):
         sf.SharedQueue.connect("missing", address, timeout=0.2)
 
@@ -362,8 +502,7 @@ def test_fit_logs_the_shared_fill_and_the_age_since_put_and_drops_stale_batches(
     shared, model, (x, y) = make(10), linear(), regression(4)
     model.fit(x, y, verbose=0)
     for _ in range(2):
-        shared.put((x, y))
-    time.sleep(3)
+        put_long_ago(shared, (x, y), 3)
     for _ in range(8):
         shared.put((x, y))
     time.sleep(0.3)
@@ -378,6 +517,24 @@ def test_fit_logs_the_shared_fill_and_the_age_since_put_and_drops_stale_batches(
     )
     assert 0.3 < median(logged["data_age/seconds"]) < 2.9
     assert logged["data_age/dropped"][-1][1] == 2
+
+
+@pytest.mark.parametrize(("steps", "validated"), [(None, 1), (1, 2)])
+def test_a_queue_as_validation_data_is_warned_of_and_so_is_each_epoch_without(steps, validated):
+    import tensorflow as tf
+    from models import linear
+
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():  # Keras peeks before each validation
+        model, batch = linear(), regression(4)
+    with filled_queue([batch] * 2) as shared, pytest.warns(sf.FeedWarning) as told:
+        data, train = sf.SharedQueueDataset(shared), sf.SharedQueueDataset(batch, 4, workers=0)
+        options = {"validation_data": data, "validation_steps": steps, "epochs": 3, "verbose": 0}
+        assert len(model.fit(train, **options).history["val_loss"]) == validated
+        with pytest.raises(ValueError, match="finished and drained"):
+            model.evaluate(data, verbose=0)
+    first, *later = (str(w.message) for w in told if w.category is sf.FeedWarning)
+    assert first.startswith("validation_data reads a SharedQueue")
+    assert ["has no validation" in message for message in later] == [True] * (3 - validated)
 
 
 def test_an_empty_queue_times_a_dataset_out(make):
