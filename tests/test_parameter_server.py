@@ -68,6 +68,8 @@ def calm(tmp_path_factory):
     script = """
     logical = [tf.config.LogicalDeviceConfiguration()] * (me + 1)
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+    if me:
+        tf.config.threading.set_inter_op_parallelism_threads(1)
 
     def samples(start=0, step=1):
         return ((np.array([i, me], "float32"), 0.0) for i in range(start, 101, step))
@@ -219,6 +221,7 @@ def test_a_billion_samples_cost_the_chief_no_memory(calm):
 def test_tf_config_settings_reach_the_servers(calm):
     tasks = Counter(name.partition("/device")[0] for name in calm["devices"])
     assert [tasks[f"/job:worker/replica:0/task:{index}"] for index in range(2)] == [1, 2]
+    assert "gets 2 inter-op threads" in (calm["folder"] / "worker1.log").read_text()
 
 
 def test_partitioned_variables_train_and_are_saved_as_if_whole(calm):

@@ -13,6 +13,7 @@ from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.strategies.shard import as_dataset, served
+from keras_sharedfeed.system.machine import allowed_cores
 from keras_sharedfeed.system.sockets import listens
 
 _NOTICE_SECONDS = 60
@@ -87,8 +88,7 @@ def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
 
     service.offer(enumerate(pipelines))
     spec, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)
-    config = member(find("context")(), "config")  # all that has been set through tf.config
-    server = tf.distribute.Server(spec, *task, resolver.rpc_layer or "grpc", config)
+    server = tf.distribute.Server(spec, *task, resolver.rpc_layer or "grpc", _server_config())
     (chief,) = spec.job_tasks("chief")
     try:
         while not service.finished.wait(_NOTICE_SECONDS):
@@ -99,6 +99,20 @@ def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
         service.close()
     del server
     sys.exit(0)
+
+
+def _server_config() -> object:
+    """All that has been set through `tf.config`, which a server does not look at by itself."""
+    config = member(find("context")(), "config")
+    asked = str(config.inter_op_parallelism_threads or os.environ.get("TF_NUM_INTEROP_THREADS", ""))
+    if asked == "1":
+        warn(
+            "This task's server gets 2 inter-op threads, and not the 1 that was set: one of them "
+            "waits for each step, which would never end. Set 2 or more."
+        )
+    if asked == "1" or (not asked and len(allowed_cores()) == 1):
+        config.inter_op_parallelism_threads = 2
+    return config
 
 
 def _await(tasks: dict[str, str]) -> None:

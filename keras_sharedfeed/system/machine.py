@@ -11,10 +11,16 @@ from keras_sharedfeed.system.launchers import local_ranks, local_size_variable
 ROOT = Path("/")
 
 
+def allowed_cores() -> set[int]:
+    """Those that this process may run on, whoever else does."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def cores(root: Path = ROOT) -> float:
     """This trainer's share of the cores. Ranks that are pinned have their share already."""
-    ranks, everything = local_ranks(), set(range(os.cpu_count() or 1))
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else everything
+    ranks, own = local_ranks(), allowed_cores()
     limits = [float(len(own))]
     if ranks > 1:
         launcher, siblings = _affinities_of_launch()
@@ -22,7 +28,7 @@ def cores(root: Path = ROOT) -> float:
             limits.append(len(own) / min(ranks, siblings.count(own)))
         else:
             common = [pool for pool in (launcher, *_cpusets(root)) if own <= pool]
-            limits.append(min(map(len, [everything, *common])) / ranks)
+            limits.append(min([os.cpu_count() or 1, *map(len, common)]) / ranks)
     for folder in _cgroups(root, "cpu"):
         files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # v2 has one, v1 the others
         quota = [number for name in files for number in _numbers(folder / name)]
