@@ -13,7 +13,6 @@ import weakref
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from support import producers, run_script, shared_bytes
 
@@ -233,9 +232,10 @@ def test_a_limit_on_the_size_of_files_leaves_room_for_shared_memory(tmp_path):
     ("use", "options"),
     [
         *itertools.product(
-            ["whole", "left", "hooks", "stream"],
-            [{"workers": 0}, {"executor": "threads"}, {"workers": 2}],
+            ["whole", "left", "hooks", "stream"], [{"workers": 0}, {"executor": "threads"}]
         ),
+        *itertools.product(["whole", "left", "stream"], [{"workers": 2}]),
+        ("hooks", {"workers": 1}),  # each producer of a PyDataset imports Keras
         # In the trainer, an exception's traceback keeps the sample's frames, for a debugger.
         pytest.param("failed", {"workers": 2}, marks=pytest.mark.linux),
     ],
@@ -281,10 +281,34 @@ class Paths:
         return self.paths[index]
 
 
+def private_bytes(source, pick):
+    """What one producer reads at the two ends of a source, and the memory that it holds."""
+    options = {"transform": pick, "sampler": lambda rng: [[0, 399_999]], "workers": 1}
+    with sf.SharedQueueDataset(source, **options) as data:
+        (batch,) = data
+        return batch.tolist(), sum(m.anonymous for m in producers()[0].memory_maps())
+
+
+@pytest.fixture(scope="module")
+def paths():
+    return [f"/data/phötos/{number:060}.jpg" for number in range(400_000)]
+
+
+@pytest.fixture(scope="module")
+def least(paths):
+    def pick(number):
+        import pandas  # noqa: F401 (as the producer of a frame does)
+
+        return number
+
+    return private_bytes(Paths(range(len(paths))), pick)[1]
+
+
 @pytest.mark.linux
 @pytest.mark.parametrize("kind", ["list", "column", "frame", "pairs", "attribute", "closure"])
-def test_producers_share_one_copy_of_a_long_list_of_paths(dataset, kind):
-    paths = [f"/data/phötos/{number:060}.jpg" for number in range(400_000)]
+def test_producers_share_one_copy_of_a_long_list_of_paths(paths, least, kind):
+    import pandas as pd  # here, since producers import this module
+
     source, pick = {
         "list": lambda: (paths, lambda path: path),
         "column": lambda: ((paths, range(len(paths))), lambda pair: pair[0]),
@@ -293,16 +317,7 @@ def test_producers_share_one_copy_of_a_long_list_of_paths(dataset, kind):
         "attribute": lambda: (Paths(paths), lambda path: path),
         "closure": lambda: (range(len(paths)), lambda index: paths[index]),
     }[kind]()
-
-    def private_bytes(source, pick):
-        with dataset(
-            source, transform=pick, sampler=lambda rng: [[0, len(paths) - 1]], workers=1
-        ) as data:
-            (batch,) = data
-            return batch.tolist(), sum(m.anonymous for m in producers()[0].memory_maps())
-
     read, held = private_bytes(source, pick)
-    _, least = private_bytes(Paths(range(len(paths))), lambda number: number)
     assert read == [paths[0], paths[-1]]
     assert held - least < 10e6  # as objects they take over 60 MB
 

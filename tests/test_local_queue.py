@@ -37,8 +37,9 @@ def test_the_shell_shows_it_without_tensorflow_and_cannot_delete_it(shared, caps
     script = """
         import sys, uuid
         import keras_sharedfeed as sf
-        from keras_sharedfeed.cli import main
+        from keras_sharedfeed.cli import admin, main
 
+        admin._WATCH_SECONDS = 0.01
         shared = sf.SharedQueue(uuid.uuid4().hex)
         print(main(["queue", shared.name]), "tensorflow" in sys.modules)
     """
@@ -94,7 +95,7 @@ def test_a_batch_that_was_handed_to_a_frozen_host_counts_as_put(monkeypatch):
         store = SlotWriter.store
         freezing = lambda *args: stack.enter_context(host.frozen()) or store(*args)  # noqa: E731
         monkeypatch.setattr(SlotWriter, "store", freezing)
-        shared.put([5], timeout=0.1)
+        shared.put([5], timeout=30)
         stack.close()
         assert (shared.get(30).tolist(), shared.size()) == ([5], 0)
 

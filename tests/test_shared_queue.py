@@ -273,12 +273,12 @@ def test_a_producer_killed_during_put_leaves_no_partial_batch(make, program):
     """
     for producer in [program(shared, code) for _ in range(2)]:
         for _ in range(6):
-            assert len(np.unique(shared.get(120))) == 1
+            assert np.ptp(shared.get(120)) == 0
         producer.kill()
         producer.wait()
     time.sleep(0.5)  # a whole batch may still be on its way
     while shared.size():
-        assert len(np.unique(shared.get())) == 1
+        assert np.ptp(shared.get()) == 0
     fill(shared, range(4))  # all the room is back
     assert drain(shared) == [0, 1, 2, 3]
 
@@ -352,7 +352,8 @@ def test_a_frozen_host_costs_no_batch_and_a_dead_one_is_counted_and_rejoined(kin
         assert drain(shared) == [7]
 
 
-def test_several_servers_share_the_load_and_the_rest_carry_on(server, capsys):
+def test_several_servers_share_the_load_and_the_rest_carry_on(server, capsys, monkeypatch):
+    monkeypatch.setattr("keras_sharedfeed.queues.admin._WATCH_SECONDS", 0.01)
     with (
         Server() as other,
         sf.SharedQueue("both", 5, address=[server.address, other.address]) as shared,
