@@ -77,7 +77,7 @@ def calm(tmp_path_factory):
     datasets = {
         "even": numbered(0.002),
         "uneven": numbered(0.1 if me else 0.02),
-        "labelled": sf.SharedQueueDataset((x, y), 4, workers=1),
+        "labelled": sf.SharedQueueDataset((x, y), 8, workers=1),
         "stream": sf.SharedQueueDataset(lambda shard: samples(*shard), 4, workers=1),
         "starved": sf.SharedQueueDataset(
             lambda shard: (time.sleep(0.04 * me) or sample for sample in samples(*shard)),
@@ -189,14 +189,16 @@ def test_every_workers_diagnosis_names_the_starved_one(calm):
 
 def test_metrics_iterations_and_predictions_are_exact(calm):
     x, y = classification()
-    loss, accuracy = expected = classifier().evaluate(x, y, verbose=0)
+    stock = classifier()
+    stock.run_eagerly = True
+    loss, accuracy = expected = stock.evaluate(x, y, batch_size=len(x), verbose=0)
     assert calm["iterations"] == 3 * 26
     for key, value in {"loss": loss, "accuracy": accuracy}.items():
         np.testing.assert_allclose(
             calm["frozen"][key] + calm["frozen"][f"val_{key}"], value, atol=1e-5
         )
     np.testing.assert_allclose(calm["evaluate"], [expected] * 2, atol=1e-5)
-    np.testing.assert_allclose(calm["predict"], [classifier().predict(x, verbose=0)] * 2, atol=1e-5)
+    np.testing.assert_allclose(calm["predict"], [stock(x)] * 2, atol=1e-5)
 
 
 def test_ordinary_callbacks_work(calm):
@@ -229,7 +231,9 @@ def test_partitioned_variables_train_and_are_saved_as_if_whole(calm):
 
     assert calm["shards"].count(3) == 2 * 4  # Adam's, for all weights but the last bias
     whole = embedder()
-    whole.fit(*WORDS, epochs=3, verbose=0)
+    whole.run_eagerly = True
+    for _ in range(3):
+        whole.train_on_batch(*WORDS)
     saved = keras.saving.load_model(calm["folder"] / "cut.keras")
     variables = (model.weights + model.optimizer.variables for model in (saved, whole))
     for ours, stock in zip(*variables, strict=True):
