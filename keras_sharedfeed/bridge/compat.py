@@ -97,6 +97,13 @@ def member(owner: object, name: str) -> Any:
     return _first(owner, name)
 
 
+def without_v1_wrapper(dataset: object) -> Any:
+    """The step of tf.data that `tf.compat.v1.data` holds inside its own."""
+    while "V1" in type(dataset).__name__ and hasattr(dataset, "_dataset"):
+        dataset = member(dataset, "_dataset")
+    return dataset
+
+
 def unsupported(what: str) -> FeedError:
     return FeedError(
         f"keras_sharedfeed cannot work with Keras {importlib.metadata.version('keras')} as it is "

@@ -45,8 +45,7 @@ def gives_batches(source: Source) -> bool:
 
 def _judge(dataset: Foreign) -> _Verdict:
     """The last step that decides it. A shape cannot: (4, 3) may be four samples or one."""
-    while "V1" in type(dataset).__name__ and hasattr(dataset, "_dataset"):
-        dataset = compat.member(dataset, "_dataset")
+    dataset = compat.without_v1_wrapper(dataset)
     sizes, name = _first_sizes(dataset), _step_name(type(dataset).__name__)
     if name in compat.TF_DATA_STEPS:
         return _Verdict(compat.TF_DATA_STEPS[name])

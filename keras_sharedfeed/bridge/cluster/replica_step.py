@@ -18,7 +18,7 @@ import tensorflow as tf
 from keras_sharedfeed.bridge.call import Role
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
-from keras_sharedfeed.bridge.step_function import KINDS, replaced
+from keras_sharedfeed.bridge.step_function import KINDS, has_summed_loss, replaced
 from keras_sharedfeed.errors import BadValue
 
 _steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictionary()
@@ -148,8 +148,7 @@ class ReplicaStep:
             yield
 
     def _weighted_loss(self, model: Any, compute_loss: Any) -> Any:
-        losses = keras.tree.flatten(model.loss)
-        summed = all(getattr(loss, "reduction", None) == "sum" for loss in losses)
+        summed = has_summed_loss(model)
 
         def weighted(*args: Any, **kwargs: Any) -> Any:
             loss, share = compute_loss(*args, **kwargs), self._replica.share

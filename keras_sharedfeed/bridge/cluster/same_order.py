@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.digest import Marks, digest
-from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.compat import member, without_v1_wrapper
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.iterables.protocol import Foreign
@@ -60,8 +60,6 @@ def _seeds_if_augmented(dataset: Foreign) -> int | None:
 
 
 def _steps(dataset: Foreign) -> Iterator[Foreign]:
-    while "V1" in type(dataset).__name__ and hasattr(dataset, "_dataset"):
-        dataset = member(dataset, "_dataset")
-    yield dataset
+    yield (dataset := without_v1_wrapper(dataset))
     for one in member(dataset, "_inputs")():
         yield from _steps(one)
