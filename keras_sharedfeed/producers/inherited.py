@@ -1,5 +1,6 @@
 """What a producer takes over from the trainer's interpreter, besides the user's objects."""
 
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -45,9 +46,26 @@ class Inherited(NamedTuple):
 
 
 def when_imported(name: str, then: Callable[[Any], None]) -> None:
-    import wrapt  # here, since it takes a while
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Lookout(name, then))
 
-    wrapt.register_post_import_hook(then, name)
+
+class _Lookout:
+    """Puts off the import of wrapt, which brings asyncio, until `name` is asked for."""
+
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then, self._has_seen = name, then, False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != self._name or self._has_seen:
+            return None
+        self._has_seen = True
+        import wrapt
+
+        wrapt.register_post_import_hook(self._then, name)
+        return importlib.util.find_spec(name)
 
 
 def keras_settings() -> dict[str, Any]:
