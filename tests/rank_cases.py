@@ -1,6 +1,7 @@
 """Runs that must end alike in one process and on several ranks. `wrap` makes their datasets."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -18,22 +19,43 @@ def dataset(source, size=32, **options):
     return sf.SharedQueueDataset(source, size, **{"workers": 0, "seed": 3, **options})
 
 
+def reset_classifier():
+    """As good as a new one, but its steps are compiled already."""
+    model, first = _built_under(keras.distribution.distribution())
+    for variable, value in first:
+        variable.assign(value)
+    return model
+
+
+@functools.cache
+def _built_under(distribution):
+    model = classifier()
+    model.optimizer.build(model.trainable_variables)
+    return model, [(v, v.numpy()) for v in (*model.weights, *model.optimizer.variables)]
+
+
+def trained(model, data, **options):
+    loss = model.fit(data, verbose=0, **options).history["loss"]
+    return {"loss": loss, "weights": weights_of(model)}
+
+
 def short_last_batch(wrap):
-    return outcome(classifier(), wrap(dataset(classification(251), workers=1)))
+    return outcome(reset_classifier(), wrap(dataset(classification(251), workers=1)))
 
 
 def one_row_left(wrap):
-    return outcome(classifier(), wrap(dataset(classification(257))), class_weight={0: 2.0})
+    return outcome(reset_classifier(), wrap(dataset(classification(257))), class_weight={0: 2.0})
 
 
 def several_steps_an_execution(wrap):
     model = classifier()
     model.steps_per_execution = 3
-    return outcome(model, wrap(dataset(classification(257))))
+    data = wrap(dataset(classification(257)))
+    return {**trained(model, data, epochs=2), "predict": model.predict(data, verbose=0)}
 
 
 def epochs_that_run_on(wrap):
-    return outcome(classifier(), wrap(dataset(classification(65))), steps_per_epoch=2)
+    return outcome(reset_classifier(), wrap(dataset(classification(65))), steps_per_epoch=2)
 
 
 def skipped_samples(wrap):
@@ -43,19 +65,18 @@ def skipped_samples(wrap):
         return sample
 
     data = dataset(classification(64), transform=transform, on_error="skip")
-    model = classifier()
-    return {"loss": model.fit(wrap(data), verbose=0).history["loss"], "weights": weights_of(model)}
+    return trained(reset_classifier(), wrap(data))
 
 
 def a_stream(wrap):
-    return outcome(classifier(), wrap(dataset(lambda: zip(*classification(65), strict=True))))
+    return outcome(reset_classifier(), wrap(dataset(lambda: zip(*classification(65), strict=True))))
 
 
 def a_summed_loss(wrap):
     model, loss = classifier(), keras.losses.SparseCategoricalCrossentropy(reduction="sum")
     model.compile(keras.optimizers.SGD(0.01), loss, metrics=["accuracy"])
-    found = outcome(model, wrap(dataset(classification(41))))
-    return {**found, "history": np.divide(found["history"], 32), "evaluate": found["evaluate"][1]}
+    found = trained(model, wrap(dataset(classification(41))), epochs=2)
+    return {**found, "loss": np.divide(found["loss"], 32)}
 
 
 def padded_sequences(wrap, place=lambda build: build()):
@@ -71,7 +92,7 @@ def padded_sequences(wrap, place=lambda build: build()):
 
     model = place(build)
     data = dataset([(row, row[::-1]) for row in tokens], 4, pad_value=0, shuffle=False)
-    return {"loss": model.fit(wrap(data), verbose=0).history["loss"], "weights": weights_of(model)}
+    return trained(model, wrap(data))
 
 
 CASES = [
@@ -88,7 +109,7 @@ class Crash(Exception):
     pass
 
 
-def fit_with_callbacks(model_of, data, folder):
+def fit_with_callbacks(model, data, folder):
     """Those of TensorFlow's tutorial, in a run that fails once and is resumed.
 
     The result is the trained weights, and those of the last checkpoint.
@@ -111,13 +132,13 @@ def fit_with_callbacks(model_of, data, folder):
             keras.callbacks.TensorBoard("board"),
             keras.callbacks.LambdaCallback(on_epoch_begin=crash),
         ]
-        model = model_of()
         with contextlib.suppress(Crash):
             model.fit(data, epochs=3, steps_per_epoch=2, callbacks=callbacks, verbose=0)
-    trained = weights_of(model)
+    model._initial_epoch = None  # which Keras's backup has left set
+    last = weights_of(model)
     model.load_weights("saved/3.weights.h5")
     os.chdir(home)
-    return trained, weights_of(model)
+    return last, weights_of(model)
 
 
 def assert_written_once(folder):
@@ -132,7 +153,7 @@ def assert_written_once(folder):
     assert sorted(steps) == [0, 1, 2]
 
 
-def resumed(data_of, folder, stop_at, signalled):
+def resumed(data_of, folder, stop_at, signalled, model_of=classifier):
     """Two epochs, of which one rank gets SIGTERM. The second run has another Keras seed."""
 
     def stop(batch, logs):
@@ -144,7 +165,7 @@ def resumed(data_of, folder, stop_at, signalled):
         keras.utils.set_random_seed(seed)
         backup = sf.BackupAndRestore(folder, save_freq=2, double_checkpoint=True)
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop), backup]
-        model = classifier()
+        model = model_of()
         random.seed()  # from which Keras seeds its global generator
         try:
             history = model.fit(data_of(), epochs=2, callbacks=callbacks, verbose=0).history

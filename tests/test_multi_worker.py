@@ -119,8 +119,8 @@ def two_workers(tmp_path_factory):
         yield from ((x[n], y[n]) for n in np.random.default_rng().permutation(101))
 
     tutorial = sf.shard(rows.shuffle(101, seed=1).repeat().batch(20), strategy)
-    checkpoint = fit_with_callbacks(model_of, tutorial, "shared")
-    fit_with_callbacks(model_of, tutorial, f"disk{me}")
+    checkpoint = fit_with_callbacks(reused := model_of(), tutorial, "shared")
+    fit_with_callbacks(reused, tutorial, f"disk{me}")
     refused = lambda data: error_of(lambda: stopped.fit(data, verbose=0))
     report(
         f"{me}.json",

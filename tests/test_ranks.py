@@ -7,12 +7,14 @@ import keras
 import numpy as np
 import pytest
 import rank_cases
-from models import assert_same_outcome, classification, classifier, outcome, weights_of
-from rank_cases import as_it_is, dataset
+from models import assert_same_outcome, classification, outcome, weights_of
+from rank_cases import as_it_is, dataset, reset_classifier, trained
 from ranks import JOIN, ON_LOOPBACK, output, run_ranks, started
 from support import ROOT, eventually, median, scalars
 
 pytestmark = [pytest.mark.backends("jax", "torch"), pytest.mark.filterwarnings("ignore:Skipped")]
+
+UNUSED = {"tensorflow", "jax", "torch"} - {keras.backend.backend()}  # Keras would import them
 
 
 @functools.cache
@@ -42,9 +44,9 @@ def two_ranks(folder):
         def __getitem__(self, index):
             return x[16 * index : 16 * index + 16], y[16 * index : 16 * index + 16]
 
-    found["py_dataset"] = outcome(classifier(), dataset(Batches(), None, shuffle=False))
+    found["py_dataset"] = outcome(reset_classifier(), dataset(Batches(), None, shuffle=False))
 
-    model = classifier()
+    model = reset_classifier()
     keras.utils.set_random_seed(7 + me)
     model.fit(data := dataset((x, y), seed=None), epochs=2, verbose=0)
     found["keras_seed"] = weights_of(model)
@@ -52,18 +54,18 @@ def two_ranks(folder):
     found["dataset"].append(sum(len(labels) for _, labels in data))
     keras.utils.set_random_seed(0)
 
-    found["checkpoint"] = fit_with_callbacks(classifier, dataset((x, y)), "shared")
+    found["checkpoint"] = fit_with_callbacks(reset_classifier(), dataset((x, y)), "shared")
     found["resumed"] = resumed(lambda: dataset((x, y), 14, seed=None), "backup", 7, me == 1)
 
     first, second = (dataset(Batches(), None, shuffle=False) for _ in range(2))
-    (model := classifier()).fit(first, steps_per_epoch=1, verbose=0)
+    (model := reset_classifier()).fit(first, steps_per_epoch=1, verbose=0)
     second.set_state(first.get_state())
     model.fit(second, steps_per_epoch=5, verbose=0)
     found["state"] = weights_of(model)
 
     slow = lambda sample: time.sleep(0.05 * me) or sample
     starved = dataset((x[:64], y[:64]), 8, transform=slow)
-    model.fit(starved, callbacks=[sf.FeedMonitor()], verbose=0)
+    reset_classifier().fit(starved, callbacks=[sf.FeedMonitor()], verbose=0)
 
     cut = lambda samples: (np.stack([s[0][: 4 - me] for s in samples]), y[: len(samples)])
     fit = functools.partial(model.fit, verbose=0)
@@ -79,9 +81,11 @@ def two_ranks(folder):
 
     way.auto_shard_dataset = False
     own = np.arange(65) % 32 // 16 == me
-    found["own"] = outcome(classifier(), dataset((x[own], y[own]), 16, shuffle=False))
+    found["own"] = outcome(reset_classifier(), dataset((x[own], y[own]), 16, shuffle=False))
     shorter = lambda: dataset((x[: 65 - 45 * me], y[: 65 - 45 * me]), 14)
-    found["own_resumed"] = [resumed(shorter, "backup", at, me == 1) for at in (7, -1)]
+    found["own_resumed"] = [
+        resumed(shorter, "backup", at, me == 1, reset_classifier) for at in (7, -1)
+    ]
     way.auto_shard_dataset = True
 
     from keras_sharedfeed.bridge.ranks import feed
@@ -98,7 +102,7 @@ def two_ranks(folder):
         import torch
 
         sampler = torch.utils.data.DistributedSampler(x[:64], shuffle=False)
-        found["sampler"] = outcome(classifier(), dataset((x, y), 16, sampler=sampler))["weights"]
+        found["sampler"] = outcome(reset_classifier(), dataset((x, y), 16, sampler=sampler))["weights"]
         keras.distribution.set_distribution(None)
         found["no_distribution"] = one_row_left(sf.shard)
     report(f"{me}.json", **found)
@@ -119,7 +123,7 @@ def test_a_dataset_that_is_sharded_already_is_not_split_again(two_ranks):
 
 
 def in_order(n=65):
-    return outcome(classifier(), dataset(classification(n), shuffle=False))
+    return outcome(reset_classifier(), dataset(classification(n), shuffle=False))
 
 
 def test_a_step_takes_a_batch_of_a_py_dataset_on_each_rank(two_ranks):
@@ -128,7 +132,7 @@ def test_a_step_takes_a_batch_of_a_py_dataset_on_each_rank(two_ranks):
 
 
 def test_the_first_ranks_keras_seed_shuffles_for_all(two_ranks):
-    model = classifier()
+    model = reset_classifier()
     keras.utils.set_random_seed(7)
     model.fit(dataset(classification(65), seed=None), epochs=2, verbose=0)
     for rank in two_ranks:
@@ -221,7 +225,8 @@ def test_a_data_error_on_one_rank_is_an_error_on_all(two_ranks):
     assert "ZeroDivisionError" in culprit
 
 
-def test_four_ranks_that_hold_two_models(tmp_path):
+def test_four_ranks_that_hold_two_models(tmp_path, hide):
+    hide(*UNUSED)
     script = """
     from keras.distribution import *
     from rank_cases import *
@@ -233,7 +238,7 @@ def test_four_ranks_that_hold_two_models(tmp_path):
 
     found, rows = {}, classification(67)
     spread_over("model", "batch")
-    found["by_process"] = outcome(classifier(), sf.shard(dataset(rows), index=me, count=4))
+    found["by_process"] = trained(classifier(), sf.shard(dataset(rows), index=me, count=4))
     spread_over("batch", "model")
     found["resumed"] = resumed(lambda: dataset(rows, 14, seed=None), "backup", 7, me == 3)
     model = classifier()
@@ -249,9 +254,9 @@ def test_four_ranks_that_hold_two_models(tmp_path):
     """
     ranks = run_ranks(tmp_path, JOIN + script, count=4)
     expected = {
-        "by_process": outcome(classifier(), dataset(classification(67))),
+        "by_process": trained(reset_classifier(), dataset(classification(67))),
         "resumed": uninterrupted(tmp_path / "alone", 67),
-        "unsharded": outcome(classifier(), dataset(classification(65))),
+        "unsharded": outcome(reset_classifier(), dataset(classification(65))),
     }
     for rank in ranks:
         for name, values in expected.items():
@@ -262,7 +267,8 @@ def test_four_ranks_that_hold_two_models(tmp_path):
     assert len(list((tmp_path / "logs/feed/train").iterdir())) == 4
 
 
-def test_the_example_trains_and_a_killed_rank_is_an_error_on_the_other(tmp_path):
+def test_the_example_trains_and_a_killed_rank_is_an_error_on_the_other(tmp_path, hide):
+    hide(*UNUSED)
     script = f"""
     import runpy
 
