@@ -8,7 +8,7 @@ import pytest
 from clusters import Cluster, run_cluster
 from models import assert_same_outcome, classification, classifier, outcome
 from rank_cases import as_it_is, assert_written_once, padded_sequences
-from support import median, require, run_script, scalars
+from support import median, run_script, scalars
 
 import keras_sharedfeed as sf
 
@@ -299,25 +299,6 @@ def test_each_replica_is_sent_its_own_part_ahead(tmp_path):
     run_cluster(tmp_path, HEAD + TWO_DEVICES + TWO_REPLICAS + JOIN + script, worker=2)
     for worker in reports(tmp_path):
         assert_same_outcome(worker, alone(size=14))
-
-
-def test_jax_data_and_model_parallel(tmp_path):
-    require("jax")
-    script = """
-    from keras import distribution
-
-    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
-    layout = distribution.LayoutMap(mesh)
-    layout[".*hidden/kernel"] = (None, "model")
-    ways = distribution.DataParallel(), distribution.ModelParallel(layout_map=layout)
-    for number, way in enumerate(ways):
-        with way.scope():
-            report(f"{number}.json", **outcome(classifier(), sf.SharedQueueDataset((x, y), 20)))
-    """
-    env = {"KERAS_BACKEND": "jax", "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
-    run_script(tmp_path, HEAD + script, env=env)
-    for way in reports(tmp_path):
-        assert_same_outcome(way, alone())
 
 
 PAUSING = """

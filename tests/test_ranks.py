@@ -1,6 +1,7 @@
 """keras.distribution over several real processes, against one process."""
 
 import functools
+import json
 import re
 
 import keras
@@ -10,7 +11,7 @@ import rank_cases
 from models import assert_same_outcome, classification, outcome, weights_of
 from rank_cases import as_it_is, dataset, reset_classifier, trained
 from ranks import JOIN, ON_LOOPBACK, output, run_ranks, started
-from support import ROOT, eventually, median, scalars
+from support import ROOT, eventually, median, run_script, scalars
 
 pytestmark = [pytest.mark.backends("jax", "torch"), pytest.mark.filterwarnings("ignore:Skipped")]
 
@@ -282,3 +283,25 @@ def test_the_example_trains_and_a_killed_rank_is_an_error_on_the_other(tmp_path,
         eventually(lambda: "FeedError" in output(tmp_path, 0) or ranks[0].poll() is not None, 280)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output(tmp_path, 0))[1]) > 95
     assert "Another worker has failed" in output(tmp_path, 0)
+
+
+@pytest.mark.backends("jax")
+def test_several_devices_of_one_process(tmp_path, hide):
+    hide(*UNUSED)
+    script = """
+    from clusters import report
+    from keras import distribution
+    from rank_cases import *
+
+    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
+    layout = distribution.LayoutMap(mesh)
+    layout[".*hidden/kernel"] = (None, "model")
+    ways = distribution.DataParallel(), distribution.ModelParallel(layout_map=layout)
+    for number, way in enumerate(ways):
+        with way.scope():
+            report(f"{number}.json", **outcome(classifier(), dataset(classification(65))))
+    """
+    run_script(tmp_path, script, env={"JAX_NUM_CPU_DEVICES": "4"})
+    expected = outcome(reset_classifier(), dataset(classification(65)))
+    for number in range(2):
+        assert_same_outcome(json.loads((tmp_path / f"{number}.json").read_text()), expected)
