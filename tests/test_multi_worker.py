@@ -50,11 +50,9 @@ JOIN = """
 """
 
 
-def alone(n=101, size=20, extra=(), **options):
+def alone(n=101, size=20, **options):
     x, y = classification()
-    return outcome(
-        classifier(*extra), sf.SharedQueueDataset((x[:n], y[:n]), size, workers=0), **options
-    )
+    return outcome(classifier(), sf.SharedQueueDataset((x[:n], y[:n]), size, workers=0), **options)
 
 
 def reports(folder):
@@ -173,8 +171,9 @@ def test_two_workers_equal_one_process(two_workers):
 
 
 def test_fewer_samples_than_workers(two_workers):
+    expected = alone(1)
     for worker in reports(two_workers):
-        assert_same_outcome(worker["one_sample"], alone(1))
+        assert_same_outcome(worker["one_sample"], expected)
         assert all(worker["normalised"])
 
 
@@ -215,8 +214,9 @@ def test_a_seeded_stream_may_be_augmented_differently_on_each_worker(two_workers
 
 
 def test_workers_pad_as_one_process_would(two_workers):
+    expected = padded_sequences(as_it_is)
     for worker in reports(two_workers):
-        assert_same_outcome(worker["padded"], padded_sequences(as_it_is))
+        assert_same_outcome(worker["padded"], expected)
 
 
 def test_the_tutorials_callbacks_write_once_in_a_shared_folder(two_workers):
@@ -253,16 +253,6 @@ def test_a_data_error_on_one_worker_is_an_error_on_all(two_workers):
     assert "ZeroDivisionError" in culprit
 
 
-def test_two_replicas_on_each_of_two_workers(tmp_path):
-    script = """
-    assert strategy.num_replicas_in_sync == 4
-    report(f"{me}.json", **outcome(model_of(), part((x, y), 14)))
-    """
-    run_cluster(tmp_path, HEAD + TWO_DEVICES + TWO_REPLICAS + JOIN + script, worker=2)
-    for worker in reports(tmp_path):
-        assert_same_outcome(worker, alone(size=14))
-
-
 def test_mirrored_strategy_needs_no_helper(tmp_path):
     script = """
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
@@ -283,7 +273,7 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
     assert_same_outcome(json.loads((tmp_path / "0.json").read_text()), alone(size=5))
 
 
-def test_each_replica_is_sent_its_own_part_ahead(tmp_path):
+def test_two_replicas_on_each_of_two_workers_with_and_without_their_parts_sent_ahead(tmp_path):
     script = """
     from keras_sharedfeed.bridge.cluster.mirrored import Replicas
 
@@ -291,14 +281,18 @@ def test_each_replica_is_sent_its_own_part_ahead(tmp_path):
         seen.add(tuple((part[0].device[-5:], len(part[0])) for part in parts.leaves))
         return stock(self, parts, batch)
 
+    assert strategy.num_replicas_in_sync == 4
+    plain = outcome(model_of(), part((x, y), 14))
     seen, Replicas.arrive, Replicas.stages = set(), arrive, lambda *_: True
-    report(f"{me}.json", **outcome(model_of(), part((x, y), 14)))
+    report(f"{me}.json", plain=plain, ahead=outcome(model_of(), part((x, y), 14)))
     last = (("CPU:0", 1), ("CPU:1", 1 - me))
     assert seen == {(("CPU:0", 4), ("CPU:1", 3)), last}, seen
     """
     run_cluster(tmp_path, HEAD + TWO_DEVICES + TWO_REPLICAS + JOIN + script, worker=2)
+    expected = alone(size=14)
     for worker in reports(tmp_path):
-        assert_same_outcome(worker, alone(size=14))
+        assert_same_outcome(worker["plain"], expected)
+        assert_same_outcome(worker["ahead"], expected)
 
 
 PAUSING = """
