@@ -12,7 +12,7 @@ from support import columns_of, kill, producers
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.sources.files import indexing
-from keras_sharedfeed.system.runner import Runner
+from keras_sharedfeed.system.helper import HelperProcess
 
 pytestmark = pytest.mark.usefixtures("without_pandas")
 ROWS = 40_000
@@ -132,19 +132,21 @@ def test_processes_index_a_large_file_as_this_one_would(folder, tmp_path, monkey
     monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path))
     monkeypatch.setattr(indexing, "_SPREAD_BYTES", 0)
     monkeypatch.setattr(indexing.machine, "cores", lambda: 2)
-    close = Runner.close
-    monkeypatch.setattr(Runner, "close", lambda r: ended.append(r.run(os.getpid)) or close(r))
+    close = HelperProcess.close
+    monkeypatch.setattr(
+        HelperProcess, "close", lambda r: ended.append(r.run(os.getpid)) or close(r)
+    )
     np.testing.assert_equal(columns_of(read(folder / name)), expected)
     assert len({*ended} - {os.getpid()}) == len(ended) == 2
     assert not any(map(psutil.pid_exists, ended))
 
 
 def test_work_that_fails_in_a_process_is_done_here():
-    runner = Runner()
-    psutil.Process(runner.run(os.getpid)).kill()
-    assert runner.run(os.getpid) == os.getpid()
+    helper = HelperProcess()
+    psutil.Process(helper.run(os.getpid)).kill()
+    assert helper.run(os.getpid) == os.getpid()
     with pytest.raises(ValueError, match="invalid literal"):
-        Runner().run(functools.partial(int, "x"))
+        HelperProcess().run(functools.partial(int, "x"))
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.jsonl", "records"])

@@ -11,7 +11,7 @@ from keras_sharedfeed.sources.files.index_cache import IndexCache
 from keras_sharedfeed.sources.storage.paths import in_parallel
 from keras_sharedfeed.sources.storage.store import REQUESTS, File
 from keras_sharedfeed.system import machine
-from keras_sharedfeed.system.runner import Runner
+from keras_sharedfeed.system.helper import HelperProcess
 
 _QUIET_SECONDS = 1.0  # before the bar appears
 _SPREAD_BYTES = 32 * 10**6  # worth starting processes for
@@ -60,7 +60,7 @@ class _Pool(Crew):
         self.lead = max(2, 4 * cores // cutters)
         self._indexes, self._lock = indexes, threading.Lock()
         total = sum(index.stamp.size or 0 for index in indexes)
-        self._own, self._runners = threading.local(), list[Runner]()
+        self._own, self._helpers = threading.local(), list[HelperProcess]()
         self._is_spread = scan.reads_all and cores > 1 and total > _SPREAD_BYTES
         self._cutters = ThreadPoolExecutor(cutters)
         # Threads that take the GIL from each other are slower than one.
@@ -86,8 +86,8 @@ class _Pool(Crew):
             begin.set()
             self._cutters.shutdown(cancel_futures=True)
             self._examiners.shutdown()
-            for runner in self._runners:
-                runner.close()
+            for helper in self._helpers:
+                helper.close()
             self._bar.close()
             pa.default_memory_pool().release_unused()
 
@@ -97,11 +97,11 @@ class _Pool(Crew):
     def _examine(self, task: Task) -> Piece:
         if not self._is_spread:
             return task()
-        if not hasattr(self._own, "runner"):
-            self._own.runner = Runner()
-            self._runners.append(self._own.runner)
-        runner: Runner = self._own.runner
-        return runner.run(task)
+        if not hasattr(self._own, "helper"):
+            self._own.helper = HelperProcess()
+            self._helpers.append(self._own.helper)
+        helper: HelperProcess = self._own.helper
+        return helper.run(task)
 
     def advance(self, nbytes: int) -> None:
         with self._lock:

@@ -30,7 +30,7 @@ _ENVIRONMENT = {
 }
 
 
-class Runner:
+class HelperProcess:
     """For one thread. The child ends when its input does, so it cannot outlive this process."""
 
     def __init__(self) -> None:
