@@ -11,7 +11,7 @@ from typing import Any, Literal
 import keras
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.bridge import snapshot
+from keras_sharedfeed.bridge import model_state
 from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.callbacks.backup_file import Backup, BackupFolder
@@ -69,7 +69,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
                 "BackupAndRestore can save the data position only for a SharedQueueDataset. With "
                 "this input, an interrupted epoch starts again from its first batch."
             )
-        if snapshot.has_torch_optimizer(self.model):
+        if model_state.has_torch_optimizer(self.model):
             warn(
                 "BackupAndRestore saves Keras's optimizers only, so a resumed run would start this "
                 "model's torch optimizer afresh. Use one of keras.optimizers."
@@ -84,9 +84,9 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch = epoch
-        snapshot.start_at(self.model, None)
+        model_state.start_at(self.model, None)
         if self._metrics is not None:  # not sooner: Keras has just reset them
-            snapshot.restore_metrics(self.model, self._feed(), self._metrics)
+            model_state.restore_metrics(self.model, self._feed(), self._metrics)
             self._metrics = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -113,7 +113,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         self._save(epoch_done=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        snapshot.start_at(self.model, None)
+        model_state.start_at(self.model, None)
         feed = self._feed()
         # Also a barrier: no worker deletes the backup while another is still writing it.
         if any(feed.peers.exchange(b"stop" * self._terminated)) if feed else self._terminated:
@@ -127,7 +127,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _save(self, *, epoch_done: bool) -> None:
         feed = self._feed()
-        variables, targets = snapshot.take(self.model, feed)
+        variables, targets = model_state.take(self.model, feed)
         state = feed.get_state(epoch_done=epoch_done) if feed else None
         step = feed.epochs.step if feed and not epoch_done else 0
         if not step:
@@ -141,16 +141,16 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         if feed and backup.dataset:
             feed.set_state(backup.dataset)
             feed.epochs.resumed_step = backup.step
-        if misfit := snapshot.restore(self.model, feed, backup.variables, backup.optimizers):
+        if misfit := model_state.restore(self.model, feed, backup.variables, backup.optimizers):
             raise BadValue(
                 f"The backup in {self.backup_dir} is of another model: {misfit}. Build and compile "
                 "the model as before, or give this run a backup_dir of its own."
             )
         self._metrics = backup.variables.get("metrics")
-        snapshot.start_at(self.model, backup.epoch)
+        model_state.start_at(self.model, backup.epoch)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        if not snapshot.is_fitting(self._model, frame):
+        if not model_state.is_fitting(self._model, frame):
             self._release_signal()
             signal.raise_signal(number)
             return

@@ -29,7 +29,7 @@ class Backup:
     step: int  # steps of it that are done
     dataset: dict[str, Any] | None
     variables: dict[str, list[Array]]
-    optimizers: list[list[int] | None] | None = None  # see `snapshot.Targets`. 0.1.0 has none
+    optimizers: list[list[int] | None] | None = None  # see `model_state.Targets`. 0.1.0 has none
 
     def write(self, file: IO[bytes]) -> None:
         specs = {k: [[a.dtype.name, a.shape] for a in v] for k, v in self.variables.items()}
