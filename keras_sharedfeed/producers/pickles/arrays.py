@@ -10,7 +10,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.producers.pickles.destination import Destination, is_same_file
+from keras_sharedfeed.producers.pickles.destination import Destination, has_identity
 from keras_sharedfeed.system import files
 
 _NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
@@ -47,7 +47,7 @@ class MappedFile(NamedTuple):
         )
 
     def open(self) -> Array:
-        if not is_same_file(self.path, self.identity):
+        if not has_identity(self.path, self.identity):
             raise self.replaced()
         self.check()
         return np.memmap(self.path, np.uint8, "r")

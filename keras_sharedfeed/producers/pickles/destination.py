@@ -56,7 +56,7 @@ class OtherMachine(Destination):
         self.needs.named += found if len(found) >= _LIST_OF_FILES else []
 
 
-def is_same_file(path: str, identity: int | None) -> bool:
+def has_identity(path: str, identity: int | None) -> bool:
     """Where the pickle is loaded."""
     return identity is None or files.identity(path) == identity
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.producers.pickles.destination import Destination, is_same_file
+from keras_sharedfeed.producers.pickles.destination import Destination, has_identity
 from keras_sharedfeed.system import files, support
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
@@ -63,7 +63,7 @@ def _open_hdf5(path: str, identity: int | None, name: str, kind: type) -> Any:
 
 
 def _check(path: str, identity: int | None) -> None:
-    if not is_same_file(path, identity):
+    if not has_identity(path, identity):
         raise _replaced(path)
 
 

@@ -26,7 +26,7 @@ class Constant(NamedTuple):
         )
 
 
-class Layout(NamedTuple):
+class ColumnOrigins(NamedTuple):
     """Where the columns of each group come from, for one file."""
 
     groups: list[list[str | Constant]]
@@ -76,7 +76,9 @@ class ArrowTable(Table):
         kinds = [(profile.delivered, *profile.shape) for profile in profiles]
         super().__init__(indexes, selection, kinds, any(p.is_ragged for p in profiles))
         self._profiles = [profiles[group[0]] for group in self._groups]
-        self._layouts = [Layout([[own[n] for n in g] for g in self._groups]) for own in sources]
+        self._origins = [
+            ColumnOrigins([[own[n] for n in g] for g in self._groups]) for own in sources
+        ]
 
     def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
         keys = {key: key for key in index.facts["profiles"]}

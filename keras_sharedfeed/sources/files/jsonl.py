@@ -96,11 +96,11 @@ class JsonLines(ArrowTable):
         return [Profile("str", [], True) if profile.problem else profile for profile in found]
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
-        index, layout = self._indexes[file], self._layouts[file]
-        sources = zip(self._groups, layout.groups, strict=True) if self._unfit else ()
+        index, origins = self._indexes[file], self._origins[file]
+        sources = zip(self._groups, origins.groups, strict=True) if self._unfit else ()
         as_text = {k for both in sources for n, k in zip(*both, strict=True) if n in self._unfit}
         table, rows, damage, _ = _parse(index.name, data, chunk.origin, as_text)
-        return Decoded(self._blocks(layout.runs(table, rows)), damage)
+        return Decoded(self._blocks(origins.runs(table, rows)), damage)
 
 
 class LineScan(Scan):

@@ -17,7 +17,7 @@ _MASK = 0xA282EAD8
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Whole records, or a stretch in which no record could be found."""
 
     offset: int
@@ -39,7 +39,7 @@ def is_head(data: bytes, at: int = 0) -> bool:
     return len(data) >= at + HEAD and _HEAD.unpack_from(data, at)[1] == checksum(data[at : at + 8])
 
 
-def pieces(path: str, file: IO[bytes]) -> Iterator[Piece]:
+def segments(path: str, file: IO[bytes]) -> Iterator[Segment]:
     data, offset, wanted = b"", 0, 0
     heads: dict[bytes, int] = {}  # the length of each that has passed; many records share theirs
     while (more := file.read(max(CHUNK_BYTES, wanted - len(data)))) or data:
@@ -57,10 +57,10 @@ def pieces(path: str, file: IO[bytes]) -> Iterator[Piece]:
             lengths.append(length)
             at += wanted
         if lengths:
-            yield Piece(offset, data[:at], lengths)
+            yield Segment(offset, data[:at], lengths)
             data, offset = data[at:], offset + at
         if data and (lost or not more):
-            yield Piece(offset, b"", [])
+            yield Segment(offset, b"", [])
             skipped, data = _next_head(file, data)
             offset, wanted = offset + skipped, 0
 

@@ -100,26 +100,26 @@ class Parquet(ArrowTable):
         index = self._indexes[file]
         if chunk.spooled or not index.file.store.is_remote:
             return []
-        return spans_of(_footer(index).row_group(chunk.offset), self._layouts[file].keys())
+        return spans_of(_footer(index).row_group(chunk.offset), self._origins[file].keys())
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
-        index, layout = self._indexes[file], self._layouts[file]
+        index, origins = self._indexes[file], self._origins[file]
         try:
             if not (key := self._spool_of(file, chunk)):
                 store, path, _ = index.file
                 held = Excerpt(self._spans(file, chunk), io.BytesIO(data))
                 with held if store.is_remote else store.open(path, None) as stored:
                     (table,) = batches(
-                        stored, _footer(index), chunk.offset, layout.keys(), chunk.rows
+                        stored, _footer(index), chunk.offset, origins.keys(), chunk.rows
                     )
-                runs = layout.runs(table, chunk.rows)
+                runs = origins.runs(table, chunk.rows)
             else:
                 spool = self._spools[key]
                 place = spool.facts["firsts"][str(chunk.offset)] + chunk.origin
                 runs = unpacked(spool, Chunk(*spool.chunks[place].tolist()))
         except Damaged as error:
             damage = damage_of(index.name, _footer(index), chunk.offset, error)
-            return Decoded(self._blocks(layout.runs(pa.table({}), 0)), [damage] * chunk.rows)
+            return Decoded(self._blocks(origins.runs(pa.table({}), 0)), [damage] * chunk.rows)
         return Decoded(self._blocks(runs), [])
 
     def _spool_of(self, file: int, chunk: Chunk) -> _SpoolKey | None:
@@ -129,7 +129,7 @@ class Parquet(ArrowTable):
 
     def _make_spools(self, keys: set[_SpoolKey]) -> None:
         def make(file: int, group: int | None) -> None:
-            self._spools[file, group] = self._indexes[file].part(Spool(self._layouts[file], group))
+            self._spools[file, group] = self._indexes[file].part(Spool(self._origins[file], group))
 
         if missing := keys - {*self._spools}:
             with ThreadPoolExecutor(_SPOOLS_AT_ONCE) as pool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from keras_sharedfeed.sources.files.arrow_table import Layout
+from keras_sharedfeed.sources.files.arrow_table import ColumnOrigins
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.parquet import row_groups
 from keras_sharedfeed.sources.files.parquet.row_groups import Damaged
@@ -16,12 +16,12 @@ from keras_sharedfeed.sources.files.unpacking import Content
 
 @dataclass
 class Spool(Scan):
-    layout: Layout
+    origins: ColumnOrigins
     group: int | None  # None: all
     reads_all = False
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        keys, made = self.layout.keys(), 0
+        keys, made = self.origins.keys(), 0
         # Many columns leave a chunk few rows, and each read costs something for each column.
         at_once = min(64, 1 + len(keys) // 32)
         with row_groups.with_footer(content) as (source, footer):
@@ -31,7 +31,7 @@ class Spool(Scan):
                 rows = row_groups.chunk_rows(group, is_packed=content.stream is not content.stored)
                 try:
                     for table in row_groups.batches(source, footer, number, keys, rows * at_once):
-                        runs = self.layout.runs(table, size := len(table))
+                        runs = self.origins.runs(table, size := len(table))
                         for first in range(0, size, rows):
                             yield functools.partial(_piece, runs, size, range(size)[first:][:rows])
                         done += size

@@ -32,8 +32,8 @@ class RecordScan(Scan):
         return records.is_head(start)
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        for stretch in records.pieces(content.name, content.stream):
-            yield functools.partial(self._piece, content.name, content.in_place, stretch)
+        for segment in records.segments(content.name, content.stream):
+            yield functools.partial(self._piece, content.name, content.in_place, segment)
 
     def merge(self, facts: Facts, found: Facts) -> None:
         facts.update(found.get("flags", {}))
@@ -46,8 +46,8 @@ class RecordScan(Scan):
             }
             facts.update(profiles=merged, latest=own)
 
-    def _piece(self, name: str, in_place: bool, stretch: records.Piece) -> Piece:
-        offset, data, lengths = stretch
+    def _piece(self, name: str, in_place: bool, segment: records.Segment) -> Piece:
+        offset, data, lengths = segment
         if not lengths:
             damage = _unframed(name, offset)
             return Piece(Chunk(1, origin=offset, extra=-1), {"damage": damage})
