@@ -43,7 +43,7 @@ def diagnose(
         return found
     if epoch.totals.timed < _LEAST_STEPS:
         return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
-    own = with_smaller_images(_Case(epoch, traits, settings).diagnose(), epoch.totals, example)
+    own = with_smaller_images(_Analysis(epoch, traits, settings).diagnose(), epoch.totals, example)
     if worker is None or len(waits) < 2:
         return own
     worst = max(range(len(waits)), key=waits.__getitem__)
@@ -57,7 +57,7 @@ def diagnose(
     return Diagnosis(f"Worker {worst} is starved", f"{evidence} Its run says why.")
 
 
-class _Case:
+class _Analysis:
     def __init__(self, epoch: Interval, traits: Traits, settings: Settings) -> None:
         assert epoch.producers is not None
         self.epoch, self.traits, self.settings = epoch, traits, settings

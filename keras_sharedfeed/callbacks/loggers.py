@@ -20,7 +20,7 @@ from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.recording import Line, Recording, Trainer, UpdateFreq
+from keras_sharedfeed.callbacks.recording import Recording, RunWriter, Trainer, UpdateFreq
 from keras_sharedfeed.callbacks.runs import History
 from keras_sharedfeed.callbacks.watch import Loop
 from keras_sharedfeed.checks import whole_number
@@ -49,7 +49,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self.log_dir, self.update_freq = os.path.expanduser(log_dir), update_freq
         self._recording: Recording | None = None
         self._timer: StepTimer | None = None
-        self._test_lines: list[Line] = []
+        self._test_writers: list[RunWriter] = []
         self._runs: dict[str, Run] = {}
         self._loops: weakref.WeakKeyDictionary[SharedQueueDataset, Loop] | None = None
         self._told_of_gpus = self._in_epoch = False
@@ -94,24 +94,24 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._end_steps()
-        self._test_lines = []
+        self._test_writers = []
         if feed := feed_of(self.model, training=False):
             name = _run_name(feed.pipeline, "validation")
             name += "_validation" * bool(self._recording and name == self._train_name)
             trainers = self._trainers(History.of(self.model, self.log_dir), name, feed.timers)
-            self._test_lines = [Line(trainer, self._groups) for trainer in trainers]
-        for line in self._test_lines:
-            line.resume()
+            self._test_writers = [RunWriter(trainer, self._groups) for trainer in trainers]
+        for writer in self._test_writers:
+            writer.resume()
 
     def on_test_end(self, logs: Logs = None) -> None:
         if feed := feed_of(self.model, training=False):
             feed.settle()
-        for line in self._test_lines:
-            line.write(self._step())
-            line.detach()
+        for writer in self._test_writers:
+            writer.write(self._step())
+            writer.detach()
             if not self._recording:
-                line.run.flush()
-        self._test_lines = []
+                writer.run.flush()
+        self._test_writers = []
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._end_steps()
@@ -299,9 +299,9 @@ class FeedMonitor(_Logger):
         shares = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in waits]
         shares = shares or [epoch.totals.wait_fraction for epoch in epochs]
         traits, settings = pipeline.traits, pipeline.settings
-        for line, epoch in zip(recording.lines, epochs, strict=True):
-            found = diagnose(epoch, traits, settings, line.worker, shares, pipeline.example)
-            line.run.text(recording.step, "diagnosis", found.text())
+        for writer, epoch in zip(recording.writers, epochs, strict=True):
+            found = diagnose(epoch, traits, settings, writer.worker, shares, pipeline.example)
+            writer.run.text(recording.step, "diagnosis", found.text())
             if self.verbose and found.advice and found.bottleneck not in self._told:
                 self._told.add(found.bottleneck)
                 # A progress bar may not have ended its line yet.

@@ -30,7 +30,7 @@ class Trainer(NamedTuple):
     run: Run
 
 
-class Line:
+class RunWriter:
     """The figures of one trainer: since its last point, and since its epoch began."""
 
     def __init__(
@@ -90,7 +90,9 @@ class Recording:
     ) -> None:
         """TensorBoard's step is an update, of which gradient accumulation makes fewer."""
         own = gpus.totals if gpus else dict
-        self.lines = [Line(one, groups, (one.timer and one.timer.gpus) or own) for one in trainers]
+        self.writers = [
+            RunWriter(one, groups, (one.timer and one.timer.gpus) or own) for one in trainers
+        ]
         self._note, self._schedule, self._gpus = note, Schedule(update_freq), gpus
         self._steps, self._steps_an_update = note.step * steps_an_update, steps_an_update
         self._written = note.step
@@ -103,8 +105,8 @@ class Recording:
     def begin_epoch(self) -> None:
         self._note.is_finished = False
         self._count(0, was_timed=False)
-        for line in self.lines:
-            line.resume()
+        for writer in self.writers:
+            writer.resume()
 
     def end_execution(self, steps: int, was_timed: bool) -> None:
         self._count(steps, was_timed)
@@ -116,22 +118,22 @@ class Recording:
         self._count(steps, was_timed)
         counted = (self._note.offset + iterations) * self._steps_an_update
         self._steps, self._note.iterations = max(self._steps, counted), iterations
-        for line in self.lines:
-            line.pause()
+        for writer in self.writers:
+            writer.pause()
         if self._schedule.is_due(epoch_ends=True):
             self._write()
 
     def end_epoch(self) -> list[Interval]:
         """Each trainer's."""
         self._write_note()
-        return [line.epochs.cut() for line in self.lines]
+        return [writer.epochs.cut() for writer in self.writers]
 
     def finish(self) -> None:
         self._write()
         self._note.is_finished = True
         self._write_note()
-        for line in self.lines:
-            line.run.flush()
+        for writer in self.writers:
+            writer.run.flush()
 
     def close(self) -> None:
         if self._gpus:
@@ -146,11 +148,11 @@ class Recording:
     def _write(self) -> None:
         # TensorBoard discards the points after a step that does not rise.
         if self.step > self._written:
-            for line in self.lines:
-                line.write(self.step)
+            for writer in self.writers:
+                writer.write(self.step)
             self._written = self._note.step = self.step
             self._schedule.restart()
 
     def _write_note(self, *, restarts: bool = False) -> None:
-        for line in self.lines:
-            line.run.note(self.step, self._note.to_json(), restarts=restarts)
+        for writer in self.writers:
+            writer.run.note(self.step, self._note.to_json(), restarts=restarts)

@@ -49,10 +49,10 @@ def when_imported(name: str, then: Callable[[Any], None]) -> None:
     if name in sys.modules:
         then(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Lookout(name, then))
+        sys.meta_path.insert(0, _ImportHook(name, then))
 
 
-class _Lookout:
+class _ImportHook:
     """Puts off the import of wrapt, which brings asyncio, until `name` is asked for."""
 
     def __init__(self, name: str, then: Callable[[Any], None]) -> None:

@@ -36,8 +36,8 @@ class _Outage(NamedTuple):
 
 
 class Failover:
-    def __init__(self, name: str, endpoints: list[Endpoint], patience: float) -> None:
-        self.name, self.endpoints, self.patience = name, endpoints, patience
+    def __init__(self, name: str, endpoints: list[Endpoint], connect_seconds: float) -> None:
+        self.name, self.endpoints, self.connect_seconds = name, endpoints, connect_seconds
         self.lost = 0  # batches
         self.closed = False
         self._down = dict.fromkeys(endpoints, _Outage("not connected yet"))
@@ -70,9 +70,11 @@ class Failover:
     def first(self, call: Callable[[Endpoint, float], T | None], timeout: float | None) -> T | None:
         """The first result that any host gives in time. They take turns at being asked first."""
         deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
-        patience, may_wait = self.patience, len(self.endpoints) == 1
+        connect_seconds, may_wait = self.connect_seconds, len(self.endpoints) == 1
         while True:
-            up = self.await_any(patience if timeout is None else deadline - time.perf_counter())
+            up = self.await_any(
+                connect_seconds if timeout is None else deadline - time.perf_counter()
+            )
             turn, spent = next(self._turns) % len(up), 0
             for endpoint in up[turn:] + up[:turn]:
                 longest = _ALONE_SECONDS if len(self.endpoints) == 1 else _SHARED_SECONDS
@@ -87,7 +89,7 @@ class Failover:
             if spent == len(up):
                 raise QueueFinished(self._finished_message())
             if self._down.keys() & up:
-                patience = min(patience, _NEWS_SECONDS)
+                connect_seconds = min(connect_seconds, _NEWS_SECONDS)
             if spent:  # the others were down when it was finished
                 self.each(lambda endpoint: None if endpoint.seen.finished else endpoint.finish())
             if time.perf_counter() >= deadline and self.await_any(0):
@@ -101,7 +103,7 @@ class Failover:
 
     def all_that_answer(self, call: Callable[[Endpoint], T]) -> list[T]:
         """Like `each`, but at least one must."""
-        deadline = time.perf_counter() + min(self.patience, _NEWS_SECONDS)
+        deadline = time.perf_counter() + min(self.connect_seconds, _NEWS_SECONDS)
         while not (results := self.each(call)):
             if self.is_silent() and time.perf_counter() >= deadline - GRACE_SECONDS:
                 raise self._unreachable()

@@ -77,8 +77,8 @@ class SharedQueue:
     ) -> Self:
         """Join a queue that another program makes, waiting up to `timeout` seconds for it."""
         self = object.__new__(cls)
-        patience = checks.seconds("timeout", timeout, allow_zero=True)
-        self._join(name, address, math.inf if patience is None else patience, None)
+        connect_seconds = checks.seconds("timeout", timeout, allow_zero=True)
+        self._join(name, address, math.inf if connect_seconds is None else connect_seconds, None)
         return self
 
     def put(self, batch: Any, timeout: float | None = None) -> None:
@@ -144,9 +144,11 @@ class SharedQueue:
 
     def __reduce__(self) -> Any:
         """A copy in another process is another client."""
-        return type(self).connect, (self.name, self._address, self._failover.patience)
+        return type(self).connect, (self.name, self._address, self._failover.connect_seconds)
 
-    def _join(self, name: str, address: Address, patience: float, options: Options | None) -> None:
+    def _join(
+        self, name: str, address: Address, connect_seconds: float, options: Options | None
+    ) -> None:
         if not isinstance(name, str) or not name:
             raise (BadValue if name == "" else BadType)(
                 f"name must be some text. Received: name={name!r}."
@@ -163,11 +165,11 @@ class SharedQueue:
             from keras_sharedfeed.queues.remote.client import RemoteEndpoint
 
             endpoints = [RemoteEndpoint(name, one, options) for one in addresses]
-        self._failover = Failover(name, endpoints, patience)
+        self._failover = Failover(name, endpoints, connect_seconds)
         self._close = weakref.finalize(self, _close, self._failover, host)
         # Every task of a cluster runs this line, and the ps starts its server only later.
         if not addresses or not set(addresses) <= launchers.cluster_addresses():
-            self._failover.await_any(patience)
+            self._failover.await_any(connect_seconds)
         else:
             self._failover.up()
 

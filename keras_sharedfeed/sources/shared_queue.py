@@ -149,5 +149,5 @@ class QueueBacklog(Backlog):
                 return failover.take(min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
             except HostUnreachable:
                 unreachable_since = unreachable_since or time.perf_counter() - _WAIT_SECONDS
-                if time.perf_counter() - unreachable_since >= (timeout or failover.patience):
+                if time.perf_counter() - unreachable_since >= (timeout or failover.connect_seconds):
                     raise

@@ -28,7 +28,7 @@ from keras_sharedfeed.system.process import not_for_forks
 from keras_sharedfeed.system.sockets import socket_path
 
 
-class _Line(Arena):
+class _Connection(Arena):
     """The host's slots, over a connection for one call at a time. Lent batches keep it open."""
 
     def __init__(self, name: str) -> None:
@@ -78,35 +78,37 @@ class LocalEndpoint(Endpoint):
     def __init__(self, name: str) -> None:
         self.host = "its host program on this machine"
         self._name = name
-        self._idle: list[_Line] = []
+        self._idle: list[_Connection] = []
 
     def open(self) -> None:
         self._idle, self.life = [], None
-        with self._line():
+        with self._connection():
             pass
 
     def put(self, batch: Batch, seconds: float) -> bool:
-        with self._line() as line:
+        with self._connection() as connection:
             request = {"do": "reserve", "nbytes": batch.nbytes}
-            answer = self._ask(line, seconds, **request, schema=BatchSpec.of(batch).ranks_to_json())
+            answer = self._ask(
+                connection, seconds, **request, schema=BatchSpec.of(batch).ranks_to_json()
+            )
             if "schema" in answer:  # the queue's: this raises, or puts the keys in its order
                 BatchSpec.from_json(answer["schema"]).check(batch)
-                answer = self._ask(line, seconds, **request, schema=answer["schema"])
+                answer = self._ask(connection, seconds, **request, schema=answer["schema"])
             if "slot" in answer:
-                writer = SlotWriter(line, answer["slot"])
+                writer = SlotWriter(connection, answer["slot"])
                 fields = [writer.store(leaf) for leaf in batch.leaves]
                 described = {"tree": batch.tree, "fields": fields, "size": writer.size}
-                self._commit(line, {**described, "finished": batch.finished})
+                self._commit(connection, {**described, "finished": batch.finished})
         if answer.get("over"):
             raise QueueFinished
         return "slot" in answer
 
     def get(self, seconds: float) -> tuple[Batch | None, Status]:
-        with self._line() as line:
-            answer, batch = self._ask(line, seconds, do="get"), None
+        with self._connection() as connection:
+            answer, batch = self._ask(connection, seconds, do="get"), None
             if "slot" in answer:
                 described = answer["batch"]
-                memory = line.lend(answer["slot"], described["size"])
+                memory = connection.lend(answer["slot"], described["size"])
                 fields = [(name, tuple(shape), at) for name, shape, at in described["fields"]]
                 leaves = [load(memory, field) for field in fields]
                 batch = Batch.of(from_json(described["tree"]), leaves)
@@ -116,69 +118,69 @@ class LocalEndpoint(Endpoint):
         return batch, Status(*answer["found"])
 
     def status(self) -> Status:
-        with self._line() as line:
-            self._ask(line, ASK_SECONDS, do="status")
+        with self._connection() as connection:
+            self._ask(connection, ASK_SECONDS, do="status")
         return self.seen
 
     def oldest_age(self) -> float | None:
-        with self._line() as line:
-            oldest: float | None = self._ask(line, ASK_SECONDS, do="status", oldest=True).get(
+        with self._connection() as connection:
+            oldest: float | None = self._ask(connection, ASK_SECONDS, do="status", oldest=True).get(
                 "oldest"
             )
         return None if oldest is None else time.perf_counter() - oldest
 
     def finish(self) -> None:
-        with self._line() as line:
-            self._ask(line, ASK_SECONDS, do="finish")
+        with self._connection() as connection:
+            self._ask(connection, ASK_SECONDS, do="finish")
 
     def close(self) -> None:
         self._idle = []
 
-    def _commit(self, line: _Line, described: Message) -> None:
+    def _commit(self, connection: _Connection, described: Message) -> None:
         try:
-            self._ask(line, do="commit", batch=described)
+            self._ask(connection, do="commit", batch=described)
         except TimeoutError:
-            if line.answered:  # it was not sent
+            if connection.answered:  # it was not sent
                 raise
             # The host reads it when it goes on, so the batch counts as put.
             self.seen = self.seen._replace(size=self.seen.size + 1)
 
-    def _ask(self, line: _Line, seconds: float = 0.0, **request: object) -> Message:
-        answer = line.ask(seconds, **request)
+    def _ask(self, connection: _Connection, seconds: float = 0.0, **request: object) -> Message:
+        answer = connection.ask(seconds, **request)
         if "refused" in answer:
             raise FeedError(f"The host of the queue {self._name!r} refused: {answer['refused']}")
         self.seen = Status(*answer["status"])
         return answer
 
     @contextlib.contextmanager
-    def _line(self) -> Iterator[_Line]:
-        line = None
+    def _connection(self) -> Iterator[_Connection]:
+        connection = None
         try:
-            line = self._idle_line() or self._connect()
-            yield line
+            connection = self._idle_connection() or self._connect()
+            yield connection
         except BaseException as error:
-            if line is not None:
-                line.abandon()
+            if connection is not None:
+                connection.abandon()
             if isinstance(error, TimeoutError | BlockingIOError):  # the latter: a full backlog
                 raise HostSilent from error
             if isinstance(error, OSError):
                 raise HostLost(str(error)) from error
             raise
-        if line.answered:
-            self._idle.append(line)
+        if connection.answered:
+            self._idle.append(connection)
         else:
-            line.abandon()
+            connection.abandon()
 
-    def _idle_line(self) -> _Line | None:
+    def _idle_connection(self) -> _Connection | None:
         with contextlib.suppress(IndexError):
-            while (line := self._idle.pop()).channel.fileno() < 0:
+            while (connection := self._idle.pop()).channel.fileno() < 0:
                 pass  # it was our parent's, before a fork
-            return line
+            return connection
         return None
 
-    def _connect(self) -> _Line:
-        line = _Line(self._name)
-        hello = line.hello
+    def _connect(self) -> _Connection:
+        connection = _Connection(self._name)
+        hello = connection.hello
         if hello["version"] not in (messages.VERSION, messages.LIMITED_VERSION):
             raise FeedError(
                 f"The queue {self._name!r} speaks version {hello['version']}, and this program "
@@ -188,4 +190,4 @@ class LocalEndpoint(Endpoint):
             raise HostLost("it has been started anew")
         self.life, self.options = hello["id"], Options(*hello["options"])
         self.seen = Status(*hello["status"])
-        return line
+        return connection

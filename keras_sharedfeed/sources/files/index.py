@@ -91,7 +91,7 @@ class Scan(ABC):
         return start.startswith(b"x^")  # a column's name, and zlib's mark at levels 2 to 5
 
 
-class Crew:
+class Indexer:
     """Runs the tasks of a build. This one runs each at once, and is never told to stop."""
 
     lead = 1  # tasks that may be under way
@@ -158,7 +158,7 @@ class Index(MachineBound):
             if (is_ours := blobs.try_lock(1)) or time.monotonic() > deadline:
                 try:
                     if not self.load():
-                        self.build(Crew())
+                        self.build(Indexer())
                 finally:
                     if is_ours:
                         blobs.unlock(1)
@@ -183,7 +183,7 @@ class Index(MachineBound):
             with _mending:
                 if (data := _read_blob(self._blobs, offset)) is None:
                     self.check_unchanged()
-                    self.build(Crew(), resume=False)
+                    self.build(Indexer(), resume=False)
                     data = _read_blob(self._blobs, offset)
         if data is None:
             raise BadValue(f"{self._blobs} is damaged as soon as written. Set SHAREDFEED_CACHE.")
@@ -196,7 +196,7 @@ class Index(MachineBound):
                 f"{self.name} has changed since it was indexed. Call the reader again."
             )
 
-    def build(self, crew: Crew, *, resume: bool = True) -> None:
+    def build(self, indexer: Indexer, *, resume: bool = True) -> None:
         """From the last checkpoint. What lies before that is cut up again, but not examined."""
         entry = self._entries[0]
         fresh = _State(is_whole=False, chunks=[], facts={}, blob_bytes=0)
@@ -204,7 +204,7 @@ class Index(MachineBound):
         saved, blobs = time.monotonic(), None
         with self._writing():
             try:
-                for piece in self._pieces(crew, state["facts"], len(state["chunks"])):
+                for piece in self._pieces(indexer, state["facts"], len(state["chunks"])):
                     chunk, end = piece.chunk, state["blob_bytes"]
                     for field, blob in {"offset": piece.data, "extra": piece.notes}.items():
                         if blob:
@@ -223,11 +223,11 @@ class Index(MachineBound):
                 if resume and not entry.with_suffix(".index").exists():
                     entry.with_suffix(".blobs").unlink(missing_ok=True)
                 raise
-            state["is_whole"] = not crew.stop.is_set()
+            state["is_whole"] = not indexer.stop.is_set()
             _write_state(entry, state)
         self._adopt(entry, json.loads(json.dumps(state)))
 
-    def _pieces(self, crew: Crew, facts: Facts, done: int) -> Iterator[Piece]:
+    def _pieces(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[Piece]:
         scan, position = self._scan, 0
         waiting = deque[Future[Piece]]()
         with opened(
@@ -235,18 +235,18 @@ class Index(MachineBound):
             self.stamp.size,
             scan.is_plain,
             read_ahead=scan.reads_all,
-            downloaded=crew.downloaded,
+            downloaded=indexer.downloaded,
         ) as content:
             for task in islice(scan.tasks(content, facts), done, None):
-                if crew.stop.is_set():
+                if indexer.stop.is_set():
                     break
                 # First, since it raises if the store has failed, and the task is then untrue.
-                crew.advance(-position + (position := content.stored.tell()))
-                waiting.append(crew.submit(functools.partial(_packed, task)))
-                if len(waiting) >= crew.lead:
+                indexer.advance(-position + (position := content.stored.tell()))
+                waiting.append(indexer.submit(functools.partial(_packed, task)))
+                if len(waiting) >= indexer.lead:
                     yield waiting.popleft().result()
             yield from (future.result() for future in waiting)
-        crew.advance((self.stamp.size or position) - position)
+        indexer.advance((self.stamp.size or position) - position)
 
     def _adopt(self, entry: Path, state: _State) -> None:
         chunks = np.array(state["chunks"], np.int64).reshape(-1, len(Chunk._fields))

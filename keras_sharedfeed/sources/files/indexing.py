@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pyarrow as pa
 
 from keras_sharedfeed.errors import BadValue, FeedError, warn
-from keras_sharedfeed.sources.files.index import Crew, Index, Piece, Scan, Task, place_in_cache
+from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task, place_in_cache
 from keras_sharedfeed.sources.files.index_cache import IndexCache
 from keras_sharedfeed.sources.storage.paths import in_parallel
 from keras_sharedfeed.sources.storage.store import REQUESTS, File
@@ -30,7 +30,7 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
                 "SHAREDFEED_CACHE to choose another folder."
             )
         try:
-            _Pool(missing, scan).build()
+            _ParallelIndexer(missing, scan).build()
         except BaseException:
             cache.release()  # a traceback would hold it
             raise
@@ -44,7 +44,7 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
     return [index for index in indexes if len(index.chunks)]
 
 
-class _Pool(Crew):
+class _ParallelIndexer(Indexer):
     """Some threads cut files up, and one for each core examines the pieces.
 
     Where there is enough to read, each of those has a process do so.

@@ -14,7 +14,7 @@ from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.mix import shares
-from keras_sharedfeed.sources.mix.taps import as_they_come
+from keras_sharedfeed.sources.mix.read_ahead import as_they_come
 from keras_sharedfeed.sources.source import Division, Location, Source, Stream, Traits, Visit
 
 

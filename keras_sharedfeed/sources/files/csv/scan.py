@@ -34,7 +34,7 @@ class CsvScan(Scan):
             notices["encoding"] = text.notice
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        found["sighting"].add_to(facts, found["name"])
+        found["kinds"].add_to(facts, found["name"])
         for name, count in found["counts"].items():
             facts[name] = facts.get(name, 0) + count
         facts["last_blanks"] = found["last_blanks"]
@@ -45,7 +45,7 @@ class CsvScan(Scan):
         counts = {"blanks": blanks, "headers": headers, "gaps": values.count_gaps(kinds)}
         ending = data[len(data.rstrip(b"\r\n")) :].splitlines()[1:] if cells.width == 1 else []
         found: Facts = {
-            "sighting": values.Sighting.of(cells, kinds),
+            "kinds": values.ColumnKinds.of(cells, kinds),
             "name": name,
             "counts": counts,
         }

@@ -79,7 +79,7 @@ def examine(cells: Cells, spelling: Spelling) -> Array:
     return np.reshape(kinds, (cells.width, -1))
 
 
-class Sighting(NamedTuple):
+class ColumnKinds(NamedTuple):
     """What a chunk shows of each column."""
 
     kinds: Array  # as bits
@@ -87,7 +87,7 @@ class Sighting(NamedTuple):
     firsts: dict[str, pa.Array]  # kind -> the first such value of each column that has one
 
     @classmethod
-    def of(cls, cells: Cells, kinds: Array) -> "Sighting":
+    def of(cls, cells: Cells, kinds: Array) -> "ColumnKinds":
         present, firsts = np.bitwise_or.reduce(kinds, axis=1), {}
         for kind, bit in _BIT.items():
             if (columns := np.flatnonzero(present & bit)).size:

@@ -11,7 +11,7 @@ from keras_sharedfeed.plan.randomness import leave_globals_alone
 _READ_AHEAD = 4  # items of each source
 
 
-class _Tap:
+class _Reader:
     """A few items of one source, read ahead by a thread."""
 
     def __init__(self, items: Iterator[Any], change: threading.Condition) -> None:
@@ -53,17 +53,19 @@ class _Tap:
 
 def as_they_come(streams: list[Iterator[Any]]) -> Iterator[Any]:
     change = threading.Condition()
-    taps = [_Tap(items, change) for items in streams]
-    turns = deque(taps)
+    readers = [_Reader(items, change) for items in streams]
+    turns = deque(readers)
     try:
         while turns:
             with change:
-                tap = change.wait_for(lambda: next((t for t in turns if t.ready or t.ended), None))
-            assert tap is not None
-            turns.remove(tap)
-            for item in tap.take():
-                turns.append(tap)
+                reader = change.wait_for(
+                    lambda: next((t for t in turns if t.ready or t.ended), None)
+                )
+            assert reader is not None
+            turns.remove(reader)
+            for item in reader.take():
+                turns.append(reader)
                 yield item
     finally:
-        for tap in taps:
-            tap.stop()
+        for reader in readers:
+            reader.stop()
