@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_sharedfeed.batches import native
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.composite import Array as Array
 from keras_sharedfeed.batches.composite import Composite, as_composite, is_composite
 from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 # TensorFlow aborts the process when DLPack hands it a pointer aligned to less.

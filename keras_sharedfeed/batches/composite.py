@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Foreign: TypeAlias = Any  # a sparse or ragged value of SciPy's, TensorFlow's or JAX's
+Foreign: TypeAlias = Any  # of a library that is not imported here: a sparse matrix, a frame
 
 RAGGED = "ragged"
 

@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.bridge import compat
 from keras_sharedfeed.errors import BadValue, warn
-from keras_sharedfeed.sources.iterables.protocol import Foreign
 from keras_sharedfeed.sources.mix.interleave import Interleaved
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.tf_data import TFData

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.sources.arrays.frames import Foreign
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.sources.mix.interleave import Interleaved
 from keras_sharedfeed.sources.source import Source
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_array, copy_to
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue, warn
-from keras_sharedfeed.sources.iterables.protocol import Foreign, is_a, length_of
+from keras_sharedfeed.sources.iterables.protocol import is_a, length_of
 from keras_sharedfeed.sources.sequence import Samples
 
 _FORMATS = None, "numpy", "torch"  # which change nothing of a value but its dtype

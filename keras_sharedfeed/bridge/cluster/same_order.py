@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.digest import Marks, digest
 from keras_sharedfeed.bridge.compat import member, without_v1_wrapper
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.iterables.protocol import Foreign
 from keras_sharedfeed.sources.tf_data import TFData
 
 

@@ -4,15 +4,13 @@ import decimal
 import numbers
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue, warn
-
-Foreign: TypeAlias = Any  # a frame or a series of any library
 
 _ARROW = "__arrow_c_stream__", "__arrow_c_array__"
 

@@ -10,10 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.randomness import Randomness
-from keras_sharedfeed.sources.iterables.protocol import Foreign, begun, is_a, set_epoch
+from keras_sharedfeed.sources.iterables.protocol import begun, is_a, set_epoch
 from keras_sharedfeed.sources.source import Visit
 
 _FUNCTIONS_SEARCHED = 200

@@ -3,11 +3,9 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeAlias
 
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import AlreadySplit
-
-Foreign: TypeAlias = Any
 
 
 def is_a(value: object, module: str, name: str) -> bool:

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.iterables import protocol
 from keras_sharedfeed.sources.iterables.dividers import Divider, divider_of
-from keras_sharedfeed.sources.iterables.protocol import Foreign, is_a
+from keras_sharedfeed.sources.iterables.protocol import is_a
 from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
 
 
