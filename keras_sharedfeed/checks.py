@@ -60,6 +60,12 @@ def asks_for(function: Callable[..., Any] | None, name: str, after: int = 0) -> 
     )
 
 
+def supplied(function: Callable[..., Any] | None) -> list[str]:
+    """Which of `rng` and `epoch` a transform gets after its sample or batch."""
+    takes = {"rng": "rng" in parameters(function), "epoch": asks_for(function, "epoch", after=1)}
+    return [name for name in takes if takes[name]]
+
+
 def required(function: Callable[..., Any], *but: str) -> list[str]:
     """The parameters that a call must fill, except those named in `but`."""
     named = (p for p in parameters(function).values() if not str(p).startswith("*"))
@@ -71,8 +77,7 @@ def check_function(name: str, function: Any, item: str) -> None:
         return
     if not callable(function):
         raise BadType(f"{name} must be a function of one {item}. Received: {function!r:.80}.")
-    supplied = ["rng"] + ["epoch"] * asks_for(function, "epoch", after=1)
-    if len(names := required(function, *supplied)) > 1:
+    if len(names := required(function, *supplied(function))) > 1:
         listed = ", ".join(names)
         raise BadType(
             f"{name} gets the whole {item} as one argument, unlike tf.data's map, but this one "

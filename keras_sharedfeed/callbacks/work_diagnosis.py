@@ -4,7 +4,7 @@ import sys
 from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.findings import estimated_gain
-from keras_sharedfeed.checks import asks_for, parameters
+from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals
 from keras_sharedfeed.measure.throughput import ThroughputModel
@@ -68,11 +68,7 @@ class Work(NamedTuple):
         if name == "source":
             is_cached = (self.totals.cache_hit_fraction or 0.0) >= _NEARLY_ALL
             return not is_cached and bool(self._cache_source())
-        return not self._varies() and bool(self._cache_transform())
-
-    def _varies(self) -> bool:
-        transform = self.settings.transform
-        return "rng" in parameters(transform) or asks_for(transform, "epoch", after=1)
+        return not supplied(self.settings.transform) and bool(self._cache_transform())
 
     def _largest_part(self) -> tuple[str, float]:
         """And its share."""
@@ -103,7 +99,7 @@ class Work(NamedTuple):
         settings, cost = self.settings, self.totals.cost
         if settings.transform is None or settings.batch_transform or settings.collate:
             return ""
-        if self._varies():
+        if supplied(settings.transform):
             return (
                 "If a part of the transform is the same each pass, such as decoding, move that "
                 "into sf.cache(source, function). Make the rest cheaper."

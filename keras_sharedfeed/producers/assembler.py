@@ -14,7 +14,7 @@ from keras_sharedfeed.batches.batch import Allocate, Batch, nbytes_of, on_heap
 from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder, Widening
-from keras_sharedfeed.checks import asks_for, parameters
+from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import BadBatch, FileChanged, HostUnreachable, ProducerError
 from keras_sharedfeed.plan import seeds
 from keras_sharedfeed.plan.order import key_of
@@ -60,10 +60,7 @@ class Assembler:
         self._pass, self._may_skip = 0, False
         self._batch_key: Key = ()
         self._rngs: dict[Key, np.random.Generator] = {}  # for the samples of this batch
-        self._takes = {
-            id(code): ("rng" in parameters(code), asks_for(code, "epoch", after=1))
-            for code in settings.functions.values()
-        }
+        self._takes = {id(code): supplied(code) for code in settings.functions.values()}
 
     def seed_generators_of(self, *roots: object) -> None:
         self._roots, self.randomness = roots, Randomness.of(*roots)
@@ -106,7 +103,7 @@ class Assembler:
 
     def prepare_draws(self, entries: Sequence[Entry]) -> None:
         """Generators are much quicker to make in one go."""
-        if self._takes[id(self._settings.transform)][0]:
+        if "rng" in self._takes[id(self._settings.transform)]:
             first = entries[:_DRAWS_AHEAD]
             keys: list[Key] = [("sample", self._pass, index, *key) for index, _, key in first]
             self._rngs = dict(zip(keys, self._new_rngs(keys), strict=True))
@@ -244,11 +241,11 @@ class Assembler:
 
     def _apply(self, transform: Code, value: Any, key: Key, is_the_sources: bool) -> Any:
         """With what it asks for, and on a copy if the source may still hold `value`."""
-        takes_rng, takes_epoch = self._takes[id(transform)]
+        takes = self._takes[id(transform)]
 
         def call(value: Any) -> Any:
-            arguments: dict[str, object] = {"rng": self._rng(key)} if takes_rng else {}
-            if takes_epoch:
+            arguments: dict[str, object] = {"rng": self._rng(key)} if "rng" in takes else {}
+            if "epoch" in takes:
                 arguments["epoch"] = self._pass
             return transform(value, **arguments)
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from keras_sharedfeed.batches.batch import Allocate, Array
 from keras_sharedfeed.batches.tree import Tree
-from keras_sharedfeed.checks import asks_for, auto_number, check_function, parameters
+from keras_sharedfeed.checks import auto_number, check_function, supplied
 from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
@@ -58,11 +58,10 @@ def cache(
             are computed each pass.
     """
     check_function("transform", transform, "sample")
-    if "rng" in parameters(transform) or asks_for(transform, "epoch", after=1):
-        name = "rng" if "rng" in parameters(transform) else "epoch"
+    if varying := supplied(transform):
         raise BadValue(
             f"A cached function must give the same result in every pass, but this one takes "
-            f"`{name}`. Cache the part that does not need it, and pass the rest to "
+            f"`{varying[0]}`. Cache the part that does not need it, and pass the rest to "
             "SharedQueueDataset as its transform."
         )
     indexed, limit = as_source(source), auto_number("max_bytes", max_bytes, least=1)
