@@ -103,7 +103,8 @@ def two_ranks(folder):
         import torch
 
         sampler = torch.utils.data.DistributedSampler(x[:64], shuffle=False)
-        found["sampler"] = outcome(reset_classifier(), dataset((x, y), 16, sampler=sampler))["weights"]
+        sampled = dataset((x, y), 16, sampler=sampler)
+        found["sampler"] = outcome(reset_classifier(), sampled)["weights"]
         keras.distribution.set_distribution(None)
         found["no_distribution"] = one_row_left(sf.shard)
     report(f"{me}.json", **found)
