@@ -82,6 +82,10 @@ class FeedWarning(UserWarning):
     """Something that the user should know about, while training goes on."""
 
 
+def empty_source(finding: str = "is empty. Check where it came from") -> BadValue:
+    return BadValue(f"The source must hold a sample, but {finding}.")
+
+
 def warn(message: str) -> None:
     """Issue a `FeedWarning` at the nearest line outside this package and Keras."""
     frame: FrameType | None = sys._getframe()

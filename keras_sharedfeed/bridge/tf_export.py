@@ -11,7 +11,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.batches.dtypes import dtype_name, tensorflow_dtype
-from keras_sharedfeed.errors import BadBatch, BadValue
+from keras_sharedfeed.errors import BadBatch, empty_source
 
 
 def to_tf_dataset(
@@ -22,7 +22,7 @@ def to_tf_dataset(
 
     _leave_gpus_to_the_backend(tf)
     if not examples:
-        raise BadValue("The source must hold a sample, but this stream gave none.")
+        raise empty_source("this stream gave none")
     tree = examples[0].tree
     columns = zip(*(batch.leaves for batch in examples), strict=True)
     specs = [_spec(tf, column, padded) for column in columns]

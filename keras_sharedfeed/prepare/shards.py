@@ -14,7 +14,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import check_choice, whole_number
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
@@ -68,7 +68,7 @@ def write_shards(
     blocks = Blocks(source)
     rest = iter(blocks)
     if (first := next(rest, None)) is None:
-        raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
+        raise empty_source()
     names = _column_names(first.tree, blocks.source)
     column = _class_column(stratify, first.tree, names)
     dealt = balance.deal(itertools.chain([first], rest), count, column)

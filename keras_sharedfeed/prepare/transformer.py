@@ -16,7 +16,7 @@ from sklearn.utils import _safe_indexing  # documented, for all its underscore
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.errors import BadType, BadValue, FeedError, warn
+from keras_sharedfeed.errors import BadType, FeedError, empty_source, warn
 from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, without_na
 from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input
 from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
@@ -189,7 +189,7 @@ def _survey(blocks: Blocks, size: int) -> tuple[Block, Classes, bool]:
         kept = np.sort(np.argsort(lots)[:size])
         sample, lots = [joined.take(kept)], lots[kept]
     if not seen:
-        raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
+        raise empty_source()
     return sample[0], finder.classes(), seen <= size
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.tree import Tree
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.order import Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
@@ -199,7 +199,7 @@ class Indexed(Source):
                     f"and every sample is delivered. Drop {name}={getattr(settings, name)}."
                 )
         if not len(self):
-            raise BadValue("The source must hold a sample, but is empty. Check where it came from.")
+            raise empty_source()
 
     def length(self) -> int | None:
         return None if self.traits.has_hooks else len(self)

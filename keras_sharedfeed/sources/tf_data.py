@@ -6,7 +6,7 @@ from typing import Any
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, packed, to_numpy
 from keras_sharedfeed.batches.composite import is_composite
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 
@@ -27,7 +27,7 @@ class TFData(Stream):
     def check(self, settings: Settings) -> None:
         super().check(settings)
         if self._length == 0:
-            raise BadValue("The source must hold a sample, but this tf.data.Dataset is empty.")
+            raise empty_source("this tf.data.Dataset is empty")
         if _is_plain(settings) and settings.whole_batches and self._scalars:
             raise BadValue(
                 "With batch_size=None the source's items are whole batches, but this "

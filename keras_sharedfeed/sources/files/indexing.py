@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
-from keras_sharedfeed.errors import BadValue, FeedError, warn
+from keras_sharedfeed.errors import FeedError, empty_source, warn
 from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task, place_in_cache
 from keras_sharedfeed.sources.files.index_cache import IndexCache
 from keras_sharedfeed.sources.storage.paths import in_parallel
@@ -37,7 +37,7 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
     cache.trim()
     empty = [index.name for index in indexes if not len(index.chunks)]
     if len(empty) == len(indexes):
-        raise BadValue(f"The source must hold a sample, but {empty[0]} has no rows.")
+        raise empty_source(f"{empty[0]} has no rows")
     if empty:
         what = f"{empty[0]} and {len(empty) - 1:,} more have" if empty[1:] else f"{empty[0]} has"
         warn(f"{what} no rows. If that is as it should be, leave empty files out of paths.")

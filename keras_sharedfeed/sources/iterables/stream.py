@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.composite import Foreign
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.iterables import protocol
@@ -48,7 +48,7 @@ class Iterated(Stream):
         super().check(settings)
         if self._length == 0:
             name = type(self._iterable).__name__
-            raise BadValue(f"The source must hold a sample, but this {name} is empty.")
+            raise empty_source(f"this {name} is empty")
         if self.traits.item == "batch" and not settings.whole_batches:
             raise BadValue(
                 "This DataLoader's items are whole batches already, so batch_size cannot apply. "
