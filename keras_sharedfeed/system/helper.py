@@ -8,9 +8,9 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar, cast
 
+from keras_sharedfeed.system.process import import_path
 from keras_sharedfeed.system.support import HAS_POSIX
 
 if HAS_POSIX:
@@ -34,7 +34,7 @@ class HelperProcess:
     """For one thread. The child ends when its input does, so it cannot outlive this process."""
 
     def __init__(self) -> None:
-        path = json.dumps([*map(str, sys.path), str(Path(__file__).parents[2])])
+        path = json.dumps(import_path())
         pipe, command = subprocess.PIPE, [sys.executable, "-c", _PROGRAM, path]
         self._child = subprocess.Popen(
             command,

@@ -60,8 +60,7 @@ class ChildProcess:
         self._lifeline = os.fdopen(held, "wb", buffering=0)
         not_for_forks.add(self)
         passed = [lifeline, theirs.fileno(), self._page_file.fd, *fds.passed]
-        path = [*map(str, sys.path), str(Path(__file__).parents[2])]
-        program = _PROGRAM.format(module), json.dumps([path, passed, sys.argv[:1]])
+        program = _PROGRAM.format(module), json.dumps([import_path(), passed, sys.argv[:1]])
         try:
             # Its own session: Ctrl-C is for the parent, and its children die with it.
             self._popen = subprocess.Popen(
@@ -118,6 +117,11 @@ class ChildProcess:
         self._lifeline.close()
         self.channel.close()
         self._page_file.close()
+
+
+def import_path() -> list[str]:
+    """A child's `sys.path`. It finds this package however the parent did."""
+    return [*map(str, sys.path), str(Path(__file__).parents[2])]
 
 
 def poller() -> "select.poll":
