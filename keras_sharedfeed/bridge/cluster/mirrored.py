@@ -63,9 +63,8 @@ class Replicas(TensorFlowDevice):
         return function
 
     def _copy(self, batch: Batch) -> Parts:
-        size, extra = divmod(batch.rows, len(self._names))
-        starts = [index * size + min(index, extra) for index in range(len(self._names) + 1)]
-        parts = itertools.starmap(batch.slice, itertools.pairwise(starts))
+        count = len(self._names)
+        parts = (batch.slice(*Shard(index, count).bounds(batch.rows)) for index in range(count))
         return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), 0)
 
 
