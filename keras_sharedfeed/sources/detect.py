@@ -39,7 +39,7 @@ def as_source(value: Any) -> AnySource:
     if isinstance(value, str | bytes | os.PathLike):
         raise BadType(
             f"A source must hold samples, but received the path or text {value!r:.80}. Use "
-            "sf.read_images, sf.read_csv, sf.read_parquet, sf.read_tfrecord or "
+            "sf.read_images, sf.read_csv, sf.read_parquet, sf.read_jsonl, sf.read_tfrecord or "
             'np.load(path, mmap_mode="r").'
         )
     check_is_one_split(value)

@@ -48,9 +48,7 @@ class Traits(NamedTuple):
     pieces: int | None = None  # the most shards that a stream can be divided into
     can_seek: bool = False  # a stream that follows `Visit.start`
     has_order: bool = False  # a stream's own, which is lost if it is divided
-    gives_copies: bool = (
-        False  # it holds no part of what `sample` gives, so user code may change it
-    )
+    gives_copies: bool = False  # it holds no part of a sample, so user code may change that
 
     @property
     def is_indexed(self) -> bool:

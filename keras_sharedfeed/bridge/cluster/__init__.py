@@ -1,1 +1,1 @@
-"""Training under tf.distribute's strategies."""
+"""Workers that step together, and training under tf.distribute's strategies."""

@@ -1,1 +1,1 @@
-"""CSV, Parquet and TFRecord files as indexed sources, read a chunk at a time."""
+"""CSV, Parquet, JSON Lines and TFRecord files as indexed sources, read a chunk at a time."""
