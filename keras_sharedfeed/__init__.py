@@ -73,7 +73,8 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         for folder, extra in _EXTRAS.items():
             if _HOMES[name].startswith(folder):
-                error.add_note(f'sf.{name} needs the extra "{extra}": pip install ".[{extra}]".')
+                command = f'pip install "keras-sharedfeed[{extra}]"'
+                error.add_note(f'sf.{name} needs the extra "{extra}": {command}.')
         raise
 
 
