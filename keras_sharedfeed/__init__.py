@@ -7,7 +7,20 @@ train = sf.SharedQueueDataset((paths, labels), batch_size=64, transform=load_and
 model.fit(train, epochs=10, callbacks=[sf.FeedMonitor("logs")])
 ```
 
-Names are loaded on first use, so that a producer, which imports this package, imports no framework.
+Terms:
+    sample: One example: an array, or tuples and dicts of arrays, numbers and text.
+    batch: The samples of one step, stacked field by field.
+    source: Where the samples come from. An *indexed* source has a length, and can give any sample
+        at any time. A *stream* gives its items only in order.
+    pass: Once through a dataset. Each pass has its own shuffle and its own random draws.
+    epoch: Keras's unit of training. It is one pass, unless `steps_per_epoch` is set.
+    trainer: The process that calls `fit`, or that iterates over the dataset.
+    producer: A process or a thread that reads samples, transforms them and builds batches. The
+        argument `workers` counts producers, as it does in Keras and torch.
+    queue: The batches that are ready, or being built, ahead of their steps.
+    worker: One of several trainers that train one model. JAX and torch call it a *rank*. (A *Dask
+        worker* is Dask's own term: it runs producers.)
+    shard: One worker's part of a dataset. The files of `write_shards` are called shards too.
 """
 
 import importlib
@@ -43,6 +56,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# Names are loaded on first use, so that a producer, which imports the package, needs no framework.
 _EXPORTS = {
     "callbacks.backup": ["BackupAndRestore"],
     "callbacks.loggers": ["DataAgeLogger", "FeedMonitor", "GPUIdleLogger", "QueueFillLogger"],

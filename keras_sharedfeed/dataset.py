@@ -39,7 +39,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any] | None] = {
 
 
 class SharedQueueDataset:
-    """Batches that producers build ahead in shared memory, for Keras to read without a copy.
+    """Batches that producers build ahead in shared memory, for `fit`, `evaluate` and `predict`.
 
     ```python
     train = sf.SharedQueueDataset((paths, labels), batch_size=64, transform=load_and_augment)
@@ -47,41 +47,50 @@ class SharedQueueDataset:
     ```
 
     With an indexed source, each sample comes once a pass, and the batches depend on the seed, the
-    pass and the position alone. Producers start on first use and live until `close()`.
+    pass and the position alone. Producers start on first use. They live until `close()`, the end
+    of a `with` block, or the dataset's collection.
 
     Args:
         source: Arrays or data frames of any library, alone or in a tuple or dict; anything with
             `__len__` and `__getitem__`; a `PyDataset`; a generator function; any iterable, such
-            as a `tf.data.Dataset` or a `DataLoader`; a `SharedQueue`; or what `interleave` or a
-            file reader returns.
-        batch_size: Samples in a batch. None: the source's items are whole batches.
+            as a `tf.data.Dataset` or a `DataLoader`; a `SharedQueue`; or what `cache`,
+            `interleave` or a file reader returns.
+        batch_size: Samples in a batch. None: the source's items are whole batches, and
+            `transform` gets each item.
         transform: Sample to sample, run in the producers. If it has a parameter `rng`, it gets a
             `numpy.random.Generator` keyed to the sample and the pass. If it has a parameter
             `epoch`, it gets the number of the pass, from 0.
-        batch_transform: Batch to batch, likewise.
+        batch_transform: Batch to batch. It may take `rng` and `epoch` too.
         collate: A list of samples to a batch, in place of stacking and padding: torch's
-            `collate_fn`, or a collator of Hugging Face's. It may take `rng` and `epoch` too.
+            `collate_fn`, or a collator of Hugging Face's. It runs between the two transforms, and
+            may take `rng` and `epoch` too.
         shuffle: None: as the Keras call says. `fit` shuffles; `evaluate` and `iter` do not.
             `predict` never does.
         shuffle_buffer: Streams only: how many items to mix.
-        sampler: A function from a generator to one pass's batches, as lists of indices. It
-            may take `epoch` too. Or a sampler or batch sampler of torch's.
-        seed: None: that of `keras.utils.set_random_seed`; 0 if there is none, or once sharded.
+        sampler: A function from `rng` to one pass's batches, as lists of indices. It may take
+            `epoch` too. Or a sampler or batch sampler of torch's. It runs in the trainer.
+        seed: None: that of `keras.utils.set_random_seed`; 0 if there is none, or after `shard`.
         drop_remainder: Leave out a last batch that is short, except in `predict`.
-        pad_value: Pad unequal samples with this: a scalar, or one for each field.
-        pad_to_multiple: Round padded lengths up to this, for fewer distinct shapes.
+        pad_value: Pad unequal samples with this: a scalar, or a tuple or dict with one for each
+            field (None or absent: do not pad it). Without it, unequal samples are an error.
+        pad_to_multiple: Round up each padded field's first axis, and any other that varies. Fewer
+            shapes mean fewer compilations.
         workers: How many producers. 0: build batches in the caller, for debugging. With a Dask
             client, the most that work at once; "auto" is one for each thread of the cluster.
         executor: Where they run: "processes", on copies of your objects, or "threads" of the
             trainer, on the objects themselves. None: processes on Linux and threads elsewhere,
             or one thread for a source or transform that cannot be pickled. Or a
             `dask.distributed.Client`, for an indexed source: processes on its workers.
-        capacity: Batches that may be ready or being built.
-        max_bytes: The memory that those batches may take.
+        capacity: Batches that may be ready or being built, not counting those handed out.
+        max_bytes: The memory that those batches may take. One batch above it is an error.
         max_age: Streams only: drop and count batches older than this many seconds.
-        timeout: Seconds to wait for one batch before `FeedTimeout`. None: warn, and keep waiting.
+        timeout: Seconds to wait for one batch. None: warn, and keep waiting.
         on_error: "raise", or "skip" to leave out a sample that fails, warn and count it.
         name: Names the TensorBoard run. None: "train" or "validation".
+
+    Raises:
+        ProducerError: While it is read, if the source or a transform fails.
+        FeedTimeout: While it is read, if a batch takes longer than `timeout`.
     """
 
     def __init__(
@@ -168,7 +177,11 @@ class SharedQueueDataset:
         return self._pipeline.get_state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Make the next `fit` or iteration go on from a position that `get_state` gave."""
+        """Make the next `fit` or iteration go on from a position.
+
+        Args:
+            state: What `get_state` gave. One from a dataset with other batches is a `ValueError`.
+        """
         set_state(self._pipeline, state)
 
     def replace(self, **arguments: Any) -> Self:
@@ -180,7 +193,11 @@ class SharedQueueDataset:
         ```
 
         It keeps the split and the shard, and starts at the first pass. Its producers get your
-        objects as they are at its first use.
+        objects as they are at its first use. Assigning to `dataset.transform` and its like is an
+        error.
+
+        Args:
+            **arguments: Any of `SharedQueueDataset`'s, except `source`.
         """
         if unknown := arguments.keys() - _CHECKS.keys():
             raise BadType(
@@ -235,7 +252,8 @@ class SharedQueueDataset:
     def as_tf_dataset(self) -> Any:
         """These batches as a `tf.data.Dataset`, for `layer.adapt` and the like.
 
-        Reading it moves this dataset's position only if `shuffle=True`, for a new order each time.
+        Sizes on which the first 16 batches agree are taken as fixed. Reading it moves this
+        dataset's position only if `shuffle=True`, for a new order each time.
         """
         pipeline, settings = self._pipeline, self._pipeline.settings
         options = ReadOptions.for_export(bool(settings.shuffle))
@@ -252,7 +270,7 @@ class SharedQueueDataset:
         )
 
     def close(self) -> None:
-        """Stop the producers and free the queue. Batches that you hold stay valid."""
+        """Stop the producers for good, and free the queue. Batches that you hold stay valid."""
         self._pipeline.close()
 
     def _adopt(self, pipeline: Pipeline) -> None:

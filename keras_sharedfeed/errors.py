@@ -12,7 +12,7 @@ _PRINTED_CAUSE = vars(BaseException)["__cause__"]
 
 
 class FeedError(Exception):
-    """The base of every error that this package raises."""
+    """The base of every error that this package raises. Each names the cause and a remedy."""
 
 
 class BadValue(FeedError, ValueError):
@@ -20,7 +20,7 @@ class BadValue(FeedError, ValueError):
 
 
 class FileChanged(BadValue):
-    """A file is no longer what was indexed."""
+    """A file is no longer what was indexed, or differs between the trainer and a Dask worker."""
 
 
 class AlreadySplit(BadValue):
@@ -47,7 +47,7 @@ class CannotWrite(FeedError, OSError):
 
 
 class FeedTimeout(FeedError, TimeoutError):
-    """A batch took longer than `timeout`."""
+    """No batch came within the dataset's `timeout`. It names the sample, and shows the stack."""
 
 
 class QueueFinished(FeedError):
@@ -55,11 +55,14 @@ class QueueFinished(FeedError):
 
 
 class HostUnreachable(FeedError, ConnectionError):
-    """No host of a `SharedQueue` answers."""
+    """A `SharedQueue`'s host, a URL's server or a Dask scheduler cannot be reached."""
 
 
 class ProducerError(FeedError):
-    """A source or a transform failed. The original exception is `__cause__`."""
+    """A source or a transform failed, or producers keep dying. It names the sample.
+
+    The original exception is `__cause__`, with the producer's traceback as a note.
+    """
 
     original: BaseException | None = None
 
@@ -79,7 +82,10 @@ class BadBatch(ProducerError, ValueError):
 
 
 class FeedWarning(UserWarning):
-    """Something that the user should know about, while training goes on."""
+    """Something was guessed, left out or slow, and the work goes on.
+
+    `warnings.simplefilter("error", sf.FeedWarning)` makes each of them an error.
+    """
 
 
 def empty_source(finding: str = "is empty. Check where it came from") -> BadValue:

@@ -65,7 +65,10 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
                 train_step(x, y)
         ```
 
-        Each dataset gets a run of its own, under its `name`.
+        All four loggers have this method.
+
+        Args:
+            dataset: It gets a run of its own, under its `name`.
         """
         if (pipeline := pipeline_of(dataset)) is None:
             received = f"Received: {type(dataset).__name__}"
@@ -235,13 +238,11 @@ def _run_name(pipeline: Pipeline | None, default: str) -> str:
 class QueueFillLogger(_Logger):
     """Logs how full the queue is when a step asks for a batch: `queue/*`.
 
-    ```python
-    model.fit(dataset, callbacks=[sf.QueueFillLogger("logs")])
-    ```
+    It adds `queue_fill` to Keras's `logs`.
 
     Args:
         log_dir: Runs are written under `log_dir/feed/`.
-        update_freq: A number of steps, "epoch", or "auto" to write by the clock.
+        update_freq: As for `FeedMonitor`.
     """
 
     _groups = ("queue/",)
@@ -249,29 +250,47 @@ class QueueFillLogger(_Logger):
 
 
 class DataAgeLogger(_Logger):
-    """Logs how long batches lie in the queue: `data_age/*`. Arguments as for `QueueFillLogger`."""
+    """Logs how long batches lie in the queue: `data_age/*`.
+
+    It adds `data_age` to Keras's `logs`.
+
+    Args:
+        log_dir: Runs are written under `log_dir/feed/`.
+        update_freq: As for `FeedMonitor`.
+    """
 
     _groups = ("data_age/",)
     _log_keys = ("data_age",)
 
 
 class GPUIdleLogger(_Logger):
-    """Logs input wait and GPU idle time: `idle/*`. Arguments as for `QueueFillLogger`."""
+    """Logs input wait and GPU idle time: `idle/*`.
+
+    It adds `input_wait` to Keras's `logs`.
+
+    Args:
+        log_dir: Runs are written under `log_dir/feed/`.
+        update_freq: As for `FeedMonitor`.
+    """
 
     _groups = ("idle/",)
     _log_keys = ("input_wait",)
 
 
 class FeedMonitor(_Logger):
-    """The three loggers in one, with throughput, the producers' side and a diagnosis.
+    """Logs queue fill, data age, idle time, throughput and the producers, and diagnoses each epoch.
 
     ```python
     model.fit(dataset, epochs=10, callbacks=[sf.FeedMonitor("logs")])
     ```
 
+    It adds the epoch's mean `queue_fill`, `data_age` and `input_wait` to Keras's `logs`, so list it
+    before a `CSVLogger` that should see them.
+
     Args:
         log_dir: Runs are written under `log_dir/feed/`.
-        update_freq: A number of steps, "epoch", or "auto" to write by the clock.
+        update_freq: A number of steps, "epoch", or "auto": every 0.1 s at first, widening to 2 s,
+            and at each epoch's end.
         verbose: 1 prints a line when there is something to change; 0 prints nothing.
     """
 

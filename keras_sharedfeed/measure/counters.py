@@ -148,7 +148,28 @@ class ProducerTotals:
 
 @dataclass(frozen=True)
 class Stats:
-    """The TensorBoard figures over a dataset's whole life. Queue and age figures are means."""
+    """What `SharedQueueDataset.stats` gives: the plotted figures, over the dataset's whole life.
+
+    Attributes:
+        batches: Batches delivered.
+        samples: Samples in them.
+        queue_fill: The share of the queue's capacity that was ready when a step asked, on average.
+        queue_batches: Batches that were ready then, on average.
+        queue_bytes: Their bytes, on average.
+        data_age_seconds: The mean time from a batch's completion to its step.
+        data_age_max_seconds: The longest such time.
+        data_age_steps: The mean number of other steps that began in that time.
+        dropped: Batches dropped by `max_age`.
+        input_wait_seconds: The time for which steps have waited for batches, in all.
+        input_wait_fraction: That wait as a share of training time, which leaves out compiling.
+        samples_per_second: Samples for each second of training time.
+        producers: How many run now.
+        busy_fraction: The share of their time that they spent building.
+        restarts: Producers that died and were replaced.
+        skipped: Samples left out by `on_error="skip"`.
+        repeated: Steps that were run again, since a parameter-server worker died in them.
+        cache_hit_fraction: The share of samples that a `cache` had ready; 0 if there is none.
+    """
 
     batches: int
     samples: int

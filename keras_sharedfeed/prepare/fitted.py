@@ -15,7 +15,7 @@ VERSION = 2
 
 
 class FittedTransformer:
-    """Turns a batch's features into one float32 matrix, and text labels into class numbers.
+    """What `fit_transformer` gives: features become one float32 matrix, and text labels numbers.
 
     Call it on a batch, or on features alone when serving. Save it with `pickle` or `joblib`.
 

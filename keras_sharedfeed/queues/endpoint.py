@@ -38,17 +38,29 @@ class Status(NamedTuple):
 
 @dataclass(frozen=True)
 class QueueStats:
-    """Summed over the hosts that answer. The counts are those of all clients together."""
+    """What `SharedQueue.stats` gives: sums over the hosts that answer, for all clients together.
+
+    Attributes:
+        size: Batches that it holds.
+        capacity: Batches that it can hold.
+        nbytes: Bytes that it holds.
+        put: Batches that were put.
+        taken: Batches that were taken.
+        dropped: Batches dropped by `when_full="drop_oldest"`.
+        lost: Batches lost with hosts that died, going by the size that this client last saw.
+        finished: Whether `finish` has been called.
+        hosts: How many answer.
+    """
 
     size: int
     capacity: int
     nbytes: int
     put: int
     taken: int
-    dropped: int  # by when_full="drop_oldest"
-    lost: int  # with hosts that died, going by the size that this client last saw
+    dropped: int
+    lost: int
     finished: bool
-    hosts: int  # that answer
+    hosts: int
 
 
 class HostLost(Exception):

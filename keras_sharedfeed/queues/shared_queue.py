@@ -46,10 +46,12 @@ class SharedQueue:
         address: None: this process hosts it in shared memory, for programs of the same user, until
             it is closed. "host:port", or a list of them: it lives on those TensorFlow servers.
         max_bytes: The most bytes that it holds. "auto": a quarter of the free memory, or 4 GB on a
-            server.
+            server. A larger batch is refused, as is one of 2 GB for a server.
         order: "fifo" or "random".
-        min_after_dequeue: With random order, how many batches must stay behind to mix with.
-        when_full: "block" makes `put` wait; "drop_oldest" makes room, and counts what it drops.
+        min_after_dequeue: With random order, how many batches stay behind to mix with, until it is
+            finished or its bytes are full.
+        when_full: "block" makes `put` wait; "drop_oldest" makes room, and counts what it drops. On
+            a server with random order, that drops a random batch.
     """
 
     def __init__(
@@ -75,16 +77,29 @@ class SharedQueue:
     def connect(
         cls, name: str, address: Address = None, timeout: float | None = _CONNECT_SECONDS
     ) -> Self:
-        """Join a queue that another program makes, waiting up to `timeout` seconds for it."""
+        """Join a queue that another program makes. A pickled or forked queue joins anew too.
+
+        Args:
+            name: The queue's.
+            address: None for a queue on this machine, or else that of its servers.
+            timeout: Seconds to wait for it to exist. None: for ever.
+        """
         self = object.__new__(cls)
         connect_seconds = checks.seconds("timeout", timeout, allow_zero=True)
         self._join(name, address, math.inf if connect_seconds is None else connect_seconds, None)
         return self
 
     def put(self, batch: Any, timeout: float | None = None) -> None:
-        """Add a batch: arrays, or tuples and dicts of them, with the structure of the first.
+        """Add a batch.
 
-        Raises `queue.Full` after `timeout` seconds (0: at once), having added nothing.
+        Args:
+            batch: Arrays, or tuples and dicts of them, with the structure, dtypes and ranks of the
+                first batch.
+            timeout: Seconds to wait for room. None: for ever.
+
+        Raises:
+            queue.Full: After `timeout`. Nothing has been added.
+            QueueFinished: If the queue is finished.
         """
         timeout = checks.seconds("timeout", timeout, allow_zero=True)
         item = Batch.from_value(batch, "what was put")
@@ -104,10 +119,14 @@ class SharedQueue:
             raise queue.Full(f"The queue {self.name!r} stayed full for {timeout} seconds.")
 
     def get(self, timeout: float | None = None) -> Any:
-        """Take a batch, which is valid for as long as it is referenced.
+        """Take a batch, which is valid for as long as it is referenced. Readers are served in turn.
 
-        Raises `queue.Empty` after `timeout` seconds (0: at once), having taken nothing, and
-        `QueueFinished` once the queue is finished and drained.
+        Args:
+            timeout: Seconds to wait for one. None: for ever.
+
+        Raises:
+            queue.Empty: After `timeout`. Nothing has been taken.
+            QueueFinished: Once the queue is finished and drained.
         """
         batch, _ = self._failover.take(checks.seconds("timeout", timeout, allow_zero=True))
         if batch is None:

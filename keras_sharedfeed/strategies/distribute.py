@@ -21,6 +21,10 @@ def distribute(model: Model) -> Model:
     ```
 
     Other models are left as they are, and so is this one if it has no cluster strategy.
+
+    Args:
+        model: Built under `MultiWorkerMirroredStrategy` or `ParameterServerStrategy`. It is
+            returned.
     """
     if not isinstance(model, keras.Model):
         raise BadType(f"sf.distribute takes a keras.Model. Received: {type(model).__name__}.")

@@ -52,14 +52,15 @@ def read_images(
     Args:
         paths: A folder with a folder for each class, a glob, or a list of files, globs or folders.
             They may be URLs.
-        image_size: (height, width), or one number for both. None: each image keeps its own.
+        image_size: (height, width), or one number for both. None: each image keeps its own, and a
+            batch needs a `pad_value` or a transform.
         labels: "inferred": the number of the class's folder, as Keras gives it. None: samples are
             images alone. Or a label for each file: numbers, rows of numbers, or names of classes.
         class_names: The classes in the order of their labels, in place of sorted order. A
             folder's other classes are left out.
         color_mode: "rgb", "rgba" or "grayscale", whatever the files hold.
         interpolation: "bilinear", "nearest" (for masks), "bicubic", "area", "lanczos3" or
-            "lanczos5".
+            "lanczos5". The last two both use OpenCV's Lanczos-4.
         crop_to_aspect_ratio: Take the largest middle part of that shape, and do not stretch.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
