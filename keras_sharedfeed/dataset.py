@@ -14,7 +14,7 @@ from keras_sharedfeed.delivery import parts
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.measure.counters import Stats
+from keras_sharedfeed.measure.counters import Stats, stats_of
 from keras_sharedfeed.plan.settings import AnySampler, Executor, Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.system import process
@@ -170,7 +170,7 @@ class SharedQueueDataset:
 
     def stats(self) -> Stats:
         """The figures that the callbacks log, over this dataset's whole life."""
-        return Stats.of(self._pipeline.totals, self._pipeline.producer_totals())
+        return stats_of(self._pipeline.totals, self._pipeline.producer_totals())
 
     def get_state(self) -> dict[str, Any]:
         """The position after the last batch that was trained on or yielded, fit for JSON."""

@@ -190,25 +190,25 @@ class Stats:
     repeated: int
     cache_hit_fraction: float = 0.0
 
-    @classmethod
-    def of(cls, totals: BatchTotals, producers: ProducerTotals) -> "Stats":
-        return cls(
-            batches=totals.batches,
-            samples=totals.samples,
-            queue_fill=totals.mean(totals.fill),
-            queue_batches=totals.mean(totals.ready),
-            queue_bytes=totals.mean(totals.ready_bytes),
-            data_age_seconds=totals.mean(totals.age),
-            data_age_max_seconds=totals.max_age,
-            data_age_steps=totals.mean(totals.age_steps),
-            dropped=producers.dropped,
-            input_wait_seconds=totals.wait,
-            input_wait_fraction=totals.wait_fraction,
-            samples_per_second=totals.timed_samples / totals.seconds if totals.seconds else 0.0,
-            producers=producers.size,
-            busy_fraction=producers.busy_fraction or 0.0,
-            restarts=producers.restarts,
-            skipped=producers.skipped,
-            repeated=producers.repeated,
-            cache_hit_fraction=totals.cache_hit_fraction or 0.0,
-        )
+
+def stats_of(totals: BatchTotals, producers: ProducerTotals) -> Stats:
+    return Stats(
+        batches=totals.batches,
+        samples=totals.samples,
+        queue_fill=totals.mean(totals.fill),
+        queue_batches=totals.mean(totals.ready),
+        queue_bytes=totals.mean(totals.ready_bytes),
+        data_age_seconds=totals.mean(totals.age),
+        data_age_max_seconds=totals.max_age,
+        data_age_steps=totals.mean(totals.age_steps),
+        dropped=producers.dropped,
+        input_wait_seconds=totals.wait,
+        input_wait_fraction=totals.wait_fraction,
+        samples_per_second=totals.timed_samples / totals.seconds if totals.seconds else 0.0,
+        producers=producers.size,
+        busy_fraction=producers.busy_fraction or 0.0,
+        restarts=producers.restarts,
+        skipped=producers.skipped,
+        repeated=producers.repeated,
+        cache_hit_fraction=totals.cache_hit_fraction or 0.0,
+    )
