@@ -21,16 +21,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     launcher = commands.add_parser("launch", help=about, description=about)
     launcher.add_argument("--workers", type=int, default=2, help="worker tasks (default: 2)")
     launcher.add_argument("--ps", type=int, default=0, help="parameter servers; any add a chief")
-    launcher.add_argument("script")
+    launcher.add_argument("script", help="a Python file, which every task runs")
     launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 
     about = "Run a TensorFlow server for SharedQueues. It is open to the network."
     server = commands.add_parser("queue-server", help=about, description=about)
-    server.add_argument("--port", type=int, required=True)
+    server.add_argument("--port", type=int, required=True, help="to listen on")
 
     about = "Print a SharedQueue's fill, rates and age, or remove it from a server."
     queue = commands.add_parser("queue", help=about, description=about)
-    queue.add_argument("name")
+    queue.add_argument("name", help="the queue's")
     queue.add_argument(
         "--address",
         action="append",
