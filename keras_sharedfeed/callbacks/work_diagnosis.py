@@ -18,7 +18,7 @@ _NEARLY_ALL = 0.95
 # What a hit costs, as measured on two cores.
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 15e-6, 6e9
 # The trainer's CPU for what comes from a Dask cluster, likewise, and the least that it must save.
-_RECEIVED_BYTES_A_SECOND, _WORTH_MOVING = 1e9, 2.0
+_RECEIVED_BYTES_A_SECOND, _WORTH_MOVING = 1.4e9, 2.0
 _TEXT_LAYERS = {"TextVectorization", "StringLookup"}  # which only TensorFlow can run in a model
 
 
