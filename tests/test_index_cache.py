@@ -201,16 +201,16 @@ def test_interrupted_indexing_goes_on_where_it_was(tmp_path, cache, examined, mo
 
         is_killed, calls = sys.argv[1] == "SIGKILL", itertools.count()
         index._CHECKPOINT_SECONDS = 0 if is_killed else 1000
-        submit = indexing._Pool.submit
+        submit = indexing._ParallelIndexer.submit
 
-        def interrupting(crew, task):
-            crew.lead = 2
+        def interrupting(indexer, task):
+            indexer.lead = 2
             if next(calls) == 3:
                 os.kill(os.getpid(), getattr(signal, sys.argv[1]))
-                eventually(crew.stop.is_set)
-            return submit(crew, task)
+                eventually(indexer.stop.is_set)
+            return submit(indexer, task)
 
-        indexing._Pool.submit = interrupting
+        indexing._ParallelIndexer.submit = interrupting
         sf.read_csv("a")
     """
     path = write(tmp_path / "a", 4000)
