@@ -1,11 +1,12 @@
 """Indexes many files on all cores, with a progress bar."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pyarrow as pa
 
 from keras_sharedfeed.errors import FeedError, empty_source, warn
+from keras_sharedfeed.measure.watchdog import TICK
 from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task, place_in_cache
 from keras_sharedfeed.sources.files.index_cache import IndexCache
 from keras_sharedfeed.sources.storage.paths import in_parallel
@@ -78,9 +79,13 @@ class _ParallelIndexer(Indexer):
                 index.build(self)
 
         try:
-            builds = self._cutters.map(build, self._indexes)
+            builds = [self._cutters.submit(build, index) for index in self._indexes]
             begin.set()
-            list(builds)
+            for future in builds:
+                # In turns: Python misses a Ctrl-C that comes just before a wait, until that ends.
+                while not wait([future], TICK).done:
+                    pass
+                future.result()
         finally:
             self.stop.set()  # after an error or Ctrl-C, each build saves what it has
             begin.set()
