@@ -94,29 +94,44 @@ def report(workload, table):
         )
 
 
+def fastest(table, *allocators):
+    """Each loader's speed with the better of these, each of which is tuned or not."""
+    best = {}
+    for (name, tuned), (_, results) in table.items():
+        if tuned in allocators:
+            best[name] = max(best.get(name, 0), speed(results))
+    return best
+
+
+def summary(tables):
+    """Each peer with its better allocator. The ratios are over the best of `PEERS`."""
+    names = [OURS, *PEERS, OPS]
+    print(f"\n| samples a second | {' | '.join(names)} | ours over the best peer | untuned |")
+    print("| --- |" + " --: |" * (len(names) + 2))
+    for workload, table in tables.items():
+        best, untuned = fastest(table, False, True), fastest(table, False)
+        rates = [f"{best[name]:,.0f}" if name in best else "" for name in names]
+        peers = (max(some.get(name, 0) for name in PEERS) or math.nan for some in (best, untuned))
+        ratios = [f"{best[OURS] / peer:.2f}" for peer in peers]
+        print(f"| {' | '.join([RACED[workload].__doc__, *rates, *ratios])} |")
+
+
 def chart(tables, path):
     from matplotlib.figure import Figure
 
-    figure = Figure((8, 2.3 * len(tables)), layout="constrained")
-    for axes, (workload, table) in zip(
-        figure.subplots(len(tables), squeeze=False)[:, 0], tables.items(), strict=True
-    ):
-        best = {}
-        for (name, _), (_, results) in table.items():
-            best[name] = max(best.get(name, 0), speed(results))
-        names = sorted(best, key=best.get)
-        colours = [
-            "#e8710a" if n.startswith(OURS) else "#5f7d95" if n in PEERS else "#c4c9ce"
-            for n in names
-        ]
+    rows = math.ceil(len(tables) / 2)
+    figure = Figure((11, 2.2 * rows), layout="constrained")
+    for number, (workload, table) in enumerate(tables.items(), 1):
+        best = fastest(table, False, True)
+        names = sorted(best.keys() & {OURS, *PEERS, OPS}, key=best.get)
+        colours = ["#e8710a" if name == OURS else "#5f7d95" for name in names]
+        axes = figure.add_subplot(rows, 2, number, xticks=[])
         bars = axes.barh(names, [best[name] for name in names], color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set_title(RACED[workload].__doc__, loc="left")
-        axes.margins(x=0.1)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel(
-        "samples a second: each peer with its better allocator; references in grey", size=10
-    )
+        axes.set_title(RACED[workload].__doc__, loc="left", size=11)
+        axes.margins(x=0.15)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("samples a second through model.fit, each peer with its better allocator")
     figure.savefig(path, dpi=90)
 
 
@@ -133,5 +148,6 @@ if __name__ == "__main__":
     for workload in args.workloads:
         tables[workload] = race(tracks, workload, [OURS, *args.against], args.rounds)
         report(workload, tables[workload])
+    summary(tables)
     if args.chart:
         chart(tables, args.chart)
