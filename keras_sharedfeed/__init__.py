@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from keras_sharedfeed.strategies.serve import serve as serve
     from keras_sharedfeed.strategies.shard import shard as shard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are loaded on first use, so that a producer, which imports the package, needs no framework.
 _EXPORTS = {
