@@ -68,6 +68,13 @@ def test_a_source_that_waits_gets_a_count_beyond_the_cores():
     assert (number("workers=#", text), number("Estimated gain: #x", text)) == (5, 4)
 
 
+def test_fewer_producers_are_never_the_remedy_for_a_wait():
+    """Ten would keep up, but some were still starting, and the others were all busy."""
+    interval = epoch(0.01, 0.004, waiting(0.05), size=10, room=22)
+    interval.growth.alive = interval.growth.busy
+    assert "workers=" not in text_of(interval, workers=10)
+
+
 @pytest.mark.parametrize(("cores", "advised"), [(2, 2), (3, 3), (64, 5)])
 def test_a_computing_transform_gets_the_free_cores(cores, advised):
     text = text_of(epoch(0.01, 0.03, computing(0.04), cores=cores), workers=1)

@@ -283,6 +283,8 @@ class _Analysis:
             return f"With a `shard` parameter on the generator, workers={needed} {gain}"
         too_small = settings.capacity is not None and settings.capacity <= needed
         room = f" and capacity={2 * needed}" if too_small else ""
+        if needed <= workers and not too_small:
+            return ""  # there are enough, but they are still starting or wait for a core
         if settings.workers is not None or too_small or not self.traits.is_indexed:
             return f"workers={needed}{room} {gain}"
         if self.producers.short_of_bytes:
