@@ -77,6 +77,12 @@ def test_it_is_saved_by_pickle_and_serves_features_alone():
     assert (features.tolist(), labels.tolist()) == ([[2.0]], [1])
 
 
+def test_a_stored_transformer_of_version_2_opens_with_its_several_labels():
+    fitted = pickle.loads((ROOT / "tests/stored/transformer_v2.pickle").read_bytes())
+    features, labels = fitted((np.array([[6.0]]), {"kind": np.array(["b"]), "size": np.array([7])}))
+    assert (features.tolist(), labels["kind"], labels["size"]) == ([[2.0]], [1], [7])
+
+
 def test_what_would_spoil_training_is_said():
     frame, label = table(50)
     with pytest.warns(UserWarning, match="Add an imputer"):
