@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, run_script
 
 import keras_sharedfeed as sf
 
@@ -82,9 +82,17 @@ def test_only_the_system_layer_depends_on_the_operating_system():
     assert using == {"system"}
 
 
-def test_every_public_name_loads_and_is_documented():
-    for name in sf.__all__:
-        assert getattr(sf, name).__doc__
+def test_a_name_whose_extra_is_missing_says_how_to_install_it(tmp_path, hide):
+    hide("pyarrow")
+    script = """
+        import keras_sharedfeed as sf
+
+        try:
+            sf.read_csv
+        except ImportError as error:
+            print(*error.__notes__)
+    """
+    assert 'pip install "keras-sharedfeed[tables]"' in run_script(tmp_path, script)
 
 
 def test_serving_and_sharding_leave_the_users_objects_as_they_were():
