@@ -10,6 +10,7 @@ import argparse
 import functools
 import itertools
 import math
+import mmap
 import statistics
 
 import numpy as np
@@ -18,8 +19,6 @@ from limits import on_all_cores
 from loaders import LOADERS, PEERS
 from rounds import alternate, spread
 from workloads import RACED
-
-from keras_sharedfeed.batches.batch import on_heap
 
 OURS, OPS, COPY = "sharedfeed", "tf.data ops", "bare copy"
 
@@ -54,9 +53,12 @@ def best_of(tries, rounds):
 
 
 def copying(workload):
-    """For `on_all_cores`: each sample is copied once, into aligned batches that are reused."""
+    """For `on_all_cores`: each sample is copied once, into batches that are reused."""
     work, rng = RACED[workload](), np.random.default_rng()
-    batches = itertools.cycle(on_heap((2, work.batch_size, *work.shape), np.dtype("float32")))
+    memory = mmap.mmap(-1, work.table[: 2 * work.batch_size].nbytes + mmap.PAGESIZE)
+    # At the source's place in a page. A few bytes after that, AMD's cores copy at a third the rate.
+    offset, shape = work.table.ctypes.data % mmap.PAGESIZE, (2, work.batch_size, *work.shape)
+    batches = itertools.cycle(np.ndarray(shape, "float32", memory, offset))
 
     def batch():
         indices = rng.integers(work.stored, size=work.batch_size).tolist()
