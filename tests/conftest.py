@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
     """
     items[:] = [item for item in items if BACKEND in backends_of(item)]
     long = ("executors", "parameter_server", "multi_worker", "examples", "shared_queue", "resume")
-    long += ("urls", "user_state", "dask", "dask_faults", "ranks")
+    long += ("urls", "user_state", "dask", "dask_faults", "ranks", "queue_hosts", "docs")
     last = {item.path for item in items if is_quiet(item)}
     items.sort(key=lambda i: (is_quiet(i), not i.path.stem.endswith(long), i.path in last))
 

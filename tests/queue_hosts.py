@@ -1,13 +1,14 @@
-"""Hosts of a SharedQueue that a test can kill and start again."""
+"""Hosts of a SharedQueue that a test can kill and start again, and ways to fill and drain one."""
 
 import contextlib
 import signal
 import subprocess
 import uuid
 
+import numpy as np
 import psutil
 from clusters import SHAREDFEED
-from support import eventually, python
+from support import eventually, flat, python
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.system.sockets import free_ports
@@ -78,3 +79,13 @@ class Server(Host):
 
     def queue(self):
         return sf.SharedQueue(self.name, address=self.address)
+
+
+def fill(shared, numbers):
+    for number in numbers:
+        shared.put(np.array([number]))
+
+
+def drain(shared):
+    shared.finish()
+    return flat(sf.SharedQueueDataset(shared))
