@@ -4,7 +4,6 @@ import queue
 import re
 import shlex
 import signal
-import subprocess
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +12,10 @@ import numpy as np
 import pytest
 from queue_hosts import LocalHost, Server, drain, fill
 from support import (
+    PIPES,
     eventually,
     finish,
+    python,
 )
 
 import keras_sharedfeed as sf
@@ -107,10 +108,11 @@ def test_several_servers_share_the_load_and_the_rest_carry_on(server, capsys, mo
         assert len(drain(shared)) == 5
 
 
-def test_a_server_says_that_it_is_open_and_stops_on_sigterm():
-    with Server(forked=False, stderr=subprocess.PIPE) as own:
-        own.process.send_signal(signal.SIGTERM)
-        assert "open to the network" in finish(own.process)[1]
+def test_a_server_says_that_it_is_open_and_stops_on_sigterm_even_as_it_starts():
+    process = python(Server().arguments(), **PIPES)
+    assert any("open to the network" in line for line in process.stderr)
+    process.send_signal(signal.SIGTERM)
+    assert finish(process)[0].startswith("Serving")
 
 
 def test_a_name_on_a_server_is_joined_or_refused_or_once_finished_used_again(server):

@@ -7,7 +7,6 @@ run the user's script again.
 import contextlib
 import ctypes
 import faulthandler
-import functools
 import json
 import os
 import select
@@ -18,7 +17,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -202,12 +201,6 @@ def die_with_this_thread() -> None:
 def kill_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
-
-
-def hold_signals(*numbers: signal.Signals) -> Callable[[], object]:
-    """Keep them from all threads that start from now on. The result waits for one."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    return functools.partial(signal.sigwait, numbers)
 
 
 def _after_fork() -> None:

@@ -2,10 +2,10 @@
 
 import signal
 import sys
+import time
 
 from keras_sharedfeed.queues.endpoint import GRACE_SECONDS, HostLost, HostSilent
 from keras_sharedfeed.system.memory import keep_freed_buffers
-from keras_sharedfeed.system.process import hold_signals
 from keras_sharedfeed.system.sockets import greet
 
 
@@ -23,7 +23,9 @@ def reach(address: str, seconds: float = GRACE_SECONDS) -> None:
 
 def serve_queues(port: int) -> int:
     """Runs until SIGINT or SIGTERM. The result is the exit status."""
-    await_stop = hold_signals(signal.SIGINT, signal.SIGTERM)  # before TensorFlow's threads start
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
     import tensorflow as tf
 
     print(
@@ -39,6 +41,7 @@ def serve_queues(port: int) -> int:
         print(f"sharedfeed: cannot listen on port {port}. Is it in use?", file=sys.stderr)
         return 1
     print(f"Serving queues on port {port}.", flush=True)
-    await_stop()
+    while not signals:
+        time.sleep(0.1)
     del server
     return 0
