@@ -11,12 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from queue_hosts import LocalHost, Server, drain, fill
-from support import (
-    PIPES,
-    eventually,
-    finish,
-    python,
-)
+from support import PIPES, eventually, finish, python
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.cli import main

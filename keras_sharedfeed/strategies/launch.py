@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +12,7 @@ from typing import IO
 
 from keras_sharedfeed.strategies.gpus import VISIBLE, divide_gpus
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
-from keras_sharedfeed.system.process import die_with_this_thread, kill_group
+from keras_sharedfeed.system.process import catch_stop_signals, die_with_this_thread, kill_group
 from keras_sharedfeed.system.sockets import free_ports
 
 _GRACE_SECONDS = 10
@@ -27,9 +26,7 @@ def launch(command: list[str], workers: int, servers: int) -> int:
     gpus, notice = divide_gpus(workers)
     if notice:
         print(f"sharedfeed: {notice}", file=sys.stderr)
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: signals.append(received))
+    signals = catch_stop_signals()
     tasks: dict[str, subprocess.Popen[bytes]] = {}
     relays = []
     try:

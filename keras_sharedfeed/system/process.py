@@ -203,6 +203,14 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def catch_stop_signals() -> list[int]:
+    """From now on, each SIGINT and SIGTERM is only added to the result."""
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
+    return signals
+
+
 def _after_fork() -> None:
     for holder in list(not_for_forks):
         holder.let_go()

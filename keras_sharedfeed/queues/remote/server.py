@@ -1,11 +1,11 @@
 """A TensorFlow server that does nothing but hold queues, and how to tell that one is up."""
 
-import signal
 import sys
 import time
 
 from keras_sharedfeed.queues.endpoint import GRACE_SECONDS, HostLost, HostSilent
 from keras_sharedfeed.system.memory import keep_freed_buffers
+from keras_sharedfeed.system.process import catch_stop_signals
 from keras_sharedfeed.system.sockets import greet
 
 
@@ -23,9 +23,7 @@ def reach(address: str, seconds: float = GRACE_SECONDS) -> None:
 
 def serve_queues(port: int) -> int:
     """Runs until SIGINT or SIGTERM. The result is the exit status."""
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: signals.append(received))
+    signals = catch_stop_signals()
     import tensorflow as tf
 
     print(
