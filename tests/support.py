@@ -150,9 +150,10 @@ def environment(**extra):
 
 
 def write_script(folder, code, name="script.py"):
-    path = Path(folder, name)
-    path.write_text(textwrap.dedent(code))
-    return path
+    """In one step, since a process that was started from it before may be opening it just now."""
+    partial = Path(folder, f"{name}.partial")
+    partial.write_text(textwrap.dedent(code))
+    return partial.replace(Path(folder, name))
 
 
 def python(command, forked=False, **options):
