@@ -40,6 +40,7 @@ def run(folder):
 JOB = """
     import argparse, dataclasses, os, re, sys, time
     import numpy as np
+    from support import eventually
     import keras_sharedfeed as sf
 
     args = argparse.Namespace(seed=int(sys.argv[1]), scale=2)
@@ -57,8 +58,7 @@ JOB = """
 
     cached = sf.cache(range(200), Loader("calls"), path="cache")
     open(f"ready-{os.getpid()}", "w").close()
-    while sum(name.startswith("ready") for name in os.listdir()) < int(sys.argv[2]):
-        time.sleep(0.01)
+    eventually(lambda: sum(name.startswith("ready") for name in os.listdir()) >= int(sys.argv[2]))
     rows = np.concatenate(
         [*sf.SharedQueueDataset(cached, 10, shuffle=True, seed=args.seed, workers=int(sys.argv[3]))]
     )
