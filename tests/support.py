@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -173,10 +174,25 @@ def start_script(folder, code, *args, env=None, **options):
 def finish(process, status=0, seconds=240):
     try:
         out, err = process.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired as error:
+        error.add_note(whereabouts(process))
+        raise
     finally:
         process.kill()
     assert status is None or process.returncode == status, f"{out}\n{err}"
     return out, err
+
+
+def whereabouts(process):
+    """What a process that hangs has printed, and its stacks: see startup/sitecustomize.py."""
+    if sys.platform == "win32" or not isinstance(process, subprocess.Popen):
+        return "Its stacks are not known."
+    process.send_signal(signal.SIGUSR2)
+    try:
+        printed = process.communicate(timeout=2)
+    except subprocess.TimeoutExpired as error:
+        printed = [text.decode(errors="replace") for text in (error.stdout, error.stderr) if text]
+    return "\n".join([f"Its status: {process.poll()}", *(text[-8000:] for text in printed if text)])
 
 
 def run_script(folder, code, *args, status=0, **options):

@@ -4,10 +4,13 @@ Keras and TensorFlow import these packages if they are installed, as the test ex
 While either is loading they appear absent, as they are after a plain install.
 
 The packages that `TEST_HIDDEN` names appear absent throughout: see the `hide` fixture.
+On SIGUSR2 it prints its stacks, for the report of a test that has timed out.
 """
 
+import faulthandler
 import gc
 import os
+import signal
 import sys
 from importlib.machinery import PathFinder
 
@@ -31,3 +34,5 @@ class WithoutAbsent(PathFinder):
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutAbsent
 gc.set_threshold(50_000)
+if sys.platform != "win32":
+    faulthandler.register(signal.SIGUSR2, 2)
