@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 _KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
@@ -43,6 +44,14 @@ class Inherited(NamedTuple):
         if self.backend:
             os.environ["KERAS_BACKEND"] = self.backend
             when_imported("keras", lambda _: set_keras_settings(self.keras))
+        when_imported("torch", _load_tensors_on_cpu)
+
+
+def _load_tensors_on_cpu(torch: ModuleType) -> None:
+    """Makes torch unpickle on the CPU what was saved on a GPU, since a producer sees none."""
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, device: None if device == "meta" else storage
+    )
 
 
 def when_imported(name: str, then: Callable[[Any], None]) -> None:

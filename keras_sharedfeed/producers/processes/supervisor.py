@@ -33,7 +33,12 @@ _DEFAULTS = {
 }
 # Dask sets this for its own memory manager, which does not watch producers.
 _NOT_THE_USERS = "MALLOC_TRIM_THRESHOLD_", "65536"
-_NO_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+_NO_ACCELERATORS = {
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""),
+    # A backend fails if one of these tells it to use a device that it cannot see.
+    **dict.fromkeys(("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE"), "cpu"),
+    "KERAS_TORCH_DEVICE": "cpu",
+}
 
 
 class Producer(process.ChildProcess):
