@@ -19,6 +19,7 @@ import keras_sharedfeed as sf
 from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice
 
 X, Y = regression(20)
+READINGS = "DeviceGetSamples", "DeviceGetUtilizationRates"
 
 
 def logged(folder, *callbacks, wrap=True):
@@ -37,10 +38,10 @@ def fractions(points):
 
 
 @pytest.mark.quiet
-@pytest.mark.parametrize("samples", ["timestamped", "missing", "on another clock"])
+@pytest.mark.parametrize("samples", ["timestamped", "missing", "failing", "on another clock"])
 def test_idle_time_is_the_rest_of_the_utilisation(nvml, tmp_path, monkeypatch, samples):
-    if samples == "missing":
-        nvml.errors["DeviceGetSamples"] = pynvml.NVML_ERROR_NOT_SUPPORTED
+    errors = {"missing": pynvml.NVML_ERROR_NOT_SUPPORTED, "failing": pynvml.NVML_ERROR_UNKNOWN}
+    nvml.errors["DeviceGetSamples"] = errors.get(samples)
     nvml.clock_error = -3600 * (samples == "on another clock")
     monkeypatch.setattr("keras_sharedfeed.system.nvml._STALE_SECONDS", 0.2)
     points = logged(tmp_path, SlowStep(0.05))
@@ -111,8 +112,8 @@ def test_compiling_and_validation_are_not_idle_time(nvml, dataset, tmp_path):
         ("Init", pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH),
         ("DeviceGetHandleByPciBusId", pynvml.NVML_ERROR_NO_PERMISSION),
         ("DeviceGetUtilizationRates", pynvml.NVML_ERROR_NOT_SUPPORTED),
-        ("DeviceGetSamples", pynvml.NVML_ERROR_GPU_IS_LOST),
-        ("DeviceGetSamples", pynvml.NVML_ERROR_UNKNOWN),
+        ("DeviceGetUtilizationRates", pynvml.NVML_ERROR_GPU_IS_LOST),
+        ("DeviceGetUtilizationRates", pynvml.NVML_ERROR_UNKNOWN),
         ("Init", OSError("libnvidia-ml.so.1: file too short")),
         ("DeviceGetIndex", AttributeError("undefined symbol")),
         ("DeviceGetUtilizationRates", UnicodeDecodeError("utf-8", b"\xf8", 0, 1, "invalid")),
@@ -136,7 +137,7 @@ def test_a_failure_gives_one_notice_and_only_input_wait(nvml, tmp_path, function
 
 def test_a_gpu_that_is_lost_keeps_its_earlier_points_and_gets_no_more(nvml, tmp_path):
     def lose(epoch, logs):
-        nvml.errors["DeviceGetSamples"] = pynvml.NVML_ERROR_GPU_IS_LOST
+        nvml.errors = dict.fromkeys(READINGS, pynvml.NVML_ERROR_GPU_IS_LOST)
 
     with pytest.warns(UserWarning, match="GPU is lost"):
         points = logged(tmp_path, keras.callbacks.LambdaCallback(on_epoch_end=lose))
@@ -147,7 +148,7 @@ def test_a_gpu_that_is_lost_keeps_its_earlier_points_and_gets_no_more(nvml, tmp_
 @unwarned
 def test_the_watch_outlasts_a_passing_error(nvml, tmp_path):
     def hiccup(batch, logs):
-        nvml.errors = {"DeviceGetSamples": pynvml.NVML_ERROR_UNKNOWN} if batch == 3 else {}
+        nvml.errors = dict.fromkeys(READINGS, pynvml.NVML_ERROR_UNKNOWN) if batch == 3 else {}
 
     points = logged(tmp_path, keras.callbacks.LambdaCallback(on_train_batch_end=hiccup))
     assert points["idle/gpu0_fraction"] == [(step, pytest.approx(0.7)) for step in (10, 20)]

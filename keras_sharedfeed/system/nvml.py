@@ -39,16 +39,17 @@ class Nvml:
 class Gpu:
     def __init__(self, handle: object) -> None:
         self.index: int = pynvml.nvmlDeviceGetIndex(handle)  # as in nvidia-smi
-        self._handle, self._has_samples = handle, True
+        self._handle = handle
         self._stamp = 0  # of the latest sample, in microseconds since 1970
         self._read_until = self._sampled_at = time.perf_counter()
 
     def read(self) -> list[Sample]:
         """What is new since the last call."""
-        samples = self._timestamped() if self._has_samples else []
+        with contextlib.suppress(pynvml.NVMLError):  # Polling may work where samples do not.
+            samples = self._timestamped()
+            if time.perf_counter() - self._sampled_at < _STALE_SECONDS:
+                return samples
         now = time.perf_counter()
-        if self._has_samples and now - self._sampled_at < _STALE_SECONDS:
-            return samples
         busy = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
         seconds, self._read_until = min(LONGEST_WINDOW, now - self._read_until), now
         return [Sample(now - LONGEST_WINDOW, now, busy, seconds)]
@@ -58,9 +59,6 @@ class Gpu:
             kind = pynvml.NVML_GPU_UTILIZATION_SAMPLES
             _, found = pynvml.nvmlDeviceGetSamples(self._handle, kind, self._stamp)
         except pynvml.NVMLError_NotFound:  # there is no new one
-            return []
-        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):
-            self._has_samples = False
             return []
         samples, wall, now = [], time.time(), time.perf_counter()
         for stamp, percent in sorted((one.timeStamp, one.sampleValue.uiVal) for one in found):
