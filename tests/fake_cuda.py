@@ -61,6 +61,7 @@ class LateCopies:
     def __init__(self, seconds=0.03):
         self.seconds, self.log, self.spoilt = seconds, [], 0
         self.running = []
+        self.opened = set()  # the GPUs on which a thread has made a context
 
     def copy(self, target, source, size):
         """`target` is a torch tensor, and `source` an address."""
@@ -80,12 +81,24 @@ class LateCopies:
 
 
 def torch_gpu(monkeypatch, stream):
-    """Our torch code takes the CPU for a GPU, to which `stream` copies."""
+    """Our torch code takes the CPU for GPU 1, to which `stream` copies."""
     import torch
 
     from keras_sharedfeed.bridge.devices.on_torch import TorchGpu
 
-    gpu, stock_to = torch.device("cuda", 0), torch.Tensor.to
+    gpu, stock_to, thread = torch.device("cuda", 1), torch.Tensor.to, threading.local()
+
+    @contextlib.contextmanager
+    def select(device):
+        thread.gpu = device.index
+        yield
+        del thread.gpu
+
+    @contextlib.contextmanager
+    def use_stream(_):
+        """On leaving, torch sets the stream of the thread's own GPU, which at first is GPU 0."""
+        yield
+        stream.opened.add(getattr(thread, "gpu", 0))
 
     def to(tensor, *args, **kwargs):
         if not args or args[0] is not gpu:
@@ -101,7 +114,8 @@ def torch_gpu(monkeypatch, stream):
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, used: stream.log.append(used))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", use_stream)
+    monkeypatch.setattr(torch.cuda, "device", select)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "compute")
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(

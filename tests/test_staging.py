@@ -181,6 +181,7 @@ def test_on_a_cpu_the_step_reads_the_slot_itself(dataset):
 @pytest.fixture
 def gpu(monkeypatch):
     stream, driver = LateCopies(), FakeDriver(monkeypatch)
+    driver.bus_ids = ["bus 0", "bus 1"]
     torch_gpu(monkeypatch, stream)
     return stream, driver
 
@@ -208,6 +209,13 @@ def test_a_slot_outlasts_a_late_copy_and_is_pinned_once(gpu, fit_wide):
     assert 0 < len(driver.pinned) == driver.registrations <= 8
     data.close()
     assert (driver.pinned, driver.faults) == ({}, [])
+
+
+@linux
+@on_torch
+def test_copies_to_gpu_1_make_no_context_on_gpu_0(gpu, fit_wide):
+    fit_wide()
+    assert gpu[0].opened == {1}
 
 
 @linux

@@ -37,7 +37,8 @@ class TorchGpu(Device):
         with keras.device("cpu"):
             leaves = [torch_leaf(leaf) for leaf in batch.leaves]
         try:
-            with torch.cuda.stream(self._stream):
+            # A new thread starts on GPU 0, and leaving the stream would open a context there.
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 return [
                     leaf.to(self._device, non_blocking=True) if torch.is_tensor(leaf) else leaf
                     for leaf in leaves
