@@ -18,7 +18,7 @@ from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
-from keras_sharedfeed.prepare.shard_folders import folder_at
+from keras_sharedfeed.prepare.shard_folders import ShardFolder
 from keras_sharedfeed.sources.files.names import place_of
 from keras_sharedfeed.sources.storage.paths import StorageOptions
 
@@ -58,10 +58,8 @@ def write_shards(
     """
     count = whole_number("num_shards", num_shards, 1)
     check_choice("format", format, tuple(_FORMATS))
-    target = folder_at(folder, storage_options)
-    if target.is_file():
-        raise BadValue(f"folder must be a folder, but {target.name} is a file. Choose another.")
-    if not overwrite and target.shards():
+    target = ShardFolder(folder, storage_options)
+    if not overwrite and target.has_shards():
         raise BadValue(
             f"{target.name} holds shards already. Pass overwrite=True, or another folder."
         )

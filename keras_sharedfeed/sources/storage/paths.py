@@ -1,5 +1,6 @@
 """From a path, a URL, a glob, a folder or a list of them to files."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -7,7 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
-from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.errors import BadType, BadValue, FeedError, warn
+from keras_sharedfeed.sources.storage import staged_shards
 from keras_sharedfeed.sources.storage.store import REQUESTS, File, Store
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -138,6 +140,12 @@ def _of_folder(store: Store, folder: str, suffixes: Collection[str]) -> list[str
     others = sorted(last_name(store, path) for path in {*top} - {*paths})
     numbered = (_NUMBERED.match(store.name(path)) for path in paths)
     sets = Counter(match.groups() for match in numbered if match)
+    missing = _missing_shards(sets)
+    if missing or all(map(is_foreign, top)):
+        with contextlib.suppress(FeedError):  # A server may refuse to show a hidden folder.
+            if shards := staged_shards.committed(store, folder):
+                rest = (p for p in top if not (is_foreign(p) or staged_shards.is_shard(p)))
+                return [*sorted(rest, key=store.name), *shards]
     if "dataset_info.json" not in others:
         if others:
             warn(
@@ -147,11 +155,15 @@ def _of_folder(store: Store, folder: str, suffixes: Collection[str]) -> list[str
     elif len(sets) > 1:  # TensorFlow Datasets keeps all splits in one folder
         stems = [os.path.basename(stem) for stem, _ in sets]
         warn(f"{name} holds the splits {stems}, and all are read. Pass a glob to choose one.")
+    if missing:
+        raise BadValue(f"{missing}. Write them again, or pass a glob to read just these.")
+    return paths
+
+
+def _missing_shards(sets: Counter[tuple[str, ...]]) -> str | None:
+    """Describes the first set that is not whole. `sets` counts files by stem and stated total."""
     for (stem, count), present in sets.items():
         is_spread = sum(n for (_, own), n in sets.items() if own == count) == int(count)
         if present < int(count) and not is_spread:
-            raise BadValue(
-                f"{os.path.dirname(stem)} holds {present} of {int(count)} shards. Write them "
-                "again, or pass a glob to read just these."
-            )
-    return paths
+            return f"{os.path.dirname(stem)} holds {present} of {int(count)} shards"
+    return None

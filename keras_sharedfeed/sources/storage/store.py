@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Literal, NamedTuple
 
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.system import files
 
 REQUESTS = 32  # that one process has under way at once
 
@@ -23,6 +24,10 @@ class Store:
     def name(self, path: str) -> str:
         """As messages give it."""
         return path
+
+    def url(self, path: str) -> str:
+        """As a reader takes it."""
+        return os.path.normpath(path)
 
     def key(self, path: str) -> str:
         """What tells it from other files."""
@@ -74,6 +79,21 @@ class Store:
     def download(self, path: str, target: IO[bytes], advance: Callable[[int], None]) -> None:
         """For a file without ranges. `advance` gets the size of each block."""
         raise NotImplementedError
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def upload(self, source: str, path: str) -> None:
+        """Stores the local file `source` at `path` for good. `source` may be gone afterwards."""
+        files.sync(source)
+        self.move(source, path)
+
+    def move(self, path: str, target: str) -> None:
+        os.replace(path, target)
+        files.sync(os.path.dirname(target))
+
+    def remove(self, path: str) -> None:
+        os.remove(path)
 
 
 class File(NamedTuple):
