@@ -9,6 +9,7 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues import admin
 from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
+from keras_sharedfeed.system import interfaces
 from keras_sharedfeed.system.sockets import checked_addresses
 from keras_sharedfeed.system.support import HAS_POSIX
 
@@ -24,9 +25,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     launcher.add_argument("script", help="a Python file, which every task runs")
     launcher.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 
-    about = "Run a TensorFlow server for SharedQueues. It is open to the network."
+    about = "Run a TensorFlow server for SharedQueues."
     server = commands.add_parser("queue-server", help=about, description=about)
     server.add_argument("--port", type=int, required=True, help="to listen on")
+    for command in (launcher, server):
+        command.add_argument(
+            "--host",
+            default="127.0.0.1",
+            help="the IP address to listen on; with 0.0.0.0, anyone on the network can run code "
+            "here (default: 127.0.0.1)",
+        )
 
     about = "Print a SharedQueue's fill, rates and age, or remove it from a server."
     queue = commands.add_parser("queue", help=about, description=about)
@@ -44,17 +52,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _queue(queue, args)
     if not HAS_POSIX:
         parser.error(f"{args.command} needs Linux, and this is Windows. Use WSL.")
+    try:
+        if interface := interfaces.interface_of(args.host):
+            interfaces.require_confinement(interface, "pass --host 0.0.0.0")
+    except BadValue as error:
+        parser.error(str(error))
     if args.command == "queue-server":
         if not 0 < args.port < 65536:
             server.error(f"--port must lie between 1 and 65535, not {args.port}")
-        return serve_queues(args.port)
+        return serve_queues(args.port, interface)
     if args.workers < 1 or args.ps < 0:
         launcher.error(
             f"--workers must be 1 or more and --ps 0 or more, not {args.workers} and {args.ps}"
         )
     if not os.path.exists(args.script):
         launcher.error(f"there is no script {args.script}")
-    return launch([args.script, *args.arguments], args.workers, args.ps)
+    return launch([args.script, *args.arguments], args.workers, args.ps, args.host, interface)
 
 
 def _queue(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:

@@ -7,6 +7,7 @@ import signal
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,9 +104,10 @@ def test_several_servers_share_the_load_and_the_rest_carry_on(server, capsys, mo
         assert len(drain(shared)) == 5
 
 
-def test_a_server_says_that_it_is_open_and_stops_on_sigterm_even_as_it_starts():
+def test_a_server_stops_on_sigterm_even_as_it_starts():
     process = python(Server().arguments(), **PIPES)
-    assert any("open to the network" in line for line in process.stderr)
+    maps = Path(f"/proc/{process.pid}/maps")
+    eventually(lambda: "libtensorflow" in maps.read_text())
     process.send_signal(signal.SIGTERM)
     assert finish(process)[0].startswith("Serving")
 

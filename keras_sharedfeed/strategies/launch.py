@@ -1,4 +1,4 @@
-"""Runs a cluster on this machine: one process for each task, on loopback ports."""
+"""Runs a cluster on this machine: one process for each task, on free ports."""
 
 import contextlib
 import json
@@ -7,9 +7,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import IO
 
+from keras_sharedfeed.strategies import task as task_program
 from keras_sharedfeed.strategies.gpus import VISIBLE, divide_gpus
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
 from keras_sharedfeed.system.process import catch_stop_signals, die_with_this_thread, kill_group
@@ -18,24 +19,29 @@ from keras_sharedfeed.system.sockets import free_ports
 _GRACE_SECONDS = 10
 
 
-def launch(command: list[str], workers: int, servers: int) -> int:
-    """The status of the first task that fails, or 0."""
+def launch(command: list[str], workers: int, servers: int, host: str, interface: str | None) -> int:
+    """The status of the first task that fails, or 0. Tasks listen on `interface`, or on all."""
     counts = {"chief": 1, "worker": workers, "ps": servers} if servers else {"worker": workers}
-    ports = iter(free_ports(sum(counts.values())))
-    cluster = {job: [f"127.0.0.1:{next(ports)}" for _ in range(n)] for job, n in counts.items()}
+    free, host = iter(free_ports(sum(counts.values()))), f"[{host}]" if ":" in host else host
+    ports = {job: [next(free) for _ in range(count)] for job, count in counts.items()}
+    cluster = {job: [f"{host}:{port}" for port in ports[job]] for job in ports}
     gpus, notice = divide_gpus(workers)
     if notice:
         print(f"sharedfeed: {notice}", file=sys.stderr)
     signals = catch_stop_signals()
     tasks: dict[str, subprocess.Popen[bytes]] = {}
-    relays = []
+    relays, barrier = [], os.pipe()
     try:
         for job, count in counts.items():
             for index in range(count):
                 config = {"cluster": cluster, "task": {"type": job, "index": index}}
                 place = {"TF_CONFIG": json.dumps(config), LOCAL_SIZE: str(workers)}
                 devices = gpus[index] if job == "worker" else {VISIBLE: ""}
-                tasks[f"{job} {index}"] = _start(command, place | devices)
+                confined = ["-m", task_program.__name__, ports[job][index], interface, *barrier]
+                arguments = [*map(str, confined), *command] if interface else command
+                tasks[f"{job} {index}"] = _start(arguments, place | devices, barrier)
+        for end in barrier:
+            os.close(end)
         for name, task in tasks.items():
             for source, sink in ((task.stdout, sys.stdout), (task.stderr, sys.stderr)):
                 args = name, source, sink.buffer
@@ -48,13 +54,16 @@ def launch(command: list[str], workers: int, servers: int) -> int:
             relay.join(2)
 
 
-def _start(command: list[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
+def _start(
+    command: list[str], variables: dict[str, str], fds: Sequence[int]
+) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, *command],
         env={**os.environ, **variables, "PYTHONUNBUFFERED": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
+        pass_fds=fds,
         start_new_session=True,  # so that Ctrl-C does not print a traceback for each
         preexec_fn=die_with_this_thread,
     )

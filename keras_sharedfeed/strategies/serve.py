@@ -7,14 +7,18 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.strategies.shard import as_dataset, served
+from keras_sharedfeed.system import interfaces
 from keras_sharedfeed.system.machine import allowed_cores
 from keras_sharedfeed.system.sockets import listens
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _NOTICE_SECONDS = 60
 _FAREWELL_SECONDS = 10
@@ -28,8 +32,9 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     strategy = tf.distribute.ParameterServerStrategy(resolver)
     ```
 
-    Anywhere else it returns at once, so one script serves for every strategy. The servers listen
-    on every interface and have no authentication: keep them behind a firewall. They get the
+    Anywhere else it returns at once, so one script serves for every strategy. If all of the
+    cluster's addresses are on loopback, only this machine can reach the servers. Otherwise they
+    listen on every interface and have no authentication: keep them behind a firewall. They get the
     settings that have been made through `tf.config` by now.
 
     Args:
@@ -55,11 +60,14 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     # A program that has started all the servers itself, as in a notebook, is no task of theirs.
     is_host = not resolver.task_type and "chief" not in jobs and all(map(listens, tasks.values()))
     _check_jobs({**jobs, "chief": ["this program"]} if is_host else jobs)
+    port = _private_port(resolver)
     if resolver.task_type in ("ps", "worker"):
-        _stay(resolver, [pipeline for _, pipeline in wrapped])
+        _stay(resolver, [pipeline for _, pipeline in wrapped], port)
     elif resolver.task_type != "evaluator":
         from keras_sharedfeed.bridge.cluster import sharded
 
+        if port:
+            interfaces.confine_when_started(port, interfaces.LOOPBACK)
         sharded.install()
         _await(tasks)
         atexit.register(_dismiss, tasks)
@@ -81,14 +89,30 @@ def _check_jobs(jobs: Mapping[str, Sized]) -> None:
         )
 
 
-def _stay(resolver: Any, pipelines: list[Pipeline]) -> None:
+def _private_port(resolver: "tf.distribute.cluster_resolver.ClusterResolver") -> int | None:
+    """This task's port, if the cluster names no other machine that would need to reach it."""
+    spec = resolver.cluster_spec()
+    addresses = (address for job in spec.jobs for address in spec.job_tasks(job) if address)
+    is_local = all(interfaces.is_loopback(address.rpartition(":")[0]) for address in addresses)
+    if not (is_local and resolver.task_type in spec.jobs):
+        return None
+    remedy = "give the tasks this machine's network address, or launch them with --host 0.0.0.0"
+    interfaces.require_confinement(interfaces.LOOPBACK, remedy)
+    return int(spec.task_address(resolver.task_type, resolver.task_id or 0).rpartition(":")[2])
+
+
+def _stay(resolver: Any, pipelines: list[Pipeline], private_port: int | None) -> None:
     import tensorflow as tf
 
     from keras_sharedfeed.bridge.cluster import service
 
     service.offer(enumerate(pipelines))
     spec, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)
-    server = tf.distribute.Server(spec, *task, resolver.rpc_layer or "grpc", _server_config())
+    protocol = resolver.rpc_layer or "grpc"
+    server = tf.distribute.Server(spec, *task, protocol, _server_config(), start=False)
+    if private_port:
+        interfaces.confine(private_port, interfaces.LOOPBACK)
+    server.start()
     (chief,) = spec.job_tasks("chief")
     try:
         while not service.finished.wait(_NOTICE_SECONDS):

@@ -118,6 +118,25 @@ class ChildProcess:
         self._page_file.close()
 
 
+class Barrier:
+    """Lets processes that have inherited both ends of one pipe wait for each other, once.
+
+    A process that has ended counts as having arrived.
+    """
+
+    def __init__(self, reading: int, writing: int) -> None:
+        self._reading, self._writing = reading, os.fdopen(writing, "wb")
+        os.set_inheritable(writing, False)
+        not_for_forks.add(self)
+
+    def wait(self) -> None:
+        self.let_go()
+        os.read(self._reading, 1)
+
+    def let_go(self) -> None:
+        self._writing.close()
+
+
 def import_path() -> list[str]:
     """A child's `sys.path`. It finds this package however the parent did."""
     return [*map(str, sys.path), str(Path(__file__).parents[2])]

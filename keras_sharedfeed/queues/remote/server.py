@@ -4,6 +4,7 @@ import sys
 import time
 
 from keras_sharedfeed.queues.endpoint import GRACE_SECONDS, HostLost, HostSilent
+from keras_sharedfeed.system import interfaces
 from keras_sharedfeed.system.memory import keep_freed_buffers
 from keras_sharedfeed.system.process import catch_stop_signals
 from keras_sharedfeed.system.sockets import greet
@@ -21,23 +22,27 @@ def reach(address: str, seconds: float = GRACE_SECONDS) -> None:
         raise HostLost(error.strerror or str(error)) from None
 
 
-def serve_queues(port: int) -> int:
-    """Runs until SIGINT or SIGTERM. The result is the exit status."""
+def serve_queues(port: int, interface: str | None) -> int:
+    """Listens on `interface`, or on all, until SIGINT or SIGTERM. The result is the exit status."""
     signals = catch_stop_signals()
     import tensorflow as tf
 
-    print(
-        f"Warning: port {port} is open to the network on every interface, with no authentication, "
-        "and runs any TensorFlow graph that it is sent. Keep it behind a firewall.",
-        file=sys.stderr,
-    )
+    if interface != interfaces.LOOPBACK:
+        print(
+            f"Warning: port {port} is open to the network, with no authentication, and runs any "
+            "TensorFlow graph that it is sent. Keep it behind a firewall.",
+            file=sys.stderr,
+        )
     keep_freed_buffers()
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     try:
-        server = tf.distribute.Server({"queue": [f"localhost:{port}"]}, config=config)
+        server = tf.distribute.Server({"queue": [f"localhost:{port}"]}, config=config, start=False)
     except tf.errors.OpError:
         print(f"sharedfeed: cannot listen on port {port}. Is it in use?", file=sys.stderr)
         return 1
+    if interface:
+        interfaces.confine(port, interface)
+    server.start()
     print(f"Serving queues on port {port}.", flush=True)
     while not signals:
         time.sleep(0.1)
