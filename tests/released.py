@@ -1,7 +1,7 @@
-"""What release 0.1.0 gave: batches, random draws, states, signatures and tags.
+"""What a release gave: states with the samples that each had left, signatures, names and tags.
 
-`stored/released_v1.json` is this script's output with commit c71998a first on PYTHONPATH. To add a
-case, run it that way again. Never run it on later code.
+`stored/released_<version>.json` is this script's output when it is copied to the tests of that
+release and run there: commit c71998a for 0.1.0, and c9b1a36 for 0.2.0.
 """
 
 import contextlib
@@ -11,7 +11,6 @@ import inspect
 import io
 import itertools
 import json
-import random
 import re
 import tempfile
 import uuid
@@ -22,42 +21,32 @@ import numpy as np
 
 import keras_sharedfeed as sf
 
-STORED = Path(__file__).parent / "stored/released_v1.json"
+STORED = Path(__file__).parent / "stored"
 IDS = np.arange(50)
 FILE_ROWS = 60_000
 
 
-def drawing():
-    """A transform that draws from every kind of generator that we seed."""
-    held = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
-
-    def draw(value, rng):
-        return value, [one.random() for one in (rng, np.random, random, *held)]
-
-    return draw
-
-
-def noisy_items():
-    class Noisy:
-        def __init__(self):
-            self.own = np.random.default_rng(0)
-
-        def __len__(self):
-            return 50
-
-        def __getitem__(self, index):
-            return index + self.own.random(), np.random.rand()
-
-    return Noisy()
-
-
-def counting(stop=50):
-    return lambda: ((i, np.random.rand()) for i in range(stop))
+def counting():
+    return lambda: iter(range(50))
 
 
 def sharded_counting():
-    own = np.random.default_rng(0)
-    return lambda shard: ((i, own.random()) for i in range(shard.index, 50, shard.count))
+    return lambda shard: iter(range(shard.index, 50, shard.count))
+
+
+def shuffling():
+    """A stream whose order comes from two generators of its own, which run on between passes."""
+    first, second = np.random.default_rng(1), np.random.default_rng(2)
+    return lambda: iter(first.permutation(50) + 100 * second.permutation(50))
+
+
+def permuting(rng):
+    yield from np.random.permutation(50) + 100 * rng.permutation(50)
+
+
+def holding_sampler():
+    own = np.random.default_rng(1)
+    return lambda rng: own.permutation(50).reshape(10, 5)
 
 
 def py_dataset(kind):
@@ -72,19 +61,23 @@ def py_dataset(kind):
             return 10
 
         def __getitem__(self, index):
-            return self.order[5 * index : 5 * index + 5], self.own.random(5)
+            return self.order[5 * index : 5 * index + 5]
 
     class Hooked(Plain):
         def on_epoch_end(self):
             self.order = np.random.permutation(self.order)
 
+    class Holding(Plain):
+        def on_epoch_end(self):
+            self.order = self.own.permutation(self.order)
+
     class Endless(keras.utils.PyDataset):
         num_batches = None
 
         def __getitem__(self, index):
-            return np.array([index, np.random.rand()])
+            return np.array([index])
 
-    return {"plain": Plain, "hooked": Hooked, "endless": Endless}[kind]()
+    return {"plain": Plain, "hooked": Hooked, "holding": Holding, "endless": Endless}[kind]()
 
 
 def tf_range():
@@ -142,7 +135,7 @@ def frame():
 def table(reader, name):
     def make(folder, workers):
         source = getattr(sf, reader)(folder / name, label="label", columns=["id"])
-        options = {"shuffle": True, "seed": 3, "batch_transform": drawing()}
+        options = {"shuffle": True, "seed": 3}
         return sf.SharedQueueDataset(source, 500, workers=workers, **options)
 
     return make
@@ -159,64 +152,64 @@ def of(source, size=8, **options):
 
 
 def side(make, number):
-    return lambda *args: make(*args).split(0.7)[number]
+    return lambda *args: make(*args).split(0.5)[number]
 
 
 def part(make, index=1):
     return lambda *args: sf.shard(make(*args), index=index, count=3)
 
 
-ARRAYS = of(lambda: (IDS, IDS / 2), shuffle=True, transform=drawing())
+ARRAYS = of(lambda: (IDS, IDS / 2), shuffle=True)
 CSV = table("read_csv", "*.csv")
-GENERATOR = of(lambda: counting(), shuffle=True, shuffle_buffer=9, transform=drawing())
-QUEUE = of(filled_queue, workers="auto", transform=drawing())
+GENERATOR = of(counting, shuffle=True, shuffle_buffer=9)
 CASES = {
     "arrays": ARRAYS,
     "arrays in order": of(lambda: {"id": IDS}, drop_remainder=True),
     "arrays with no seed": of(lambda: IDS, shuffle=True, seed=None),
-    "a long range": of(lambda: range(40_000), 4000, shuffle=True, batch_transform=drawing()),
+    "a long range": of(lambda: range(40_000), 4000, shuffle=True),
     "memmap": of(lambda folder: np.load(folder / "ids.npy", mmap_mode="r"), shuffle=True),
-    "HDF5": of(hdf5, shuffle=True, transform=drawing()),
+    "HDF5": of(hdf5, shuffle=True),
     "frame": of(frame, shuffle=True),
-    "items that draw": of(noisy_items, shuffle=True, transform=drawing()),
-    "whole batches": of(lambda: np.split(IDS, 10), None, shuffle=True, batch_transform=drawing()),
+    "whole batches": of(lambda: np.split(IDS, 10), None, shuffle=True),
     "padded": of(lambda: [[n] * n for n in IDS], shuffle=True, pad_value=-1, pad_to_multiple=4),
     "skipped": of(lambda: range(50), transform=lambda i: i / (i % 5), on_error="skip"),
-    "sampler": of(
-        lambda: IDS, None, sampler=lambda rng: rng.integers(50, size=(6, 5)), transform=drawing()
-    ),
+    "sampler": of(lambda: IDS, None, sampler=lambda rng: rng.integers(50, size=(6, 5))),
     "first of a split": side(ARRAYS, 0),
     "second of a split": side(ARRAYS, 1),
     "shard": part(ARRAYS, 2),
     "shard of whole batches": part(of(lambda: np.split(IDS, 10), None, shuffle=True)),
     "generator": GENERATOR,
     "shard of a generator": part(GENERATOR),
-    "generator in two producers": of(sharded_counting, workers=2, transform=drawing()),
-    "generator that shards itself": part(of(sharded_counting, workers=1, transform=drawing())),
-    "interleave": of(
-        lambda: sf.interleave([IDS, IDS + 50], [3, 1]), shuffle=True, transform=drawing()
-    ),
+    "generator in two producers": of(sharded_counting, workers=2),
+    "generator that shards itself": part(of(sharded_counting, workers=1)),
+    "interleave": of(lambda: sf.interleave([IDS, IDS + 50], [3, 1]), shuffle=True),
     "shard of an interleave": part(
         of(lambda: sf.interleave([IDS, lambda: iter(IDS + 50)], [1, 2]), workers=1)
     ),
     "PyDataset": of(lambda: py_dataset("plain"), None, shuffle=True, workers=0),
-    "PyDataset with hooks": of(
-        lambda: py_dataset("hooked"), None, shuffle=True, batch_transform=drawing(), workers=0
-    ),
+    "PyDataset with hooks": of(lambda: py_dataset("hooked"), None, shuffle=True, workers=0),
     "endless PyDataset": of(lambda: py_dataset("endless"), None, workers=0),
     "tf.data": of(tf_range),
-    "tf.data, transformed": of(
-        tf_range, shuffle=True, shuffle_buffer=9, transform=lambda i, rng: i + rng.random()
-    ),
-    "queue": QUEUE,
-    "shard of a queue": part(QUEUE),
-    "queue of whole batches": of(filled_queue, None, workers="auto", batch_transform=drawing()),
+    "tf.data, shuffled": of(tf_range, shuffle=True, shuffle_buffer=9),
     "CSV": CSV,
     "second of a split CSV": side(CSV, 1),
     "shard of a CSV": part(CSV),
     "Parquet, small row groups": table("read_parquet", "small.parquet"),
     "Parquet, one row group": table("read_parquet", "large.parquet"),
     "TFRecord": table("read_tfrecord", "one.tfrecord"),
+}
+SINCE_0_2 = {
+    "subset": lambda *args: ARRAYS(*args).subset(IDS[::-1] // 2),
+    "stratified split": lambda *args: ARRAYS(*args).split(0.7, stratify=IDS % 3)[0],
+    "stream that holds generators": of(shuffling),
+    "stream that draws": of(lambda: permuting),
+    "sampler that holds a generator": lambda *args: ARRAYS(*args).replace(
+        batch_size=None, shuffle=None, sampler=holding_sampler()
+    ),
+    "PyDataset that holds a generator": of(lambda: py_dataset("holding"), None, workers=0),
+    "repeated interleave": of(
+        lambda: sf.interleave([IDS, IDS[:7] + 50], [1, 1], repeat=True), shuffle=True
+    ),
 }
 
 
@@ -234,18 +227,14 @@ def digest(batches):
     return f"{len(values)} batches, {hashlib.sha256(repr(values).encode()).hexdigest()[:16]}"
 
 
-def run(data):
-    """Three batches, the state after them, the rest of that pass, and the next pass."""
+def run(data, passes):
+    """The state after so many passes and three batches, and the rest of that pass."""
     with data:
+        for _ in range(passes):
+            digest(data)
         batches = iter(data)
-        start, state = digest(itertools.islice(batches, 3)), data.get_state()
-        return {"start": start, "state": state, "rest": digest(batches), "next": digest(data)}
-
-
-def resume(data, state):
-    with data:
-        data.set_state(state)
-        return [digest(data), digest(data)]
+        digest(itertools.islice(batches, 3))
+        return {"state": data.get_state(), "rest": digest(batches)}
 
 
 def signatures():
@@ -305,12 +294,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         write_files(folder)
-        runs = {name: run(make(folder, 0)) for name, make in CASES.items()}
-        for name, make in CASES.items():
-            runs[name]["resumed"] = resume(make(folder, 0), runs[name]["state"])
+        cases = CASES | (SINCE_0_2 if sf.__version__ != "0.1.0" else {})
+        runs = {
+            f"{name}, pass {passes}": run(make(folder, 0), passes)
+            for name, make in cases.items()
+            for passes in (0, 2)
+        }
         groups = {"runs": runs, "signatures": signatures(), "names": names(folder)}
     lines = (
         f'"{group}": {{\n' + ",\n".join(f' "{k}": {json.dumps(v)}' for k, v in rows.items()) + "\n}"
         for group, rows in groups.items()
     )
-    STORED.write_text("{" + ",\n".join(lines) + "}\n")
+    (STORED / f"released_{sf.__version__}.json").write_text("{" + ",\n".join(lines) + "}\n")

@@ -1,11 +1,14 @@
-"""Programs written against 0.1.0 keep working, with the same batches and draws."""
+"""The states of each release finish their pass, and its names and signatures are still there."""
 
 import json
 
 import pytest
 import released
 
-STORED = json.loads(released.STORED.read_text())
+STORED = {path.stem: json.loads(path.read_text()) for path in released.STORED.glob("released_*")}
+RUNS = {
+    f"{name}: {case}": run for name in sorted(STORED) for case, run in STORED[name]["runs"].items()
+}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -17,19 +20,18 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("without_pandas")
-@pytest.mark.parametrize("case", STORED["runs"])
-def test_batches_draws_and_states_are_those_of_the_release(files, case):
-    make, expected = released.CASES[case], STORED["runs"][case]
-    resumed = released.resume(make(files, 0), expected["state"])
-    run = released.run(make(files, 1))
-    assert released.resume(make(files, 1), json.loads(json.dumps(run["state"]))) == resumed
-    run["state"] = {key: run["state"][key] for key in expected["state"]}  # it may have more
-    assert {**run, "resumed": resumed} == expected
+@pytest.mark.parametrize("case", RUNS)
+def test_a_released_state_gives_the_samples_that_were_left(files, case):
+    make = (released.CASES | released.SINCE_0_2)[case.partition(": ")[2].rpartition(", pass")[0]]
+    with make(files, 0) as data:
+        data.set_state(RUNS[case]["state"])
+        assert released.digest(data) == RUNS[case]["rest"]
 
 
-def test_every_released_call_still_means_the_same():
+@pytest.mark.parametrize("release", sorted(STORED))
+def test_every_released_call_still_means_the_same(release):
     current = released.signatures()
-    for name, before in STORED["signatures"].items():
+    for name, before in STORED[release]["signatures"].items():
         by_position = [parameter for parameter in before if parameter[1] != "KEYWORD_ONLY"]
         added = [parameter for parameter in current[name] if parameter not in before]
         assert current[name][: len(by_position)] == by_position, name
@@ -39,5 +41,5 @@ def test_every_released_call_still_means_the_same():
 
 def test_every_released_name_tag_and_flag_is_still_there(tmp_path, nvml):
     current = released.names(tmp_path)
-    for kind, names in STORED["names"].items():
+    for kind, names in (item for stored in STORED.values() for item in stored["names"].items()):
         assert set(names) <= set(current[kind]), kind

@@ -208,8 +208,9 @@ def test_a_state_of_version_1_gives_the_batches_that_it_always_gave(dataset):
         assert ids([next(iter(data))]) == [expected]
 
 
-def test_a_backup_of_version_1_resumes(tmp_path):
-    shutil.copy(ROOT / "tests/stored/backup_v1.zip", tmp_path / "backup.zip")
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_released_backup_resumes(tmp_path, release):
+    shutil.copy(ROOT / f"tests/stored/backup_{release}.zip", tmp_path / "backup.zip")
     steps = []
     counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(1))
     assert_same_weights(fit(tmp_path, counter), fit(tmp_path / "new"))
