@@ -85,12 +85,7 @@ def _figures(name: str, endpoint: Endpoint) -> str:
         total = getattr(now, count)
         rate = (total - getattr(before, count)) / seconds
         rows[count] = f"{total:,} in all; {rate:,.1f} a second over the last {seconds:.1f} s"
-    if age is not None:
-        rows["age"] = f"{age:,.2f} s, of the oldest batch"
-    elif now.size:
-        rows["age"] = "not measured: a program that uses this queue has an older release"
-    else:
-        rows["age"] = "none: it is empty"
+    rows["age"] = "none: it is empty" if age is None else f"{age:,.2f} s, of the oldest batch"
     where = endpoint.host if endpoint.address else "this machine"
     state = "finished" if now.finished else "open"
     title = (

@@ -124,9 +124,7 @@ class LocalEndpoint(Endpoint):
 
     def oldest_age(self) -> float | None:
         with self._connection() as connection:
-            oldest: float | None = self._ask(connection, ASK_SECONDS, do="status", oldest=True).get(
-                "oldest"
-            )
+            oldest: float | None = self._ask(connection, ASK_SECONDS, do="oldest")["oldest"]
         return None if oldest is None else time.perf_counter() - oldest
 
     def finish(self) -> None:

@@ -159,8 +159,9 @@ class Host:
             self._commit(client, request["batch"])
         elif do in ("status", "finish"):
             buffer.finished |= do == "finish"
-            # Asked for as part of a status, which a host of release 0.1.0 answers without it.
-            self._answer(client, **({"oldest": buffer.oldest} if request.get("oldest") else {}))
+            self._answer(client)
+        elif do == "oldest":
+            self._answer(client, oldest=buffer.oldest)
         elif do != "abandon":
             raise ValueError(f"there is no request {do!r}")
 

@@ -141,7 +141,7 @@ class RemoteEndpoint(Endpoint):
         with link.session.building():
             step = link.control.ages()
         status, ages = link.session.run(step)
-        return max(0.0, float(ages.max())) if self._note(status).size == len(ages) > 0 else None
+        return float(ages.max(initial=0.0)) if self._note(status).size else None
 
     def delete(self) -> int:
         """Clients are told first, so that none adds a batch. The result is how many are dropped."""

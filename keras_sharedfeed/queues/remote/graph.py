@@ -18,7 +18,7 @@ from keras_sharedfeed.queues.endpoint import Options
 VERSION = 1
 _CONTAINER = f"keras-sharedfeed-{VERSION}"
 _BYTES, _PUT, _TAKEN, _DROPPED, _FINISHED = range(5)
-DELETED = 2  # in place of 1 for finished, which is what release 0.1.0 takes it for
+DELETED = 2  # It stands in the counts in place of 1, which means finished.
 _ops = tf.raw_ops
 
 
@@ -97,29 +97,6 @@ class Bell:
         return _ops.QueueDequeueV2(handle=self.tokens, component_types=[tf.bool])
 
 
-class Stamps:
-    """When each batch in the queue was put, since a TensorFlow queue cannot be looked into.
-
-    Release 0.1.0 moves batches without noting it here. So the first number is the count of moves
-    that the others belong to, and they are forgotten when that is not the queue's count.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.variable = _variable(name, tf.float64, None)
-
-    def read(self, counts: list[Any]) -> Any:
-        noted = _read(self.variable, tf.float64)
-        in_step = tf.cast(tf.equal(noted[0], _moves(counts)), tf.int32)
-        return tf.reshape(noted[1 : in_step * tf.size(noted)], [-1])
-
-    def write(self, counts: list[Any], stamps: Any) -> Any:
-        return _assign(self.variable, tf.concat([[_moves(counts)], stamps], 0))
-
-
-def _moves(counts: list[Any]) -> Any:
-    return tf.cast(counts[_PUT] + counts[_TAKEN] + counts[_DROPPED], tf.float64)
-
-
 def _without(stamps: Any, stamp: Any) -> Any:
     return _ops.ListDiff(x=stamps, y=tf.reshape(stamp, [1])).out
 
@@ -134,7 +111,8 @@ class Control:
         self.name, self.options = name, options
         self.schema = Register(f"{name}/schema")
         self.counts = _variable(f"{name}/counts", tf.int64, [5])
-        self.stamps = Stamps(f"{name}/stamps")
+        # These say when each batch was put, since a TensorFlow queue cannot be looked into.
+        self.stamps = _variable(f"{name}/stamps", tf.float64, [None])
         self.data_bell = Bell(f"{name}/data", options.capacity)
         self.room_bell = Bell(f"{name}/room", 1)
         self.create = _locked(name, self._create)
@@ -152,12 +130,14 @@ class Control:
         now = tf.cast(tf.timestamp() * 1e6, tf.int64)
         return tf.stack([put - taken - dropped, nbytes, put, taken, dropped, finished, now])
 
+    def read_stamps(self) -> "tf.Tensor":
+        return tf.reshape(_read(self.stamps, tf.float64), [-1])
+
     def ages(self) -> Any:
-        """A status, and the seconds since each batch was put, of those where that is known."""
+        """A status, and the seconds since each batch was put."""
 
         def body() -> Any:
-            stamps = self.stamps.read(tf.unstack(_read(self.counts, tf.int64), 5))
-            return self.read_status(), tf.timestamp() - stamps
+            return self.read_status(), tf.timestamp() - self.read_stamps()
 
         return _locked(self.name, body)
 
@@ -166,8 +146,8 @@ class Control:
             is_new = ~_ops.VarIsInitializedOp(resource=variable)
             return _when(is_new, lambda: _assign(variable, blank))
 
-        counts, stamps = tf.zeros(5, tf.int64), tf.zeros(1, tf.float64)
-        return ensure(self.counts, counts), ensure(self.stamps.variable, stamps)
+        counts, stamps = tf.zeros(5, tf.int64), tf.zeros(0, tf.float64)
+        return ensure(self.counts, counts), ensure(self.stamps, stamps)
 
     def _finish(self) -> Any:
         counts = _read(self.counts, tf.int64)
@@ -227,7 +207,7 @@ class Transfer:
             stamp, nbytes, *_ = self._dequeue()
             return size - 1, held - tf.reshape(nbytes, []), _without(stamps, stamp)
 
-        state = size, counts[_BYTES], self._control.stamps.read(counts)
+        state = size, counts[_BYTES], self._control.read_stamps()
         shapes = tuple(map(tf.TensorShape, [[], [], [None]]))
         left, counts[_BYTES], stamps = tf.while_loop(
             lambda size, held, _: must(size, held), drop, state, shapes, parallel_iterations=1
@@ -237,7 +217,7 @@ class Transfer:
 
     def _settle(self, counts: list[Any], stamps: Any, bell: Bell, moved: Any) -> Any:
         control = self._control
-        counted = _assign(control.counts, tf.stack(counts)), control.stamps.write(counts, stamps)
+        counted = _assign(control.counts, tf.stack(counts)), _assign(control.stamps, stamps)
         with _after(counted), _after(_when(moved & tf.equal(counts[_FINISHED], 0), bell.ring)):
             return control.read_status()
 
@@ -254,7 +234,7 @@ class Transfer:
         if options.when_full == "drop_oldest":
             size, stamps = self._drop_while(lambda *state: is_open & is_full(*state), size, counts)
         else:
-            stamps = self._control.stamps.read(counts)
+            stamps = self._control.read_stamps()
         fits, stamp = is_open & ~is_full(size, counts[_BYTES]), tf.reshape(now - age, [])
         moved = _when(fits, lambda: self._enqueue([stamp, nbytes, *leaves]))
         count = tf.cast(moved, tf.int64)
@@ -273,7 +253,7 @@ class Transfer:
         moved &= tf.timestamp() < self.expiry
         blank = lambda: [tf.zeros([], dtype) for dtype in self._types]  # noqa: E731
         stamp, nbytes, *leaves = tf.cond(moved, self._dequeue, blank)
-        stamps = _without(self._control.stamps.read(counts), stamp)
+        stamps = _without(self._control.read_stamps(), stamp)
         counts[_TAKEN] += tf.cast(moved, tf.int64)
         counts[_BYTES] -= tf.reshape(nbytes, [])
         with _after(stamp):
