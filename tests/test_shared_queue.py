@@ -397,3 +397,24 @@ def test_age_is_right_when_the_producers_clocks_are_wrong(make, program, address
     data = sf.SharedQueueDataset(shared)
     list(data)
     assert 0.3 < data.stats().data_age_seconds < time.monotonic() - began
+
+
+@pytest.mark.parametrize("state", ["finished", "full", "closed at this end"])
+def test_rows_left_over_by_a_closed_dataset_go_to_the_next_reader(make, address, state):
+    shared = make(1, when_full="drop_oldest")
+    shared.put(np.arange(10))
+    end = sf.SharedQueue.connect(shared.name, address)
+    with sf.SharedQueueDataset(end, 4) as data:
+        assert next(iter(data)).tolist() == [0, 1, 2, 3]
+        shared.put(np.arange(10, 20))
+        {"finished": shared.finish, "full": shared.size, "closed at this end": end.close}[state]()
+    assert sorted(drain(shared)) == list(range(4, 20))
+    assert (shared.stats().put, shared.stats().taken) == (2, 2)
+
+
+def test_a_batch_that_a_closed_dataset_only_looked_at_goes_to_the_next_reader(make):
+    shared = make()
+    shared.put(np.arange(10))
+    with sf.SharedQueueDataset(shared, 4, transform=np.negative) as data:
+        data.as_tf_dataset()  # It looks at a batch for its shapes.
+    assert sorted(drain(shared)) == list(range(10))

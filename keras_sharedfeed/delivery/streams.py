@@ -54,6 +54,11 @@ class StreamPasses(Passes):
     def reader(self, options: ReadOptions, start: Position) -> Reader:
         return StreamReader(self, options, start)
 
+    def close(self) -> None:
+        super().close()
+        if self.backlog and self.pools.closed:  # A forked child leaves them to its parent.
+            self.backlog.close(peeked=any(self.peeked))
+
     def catch_up(self, position: Position) -> None:
         # Any other stream might lose the batch that Keras has looked at, if it began again.
         if self.pools.look_for_changes() and self.traits.is_mutable and not position.batch:

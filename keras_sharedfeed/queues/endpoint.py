@@ -95,7 +95,8 @@ class Endpoint(ABC):
         """Connect, or connect again after `HostLost`."""
 
     @abstractmethod
-    def put(self, batch: Batch, seconds: float) -> bool: ...
+    def put(self, batch: Batch, seconds: float, *, returned: bool = False) -> bool:
+        """A `returned` batch was taken and not used. Even a full or finished queue takes it."""
 
     @abstractmethod
     def get(self, seconds: float) -> tuple[Batch | None, Status]:

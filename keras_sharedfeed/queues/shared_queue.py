@@ -1,5 +1,6 @@
 """SharedQueue: a named queue of batches that any number of programs fill and read."""
 
+import contextlib
 import math
 import queue
 import weakref
@@ -9,7 +10,7 @@ from typing import Any, Literal, Self
 from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.composite import Composite
-from keras_sharedfeed.errors import BadBatch, BadType, BadValue, HostUnreachable
+from keras_sharedfeed.errors import BadBatch, BadType, BadValue, FeedError, HostUnreachable
 from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
@@ -18,7 +19,7 @@ from keras_sharedfeed.system import launchers, machine, sockets, support
 
 Address = str | Sequence[str] | None
 
-_CONNECT_SECONDS = 30.0
+_CONNECT_SECONDS, _GIVE_BACK_SECONDS = 30.0, 2.0
 _REMOTE_MAX_BYTES = 4 * 10**9  # a client cannot ask a server how much memory it has
 
 
@@ -196,6 +197,19 @@ class SharedQueue:
 def failover_of(shared: SharedQueue) -> Failover:
     """For the source that reads a queue, which needs more than `get` gives."""
     return shared._failover
+
+
+def give_back(shared: SharedQueue, batches: Sequence[Batch]) -> None:
+    """Returns batches that were taken and not used, unless the queue has gone with its host."""
+    with contextlib.suppress(FeedError), contextlib.ExitStack() as stack:
+        if batches and shared._failover.closed:
+            shared = stack.enter_context(SharedQueue.connect(shared.name, shared._address, 0))
+        for batch in reversed(batches):
+
+            def attempt(endpoint: Endpoint, seconds: float, batch: Batch = batch) -> bool | None:
+                return endpoint.put(batch, seconds, returned=True) or None
+
+            shared._failover.first(attempt, _GIVE_BACK_SECONDS)
 
 
 def _check_options(options: Options) -> None:

@@ -18,7 +18,7 @@ from keras_sharedfeed.errors import BadBatch, BadValue, HostUnreachable, QueueFi
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.measure.watchdog import Watchdog
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.queues.shared_queue import SharedQueue, failover_of
+from keras_sharedfeed.queues.shared_queue import SharedQueue, failover_of, give_back
 from keras_sharedfeed.sources.source import Backlog, Division, Location, Stream, Traits, Visit
 
 _WAIT_SECONDS = 2.0
@@ -63,6 +63,7 @@ class QueueBacklog(Backlog):
         self._settings, self._counts = settings, counts
         self._pieces: deque[Batch] = deque()
         self._aside: list[Batch] = []  # those of the next batch
+        self._latest: list[Batch] = []  # those of the batch before, which may not be delivered yet
         self._rows = settings.batch_size and settings.shard.batch_size(settings.batch_size)
 
     def name(self, index: int) -> str:
@@ -88,6 +89,7 @@ class QueueBacklog(Backlog):
             aside.append(piece)
             wanted -= piece.rows
         self._aside = [] if wanted and self._settings.drop_remainder and not every_sample else aside
+        self._latest = [*self._aside]
         return min((piece.finished for piece in aside), default=0.0)
 
     def items(self, visit: Visit) -> Iterator[Any]:
@@ -104,6 +106,11 @@ class QueueBacklog(Backlog):
 
     def is_spent(self) -> bool:
         return not self._pieces and (stats := self._queue.stats()).finished and not stats.size
+
+    def close(self, *, peeked: bool) -> None:
+        unused = [*(self._latest if peeked else ()), *self._pieces]
+        self._latest, self._pieces = [], deque()
+        give_back(self._queue, unused)
 
     def _joined(self) -> Batch | None:
         pieces, self._aside = self._aside, []

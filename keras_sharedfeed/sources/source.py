@@ -341,5 +341,9 @@ class Backlog(Stream):
     def is_spent(self) -> bool:
         """Whether no item will ever come again."""
 
+    @abstractmethod
+    def close(self, *, peeked: bool) -> None:
+        """Gives back what no step has used. If it was only `peeked` at, the latest batch too."""
+
 
 AnySource: TypeAlias = Indexed | Stream

@@ -25,7 +25,7 @@ class Buffer:
         self.slots = Slots()
         self.finished = False
         self._items: deque[Item] = deque()
-        self._reserved: dict[int, int] = {}  # slot -> bytes
+        self._reserved: dict[int, tuple[int, bool]] = {}  # by slot, its bytes and `returned`
         self._nbytes = self._put = self._taken = self._dropped = 0
 
     @property
@@ -38,16 +38,20 @@ class Buffer:
         """When that batch was put."""
         return min((item.described["finished"] for item in self._items), default=None)
 
-    def reserve(self, nbytes: int) -> int | None:
-        fits = self._fits(len(self._reserved) + 1, sum(self._reserved.values()) + nbytes)
+    def reserve(self, nbytes: int, *, returned: bool = False) -> int | None:
+        reserved = sum(size for size, _ in self._reserved.values())
+        fits = returned or self._fits(len(self._reserved) + 1, reserved + nbytes)
         if not fits and self.options.when_full == "block":
             return None
         slot = self.slots.take()
-        self._reserved[slot] = nbytes
+        self._reserved[slot] = nbytes, returned
         return slot
 
     def commit(self, slot: int, described: Message) -> None:
-        nbytes = self._reserved.pop(slot)
+        nbytes, returned = self._reserved.pop(slot)
+        if returned:
+            self.put_back(Item(slot, nbytes, described))
+            return
         while self.options.when_full == "drop_oldest" and not self._fits(1, nbytes):
             self.free(self._remove(0).slot)
             self._dropped += 1

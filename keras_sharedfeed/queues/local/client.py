@@ -85,9 +85,9 @@ class LocalEndpoint(Endpoint):
         with self._connection():
             pass
 
-    def put(self, batch: Batch, seconds: float) -> bool:
+    def put(self, batch: Batch, seconds: float, *, returned: bool = False) -> bool:
         with self._connection() as connection:
-            request = {"do": "reserve", "nbytes": batch.nbytes}
+            request = {"do": "reserve", "nbytes": batch.nbytes, "returned": returned}
             answer = self._ask(
                 connection, seconds, **request, schema=BatchSpec.of(batch).ranks_to_json()
             )

@@ -170,7 +170,10 @@ class Host:
         if client.reserved is not None or type(nbytes) is not int or nbytes < 0:
             raise ValueError("a client may reserve one slot, of some bytes")
         self._buffer.options.check_size(nbytes)
-        if self._schema in (None, request["schema"]):
+        if request.get("returned") and self._schema == request["schema"]:
+            client.reserved = self._buffer.reserve(nbytes, returned=True)
+            self._answer(client, slot=client.reserved)
+        elif self._schema in (None, request["schema"]):
             self._schema = self._schema or _checked_schema(request["schema"])
             self._writers.append(_Waiter(client, _deadline(request), self._buffer.status, nbytes))
         else:

@@ -74,7 +74,7 @@ class RemoteEndpoint(Endpoint):
                 f"has left it so, remove it with {self._delete_command()}, and start again."
             )
 
-    def put(self, batch: Batch, seconds: float) -> bool:
+    def put(self, batch: Batch, seconds: float, *, returned: bool = False) -> bool:
         link, deadline = self._linked(), time.perf_counter() + seconds
         if batch.nbytes > _TRANSFER_LIMIT:
             raise BadValue("A batch must take under 2 GB to reach a server. Put smaller ones.")
@@ -85,9 +85,10 @@ class RemoteEndpoint(Endpoint):
         fresh = False  # whether `seen` is
         while True:
             # A batch is sent only when there seems to be room, since sending is what takes time.
-            if self._has_room(link, batch) or self.seen.finished:
+            if returned or self._has_room(link, batch) or self.seen.finished:
                 values = [time.perf_counter() - batch.finished, batch.nbytes, *leaves]
                 feeds = dict(zip(transfer.inputs, values, strict=True))
+                feeds[transfer.returned] = returned
                 if self._move(link, transfer.put, feeds, deadline, self._note_late_put)[0]:
                     return True
                 if self.seen.finished:

@@ -169,6 +169,7 @@ class Transfer:
         self._queue = kind(component_types=self._types, **_named(f"{control.name}/batches"))
         self.inputs = [tf.compat.v1.placeholder(dtype) for dtype in self._types]
         self.expiry = tf.compat.v1.placeholder(tf.float64, [])
+        self.returned = tf.compat.v1.placeholder_with_default(False, [])
         self.put = _locked(control.name, self._put, self.inputs)
         self.get = _locked(control.name, self._get)
 
@@ -226,7 +227,7 @@ class Transfer:
         nbytes = tf.reshape(nbytes, [])
         size, counts = self._look()
         now = tf.timestamp()
-        is_open = tf.equal(counts[_FINISHED], 0) & (now < self.expiry)
+        is_open = tf.equal(counts[_FINISHED], 0) & (now < self.expiry) & ~self.returned
 
         def is_full(size: Any, held: Any) -> Any:
             return (size >= options.capacity) | ((held + nbytes > options.max_bytes) & (size > 0))
@@ -236,9 +237,12 @@ class Transfer:
         else:
             stamps = self._control.read_stamps()
         fits, stamp = is_open & ~is_full(size, counts[_BYTES]), tf.reshape(now - age, [])
+        fits |= self.returned & (counts[_FINISHED] < DELETED)
         moved = _when(fits, lambda: self._enqueue([stamp, nbytes, *leaves]))
         count = tf.cast(moved, tf.int64)
-        counts[_PUT] += count
+        returned = count * tf.cast(self.returned, tf.int64)
+        counts[_PUT] += count - returned
+        counts[_TAKEN] -= returned
         counts[_BYTES] += count * nbytes
         stamps = tf.concat([stamps, tf.fill([count], stamp)], 0)
         return moved, self._settle(counts, stamps, self._control.data_bell, moved)
