@@ -124,26 +124,26 @@ def test_a_name_on_a_server_is_joined_or_refused_or_once_finished_used_again(ser
         assert second.get().tolist() == ["other", "fields"]
 
 
-def test_a_rerun_is_told_of_a_finished_queue_which_a_late_reader_can_still_drain(server, capsys):
+def test_a_rerun_is_refused_a_finished_queue_which_a_late_reader_can_still_drain(server, capsys):
     make = lambda capacity=4: sf.SharedQueue("a rerun", capacity, address=server.address)  # noqa: E731
     with make() as first:
         fill(first, range(3))
         first.finish()
     with warnings.catch_warnings(action="error", category=sf.FeedWarning):
         late = sf.SharedQueue.connect("a rerun", server.address)
-    with pytest.warns(sf.FeedWarning, match="finished already.* the 3 that are left") as told:
-        rerun = make()
-    assert [late.get()[0], rerun.get()[0]] == [0, 1]
-    for refused in (lambda: fill(rerun, [3]), lambda: make(5)):
+    with pytest.raises(ValueError, match=r"finished with 3 batches left.*connect") as told:
+        make()
+    assert [late.get()[0], late.get()[0]] == [0, 1]
+    for refused in (lambda: fill(late, [3]), lambda: make(5)):
         with pytest.raises(sf.FeedError, match=f"{server.address} --delete"):
             refused()
-    command = shlex.split(re.search("`sharedfeed (.*)`", str(told.pop(sf.FeedWarning).message))[1])
+    command = shlex.split(re.search("`sharedfeed (.*)`", str(told.value))[1])
     assert (main(command), main(command)) == (0, 1)
     out, err = capsys.readouterr()
     assert "dropped: 1" in out and "no queue of that name" in err
     with make(5) as fresh:
         fresh.put(["other", "fields"])
-        for call in (late.get, rerun.stats, rerun.finish, lambda: fill(rerun, [3])):
+        for call in (late.get, late.stats, late.finish, lambda: fill(late, [3])):
             with pytest.raises(sf.FeedError, match="has been deleted"):
                 call()
         assert fresh.get(0).tolist() == ["other", "fields"]

@@ -51,14 +51,18 @@ class RemoteEndpoint(Endpoint):
         self._name, self.address = name, address
         self._key = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
         self._link: _Link | None = None
-        self._is_deleted = False
+        self._is_deleted, self._may_be_old = False, True
         self._clock = 0.0  # the server's time less ours. It errs low, so a step expires early
         self._travel = 0.0  # seconds that the latest step to move a batch took
         self._late: deque[Batch] = deque()  # that came after their `get` had given up
 
     def open(self) -> None:
         self._unlink()
-        reach(self.address)
+        try:
+            reach(self.address)
+        except HostLost:
+            self._may_be_old = False  # A server that starts later holds nothing of an earlier run.
+            raise
         session = Session(self.address)
         try:
             self._link = self._join(session)
@@ -66,13 +70,7 @@ class RemoteEndpoint(Endpoint):
             session.close()
             raise
         # From now on, a server that comes back empty gets the queue anew.
-        insisted, self._insists = self._insists, False
-        if insisted and self.seen.finished:
-            warn(
-                f"The queue {self._name!r} on {self.host} is finished already: it takes no more "
-                f"batches, and gives only the {self.seen.size} that are left. If an earlier run "
-                f"has left it so, remove it with {self._delete_command()}, and start again."
-            )
+        self._insists = False
 
     def put(self, batch: Batch, seconds: float, *, returned: bool = False) -> bool:
         link, deadline = self._linked(), time.perf_counter() + seconds
@@ -248,7 +246,8 @@ class RemoteEndpoint(Endpoint):
             if not entry:  # it has been deleted meanwhile
                 return self._join(session)
             link = self._attach(session, register, entry)
-        if self._insists and link.control.options != self.options:
+        is_left_over = self._may_be_old and self.seen.finished
+        if self._insists and (is_left_over or link.control.options != self.options):
             left = f", finished with {self.seen.size} batches left" * self.seen.finished
             raise BadValue(
                 f"The server at {self.address} has a queue {self._name!r} with "
