@@ -382,6 +382,12 @@ def test_a_queue_as_validation_data_is_warned_of_and_so_is_each_epoch_without(st
     assert ["has no validation" in message for message in later] == [True] * (3 - validated)
 
 
+def test_a_time_out_names_max_age_if_that_has_dropped_every_batch(make):
+    put_long_ago(shared := make(), np.arange(3), 60)
+    with pytest.raises(sf.FeedTimeout, match="were dropped for being older than max_age=5"):
+        list(sf.SharedQueueDataset(shared, max_age=5, timeout=0.3))
+
+
 def test_an_empty_queue_times_a_dataset_out(make):
     with pytest.raises(sf.FeedTimeout, match="Nothing is put"):
         list(sf.SharedQueueDataset(make(), timeout=0.2))

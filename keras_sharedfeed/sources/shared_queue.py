@@ -129,7 +129,8 @@ class QueueBacklog(Backlog):
     def _top_up(self, max_age: float | None) -> None:
         """Until there are rows enough for a batch, or the queue is finished."""
         settings, pieces, asked = self._settings, self._pieces, False
-        watchdog = Watchdog(settings.timeout, self._explain)
+        dropped = self._counts.dropped
+        watchdog = Watchdog(settings.timeout, lambda: self._explain(self._counts.dropped - dropped))
         with contextlib.suppress(QueueFinished):
             while True:
                 for stale in [piece for piece in pieces if piece.is_older_than(max_age)]:
@@ -142,9 +143,14 @@ class QueueBacklog(Backlog):
                 if batch is not None and batch.rows:
                     pieces.append(batch)
 
-    def _explain(self) -> str:
+    def _explain(self, dropped: int) -> str:
         if (failover := failover_of(self._queue)).is_silent():
             return failover.explain()
+        if dropped:
+            return (
+                f"{dropped} batches came, but were dropped for being older than max_age="
+                f"{self._settings.max_age:g} seconds. Raise max_age, or put batches sooner."
+            )
         return f"Nothing is put into the queue {self._queue.name!r}."
 
     def _take(self, watchdog: Watchdog) -> tuple[Batch | None, QueueFill]:

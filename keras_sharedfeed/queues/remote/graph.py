@@ -30,7 +30,7 @@ def _named(name: str) -> dict[str, str]:
     return {"container": _CONTAINER, "shared_name": name}
 
 
-def _variable(name: str, dtype: Any, shape: list[int] | None) -> Any:
+def _variable(name: str, dtype: Any, shape: Sequence[int | None]) -> Any:
     return _ops.VarHandleOp(dtype=dtype, shape=shape, **_named(name))
 
 
