@@ -1,5 +1,6 @@
 """User code gets an ordinary Python process, and an error says what really happened."""
 
+import gc
 import importlib
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 import uuid
 
+import numpy as np
 import psutil
 import pytest
 from marks import everywhere, linux
@@ -18,6 +20,7 @@ from support import (
     kill,
     producers,
     run_script,
+    shared_bytes,
     write_script,
 )
 
@@ -280,3 +283,11 @@ def test_a_batch_stays_as_it_is_in_a_forked_child(tmp_path, origin):
         child.join()
     """
     assert run_script(tmp_path, script, origin) == f"{sum(range(2, 60))}\n1 1\n"
+
+
+def test_batches_lie_in_memory_on_a_python_without_memfd_create(dataset, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    gc.collect()
+    before = shared_bytes()
+    batch = next(iter(dataset([np.ones(1 << 20, "uint8")], 1, workers=1)))
+    assert shared_bytes() - before >= batch.nbytes

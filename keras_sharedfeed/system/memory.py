@@ -28,6 +28,7 @@ if HAS_POSIX:
 PAGE = mmap.ALLOCATIONGRANULARITY
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MAP_FIXED = 0x10
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _WORTH_CHECKING = 1 << 24
 
 _all_loans: "weakref.WeakValueDictionary[int, Loans]" = weakref.WeakValueDictionary()
@@ -153,8 +154,10 @@ def finalizer(owner: Any, function: Any, *args: Any) -> "weakref.finalize[Any, A
 
 
 def anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("keras_sharedfeed")
+    if sys.platform == "linux":  # A Python built against an old libc has no `os.memfd_create`.
+        if (fd := int(_libc.memfd_create(b"keras_sharedfeed", _CLOSE_ON_EXEC))) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
