@@ -1,6 +1,7 @@
 """User code gets an ordinary Python process, and an error says what really happened."""
 
 import gc
+import gzip
 import importlib
 import os
 import subprocess
@@ -291,3 +292,39 @@ def test_batches_lie_in_memory_on_a_python_without_memfd_create(dataset, monkeyp
     before = shared_bytes()
     batch = next(iter(dataset([np.ones(1 << 20, "uint8")], 1, workers=1)))
     assert shared_bytes() - before >= batch.nbytes
+
+
+WRITERS = """
+    import gzip, os, sys
+    import keras_sharedfeed as sf
+
+    opener, file = {"plain": open, "gzip": gzip.open}[sys.argv[2]], None
+
+    def to_a_global(sample):
+        global file
+        file = file or opener(f"{os.getpid()}.log", "wt")
+        print(sample, file=file)
+        return sample
+
+    class ToAnAttribute:
+        file = None
+
+        def __call__(self, sample):
+            self.file, self.cycle = self.file or opener(f"{os.getpid()}.log", "wt"), self
+            print(sample, file=self.file)
+            return sample
+
+    transform = to_a_global if sys.argv[1] == "global" else ToAnAttribute()
+    data = sf.SharedQueueDataset(range(32), 4, transform=transform, workers=2)
+    list(data)
+"""
+
+
+@pytest.mark.parametrize(
+    ("holder", "kind"), [("global", "plain"), ("global", "gzip"), ("attribute", "plain")]
+)
+def test_what_a_transform_writes_to_an_open_file_is_not_lost(tmp_path, holder, kind):
+    run_script(tmp_path, WRITERS, holder, kind)
+    read = gzip.decompress if kind == "gzip" else bytes
+    lines = b"".join(read(log.read_bytes()) for log in tmp_path.glob("*.log")).split()
+    assert set(map(int, lines)) == set(range(32))

@@ -1,5 +1,8 @@
 """The program that a producer process runs."""
 
+import contextlib
+import gc
+import io
 import os
 import socket
 import time
@@ -48,7 +51,12 @@ def main(*inherited: int) -> None:
         except Exception as raised:
             report = Report(number, [], failure=Failure.of(own_error(raised, "build a batch")))
         send(channel, tuple(report))
-    os._exit(0)
+    channel.detach()  # The trainer kills a producer whose channel closes, so it stays to the end.
+    # Python's own exit can lose what is buffered, if a reference cycle holds the file.
+    for value in gc.get_objects():
+        if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                value.flush()
 
 
 class _Producer:

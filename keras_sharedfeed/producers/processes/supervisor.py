@@ -16,7 +16,7 @@ from keras_sharedfeed.system import process
 from keras_sharedfeed.system.process import Descriptors
 
 KILLS_AT_START = 10  # in a row. Any other death at the start will come again
-_DYING_SECONDS = 5.0
+_DYING_SECONDS, _EXIT_SECONDS = 5.0, 2.0
 _ONE_THREAD = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"),
     *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
@@ -131,12 +131,22 @@ class Supervisor:
         return producer.stop(grace)
 
     def close(self) -> None:
+        """Lets the producers end as programs do, and kills those that take too long."""
         producers, self.producers = self.producers.values(), {}
-        for producer in producers:
-            producer.kill()
+        self._tickets.recall()
         for producer in producers:
             self._counts.add_seconds(*producer.info()[:2])
-            producer.stop()
+            self._tickets.retire_one()
+        deadline = time.perf_counter() + _EXIT_SECONDS
+        try:
+            for producer in producers:
+                if producer.number:  # One that has taken no ticket has run none of the user's code.
+                    producer.has_exited(max(0.0, deadline - time.perf_counter()))
+        finally:
+            for producer in producers:
+                producer.kill()
+            for producer in producers:
+                producer.stop()
 
     def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:
         for message in producer.inbox.read():
