@@ -79,7 +79,7 @@ class SharedQueueDataset:
             client, the most that work at once; "auto" is one for each thread of the cluster.
         executor: Where they run: "processes", on copies of your objects, or "threads" of the
             trainer, on the objects themselves. None: processes on Linux and threads elsewhere,
-            or one thread for a source or transform that cannot be pickled. Or a
+            or one thread for code that those would get wrong, such as a cursor. Or a
             `dask.distributed.Client`, for an indexed source: processes on its workers.
         capacity: Batches that may be ready or being built, not counting those handed out.
         max_bytes: The memory that those batches may take. One batch above it is an error.
@@ -192,9 +192,8 @@ class SharedQueueDataset:
         model.fit(train.replace(transform=augment), validation_data=validation)
         ```
 
-        It keeps the split and the shard, and starts at the first pass. Its producers get your
-        objects as they are at its first use. Assigning to `dataset.transform` and its like is an
-        error.
+        It keeps the split and the shard, and starts at the first pass. Assigning to
+        `dataset.transform` and its like is an error.
 
         Args:
             **arguments: Any of `SharedQueueDataset`'s, except `source`.

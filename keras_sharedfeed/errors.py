@@ -77,6 +77,10 @@ class ProducerError(FeedError):
         _PRINTED_CAUSE.__set__(self, cause)
 
 
+class CannotLoad(ProducerError):
+    """A producer process cannot unpickle the source or a transform."""
+
+
 class BadBatch(ProducerError, ValueError):
     """Samples cannot be put together, or a batch is unlike those before it."""
 

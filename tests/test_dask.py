@@ -244,7 +244,7 @@ def test_a_py_datasets_hooks_act_and_its_old_copies_go(cluster, remote):
         first, *later = passes(data, 3)
         assert [first, *later] == passes(local, 3)
     assert first not in later
-    eventually(lambda: sum("sharedfeed" in name for name in cluster.scheduler.plugins) == 1)
+    eventually(lambda: sum("sharedfeed" in name for name in cluster.scheduler.plugins) == 2)
 
 
 def test_caches_are_the_workers_own_and_its_producers_share_them(cluster, remote, folder, tmp_path):

@@ -100,7 +100,7 @@ def test_producers_that_cannot_load_the_source_say_why(dataset):
             return __import__, ("a_module_that_is_missing",)
 
     with pytest.raises(sf.ProducerError, match=r"could not load.*a_module_that_is_missing"):
-        list(dataset(Unloadable([1]), 1, workers=2))
+        list(dataset(Unloadable([1]), 1, workers=2, executor="processes"))
 
 
 def test_producers_that_die_as_they_start_end_the_run(dataset):

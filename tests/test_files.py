@@ -98,7 +98,8 @@ def test_split_takes_its_share_from_all_over_the_file(dataset, source):
 
 @pytest.mark.linux
 def test_producers_read_files_without_tensorflow(dataset, source):
-    data = dataset(source, 10, batch_transform=lambda _: ["tensorflow" in sys.modules], workers=1)
+    options = {"workers": 1, "executor": "processes"}
+    data = dataset(source, 10, batch_transform=lambda _: ["tensorflow" in sys.modules], **options)
     assert next(iter(data)).tolist() == [False]
 
 

@@ -358,5 +358,6 @@ def test_a_shared_list_behaves_as_the_list(dataset, item):
         facts += [values.pop(), len(values), values[0]]
         return ascii(facts)
 
-    results = [next(iter(dataset([0], 1, transform=use, workers=n)))[0] for n in (1, 0)]
+    options = {"transform": use, "executor": "processes"}
+    results = [next(iter(dataset([0], 1, workers=n, **options)))[0] for n in (1, 0)]
     assert results[0] == results[1]

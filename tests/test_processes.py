@@ -211,7 +211,7 @@ def test_a_failure_at_the_start_is_one_prompt_error(dataset, tmp_path, monkeypat
     """
     module = importlib.import_module(write_script(tmp_path, code, f"m{uuid.uuid4().hex}.py").stem)
     with pytest.raises(sf.ProducerError, match=message) as caught:
-        list(dataset([1], 1, transform=module.same, workers=1))
+        list(dataset([1], 1, transform=module.same, workers=1, executor="processes"))
     assert "memory" not in str(caught.value)
     assert (tmp_path / "starts").read_text() == "\n"
     assert "os." in line or line in caught.value.__cause__.__notes__[0]

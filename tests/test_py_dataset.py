@@ -208,14 +208,11 @@ def with_a_cursor():
     return light_py_dataset(Cursor)
 
 
-def test_a_cursor_is_named_once_with_a_remedy_that_works(dataset):
-    with pytest.warns(UserWarning) as warned:
-        flat(dataset(with_a_cursor(), workers=2))
-    (warning,) = warned
-    assert str(warning.message).startswith("`source.cursor` changes as samples are read")
-    assert 'executor="threads" with workers=1' in str(warning.message)
-    data = dataset(with_a_cursor(), executor="threads", workers=1)
-    assert flat(data) + flat(data) == list(range(80))
+def test_a_cursor_gives_each_batch_once_in_one_thread(dataset):
+    data = dataset(with_a_cursor(), workers=2)
+    with pytest.warns(UserWarning, match="one thread") as warned:
+        assert flat(data) + flat(data) == list(range(80))
+    assert len(warned) == 1
 
 
 @linux

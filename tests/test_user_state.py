@@ -1,20 +1,17 @@
-"""What differs between the caller's objects and a producer's either carries over or is named."""
+"""Samples that are changed in place, and files that a source keeps open."""
 
 import gzip
-import importlib
-import itertools
 import sys
 import types
-import uuid
 import warnings
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
-from marks import everywhere, linux, unwarned
-from support import flat, kill, producers, require, write_script
-from user_code import Lines, Pair, Record, Resize, Rows, Stateful
+from marks import everywhere, linux
+from support import flat, kill, producers, require
+from user_code import Lines, Pair, Record, Rows
 
 import keras_sharedfeed as sf
 
@@ -53,7 +50,7 @@ def test_a_transform_that_works_in_place_gives_the_same_each_pass(dataset, holdi
 
 
 @pytest.mark.parametrize("stage", ["transform", "batch_transform"])
-def test_so_does_one_on_whole_batches_or_on_a_samples_keys(dataset, stage):
+def test_a_transform_may_change_whole_batches_and_a_samples_keys(dataset, stage):
     def halve(batch):
         x = batch.pop("x")
         x /= 2
@@ -63,7 +60,7 @@ def test_so_does_one_on_whole_batches_or_on_a_samples_keys(dataset, stage):
     assert {value for _ in range(3) for value in flat(data)} == {4}
 
 
-def test_so_does_one_on_images_and_tensors(dataset):
+def test_a_transform_may_change_images_and_tensors(dataset):
     require("torch")
     import torch
     from PIL import Image
@@ -148,7 +145,7 @@ def test_a_memmap_whose_file_is_replaced_is_an_error(dataset, tmp_path, how, whe
 
 
 @linux
-def test_so_is_an_hdf5_file(dataset, tmp_path):
+def test_an_hdf5_file_that_is_replaced_is_an_error(dataset, tmp_path):
     for name in ("x.h5", "new.h5"):
         with h5py.File(tmp_path / name, "w") as file:
             file["x"] = np.arange(10) * len(name)
@@ -157,167 +154,3 @@ def test_so_is_an_hdf5_file(dataset, tmp_path):
         (tmp_path / "new.h5").replace(tmp_path / "x.h5")
         with pytest.raises(sf.FeedError, match=r"x\.h5 has been removed or replaced"):
             list(data)
-
-
-def changing(kind):
-    """A transform that gives 1, how to make it give 2, and the name of what that changes."""
-    resize, size = Resize(), 1
-
-    def enclosing(sample):
-        return size
-
-    def rebind():
-        nonlocal size
-        size = 2
-
-    return {
-        "attribute": (resize, lambda: setattr(resize, "size", 2), "transform.size"),
-        "list": (resize, lambda: resize.options["steps"].append(2), "transform.options['steps']"),
-        "array": (resize, lambda: resize.table.fill(1), "transform.table"),
-        "closure": (enclosing, rebind, "enclosing.size"),
-        "method": (resize.__call__, lambda: setattr(resize, "size", 2), "transform.__self__.size"),
-    }[kind]
-
-
-CHANGES = ["attribute", "list", "array", "closure", "method"]
-
-
-@linux
-@pytest.mark.parametrize("kind", CHANGES)
-def test_a_change_that_processes_cannot_see_is_named_once_with_its_remedies(dataset, kind):
-    transform, change, name = changing(kind)
-    data = dataset(range(4), 2, transform=transform, workers=1)
-    assert flat(data) == [1] * 4
-    change()
-    with pytest.warns(UserWarning) as warned:
-        assert flat(data) == flat(data) == [1] * 4
-    (message,) = (str(warning.message) for warning in warned)
-    assert message.startswith(f"`{name}` changed")
-    assert all(remedy in message for remedy in ("`epoch`", "replace", "threads"))
-    with data.replace() as anew:
-        assert flat(anew) == [2] * 4
-
-
-@unwarned
-@pytest.mark.parametrize("kind", CHANGES)
-def test_in_threads_it_acts_from_the_next_pass_on(dataset, kind):
-    transform, change, _ = changing(kind)
-    data = dataset(range(4), 2, transform=transform, executor="threads")
-    assert flat(data) == [1] * 4
-    change()
-    assert flat(data) == [2] * 4
-
-
-@linux
-def test_a_source_that_changes_is_named_and_replace_takes_it_anew(dataset):
-    x = np.zeros(5000, int)
-    data = dataset({"x": x}, 5000, batch_transform=lambda batch: batch["x"][:1], workers=1)
-    assert flat(data) == [0]
-    x += 1
-    with pytest.warns(UserWarning, match=r"`source\['x'\]` changed"):
-        assert flat(data) == [0]
-    with data.replace() as anew:
-        assert flat(anew) == [1]
-
-
-@unwarned
-@pytest.mark.parametrize("options", [{"workers": 0}, {"executor": "threads"}])
-def test_a_source_may_grow_and_shrink_between_passes_in_the_trainer(dataset, options):
-    rows = list(range(5))
-    data = dataset(rows, 2, **options)
-    for length in (5, 9, 3):
-        rows[:] = range(length)
-        assert flat(data) == rows
-    assert len(data) == 2
-
-
-@unwarned
-@everywhere
-def test_a_sampler_is_asked_again_if_it_changes_after_it_was_asked_ahead(dataset, options):
-    chosen = [0]
-    data = dataset(range(9), sampler=lambda rng: [chosen], **options)
-    for chosen[0] in range(3):
-        assert flat(data) == chosen
-
-
-def test_looking_for_changes_reads_no_more_of_a_large_source_than_of_a_small_one(dataset):
-    class Counted(list):
-        reads = itertools.count()
-
-        def __getitem__(self, index):
-            next(self.reads)
-            return super().__getitem__(index)
-
-    def reads(length):
-        data, before = dataset(Counted([(0,)] * length), 1, workers=0), next(Counted.reads)
-        for _ in range(3):
-            next(iter(data))
-        return next(Counted.reads) - before
-
-    assert reads(1_000_000) == reads(1000) < 200
-
-
-@pytest.mark.parametrize("kind", ["items", "pending", "vocabulary"])
-def test_state_that_reading_advances_is_named(dataset, kind):
-    with pytest.warns(UserWarning, match=rf"^`source\.{kind}`.* changes as samples are read"):
-        flat(dataset(Stateful(kind), 2, workers=2))
-
-
-@unwarned
-def test_caches_buffers_and_what_is_opened_late_are_not(dataset):
-    data = dataset(Stateful("harmless"), 2, workers=2)
-    assert flat(data) == flat(data) == list(range(40))
-
-
-@unwarned
-def test_nor_is_what_an_installed_library_keeps_inside(dataset, tmp_path, monkeypatch):
-    code = """
-        class Jitter:
-            params = None
-
-            def __call__(self, sample):
-                self.params = {"alpha": sample}
-                return sample
-    """
-    (tmp_path / "jitter-1.0.dist-info").mkdir()
-    monkeypatch.syspath_prepend(tmp_path)
-    jitter = importlib.import_module(write_script(tmp_path, code, "jitter.py").stem).Jitter()
-    assert flat(dataset(range(40), 2, transform=lambda i: jitter(i), workers=2)) == list(range(40))
-
-
-SETTINGS = """
-    SIZE, _TABLE = 1, None
-
-    class Scale:
-        factor = 1
-
-        def __call__(self, sample):
-            global _TABLE
-            _TABLE = _TABLE or [0]
-            return SIZE * self.factor
-"""
-
-
-@linux
-@pytest.mark.parametrize("name", ["SIZE", "Scale.factor", None])
-def test_what_the_trainer_has_set_in_a_module_is_named(dataset, tmp_path, monkeypatch, name):
-    monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module(
-        write_script(tmp_path, SETTINGS, f"m{uuid.uuid4().hex}.py").stem
-    )
-    module.Scale()(0)
-    if name:
-        monkeypatch.setattr(f"{module.__name__}.{name}", 2)
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        flat(dataset(range(8), 2, transform=module.Scale(), workers=2))
-    named = [str(warning.message).partition(" differs")[0] for warning in warned]
-    assert named == [f"`{module.__name__}.{name}`"] * bool(name)
-
-
-@linux
-@unwarned
-def test_a_global_that_only_shares_a_methods_name_may_change(dataset):
-    scope = {"__name__": "__main__", "mean": 0}
-    data = dataset(np.ones((2, 2)), 2, transform=eval("lambda row: row.mean()", scope), workers=1)
-    for scope["mean"] in range(2):
-        assert flat(data) == [1, 1]

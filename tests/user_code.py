@@ -101,6 +101,9 @@ class Stateful(Rows):
     def __getitem__(self, index):
         if self.kind == "items":
             return next(self.items)
+        if self.kind == "lazy generator":
+            self.file = self.file or (number for number in range(400))
+            return next(self.file)
         if self.kind == "pending":
             return self.pending.pop()
         if self.kind == "vocabulary":

@@ -120,7 +120,7 @@ class Slots(Arena):
     def __init__(self) -> None:
         super().__init__(SharedFile(), file_size_limit())
         self._numbers = itertools.count()
-        self._discarded: list[int] = []  # a heap, kept only if numbers are scarce
+        self._discarded: list[int] = []  # It is a heap, so that offsets stay low.
         self._in_use: set[int] = set()  # all that hold memory
 
     def take(self, *, fresh: bool = False) -> int:
@@ -136,8 +136,7 @@ class Slots(Arena):
         pinning.withdraw(self._mappings.pop(slot, None))
         with contextlib.suppress(OutOfMemory):  # it lies beyond the limit, and never had any
             self.file.discard(*self.extent(slot))
-        if self.limit is not None:
-            heapq.heappush(self._discarded, slot)
+        heapq.heappush(self._discarded, slot)
 
     def trim(self, keep: int) -> None:
         while len(self.free) > keep:

@@ -12,7 +12,7 @@ class AssignedReader(Reader):
     """After each `assign`, `next` gives the first of those batches, and then None."""
 
     def __init__(self, passes: IndexedPasses, options: ReadOptions) -> None:
-        self.position, self._pool = Position(), passes.pool
+        self.position, self._passes = Position(), passes
         self._options, self._lock, self._window = options, passes.lock, Window(passes, options)
         self._asked: list[Position] = []  # one for each task of the window
         self._is_due = False
@@ -26,7 +26,7 @@ class AssignedReader(Reader):
         """Build these, and give up any others: another worker has taken them."""
         with self._lock:
             window = self._window
-            held = list(zip(self._asked, window.tasks, strict=True))
+            held = [] if window.follow_pool() else [*zip(self._asked, window.tasks, strict=True)]
             window.tasks, window.queued = deque(), 0
             for position in positions:
                 if found := next((pair for pair in held if pair[0] == position), None):
@@ -35,7 +35,7 @@ class AssignedReader(Reader):
                     window.queued += 1
                 else:
                     window.submit(position, 1)
-            self._pool.cancel([task for _, task in held])
+            self._passes.pool.cancel([task for _, task in held])
             self._asked, self._is_due = list(positions), True
 
     def look(self, peeked: int) -> None:
@@ -44,7 +44,10 @@ class AssignedReader(Reader):
     def next(self, loans: int) -> Batch | None:
         if not self._is_due:
             return None
-        self._is_due, batch = False, self._window.pop(loans)
+        if self._window.follow_pool():
+            asked, self._asked = self._asked, []
+            self.assign(asked)
+        batch, self._is_due = self._window.pop(loans), False
         batch.after = self.position = self._options.after(self._asked.pop(0))
         return batch
 

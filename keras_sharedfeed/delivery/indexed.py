@@ -1,6 +1,5 @@
 """Reads an indexed source: a window of tasks, built in any order and delivered in theirs."""
 
-import functools
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -8,13 +7,14 @@ from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
-from keras_sharedfeed.delivery.reader import Passes, Reader
+from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
 from keras_sharedfeed.delivery.sampler import Sampler
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, CannotLoad, ProducerError, Unpicklable
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.plan import Plan, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import IndexedJob
+from keras_sharedfeed.producers import trial
+from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Outcome
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.sources.hooks import EpochHooks
@@ -27,7 +27,10 @@ class IndexedPasses(Passes):
     def __init__(self, source: Indexed, settings: Settings, counts: ProducerTotals) -> None:
         super().__init__(Pools(source, settings, counts))
         self.source = source
-        self.is_republished = source.traits.has_hooks  # each reader gives producers the source anew
+        self.published = -1  # This is the version of the user's objects that new jobs name.
+        self._pool: Pool | None = None
+        self._source_length = len(source)
+        self._is_untried = self._is_unread = True  # in producers: at all, and as last published
         self.windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self.parked: IndexedReader | None = None  # at the start of a pass, its batches coming
         self._plans: dict[tuple[int, bool], Plan | SampledPlan] = {}
@@ -40,10 +43,65 @@ class IndexedPasses(Passes):
                 f"batch_size is {settings.batch_size}. Lower batch_size, or keep the remainder."
             )
 
-    @functools.cached_property
+    @property
     def pool(self) -> Pool:
         """All readers share one."""
-        return self.pools.start(self.autotuner.policy.workers)
+        if self._pool is None:
+            self._refresh()
+            self._pool, self.published = self.pools.start(self.autotuner.policy.workers), -1
+            self._is_unread = True
+            if self.source.hooks:
+                self.publish(source=True)
+        return self._pool
+
+    def publish(self, *, source: bool, transforms: bool = False) -> None:
+        """Makes later jobs use the user's objects as they are now."""
+        if self._pool is None:
+            return
+        try:
+            version = self._pool.publish(source=source, transforms=transforms)
+        except Unpicklable:  # A new pool falls back to a thread, or raises this again.
+            version = None
+        if version is None:
+            self._drop_pool()
+        else:
+            self.published, self._is_unread = version, True
+
+    def collect(self, pool: Pool, task: Task, loans: int) -> Outcome:
+        """Raises `Moved` if the job shows that producer processes would get the batches wrong."""
+        try:
+            outcome = pool.collect(task, loans)
+        except CannotLoad as error:
+            outcome = Outcome([], error)
+        if self.settings.executor is None and self.settings.runs_in == "processes":
+            if reason := self._objection(task, outcome):
+                self.move_to_thread(reason)
+                self._drop_pool()
+                raise Moved
+            self._is_untried = self._is_unread = False
+        return outcome
+
+    def _objection(self, task: Task, outcome: Outcome) -> str | None:
+        if isinstance(outcome.error, CannotLoad):
+            return str(outcome.error).partition("\n")[0]
+        if outcome.effect is Effect.ORDER and not self._is_unread:
+            raise ProducerError(
+                f"{trial.DEPENDS_ON_ORDER}, which has shown only now. Each producer has read from "
+                'a copy of its own, so later batches would be wrong. Pass executor="threads" with '
+                'workers=1, or executor="processes" if that does not matter.'
+            )
+        if outcome.effect is Effect.ORDER:
+            return trial.DEPENDS_ON_ORDER
+        is_due = self._is_untried and trial.is_on_trial(self.source, self.settings)
+        assert isinstance(task.job, IndexedJob)
+        return self.pools.compare_with_trainer(task.job, outcome) if is_due else None
+
+    def _drop_pool(self) -> None:
+        pool, self._pool = self._pool, None
+        self._drop_parked()
+        self.pools.renew()
+        if pool:
+            self.pools.stop(pool)
 
     def length(self, options: ReadOptions, pass_: int) -> int:
         return options.limited(len(self.plan(options, pass_)))
@@ -75,23 +133,35 @@ class IndexedPasses(Passes):
         super().close()
         self.parked = None
 
-    def catch_up(self, position: Position) -> None:
-        if self._sampler and self._sampler.has_changed():
+    def catch_up(self, position: Position, *, large: bool) -> None:
+        if self._sampler and self._sampler.has_changed(large=large or not position.batch):
             begun = position.pass_ if position.batch else None
             self._plans = {key: plan for key, plan in self._plans.items() if key[0] == begun}
             self._renew()
-        if self.pools.look_for_changes() and not self.source.hooks:
-            length = len(self.source)
-            self.source.refresh()
-            if len(self.source) != length:
-                self._resize()
-            self.is_republished = True
+        changes = self.pools.changes(large=large)
+        if changes.interpreter:
+            self._drop_pool()
+        if changes.source:
+            self._refresh()
+        if changes.source or changes.transforms:
+            is_new = changes.source or bool(self.source.hooks)
+            self.publish(source=is_new, transforms=changes.transforms)
+        if any(changes) and not self.source.hooks:  # With hooks, nothing has been built ahead.
             self._renew()
 
-    def _resize(self) -> None:
+    def _refresh(self) -> None:
+        self.source.refresh()
+        if (length := len(self.source)) == self._source_length or self.source.hooks:
+            return
         self.source.check(self.settings)
         if self.settings.rows is None:
-            self.samples, self._plans = len(self.source), {}
+            self.samples, self._plans = length, {}
+        elif length < self._source_length:
+            raise BadValue(
+                f"A split or a subset names samples by their places, but its source has shrunk "
+                f"from {self._source_length} to {length}. Make the dataset again."
+            )
+        self._source_length = length
 
     def _renew(self) -> None:
         self.version += 1
@@ -124,10 +194,17 @@ class Window:
         self.tasks: deque[Task] = deque()
         self.queued = 0  # batches that were asked for and have not been given
         self._passes, self._options, self._pool = passes, options, passes.pool
-        self._version = self._pool.publish() if passes.is_republished else -1
         self._opened: deque[Batch] = deque()  # the rest of a task of several batches
         self._error: BaseException | None = None  # what came after those
         passes.windows.add(self)
+
+    def follow_pool(self) -> bool:
+        """If the pool has been replaced, forgets all tasks. The result is whether it has."""
+        if self._pool is self._passes.pool:
+            return False
+        self.cancel()
+        self._pool, self._error = self._passes.pool, None
+        return True
 
     def room(self, span: int) -> int:
         """Batches that may be ready or being built, in tasks of `span`."""
@@ -143,7 +220,7 @@ class Window:
         passes, options = self._passes, self._options
         indices = passes.plan(options, position.pass_).listed(position.batch, count)
         how = options.shuffle, options.every_sample, passes.needs_spec and not self.queued
-        job = IndexedJob(*position, count, *how, self._version, False, indices)
+        job = IndexedJob(*position, count, *how, passes.published, False, indices)
         self.tasks.append(self._pool.submit(job))
         self.queued += count
 
@@ -163,7 +240,8 @@ class Window:
     def pop(self, loans: int) -> Batch:
         """Wait for the first batch."""
         if not self._opened and self._error is None:
-            batches, self._error, notices, _ = self._pool.collect(self.tasks[0], loans)
+            collect = self._passes.collect
+            batches, self._error, notices, *_ = collect(self._pool, self.tasks[0], loans)
             self.tasks.popleft()
             self._opened.extend(batches)
             self._passes.pools.tell(notices)
@@ -178,8 +256,6 @@ class Window:
     def cancel(self) -> None:
         tasks, self.tasks, self._opened, self.queued = self.tasks, deque(), deque(), 0
         self._pool.cancel(tasks)
-        if self._version >= 0:
-            self._pool.withdraw(self._version, tasks)
 
 
 class IndexedReader(Reader):
@@ -201,7 +277,7 @@ class IndexedReader(Reader):
         if self._pass_ended:
             self._pass_ended = False
             return None
-        if not self.window.queued:
+        if self.window.follow_pool() or not self.window.queued:
             self._ahead = self.position
             self._ask(max(1, self.wanted))
         batch = self.window.pop(loans)
@@ -218,6 +294,8 @@ class IndexedReader(Reader):
 
     def _ask(self, most: float) -> None:
         passes, options, window = self._passes, self.options, self.window
+        if window.follow_pool():
+            self._ahead, self._refill_at = None if self._pass_ended else self.position, 0
         while self._ahead is not None and window.queued <= self._refill_at and window.queued < most:
             pass_, batch = self._ahead
             plan, autotuner, size = passes.plan(options, pass_), passes.autotuner, passes.pool.size
@@ -261,6 +339,7 @@ class HookedReader(Reader):
 
     def preview(self) -> Reader:
         # Keras looks at a batch before its callbacks have run, too early to begin the pass.
+        self._passes.publish(source=True)
         return IndexedReader(self._passes, self._options._replace(limit=1), Position())
 
     def look(self, peeked: int) -> None:
@@ -275,6 +354,7 @@ class HookedReader(Reader):
             self._hooks.begin(settings.key, at, sharded=settings.shard.count > 1)
             self._passes.source.refresh()
             self._passes.source.check(settings)
+            self._passes.publish(source=True)
             self._pass = IndexedReader(self._passes, self._options, self.position)
         self._pass.wanted = self.wanted
         batch, self.position = self._pass.next(loans), self._pass.position

@@ -8,7 +8,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.delivery.position import Progress, ReadOptions, batches_to_pass_over
 from keras_sharedfeed.delivery.preprocessing import Preprocessing
-from keras_sharedfeed.delivery.reader import Passes, Reader
+from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.timer import StepTimer
 
@@ -80,14 +80,14 @@ class BatchIterator:
         with self._passes.lock:
             try:
                 if not self._has_begun:
-                    self._catch_up()
+                    self._catch_up(large=False)
                 if preview := self._reader.preview():
                     return self._preview(preview)
                 if not self._peeked:
                     self._reader.look(0)
                     self._peeked.append(self._find(self._reader))
                     if self._passes.settings.runs_in != "processes":
-                        self._passes.pools.look_for_changes()  # what that did itself is none
+                        self._passes.pools.changes(large=True)  # what that did itself is none
                 return self._peeked[0]
             except BaseException as error:
                 self._break(error)
@@ -153,32 +153,41 @@ class BatchIterator:
         self._progress.check_order(options)
         self._restores = self._progress.restores
         self.position = start = self._progress.start(options)
-        self._to_pass_over = batches_to_pass_over(start, passes.traits, passes.settings)
         self._peeked = passes.peeked if passes.traits.is_live else []
         self._delivered, self._skipped, self._last_skip = start.batch > 0, 0, ""
+        self._has_begun, self._checked_pass = False, -1
         with passes.lock:
-            first = Position(start.pass_, start.batch - self._to_pass_over)
-            self._reader = reader or passes.reader(options, first)
+            self._place(reader)
+        self.is_open, self._version = True, passes.version
+
+    def _place(self, reader: Reader | None = None) -> None:
+        """Opens a reader whose next batch for a step is the one at `position`."""
+        passes, (pass_, batch) = self._passes, self.position
+        self._to_pass_over = batches_to_pass_over(self.position, passes.traits, passes.settings)
+        first = Position(pass_, batch - self._to_pass_over)
+        self._reader = reader or passes.reader(self._options, first)
         self._reader.wanted = 0 if passes.settings.in_threads else math.inf
-        self.is_open, self._has_begun, self._version = True, False, passes.version
+        self._reads_copies = passes.settings.runs_in == "processes"
 
     def _begin(self) -> None:
         """An epoch's batches are built from the user's objects as they are now."""
-        self._has_begun = True
-        self._catch_up()
+        self._has_begun, (pass_, batch) = True, self.position
+        # Large data is hashed once a pass, and only if something was built or copied from it.
+        is_due = not batch or pass_ != self._checked_pass
+        self._catch_up(large=is_due and (self._reads_copies or any(self._peeked)))
+        self._checked_pass = pass_
         if self._passes.settings.in_threads:  # which build nothing for an epoch before it begins
             self._reader.wanted = (self._options.epoch_steps or math.inf) - any(self._peeked)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, *, large: bool) -> None:
         passes = self._passes
-        passes.catch_up(self.position)
+        passes.catch_up(self.position, large=large)
         is_stale = self._version != passes.version and not self._is_assigned
-        if is_stale and (passes.traits.is_indexed or not self.position.batch):
+        if is_stale and (passes.traits.is_indexed or self._reads_copies or not self.position.batch):
             # The end of a pass that is due stays due, or the workers of a cluster would part.
             self._peeked = [None] if passes.traits.is_indexed and self.pass_is_over() else []
             self._reader.close(broken=True)
-            self._reader = passes.reader(self._options, self.position)
-            self._reader.wanted = 0 if passes.settings.in_threads else math.inf
+            self._place()
         self._version = passes.version
 
     def _follow_progress(self) -> None:
@@ -210,7 +219,13 @@ class BatchIterator:
         while (is_ready := reader.is_ready()) or waits:
             if not is_ready:
                 self._timer.timeline.watch()
-            if not (batch := reader.next(self.loans)):
+            try:
+                batch = reader.next(self.loans)
+            except Moved:
+                self._reads_copies = False
+                reader.wanted = (self._options.epoch_steps or math.inf) if self._has_begun else 0
+                continue
+            if not batch:
                 break
             passes.autotuner.weigh(batch)
             if batch.leaves:

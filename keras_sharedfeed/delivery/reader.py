@@ -11,8 +11,13 @@ from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.autotuner import Autotuner, ClusterAutotuner
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.counters import QueueFill
+from keras_sharedfeed.measure.policy import Policy
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.producers.streams import producer_count
+
+
+class Moved(Exception):
+    """A thread has replaced the producers. The reader must be asked for its batch again."""
 
 
 class Reader(ABC):
@@ -77,13 +82,21 @@ class Passes(ABC):
         """A shard takes every step, with no rows if need be, so it must know the fields."""
         return self.settings.shard.count > 1 and self.spec.empty is None
 
+    def move_to_thread(self, reason: str) -> None:
+        """From now on one thread builds the batches, in order, from the user's own objects."""
+        self.pools.move_to_thread(reason)
+        self.autotuner.policy = Policy(1, fixed=True)
+
     def close(self) -> None:
         """It leaves no cycle, so the user's objects go as soon as the dataset does."""
         self.pools.close()
 
     @abstractmethod
-    def catch_up(self, position: Position) -> None:
-        """Called as an epoch begins there. It moves `version` if batches must be built anew."""
+    def catch_up(self, position: Position, *, large: bool) -> None:
+        """Called as an epoch begins there. It moves `version` if batches must be built anew.
+
+        With `large`, it looks for changes inside large data too.
+        """
 
     @abstractmethod
     def length(self, options: ReadOptions, pass_: int) -> int | None:

@@ -1,7 +1,6 @@
 """Calls the user's sampler, so that a pass gets the same batches whenever it is asked for."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterable
 
@@ -14,7 +13,7 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import listed
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.changes import Watch
+from keras_sharedfeed.producers.contents import Watch
 from keras_sharedfeed.sources.iterables import protocol
 
 _MOST_TURNS, _MOST_DRAWS = 10, 1 << 20  # beyond both, one with no length is taken for endless
@@ -41,7 +40,7 @@ class Sampler:
             if self._settings.shard.count > 1:
                 stack.enter_context(own.unseeded().seeded(key + 1))
             batches = listed(self._call(key, pass_, length), length)
-        self._watch = Watch(functools.partial(dict, sampler=self._function))
+        self._watch = Watch(self._function, large=True)
         return batches
 
     def _call(self, key: int, pass_: int, length: int) -> Iterable[object]:
@@ -66,9 +65,9 @@ class Sampler:
             )
         return [drawn[start : start + size] for start in range(0, len(drawn), size)]
 
-    def has_changed(self) -> bool:
+    def has_changed(self, *, large: bool) -> bool:
         """Since it was last called, which is often before the callbacks of that pass have run."""
-        return self._watch is not None and bool(self._watch.changes())
+        return self._watch is not None and self._watch.has_changed(large=large)
 
     def save(self, pass_: int) -> str | None:
         if pass_ in self._drawn:

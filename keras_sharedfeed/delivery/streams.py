@@ -8,8 +8,8 @@ from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
-from keras_sharedfeed.delivery.reader import Passes, Reader
-from keras_sharedfeed.errors import warn
+from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
+from keras_sharedfeed.errors import CannotLoad, warn
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.randomness import PassStarts
 from keras_sharedfeed.plan.settings import Settings
@@ -59,10 +59,25 @@ class StreamPasses(Passes):
         if self.backlog and self.pools.closed:  # A forked child leaves them to its parent.
             self.backlog.close(peeked=any(self.peeked))
 
-    def catch_up(self, position: Position) -> None:
-        # Any other stream might lose the batch that Keras has looked at, if it began again.
-        if self.pools.look_for_changes() and self.traits.is_mutable and not position.batch:
-            self.version += 1
+    def catch_up(self, position: Position, *, large: bool) -> None:
+        if not any(self.pools.changes(large=large)):
+            return
+        if self.settings.runs_in != "processes":
+            # Any other stream might lose the batch that Keras has looked at, if it began again.
+            self.version += self.traits.is_mutable and not position.batch
+            return
+        self.pools.renew()
+        while self._idle:
+            self.pools.stop(self._idle.pop())
+        if position.pass_ in self.starts:  # New producers go on with the old ones' generators.
+            self.resumed_pass = position.pass_
+        if position.batch and self.may_move():  # Or each such change would read the pass again.
+            self.move_to_thread("The stream or a transform has changed in the middle of a pass")
+        self.version += 1
+
+    def may_move(self) -> bool:
+        """Whether one thread would give the same parts of the stream as the producers do."""
+        return self.settings.executor is None and self.parts == 1
 
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
         generators = self.starts.get(position.pass_)
@@ -183,7 +198,19 @@ class StreamReader(Reader):
         if backlog := self._backlog:
             # Here and not in the job: waiting for other programs is no cost of building.
             made, self.fill = backlog.wait(self._options.every_sample), backlog.fill
-        batches, error, notices, generators = lane.pool.collect(lane.tasks[0], loans)
+        try:
+            batches, error, notices, generators, _ = lane.pool.collect(lane.tasks[0], loans)
+        except CannotLoad as refusal:
+            if not self._passes.may_move():
+                raise
+            self.close(broken=True)
+            self._passes.move_to_thread(str(refusal).partition("\n")[0])
+            self._lanes, self._turns, self._visit = (
+                [_Lane(0, self._passes.acquire())],
+                deque(),
+                None,
+            )
+            raise Moved from None
         lane.tasks.popleft()
         self._passes.pools.tell(notices)
         if generators and not (self._options.rewind or error):

@@ -41,17 +41,14 @@ def is_local(module: object) -> bool:
 
 def is_own(module: object) -> bool:
     """Local, and not in any other folder that packages were installed to."""
-    if not is_local(module):
-        return False
-    file = pathlib.Path(_file(top := str(module).partition(".")[0]))
-    return top == "__main__" or not _has_packages(
-        file.parent.parent if file.stem == "__init__" else file.parent
-    )
+    top = str(module).partition(".")[0]
+    return is_local(module) and (top == "__main__" or not _is_installed(_file(top)))
 
 
 @functools.cache
-def _has_packages(folder: pathlib.Path) -> bool:
-    return any(folder.glob("*.dist-info"))
+def _is_installed(file: str) -> bool:
+    path = pathlib.Path(file)
+    return any((path.parent.parent if path.stem == "__init__" else path.parent).glob("*.dist-info"))
 
 
 def codes(code: types.CodeType) -> list[types.CodeType]:
@@ -60,6 +57,7 @@ def codes(code: types.CodeType) -> list[types.CodeType]:
     return [code, *itertools.chain.from_iterable(inner)]
 
 
+@functools.lru_cache(1 << 12)
 def names(code: types.CodeType) -> list[str]:
     """The globals and attributes that it mentions."""
     return [name for one in codes(code) for name in one.co_names]

@@ -4,9 +4,8 @@ import weakref
 
 from keras_sharedfeed.errors import BadValue, Unpicklable, warn
 from keras_sharedfeed.plan.settings import RunsIn, Settings
-from keras_sharedfeed.producers.changes import source_roots, transform_roots
 from keras_sharedfeed.producers.pickles.pickler import Dump, dump
-from keras_sharedfeed.producers.snapshot import Snapshot
+from keras_sharedfeed.producers.pickles.shared import lists_in
 from keras_sharedfeed.sources.shared_list import LONG
 from keras_sharedfeed.sources.source import AnySource, Location
 from keras_sharedfeed.system import support
@@ -36,9 +35,9 @@ def choose(source: AnySource, settings: Settings) -> RunsIn:
     # Also where threads are the default: what cannot be pickled is seldom safe in several.
     try:
         if source not in _picklable:
-            try_pickling(source, source_roots(source))
+            try_pickling(source, "source")
             _picklable.add(source)
-        try_pickling(settings.for_producers(), transform_roots(settings))
+        try_pickling(settings.for_producers(), "transform")
     except Unpicklable as refusal:
         return fall_back(refusal, settings)
     return "processes" if executor or support.PREFERS_PROCESSES else "threads"
@@ -58,20 +57,10 @@ def _check_for_dask(source: AnySource, *, is_asynchronous: bool) -> None:
         )
 
 
-def try_pickling(value: object, roots: dict[str, object]) -> Dump:
+def try_pickling(value: object, what: str) -> Dump:
     """Without its lists of strings, which always can be."""
-    lists: list[list[object]] = []
-    Snapshot(roots, lists)
-    texts = (one for one in lists if len(one) >= LONG and set(map(type, one)) == {str})
-    return dump(value, next(iter(roots)), {id(one): "" for one in texts})
-
-
-def is_picklable(source: AnySource) -> bool:
-    try:
-        try_pickling(source, source_roots(source))
-    except Unpicklable:
-        return False
-    return True
+    texts = (one for one in lists_in(value) if len(one) >= LONG and set(map(type, one)) == {str})
+    return dump(value, what, {id(one): "" for one in texts})
 
 
 def fall_back(refusal: Unpicklable, settings: Settings) -> RunsIn:

@@ -17,17 +17,23 @@ class Inherited(NamedTuple):
     script: str | None  # children that `multiprocessing` spawns run this again
     module: str | None  # or this, after `python -m`
     start_method: str | None
+    torch_dtype: str | None  # This is torch's default, if torch is loaded.
+    jax_has_64_bits: bool
+    authkey: bytes | None  # A `multiprocessing.Manager` asks its clients for this.
 
     @classmethod
     def capture(cls) -> Self:
         keras, main = sys.modules.get("keras"), sys.modules["__main__"]
-        multiprocessing = sys.modules.get("multiprocessing")
+        multiprocessing, torch, jax = map(sys.modules.get, ("multiprocessing", "torch", "jax"))
         return cls(
             keras_settings(),
             keras.config.backend() if keras else None,
             getattr(main, "__file__", None),
             getattr(getattr(main, "__spec__", None), "name", None),
             multiprocessing.get_start_method(allow_none=True) if multiprocessing else None,
+            str(torch.get_default_dtype()).removeprefix("torch.") if torch else None,
+            bool(jax and jax.config.jax_enable_x64),
+            bytes(multiprocessing.current_process().authkey) if multiprocessing else None,
         )
 
     def adopt(self) -> None:
@@ -37,21 +43,26 @@ class Inherited(NamedTuple):
             main.__file__ = self.script
         if self.module:
             main.__spec__ = ModuleSpec(self.module, None)
-        if self.start_method:
-            when_imported(
-                "multiprocessing", lambda module: module.set_start_method(self.start_method)
-            )
+        when_imported("multiprocessing", self._set_up_multiprocessing)
+        if self.jax_has_64_bits:
+            os.environ["JAX_ENABLE_X64"] = "1"
         if self.backend:
             os.environ["KERAS_BACKEND"] = self.backend
             when_imported("keras", lambda _: set_keras_settings(self.keras))
-        when_imported("torch", _load_tensors_on_cpu)
+        when_imported("torch", self._set_up_torch)
 
+    def _set_up_multiprocessing(self, multiprocessing: ModuleType) -> None:
+        if self.start_method:
+            multiprocessing.set_start_method(self.start_method)
+        if self.authkey:
+            multiprocessing.current_process().authkey = self.authkey
 
-def _load_tensors_on_cpu(torch: ModuleType) -> None:
-    """Makes torch unpickle on the CPU what was saved on a GPU, since a producer sees none."""
-    torch.serialization.register_package(
-        0, lambda _: None, lambda storage, device: None if device == "meta" else storage
-    )
+    def _set_up_torch(self, torch: ModuleType) -> None:
+        torch.set_default_dtype(getattr(torch, self.torch_dtype or "float32"))
+        # What was saved on a GPU is unpickled on the CPU, since a producer sees no GPU.
+        torch.serialization.register_package(
+            0, lambda _: None, lambda storage, device: None if device == "meta" else storage
+        )
 
 
 def when_imported(name: str, then: Callable[[Any], None]) -> None:

@@ -9,7 +9,7 @@ from keras_sharedfeed.producers.status import ProducerStatus
 class InlinePool(Pool):
     _runner: Runner | None = None
 
-    def publish(self) -> int:
+    def publish(self, *, source: bool, transforms: bool) -> int:
         self._runner = None  # the next one finds the source's length and generators anew
         return 0
 

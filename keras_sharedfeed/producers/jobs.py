@@ -1,5 +1,6 @@
 """What a reader asks of a producer, and what comes back."""
 
+import enum
 from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Array, Batch
@@ -14,7 +15,7 @@ class IndexedJob(NamedTuple):
     shuffle: bool
     every_sample: bool
     needs_spec: bool  # if this worker's part is empty, find out what a batch looks like
-    source_version: int = -1  # from `Pool.publish`, if the source changes between passes
+    source_version: int = -1  # from `Pool.publish`, if the user's objects have changed
     careful: bool = False  # read sample by sample, since a producer died on this job
     indices: list[Array] | None = None  # a sampler's, for each batch
 
@@ -44,6 +45,14 @@ class Notice(NamedTuple):
     is_for_all: bool = False  # it is about something that several datasets share
 
 
+class Effect(enum.IntEnum):
+    """What reading has been found to do in a producer process. See `trial`."""
+
+    NONE = 0
+    HARMLESS = 1  # It has written, started or remembered something.
+    ORDER = 2  # Samples depend on which ones were read before them.
+
+
 class Outcome(NamedTuple):
     """The batches that were built, and then why there are no more, if there should be."""
 
@@ -51,3 +60,4 @@ class Outcome(NamedTuple):
     error: BaseException | None = None
     notices: tuple[Notice, ...] = ()
     generators: str | None = None  # a stream's own: as its visit began, or else as it ended
+    effect: Effect = Effect.NONE

@@ -67,12 +67,12 @@ class Pool(ABC):
     def poll(self) -> None:
         """Mark the tasks that have finished as done."""
 
-    def publish(self) -> int:
-        """Give the producers the source as it is now. The result is a `source_version`."""
-        raise NotImplementedError
+    def publish(self, *, source: bool, transforms: bool) -> int | None:
+        """Give the producers the user's objects as they are now, if the arguments say they changed.
 
-    def withdraw(self, version: int, users: Sequence[Task]) -> None:
-        """Free a version once these tasks are done. Safe in a finalizer."""
+        The result is the `source_version` for later jobs, or None if it takes a new pool.
+        """
+        raise NotImplementedError
 
     def trim(self, tasks: int) -> None:
         """Free the memory that so many tasks at a time do not need."""

@@ -9,21 +9,29 @@ import traceback
 import weakref
 from queue import SimpleQueue
 
+from keras_sharedfeed.batches.batch import Allocate
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.randomness import leave_globals_alone
+from keras_sharedfeed.plan.search import reachable
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.contents import Watch
 from keras_sharedfeed.producers.failure import own_error
 from keras_sharedfeed.producers.inherited import keras_settings, set_keras_settings
-from keras_sharedfeed.producers.jobs import Job, Outcome
+from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.recycler import Recycler
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.producers.trial import is_on_trial
 from keras_sharedfeed.sources.source import AnySource, Location
 
 _JOIN_SECONDS = 1.0
+_KEEPS_STATE = (
+    "Reading changes the source or a transform, so batches are built in one thread, which may be "
+    'slower. If that is safe in several, pass executor="threads".'
+)
 
 # The sides of a split have a thread each, and one source between them.
 _turns: "weakref.WeakKeyDictionary[AnySource, threading.Lock]" = weakref.WeakKeyDictionary()
@@ -57,6 +65,9 @@ class ThreadPool(Pool):
         self._staffed = self._version = 0
         self._is_closed = False
         self._is_single = settings.runs_in == "thread" or settings.workers == 1
+        # The first job runs alone if it may build a layer, or show that threads would collide.
+        self._is_default = settings.executor is None and is_on_trial(source, settings)
+        self._is_first_job = not self._is_single and (self._is_default or _has_unbuilt(settings))
         self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self._is_single and source.traits.location is not Location.TRAINER:
             self._turn = _turns.setdefault(source, threading.Lock())
@@ -67,17 +78,18 @@ class ThreadPool(Pool):
         return task
 
     def poll(self) -> None:
-        if self._staffed == self.size or self._is_closed:
-            return
         self.size = 1 if self._is_single else self.size
+        size = 1 if self._is_first_job else self.size
+        if self._staffed == size or self._is_closed:
+            return
         for producer in [one for one in self._producers if one.ended_at]:
             self._dismiss(producer)
-        for _ in range(self.size, self._staffed):
+        for _ in range(size, self._staffed):
             self._tasks.put(None)
-        for _ in range(self._staffed, self.size):
+        for _ in range(self._staffed, size):
             self._producers.append(producer := _Producer(self))
             producer.start()
-        self._staffed = self.size
+        self._staffed = size
 
     def collect(self, task: Task, loans: int) -> Outcome:
         if not task.done:
@@ -86,7 +98,7 @@ class ThreadPool(Pool):
         task.result = None
         return outcome
 
-    def publish(self) -> int:
+    def publish(self, *, source: bool, transforms: bool) -> int:
         self._version += 1
         return self._version
 
@@ -130,9 +142,19 @@ class ThreadPool(Pool):
                 set_keras_settings(producer.keras)
                 producer.version = self._version
                 producer.runner = Runner(self._source, self._settings, producer.status)
-            return producer.runner.run(job, self._memory.allocate)
+            run = self._run_first if self._is_first_job else Runner.run
+            return run(producer.runner, job, self._memory.allocate)
         except Exception as raised:  # or the trainer would wait for ever
             return Outcome([], own_error(raised, "build a batch"))
+
+    def _run_first(self, runner: Runner, job: Job, allocate: Allocate) -> Outcome:
+        watch = Watch((self._source, self._settings.functions), large=False)
+        outcome = runner.run(job, allocate)
+        if self._is_default and watch.has_changed(large=False):
+            self._is_single = True
+            outcome = outcome._replace(notices=(*outcome.notices, Notice("state", _KEEPS_STATE)))
+        self._is_first_job = False
+        return outcome
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
         batches = outcome.batches
@@ -175,3 +197,10 @@ class ThreadPool(Pool):
         frame = sys._current_frames().get(holders[0].ident or 0)
         doing = holders[0].status.activity(self._source.name)
         return f"The reading thread is on {doing}:\n{''.join(traceback.format_stack(frame))}"
+
+
+def _has_unbuilt(settings: Settings) -> bool:
+    """Whether a transform holds a Keras layer that will build itself in its first call."""
+    layer = getattr(sys.modules.get("keras"), "Layer", ())
+    held = reachable(settings.functions.values())
+    return any(issubclass(type(one), layer) and not one.built for one in held)

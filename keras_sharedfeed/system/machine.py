@@ -115,3 +115,10 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def footprint() -> tuple[object, ...]:
+    """It changes when this process writes anything, starts a thread, or waits for a child."""
+    fields = _read(ROOT / "proc/self/stat").rpartition(")")[2].split()
+    faults_of_children, threads = fields[8:9], fields[17:18]
+    return faults_of_children, threads, re.findall(r"syscw.*", _read(ROOT / "proc/self/io"))

@@ -32,7 +32,7 @@ class Environment(NamedTuple):
 
     @classmethod
     def capture(cls) -> Self:
-        interpreter, modules = Inherited.capture(), {}
+        interpreter, modules = Inherited.capture()._replace(authkey=None), {}
         folders = [Path(interpreter.script).absolute().parent if interpreter.script else Path.cwd()]
         for name, module in [*sys.modules.items()]:
             file = str(getattr(module, "__dict__", {}).get("__file__"))

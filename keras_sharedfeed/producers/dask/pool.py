@@ -14,7 +14,7 @@ from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.changes import source_roots, transform_roots
+from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.dask.cluster import Cluster, ClusterLost, Holder
 from keras_sharedfeed.producers.dask.dispatcher import Dispatcher
 from keras_sharedfeed.producers.dask.environment import Environment
@@ -31,16 +31,18 @@ _NO_WORKERS = "The Dask cluster at {} has no workers. Start some, as `cluster.sc
 
 
 class DaskPool(Pool):
-    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
+    def __init__(
+        self, source: AnySource, settings: Settings, counts: ProducerTotals, contents: Contents
+    ) -> None:
         super().__init__(source, settings)
         self._client = client = cast(Client, settings.executor)
         self._cluster = cluster = Cluster(client, settings.workers, counts)
         if loss := cluster.loss():
             raise loss
         self._counts, self._progress = counts, threading.Condition()
-        roots, environment = transform_roots(settings), Environment.capture()
-        self._transforms = Shipment(client, settings.for_producers(), roots, environment)
-        first = None if source.traits.has_hooks else Shipment.of_source(client, source, self)
+        environment, has_hooks = Environment.capture(), source.traits.has_hooks
+        self._transforms = Shipment(client, settings.for_producers(), "transform", environment)
+        first = None if has_hooks else Shipment.of_source(client, source, contents, self)
         self._fixed = [*filter(None, [self._transforms, first])]
         self._published: dict[int, Shipment] = {}
         self._versions = itertools.count()
@@ -84,16 +86,16 @@ class DaskPool(Pool):
         news = (notices.pop(0) for _ in range(len(notices)))
         return outcome._replace(notices=(*outcome.notices, *news))
 
-    def publish(self) -> int:
-        version = next(self._versions)
-        self._published[version] = Shipment(self._client, self._source, source_roots(self._source))
-        return version
-
-    def withdraw(self, version: int, users: Sequence[Task]) -> None:
-        """A worker keeps its copy for as long as a task is running on it."""
-        if shipment := self._published.get(version):
+    def publish(self, *, source: bool, transforms: bool) -> int | None:
+        """A worker keeps an older copy for as long as a task is running on it."""
+        if transforms:  # Their shipment is what a worker knows this pool by.
+            return None
+        for old, shipment in [*self._published.items()]:
             shipment.leave(self)
-            self._cluster.spawn(self._remove(version, shipment))
+            self._cluster.spawn(self._remove(old, shipment))
+        version = next(self._versions)
+        self._published[version] = Shipment(self._client, (None, self._source), "source")
+        return version
 
     def producers(self) -> list[ProducerInfo]:
         """As one, with the seconds that the next survey will count."""

@@ -13,17 +13,15 @@ import time
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Mapping
 
 from distributed import Client
 
-from keras_sharedfeed.producers.changes import source_roots
+from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.dask import stubs
 from keras_sharedfeed.producers.dask.environment import Environment
 from keras_sharedfeed.producers.dask.messages import Manifest
 from keras_sharedfeed.producers.pickles.destination import OtherMachine
 from keras_sharedfeed.producers.pickles.shared import Image
-from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.sources.source import Source
 
 # The scheduler copies a plugin for every worker at once, and a message cannot hold over 2 GB.
@@ -41,7 +39,7 @@ class Shipment:
         self,
         client: Client,
         value: object,
-        roots: Mapping[str, object],
+        what: str,
         environment: Environment | None = None,
     ) -> None:
         """`value` is copied now, since the user may change it while it is being sent."""
@@ -50,10 +48,11 @@ class Shipment:
         self.is_gone = False  # from the cluster
         self.sent_at = math.inf
         self._client, self._value = client, value  # which keeps its id in use
-        image = Image(value, roots, destination := OtherMachine())
+        image = Image(value, what, destination := OtherMachine())
         for values in image.lists:
             destination.look_for_files(values.__getitem__, len(values))
-        self.snapshot, self.what = image.snapshot, image.what
+        self.what = what
+        self.contents: Contents | None = None  # These are the source's, as it was copied.
         pieces = {f"{self.name}-{n}": piece for n, piece in enumerate(_cut(image))}
         manifest = Manifest(image.what, image.size, [*pieces], destination.needs, environment)
         self._unsent = deque([*pieces.items(), (self.name, pickle.dumps(manifest))])
@@ -61,13 +60,15 @@ class Shipment:
         self._sending: asyncio.Task[None] | None = None
 
     @classmethod
-    def of_source(cls, client: Client, source: Source, user: object) -> "Shipment":
+    def of_source(
+        cls, client: Client, source: Source, contents: Contents, user: object
+    ) -> "Shipment":
         """One that another dataset has made, if that is still current."""
-        key, roots = (client.id, id(source)), source_roots(source)
-        found = _sources.get(key)
-        if found and not Snapshot(roots).changes_since(found.snapshot) and found.join(user):
+        found = _sources.get(key := (client.id, id(source)))
+        if found and found.contents == contents and found.join(user):
             return found
-        made = _sources[key] = cls(client, source, roots)
+        made = _sources[key] = cls(client, source, "source")
+        made.contents = contents
         made.join(user)
         return made
 

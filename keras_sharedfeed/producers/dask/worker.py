@@ -132,7 +132,7 @@ class _Host:
         for copy in self._fixed:
             caches |= copy.caches
         start = environment._replace(caches=caches), self._slots.limit
-        self._start = SharedPickle(start, {"settings": None})
+        self._start = SharedPickle(start, "settings")
         self._start.write()
         files = [self._slots.file, self._start.file, *(copy.file for copy in self._fixed)]
         fds = Descriptors([one.fd for one in files], [one.fd for one in self._start.inherited])

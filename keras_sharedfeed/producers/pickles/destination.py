@@ -51,7 +51,7 @@ class OtherMachine(Destination):
 
     def look_for_files(self, item: Callable[[int], object], length: int) -> None:
         """In a column of the user's, whose code may be about to open them."""
-        self._searched += 1
+        self._searched += length >= _LIST_OF_FILES
         found = spot_checks(item, length) if self._searched <= _COLUMNS_SEARCHED else []
         self.needs.named += found if len(found) >= _LIST_OF_FILES else []
 

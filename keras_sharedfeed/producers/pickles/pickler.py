@@ -1,5 +1,7 @@
 """cloudpickle, with our own ways for what it would copy needlessly or change."""
 
+import collections
+import functools
 import io
 import pickle
 import sys
@@ -11,7 +13,10 @@ import cloudpickle
 import numpy as np
 
 from keras_sharedfeed.errors import BadValue, Unpicklable
-from keras_sharedfeed.producers.pickles import files, script
+from keras_sharedfeed.plan.generators import global_targets
+from keras_sharedfeed.producers.contents import Contents
+from keras_sharedfeed.producers.inherited import when_imported
+from keras_sharedfeed.producers.pickles import files, modules, script
 from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
 from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
 from keras_sharedfeed.system.random_access import MemoryFile
@@ -27,42 +32,57 @@ class Dump(NamedTuple):
 def dump(
     value: Any, what: str, substitutes: Mapping[int, object], to: Destination = THIS_MACHINE
 ) -> Dump:
-    """`substitutes` are sent in place of the objects with those ids."""
-    stream, buffers = io.BytesIO(), []
+    """`substitutes` are sent in place of the objects with those ids.
 
-    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _WORTH_SHARING:
-            return True
-        buffers.append(buffer.raw())
-        return False
-
-    pickler = (_Substituting if substitutes else _Pickler)(
-        to, stream, protocol=5, buffer_callback=keep_inline
-    )
-    pickler.substitutes = substitutes
-    try:
-        pickler.dump((value, pickler.main))  # which the first fills
-    except BadValue:
-        raise
-    except Exception as error:
-        refusal = Unpicklable(
-            f"The {what} must be picklable to reach producer processes, but is not: {error}. Open "
-            'files and connections where they are first used, or pass executor="threads" (with '
-            "workers=1, unless it is safe in several)."
-        )
-        refusal.what, refusal.reason = what, str(error)
-        refusal.is_bound_to_thread = "sqlite3" in {
-            base.__module__ for base in pickler.latest.__mro__
-        }
-        raise refusal from error
-    return Dump([stream.getbuffer(), *buffers], pickler.files)
+    After the value come the members of the user's modules that it can reach. One that cannot be
+    pickled is left out, so a producer has it as importing the module makes it.
+    """
+    left_out: set[modules.Path] = set()
+    while True:
+        pickler = (_Substituting if substitutes else _Pickler)(to)
+        pickler.substitutes = substitutes
+        try:
+            pickler.dump((value, pickler.main))  # which the first fills
+        except BadValue:
+            raise
+        except Exception as error:
+            raise _refusal(what, error, pickler.latest) from error
+        if (failed := pickler.dump_members(left_out)) is None:
+            return Dump([pickler.stream.getbuffer(), *pickler.buffers], pickler.files)
+        left_out.add(failed)
 
 
 def load(stream: memoryview, buffers: list[memoryview]) -> Any:
     """The script's functions get their names back, by which `multiprocessing` sends them on."""
-    value, main = _Unpickler(_Reader(stream), buffers=buffers).load()
+    unpickler = _Unpickler(_Reader(stream), buffers=buffers)
+    value, main = unpickler.load()
     vars(sys.modules["__main__"]).update(main)
+    by_module = collections.defaultdict(list)
+    for path, member in iter(unpickler.load, None):
+        by_module[path[0]].append((path, member))
+    for name, members in by_module.items():
+        when_imported(name, functools.partial(_set_members, members))
     return value
+
+
+def _set_members(members: list[tuple[modules.Path, object]], _: object) -> None:
+    """What is equal already stays, since other code may know it by its identity."""
+    contents = functools.partial(Contents.of, large=True, generators=True)
+    for path, member in members:
+        present, owner = modules.find(path), modules.find(path[:-1])
+        if owner is not ... and present is not member and contents(present) != contents(member):
+            setattr(owner, path[-1], member)
+
+
+def _refusal(what: str, error: Exception, latest: type) -> Unpicklable:
+    refusal = Unpicklable(
+        f"The {what} must be picklable to reach producer processes, but is not: {error}. Open "
+        'files and connections where they are first used, or pass executor="threads" (with '
+        "workers=1, unless it is safe in several)."
+    )
+    refusal.what, refusal.reason = what, str(error)
+    refusal.is_bound_to_thread = "sqlite3" in {base.__module__ for base in latest.__mro__}
+    return refusal
 
 
 class _Reader(io.RawIOBase):
@@ -83,16 +103,53 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, destination: Destination, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, destination: Destination) -> None:
+        self.stream = io.BytesIO()
+        self.buffers: list[memoryview] = []
+        keep_inline = functools.partial(_keep_inline, self.buffers)
+        super().__init__(self.stream, protocol=5, buffer_callback=keep_inline)
+        self._code_met: list[object] = []
+        self._global_generators = global_targets()[:2]
         self.latest: type = object  # of the values that it has met
         self.main: dict[str, Any] = {}  # what it has met of the main script's
         self.files: list[MemoryFile] = []
         self._destination = destination
         self._arrays, self._code = ArrayReducer(destination), script.CodeReducer()
 
+    def dump_members(self, left_out: set[modules.Path]) -> modules.Path | None:
+        """The result is the path of a member that cannot be pickled, which spoils the stream."""
+        done, visited = set(left_out), set()
+        for code in self._code_met:  # The list grows as members are pickled.
+            if id(code) in visited:
+                continue
+            visited.add(id(code))
+            home = modules.home(code)
+            # What has no home travels whole, with the globals of its own module.
+            whole = ("__main__",) if home else ("__main__", getattr(code, "__module__", None))
+            for path, member in modules.members(code, home or ("__main__",)):
+                if path in done or path[0] in whole:
+                    continue
+                done.add(path)
+                is_code = issubclass(type(member), modules.CODE)
+                if is_code and (modules.home(member) or ("",))[-1].split(".")[-1] == path[-1]:
+                    self._code_met.append(member)  # Importing the module gives it this name too.
+                    continue
+                try:
+                    self.dump((path, member))
+                except Exception:
+                    return path
+        self.dump(None)
+        return None
+
     def reducer_override(self, value: Any) -> Any:
         self.latest = kind = type(value)
+        if issubclass(kind, modules.CODE):
+            self._code_met.append(value)
+        if kind is object and (home := modules.home_of_sentinel(value)):
+            return modules.imported, (home,)
+        for number, generator in enumerate(self._global_generators):
+            if value is generator:  # as after `from random import shuffle`
+                return _global_generator, (number,)
         if (moved := self._destination.reduce(value)) is not None:
             return moved
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
@@ -110,6 +167,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (reduced := script.reduce_wrapper(value)) is not NotImplemented:
             return reduced
         return super().reducer_override(value)
+
+
+def _keep_inline(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    if buffer.raw().nbytes < _WORTH_SHARING:
+        return True
+    buffers.append(buffer.raw())
+    return False
+
+
+def _global_generator(number: int) -> object:
+    return global_targets()[number]
 
 
 class _Substituting(_Pickler):

@@ -10,17 +10,16 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from keras_sharedfeed.batches.batch import ALIGNMENT
 from keras_sharedfeed.batches.slots import Arena
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.producers.changes import source_roots
+from keras_sharedfeed.plan.search import reachable
+from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
 from keras_sharedfeed.producers.pickles.pickler import dump, load
-from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.sources.shared_list import shared
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system.memory import SharedFile, over_file_limit
@@ -34,14 +33,11 @@ _packing = threading.Lock()
 class Image:
     """A pickle as it lies in a file. It refers to the user's arrays, and has not copied them."""
 
-    def __init__(
-        self, value: object, roots: Mapping[str, object], to: Destination = THIS_MACHINE
-    ) -> None:
-        """`roots` are the user's objects in `value`. It arrives with what they have imported."""
-        self.lists: list[list[Any]] = []
-        self.snapshot, self.what = Snapshot(roots, self.lists), next(iter(roots))
+    def __init__(self, value: object, what: str, to: Destination = THIS_MACHINE) -> None:
+        """`what` names the value in messages."""
+        self.what, self.lists = what, lists_in(value)
         packed = {id(values): one for values in self.lists if (one := shared(values))}
-        parts, self.inherited = dump((value, self.snapshot.imported), self.what, packed, to)
+        parts, self.inherited = dump(value, what, packed, to)
         spans, end = [], _HEADER.size
         for part in parts:
             start = -(-end // ALIGNMENT) * ALIGNMENT
@@ -55,6 +51,11 @@ class Image:
         self.parts = [(0, header), *placed, (end, contents), (0, memoryview(b"\1"))]
 
 
+def lists_in(value: object) -> list[list[object]]:
+    """The nearest ones, among which are those that hold a source's samples."""
+    return [one for one in reachable([value]) if type(one) is list]
+
+
 def make_room(
     size: int, what: str, slots: Arena | None = None, slot: int = 0
 ) -> tuple[SharedFile, int]:
@@ -66,12 +67,12 @@ def make_room(
 
 
 class SharedPickle:
-    def __init__(
-        self, value: Any, roots: Mapping[str, object], slots: Arena | None = None, slot: int = 0
-    ) -> None:
+    contents: Contents | None = None  # These are the source's, as it was copied.
+
+    def __init__(self, value: object, what: str, slots: Arena | None = None, slot: int = 0) -> None:
         """Call `write` next. Producers may start meanwhile, and wait for it."""
-        image = Image(value, roots)
-        self.snapshot, self.inherited = image.snapshot, image.inherited
+        image = Image(value, what)
+        self.inherited = image.inherited
         self._size, self._what, self._unwritten = image.size, image.what, image.parts
         self.file, self._at = make_room(image.size, image.what, slots, slot)
 
@@ -93,11 +94,11 @@ def unpack(file: SharedFile, at: int = 0) -> Any:
     return load(stream, buffers)
 
 
-def share_source(source: Source) -> SharedPickle:
+def share_source(source: Source, contents: Contents) -> SharedPickle:
     """The sides of a split use one copy, for as long as either holds it and it is current."""
     with _packing:
         copy = _sources[source]() if source in _sources else None
-        if copy is None or Snapshot(source_roots(source)).changes_since(copy.snapshot):
-            copy = SharedPickle(source, source_roots(source))
-            _sources[source] = weakref.ref(copy)
+        if copy is None or copy.contents != contents:
+            copy = SharedPickle(source, "source")
+            copy.contents, _sources[source] = contents, weakref.ref(copy)
         return copy

@@ -13,7 +13,7 @@ from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.changes import source_roots, transform_roots
+from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.executor import try_pickling
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.inherited import Inherited
@@ -36,15 +36,15 @@ from keras_sharedfeed.system.process import Descriptors
 class SharedMemory:
     """What all producer processes of one dataset map. A source with hooks is published instead."""
 
-    def __init__(self, source: AnySource, settings: Settings) -> None:
+    def __init__(self, source: AnySource, settings: Settings, contents: Contents) -> None:
         self.source, self.settings = source, settings
-        fixed = [] if source.traits.has_hooks else [share_source(source)]
+        fixed = [] if source.traits.has_hooks else [share_source(source, contents)]
         self.slots = Slots()
         start = Inherited.capture(), self.slots.limit
-        transforms = SharedPickle(settings.for_producers(), transform_roots(settings))
-        self._pickles = [SharedPickle(start, {"settings": None}), transforms, *fixed]
+        transforms = SharedPickle(settings.for_producers(), "transform")
+        self._pickles = [SharedPickle(start, "settings"), transforms, *fixed]
         self._caches = [file for pickle in self._pickles for file in pickle.inherited]
-        self._caches += [] if fixed else try_pickling(source, source_roots(source)).files
+        self._caches += [] if fixed else try_pickling(source, "source").files
         passed = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
         self.fds = Descriptors(passed, [file.fd for file in self._caches])
 
@@ -67,7 +67,8 @@ class ProcessPool(Pool):
         self._numbers = itertools.count(1)
         self._pending: dict[int, Task] = {}
         self._unsent: deque[Task] = deque()
-        self._withdrawn: deque[tuple[int, Sequence[Task]]] = deque()
+        self._versions: set[int] = set()  # These are published, and hold a slot each.
+        self._has_first_source = not shared.source.traits.has_hooks
         self._open()
 
     def start(self) -> None:
@@ -98,15 +99,20 @@ class ProcessPool(Pool):
         slot, task.slot = task.slot, -1
         return report.outcome(self._slots.lend(slot, report.size, loans))
 
-    def publish(self) -> int:
-        while self._withdrawn and all(task.done for task in self._withdrawn[0][1]):
-            self._slots.discard(self._withdrawn.popleft()[0] % SLOTS_A_VERSION)
+    def publish(self, *, source: bool, transforms: bool) -> int | None:
+        jobs = (task.job for task in self._pending.values())
+        for version in self._versions - {job.source_version for job in jobs}:  # type: ignore[union-attr]
+            self._versions.remove(version)
+            self._slots.discard(version % SLOTS_A_VERSION)
+        self._has_first_source &= not source
+        value = self._settings.for_producers(), None if self._has_first_source else self._source
         slot = self._slots.take(fresh=True)
-        SharedPickle(self._source, source_roots(self._source), self._slots, slot).write()
-        return next(self._numbers) * SLOTS_A_VERSION + slot  # a slot may be used again
-
-    def withdraw(self, version: int, users: Sequence[Task]) -> None:
-        self._withdrawn.append((version, users))
+        self._versions.add(version := next(self._numbers) * SLOTS_A_VERSION + slot)
+        pickle = SharedPickle(value, "source" if source else "transform", self._slots, slot)
+        if not {file.fd for file in pickle.inherited} <= {*self._shared.fds.others}:
+            return None  # It holds a new cache, which only a new process can inherit.
+        pickle.write()
+        return version
 
     def trim(self, tasks: int) -> None:
         self._slots.trim(keep=tasks + LOANS)
@@ -129,6 +135,8 @@ class ProcessPool(Pool):
             task.done = True
             self._release(task)
         self._slots.trim(keep=0)
+        for version in self._versions:
+            self._slots.discard(version % SLOTS_A_VERSION)
 
     def _stop(self) -> None:
         self._supervisor.close()

@@ -1,20 +1,19 @@
 """The program that a producer process runs."""
 
 import contextlib
+import functools
 import gc
 import io
 import os
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter
-from keras_sharedfeed.errors import BadValue, ProducerError
-from keras_sharedfeed.producers.changes import changed_since_import, source_roots, transform_roots
+from keras_sharedfeed.errors import BadValue, CannotLoad
 from keras_sharedfeed.producers.failure import Failure, own_error
-from keras_sharedfeed.producers.jobs import IndexedJob, Notice
+from keras_sharedfeed.producers.jobs import Effect, IndexedJob
 from keras_sharedfeed.producers.pickles.shared import unpack
 from keras_sharedfeed.producers.processes.transport import (
     HELD,
@@ -26,8 +25,8 @@ from keras_sharedfeed.producers.processes.transport import (
     send,
 )
 from keras_sharedfeed.producers.runner import Runner
-from keras_sharedfeed.producers.snapshot import Snapshot
 from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.producers.trial import OrderCheck, is_on_trial
 from keras_sharedfeed.system import process
 from keras_sharedfeed.system.memory import SharedFile
 
@@ -61,25 +60,19 @@ def main(*inherited: int) -> None:
 
 class _Producer:
     def __init__(self, status: ProducerStatus, slots: SharedFile, pickles: list[int]) -> None:
-        self._notices: list[Notice] = []
-        inherited, transforms, *source = map(SharedFile, pickles)
-        (interpreter, limit), _ = _load(inherited, 0)
+        inherited, self._transforms, *self._first_source = map(SharedFile, pickles)
+        interpreter, limit = _load(inherited, 0)
         interpreter.adopt()
         self._status, self._slots = status, Arena(slots, limit)
-        self._settings = self._load(transforms, 0, transform_roots)
-        self._source_version = -1
-        # The source as it was at first use, unless each reader publishes its own.
-        self._first = [self._runner_for(file, 0) for file in source]
-        self._runner = self._first[0] if self._first else None
+        self._runner: Runner | None = None
+        self._version = -1
+        if self._first_source:  # A source with hooks comes only with its jobs.
+            self._take_up(-1)
 
     def work(self, ticket: memoryview) -> Report:
         number, slot, job = Ticket.unpack(ticket, self._slots)
-        if isinstance(job, IndexedJob) and (version := job.source_version) != self._source_version:
-            start, _ = self._slots.extent(max(0, version) % SLOTS_A_VERSION)
-            self._runner = (
-                self._first[0] if version < 0 else self._runner_for(self._slots.file, start)
-            )
-            self._source_version = version
+        if isinstance(job, IndexedJob) and job.source_version != self._version:
+            self._take_up(job.source_version)
         assert self._runner is not None
         writer = SlotWriter(self._slots, slot)
         stored, mapping = [], self._slots.mapping_seconds
@@ -90,9 +83,8 @@ class _Producer:
                 (batch.tree, fields, batch.rows, batch.nbytes, batch.skipped, batch.marks)
             )
 
-        batches, error, notices, generators = self._runner.run(job, writer.allocate, store)
+        batches, error, notices, generators, _ = self._runner.run(job, writer.allocate, store)
         failure = None if error is None else Failure.of(error)
-        notices, self._notices = (*self._notices, *notices), []
         cost: tuple[float, ...] = ()
         if batches:
             wall, cpu, queued, source, transform, _, *caching = batches[0].cost
@@ -101,16 +93,24 @@ class _Producer:
             cost = wall * share, cpu * share, queued * share, source * share, transform, paging
             cost += (*caching,)
         news = failure, notices, generators, self._runner.missing
-        return Report(number, stored, writer.size, cost, time.perf_counter(), *news)
+        effect = self._check.after(job) if self._check else Effect.NONE
+        return Report(number, stored, writer.size, cost, time.perf_counter(), *news, int(effect))
 
-    def _runner_for(self, file: SharedFile, at: int) -> Runner:
-        return Runner(self._load(file, at, source_roots), self._settings, self._status)
+    def _take_up(self, version: int) -> None:
+        fresh = functools.partial(self._new_runner, version)
+        self._runner = runner = fresh()
+        self._version, is_checked = version, is_on_trial(runner.source, runner.settings)
+        self._check = OrderCheck(runner, fresh) if is_checked else None
 
-    def _load(self, file: SharedFile, at: int, roots: Callable[[Any], dict[str, object]]) -> Any:
-        value, imported = _load(file, at)
-        if paths := Snapshot(roots(value)).imports_unlike(imported):
-            self._notices.append(changed_since_import(paths))
-        return value
+    def _new_runner(self, version: int) -> Runner:
+        """Each has a new copy of the user's objects, as the trainer sent them."""
+        settings = source = None
+        if version >= 0:
+            start, _ = self._slots.extent(version % SLOTS_A_VERSION)
+            settings, source = _load(self._slots.file, start)
+        settings = _load(self._transforms, 0) if settings is None else settings
+        source = _load(self._first_source[0], 0) if source is None else source
+        return Runner(source, settings, self._status)
 
 
 def _load(file: SharedFile, at: int) -> Any:
@@ -119,8 +119,8 @@ def _load(file: SharedFile, at: int) -> Any:
     except BadValue:
         raise
     except BaseException as raised:  # a module may call sys.exit as it is imported
-        raise ProducerError(
+        raise CannotLoad(
             f"A producer could not load the source or a transform: {type(raised).__name__}: "
-            f"{raised}\nDefine them in the main script or in a module that can be imported "
-            "without side effects, or pass workers=0 to stay in this process."
+            f"{raised}\nA producer imports their modules without running your script. Pass "
+            'executor="threads" with workers=1 to use them in this process.'
         ) from raised

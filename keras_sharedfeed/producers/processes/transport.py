@@ -18,7 +18,7 @@ from keras_sharedfeed.batches.batch import Array, Batch, Cost
 from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter, load
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import IndexedJob, Job, Notice, Outcome, StreamJob
+from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Notice, Outcome, StreamJob
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import sockets
 
@@ -106,6 +106,7 @@ class Report(NamedTuple):
     notices: tuple[Notice, ...] = ()
     generators: str | None = None
     missing: tuple[str, ...] = ()  # see `Runner`
+    effect: int = Effect.NONE
 
     def outcome(self, memory: Array) -> Outcome:
         """`memory` holds the slot's bytes."""
@@ -115,7 +116,7 @@ class Report(NamedTuple):
             for tree, fields, rows, size, skipped, marks in self.batches
         ]
         error = self.failure and self.failure.rebuild()
-        return Outcome(batches, error, self.notices, self.generators)
+        return Outcome(batches, error, self.notices, self.generators, Effect(self.effect))
 
 
 def send(channel: socket.socket, message: Any) -> None:

@@ -24,6 +24,12 @@ _LOOKS_FOR_NAN = {"isna", "isnull", "notna", "notnull", "isnan", "isinstance", "
 
 class Columns(Indexed):
     def __init__(self, table: Any) -> None:
+        # A query's result may be readable only once. Anything else is read again if it changes.
+        parts = trees.flatten(table, lists_are_leaves=True)[1]
+        self._table = None if any(map(frames.is_unread, parts)) else table
+        self._take_up(table)
+
+    def _take_up(self, table: object) -> None:
         self._layout, self._columns = take_apart(table)
         self._tree = self._layout.tree
         self._length = len(self._columns[0]) if self._columns else 0
@@ -36,18 +42,15 @@ class Columns(Indexed):
 
     def __getstate__(self) -> dict[str, Any]:
         layout = self._layout._replace(dtypes={})  # or every producer would import pandas
-        return {**vars(self), "_layout": layout, "_columns": [*map(_shareable, self._columns)]}
+        columns = [*map(_shareable, self._columns)]
+        return {**vars(self), "_table": None, "_layout": layout, "_columns": columns}
 
     def refresh(self) -> None:
-        if any(len(column) != self._length for column in self._columns):
-            warn(
-                f"A column has changed its length, but this dataset keeps to {self._length} rows. "
-                "Make a new dataset, or pass the samples as one list."
-            )
+        if self._table is not None:
+            self._take_up(self._table)
 
     def given(self) -> object:
-        own = [c.array if type(c) is Sliced and _is_users(c) else c for c in self._columns]
-        return trees.unflatten(self._tree, own)
+        return self._columns if self._table is None else self._table
 
     def layout(self) -> Layout:
         return self._layout

@@ -1,0 +1,158 @@
+"""Finds out whether producer processes give the batches that `workers=0` would, by comparing them.
+
+Two things can go wrong. Reading may change what later samples are, as a cursor or a vocabulary
+does, while each producer reads from a copy of its own. Or the script has set something in a
+library that a producer does not have. A dataset with no explicit `executor` is checked for both.
+"""
+
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from keras_sharedfeed.errors import ProducerError
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.contents import Contents, Watch
+from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Outcome
+from keras_sharedfeed.producers.runner import Runner
+from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.sources.source import AnySource, Indexed
+from keras_sharedfeed.system import machine
+
+DEPENDS_ON_ORDER = "Reading a sample changes what the source or a transform gives for later ones"
+_SAMPLES = 16  # So many are read one by one, at most.
+_SUSPECTS = 2  # So many of those are read again from a new copy.
+_TOLERANCE = 1e-3  # Floats may differ by this share of the largest, as with other thread counts.
+
+
+def is_on_trial(source: AnySource, settings: Settings) -> bool:
+    has_code = settings.runs_user_code or source.user_code() is not None
+    return settings.executor is None and source.traits.is_indexed and has_code
+
+
+class OrderCheck:
+    """In a producer, it looks at the user's objects after the 1st, 2nd, 4th, 8th ... job.
+
+    Most never change. If they do, a memo must be told from a cursor: a memo gives the same sample
+    as a new copy of the objects does.
+    """
+
+    def __init__(self, runner: Runner, fresh: Callable[[], Runner]) -> None:
+        self._runner, self._fresh, self._watch = runner, fresh, _watch(runner)
+        self._jobs, self._effect, self._has_tried_samples = 0, Effect.NONE, False
+        self._at_start = self._watch.seen.outputs, machine.footprint()
+
+    def after(self, job: Job) -> Effect:
+        self._jobs += 1
+        if self._jobs.bit_count() > 1 or self._effect is Effect.ORDER:
+            return self._effect
+        assert isinstance(job, IndexedJob)
+        positions = self._watch.seen.positions
+        if self._watch.has_changed(large=False) or positions != self._watch.seen.positions:
+            self._effect = Effect.ORDER if self._depends_on_order(job) else Effect.HARMLESS
+            self._watch = _watch(self._runner)  # New copies have set the globals of modules back.
+        elif self._at_start != (self._watch.seen.outputs, machine.footprint()):
+            self._effect = Effect.HARMLESS
+        return self._effect
+
+    def _depends_on_order(self, job: IndexedJob) -> bool:
+        if self._watch.seen.outputs > self._at_start[0]:
+            # A new copy would open the file again, and might empty it. So any second change counts.
+            if self._jobs == 1:
+                self._runner.run(_first_batch(job))
+            return self._jobs == 1 and self._watch.has_changed(large=False)
+        if self._differs_from_new_copy(self._runner, [_first_batch(job)]):
+            return True
+        if self._has_tried_samples:
+            return False
+        self._has_tried_samples, source, settings = True, self._runner.source, self._runner.settings
+        assert isinstance(source, Indexed)
+        rows = settings.rows or source.rows()
+        indices = rows.resolve(np.unique(np.linspace(0, len(rows) - 1, _SAMPLES, dtype=int)))
+        # Each shard takes one row of a batch that has a row for every shard.
+        batches = ([np.full(settings.shard.count, index)] for index in indices)
+        jobs = (job._replace(batches=1, indices=one) for one in batches)
+        return self._differs_from_new_copy(self._fresh(), jobs)
+
+    def _differs_from_new_copy(self, used: Runner, jobs: Iterable[IndexedJob]) -> bool:
+        """The suspects are the jobs that change the objects again, as a new word does."""
+        watch, suspects = _watch(used), []
+        for number, job in enumerate(jobs):
+            outcome = used.run(job)
+            if watch.has_changed(large=False) and number:
+                suspects.append((job, outcome))
+            if len(suspects) == _SUSPECTS:
+                break
+        for job, outcome in suspects or [(job, outcome)]:  # noqa: B020
+            anew = self._fresh().run(job)
+            if not (anew.error or outcome.error or _are_alike(anew, outcome, 0)):
+                # Code that draws from entropy cannot be compared, so its changes decide.
+                return bool(suspects) or _are_alike(anew, self._fresh().run(job), 0)
+        return False
+
+
+def compare_with_trainer(
+    source: AnySource,
+    settings: Settings,
+    job: IndexedJob,
+    theirs: Outcome,
+    in_new_producer: Callable[[IndexedJob], Outcome],
+) -> str | None:
+    """Builds a producer's first batch again, and says how it differs if both sides repeat theirs.
+
+    Code that has written, started or kept something is left alone: it would do so in the trainer,
+    where a second framework could take the GPU's memory. So is code that exits or crashes.
+    """
+    error = theirs.error
+    if theirs.effect or (error and not (isinstance(error, ProducerError) and error.__cause__)):
+        return None
+    job, here = (
+        _first_batch(job),
+        Runner(source, replace(settings, runs_in="caller"), ProducerStatus()),
+    )
+    ours = _batches_only(here.run(job))
+    if _are_alike(ours, theirs) or not _are_alike(ours, _batches_only(here.run(job))):
+        return None
+    if not _are_alike(theirs, in_new_producer(job)):
+        return None
+    if error and not theirs.batches:
+        return "This works here, but not in a producer: " + str(error).partition("\n")[0]
+    return "A producer's batch differs from this process's, as if it lacked a library's setting"
+
+
+def _batches_only(outcome: Outcome) -> Outcome:
+    """An error's frames refer to it, and would keep the user's objects until a collection."""
+    for error in filter(None, [outcome.error, outcome.error and outcome.error.__cause__]):
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
+    return Outcome(outcome.batches)
+
+
+def _watch(runner: Runner) -> Watch:
+    return Watch((runner.source, runner.settings.functions), large=False)
+
+
+def _first_batch(job: IndexedJob) -> IndexedJob:
+    return job._replace(batches=1, indices=job.indices and job.indices[:1])
+
+
+def _are_alike(one: Outcome, other: Outcome, tolerance: float = _TOLERANCE) -> bool:
+    """Compares their first batches. Any two failures are alike."""
+    if not (one.batches and other.batches):
+        return not (one.batches or other.batches)
+    first, second = one.batches[0], other.batches[0]
+    pairs = zip(first.leaves, second.leaves, strict=True)
+    return first.tree == second.tree and all(_is_close(*pair, tolerance) for pair in pairs)
+
+
+def _is_close(one: object, other: object, tolerance: float) -> bool:
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        return Contents.of(one, large=True) == Contents.of(other, large=True)
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    is_float = one.dtype.kind in "fc"
+    if one.tolist() == other.tolist() if one.dtype.hasobject else one.tobytes() == other.tobytes():
+        return True
+    largest = np.abs(one[np.isfinite(one)]).max(initial=0) if is_float else 0
+    return is_float and np.allclose(one, other, 0, tolerance * largest, equal_nan=True)
