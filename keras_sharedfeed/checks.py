@@ -1,5 +1,6 @@
 """Checks of the arguments that users give. An error names the rule and the value."""
 
+import functools
 import inspect
 import math
 import numbers
@@ -53,17 +54,16 @@ def parameters(function: Callable[..., Any] | None) -> dict[str, inspect.Paramet
 
 
 def asks_for(function: Callable[..., Any] | None, name: str, after: int = 0) -> bool:
-    """Whether it has that parameter, with no default and not among the first `after`."""
+    """Whether it has that parameter after its first `after`, and no `partial` has bound it."""
     later = [*parameters(function).values()][after:]
-    return any(
-        p.name == name and p.default is p.empty and not str(p).startswith("*") for p in later
-    )
+    is_bound = isinstance(function, functools.partial) and name in function.keywords
+    takes = (p.name == name and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in later)
+    return any(takes) and not is_bound
 
 
 def supplied(function: Callable[..., Any] | None) -> list[str]:
     """Which of `rng` and `epoch` a transform gets after its sample or batch."""
-    takes = {"rng": "rng" in parameters(function), "epoch": asks_for(function, "epoch", after=1)}
-    return [name for name in takes if takes[name]]
+    return [name for name in ("rng", "epoch") if asks_for(function, name, after=1)]
 
 
 def required(function: Callable[..., Any], *but: str) -> list[str]:
