@@ -50,7 +50,7 @@ class Feed(ABC):
         pipeline.check_usable()
         warn_if_untested(keras.backend.backend())
         self.pipeline, self.call, self.peers = pipeline, call, peers
-        self.options = call.read_options(pipeline.settings)
+        self.options = call.read_options(pipeline)
         self._preprocessor = hub.preprocessor_of(call, pipeline.settings)
         self._handover: Handover | None = None
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)

@@ -220,7 +220,7 @@ class Window:
         passes, options = self._passes, self._options
         indices = passes.plan(options, position.pass_).listed(position.batch, count)
         how = options.shuffle, options.every_sample, passes.needs_spec and not self.queued
-        job = IndexedJob(*position, count, *how, passes.published, False, indices)
+        job = IndexedJob(*position, count, *how, options.role, passes.published, False, indices)
         self.tasks.append(self._pool.submit(job))
         self.queued += count
 

@@ -47,6 +47,7 @@ class Pipeline:
         source = source if isinstance(source, Indexed) else source.placed(settings)
         self.traits = source.traits
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
+        self.predictions = itertools.count(2)  # Each call of `predict` has a role of its own.
         self._seed, self._seed_is_open = seed, settings.seed is None and settings.keras_seed is None
         if isinstance(source, Indexed):
             self._passes: Passes = IndexedPasses(source, settings, self.counts)
@@ -87,6 +88,7 @@ class Pipeline:
         if part is None or (part.settings.shard, part.settings.key) != (shard, settings.key):
             part = Pipeline(self.source, settings)
             part.progress, part.totals = self.progress, self.totals
+            part.predictions = self.predictions
         if state is not None:
             part.set_state(state)
         self._shard, self._is_read_as_shard = part, True

@@ -30,6 +30,7 @@ class ReadOptions(NamedTuple):
     ahead: bool = True  # another pass is likely, so start on it before this one ends
     limit: int | None = None  # end a pass after this many batches
     steps: int | None = None  # of each epoch, if epochs run on through the passes
+    role: int = 0  # This keys the draws: 0 in training, 1 in evaluation, and more for `predict`.
 
     @classmethod
     def for_evaluation(cls, shuffle: bool, steps: int | None, *, again: bool = False) -> Self:

@@ -1,6 +1,7 @@
 """Reads a stream: one producer for each of its shards, which give their batches in turn."""
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,13 +12,15 @@ from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
 from keras_sharedfeed.errors import CannotLoad, warn
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
-from keras_sharedfeed.plan.randomness import PassStarts
+from keras_sharedfeed.plan.randomness import PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import StreamJob
+from keras_sharedfeed.producers.jobs import SEED_ANEW, StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.producers.streams import lane_count
 from keras_sharedfeed.sources.source import Division, Stream
+
+_in_training: "weakref.WeakSet[StreamPasses]" = weakref.WeakSet()
 
 
 class StreamPasses(Passes):
@@ -52,7 +55,18 @@ class StreamPasses(Passes):
         return options.limited(self.settings.batches_in(self.samples, size, options.every_sample))
 
     def reader(self, options: ReadOptions, start: Position) -> Reader:
+        if not options.role:
+            _in_training.add(self)
         return StreamReader(self, options, start)
+
+    def shares_generators(self) -> bool:
+        """Whether its producers have copies of generators that training draws from too."""
+        own = self._generators() if self.settings.runs_in == "processes" else set()
+        return any(own & other._generators() for other in _in_training)  # noqa: SLF001
+
+    def _generators(self) -> set[int]:
+        held = Randomness.held_by(self.pools.source.user_code())
+        return {id(generator.target) for _, generator in held.numbered}
 
     def close(self) -> None:
         super().close()
@@ -163,6 +177,8 @@ class StreamReader(Reader):
             self._visit, self._turns = next(passes.visits), deque(self._lanes)
             if self.position.pass_ == passes.resumed_pass and not options.rewind:
                 generators = passes.starts.get(self.position.pass_)
+            elif options.role and passes.shares_generators():
+                generators = SEED_ANEW
         turns = self._turns
         has_producers = any(lane.pool.size for lane in turns)
         self._capacity = passes.autotuner.capacity(at_first=len(turns)) if has_producers else 1
@@ -174,7 +190,13 @@ class StreamReader(Reader):
         for turn, lane in enumerate(turns):
             while len(lane.tasks) < len(range(turn, places, len(turns))):
                 job = StreamJob(
-                    self.position.pass_, lane.number, self._visit, first, *how, generators
+                    self.position.pass_,
+                    lane.number,
+                    self._visit,
+                    first,
+                    *how,
+                    options.role,
+                    generators,
                 )
                 lane.tasks.append(lane.pool.submit(job))
                 generators = None

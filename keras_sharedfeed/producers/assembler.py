@@ -41,6 +41,7 @@ class _Skipped(Exception):
 class Assembler:
     def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
         self.randomness: Randomness | None = None  # the generators to seed for each batch
+        self.seed = 0  # All of this job's draws are keyed to it.
         self.batch = 0  # the number of the one that is being built
         self.notices: list[Notice] = []  # in this job
         self.generators: str | None = None  # likewise: see `Outcome`
@@ -74,6 +75,7 @@ class Assembler:
 
     def begin_job(self, job: Job) -> None:
         self._pass, self._may_skip = job.pass_, not job.every_sample
+        self.seed = key_of(self._settings.key, "role", job.role) if job.role else self._settings.key
         self._weighs = True
         self.seconds, self.notices, self.generators = [0.0] * len(Stage), [], None
         self.missing = []
@@ -84,7 +86,7 @@ class Assembler:
         self.batch = number
         self._batch_key = ("batch", self._pass, number, part)
         if self.randomness:
-            self.randomness.seed(key_of(self._settings.key, "global", *self._batch_key))
+            self.randomness.seed(key_of(self.seed, "global", *self._batch_key))
 
     def assemble(
         self, rows: int, entries: Iterable[Entry], allocate: Allocate, read: Code | None = None
@@ -268,4 +270,4 @@ class Assembler:
         return self._rngs.pop(key, None) or self._new_rngs([key])[0]
 
     def _new_rngs(self, keys: list[Key]) -> list[np.random.Generator]:
-        return seeds.generators([key_of(self._settings.key, *key) for key in keys])
+        return seeds.generators([key_of(self.seed, *key) for key in keys])

@@ -5,6 +5,8 @@ from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Array, Batch
 
+SEED_ANEW = "seed"  # It stands for a stream's `generators`, if training draws from a copy of them.
+
 
 class IndexedJob(NamedTuple):
     """Consecutive batches of one pass, which any producer can build at any time."""
@@ -15,6 +17,7 @@ class IndexedJob(NamedTuple):
     shuffle: bool
     every_sample: bool
     needs_spec: bool  # if this worker's part is empty, find out what a batch looks like
+    role: int = 0  # See `ReadOptions`.
     source_version: int = -1  # from `Pool.publish`, if the user's objects have changed
     careful: bool = False  # read sample by sample, since a producer died on this job
     indices: list[Array] | None = None  # a sampler's, for each batch
@@ -31,6 +34,7 @@ class StreamJob(NamedTuple):
     every_sample: bool
     needs_spec: bool
     epoch_steps: int  # 0: an epoch is a whole pass
+    role: int = 0  # See `ReadOptions`.
     generators: str | None = None  # states to start from, after a resume. "": none were saved
 
 

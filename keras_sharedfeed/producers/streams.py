@@ -13,7 +13,7 @@ from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
-from keras_sharedfeed.producers.jobs import Notice, StreamJob
+from keras_sharedfeed.producers.jobs import SEED_ANEW, Notice, StreamJob
 from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 
@@ -92,14 +92,15 @@ class StreamBuilder:
         self._skipping = Shard() if self._is_divided else settings.shard
         if self._is_divided:
             shard = Shard(self._lane, settings.shard.count * lanes)
-        key = key_of(settings.key, "stream", job.pass_, shard.index)
+        seed = self._assembler.seed
+        key = key_of(seed, "stream", job.pass_, shard.index)
         self._visit, self._read, self._built = job.visit, 0, job.first
         self._runs_on = shard.count == 1
         self._place_generators(job, key)
         if source.traits.can_seek:
             self._read = job.first * settings.shard.batch_size(settings.batch_size or 1)
         how = job.shuffle, shard, job.every_sample, job.pass_, job.epoch_steps, self._read
-        visit = Visit(key_of(settings.key, job.pass_), *how)
+        visit = Visit(key_of(seed, job.pass_), *how)
         self._collated = source.batches(visit, settings)
         is_read = self._collated is None and (self._is_divided or not job.lane)
         self._items = source.items(visit) if is_read else iter(())
@@ -108,8 +109,8 @@ class StreamBuilder:
 
     def _place_generators(self, job: StreamJob, key: int) -> None:
         own, is_new_copy, self._is_new_copy = self._own, self._is_new_copy, False
-        if not self._runs_on:
-            own.seed(key)  # or every shard would make the same draws
+        if not self._runs_on or job.generators == SEED_ANEW:
+            own.seed(key)  # or it would make the draws of another shard, or of training
             return
         if job.generators or (job.generators is not None and job.pass_):
             if not own.load(job.generators):

@@ -25,7 +25,7 @@ from keras_sharedfeed.system import sockets
 READY = "ready"  # a producer's first message, unless that is a `Failure`
 RETIRE = -1  # the number of a ticket that ends its taker
 SLOTS_A_VERSION = 1 << 26  # a `source_version` is a serial number times this, plus its slot
-_FIELDS = 8  # of a job, at most, besides its last
+_FIELDS = 9  # of a job, at most, besides its last
 _TICKET = struct.Struct(f"{4 + _FIELDS}q")
 HELD = slice(ProducerStatus.SIZE, ProducerStatus.SIZE + _TICKET.size)  # a page's last ticket
 
