@@ -69,7 +69,8 @@ class SharedQueueDataset:
         shuffle_buffer: Streams only: how many items to mix.
         sampler: A function from `rng` to one pass's batches, as lists of indices. It may take
             `epoch` too. Or a sampler or batch sampler of torch's. It runs in the trainer.
-        seed: None: that of `keras.utils.set_random_seed`; 0 if there is none, or after `shard`.
+        seed: None: that of `keras.utils.set_random_seed`, or else one drawn from `numpy.random`.
+            After `shard` it is 0. A state brings its own, unless you have chosen one.
         drop_remainder: Leave out a last batch that is short, except in `predict`.
         pad_value: Pad unequal samples with this: a scalar, or a tuple or dict with one for each
             field (None or absent: do not pad it). Without it, unequal samples are an error.

@@ -1,5 +1,6 @@
 """Seeds, roles and epochs mean what they say."""
 
+import contextlib
 import functools
 import json
 
@@ -77,3 +78,50 @@ def test_evaluate_repeats_its_draws_and_predict_makes_new_ones(dataset, options)
         model.evaluate(data, verbose=0)
     assert model.seen["test"][:4] == model.seen["test"][4:]
     assert len({*predicted[0], *predicted[1], *model.seen["test"]}) == 12
+
+
+def noisy(dataset, **options):
+    transform = lambda n, rng: 1000 * n + rng.integers(1000)  # noqa: E731
+    return dataset(range(40), 4, transform=transform, shuffle=True, **{"workers": 0, **options})
+
+
+def test_datasets_with_no_seed_differ_unless_numpy_is_seeded_alike(dataset):
+    def run(seed):
+        np.random.seed(seed)
+        return flat(noisy(dataset))
+
+    assert run(0) == run(0) != run(1)
+    assert run(None) != run(None)
+
+
+def test_splits_and_shards_agree_with_no_seed(dataset):
+    sides = [flat(dataset(range(40), 4, workers=0).split(0.5)[side]) for side in (0, 1)]
+    shards = [flat(sf.shard(noisy(dataset), index=index, count=2)) for index in (0, 1)]
+    assert sorted(sides[0] + sides[1]) == list(range(40))
+    assert sorted(value // 1000 for value in shards[0] + shards[1]) == list(range(40))
+
+
+@everywhere
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_state_brings_its_seed_to_a_dataset_that_has_none(dataset, options, is_stream):
+    def make():
+        if is_stream:
+            single = {"workers": 1} if options == {"workers": 2} else options
+            return dataset(lambda rng: iter(rng.permutation(40)), 4, **single)
+        return noisy(dataset, **options)
+
+    batches, other = iter(saver := make()), make()
+    next(batches), next(iter(other))
+    other.set_state(json.loads(json.dumps(saver.get_state())))
+    with pytest.warns(sf.FeedWarning) if is_stream else contextlib.nullcontext():
+        assert flat(other) == flat(batches)
+
+
+def test_shards_take_the_seed_of_a_state_and_a_chosen_seed_refuses_another(dataset):
+    next(batches := iter(saver := noisy(dataset)))
+    shards = [sf.shard(noisy(dataset), index=index, count=2) for index in (0, 1)]
+    for shard in shards:
+        shard.set_state(saver.get_state())
+    with pytest.raises(ValueError, match="its seed is"):
+        noisy(dataset, seed=2**40).set_state(saver.get_state())
+    assert sorted(flat(shards[0]) + flat(shards[1])) == sorted(flat(batches))

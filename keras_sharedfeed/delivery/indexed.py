@@ -63,7 +63,7 @@ class IndexedPasses(Passes):
         except Unpicklable:  # A new pool falls back to a thread, or raises this again.
             version = None
         if version is None:
-            self._drop_pool()
+            self.restart()
         else:
             self.published, self._is_unread = version, True
 
@@ -76,7 +76,7 @@ class IndexedPasses(Passes):
         if self.settings.executor is None and self.settings.runs_in == "processes":
             if reason := self._objection(task, outcome):
                 self.move_to_thread(reason)
-                self._drop_pool()
+                self.restart()
                 raise Moved
             self._is_untried = self._is_unread = False
         return outcome
@@ -96,7 +96,7 @@ class IndexedPasses(Passes):
         assert isinstance(task.job, IndexedJob)
         return self.pools.compare_with_trainer(task.job, outcome) if is_due else None
 
-    def _drop_pool(self) -> None:
+    def restart(self) -> None:
         pool, self._pool = self._pool, None
         self._drop_parked()
         self.pools.renew()
@@ -140,7 +140,7 @@ class IndexedPasses(Passes):
             self._renew()
         changes = self.pools.changes(large=large)
         if changes.interpreter:
-            self._drop_pool()
+            self.restart()
         if changes.source:
             self._refresh()
         if changes.source or changes.transforms:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.digest import digest
@@ -38,9 +40,10 @@ class Pipeline:
     placement: Placement | None = None
     _shard: "Pipeline | None" = None  # see `as_shard`
     _is_read_as_shard = False  # as of its latest use
+    has_default_seed = False  # The user has not chosen it, so a state's seed takes its place.
 
     def __init__(self, source: AnySource, settings: Settings, seed: Seed = None) -> None:
-        """`seed` gives Keras's. It is asked again at the first use, if there is none yet."""
+        """`seed` gives Keras's. It is asked again at the first use, or else NumPy draws one."""
         source.check(settings)
         settings.runs_in = executor.choose(source, settings)
         self.source, self.settings = source, settings
@@ -63,8 +66,12 @@ class Pipeline:
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""
         self.check_usable()
-        derived = Pipeline(self.source, replace(self.settings, **changes), self._seed)
+        drawn = {"keras_seed": None} if self.has_default_seed else {}
+        derived = Pipeline(self.source, replace(self.settings, **drawn | changes), self._seed)
         derived.placement = self.placement
+        derived.has_default_seed = (
+            bool(self.has_default_seed and self.placement) and "seed" not in changes
+        )
         return derived
 
     def as_shard(
@@ -190,7 +197,13 @@ class Pipeline:
         return as_state(position, shuffled, self.identity()) | extras
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        position = position_in(state, self.identity())
+        identity = self.identity()
+        seed = state.get("seed") if isinstance(state, Mapping) else None
+        is_adopted = self.has_default_seed and type(seed) is int and seed != identity["seed"]
+        position = position_in(state, identity | ({"seed": seed} if is_adopted else {}))
+        if is_adopted:
+            setattr(self.settings, "keras_seed" if self.settings.seed is None else "seed", seed)
+            self._passes.restart()
         self._passes.restore(position, state)
         length = functools.partial(self.length, ReadOptions())
         self.progress.restore(position, bool(state["shuffled"]), self.traits, length)
@@ -211,7 +224,9 @@ class Pipeline:
 
     def _settle_seed(self) -> None:
         if self._seed_is_open and self._seed:
-            self.settings.keras_seed, self._seed_is_open = self._seed(), False
+            seed, self._seed_is_open = self._seed(), False
+            self.has_default_seed = seed is None
+            self.settings.keras_seed = int(np.random.randint(2**31 - 1)) if seed is None else seed
 
 
 @functools.singledispatch

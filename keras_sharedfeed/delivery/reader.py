@@ -99,6 +99,10 @@ class Passes(ABC):
         """
 
     @abstractmethod
+    def restart(self) -> None:
+        """Makes later readers use new producers, which get the settings as they are then."""
+
+    @abstractmethod
     def length(self, options: ReadOptions, pass_: int) -> int | None:
         """Batches in that pass, where that is known."""
 

@@ -80,14 +80,17 @@ class StreamPasses(Passes):
             # Any other stream might lose the batch that Keras has looked at, if it began again.
             self.version += self.traits.is_mutable and not position.batch
             return
-        self.pools.renew()
-        while self._idle:
-            self.pools.stop(self._idle.pop())
+        self.restart()
         if position.pass_ in self.starts:  # New producers go on with the old ones' generators.
             self.resumed_pass = position.pass_
         if position.batch and self.may_move():  # Or each such change would read the pass again.
             self.move_to_thread("The stream or a transform has changed in the middle of a pass")
         self.version += 1
+
+    def restart(self) -> None:
+        self.pools.renew()
+        while self._idle:
+            self.pools.stop(self._idle.pop())
 
     def may_move(self) -> bool:
         """Whether one thread would give the same parts of the stream as the producers do."""

@@ -45,7 +45,7 @@ class Settings:
     name: str | None = None
     executor: Executor = None
     runs_in: RunsIn = "processes"  # what `Pools` has made of `executor`
-    keras_seed: int | None = None  # it may be set later: see `Pipeline`
+    keras_seed: int | None = None  # It stands in for `seed`, and may be set later: see `Pipeline`.
     rows: Rows | None = None  # a subset, or one side of a split
     split: str | None = None  # says which that is
     shard: Shard = Shard()  # noqa: RUF009 (immutable)

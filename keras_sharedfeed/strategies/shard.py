@@ -45,6 +45,7 @@ def shard(
         _check_servable(dataset, pipeline)
     # Not Keras's seed: workers are often given different ones on purpose.
     part = pipeline.derive(shard=place, seed=pipeline.settings.seed or 0)
+    part.has_default_seed = pipeline.settings.seed is None
     if (remote or place.count > 1) and part.traits.division is Division.NONE:
         warn(
             "Every worker reads this whole stream and skips the others' parts, so it must give "
