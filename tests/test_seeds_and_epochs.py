@@ -125,3 +125,44 @@ def test_shards_take_the_seed_of_a_state_and_a_chosen_seed_refuses_another(datas
     with pytest.raises(ValueError, match="its seed is"):
         noisy(dataset, seed=2**40).set_state(saver.get_state())
     assert sorted(flat(shards[0]) + flat(shards[1])) == sorted(flat(batches))
+
+
+def by_epoch(dataset, **options):
+    return dataset(range(6), 2, transform=lambda n, epoch: 10.0 * epoch + n, seed=0, **options)
+
+
+@everywhere
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_fit_from_an_initial_epoch_gets_what_one_long_fit_gets(dataset, steps, options):
+    whole, late, common = Recorder(), Recorder(), {"epochs": 4, "steps_per_epoch": steps}
+    whole.fit(by_epoch(dataset, workers=0), **common, verbose=0)
+    late.fit(by_epoch(dataset, **options), initial_epoch=2, **common, verbose=0)
+    assert late.seen["train"] == whole.seen["train"][len(whole.seen["train"]) // 2 :]
+
+
+def test_a_new_model_begins_at_pass_0_and_the_same_one_goes_on(dataset):
+    data, first, second = by_epoch(dataset, workers=0), Recorder(), Recorder()
+    next(iter(data))
+    for model in (first, first, second):
+        model.fit(data, verbose=0)
+    assert sorted(first.seen["train"]) == [*range(6), *range(10, 16)]
+    assert second.seen["train"] == first.seen["train"][:6]
+
+
+def test_a_state_comes_before_the_initial_epoch(dataset):
+    data = by_epoch(dataset, workers=0)
+    data.set_state({**data.get_state(), "pass": 5})
+    (model := Recorder()).fit(data, initial_epoch=1, epochs=2, verbose=0)
+    assert sorted(model.seen["train"]) == list(range(50, 56))
+
+
+def test_a_run_that_keras_restores_goes_on_at_its_epoch(dataset, tmp_path):
+    def fit(epochs):
+        pair = lambda n, epoch: seen.append(epoch) or (np.ones(4, "f"), np.ones(1, "f"))  # noqa: E731
+        backup, seen = keras.callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False), []
+        data = dataset(range(1), 1, transform=pair, workers=0)
+        linear().fit(data, epochs=epochs, callbacks=[backup], verbose=0)
+        return seen
+
+    assert fit(2) == [0, 1]
+    assert fit(4)[-2:] == [2, 3]

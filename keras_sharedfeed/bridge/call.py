@@ -36,6 +36,7 @@ class Call:
     role: Role
     arguments: Mapping[str, Any]  # of Keras's EpochIterator
     epochs: int = 1
+    initial_epoch: int = 0
 
     @classmethod
     def seen_from(
@@ -51,8 +52,8 @@ class Call:
             role = "train" if is_first and arguments.get("x") is scope.get("x") else "validation"
         if role == "validation":  # which inherits `batch_size`
             arguments = {**arguments, "validation_batch_size": scope.get("validation_batch_size")}
-        epochs = scope.get("epochs", 1) - scope.get("initial_epoch", 0)
-        return cls(scope["self"], role, arguments, epochs)
+        first = scope.get("initial_epoch", 0)
+        return cls(scope["self"], role, arguments, scope.get("epochs", 1) - first, first)
 
     @property
     def steps(self) -> int | None:

@@ -53,6 +53,9 @@ class Feed(ABC):
         self.options = call.read_options(pipeline)
         self._preprocessor = hub.preprocessor_of(call, pipeline.settings)
         self._handover: Handover | None = None
+        self._is_first_epoch = call.role == "train"
+        if call.role == "train":
+            pipeline.begin_fit(call.model, call.initial_epoch, self.options)
         self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
         if call.role == "validation":
             warn_if_validation_is_live(pipeline.traits, call.steps)
@@ -80,6 +83,10 @@ class Feed(ABC):
     def __iter__(self) -> Iterator[Step]:
         if self._probing:
             return self._probe()
+        # Keras's own BackupAndRestore sets this epoch when training begins.
+        if self._is_first_epoch and (epoch := getattr(self.call.model, "_initial_epoch", None)):
+            self.pipeline.begin_fit(self.call.model, epoch, self.options)
+        self._is_first_epoch = False
         self._probing = self.call.role == "validation"  # which is probed anew each time
         return self._epoch()
 

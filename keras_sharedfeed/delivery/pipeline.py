@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -111,6 +112,18 @@ class Pipeline:
         self._is_read_as_shard = False
         progress = self.progress if at is None else Progress(at, options.shuffle)
         return BatchIterator(self._passes, progress, options, timer)
+
+    def begin_fit(self, model: object, epoch: int, options: ReadOptions) -> None:
+        """Goes to where that epoch begins, unless a state has been set or the model trains on."""
+        progress = self.progress
+        trains_on = not epoch and progress.model is not None and progress.model() is model
+        progress.model = weakref.ref(model)
+        if progress.has_state or trains_on:
+            return
+        position = Position(epoch)
+        if options.steps and epoch and self.traits.is_indexed:
+            position = Position(*divmod(epoch * options.steps, self.length(options, 0) or 1))
+        progress.move(position, options.shuffle)
 
     def open_assigned(
         self, options: ReadOptions, timer: StepTimer

@@ -86,7 +86,9 @@ class Progress:
         self.position = position
         self.shuffled = shuffled  # whether the pass at `position` is
         self.resuming = False  # it was restored, and no step has been taken since
+        self.has_state = False  # It was restored from a state, and not only moved.
         self.restores = 0
+        self.model: Callable[[], object] | None = None  # This is a weak reference to the latest.
 
     def start(self, options: ReadOptions) -> Position:
         """Where a use that began now would. A pass that was left is not taken up again."""
@@ -106,6 +108,7 @@ class Progress:
     def advance(self, position: Position, options: ReadOptions) -> None:
         if not options.rewind:
             self.position, self.shuffled, self.resuming = position, options.shuffle, False
+            self.has_state = False
 
     def was_restored(self, since: int, options: ReadOptions) -> bool:
         """Whether a use that began when `restores` was `since` must begin anew."""
@@ -120,7 +123,11 @@ class Progress:
                 f"This state is at batch {position.batch}, but the pass has only {batches}. "
                 "Use the same source and sampler, or start afresh without the state."
             )
-        self.position, self.shuffled, self.resuming = position, shuffled, True
+        self.move(position, shuffled)
+        self.resuming = self.has_state = True
+
+    def move(self, position: Position, shuffled: bool) -> None:
+        self.position, self.shuffled, self.resuming = position, shuffled, position.batch > 0
         self.restores += 1
 
 
