@@ -166,3 +166,20 @@ def test_a_run_that_keras_restores_goes_on_at_its_epoch(dataset, tmp_path):
 
     assert fit(2) == [0, 1]
     assert fit(4)[-2:] == [2, 3]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_py_dataset_gets_on_epoch_end_before_the_first_epoch_as_in_stock_fit(dataset, workers):
+    class Counting(keras.utils.PyDataset):
+        num_batches, ends = 2, 0
+
+        def __getitem__(self, index):
+            return np.full((1, 1), self.ends, "f")
+
+        def on_epoch_end(self):
+            self.ends += 1
+
+    stock, wrapped = Recorder(), Recorder()
+    stock.fit(Counting(), epochs=2, verbose=0)
+    wrapped.fit(dataset(Counting(), workers=workers), epochs=2, verbose=0)
+    assert wrapped.seen["train"] == stock.seen["train"] == [1, 1, 2, 2]

@@ -115,6 +115,8 @@ class Pipeline:
 
     def begin_fit(self, model: object, epoch: int, options: ReadOptions) -> None:
         """Goes to where that epoch begins, unless a state has been set or the model trains on."""
+        if isinstance(self.source, Indexed) and self.source.hooks:
+            self.source.hooks.expect_fit()
         progress = self.progress
         trains_on = not epoch and progress.model is not None and progress.model() is model
         progress.model = weakref.ref(model)

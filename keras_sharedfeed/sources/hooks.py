@@ -23,9 +23,14 @@ class EpochHooks:
         self._ended_at: Position | None = None  # the last epoch, so that a round is due there
         self._open: int | None = None  # the key of a round whose end is still to come
         self._sharded = False
+        self._ends_first = False  # Stock `fit` calls `on_epoch_end` once before the first epoch.
+        self._is_restored = False
         # Its own generators, before the first hook and after the latest.
         self._first_state: str | None = None
         self._last_state: str | None = None
+
+    def expect_fit(self) -> None:
+        self._ends_first |= self._latest == _NEVER and not self._is_restored
 
     def begin(self, seed: int, at: Position | None, *, sharded: bool) -> None:
         """Begin the round that holds `at`. None stands for one that is not the dataset's own."""
@@ -36,8 +41,9 @@ class EpochHooks:
         if at is None:
             self._begin(key_of(seed, "hooks"))
             return
-        if sharded and self._latest == _NEVER:
-            self._level(key_of(seed, "hooks", "shards"))
+        # Shards that have shuffled apart come together if a hook makes the order from nothing.
+        if self._latest == _NEVER and ((sharded and self._has_parted()) or self._ends_first):
+            self._run(self._dataset.on_epoch_end, key_of(seed, "hooks", "shards"))
         if at == self._ended_at and at.batch:
             self._mid_pass.add(at)
         starts = {*map(Position, range(max(0, min(self._latest.pass_, at.pass_)), at.pass_ + 1))}
@@ -60,24 +66,29 @@ class EpochHooks:
         generators = self._first_state
         if self._latest == _NEVER:
             generators = Randomness.held_by(self._dataset).save()
-        parts = {"rounds": [list(start) for start in starts], "generators": generators}
+        parts: dict[str, object] = {
+            "rounds": [list(start) for start in starts],
+            "generators": generators,
+        }
+        parts["ends_first"] = self._ends_first
         return {key: part for key, part in parts.items() if part}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._mid_pass, self._ended_at = {Position(*at) for at in state.get("rounds", ())}, None
-        saved = state.get("generators")
+        saved, self._is_restored = state.get("generators"), True
+        if self._latest == _NEVER:
+            self._ends_first = bool(state.get("ends_first"))
         if saved and self._latest == _NEVER and not Randomness.held_by(self._dataset).load(saved):
             warn(NOT_RESTORED.format("PyDataset"))
 
-    def _level(self, key: int) -> None:
-        """Shards that have shuffled apart come together if a hook makes the order from nothing."""
+    def _has_parted(self) -> bool:
         own = Randomness.held_by(self._dataset).numbered
-        if any(generator.origin == "used entropy" for _, generator in own):
+        if has_parted := any(generator.origin == "used entropy" for _, generator in own):
             warn(
                 "This PyDataset has drawn from a generator with no seed, so each worker may hold "
                 "another order, and the shards may overlap. Give that generator a seed."
             )
-            self._run(self._dataset.on_epoch_end, key)
+        return has_parted
 
     def _begin(self, key: int) -> None:
         self._open = key
