@@ -183,3 +183,11 @@ def test_a_py_dataset_gets_on_epoch_end_before_the_first_epoch_as_in_stock_fit(d
     stock.fit(Counting(), epochs=2, verbose=0)
     wrapped.fit(dataset(Counting(), workers=workers), epochs=2, verbose=0)
     assert wrapped.seen["train"] == stock.seen["train"] == [1, 1, 2, 2]
+
+
+@everywhere
+def test_a_sampler_that_fails_for_the_second_pass_still_gives_the_first(dataset, options):
+    data = dataset(range(4), sampler=lambda rng, epoch: [[0], [1 // (1 - epoch)]], **options)
+    assert flat(data) == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        flat(data)

@@ -298,7 +298,14 @@ class IndexedReader(Reader):
             self._ahead, self._refill_at = None if self._pass_ended else self.position, 0
         while self._ahead is not None and window.queued <= self._refill_at and window.queued < most:
             pass_, batch = self._ahead
-            plan, autotuner, size = passes.plan(options, pass_), passes.autotuner, passes.pool.size
+            try:
+                plan = passes.plan(options, pass_)
+            except Exception:
+                if pass_ == self.position.pass_ and not self._pass_ended:
+                    raise
+                self._ahead = None  # The sampler fails again when its own pass begins.
+                return
+            autotuner, size = passes.autotuner, passes.pool.size
             length = options.limited(len(plan))
             span = autotuner.wanted_span(plan.span, length)
             self._capacity = capacity = window.room(span)
