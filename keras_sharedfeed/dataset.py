@@ -74,7 +74,7 @@ class SharedQueueDataset:
         drop_remainder: Leave out a last batch that is short, except in `predict`.
         pad_value: Pad unequal samples with this: a scalar, or a tuple or dict with one for each
             field (None or absent: do not pad it). Without it, unequal samples are an error.
-        pad_to_multiple: Round up each padded field's first axis, and any other that varies. Fewer
+        pad_to_multiple: Round up each padded axis whose size varies from sample to sample. Fewer
             shapes mean fewer compilations.
         workers: How many producers. 0: build batches in the caller, for debugging. With a Dask
             client, the most that work at once; "auto" is one for each thread of the cluster.

@@ -128,3 +128,14 @@ def test_a_sampler_on_one_side_of_a_split_stays_on_that_side(dataset):
 def test_a_collator_that_returns_nothing_loses_no_batch_silently(dataset, nothing):
     with pytest.raises(sf.FeedError, match="collate"):
         list(dataset(TOKENS, 4, collate=lambda samples: nothing, workers=0))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("size", [1, 2])
+def test_only_the_axis_that_varies_is_rounded_up(dataset, is_stream, size):
+    times = [32, 40, 50, 50, 7, 7]
+    samples = [(np.ones((20, time)), np.ones(1), np.eye(3)[time % 3]) for time in times]
+    source = (lambda: iter(samples)) if is_stream else samples
+    batches = list(dataset(source, size, pad_value=0, pad_to_multiple=32, workers=0))
+    assert {(x.shape[1], y.shape[1], hot.shape[1]) for x, y, hot in batches} == {(20, 1, 3)}
+    assert [x.shape[2] for x, *_ in batches] == {1: [32, 64, 64, 64, 32, 32], 2: [64, 64, 32]}[size]

@@ -1,7 +1,7 @@
 """Puts samples of unequal shapes together, and pads them."""
 
 import contextlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from keras_sharedfeed.batches.collate import Namer, SampleChecker, differ
 from keras_sharedfeed.batches.dtypes import dtype_name
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
+
+Sizes: TypeAlias = dict[tuple[int, int], set[int]]  # These are by field and axis.
 
 
 class Padder:
@@ -22,11 +24,12 @@ class Padder:
         name: Namer,
         pad_value: Any,
         multiple: int,
-        widening: "Widening | None" = None,
+        sizes: Sizes,
     ) -> None:
+        """Only an axis that has had several `sizes` is rounded up. This batch adds its own."""
         self._allocate, self._samples = allocate, SampleChecker(name)
         self._pad_value, self._multiple = pad_value, multiple
-        self._widening = widening
+        self._sizes = sizes
         self._fills: list[Any] = []
         self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
         self._rows: list[list[Array]] = []
@@ -58,8 +61,6 @@ class Padder:
         fills = self._fills or pad_values(self._pad_value, tree)
         columns = list(zip(*self._rows, strict=True))
         padded = [self._pad(number, leaves, fills[number]) for number, leaves in enumerate(columns)]
-        if self._widening:
-            self._widening.look(tree, columns, padded)
         return Batch.of(tree, padded)
 
     def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
@@ -67,11 +68,12 @@ class Padder:
         blank = np.empty((0, *model.shape[1:]))
         leaves = tuple(leaf if leaf.ndim == model.ndim else blank for leaf in leaves)
         shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
-        if fill is not None:
-            # The first axis is rounded even when this batch happens to agree on it.
-            for axis, size in enumerate(shape):
-                if axis == 0 or any(leaf.shape[axis] != size for leaf in leaves):
-                    shape[axis] = -(-size // self._multiple) * self._multiple
+        for axis, size in enumerate(shape if fill is not None and self._multiple > 1 else ()):
+            seen = self._sizes.setdefault((number, axis), set())
+            if len(seen) < 2:
+                seen.update(leaf.shape[axis] for leaf in leaves)
+            if len(seen) > 1:
+                shape[axis] = -(-size // self._multiple) * self._multiple
         column = self._allocate((len(leaves), *shape), model.dtype)
         if any(list(leaf.shape) != shape for leaf in leaves):
             column[...] = self._exact(fill, number, model)
@@ -122,32 +124,3 @@ def pad_values(pad_value: Any, samples: Tree) -> list[Any]:
 def _is_blank(leaf: Array, other: Array) -> bool:
     """Whether it is an empty list that can stand for an array like `other` with no rows."""
     return leaf.shape == (0,) and other.ndim > 0
-
-
-class Widening:
-    """Finds a field that one scalar `pad_value` has padded although it is no sequence."""
-
-    def __init__(self) -> None:
-        self.found: str | None = None  # the notice
-        self._lengths: dict[int, int] = {}  # of each field's first sample
-        self._varying: set[int] = set()
-
-    def look(self, tree: Tree, columns: list[tuple[Array, ...]], padded: list[Array]) -> None:
-        for number, leaves in enumerate(columns):
-            lengths = {len(leaf) if leaf.ndim else 0 for leaf in leaves}
-            if lengths != {self._lengths.setdefault(number, min(lengths))}:
-                self._varying.add(number)
-        for number, (leaves, column) in enumerate(zip(columns, padded, strict=True)):
-            is_widened = column.ndim > 1 and column.shape[1] != self._lengths[number]
-            if is_widened and number not in self._varying and (self._varying or _is_hot(leaves)):
-                self.found = (
-                    f"pad_to_multiple has widened {trees.field_name(tree, number)} from "
-                    f"{self._lengths[number]} to {column.shape[1]}, though its length has not "
-                    "varied. If it is no sequence, give a pad_value for each field, and None for "
-                    "this one."
-                )
-
-
-def _is_hot(leaves: tuple[Array, ...]) -> bool:
-    """Whether each is one-hot or multi-hot."""
-    return all(leaf.ndim == 1 and set(leaf.tolist()) == {0, 1} for leaf in leaves)

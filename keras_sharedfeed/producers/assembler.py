@@ -1,6 +1,7 @@
 """Runs the user's code on a batch's samples, and collates them. Its errors name the sample."""
 
 import contextlib
+import copy
 import functools
 import sys
 import time
@@ -13,7 +14,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Batch, nbytes_of, on_heap
 from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
-from keras_sharedfeed.batches.padding import Padder, Widening
+from keras_sharedfeed.batches.padding import Padder, Sizes
 from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import BadBatch, FileChanged, HostUnreachable, ProducerError
 from keras_sharedfeed.plan import seeds
@@ -50,13 +51,12 @@ class Assembler:
         self.sample_bytes = 0  # of the latest that was weighed, before its transform
         self._weighs = True
         self._latest = Batch()  # without its rows
-        is_scalar = not isinstance(settings.pad_value, tuple | list | dict)
-        self._widening = Widening() if is_scalar and settings.pad_to_multiple > 1 else None
+        self.sizes: Sizes = {}  # These are of some fixed samples, or of the stream so far.
         self._roots: tuple[object, ...] = ()
         self._modules = 0  # that were loaded at the last search since user code first ran
         self.seconds = [0.0] * len(Stage)  # in this job
         self._settings, self._name = settings, source.name
-        self._reads_copies = source.traits.gives_copies
+        self._reads_copies, self._is_indexed = source.traits.gives_copies, source.traits.is_indexed
         self._status, self._cells = status, status.cells
         self._pass, self._may_skip = 0, False
         self._batch_key: Key = ()
@@ -102,6 +102,20 @@ class Assembler:
             batch = self._collated(samples, self._collator(rows, self.destination(allocate)))
         batch.skipped = (*skipped, *batch.skipped)
         return batch if self._settings.whole_batches else self.complete(batch)
+
+    def learn_sizes(self, indices: list[int], read: Code) -> None:
+        """Finds the axes that vary from sample to sample, in which alone batches are rounded up."""
+        padder = self._plain_collator(len(indices), on_heap, learns=True)
+        before = self._pass, self.seed
+        self._pass, self.seed = 0, self._settings.key
+        with (self.randomness or Randomness([])).seeded(0):
+            for index in indices:
+                with contextlib.suppress(ProducerError):  # The sample's own batch will raise it.
+                    for sample in self._samples([(index, None, ())], read, []):
+                        padder.add(*sample)
+            with contextlib.suppress(BadBatch):
+                padder.finish()
+        self._pass, self.seed = before
 
     def prepare_draws(self, entries: Sequence[Entry]) -> None:
         """Generators are much quicker to make in one go."""
@@ -187,8 +201,6 @@ class Assembler:
         batch = collator.finish()
         if type(collator) is Sorter and batch.rows and self.typical is None:
             self._latest = batch.emptied()
-        if self._widening and self._widening.found:
-            self.notices.append(Notice("widened", self._widening.found))
         return batch
 
     def _collated_by(self, collate: Code, samples: Iterable[tuple[int, Any]]) -> Batch:
@@ -216,12 +228,13 @@ class Assembler:
         make = functools.partial(self._plain_collator, rows)
         return Sorter(make, allocate, self._name, self._usual)
 
-    def _plain_collator(self, rows: int, allocate: Allocate) -> Collator:
+    def _plain_collator(self, rows: int, allocate: Allocate, learns: bool = False) -> Collator:
         settings = self._settings
         if settings.pad_value is None:
             return Stacker(rows, allocate, self._name)
-        how = settings.pad_value, settings.pad_to_multiple, self._widening
-        return Padder(allocate, self._name, *how)
+        # An indexed batch must be the same whichever batches this producer has built before it.
+        sizes = copy.deepcopy(self.sizes) if self._is_indexed and not learns else self.sizes
+        return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple, sizes)
 
     def _usual(self) -> Batch:
         """The same whichever producer asks: some fixed samples, or a stream's batch before."""

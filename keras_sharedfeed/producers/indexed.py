@@ -16,6 +16,7 @@ from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.source import Indexed
 
 _TYPICAL = 7  # samples, which show what the others should look like
+_SIZED = 14  # So many first samples show which axes vary, with the middle one and the last.
 
 
 class IndexedBuilder:
@@ -24,6 +25,7 @@ class IndexedBuilder:
         self._plans: dict[tuple[int, bool, bool], Plan] = {}
         self._may_gather = not (settings.works_on_samples or settings.whole_batches)
         self._has_repeats = settings.rows is not None and settings.rows.has_repeats
+        self._lacks_sizes = settings.pad_to_multiple > 1
         if settings.on_error == "skip":
             rows = settings.rows or source.rows()
             assembler.typical = (
@@ -36,6 +38,11 @@ class IndexedBuilder:
         numbers = range(job.batch, job.batch + job.batches)
         wholes = job.indices or [*map(self._plan(job).whole, numbers)]
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
+        if self._lacks_sizes:
+            self._lacks_sizes, rows = False, self._settings.rows or self._source.rows()
+            first = rows.resolve(np.arange(min(_SIZED, len(rows))))
+            spread = rows.resolve(np.array([len(rows) // 2, len(rows) - 1]))
+            assembler.learn_sizes([*first.tolist(), *spread.tolist()], self._source.sample)
         assembler.begin_batch(job.batch, shard.index)
         assembler.call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):

@@ -95,7 +95,7 @@ class StreamBuilder:
         seed = self._assembler.seed
         key = key_of(seed, "stream", job.pass_, shard.index)
         self._visit, self._read, self._built = job.visit, 0, job.first
-        self._runs_on = shard.count == 1
+        self._runs_on, self._assembler.sizes = shard.count == 1, {}
         self._place_generators(job, key)
         if source.traits.can_seek:
             self._read = job.first * settings.shard.batch_size(settings.batch_size or 1)
