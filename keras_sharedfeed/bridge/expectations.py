@@ -1,11 +1,11 @@
 """Finds out what a model expects of a batch, and so which `Handover` its batches need.
 
 Stock Keras makes a frame one matrix, and a series a matrix of one column. Our batches hold a dict
-and a vector. A model that can take those gets them, and any other gets what Keras would give it.
+and a vector. A model that can take those as its input gets them, and any other gets what Keras
+would give it. A series of targets always comes as Keras gives it.
 """
 
 import contextlib
-import inspect
 import warnings
 from collections.abc import Hashable
 from typing import Any, TypeAlias
@@ -84,16 +84,12 @@ def _reshaping(call: Call, layout: Layout, batch: Batch, plain: Handover) -> Han
         return for_x
     if _has_own_code(call) and for_x.matrices:  # so that code was written for stock input
         return stock
-    own = _own_measures(model)
-    # Keras aligns the ranks for a loss or a metric that is a function, but not for a class.
-    if "[1]" in layout.series and (_has_own_code(call) or not all(map(inspect.isroutine, own))):
-        _warn_of_broadcasting(_outputs(model, for_x(batch)))
+    series = [path for path in layout.series if not path.startswith(x)]
     if _has_own_code(call):
-        return for_x
+        return for_x._replace(columns=[*for_x.columns, *series])
     if targets := [path for path in uniform if not path.startswith(x)]:
         named = _names(_outputs(model, for_x(batch))) | set(getattr(model, "output_names", ()))
         targets = [path for path in targets if not frames[path].keys() & named]
-    series = [] if own else [path for path in layout.series if not path.startswith(x)]
     return plain._replace(matrices=[*for_x.matrices, *targets], columns=[*for_x.columns, *series])
 
 
@@ -172,22 +168,6 @@ def _has_own_code(call: Call, *others: str) -> bool:
     """Whether code of the user's gets the batch before the model or the loss does."""
     methods = ["compute_loss", *others] if call.role != "predict" else []
     return is_own(call.model, f"{KINDS[call.role]}_step", *methods)
-
-
-def _own_measures(model: Model) -> list[object]:
-    """The losses and metrics that the user has written."""
-    compiled = member(model, "_compile_metrics")
-    given = keras.tree.flatten([model.loss, compiled and member(compiled, "_user_metrics")])
-    return [one for one in given if not getattr(one, "__module__", "keras.").startswith("keras.")]
-
-
-def _warn_of_broadcasting(outputs: Nest) -> None:
-    if [getattr(one, "shape", ())[1:] for one in keras.tree.flatten(outputs)] == [(1,)]:
-        warn(
-            "The targets are a series, and reach your own step, loss or metric with shape (n,), "
-            "where stock Keras gives (n, 1), so `y - y_pred` would have shape (n, n). Say which "
-            "you want: pass `y.to_numpy()[:, None]` or `y.to_numpy()`."
-        )
 
 
 def _not_a_matrix(columns: dict[Hashable, str]) -> BadValue:
