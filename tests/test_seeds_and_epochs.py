@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 
 import keras
 import numpy as np
@@ -191,3 +192,14 @@ def test_a_sampler_that_fails_for_the_second_pass_still_gives_the_first(dataset,
     assert flat(data) == [0, 1]
     with pytest.raises(ZeroDivisionError):
         flat(data)
+
+
+def test_the_remedy_for_validation_split_holds_out_the_rows_that_keras_would(dataset):
+    x = np.arange(25, dtype="f")[:, None]
+    (stock := Recorder()).fit(x, validation_split=0.1, shuffle=False, verbose=0)
+    data = dataset(x, 4, workers=0)
+    with pytest.raises(ValueError, match="validation_split") as refusal:
+        Recorder().fit(data, validation_split=0.1, verbose=0)
+    remedy = re.findall(r"dataset\.subset\(.*?\)\)", str(refusal.value))
+    parts = [flat(eval(code, {"dataset": data})) for code in remedy]
+    assert parts == [stock.seen["train"], stock.seen["test"]]

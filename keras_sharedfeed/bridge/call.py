@@ -1,5 +1,6 @@
 """One call of `fit`, `evaluate` or `predict`, as seen from where Keras sets up its input."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FrameType
@@ -19,15 +20,26 @@ Predicate: TypeAlias = Callable[[object], bool]
 _REMEDIES = {
     "y": "Put the targets in the source: SharedQueueDataset((x, y), ...)",
     "sample_weight": "Put the weights in the source: SharedQueueDataset((x, y, weights), ...)",
-    "batch_size": "Give it to SharedQueueDataset instead",
-    "validation_batch_size": "Give the validation dataset its batch_size instead",
-    "validation_split": "Use `train, validation = dataset.split(0.8)` instead",
+    "batch_size": "Drop it: the dataset has its own batch_size",
+    "validation_batch_size": "Drop it: the validation dataset has its own batch_size",
 }
 
 
 def refusal(name: str, value: Any) -> BadValue:
     shown = f"{name}={value!r}" if isinstance(value, int | float) else name
     return BadValue(f"{shown} cannot apply to a SharedQueueDataset. {_REMEDIES[name]}.")
+
+
+def refusal_of_split(fraction: float, samples: int | None) -> BadValue:
+    """Its remedy holds out the rows that Keras would."""
+    remedy = "Pass validation_data instead"
+    if samples is not None:
+        kept = math.floor(samples * (1 - fraction))
+        remedy = (
+            f"To hold out the same last rows, train on `dataset.subset(slice({kept}))` and pass "
+            f"`validation_data=dataset.subset(slice({kept}, None))`"
+        )
+    return BadValue(f"validation_split={fraction} cannot apply to a SharedQueueDataset. {remedy}.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import keras
 import wrapt
 
 from keras_sharedfeed.bridge import hub
-from keras_sharedfeed.bridge.call import Call, refusal
+from keras_sharedfeed.bridge.call import Call, refusal_of_split
 from keras_sharedfeed.bridge.choose import feed_for
 from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.compat import HUB, find, home, unsupported
@@ -63,8 +63,9 @@ def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:
 def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(split)
     def guarded(arrays: Any, validation_split: float) -> Any:
-        if isinstance(arrays, tuple) and pipeline_of(arrays[0]):
-            raise refusal("validation_split", validation_split)
+        if isinstance(arrays, tuple) and (pipeline := pipeline_of(arrays[0])):
+            samples = pipeline.samples if pipeline.traits.is_indexed else None
+            raise refusal_of_split(validation_split, samples)
         return split(arrays, validation_split)
 
     return guarded
