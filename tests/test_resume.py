@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import warnings
 
 import keras
 import numpy as np
@@ -15,6 +16,7 @@ from models import assert_same_weights, linear
 from support import ROOT, finish, ids, regression, run_script, start_script
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.callbacks.backup_file import BackupFolder
 
 X, Y = regression()
 
@@ -238,3 +240,16 @@ def test_a_state_of_other_samples_of_the_same_number_is_refused(dataset, kind):
     saver.set_state(state)
     with pytest.raises(sf.FeedError, match=r"its (split|interleave) is"):
         other.set_state(state)
+
+
+def test_any_flipped_bit_in_a_backups_directory_gives_it_or_the_one_before(tmp_path):
+    crash(tmp_path, 4, double=True)
+    whole, folder = (tmp_path / "backup.zip").read_bytes(), BackupFolder(tmp_path)
+    start, found = whole.index(b"PK\x01\x02"), set()
+    for bit in range(8 * start, 8 * (start + 60)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        (tmp_path / "backup.zip").write_bytes(damaged)
+        with warnings.catch_warnings(action="ignore"):
+            found.add(folder.load().step)
+    assert found == {0, 1}

@@ -8,6 +8,7 @@ import io
 import json
 import uuid
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,8 @@ from keras_sharedfeed.system import files
 
 VERSION = 1
 _LATEST, _PREVIOUS, _PARTIAL = "backup.zip", "backup.previous.zip", ".backup-{}.partial"
+# zipfile takes a flipped bit for a password, or for a compression that it lacks or cannot undo.
+_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError
 
 
 @dataclass
@@ -95,7 +98,7 @@ class BackupFolder:
         """By a second name, so that the file which is looked at is the file which is kept."""
         held = self._path / _PARTIAL.format(uuid.uuid4().hex)
         try:
-            with contextlib.suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, ValueError):
+            with contextlib.suppress(FileNotFoundError, *_DAMAGE):
                 files.link_or_copy(self._path / _LATEST, held)
                 with zipfile.ZipFile(held) as archive:
                     head = json.loads(archive.read("backup.json"))
@@ -117,7 +120,7 @@ class BackupFolder:
                 continue
             except FeedError:
                 raise
-            except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError) as error:
+            except (OSError, *_DAMAGE) as error:
                 damage = damage or f"The backup {path} is damaged ({error})."
                 continue
             if damage:
@@ -126,7 +129,10 @@ class BackupFolder:
         if damage:
             raise BadValue(f"{damage} Put a copy in its place, or delete it to start afresh.")
         if (self._path / "latest.weights.h5").exists():
-            warn(f"{self._path} holds a backup of Keras's own callback, which this one cannot use.")
+            raise BadValue(
+                f"{self._path} holds a backup of Keras's own callback, which this one cannot read. "
+                "Finish that run with keras.callbacks.BackupAndRestore, or pass another backup_dir."
+            )
         return None
 
     def delete(self) -> None:
