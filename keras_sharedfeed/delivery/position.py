@@ -147,7 +147,13 @@ def position_in(state: Mapping[str, Any], identity: Identity) -> Position:
     for key in (key for key in state if key in identity or key in _OPTIONAL):
         value = identity.get(key)
         # A whole pass can be cut up in any way.
-        if state[key] != value and (position.batch or key != "parts"):
+        if key == "parts" and state[key] != value and position.batch:
+            raise BadValue(
+                f"This state is in a pass that was divided into {state[key]} parts, one for each "
+                f"producer of a stream or each shard, but this dataset has {value}. Use the same "
+                "`workers` and number of shards until that pass is over."
+            )
+        if key != "parts" and state[key] != value:
             raise BadValue(
                 f"A state fits only a dataset like the one that saved it, but its {key} is "
                 f"{state[key]} and this dataset's is {value}. Use the same source and "
