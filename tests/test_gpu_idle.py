@@ -187,3 +187,11 @@ def test_a_real_gpu_is_idler_when_it_is_starved(dataset, tmp_path):
         return min(fractions(scalars(folder / "feed/train")).values())
 
     assert idle(1.0) > idle(0) + 0.3
+
+
+@unwarned
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_a_machine_with_no_gpu_gets_no_warning(nvml, tmp_path, has_driver):
+    nvml.gpus, nvml.used = [], []
+    nvml.errors["Init"] = not has_driver and pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+    assert "idle/input_wait_fraction" in logged(tmp_path)

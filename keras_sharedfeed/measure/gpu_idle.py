@@ -18,7 +18,6 @@ _READ_SECONDS = 0.1
 _LEAST_SHARE = 0.95  # of a window that must be training time
 _KEPT = 4096  # spans, and readings that wait to be judged
 _FAILURES_TOLD = 50  # in a row
-_NO_GPU = "GPU idle time is not logged: this machine has no GPU."
 _REMEDIES = {
     "tensorflow": 'Install "tensorflow[and-cuda]"',
     "jax": 'Install JAX with CUDA, such as "jax[cuda12]"',
@@ -68,10 +67,11 @@ class GpuWatch:
         try:
             self._nvml = library = nvml.Nvml()
             self._failures = {library.gpu(cuda.bus_id(number)): 0 for number in gpus}
-            if not gpus:
-                self._problem = _unused(backend) if library.count() else _NO_GPU
+            if not gpus and library.count():
+                self._problem = _unused(backend)
         except Exception as error:
-            self._problem = f"GPU idle time is not logged: {nvml.reason(error)}."
+            if gpus:  # A machine with no GPU has no driver either, and nothing is amiss.
+                self._problem = f"GPU idle time is not logged: {nvml.reason(error)}."
         self._reader = threading.Thread(
             target=_keep_reading, args=(weakref.ref(self), self._stop), name="nvml", daemon=True
         )
