@@ -4,6 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -87,11 +88,11 @@ def surroundings(tmp_path_factory):
 
 @pytest.fixture
 def dataset():
-    """Makes datasets, and closes them after the test."""
+    """Makes datasets, whose seed is 0 unless one is given, and closes them after the test."""
     made = []
 
     def make(*args, **kwargs):
-        made.append(sf.SharedQueueDataset(*args, **kwargs))
+        made.append(sf.SharedQueueDataset(*args, **{"seed": 0, **kwargs}))
         return made[-1]
 
     yield make
@@ -114,7 +115,8 @@ def without_pandas(hide):
 
 
 @pytest.fixture(autouse=True)
-def forget_the_keras_seed():
+def known_seeds():
+    np.random.seed(0)  # A dataset with no seed draws one from it.
     yield
     if "keras" in sys.modules:
         sys.modules["keras"].backend.clear_session(free_memory=False)

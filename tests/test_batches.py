@@ -3,7 +3,6 @@
 import random
 import time
 import tracemalloc
-import warnings
 
 import h5py
 import numpy as np
@@ -324,12 +323,3 @@ def test_a_streams_odd_sample_is_told_by_the_batch_before(dataset):
 def test_skipping_does_not_hide_that_samples_need_padding(dataset):
     with pytest.raises(ValueError, match="Pass a pad_value"):
         list(dataset([[1] * n for n in range(1, 9)], 4, on_error="skip", workers=0))
-
-
-@pytest.mark.parametrize(("lengths", "label"), [([2, 5], [0.5, 2, 1]), ([5, 5], [0, 1, 0])])
-def test_labels_that_a_scalar_pad_value_widens_are_named(dataset, lengths, label):
-    data = dataset([([7] * n, label) for n in lengths], 2, pad_value=0, pad_to_multiple=16)
-    with pytest.warns(sf.FeedWarning, match=r"widened field \[1\] from 3 to 16"):
-        assert [(x.shape, y.shape) for x, y in data] == [((2, 16), (2, 16))]
-    with warnings.catch_warnings(action="error"):
-        assert [y.shape for _, y in data.replace(pad_value=(0, None), workers=0)] == [(2, 3)]

@@ -35,7 +35,7 @@ def noisy(sample, rng):
 @everywhere
 def test_passes_and_derived_datasets_share_one_reading_and_get_the_same_batches(source, options):
     def run(samples):
-        whole = sf.SharedQueueDataset(samples, 5, shuffle=True, **options)
+        whole = sf.SharedQueueDataset(samples, 5, shuffle=True, seed=0, **options)
         train, held = whole.split(0.75)
         draw = noisy if "executor" not in options else lambda sample, rng: sample * rng.random()
         batches = []

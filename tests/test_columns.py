@@ -179,14 +179,20 @@ def test_a_frame_with_text_cannot_be_one_matrix(dataset):
         linear().fit(dataset((frame, Y), 4, workers=0), verbose=0)
 
 
-def test_a_series_of_targets_that_own_code_could_broadcast_is_named(dataset):
+@pytest.mark.parametrize("own", ["loss", "compute_loss"])
+def test_a_series_of_targets_reaches_the_users_own_code_as_under_stock_keras(dataset, own):
     class Own(keras.Loss):
         def call(self, y_true, y_pred):
             return keras.ops.mean((y_true - y_pred) ** 2)
 
-    (model := linear()).compile(loss=Own())
-    with pytest.warns(sf.FeedWarning, match=r"shape \(n,\), where stock Keras gives \(n, 1\)"):
-        model.evaluate(dataset((X, pd.Series(Y[:, 0])), 4, workers=0), verbose=0)
+    class Computing(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, *args, **kwargs):
+            return keras.ops.mean((y - y_pred) ** 2)
+
+    model, y = linear() if own == "loss" else Computing([linear()]), pd.Series(Y[:, 0])
+    model.compile(loss=Own())
+    stock = model.evaluate(X, y, batch_size=4, verbose=0)
+    assert model.evaluate(dataset((X, y), 4, workers=0), verbose=0) == pytest.approx(stock)
 
 
 def test_a_float64_model_keeps_its_precision(dataset):

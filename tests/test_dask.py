@@ -37,7 +37,7 @@ def remote(cluster):
 
     def make(source, *args, **options):
         options = {"executor": cluster.client, "workers": 1} | options
-        made.append(sf.SharedQueueDataset(source, *args, **options))
+        made.append(sf.SharedQueueDataset(source, *args, **{"seed": 0, **options}))
         return made[-1]
 
     yield make
@@ -240,7 +240,7 @@ def test_a_py_datasets_hooks_act_and_its_old_copies_go(cluster, remote):
             return Batches, (self.order,)
 
     data = remote(Shuffled(IDS.copy()))
-    with sf.SharedQueueDataset(Shuffled(IDS.copy()), workers=0) as local:
+    with sf.SharedQueueDataset(Shuffled(IDS.copy()), seed=0, workers=0) as local:
         first, *later = passes(data, 3)
         assert [first, *later] == passes(local, 3)
     assert first not in later

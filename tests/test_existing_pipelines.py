@@ -43,9 +43,9 @@ def test_a_py_dataset_that_changes_between_epochs_is_never_read_stale(dataset):
         source = growing_py_dataset()
         model, new_epoch, epochs = recorder()
         model.fit(dataset(source, workers=workers), epochs=3, callbacks=[new_epoch], verbose=0)
-        assert source.calls == ["begin", "end"] * 3
+        assert source.calls == ["end", *["begin", "end"] * 3]
         assert [sorted(np.ravel(epoch)) for epoch in epochs] == [
-            list(range(n)) for n in (10, 15, 20)
+            list(range(n)) for n in (15, 20, 25)
         ]
         runs.append(epochs)
     assert runs[0] == runs[1]

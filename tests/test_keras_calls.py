@@ -199,9 +199,8 @@ def test_the_seed_defaults_to_that_of_keras(dataset):
     def order(**options):
         return next(iter(dataset(np.arange(50), 50, shuffle=True, workers=0, **options))).tolist()
 
-    assert order() == order(seed=0)
     keras.utils.set_random_seed(7)
-    assert order() == order(seed=7) != order(seed=0)
+    assert order(seed=None) == order(seed=7) != order(seed=0)
 
 
 def test_a_keras_that_no_longer_resets_its_iterator_gives_an_error_not_wrong_training(

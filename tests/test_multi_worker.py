@@ -52,7 +52,9 @@ JOIN = """
 
 def alone(n=101, size=20, **options):
     x, y = classification()
-    return outcome(classifier(), sf.SharedQueueDataset((x[:n], y[:n]), size, workers=0), **options)
+    return outcome(
+        classifier(), sf.SharedQueueDataset((x[:n], y[:n]), size, seed=0, workers=0), **options
+    )
 
 
 def reports(folder):
@@ -258,7 +260,7 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model = classifier()
     model.steps_per_execution = 2
-    report("0.json", **outcome(model, sf.SharedQueueDataset((x, y), 5)))
+    report("0.json", **outcome(model, sf.SharedQueueDataset((x, y), 5, seed=0)))
     model.steps_per_execution = 1
     model.fit(x, y, verbose=0)  # Keras's own way still works
     import gc, weakref

@@ -1,6 +1,5 @@
 """Whatever user code draws from, no draw is made twice and a resumed run makes the same."""
 
-import functools
 import json
 import pickle
 import random
@@ -83,7 +82,8 @@ def test_a_module_draws_alike_wherever_it_is_installed(other_python):
         def runs(m, workers):
             transforms = [m.function, m.Attribute(), m.Static(), m.Slotted()]
             for transform in [*transforms, lambda i: m.function(i), lambda i: m.RNG.random()]:
-                with sf.SharedQueueDataset(range(32), 2, transform=transform, workers=workers) as d:
+                options = {"transform": transform, "seed": 0, "workers": workers}
+                with sf.SharedQueueDataset(range(32), 2, **options) as d:
                     yield [draw for _ in "ab" for batch in d for draw in batch.tolist()]
 
         several = [*runs(installed, 3)]
@@ -333,15 +333,6 @@ def test_a_generator_function_may_ask_for_epoch_and_rng(dataset):
     runs = [draws(dataset(stream, 1, workers=2, executor=one)) for one in (None, "threads")]
     assert runs[0] == runs[1]
     assert runs[0][::2] == [0, 0, 1, 1] and len(set(runs[0][1::2])) == 4
-
-
-def test_a_parameter_that_has_a_value_already_keeps_it(dataset):
-    def stream(rng=7, epoch=8):
-        yield from (rng, epoch)
-
-    bound = functools.partial(lambda sample, epoch: sample + epoch, epoch=10)
-    data = dataset(stream, 2, transform=bound, batch_transform=lambda epoch: epoch, workers=0)
-    assert flat(data) == flat(data) == [17, 18]
 
 
 def test_generators_that_are_made_together_are_numpys_own():

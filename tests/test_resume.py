@@ -111,7 +111,7 @@ def sigterm_handler():
 def fit(folder, *callbacks, source=(X, Y), model=None, save_freq=1, double=False, **options):
     model = model or linear(optimizer="adam")
     callbacks = [sf.BackupAndRestore(folder, save_freq, double), *callbacks]
-    data = sf.SharedQueueDataset(source, 20, workers=0)
+    data = sf.SharedQueueDataset(source, 20, seed=0, workers=0)
     model.fit(data, epochs=3, callbacks=callbacks, verbose=0, **options)
     return model
 

@@ -83,7 +83,8 @@ def test_evaluate_repeats_its_draws_and_predict_makes_new_ones(dataset, options)
 
 def noisy(dataset, **options):
     transform = lambda n, rng: 1000 * n + rng.integers(1000)  # noqa: E731
-    return dataset(range(40), 4, transform=transform, shuffle=True, **{"workers": 0, **options})
+    options = {"workers": 0, "seed": None, **options}
+    return dataset(range(40), 4, transform=transform, shuffle=True, **options)
 
 
 def test_datasets_with_no_seed_differ_unless_numpy_is_seeded_alike(dataset):
@@ -96,7 +97,7 @@ def test_datasets_with_no_seed_differ_unless_numpy_is_seeded_alike(dataset):
 
 
 def test_splits_and_shards_agree_with_no_seed(dataset):
-    sides = [flat(dataset(range(40), 4, workers=0).split(0.5)[side]) for side in (0, 1)]
+    sides = [flat(dataset(range(40), 4, seed=None, workers=0).split(0.5)[side]) for side in (0, 1)]
     shards = [flat(sf.shard(noisy(dataset), index=index, count=2)) for index in (0, 1)]
     assert sorted(sides[0] + sides[1]) == list(range(40))
     assert sorted(value // 1000 for value in shards[0] + shards[1]) == list(range(40))
@@ -108,7 +109,7 @@ def test_a_state_brings_its_seed_to_a_dataset_that_has_none(dataset, options, is
     def make():
         if is_stream:
             single = {"workers": 1} if options == {"workers": 2} else options
-            return dataset(lambda rng: iter(rng.permutation(40)), 4, **single)
+            return dataset(lambda rng: iter(rng.permutation(40)), 4, seed=None, **single)
         return noisy(dataset, **options)
 
     batches, other = iter(saver := make()), make()

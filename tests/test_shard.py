@@ -24,7 +24,7 @@ def shards(source, size, count, **options):
 
 @given(length=st.integers(1, 40), size=st.integers(1, 9), count=st.integers(1, 5))
 def test_shards_make_up_the_global_batches_in_equally_many_steps(length, size, count):
-    whole, parts = shards(np.arange(length), size, count, shuffle=True)
+    whole, parts = shards(np.arange(length), size, count, shuffle=True, seed=0)
     for _ in range(2):
         steps = zip(*map(ids, parts), strict=True)
         assert [[i for part in step for i in part] for step in steps] == ids(whole)

@@ -174,11 +174,12 @@ def test_a_source_may_hold_a_managers_value(dataset):
 def test_torchs_default_dtype_reaches_the_producers(dataset):
     import torch
 
-    data = dataset([1], 1, transform=lambda n: torch.ones(n), workers=1, executor="processes")
-    assert next(iter(data)).dtype == "float32"
+    width = lambda n: torch.ones(n).element_size()  # noqa: E731
+    data = dataset([1], 1, transform=width, workers=1, executor="processes")
+    assert flat(data) == [4]
     torch.set_default_dtype(torch.float64)
     try:
-        assert next(iter(data)).dtype == "float64"
+        assert flat(data) == [8]
     finally:
         torch.set_default_dtype(torch.float32)
 

@@ -67,8 +67,9 @@ class Pipeline:
     def derive(self, **changes: Any) -> "Pipeline":
         """One on the same source with other settings, and producers of its own."""
         self.check_usable()
-        drawn = {"keras_seed": None} if self.has_default_seed else {}
-        derived = Pipeline(self.source, replace(self.settings, **drawn | changes), self._seed)
+        if self.has_default_seed:
+            changes["keras_seed"] = None
+        derived = Pipeline(self.source, replace(self.settings, **changes), self._seed)
         derived.placement = self.placement
         derived.has_default_seed = (
             bool(self.has_default_seed and self.placement) and "seed" not in changes

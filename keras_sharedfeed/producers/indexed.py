@@ -39,10 +39,7 @@ class IndexedBuilder:
         wholes = job.indices or [*map(self._plan(job).whole, numbers)]
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
         if self._lacks_sizes:
-            self._lacks_sizes, rows = False, self._settings.rows or self._source.rows()
-            first = rows.resolve(np.arange(min(_SIZED, len(rows))))
-            spread = rows.resolve(np.array([len(rows) // 2, len(rows) - 1]))
-            assembler.learn_sizes([*first.tolist(), *spread.tolist()], self._source.sample)
+            self._learn_sizes()
         assembler.begin_batch(job.batch, shard.index)
         assembler.call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
@@ -59,6 +56,11 @@ class IndexedBuilder:
                 model = next((sample for sample in samples if sample.leaves), batch).slice(0, 0)
                 model.skipped, batch = batch.skipped, model
             yield batch
+
+    def _learn_sizes(self) -> None:
+        self._lacks_sizes, rows = False, self._settings.rows or self._source.rows()
+        places = np.unique([*range(min(_SIZED, len(rows))), len(rows) // 2, len(rows) - 1])
+        self._assembler.learn_sizes(rows.resolve(places).tolist(), self._source.sample)
 
     def _plan(self, job: IndexedJob) -> Plan:
         key = job.pass_, job.shuffle, job.every_sample
