@@ -74,6 +74,7 @@ class Endless(GeneratorFunction):
 
     def __init__(self, dataset: Any) -> None:
         def batches() -> Any:
+            dataset.on_epoch_end()  # Stock `fit` calls it once before the first epoch.
             dataset.on_epoch_begin()
             return iter(dataset)
 
