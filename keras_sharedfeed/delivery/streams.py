@@ -74,7 +74,11 @@ class StreamPasses(Passes):
             self.backlog.close(peeked=any(self.peeked))
 
     def catch_up(self, position: Position, *, large: bool) -> None:
-        if not any(self.pools.changes(large=large)):
+        # An import may add to the environment, which is no reason to read a pass again.
+        changes = self.pools.changes(large=large)
+        if not (
+            changes.source or changes.transforms or (changes.interpreter and not position.batch)
+        ):
             return
         if self.settings.runs_in != "processes":
             # Any other stream might lose the batch that Keras has looked at, if it began again.

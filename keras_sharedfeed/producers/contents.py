@@ -10,6 +10,7 @@ import copyreg
 import io
 import marshal
 import math
+import os
 import pickle
 import sys
 import types
@@ -79,9 +80,12 @@ class _Hasher(pickle.Pickler):
         self.positions: list[int] = []
 
     def hash(self, value: object) -> int:
-        # Another thread may change a dict meanwhile, or the objects may be nested too deeply.
-        with contextlib.suppress(RuntimeError, pickle.PicklingError):
+        try:
             self.dump(value)
+        except BadValue:
+            raise
+        except Exception:  # What cannot be read to its end may have changed.
+            self._state.update(os.urandom(8))
         return self._state.intdigest()
 
     def reducer_override(self, value: object) -> Foreign:
