@@ -21,7 +21,7 @@ from keras_sharedfeed.sources.source import AnySource, Indexed
 from keras_sharedfeed.system import machine
 
 DEPENDS_ON_ORDER = "Reading a sample changes what the source or a transform gives for later ones"
-_SAMPLES = 16  # So many are read one by one, at most.
+_SAMPLES, _WHOLE_BATCHES = 16, 4  # So many are read one by one, at most.
 _SUSPECTS = 2  # So many of those are read again from a new copy.
 _TOLERANCE = 1e-3  # Floats may differ by this share of the largest, as with other thread counts.
 
@@ -69,7 +69,8 @@ class OrderCheck:
         self._has_tried_samples, source, settings = True, self._runner.source, self._runner.settings
         assert isinstance(source, Indexed)
         rows = settings.rows or source.rows()
-        indices = rows.resolve(np.unique(np.linspace(0, len(rows) - 1, _SAMPLES, dtype=int)))
+        count = _WHOLE_BATCHES if settings.whole_batches else _SAMPLES
+        indices = rows.resolve(np.unique(np.linspace(0, len(rows) - 1, count, dtype=int)))
         # Each shard takes one row of a batch that has a row for every shard.
         batches = ([np.full(settings.shard.count, index)] for index in indices)
         jobs = (job._replace(batches=1, indices=one) for one in batches)

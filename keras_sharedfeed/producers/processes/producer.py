@@ -99,8 +99,10 @@ class _Producer:
     def _take_up(self, version: int) -> None:
         fresh = functools.partial(self._new_runner, version)
         self._runner = runner = fresh()
+        # A source with hooks comes anew each epoch, and checking each copy would cost too much.
+        is_again = runner.source.traits.has_hooks and self._version >= 0
         self._version, is_checked = version, is_on_trial(runner.source, runner.settings)
-        self._check = OrderCheck(runner, fresh) if is_checked else None
+        self._check = OrderCheck(runner, fresh) if is_checked and not is_again else None
 
     def _new_runner(self, version: int) -> Runner:
         """Each has a new copy of the user's objects, as the trainer sent them."""
