@@ -361,3 +361,11 @@ def test_a_shared_list_behaves_as_the_list(dataset, item):
     options = {"transform": use, "executor": "processes"}
     results = [next(iter(dataset([0], 1, workers=n, **options)))[0] for n in (1, 0)]
     assert results[0] == results[1]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_a_batch_beyond_memory_names_its_size(dataset, executor):
+    huge = lambda _: np.broadcast_to(np.uint8(0), (10**11,))  # noqa: E731
+    with pytest.raises(MemoryError, match=r"a batch needs 1,000,00\d.\d MB.*Lower batch_size"):
+        next(iter(dataset(range(10), 10, transform=huge, executor=executor, workers=1)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, Heap, on_heap
-from keras_sharedfeed.system.memory import finalizer
+from keras_sharedfeed.system.memory import check_room, finalizer
 
 _WORTH_IT = 1 << 18  # bytes. The allocator keeps smaller blocks itself
 _KEPT = 8
@@ -44,4 +44,5 @@ class Recycler:
             if size <= len(block) <= 2 * size:
                 return block
             self._free.append(block)
+        check_room(size, "a batch")
         return bytearray(size)

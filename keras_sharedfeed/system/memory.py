@@ -44,9 +44,7 @@ class SharedFile:
 
     def reserve(self, offset: int, size: int, purpose: str) -> None:
         """Take the pages now. Left until they are touched, a shortage would be a SIGBUS."""
-        # A container's limit is enforced by killing, so ask before taking much.
-        if size >= _WORTH_CHECKING and size > machine.free_memory():
-            raise shortage(size, purpose)
+        check_room(size, purpose)
         try:
             if sys.platform == "linux":
                 os.posix_fallocate(self.fd, offset, size)
@@ -160,6 +158,12 @@ def anonymous_file() -> int:
         return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def check_room(size: int, purpose: str) -> None:
+    """A container's limit is enforced by killing, so ask before taking much."""
+    if size >= _WORTH_CHECKING and size > machine.free_memory():
+        raise shortage(size, purpose)
 
 
 def shortage(size: int, purpose: str) -> OutOfMemory:
