@@ -253,3 +253,33 @@ def test_any_flipped_bit_in_a_backups_directory_gives_it_or_the_one_before(tmp_p
         with warnings.catch_warnings(action="ignore"):
             found.add(folder.load().step)
     assert found == {0, 1}
+
+
+@pytest.mark.parametrize("place", [0, 4], ids=["backup first", "backup last"])
+def test_kerass_callbacks_remember_their_best_across_a_resume(tmp_path, place):
+    scores = [5.0, 1.0, 3.0, 4.0, 2.0, 6.0, 0.0]
+
+    def run(folder, *crashes):
+        score = lambda epoch, logs: logs.update(score_loss=scores[epoch])  # noqa: E731
+        watched = {"monitor": "score_loss", "mode": "min"}
+        best = folder / "{epoch}.weights.h5"
+        callbacks = [
+            keras.callbacks.LambdaCallback(on_epoch_end=score),
+            keras.callbacks.ModelCheckpoint(
+                best, save_best_only=True, save_weights_only=True, **watched
+            ),
+            keras.callbacks.ReduceLROnPlateau(patience=2, **watched),
+            keras.callbacks.EarlyStopping(patience=4, restore_best_weights=True, **watched),
+        ]
+        callbacks.insert(place, sf.BackupAndRestore(folder / "backup"))
+        model, data = linear(run_eagerly=True), sf.SharedQueueDataset((X, Y), 20, seed=0, workers=0)
+        history = model.fit(data, epochs=7, callbacks=[*callbacks, *crashes], verbose=0)
+        return model, history.epoch[-1], sorted(path.name for path in folder.glob("*.h5"))
+
+    whole, *expected = run(tmp_path / "whole")
+    with pytest.raises(ConnectionError):
+        run(tmp_path / "resumed", Crash(10))
+    resumed, *found = run(tmp_path / "resumed")
+    assert found == expected == [5, ["1.weights.h5", "2.weights.h5"]]
+    assert float(resumed.optimizer.learning_rate) == float(whole.optimizer.learning_rate)
+    assert_same_weights(resumed, whole)

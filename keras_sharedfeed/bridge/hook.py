@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import wrapt
 
-from keras_sharedfeed.bridge import hub
+from keras_sharedfeed.bridge import callback_state, hub
 from keras_sharedfeed.bridge.call import Call, refusal_of_split
 from keras_sharedfeed.bridge.choose import feed_for
 from keras_sharedfeed.bridge.cluster import writers
@@ -74,6 +74,7 @@ def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
 def _guard_writers(on_train_begin: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(on_train_begin)
     def guarded(callbacks: "keras.callbacks.CallbackList", logs: object = None) -> None:
+        callback_state.introduce(callbacks.callbacks)
         feed = None if callbacks.model is None else feed_of(callbacks.model, training=True)
         if feed and feed.peers.count > 1:
             writers.share_out(callbacks, feed.peers)

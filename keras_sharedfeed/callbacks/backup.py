@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 import keras
 
-from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import model_state
+from keras_sharedfeed.bridge.attach import attach
+from keras_sharedfeed.bridge.callback_state import SavesCallbacks
 from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.callbacks.backup_file import Backup, BackupFolder
@@ -21,7 +22,7 @@ from keras_sharedfeed.errors import BadValue, warn
 Logs = dict[str, Any] | None
 
 
-class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
+class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignore[misc]
     """Keras's callback of this name, but it also saves the position in the data.
 
     ```python
@@ -59,8 +60,10 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         self._folder = BackupFolder(path)
         self._epoch = self._unsaved = self._begun = 0
         self._terminated, self._is_writer = False, True
-        self._metrics: list[Array] | None = None
+        self._restored: Backup | None = None  # Its metrics and callbacks are still to be set.
+        self._is_save_due = False  # An epoch has ended, and its save waits for other callbacks.
         self._outer_handler: Any = None
+        attach()
 
     def on_train_begin(self, logs: Logs = None) -> None:
         feed = self._feed()
@@ -74,7 +77,7 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
                 "BackupAndRestore saves Keras's optimizers only, so a resumed run would start this "
                 "model's torch optimizer afresh. Use one of keras.optimizers."
             )
-        self._unsaved, self._terminated, self._metrics = 0, False, None
+        self._unsaved, self._terminated, self._restored, self._is_save_due = 0, False, None, False
         backup = self._folder.load()
         self._is_writer = feed is None or writers.elect(feed.peers, [self._folder.path])[0]
         if backup := _newest(backup, feed) if feed else backup:
@@ -83,11 +86,15 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
             self._outer_handler = signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if self._is_save_due:
+            self._save(epoch_done=True)
         self._epoch = epoch
         model_state.start_at(self.model, None)
-        if self._metrics is not None:  # not sooner: Keras has just reset them
-            model_state.restore_metrics(self.model, self._feed(), self._metrics)
-            self._metrics = None
+        backup, self._restored = self._restored, None
+        if backup:  # It is not done sooner, since Keras has just reset these.
+            self._others.restore(backup.callbacks or {}, backup.variables)
+            if "metrics" in backup.variables:
+                model_state.restore_metrics(self.model, self._feed(), backup.variables["metrics"])
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._begun = batch
@@ -110,9 +117,13 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
             self._exit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._save(epoch_done=True)
+        self._is_save_due = self._others.changes_later
+        if not self._is_save_due:
+            self._save(epoch_done=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
+        if self._is_save_due:
+            self._save(epoch_done=True)
         model_state.start_at(self.model, None)
         feed = self._feed()
         # Also a barrier: no worker deletes the backup while another is still writing it.
@@ -132,21 +143,23 @@ class BackupAndRestore(keras.callbacks.Callback):  # type: ignore[misc]
         step = feed.epochs.step if feed and not epoch_done else 0
         if not step:
             del variables["metrics"]
-        backup = Backup(self._epoch + epoch_done, step, state, variables, targets)
+        figures, best = self._others.take()
+        backup = Backup(self._epoch + epoch_done, step, state, variables | best, targets, figures)
         if self._is_writer:
             self._folder.save(backup, keep_previous=self.double_checkpoint)
-        self._unsaved = 0
+        self._unsaved, self._is_save_due = 0, False
 
     def _restore(self, backup: Backup, feed: Feed | None) -> None:
         if feed and backup.dataset:
             feed.set_state(backup.dataset)
             feed.epochs.resumed_step = backup.step
-        if misfit := model_state.restore(self.model, feed, backup.variables, backup.optimizers):
+        own = {k: v for k, v in backup.variables.items() if k not in (backup.callbacks or ())}
+        if misfit := model_state.restore(self.model, feed, own, backup.optimizers):
             raise BadValue(
                 f"The backup in {self.backup_dir} is of another model: {misfit}. Build and compile "
                 "the model as before, or give this run a backup_dir of its own."
             )
-        self._metrics = backup.variables.get("metrics")
+        self._restored = backup
         model_state.start_at(self.model, backup.epoch)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:

@@ -33,11 +33,12 @@ class Backup:
     dataset: dict[str, Any] | None
     variables: dict[str, list[Array]]
     optimizers: list[list[int] | None] | None = None  # see `model_state.Targets`. 0.1.0 has none
+    callbacks: dict[str, dict[str, float | None]] | None = None  # See `CallbackState`.
 
     def write(self, file: IO[bytes]) -> None:
         specs = {k: [[a.dtype.name, a.shape] for a in v] for k, v in self.variables.items()}
         head = {"version": VERSION, "epoch": self.epoch, "step": self.step, "dataset": self.dataset}
-        contents = {"variables": specs, "optimizers": self.optimizers}
+        contents = {"variables": specs, "optimizers": self.optimizers, "callbacks": self.callbacks}
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr("backup.json", json.dumps({**head, **contents}))
             for kind, arrays in self.variables.items():
@@ -58,7 +59,8 @@ class Backup:
                 for number, (dtype, shape) in enumerate(specs):
                     flat = np.frombuffer(archive.read(f"{kind}/{number}"), numpy_dtype(dtype))
                     variables[kind].append(flat.reshape(shape).copy())
-        return cls(head["epoch"], head["step"], head["dataset"], variables, head.get("optimizers"))
+        optional = head.get("optimizers"), head.get("callbacks")
+        return cls(head["epoch"], head["step"], head["dataset"], variables, *optional)
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
