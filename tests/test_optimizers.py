@@ -118,10 +118,21 @@ def test_a_gan_resumes_exactly(whole, tmp_path, keeps, late_layers, is_old):
 
 
 @pytest.mark.backends("torch")
-def test_an_optimizer_that_cannot_be_saved_is_named(tmp_path):
+def test_an_optimizer_of_torchs_goes_on_from_its_state(tmp_path):
     import torch
 
-    model = Gan("attributes")
-    model.own = torch.optim.Adam(model.critic.parameters())
-    with pytest.warns(sf.FeedWarning, match="torch optimizer afresh"):
-        fit(tmp_path, model)
+    class WithTorch(Gan):
+        def __init__(self):
+            super().__init__("attributes")
+            self.own = torch.optim.Adam(self.critic.parameters(), 0.1)
+
+        def train_step(self, real):
+            self.own.zero_grad()
+            self.critic(real).square().mean().backward()
+            self.own.step()
+            return super().train_step(real)
+
+    expected = fit(tmp_path, WithTorch())
+    with pytest.raises(ConnectionError):
+        fit(tmp_path, WithTorch(), crash_at=3)
+    assert_same_weights(fit(tmp_path, WithTorch()), expected, tolerance=0)

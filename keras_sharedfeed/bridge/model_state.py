@@ -1,9 +1,11 @@
 """Everything in a model that training changes, and the parts of `fit` that a resume must set."""
 
 import contextlib
+import io
 import itertools
+import sys
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import keras
 import numpy as np
@@ -15,6 +17,10 @@ from keras_sharedfeed.bridge.step_function import is_own, replaced, trace_step
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.sources.iterables.protocol import is_a
 
+if TYPE_CHECKING:
+    import torch
+
+_TORCH = "torch optimizers"  # Each is stored as the bytes of its state dict.
 _MOST = 256  # items of a list or dict. Beyond that it holds data
 
 Values: TypeAlias = dict[str, list[Array]]  # by kind
@@ -69,6 +75,8 @@ def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
         for one in _optimizers(model)
     ]
     values = {kind: [*map(_whole, listed)] for kind, listed in variables.items()}
+    if of_torch := _torch_optimizers(model):
+        values[_TORCH] = [*map(_torch_state, of_torch)]
     if feed and _counts_apart(feed):
         parts = feed.peers.exchange_arrays(values["metrics"])
         values["metrics"] = [np.asarray(np.sum(one, 0, one[0].dtype)) for one in parts]
@@ -89,8 +97,13 @@ def _counts_apart(feed: Feed) -> bool:
     return feed.device is not None and feed.device.counts_apart
 
 
-def has_torch_optimizer(model: Any) -> bool:
-    return any(is_a(value, "torch.optim", "Optimizer") for value in _held(model, nested=True))
+def _torch_optimizers(model: "keras.Model") -> list["torch.optim.Optimizer"]:
+    return [one for one in _held(model, nested=True) if is_a(one, "torch.optim", "Optimizer")]
+
+
+def _torch_state(optimizer: "torch.optim.Optimizer") -> Array:
+    sys.modules["torch"].save(optimizer.state_dict(), file := io.BytesIO())
+    return np.frombuffer(file.getbuffer(), np.uint8)
 
 
 def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> str | None:
@@ -98,7 +111,10 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
 
     A backup without `targets` holds only the optimizers that are attributes of their own.
     """
-    nested = targets is not None
+    nested, values = targets is not None, dict(values)
+    states, of_torch = values.pop(_TORCH, []), _torch_optimizers(model)
+    if states and len(states) != len(of_torch):
+        return f"it has {len(states)} torch optimizers, and this one {len(of_torch)}"
     _build(model, feed, values, targets)
     own = _variables(model, nested=nested)
     for kind, arrays in values.items():
@@ -107,8 +123,12 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
         for variable, array in zip(own[kind], arrays, strict=True):
             if tuple(variable.shape) != array.shape:
                 return f"{variable.path} is {array.shape} there, and {tuple(variable.shape)} here"
-    if len(_optimizers(model, nested=nested)) < len(_optimizers(model)):
-        warn("The backup lacks the optimizers that are in lists or dicts, so those start afresh.")
+    lacks_nested = len(_optimizers(model, nested=nested)) < len(_optimizers(model))
+    if lacks_nested or (of_torch and not states):
+        warn("The backup lacks torch's optimizers or those in lists or dicts, which start afresh.")
+    for optimizer, state in zip(of_torch, states, strict=False):
+        load = sys.modules["torch"].load
+        optimizer.load_state_dict(load(io.BytesIO(state.tobytes()), "cpu", weights_only=True))
     for kind in sorted(values.keys() - {"metrics"}):  # among JAX processes each is a collective
         _assign(own[kind], values[kind])
     return None

@@ -72,11 +72,6 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
                 "BackupAndRestore can save the data position only for a SharedQueueDataset. With "
                 "this input, an interrupted epoch starts again from its first batch."
             )
-        if model_state.has_torch_optimizer(self.model):
-            warn(
-                "BackupAndRestore saves Keras's optimizers only, so a resumed run would start this "
-                "model's torch optimizer afresh. Use one of keras.optimizers."
-            )
         self._unsaved, self._terminated, self._restored, self._is_save_due = 0, False, None, False
         backup = self._folder.load()
         self._is_writer = feed is None or writers.elect(feed.peers, [self._folder.path])[0]
