@@ -176,7 +176,7 @@ def test_it_acts_on_an_endless_one_in_a_thread(dataset, hooks):
     turn = keras.callbacks.LambdaCallback(lambda epoch, _: setattr(source, "dial", epoch + 1))
     data = dataset(source, executor=None if hooks else "threads")
     seen = trained_on(data, turn, steps_per_epoch=2, epochs=3)
-    assert seen == [[step, step // 2 * hooks, 1 + step // 2] for step in range(6)]
+    assert seen == [[step, (1 + step // 2) * hooks, 1 + step // 2] for step in range(6)]
 
 
 @linux
