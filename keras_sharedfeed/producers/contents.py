@@ -48,7 +48,10 @@ class Contents(NamedTuple):
         first, second = _Budgeted(generators), _Hasher(generators)
         small = first.hash(value)
         return cls(
-            small, second.hash(first.large) if large else None, first.outputs, first.positions
+            small,
+            second.hash([*map(_condensed, first.large)]) if large else None,
+            first.outputs,
+            first.positions,
         )
 
     def differs(self, other: Self) -> bool:
@@ -157,6 +160,12 @@ class _Budgeted(_Hasher):
             return None
         self.large.append(value)
         return size
+
+
+def _condensed(value: Foreign) -> object:
+    """Hashes a list of strings or numbers at once, since a pickler would remember each item."""
+    is_plain = type(value) is list and set(map(type, value)) <= _PLAIN
+    return xxhash.xxh3_64_intdigest(marshal.dumps(value, 2)) if is_plain else value
 
 
 def _code_parts(value: object) -> object:
