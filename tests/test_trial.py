@@ -51,6 +51,19 @@ def test_a_transform_that_builds_a_vocabulary_gives_each_word_one_number(dataset
     assert vocabulary == {"a": 0, "b": 1}
 
 
+def test_a_vocabulary_beside_a_stream_gets_one_thread_or_is_refused(dataset):
+    vocabulary, memo = {}, {}
+    encode = lambda word: vocabulary.setdefault(word, len(vocabulary))  # noqa: E731
+    divided = lambda shard: iter("abcdefgh"[shard.index :: shard.count])  # noqa: E731
+    with pytest.raises(sf.ProducerError, match="copy of its own"):
+        flat(dataset(divided, 2, transform=encode))
+    with dataset(divided, 2, transform=lambda word: memo.setdefault(word, ord(word))) as data:
+        assert sorted(flat(data)) == list(b"abcdefgh")
+    data = dataset(lambda: iter("abab"), 2, transform=encode)
+    assert in_one_thread(data, "Reading") == [[0, 1, 0, 1]] * 2
+    assert vocabulary == {"a": 0, "b": 1}
+
+
 def test_a_cursor_in_a_module_of_the_users_is_found(dataset, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     code = "AT = -1\ndef advance(_):\n    global AT\n    AT += 1\n    return AT"
@@ -78,7 +91,7 @@ def test_state_that_shows_only_later_is_refused(dataset):
         calls[0] += 1
         return calls[0] > 60
 
-    with pytest.raises(sf.ProducerError, match=r'shown only now.*executor="threads"'):
+    with pytest.raises(sf.ProducerError, match=r'copy of its own.*executor="threads"'):
         flat(dataset(range(400), 2, transform=warm_up, workers=1, capacity=2))
 
 

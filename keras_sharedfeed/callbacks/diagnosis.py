@@ -248,8 +248,8 @@ class _Analysis:
         if not self._can_grow() or load.period < _WORTH_IT * period:
             return self.work.cheaper()
         return (
-            f'{_OPEN_LATE}, so that processes can share the work, or pass executor="threads" if '
-            f"it is safe in several. {self._gain(period)}"
+            f"{_OPEN_LATE}, and keep no cursor, so that processes can share the work. Or pass "
+            f'executor="threads" if it is safe in several. {self._gain(period)}'
         )
 
     def _fill_one_core(self, cores: float) -> bool:

@@ -9,7 +9,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
 from keras_sharedfeed.delivery.sampler import Sampler
-from keras_sharedfeed.errors import BadValue, CannotLoad, ProducerError, Unpicklable
+from keras_sharedfeed.errors import BadValue, CannotLoad, Unpicklable
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.plan import Plan, SampledPlan
 from keras_sharedfeed.plan.settings import Settings
@@ -85,11 +85,7 @@ class IndexedPasses(Passes):
         if isinstance(outcome.error, CannotLoad):
             return str(outcome.error).partition("\n")[0]
         if outcome.effect is Effect.ORDER and not self._is_unread:
-            raise ProducerError(
-                f"{trial.DEPENDS_ON_ORDER}, which has shown only now. Each producer has read from "
-                'a copy of its own, so later batches would be wrong. Pass executor="threads" with '
-                'workers=1, or executor="processes" if that does not matter.'
-            )
+            raise trial.too_late()
         if outcome.effect is Effect.ORDER:
             return trial.DEPENDS_ON_ORDER
         is_due = self._is_untried and trial.is_on_trial(self.source, self.settings)

@@ -5,16 +5,17 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
-from keras_sharedfeed.errors import CannotLoad, warn
+from keras_sharedfeed.errors import CannotLoad, FeedError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.randomness import PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import SEED_ANEW, StreamJob
+from keras_sharedfeed.producers import trial
+from keras_sharedfeed.producers.jobs import SEED_ANEW, Effect, StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.producers.streams import lane_count
@@ -34,6 +35,7 @@ class StreamPasses(Passes):
         self.starts = PassStarts()  # of the generators that the stream holds
         self.resumed_pass: int | None = None
         self._idle: deque[Pool] = deque()
+        self.is_unread = True  # The present producers have delivered nothing.
         is_divided = source.traits.division is Division.BY_PRODUCER
         if (settings.workers or 0) > self.lanes and not is_divided:
             warn(
@@ -92,6 +94,7 @@ class StreamPasses(Passes):
         self.version += 1
 
     def restart(self) -> None:
+        self.is_unread = True
         self.pools.renew()
         while self._idle:
             self.pools.stop(self._idle.pop())
@@ -227,19 +230,14 @@ class StreamReader(Reader):
         if backlog := self._backlog:
             # Here and not in the job: waiting for other programs is no cost of building.
             made, self.fill = backlog.wait(self._options.every_sample), backlog.fill
+        passes = self._passes
         try:
-            batches, error, notices, generators, _ = lane.pool.collect(lane.tasks[0], loans)
+            batches, error, notices, generators, effect = lane.pool.collect(lane.tasks[0], loans)
         except CannotLoad as refusal:
-            if not self._passes.may_move():
-                raise
-            self.close(broken=True)
-            self._passes.move_to_thread(str(refusal).partition("\n")[0])
-            self._lanes, self._turns, self._visit = (
-                [_Lane(0, self._passes.acquire())],
-                deque(),
-                None,
-            )
-            raise Moved from None
+            self._move_to_thread(str(refusal).partition("\n")[0], refusal)
+        if effect is Effect.ORDER:
+            self._move_to_thread(trial.DEPENDS_ON_ORDER, trial.too_late())
+        passes.is_unread = False
         lane.tasks.popleft()
         self._passes.pools.tell(notices)
         if generators and not (self._options.rewind or error):
@@ -252,3 +250,12 @@ class StreamReader(Reader):
         if batches and backlog:
             batches[0].finished = made
         return batches[0] if batches else None
+
+    def _move_to_thread(self, reason: str, refusal: FeedError) -> NoReturn:
+        passes = self._passes
+        if not (passes.may_move() and passes.is_unread):
+            raise refusal
+        self.close(broken=True)
+        passes.move_to_thread(reason)
+        self._lanes, self._turns, self._visit = [_Lane(0, passes.acquire())], deque(), None
+        raise Moved from None

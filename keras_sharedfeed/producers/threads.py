@@ -66,7 +66,7 @@ class ThreadPool(Pool):
         self._is_closed = False
         self._is_single = settings.runs_in == "thread" or settings.workers == 1
         # The first job runs alone if it may build a layer, or show that threads would collide.
-        self._is_default = settings.executor is None and is_on_trial(source, settings)
+        self._is_default = is_on_trial(source, settings)
         self._is_first_job = not self._is_single and (self._is_default or _has_unbuilt(settings))
         self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self._is_single and source.traits.location is not Location.TRAINER:

@@ -5,19 +5,23 @@ does, while each producer reads from a copy of its own. Or the script has set so
 library that a producer does not have. A dataset with no explicit `executor` is checked for both.
 """
 
+import copy
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from keras_sharedfeed.errors import ProducerError
+from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.contents import Contents, Watch
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
-from keras_sharedfeed.sources.source import AnySource, Indexed
+from keras_sharedfeed.sources.sequence import Samples
+from keras_sharedfeed.sources.source import AnySource, Indexed, Visit
 from keras_sharedfeed.system import machine
 
 DEPENDS_ON_ORDER = "Reading a sample changes what the source or a transform gives for later ones"
@@ -27,8 +31,16 @@ _TOLERANCE = 1e-3  # Floats may differ by this share of the largest, as with oth
 
 
 def is_on_trial(source: AnySource, settings: Settings) -> bool:
-    has_code = settings.runs_user_code or source.user_code() is not None
-    return settings.executor is None and source.traits.is_indexed and has_code
+    """A stream itself is not, since it is meant to be read in order."""
+    has_code = source.traits.is_indexed and source.user_code() is not None
+    return settings.executor is None and (has_code or settings.runs_user_code)
+
+
+def too_late() -> ProducerError:
+    return ProducerError(
+        f"{DEPENDS_ON_ORDER}, but each producer has a copy of its own, so batches would be wrong. "
+        'Pass executor="threads" with workers=1, or executor="processes" if that does not matter.'
+    )
 
 
 class OrderCheck:
@@ -47,7 +59,6 @@ class OrderCheck:
         self._jobs += 1
         if self._jobs.bit_count() > 1 or self._effect is Effect.ORDER:
             return self._effect
-        assert isinstance(job, IndexedJob)
         positions = self._watch.seen.positions
         if self._watch.has_changed(large=False) or positions != self._watch.seen.positions:
             self._effect = Effect.ORDER if self._depends_on_order(job) else Effect.HARMLESS
@@ -56,25 +67,32 @@ class OrderCheck:
             self._effect = Effect.HARMLESS
         return self._effect
 
-    def _depends_on_order(self, job: IndexedJob) -> bool:
+    def _depends_on_order(self, job: Job) -> bool:
         if self._watch.seen.outputs > self._at_start[0]:
             # A new copy would open the file again, and might empty it. So any second change counts.
-            if self._jobs == 1:
+            if isinstance(job, IndexedJob) and self._jobs == 1:
                 self._runner.run(_first_batch(job))
             return self._jobs == 1 and self._watch.has_changed(large=False)
-        if self._differs_from_new_copy(self._runner, [_first_batch(job)]):
+        if isinstance(job, IndexedJob) and self._differs_from_new_copy(
+            self._runner, [_first_batch(job)]
+        ):
             return True
         if self._has_tried_samples:
             return False
         self._has_tried_samples, source, settings = True, self._runner.source, self._runner.settings
-        assert isinstance(source, Indexed)
-        rows = settings.rows or source.rows()
         count = _WHOLE_BATCHES if settings.whole_batches else _SAMPLES
+        if not isinstance(source, Indexed):  # Its first items stand in for it.
+            items = self._fresh().source.items(Visit(0, False, Shard()))
+            source, stock = Samples([*map(copy.deepcopy, islice(items, count))]), self._fresh
+            self._fresh = lambda: Runner(source, stock().settings, ProducerStatus())
+        rows = settings.rows or source.rows()
         indices = rows.resolve(np.unique(np.linspace(0, len(rows) - 1, count, dtype=int)))
         # Each shard takes one row of a batch that has a row for every shard.
         batches = ([np.full(settings.shard.count, index)] for index in indices)
-        jobs = (job._replace(batches=1, indices=one) for one in batches)
-        return self._differs_from_new_copy(self._fresh(), jobs)
+        first = IndexedJob(job.pass_, 0, 1, False, job.every_sample, False)
+        return self._differs_from_new_copy(
+            self._fresh(), (first._replace(indices=b) for b in batches)
+        )
 
     def _differs_from_new_copy(self, used: Runner, jobs: Iterable[IndexedJob]) -> bool:
         """The suspects are the jobs that change the objects again, as a new word does."""
@@ -131,7 +149,8 @@ def _batches_only(outcome: Outcome) -> Outcome:
 
 
 def _watch(runner: Runner) -> Watch:
-    return Watch((runner.source, runner.settings.functions), large=False)
+    source = runner.source if runner.source.traits.is_indexed else None
+    return Watch((source, runner.settings.functions), large=False)
 
 
 def _first_batch(job: IndexedJob) -> IndexedJob:
