@@ -56,6 +56,9 @@ def main(*inherited: int) -> None:
         if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 value.flush()
+    del producer
+    gc.collect()
+    gc.freeze()  # This spares the exit several more collections, which take a second after Keras.
 
 
 class _Producer:

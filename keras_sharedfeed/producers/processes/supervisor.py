@@ -139,9 +139,9 @@ class Supervisor:
             self._tickets.retire_one()
         deadline = time.perf_counter() + _EXIT_SECONDS
         try:
-            for producer in producers:
-                if producer.number:  # One that has taken no ticket has run none of the user's code.
-                    producer.has_exited(max(0.0, deadline - time.perf_counter()))
+            used = [one for one in producers if one.number]  # The others have built nothing.
+            while time.perf_counter() < deadline and not all(one.has_exited() for one in used):
+                time.sleep(0.002)
         finally:
             for producer in producers:
                 producer.kill()
