@@ -30,11 +30,11 @@ def refusal(name: str, value: Any) -> BadValue:
     return BadValue(f"{shown} cannot apply to a SharedQueueDataset. {_REMEDIES[name]}.")
 
 
-def refusal_of_split(fraction: float, samples: int | None) -> BadValue:
+def refusal_of_split(fraction: float, pipeline: Pipeline) -> BadValue:
     """Its remedy holds out the rows that Keras would."""
     remedy = "Pass validation_data instead"
-    if samples is not None:
-        kept = math.floor(samples * (1 - fraction))
+    if pipeline.traits.is_indexed and pipeline.samples:
+        kept = math.floor(pipeline.samples * (1 - fraction))
         remedy = (
             f"To hold out the same last rows, train on `dataset.subset(slice({kept}))` and pass "
             f"`validation_data=dataset.subset(slice({kept}, None))`"

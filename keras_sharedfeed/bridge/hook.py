@@ -64,8 +64,7 @@ def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(split)
     def guarded(arrays: Any, validation_split: float) -> Any:
         if isinstance(arrays, tuple) and (pipeline := pipeline_of(arrays[0])):
-            samples = pipeline.samples if pipeline.traits.is_indexed else None
-            raise refusal_of_split(validation_split, samples)
+            raise refusal_of_split(validation_split, pipeline)
         return split(arrays, validation_split)
 
     return guarded

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge.call import Call, refusal
+from keras_sharedfeed.bridge.call import Call, refusal, refusal_of_split
 from keras_sharedfeed.bridge.compat import HUB, HUB_BUILDER
 from keras_sharedfeed.bridge.expectations import check_targets
 from keras_sharedfeed.bridge.step_function import is_own
@@ -50,9 +50,10 @@ def _guarded(method: Function, *, is_supported: bool) -> Function:
         given = inspect.signature(method).bind(*args, **kwargs).arguments
         if not is_supported and any(pipeline_of(given.get(n)) for n in ("x", "validation_data")):
             raise FeedError("A SharedQueueDataset needs KerasHub 0.32. Install that release.")
-        given["validation_split"] = given.get("validation_split") or None
-        for name in ("y", "sample_weight", "batch_size", "validation_split"):
-            if pipeline_of(given.get("x")) and given.get(name) is not None:
+        if (pipeline := pipeline_of(given.get("x"))) and given.get("validation_split"):
+            raise refusal_of_split(given["validation_split"], pipeline)
+        for name in ("y", "sample_weight", "batch_size"):
+            if pipeline and given.get(name) is not None:
                 raise refusal(name, given[name])
         return method(*args, **kwargs)
 
