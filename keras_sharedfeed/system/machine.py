@@ -118,7 +118,9 @@ def _read(path: Path) -> str:
 
 
 def footprint() -> tuple[object, ...]:
-    """It changes when this process writes anything, starts a thread, or waits for a child."""
+    """It changes when this process writes anything, or starts a thread or a child."""
     fields = _read(ROOT / "proc/self/stat").rpartition(")")[2].split()
     faults_of_children, threads = fields[8:9], fields[17:18]
-    return faults_of_children, threads, re.findall(r"syscw.*", _read(ROOT / "proc/self/io"))
+    children = _read(ROOT / "proc/thread-self/children")
+    writes = re.findall(r"syscw.*", _read(ROOT / "proc/self/io"))
+    return faults_of_children, children, threads, writes
