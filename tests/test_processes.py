@@ -19,7 +19,6 @@ from support import (
     flat,
     is_alive,
     kill,
-    producers,
     run_script,
     shared_bytes,
     write_script,
@@ -221,7 +220,7 @@ def test_a_failure_at_the_start_is_one_prompt_error(dataset, tmp_path, monkeypat
 def test_a_killed_producers_subprocess_goes_with_it(dataset):
     data = dataset([0], 1, transform=lambda _: subprocess.Popen(["sleep", "600"]).pid, workers=1)
     child = psutil.Process(*flat(data))
-    kill(*producers())
+    kill(child.parent())  # A later subprocess looks like a producer too, until it has started.
     data.close()
     eventually(lambda: not is_alive(child), 10)
 
