@@ -118,7 +118,10 @@ def two_workers(tmp_path_factory):
     def mixed():
         yield from ((x[n], y[n]) for n in np.random.default_rng().permutation(101))
 
-    tutorial = sf.shard(rows.shuffle(101, seed=1).repeat().batch(20), strategy)
+    # tf.data's own read-ahead may or may not begin the next shuffle, which uses up a seed.
+    exact = tf.data.Options()
+    exact.experimental_optimization.inject_prefetch = False
+    tutorial = sf.shard(rows.shuffle(101, seed=1).repeat().batch(20).with_options(exact), strategy)
     checkpoint = fit_with_callbacks(reused := model_of(), tutorial, "shared")
     fit_with_callbacks(reused, tutorial, f"disk{me}")
     refused = lambda data: error_of(lambda: stopped.fit(data, verbose=0))
