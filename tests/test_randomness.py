@@ -343,3 +343,32 @@ def test_generators_that_are_made_together_are_numpys_own():
         assert ours.bit_generator.seed_seq.entropy == key
         assert ours.spawn(2)[1].random() == theirs.spawn(2)[1].random()
         assert pickle.loads(pickle.dumps(ours)).random() == theirs.random()
+
+
+@pytest.mark.filterwarnings("ignore:Every worker reads")
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=linux)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_shards_of_a_stream_agree_whatever_it_draws_from(dataset, kind, workers):
+    def part(index):
+        permutation = held(kind)
+
+        def stream():
+            for start in range(0, 40, 10):
+                yield from start + permutation(10)
+
+        noisy = lambda i: (i, np.random.rand(i)[:1].sum() + random.random())  # noqa: E731
+        return sf.shard(dataset(stream, 5, transform=noisy, workers=workers), index=index, count=2)
+
+    with part(0) as first, part(1) as second:
+        passes = [[*first, *second] for _ in range(2)]
+    assert sorted(flat(passes[0])) == sorted(flat(passes[1])) == list(range(40))
+    assert flat(passes[0]) != flat(passes[1])
+    assert len({draw for batch in passes[0] + passes[1] for draw in batch[1]}) == 80
+
+
+@pytest.mark.filterwarnings("ignore:Every worker reads")
+def test_shards_of_a_stream_of_batches_agree_on_a_transform_that_mixes_rows(dataset):
+    mix = lambda batch, rng: rng.permutation(np.random.permutation(batch))  # noqa: E731
+    whole = dataset(lambda: iter(np.arange(40).reshape(4, 10)), transform=mix, workers=0)
+    parts = [flat(sf.shard(whole, index=index, count=2)) for index in range(2)]
+    assert sorted(parts[0] + parts[1]) == list(range(40))

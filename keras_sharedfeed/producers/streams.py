@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
 from keras_sharedfeed.producers.jobs import SEED_ANEW, Notice, StreamJob
 from keras_sharedfeed.producers.status import Stage
+from keras_sharedfeed.sources.copies import Copier
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 
 # Not the number of cores: every worker of a cluster must cut a stream into as many shards.
@@ -85,13 +86,13 @@ class StreamBuilder:
     def _begin_visit(self, job: StreamJob) -> None:
         settings, source = self._settings, self._source
         shard, lanes = Shard(), lane_count(source.traits, settings)
-        self._lane = settings.shard.index * lanes + job.lane
         keeps_order = job.every_sample and source.traits.has_order
         self._is_divided = source.traits.shards_itself and not keeps_order
         # What a stream does not split itself is split here, by leaving out the others' rows.
         self._skipping = Shard() if self._is_divided else settings.shard
         if self._is_divided:
-            shard = Shard(self._lane, settings.shard.count * lanes)
+            shard = Shard(settings.shard.index * lanes + job.lane, settings.shard.count * lanes)
+        self._lane = shard.index  # So workers that read the whole stream all make the same draws.
         seed = self._assembler.seed
         key = key_of(seed, "stream", job.pass_, shard.index)
         self._visit, self._read, self._built = job.visit, 0, job.first
@@ -118,6 +119,8 @@ class StreamBuilder:
                 own.seed(key)
         elif is_new_copy and job.pass_:
             own.seed(key)  # or it would make the first pass's draws again
+        if self._skipping.count > 1:
+            own.unseeded().seed(key)  # or each worker would read the stream in another order
         self._assembler.generators = own.save()
 
     def _collect(self, job: StreamJob, allocate: Allocate) -> Batch | None:
@@ -129,7 +132,12 @@ class StreamBuilder:
         elif settings.batch_size:
             own = range(*self._skipping.bounds(size))
         others: list[Entry] = []
-        batch = assemble(min(size, len(own)), self._entries(size, own, others), allocate)
+        entries: Iterable[Entry] = self._entries(size, own, others)
+        if settings.batch_size and self._skipping.count > 1:
+            # Each worker transforms other rows, and those draws must not reach the stream's.
+            entries = [(index, Copier(whole=True).copy(item), key) for index, item, key in entries]
+            self._assembler.begin_batch(self._built, 1 + self._skipping.index)
+        batch = assemble(min(size, len(own)), entries, allocate)
         read = self._read - start
         if not read or (read < size and settings.drop_remainder and not job.every_sample):
             return None
