@@ -118,6 +118,11 @@ def two_workers(tmp_path_factory):
     def mixed():
         yield from ((x[n], y[n]) for n in np.random.default_rng().permutation(101))
 
+    class Shuffled(keras.utils.PyDataset):
+        order = np.random.default_rng().permutation(100).reshape(4, 25)
+        __len__ = lambda self: 4
+        __getitem__ = lambda self, index: (x[self.order[index]], y[self.order[index]])
+
     # tf.data's own read-ahead may or may not begin the next shuffle, which uses up a seed.
     exact = tf.data.Options()
     exact.experimental_optimization.inject_prefetch = False
@@ -134,6 +139,7 @@ def two_workers(tmp_path_factory):
             "augmented": refused(part(floats.shuffle(101).map(noisy), 50)),
             "augmented, seeded by worker": refused(part(floats.shuffle(9, me + 1).map(noisy), 50)),
             "generator": refused(part(mixed, 50, workers=1)),
+            "PyDataset": refused(part(Shuffled(), None, workers=0)),
         },
         steps_in_another_order=stopped.optimizer.iterations.numpy(),
         augmented=fit(floats.shuffle(101, seed=1).map(noisy)).model.optimizer.iterations.numpy(),
@@ -210,7 +216,7 @@ def test_a_stream_in_another_order_on_each_worker_is_refused_before_a_step(two_w
     for worker in reports(two_workers):
         for name, error in worker["orders"].items():
             assert "batch 0 differs between workers 0 and 1" in error, name
-            assert ("`rng`" if name == "generator" else "`seed=`") in error
+            assert {"generator": "`rng`", "PyDataset": "is created"}.get(name, "`seed=`") in error
         assert worker["steps_in_another_order"] == 0
 
 

@@ -39,11 +39,19 @@ def test_shards_agree_whatever_the_hooks_draw_from(dataset, kind):
     assert passes[1] != passes[2]
 
 
-def test_shards_that_have_shuffled_apart_already_are_brought_together_and_named(dataset):
-    sources = [reshuffling(held("unseeded Generator"), at_once=True) for _ in "ab"]
+@pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_shards_that_have_shuffled_apart_already_are_brought_together(dataset, kind):
+    sources = [reshuffling(held(kind), at_once=True) for _ in "ab"]
     parts = [sf.shard(dataset(s, workers=0), index=n, count=2) for n, s in enumerate(sources)]
-    with pytest.warns(UserWarning, match="Give that generator a seed"):
-        assert sorted(flat(parts[0]) + flat(parts[1])) == list(range(40))
+    assert sorted(flat(parts[0]) + flat(parts[1])) == list(range(40))
+
+
+def test_a_shard_that_goes_on_from_an_unseeded_order_is_refused(dataset):
+    source = reshuffling(held("unseeded Generator"), at_once=True)
+    source.on_epoch_end = lambda: setattr(source, "order", source.order[source.permutation(40)])
+    with pytest.raises(sf.FeedError, match="Give the generator a seed"):
+        list(sf.shard(dataset(source, workers=0), index=0, count=2))
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -54,6 +62,8 @@ def test_a_seeded_generator_of_its_own_gives_its_own_draws(dataset, count):
     )
     data = sf.shard(whole, index=0, count=count)
     _, *later = (flat(data) for _ in range(3))
+    if count > 1:
+        plain(40)  # A shard calls the hook once before its first pass.
     assert later == [plain(40).reshape(-1, 4)[::count].ravel().tolist() for _ in range(2)]
 
 

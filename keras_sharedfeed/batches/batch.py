@@ -64,7 +64,7 @@ class Batch:
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
     after: Position = Position()  # noqa: RUF009 (where the run stands once a step has taken it)
     part_rows: tuple[int, ...] = ()  # of each part of the step, if other workers hold some
-    marks: tuple[int, ...] = ()  # `Marks` of the whole step, if each worker reads all of a stream
+    marks: tuple[int, ...] = ()  # `Marks` of something that every worker has read for this step
 
     @classmethod
     def of(cls, tree: Tree, leaves: list[Any]) -> "Batch":

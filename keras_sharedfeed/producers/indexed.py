@@ -1,5 +1,6 @@
 """Builds the batches of an indexed source. Any producer can build any of them, any time."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from itertools import repeat
@@ -7,6 +8,7 @@ from itertools import repeat
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.batches.digest import Marks
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.plan.plan import Plan
 from keras_sharedfeed.plan.settings import Settings
@@ -55,7 +57,18 @@ class IndexedBuilder:
                 samples = (self._batch(job, whole[row : row + 1], row, allocate) for row in rows)
                 model = next((sample for sample in samples if sample.leaves), batch).slice(0, 0)
                 model.skipped, batch = batch.skipped, model
+            if not number and shard.count > 1 and self._settings.whole_batches:
+                batch.marks = self._marks(int(whole[0]))
             yield batch
+
+    def _marks(self, index: int) -> tuple[int, ...]:
+        """Of an item that every worker reads, unless it differs each time that it is read."""
+        found = set()
+        for _ in range(2 * (self._source.user_code() is not None)):
+            self._assembler.begin_batch(0, 0)
+            with contextlib.suppress(Exception):  # The worker that owns the item deals with that.
+                found.add(Marks().with_item(self._source.sample(index)))
+        return tuple(found.pop()) if len(found) == 1 else ()
 
     def _learn_sizes(self) -> None:
         self._lacks_sizes, rows = False, self._settings.rows or self._source.rows()

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.errors import warn
+from keras_sharedfeed.batches.digest import Marks
+from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 
@@ -42,8 +43,10 @@ class EpochHooks:
             self._begin(key_of(seed, "hooks"))
             return
         # Shards that have shuffled apart come together if a hook makes the order from nothing.
-        if self._latest == _NEVER and ((sharded and self._has_parted()) or self._ends_first):
-            self._run(self._dataset.on_epoch_end, key_of(seed, "hooks", "shards"))
+        if sharded:
+            self.expect_fit()
+        if self._latest == _NEVER:
+            self._end_first(key_of(seed, "hooks", "shards"))
         if at == self._ended_at and at.batch:
             self._mid_pass.add(at)
         starts = {*map(Position, range(max(0, min(self._latest.pass_, at.pass_)), at.pass_ + 1))}
@@ -81,14 +84,22 @@ class EpochHooks:
         if saved and self._latest == _NEVER and not Randomness.held_by(self._dataset).load(saved):
             warn(NOT_RESTORED.format("PyDataset"))
 
-    def _has_parted(self) -> bool:
+    def _end_first(self, key: int) -> None:
         own = Randomness.held_by(self._dataset).numbered
-        if has_parted := any(generator.origin == "used entropy" for _, generator in own):
-            warn(
-                "This PyDataset has drawn from a generator with no seed, so each worker may hold "
-                "another order, and the shards may overlap. Give that generator a seed."
-            )
-        return has_parted
+        if self._sharded and any(generator.origin == "used entropy" for _, generator in own):
+            if self._first_batch_after_end(key) != self._first_batch_after_end(key):
+                raise BadValue(
+                    "The shards of a PyDataset need one order, but this one has drawn from a "
+                    "generator with no seed, and on_epoch_end goes on from that order. Give the "
+                    "generator a seed."
+                )
+        elif self._ends_first:
+            self._run(self._dataset.on_epoch_end, key)
+
+    def _first_batch_after_end(self, key: int) -> Marks:
+        self._run(self._dataset.on_epoch_end, key)
+        with Randomness.of(self._dataset).seeded(key):
+            return Marks().with_item(self._dataset[0])
 
     def _begin(self, key: int) -> None:
         self._open = key

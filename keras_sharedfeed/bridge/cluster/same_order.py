@@ -1,4 +1,4 @@
-"""Workers that each read a whole stream, and leave out the others' rows, must read it alike."""
+"""Workers that each hold a whole source, and leave out the others' parts, need it in one order."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ from keras_sharedfeed.sources.tf_data import TFData
 class SameOrder:
     def __init__(self, pipeline: Pipeline) -> None:
         source, settings = pipeline.source, pipeline.settings
-        self._is_tf_data = isinstance(source, TFData)
+        self._is_tf_data, self._is_indexed = isinstance(source, TFData), source.traits.is_indexed
         self._is_checked = settings.shard.count > 1 and settings.max_age is None
         self._seeds = None
         if self._is_checked and isinstance(source, TFData):
@@ -28,17 +28,20 @@ class SameOrder:
         return marks.labels or self._seeds or marks.targets
 
     def check(self, keys: Sequence[float], step: int) -> None:
-        if (other := next((n for n, key in enumerate(keys) if key != keys[0]), None)) is None:
+        other = next((n for n, key in enumerate(keys) if key != keys[0]), None)
+        if other is None or (self._is_indexed and not all(keys)):
             return
         remedy = (
             "Give each shuffle and list_files one `seed=` on all workers, and leave its "
             "`deterministic` option on."
             if self._is_tf_data
+            else "Sort its files, and seed the shuffle that it makes when it is created."
+            if self._is_indexed
             else "Sort its files and seed its shuffle, or use a generator function with a "
             "parameter `rng` (the same on all workers) or `shard` (to read a part of its own)."
         )
         raise BadValue(
-            "Every worker reads this whole stream and leaves out the others' rows, so it must "
+            "Every worker holds this whole source and leaves out the others' parts, so it must "
             f"give the same items in the same order everywhere. But batch {step} differs between "
             f"workers 0 and {other}, so some rows would be trained twice and some never. {remedy}"
         )
