@@ -116,7 +116,7 @@ LAST_NODE = "SLURM_PROCID=3 SLURM_STEP_TASKS_PER_NODE=1(x2),2 SLURM_NODEID=2"
         (f"{SRUN} SLURM_STEP_ID=4294967290", range(12), 1, "srun did not start"),  # its shell
         ("SLURM_JOB_ID=7 SLURM_PROCID=0", range(12), 1, None),
         (SRUN, range(3), 4, None),
-        (f"{SRUN} SLURM_PTY_PORT=1", range(3), 4, "--pty"),
+        (f"{SRUN} SLURM_PTY_PORT=1 SLURM_STEP_NUM_TASKS=1", range(12), 4, None),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2", range(6), 2, None),
         (f"{SRUN} {LAST_NODE}", [9, 10, 11], 2, None),
         (f"{SRUN} RANK=1 WORLD_SIZE=6 LOCAL_WORLD_SIZE=3", [2, 3], 3, None),
@@ -132,6 +132,13 @@ def test_only_the_tasks_that_slurm_has_started_divide_the_samples(
     assert launchers.local_ranks() == local_ranks
     told = [str(warning.message) for warning in recwarn if warning.category is sf.FeedWarning]
     assert [notice in message for message in told] == [True] * bool(notice)
+
+
+def test_a_shell_of_srun_with_several_tasks_is_refused(monkeypatch):
+    for variable in f"{SRUN} SLURM_PTY_PORT=1".split():
+        monkeypatch.setenv(*variable.split("="))
+    with pytest.raises(sf.FeedError, match="drop --pty"):
+        sf.shard(sf.SharedQueueDataset(np.arange(12), 12))
 
 
 @pytest.mark.linux

@@ -60,9 +60,9 @@ def _slurm_rank() -> tuple[int, int] | None:
     if count and has_step and _step() < _FIRST_SPECIAL_STEP and "SLURM_PROCID" in os.environ:
         index, tasks = _checked_rank("SLURM_PROCID", count)
         if "SLURM_PTY_PORT" in os.environ and tasks > 1 and not index:
-            warn(
-                f"This is task 0 of {tasks} under `srun --pty`, so it reads only that part. If it "
-                "was started by hand in that shell and runs alone, pass index=0, count=1."
+            raise BadValue(
+                f"Under `srun --pty` there is no telling whether the other {tasks - 1} tasks run "
+                "this script too. If they do, drop --pty. If it runs alone, pass index=0, count=1."
             )
         return index, tasks
     if not (count or "SLURM_JOB_ID" in os.environ) or len(cluster_addresses()) > 1:
