@@ -63,6 +63,14 @@ def test_any_other_stream_is_split_by_skipping_with_a_notice(kind):
     assert parts == [[[0, 1], [4, 5], [8]], [[2, 3], [6, 7], []]]
 
 
+def test_tf_data_that_is_shuffled_with_no_seed_is_refused():
+    import tensorflow as tf
+
+    tf.random.set_seed(None)
+    with pytest.raises(sf.FeedError, match="shuffled with no seed"):
+        sf.shard(tf.data.Dataset.range(9).shuffle(9).batch(4), index=0, count=2)
+
+
 def test_shards_agree_although_the_workers_have_different_keras_seeds():
     import keras
 

@@ -4,6 +4,7 @@ import sys
 import weakref
 from typing import Any
 
+from keras_sharedfeed.bridge.cluster.same_order import refuse_unseeded_shuffle
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset, wrap
 from keras_sharedfeed.delivery.pipeline import Pipeline, Placement, pipeline_of
@@ -43,6 +44,8 @@ def shard(
     place, remote = _place(strategy, index, count)
     if remote:
         _check_servable(dataset, pipeline)
+    if remote or (strategy is None and place.count > 1):
+        refuse_unseeded_shuffle(pipeline.source)
     # Not Keras's seed: workers are often given different ones on purpose.
     part = pipeline.derive(shard=place, seed=pipeline.settings.seed or 0)
     part.has_default_seed = pipeline.settings.seed is None

@@ -10,6 +10,8 @@ from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.tf_data import TFData
 
+_UNSEEDED = [0, 0]
+
 
 class SameOrder:
     def __init__(self, pipeline: Pipeline) -> None:
@@ -47,19 +49,31 @@ class SameOrder:
         )
 
 
+def refuse_unseeded_shuffle(source: object) -> None:
+    """For workers that cannot compare their batches."""
+    if isinstance(source, TFData) and _UNSEEDED in _seeds(source.dataset):
+        raise BadValue(
+            "The shards of a tf.data.Dataset need one order, but this one is shuffled with no "
+            "seed. Give each shuffle and list_files one `seed=` on all workers."
+        )
+
+
+def _seeds(dataset: Foreign) -> list[list[int]]:
+    shuffles = (step for step in _steps(dataset) if type(step).__name__.endswith("ShuffleDataset"))
+    return [[int(member(step, name)) for name in ("_seed", "_seed2")] for step in shuffles]
+
+
 def _seeds_if_augmented(dataset: Foreign) -> int | None:
     """A digest of its shuffles' seeds, if its values may rightly differ and those are all set."""
-    seeds, operations = [], set()
+    seeds, operations = _seeds(dataset), set()
     for step in _steps(dataset):
-        if type(step).__name__.endswith("ShuffleDataset"):
-            seeds.append([int(member(step, name)) for name in ("_seed", "_seed2")])
         for function in member(step, "_functions")():
             graph = member(function, "function").graph.as_graph_def()
             bodies = graph.node, *(inner.node_def for inner in graph.library.function)
             operations |= {node.op for body in bodies for node in body}
     is_augmented = any(word in name for name in operations for word in ("Random", "Sample"))
     has_inner_shuffle = any("Shuffle" in name for name in operations)
-    return digest(seeds) if is_augmented and not (has_inner_shuffle or [0, 0] in seeds) else None
+    return digest(seeds) if is_augmented and not (has_inner_shuffle or _UNSEEDED in seeds) else None
 
 
 def _steps(dataset: Foreign) -> Iterator[Foreign]:
