@@ -73,6 +73,7 @@ def test_a_dict_of_splits_is_told_from_a_dict_of_columns(dataset):
     for splits in uneven, datasets.IterableDatasetDict(train=rows.to_iterable_dataset()):
         with pytest.raises(ValueError, match=r"Pass one of them, as in `source\['train'\]`"):
             dataset(splits, 2)
-    with pytest.warns(sf.FeedWarning, match="a row of every split"):
-        (batch,) = dataset(datasets.DatasetDict(left=rows, right=rows), 2, workers=0)
+    with pytest.raises(ValueError, match="holds the splits"):
+        dataset(datasets.DatasetDict(left=rows, right=rows), 2)
+    (batch,) = dataset({"left": rows, "right": rows}, 2, workers=0)
     np.testing.assert_equal(batch, {"left": {"a": [0, 1]}, "right": {"a": [0, 1]}})

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_array, copy_to
 from keras_sharedfeed.batches.composite import Foreign
-from keras_sharedfeed.errors import BadValue, warn
-from keras_sharedfeed.sources.iterables.protocol import is_a, length_of
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.iterables.protocol import is_a
 from keras_sharedfeed.sources.sequence import Samples
 
 _FORMATS = None, "numpy", "torch"  # which change nothing of a value but its dtype
@@ -20,14 +20,11 @@ def is_hugging_face(value: object) -> bool:
 
 def check_is_one_split(value: Foreign) -> None:
     """`load_dataset` gives a dict of splits, which would pass for a dict of columns."""
-    if not any(is_a(value, "datasets", name) for name in ("DatasetDict", "IterableDatasetDict")):
-        return
-    found = f"this {type(value).__name__} holds the splits {list(value)}"
-    remedy = f"Pass one of them, as in `source[{next(iter(value), 'train')!r}]`."
-    lengths = set(map(length_of, value.values()))
-    if len(lengths) != 1 or None in lengths:
-        raise BadValue(f"A source must be one dataset, but {found}. {remedy}")
-    warn(f"Each sample gets a row of every split, since {found}. {remedy}")
+    if any(is_a(value, "datasets", name) for name in ("DatasetDict", "IterableDatasetDict")):
+        raise BadValue(
+            f"A source must be one dataset, but this {type(value).__name__} holds the splits "
+            f"{list(value)}. Pass one of them, as in `source[{next(iter(value), 'train')!r}]`."
+        )
 
 
 class HuggingFaceRows(Samples):
