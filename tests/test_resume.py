@@ -1,6 +1,7 @@
 """States and backups."""
 
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -124,7 +125,7 @@ def crash(folder, step, **options):
 @pytest.mark.filterwarnings("ignore:Resuming a stream")
 @pytest.mark.parametrize(
     "options",
-    [{}, {"steps_per_epoch": 2}, {"source": lambda: zip(X, Y, strict=True), "save_freq": 2}],
+    [{}, {"steps_per_epoch": 2}, {"source": lambda: zip(X, Y, strict=True)}],
     ids=["passes", "steps_per_epoch", "stream"],
 )
 def test_a_crash_at_any_step_changes_nothing(tmp_path, options):
@@ -133,6 +134,21 @@ def test_a_crash_at_any_step_changes_nothing(tmp_path, options):
     for step in range(1, 7):
         crash(tmp_path, step, model=new(), **options)
         assert_same_weights(fit(tmp_path, model=new(), **options), whole, tolerance=0)
+
+
+@pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.filterwarnings("ignore:Resuming a stream")
+@pytest.mark.parametrize("kind", ["generator", "interleave"])
+def test_a_stream_that_was_saved_at_its_last_batch_goes_on(dataset, kind):
+    rows = [*zip(X, Y, strict=True)]
+    source = sf.interleave([rows[:20], rows[20:]], [1, 1]) if kind == "interleave" else rows.__iter__
+    data, resumed = (dataset(source, 20, workers=0) for _ in "ab")
+    list(itertools.islice(data, 3))
+    resumed.set_state(data.get_state())
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(resumed, verbose=0)
+    assert (int(model.optimizer.iterations), resumed.get_state()["pass"]) == (3, 2)
 
 
 def test_a_fit_after_a_resumed_one_starts_at_its_own_first_epoch(tmp_path):

@@ -64,8 +64,10 @@ class LocalFeed(Feed):
             show_cause(error)
             raise
         is_live = self.pipeline.traits.is_live
-        if batch is None and is_live and (example := self.pipeline.example):
-            batch = BatchSpec.of(example).zeros(1)  # the epoch itself says that the queue is spent
+        if batch is None and self.epochs.position.batch and not self.pipeline.example:
+            self.pipeline.examples(self.options.shuffle, 1)  # A stream has sought its very end.
+        if batch is None and (example := self.pipeline.example):
+            batch = BatchSpec.of(example).zeros(1)  # The epoch itself deals with the end.
         if batch is None:
             raise no_data(self.call.role, spent=is_live)
         return self._hand_over(batch)

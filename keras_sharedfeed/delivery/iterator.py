@@ -96,12 +96,7 @@ class BatchIterator:
     def upcoming(self) -> Batch | None:
         """The batch that `take` gives next, if it is ready. This neither waits nor fails."""
         with self._passes.lock:
-            if not self._peeked and self._error is None:
-                try:
-                    if batch := self._find(self._reader, waits=False):
-                        self._peeked.append(batch)
-                except Exception as error:
-                    self._error = error
+            self._look_ahead(waits=False)
             batch = self._peeked[0] if self._peeked else None
         if batch is None or self.preprocessing is None:
             return batch
@@ -121,9 +116,14 @@ class BatchIterator:
                 self._reader.end_epoch()
 
     def pass_is_over(self) -> bool:
-        """Whether `take` is known to give None next. It does not wait."""
+        """Whether `take` gives None next. It waits to learn that of a stream that is not live."""
         with self._passes.lock:
-            return not (self._peeked or self._error) and self._reader.pass_is_over()
+            traits = self._passes.traits
+            if not (traits.is_indexed or traits.is_live or traits.has_live_part):
+                self._look_ahead(waits=True)
+            if self._peeked or self._error:
+                return self._peeked == [None]
+            return self._reader.pass_is_over()
 
     def is_spent(self) -> bool:
         """Whether no pass will ever give a batch again."""
@@ -135,6 +135,14 @@ class BatchIterator:
         broken, self._error = broken or self._error is not None, None
         if was_open and not self._passes.pools.closed:
             self._reader.close(broken=broken)
+
+    def _look_ahead(self, *, waits: bool) -> None:
+        if not self._peeked and self._error is None:
+            try:
+                if (batch := self._find(self._reader, waits=waits)) or waits:
+                    self._peeked.append(batch)
+            except Exception as error:
+                self._error = error
 
     def _deliver(self, batch: Batch, asked: float) -> Batch:
         timer, preprocessing = self._timer, 0.0

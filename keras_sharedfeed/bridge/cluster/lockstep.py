@@ -41,7 +41,7 @@ class Lockstep:
         pipeline, options, epochs, peers = feed.pipeline, feed.options, feed.epochs, feed.peers
         self.position = Position(own.position.pass_)
         self._own, self._traits, self._options = own, pipeline.traits, options
-        self._runs_on, self._peers = epochs.runs_on, peers
+        self._runs_on, self._peers, self._pipeline = epochs.runs_on, peers, pipeline
         self._shapes = Shapes(peers, pipeline.settings)
         self._order = SameOrder(pipeline)
         self._has_groups = peers.shard.count < peers.count
@@ -73,7 +73,7 @@ class Lockstep:
     def peek(self) -> Batch | None:
         # A worker that has no sample still needs the shapes, to build the model and to step.
         with _failing_together(lambda: self._peers.exchange(b"!")):
-            batch = self._own.peek()
+            batch = self._own.peek() or self._pipeline.example
         mine = json.dumps(BatchSpec.of(batch).to_json()) if batch else ""
         answers = self._peers.exchange(mine.encode())
         _raise_if_failed([answer == b"!" for answer in answers])
@@ -102,9 +102,8 @@ class Lockstep:
         return None if self._ended else self._own.upcoming()
 
     def pass_is_over(self) -> bool:
-        """One worker cannot tell for all that a stream, or data of their own, is at its end."""
-        is_known = self._traits.is_indexed and not self._peers.have_own_data
-        return is_known and self._own.pass_is_over()
+        """All workers must ask together, since their parts may end at different steps."""
+        return all(self._peers.exchange(b"!" * (self._ended or self._own.pass_is_over())))
 
     def is_spent(self) -> bool:
         return self._traits.is_live and any(self._peers.exchange(b"!" * self._own.is_spent()))
