@@ -147,7 +147,7 @@ def test_a_stream_that_was_saved_at_its_last_batch_goes_on(dataset, kind):
     resumed.set_state(data.get_state())
     model = keras.Sequential([keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    model.fit(resumed, verbose=0)
+    model.fit(resumed, shuffle=False, verbose=0)
     assert (int(model.optimizer.iterations), resumed.get_state()["pass"]) == (3, 2)
 
 
@@ -216,6 +216,14 @@ def test_a_state_that_does_not_fit_is_refused(dataset, change, message):
     data = dataset(np.arange(10), 2)
     with pytest.raises(sf.FeedError, match=message):
         data.set_state({**data.get_state(), **change})
+
+
+def test_a_pass_is_not_finished_in_another_order(dataset):
+    data, resumed = (dataset((X, Y), 20, workers=0) for _ in "ab")
+    linear().fit(data, steps_per_epoch=1, verbose=0)
+    resumed.set_state(data.get_state())
+    with pytest.raises(sf.FeedError, match="Give the dataset shuffle=True"):
+        list(resumed)
 
 
 def test_a_state_of_version_1_gives_the_batches_that_it_always_gave(dataset):

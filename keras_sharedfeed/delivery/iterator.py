@@ -158,7 +158,7 @@ class BatchIterator:
     def _open(self, reader: Reader | None = None) -> None:
         passes, options = self._passes, self._options
         passes.pools.check_usable()
-        self._progress.check_order(options)
+        self._progress.check_order(options, passes.traits, passes.settings)
         self._restores = self._progress.restores
         self.position = start = self._progress.start(options)
         self._peeked = passes.peeked if passes.traits.is_live else []

@@ -97,12 +97,14 @@ class Progress:
             return Position()
         return position if self.resuming or not position.batch else options.next_pass(position)
 
-    def check_order(self, options: ReadOptions) -> None:
-        if self.start(options).batch and options.shuffle != self.shuffled:
-            warn(
-                f"This pass was saved with shuffle={self.shuffled} and goes on with shuffle="
-                f"{options.shuffle}, so it will repeat some samples and miss others. Give the "
-                "dataset an explicit `shuffle`."
+    def check_order(self, options: ReadOptions, traits: Traits, settings: Settings) -> None:
+        can_shuffle = traits.is_indexed or traits.can_seek or settings.shuffle_buffer
+        differs = can_shuffle and settings.sampler is None and options.shuffle != self.shuffled
+        if differs and self.start(options).batch:
+            raise BadValue(
+                f"A pass must go on in the order that it began in, but it was saved with shuffle="
+                f"{self.shuffled} and is now read with shuffle={options.shuffle}. Give the dataset "
+                f"shuffle={self.shuffled}."
             )
 
     def advance(self, position: Position, options: ReadOptions) -> None:
