@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from models import assert_same_weights, linear
-from support import ROOT, finish, ids, regression, run_script, start_script
+from support import ROOT, finish, flat, ids, regression, run_script, start_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.callbacks.backup_file import BackupFolder
@@ -141,7 +141,9 @@ def test_a_crash_at_any_step_changes_nothing(tmp_path, options):
 @pytest.mark.parametrize("kind", ["generator", "interleave"])
 def test_a_stream_that_was_saved_at_its_last_batch_goes_on(dataset, kind):
     rows = [*zip(X, Y, strict=True)]
-    source = sf.interleave([rows[:20], rows[20:]], [1, 1]) if kind == "interleave" else rows.__iter__
+    source = (
+        sf.interleave([rows[:20], rows[20:]], [1, 1]) if kind == "interleave" else rows.__iter__
+    )
     data, resumed = (dataset(source, 20, workers=0) for _ in "ab")
     list(itertools.islice(data, 3))
     resumed.set_state(data.get_state())
@@ -149,6 +151,39 @@ def test_a_stream_that_was_saved_at_its_last_batch_goes_on(dataset, kind):
     model.compile("sgd", "mse")
     model.fit(resumed, shuffle=False, verbose=0)
     assert (int(model.optimizer.iterations), resumed.get_state()["pass"]) == (3, 2)
+
+
+@pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.filterwarnings("ignore:Resuming a stream")
+def test_tf_data_with_a_seeded_shuffle_resumes_exactly_in_any_pass(tmp_path):
+    import tensorflow as tf
+
+    def options():
+        source = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(50, seed=1)
+        return {"model": linear(optimizer="adam", run_eagerly=True), "source": source}
+
+    whole = fit(tmp_path, **options())
+    for step in (1, 2, 3, 5, 7):
+        crash(tmp_path, step, **options())
+        assert_same_weights(fit(tmp_path, **options()), whole, tolerance=0)
+
+
+@pytest.mark.filterwarnings("ignore:Resuming a stream")
+@pytest.mark.parametrize("again", [np.arange(40)[::-1], np.arange(6), np.r_[1, 0, 2:40]])
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_stream_that_differs_when_it_is_read_again_is_refused(dataset, again, dtype):
+    data = dataset(np.arange(40, dtype=dtype).__iter__, 4, workers=0)
+    list(itertools.islice(data, 3))
+    state = json.loads(json.dumps(data.get_state()))
+    resumed = dataset(again.astype(dtype).__iter__, 4, workers=0)
+    resumed.set_state(state)
+    assert resumed.get_state() == state
+    for _ in range(2):
+        with pytest.raises(sf.FeedError, match=r"first 3 batches are not those.*max_age=1e9"):
+            list(resumed)
+    fresh = resumed.replace(max_age=1e9)
+    fresh.set_state(state)
+    assert flat(fresh) == again.tolist()
 
 
 def test_a_fit_after_a_resumed_one_starts_at_its_own_first_epoch(tmp_path):

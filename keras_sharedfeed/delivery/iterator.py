@@ -11,6 +11,7 @@ from keras_sharedfeed.delivery.preprocessing import Preprocessing
 from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.timer import StepTimer
+from keras_sharedfeed.sources.source import Location
 
 _SKIPS_NAMED = 10
 _SKIPS_BEFORE_GIVING_UP = 10_000  # in a pass that has delivered nothing, and may never end
@@ -199,7 +200,20 @@ class BatchIterator:
         self._version = passes.version
 
     def _follow_progress(self) -> None:
-        if not self.is_open or self._progress.was_restored(self._restores, self._options):
+        if self.is_open and not self._progress.was_restored(self._restores, self._options):
+            return
+        start, passes = self._progress.start(self._options), self._passes
+        is_unmoved = self.is_open and self.position == Position(start.pass_) and any(self._peeked)
+        is_tf_data = (
+            passes.traits.location is Location.TRAINER and not passes.settings.shuffle_buffer
+        )
+        if is_unmoved and is_tf_data and passes.replay and start.batch and not self._has_begun:
+            # Keras has looked at the first batch, and tf.data would shuffle anew for a new reader.
+            self._restores, self.position, self._peeked = self._progress.restores, start, []
+            self._to_pass_over = batches_to_pass_over(start, passes.traits, passes.settings) - 1
+            if not self._to_pass_over:
+                passes.replay.check(start)
+        else:
             self.close()
             self._open()
 
@@ -233,6 +247,8 @@ class BatchIterator:
                 self._reads_copies = False
                 reader.wanted = (self._options.epoch_steps or math.inf) if self._has_begun else 0
                 continue
+            if passes.replay and self._to_pass_over and (self._to_pass_over == 1 or not batch):
+                passes.replay.check(reader.position)
             if not batch:
                 break
             passes.autotuner.weigh(batch)

@@ -64,10 +64,13 @@ class ReadOptions(NamedTuple):
         return self.next_pass(position)
 
 
+def is_replayed(traits: Traits, settings: Settings) -> bool:
+    """A stream that cannot seek is read again to resume, unless it is meant to give fresh data."""
+    return not (traits.is_indexed or traits.can_seek or traits.is_live or settings.max_age)
+
+
 def batches_to_pass_over(start: Position, traits: Traits, settings: Settings) -> int:
-    """A stream that cannot seek is read again, unless it is meant to give fresh data."""
-    is_fresh = traits.is_live or settings.max_age is not None
-    if not start.batch or traits.is_indexed or traits.can_seek or is_fresh:
+    if not (start.batch and is_replayed(traits, settings)):
         return 0
     if traits.has_live_part:
         warn(

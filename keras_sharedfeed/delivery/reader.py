@@ -10,6 +10,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.autotuner import Autotuner, ClusterAutotuner
 from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.replay import Replay
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.measure.policy import Policy
 from keras_sharedfeed.producers.pools import Pools
@@ -66,6 +67,7 @@ class Passes(ABC):
     """One dataset's. Its attributes are what all of its readers share."""
 
     samples: int | None  # the source's length, where it has one that stays
+    replay: Replay | None = None  # A stream has one if it is read again to resume.
     version = 0  # of the user's objects, as far as their changes act
     parts: int  # that a pass is cut into, where that changes what its batches hold
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from keras_sharedfeed.batches.batch import Batch, Position
-from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.position import ReadOptions, is_replayed
 from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
+from keras_sharedfeed.delivery.replay import Replay
 from keras_sharedfeed.errors import CannotLoad, FeedError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.randomness import PassStarts, Randomness
@@ -33,6 +34,8 @@ class StreamPasses(Passes):
         self.parts = self.lanes * settings.shard.count if is_cut else 1
         self.samples, self.visits = source.length(), itertools.count()
         self.starts = PassStarts()  # of the generators that the stream holds
+        if is_replayed(source.traits, settings) and not source.traits.has_live_part:
+            self.replay = Replay(settings.shard)
         self.resumed_pass: int | None = None
         self._idle: deque[Pool] = deque()
         self.is_unread = True  # The present producers have delivered nothing.
@@ -104,12 +107,15 @@ class StreamPasses(Passes):
         return self.settings.executor is None and self.parts == 1
 
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
-        generators = self.starts.get(position.pass_)
-        return {"generators": generators} if generators else {}
+        digest = self.replay and self.replay.save(position)
+        parts = {"generators": self.starts.get(position.pass_), "digest": digest}
+        return {key: part for key, part in parts.items() if part}
 
     def restore(self, position: Position, state: Mapping[str, Any]) -> None:
         self.starts = PassStarts({position.pass_: state.get("generators", "")})
         self.resumed_pass = position.pass_
+        if self.replay:
+            self.replay.restore(position, state.get("digest", ()))
 
     def acquire(self) -> Pool:
         """A producer for one reader alone, so that two readers never share a generator."""
@@ -160,6 +166,8 @@ class StreamReader(Reader):
         while self._turns and self.position.batch != self._options.limit:
             if batch := self._collect(self._turns[0], loans):
                 batch.after = self.position = self._options.after(self.position)
+                if self._passes.replay and not self._options.rewind:
+                    self._passes.replay.note(batch)
                 self._turns.rotate(-1)
                 return batch
             self._turns.popleft().cancel()

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, packed, to_numpy
-from keras_sharedfeed.batches.composite import is_composite
+from keras_sharedfeed.batches.composite import Foreign, is_composite
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
@@ -13,7 +13,7 @@ from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, 
 
 class TFData(Stream):
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset, self._readings = dataset, 0
         cardinality = int(dataset.cardinality())
         self._length = cardinality if cardinality >= 0 else None
         specs = [spec for spec in trees.flatten(dataset.element_spec)[1] if hasattr(spec, "shape")]
@@ -40,7 +40,7 @@ class TFData(Stream):
             )
 
     def items(self, visit: Visit) -> Iterator[Any]:
-        for element in self.dataset:
+        for element in self._read(self.dataset, visit):
             tree, leaves = trees.flatten(element)
             yield trees.unflatten(tree, [v if is_composite(v) else to_numpy(v) for v in leaves])
 
@@ -49,12 +49,20 @@ class TFData(Stream):
         if not _is_plain(settings):
             return None
         drop = settings.drop_remainder and not visit.every_sample
-        return self._tensors(settings.batch_size, drop)
+        size, dataset = settings.batch_size, self.dataset
+        return self._tensors(dataset.batch(size, drop_remainder=drop) if size else dataset, visit)
 
-    def _tensors(self, size: int | None, drop: bool) -> Iterator[Batch]:
-        for element in self.dataset.batch(size, drop_remainder=drop) if size else self.dataset:
+    def _tensors(self, dataset: Foreign, visit: Visit) -> Iterator[Batch]:
+        for element in self._read(dataset, visit):
             tree, leaves = trees.flatten(element)
             yield Batch.of(tree, leaves if self._dense else [*map(packed, leaves)])
+
+    def _read(self, dataset: Foreign, visit: Visit) -> Iterator[Any]:
+        """Each iterator takes a shuffle's next seed, so a resumed run uses up the earlier ones."""
+        for _ in range(self._readings, visit.pass_):
+            iter(dataset)
+        self._readings = max(self._readings, visit.pass_) + 1
+        return iter(dataset)
 
 
 def _is_plain(settings: Settings) -> bool:
