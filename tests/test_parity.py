@@ -292,3 +292,35 @@ def test_wrapped_input_trains_and_predicts_as_plain_input_does(dataset, case):
     assert ours[0] > 0
     for actual, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+
+
+def with_column(values):
+    inputs = keras.Input((1,), name="a")
+    return (frame({"a": X[:, 0], "odd": values}), Y), keras.Model({"a": inputs}, dense()(inputs))
+
+
+MISTAKES = {
+    "lists, alike": (lambda: (([X, X], [Y, Y]), several()), BATCH, "as a tuple"),
+    "lists, unlike": (lambda: (([X, X2], [Y, Y]), several()), BATCH, "as a tuple"),
+    "lists and a subclass": (lambda: (([X, X], [Y, Y]), subclass(joined)), BATCH, "as a tuple"),
+    "no batch_size": (lambda: ((X, Y), one()), None, "Pass a batch_size"),
+    "no batch_size, no Input": (lambda: ((X, X), subclass()), None, "Pass a batch_size"),
+    "times": (lambda: with_column(np.arange(8).astype("M8[s]")), BATCH, "times.*'odd'"),
+    "durations": (lambda: with_column(np.arange(8).astype("m8[s]")), BATCH, "times.*'odd'"),
+    "text": (lambda: with_column(list("abcdefgh")), BATCH, "text.*'odd'"),
+}
+
+
+@pytest.mark.parametrize("case", MISTAKES)
+def test_input_that_a_step_cannot_take_is_refused_with_its_cause(dataset, case):
+    make, size, message = MISTAKES[case]
+    source, model = make()
+    model.compile("sgd", "mse", jit_compile=BACKEND != "torch")
+    with pytest.raises(ValueError, match=message):
+        model.fit(dataset(source, size, workers=0), verbose=0)
+
+
+def test_a_batch_size_for_fit_is_to_be_dropped(dataset):
+    (model := one()).compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"batch_size=16 cannot apply.*Drop it"):
+        model.fit(dataset(generator(X, Y), workers=0), batch_size=16)

@@ -20,14 +20,15 @@ from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.bridge.step_function import KINDS, is_own, trace_step
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.arrays.nest import AS_TUPLES, FEW
 from keras_sharedfeed.sources.source import Layout
 
 Model: TypeAlias = Any
 Nest: TypeAlias = Any  # of KerasTensors
 
-_FEW = 8  # arrays in a list, which are then likelier a model's inputs than its samples
+_BACKEND = keras.backend.backend()
 
 
 def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: Batch) -> Handover:
@@ -40,7 +41,8 @@ def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: B
     if not is_own(model, f"{KINDS[call.role]}_step"):
         handed = handover(batch)
         check_targets(call, settings, handed.tree)
-        _check_inputs(model, layout, handed.tree)
+        _check_inputs(model, settings, layout, handed)
+    _check_dtypes(call, batch)
     return handover._replace(class_weight=call.class_weight)
 
 
@@ -196,12 +198,35 @@ def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = 
     )
 
 
-def _check_inputs(model: Model, layout: Layout | None, tree: Tree) -> None:
-    x, path = _x_of(tree)
+def _check_inputs(model: Model, settings: Settings, layout: Layout | None, batch: Batch) -> None:
+    x, path = _x_of(batch.tree)
     inputs = keras.tree.flatten(_declared(model, "input") or [])
-    remedy = "A list is one column. Pass several inputs as a tuple: `((a, b), y)`."
     if len(inputs) > 1 and x == trees.LEAF:
-        raise BadValue(f"The model has {len(inputs)} inputs, but each batch has one. {remedy}")
-    count = dict(layout.lists if layout else ()).get(path, 0)
-    if 1 < count <= _FEW and not inputs:
-        warn(f"The {count} arrays in the input's list are read as {count} samples. {remedy}")
+        raise BadValue(f"The model has {len(inputs)} inputs, but each batch has one. {AS_TUPLES}")
+    if layout is None:
+        return
+    if 1 < (count := dict(layout.lists).get(path, 0)) <= FEW and not inputs:
+        raise BadValue(
+            f"The input's list may hold {count} inputs or {count} samples. {AS_TUPLES} Pass so few "
+            "samples as `list(zip(x, y))`."
+        )
+    if settings.whole_batches and x == trees.LEAF and not settings.runs_user_code:
+        shape, wanted = batch.leaves[0].shape, inputs[0].shape if inputs else (None, None)
+        if len(shape) < len(wanted) - (wanted[-1] == 1):
+            raise BadValue(
+                "With batch_size=None each row of the arrays is a whole batch, but one of shape "
+                f"{shape} has too few axes for the model. Pass a batch_size."
+            )
+
+
+def _check_dtypes(call: Call, batch: Batch) -> None:
+    """Every field goes to the step, also one that the model does not use."""
+    is_own_step = is_own(call.model, f"{KINDS[call.role]}_step")
+    takes_text = {"tensorflow": not call.is_jitted, "torch": is_own_step}.get(_BACKEND)
+    for number, dtype in enumerate(map(dtype_name, batch.leaves)):
+        if "time" in dtype or (dtype in (*TEXT, "string") and not takes_text):
+            what = "times" if "time" in dtype else "text, except on TensorFlow without jit_compile"
+            raise BadValue(
+                f"A step cannot take {what}, but {trees.field_name(batch.tree, number)} is "
+                f"{dtype}. Leave it out, or turn it into numbers in a transform."
+            )

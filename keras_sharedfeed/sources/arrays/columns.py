@@ -13,7 +13,7 @@ from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.arrays import frames
-from keras_sharedfeed.sources.arrays.nest import Column, take_apart
+from keras_sharedfeed.sources.arrays.nest import AS_TUPLES, FEW, Column, take_apart
 from keras_sharedfeed.sources.arrays.sliced import Sliced
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, shared
@@ -66,6 +66,14 @@ class Columns(Indexed):
                 f'{self._layout.lacking_text[0]} reach it as empty text. Compare with "", or '
                 "fill them in the frame."
             )
+        columns = dict(zip(trees.paths(self._tree), self._columns, strict=True))
+        is_stacked = settings.pad_value is None and not settings.runs_user_code
+        for path, count in self._layout.lists if is_stacked and not settings.whole_batches else ():
+            if count <= FEW and len({getattr(one, "shape", ()) for one in columns[path]}) > 1:
+                raise BadValue(
+                    f"The {count} arrays of a list differ in shape. {AS_TUPLES} If they are "
+                    "samples, pass a pad_value."
+                )
         if not self._numeric or settings.runs_user_code:
             return
         if settings.whole_batches and any(len(column.shape) < 2 for column in self._columns):

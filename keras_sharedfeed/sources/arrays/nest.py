@@ -16,6 +16,9 @@ from keras_sharedfeed.sources.source import Layout
 # An array, a `Composite`, a `Sliced`, or anything of the user's with `__len__` and `__getitem__`.
 Column: TypeAlias = Any
 
+FEW = 8  # So many arrays in a list are likelier a model's inputs than its samples.
+AS_TUPLES = "A list is one column. Pass several inputs or targets as a tuple: `((a, b), (y, z))`."
+
 
 def is_table(value: object) -> bool:
     """Whether it is one column or several, and not an object that gives samples."""
