@@ -62,7 +62,7 @@ class TFData(Stream):
         for _ in range(self._readings, visit.pass_):
             iter(dataset)
         self._readings = max(self._readings, visit.pass_) + 1
-        return iter(dataset)
+        yield from dataset
 
 
 def _is_plain(settings: Settings) -> bool:
