@@ -95,9 +95,44 @@ def padded_sequences(wrap, place=lambda build: build()):
     return trained(model, wrap(data))
 
 
+def clipped_gradients(wrap, place=lambda build: build()):
+    def build(option):
+        model = classifier()
+        model.compile(keras.optimizers.SGD(1.0, **{option: 0.1}), "sparse_categorical_crossentropy")
+        return model
+
+    models = {
+        name: place(functools.partial(build, name)) for name in ("global_clipnorm", "clipvalue")
+    }
+    data = wrap(dataset(classification(41)))
+    return {name: trained(model, data)["weights"] for name, model in models.items()}
+
+
+def dropout_masks(wrap, place=lambda build: build()):
+    """The number of different masks among 16 rows, with a seeded layer and an unseeded one."""
+
+    def build():
+        ones = keras.Input((64,))
+        layers = [keras.layers.Dropout(0.5, seed=seed) for seed in (1, None)]
+        return keras.Model(
+            ones, [layer(keras.layers.PReLU()(ones), training=True) for layer in layers]
+        )
+
+    keras.utils.set_random_seed(0)
+    masks = place(build).predict(wrap(dataset(np.ones((16, 64), "float32"), 8)), verbose=0)
+    return [len(np.unique(mask, axis=0)) for mask in masks]
+
+
+def moving_means(wrap, place=lambda build: build()):
+    model = place(lambda: classifier(keras.layers.BatchNormalization(momentum=0.5, name="norm")))
+    model.fit(wrap(dataset(classification(32))), verbose=0)
+    return {"means": model.get_layer("norm").moving_mean.numpy()}
+
+
 CASES = [
     *(short_last_batch, one_row_left, several_steps_an_execution, epochs_that_run_on),
     *(skipped_samples, a_stream, a_summed_loss, padded_sequences),
+    *(clipped_gradients, moving_means),
 ]
 
 

@@ -56,6 +56,7 @@ def test_every_member_is_there(tmp_path):
         (model := keras.Sequential()).compile(loss="mse", metrics=["mae"])
         missing({
             "Model": model,
+            "Layer": model,
             "CompileMetrics": model._compile_metrics,
             "BatchNormalization": keras.layers.BatchNormalization(),
             "Metric": keras.metrics.Mean(),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from clusters import Cluster, run_cluster
 from models import assert_same_outcome, classification, classifier, outcome
-from rank_cases import as_it_is, assert_written_once, padded_sequences
+from rank_cases import as_it_is, assert_written_once, clipped_gradients, padded_sequences
 from support import median, run_script, scalars
 
 import keras_sharedfeed as sf
@@ -76,7 +76,7 @@ def two_workers(tmp_path_factory):
     """
         + JOIN
         + """
-    from rank_cases import fit_with_callbacks, padded_sequences
+    from rank_cases import *
 
     def model_in_scope(build):
         with strategy.scope():
@@ -144,6 +144,8 @@ def two_workers(tmp_path_factory):
         steps_in_another_order=stopped.optimizer.iterations.numpy(),
         augmented=fit(floats.shuffle(101, seed=1).map(noisy)).model.optimizer.iterations.numpy(),
         padded=padded_sequences(lambda data: sf.shard(data, strategy), model_in_scope),
+        clipped=clipped_gradients(lambda data: sf.shard(data, strategy), model_in_scope),
+        masks=dropout_masks(lambda data: sf.shard(data, strategy), model_in_scope),
         whole=outcome(model, part((x, y)), class_weight={0: 2.0}),
         arrays=[model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)],
         one_sample=outcome(model_of(), part((x[:1], y[:1]), workers=0)),
@@ -228,6 +230,16 @@ def test_workers_pad_as_one_process_would(two_workers):
     expected = padded_sequences(as_it_is)
     for worker in reports(two_workers):
         assert_same_outcome(worker["padded"], expected)
+
+
+def test_workers_clip_their_gradients_as_one_process_would(two_workers):
+    expected = clipped_gradients(as_it_is)
+    for worker in reports(two_workers):
+        assert_same_outcome(worker["clipped"], expected)
+
+
+def test_each_worker_has_dropout_masks_of_its_own(two_workers):
+    assert [worker["masks"] for worker in reports(two_workers)] == [[16, 16]] * 2
 
 
 def test_the_tutorials_callbacks_write_once_in_a_shared_folder(two_workers):

@@ -36,6 +36,7 @@ def two_ranks(folder):
     keras.distribution.set_distribution(way := keras.distribution.DataParallel())
     x, y = classification(65)
     found = {case.__name__: case(as_it_is) for case in CASES}
+    found["masks"] = dropout_masks(as_it_is)
     found["sharded"] = [short_last_batch(sf.shard), one_row_left(lambda d: sf.shard(d, way))]
 
     class Batches(keras.utils.PyDataset):
@@ -122,6 +123,10 @@ def test_a_dataset_that_is_sharded_already_is_not_split_again(two_ranks):
     for rank in two_ranks:
         assert_same_outcome(rank["sharded"][0], alone(rank_cases.short_last_batch))
         assert_same_outcome(rank["sharded"][1], alone(rank_cases.one_row_left))
+
+
+def test_each_rank_has_dropout_masks_of_its_own(two_ranks):
+    assert [rank["masks"] for rank in two_ranks] == [[16, 16]] * 2
 
 
 def in_order(n=65):

@@ -42,9 +42,15 @@ HUB, HUB_BUILDER = "keras_hub.src.utils.pipeline_model", "_build_dataset"
 MEMBERS = {
     "CompileMetrics": ["_user_metrics"],
     "Model": ["_compile_metrics", "_flatten_layers", "_initial_epoch", "_symbolic_build"],
+    "Layer": ["_seed_generators"],
     "BatchNormalization": ["_moments"],
     "Metric": ["_metrics"],
-    "Optimizer": ["_iterations", "_trainable_variables"],
+    "Optimizer": [
+        "_clip_gradients",
+        "_iterations",
+        "_trainable_variables",
+        "_all_reduce_sum_gradients",
+    ],
     "MultiWorkerMirroredStrategy.extended": ["_id_in_cluster", "_num_workers"],
     "ParameterServerStrategy": ["_cluster_resolver"],
     "ParameterServerStrategy.extended": ["_allow_run_without_coordinator"],

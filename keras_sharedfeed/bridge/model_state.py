@@ -39,7 +39,7 @@ def _held(model: Any, *, nested: bool) -> list[Any]:
     return list(seen.values())
 
 
-def _optimizers(model: Any, *, nested: bool = True) -> list[Any]:
+def optimizers(model: Any, *, nested: bool = True) -> list[Any]:
     return [o for o in _held(model, nested=nested) if isinstance(o, keras.optimizers.Optimizer)]
 
 
@@ -49,7 +49,7 @@ def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
     of_metrics = set(map(id, metrics))
     return {
         "model": [v for v in model.variables if id(v) not in of_metrics],
-        "optimizer": [v for one in _optimizers(model, nested=nested) for v in one.variables],
+        "optimizer": [v for one in optimizers(model, nested=nested) for v in one.variables],
         "metrics": metrics,
         "seed": [_global_seed()],
     }
@@ -72,7 +72,7 @@ def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
     numbers = {id(variable): number for number, variable in enumerate(variables["model"])}
     targets: Targets = [
         [numbers.get(id(v), -1) for v in member(one, "_trainable_variables")] if one.built else None
-        for one in _optimizers(model)
+        for one in optimizers(model)
     ]
     values = {kind: [*map(_whole, listed)] for kind, listed in variables.items()}
     if of_torch := _torch_optimizers(model):
@@ -123,7 +123,7 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
         for variable, array in zip(own[kind], arrays, strict=True):
             if tuple(variable.shape) != array.shape:
                 return f"{variable.path} is {array.shape} there, and {tuple(variable.shape)} here"
-    lacks_nested = len(_optimizers(model, nested=nested)) < len(_optimizers(model))
+    lacks_nested = len(optimizers(model, nested=nested)) < len(optimizers(model))
     if lacks_nested or (of_torch and not states):
         warn("The backup lacks torch's optimizers or those in lists or dicts, which start afresh.")
     for optimizer, state in zip(of_torch, states, strict=False):
@@ -160,7 +160,7 @@ def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | Non
             member(model, "_symbolic_build")(data_batch=batch)
     if not lacks("model"):
         variables = _variables(model)["model"]
-        for optimizer, numbers in zip(_optimizers(model), targets or (), strict=False):
+        for optimizer, numbers in zip(optimizers(model), targets or (), strict=False):
             if numbers and min(numbers) >= 0 and not optimizer.built:
                 optimizer.build([variables[number] for number in numbers])
     if feed is not None and has_own_step and lacks("model", "optimizer", "metrics"):

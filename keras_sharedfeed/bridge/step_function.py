@@ -1,16 +1,20 @@
 """Keras's function for one execution: `train_function`, `test_function` or `predict_function`."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from keras_sharedfeed.batches.batch import Batch
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.bridge import tensors
+from keras_sharedfeed.bridge.compat import member
 
 KINDS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
+_SEEDS_APART = 104_729  # It is large, since people number their layers' seeds in turn.
 
 
 @contextlib.contextmanager
@@ -26,6 +30,22 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes.update(before)  # in its old place: a backup goes by their order
             if not before:
                 del attributes[name]
+
+
+@contextlib.contextmanager
+def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[None]:
+    """Meanwhile, the model's seed generators give each replica other seeds, from one state."""
+
+    def shifted(stock: Callable[..., Foreign], *args: object, **kwargs: object) -> object:
+        seed = stock(*args, **kwargs)
+        shift = keras.ops.convert_to_tensor([_SEEDS_APART, 0]) * keras.ops.cast(replica(), "int32")
+        return seed + keras.ops.cast(shift, seed.dtype)
+
+    layers = member(model, "_flatten_layers")()
+    with contextlib.ExitStack() as stack:
+        for one in {one for layer in layers for one in member(layer, "_seed_generators")}:
+            stack.enter_context(replaced(one, "next", functools.partial(shifted, one.next)))
+        yield
 
 
 def is_own(model: Any, *methods: str) -> bool:

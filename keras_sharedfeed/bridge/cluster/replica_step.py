@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -18,8 +18,11 @@ import tensorflow as tf
 from keras_sharedfeed.bridge.call import Role
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
-from keras_sharedfeed.bridge.step_function import KINDS, has_summed_loss, replaced
+from keras_sharedfeed.bridge.model_state import optimizers
+from keras_sharedfeed.bridge.step_function import KINDS, has_summed_loss, own_draws, replaced
 from keras_sharedfeed.errors import BadValue
+
+Gradients: TypeAlias = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 _steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictionary()
 
@@ -137,6 +140,13 @@ class ReplicaStep:
             for layer in member(model, "_flatten_layers")():
                 if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
                     wrap(layer, "_moments", _moments_of_no_rows)
+            if self._strategy.num_replicas_in_sync > 1:
+                replica = lambda: tf.distribute.get_replica_context().replica_id_in_sync_group  # noqa: E731
+                stack.enter_context(own_draws(model, replica))
+                held = {getattr(one, "inner_optimizer", one) for one in optimizers(model)}
+                for optimizer in filter(_clips, held):
+                    wrap(optimizer, "_clip_gradients", _clip_the_sum)
+                    wrap(optimizer, "_all_reduce_sum_gradients", lambda *_: list)
             if is_parameter_server(self._strategy):
                 wrap(extended, "_allow_run_without_coordinator", lambda *_: True)
                 for metric in _outermost(model.metrics):
@@ -171,6 +181,16 @@ def _check_made_in_scope(model: Any) -> None:
                 f"The metric variable {variable.path} was made outside the strategy, and would "
                 "count one replica's samples only. Make metrics inside `with strategy.scope():`."
             )
+
+
+def _clips(optimizer: "keras.Optimizer") -> bool:
+    return any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))
+
+
+def _clip_the_sum(optimizer: "keras.Optimizer", clip: Gradients) -> Gradients:
+    """Keras clips each replica's gradients, and then adds them up."""
+    add_up = member(optimizer, "_all_reduce_sum_gradients")
+    return lambda gradients: clip([total for total, _ in add_up([(g, g) for g in gradients])])
 
 
 def _moments_of_no_rows(layer: Any, moments: Any) -> Any:

@@ -15,11 +15,13 @@ from keras_sharedfeed.batches.batch import Array, Batch
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.peers import Peers, lost_worker
+from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
 from keras_sharedfeed.bridge.feed import Execution
-from keras_sharedfeed.bridge.step_function import has_summed_loss, replaced
+from keras_sharedfeed.bridge.step_function import has_summed_loss, own_draws, replaced
 from keras_sharedfeed.measure.timeline import Event
+from keras_sharedfeed.plan.order import key_of
 
 
 def gather(mine: Array) -> Array:
@@ -105,9 +107,23 @@ class DataParallelRank(TorchRank):
     def _step(self, stock: StepFunction, part: Part) -> object:
         share = part.part_rows[self._peers.shard.index] / sum(part.part_rows)
         with contextlib.ExitStack() as stack:
+            self._draw_apart(stack)
             if self._call.role != "predict":
                 self._weigh(stack, share)
-            return super()._step(stock, part)
+            outputs = super()._step(stock, part)
+        if self._call.role == "train":
+            _average_statistics(self._call.model, share)
+        return outputs
+
+    def _draw_apart(self, stack: contextlib.ExitStack) -> None:
+        """An unseeded Dropout draws from torch's own generators, which ranks often seed alike."""
+        stack.enter_context(own_draws(self._call.model, lambda: self._peers.index))
+        key = key_of(int(torch.randint(1 << 62, (), device="cpu")), self._peers.index)
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+        torch.default_generator.manual_seed(key)
+        if gpus:
+            torch.cuda.manual_seed(key)
 
     def _weigh(self, stack: contextlib.ExitStack, share: float) -> None:
         """The mean of the ranks' gradients is that of the whole batch only if parts are equal."""
@@ -155,6 +171,22 @@ class ModelParallelRank(TorchRank):
         )
         tensors = keras.tree.map_structure(lambda v: v if v is None else placed(v), value)
         return Part(tensors, batch.part_rows)
+
+
+def _average_statistics(model: "keras.Model", share: float) -> None:
+    """Otherwise each rank would evaluate, predict and save with moving statistics of its own."""
+    layers = member(model, "_flatten_layers")()
+    norms = [one for one in layers if isinstance(one, keras.layers.BatchNormalization)]
+    values = [
+        v.value.data
+        for one in norms
+        if one.trainable
+        for v in (one.moving_mean, one.moving_variance)
+    ]
+    if values:
+        dist.all_reduce(total := torch.cat(values) * share)
+        for value, mean in zip(values, total.split([*map(len, values)]), strict=True):
+            value.copy_(mean)
 
 
 def _as_if_of_all_rows(
