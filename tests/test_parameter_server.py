@@ -83,6 +83,7 @@ def calm(tmp_path_factory):
             lambda shard: (time.sleep(0.04 * me) or sample for sample in samples(*shard)),
             4,
             workers=1,
+            capacity=1,  # Batches that were built during one slow step would hide the wait.
             name="starved",
         ),
         "skipped": sf.SharedQueueDataset(samples, 4),
