@@ -27,9 +27,7 @@ RECIPES = {
     anchor(section.partition("\n")[0]): blocks(section)
     for section in read("docs/recipes.md").split("\n## ")[1:]
 }
-pytestmark = pytest.mark.filterwarnings(
-    "error::keras_sharedfeed.FeedWarning", "ignore:GPU idle time is not logged"
-)
+pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")
 
 
 @pytest.fixture

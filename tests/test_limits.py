@@ -189,7 +189,7 @@ def test_failed_passes_of_a_stream_stay_within_max_bytes(dataset, fault):
     def check(batch):
         return 1 // 0 if fault == "is left" and next(calls) % 3 == 2 else batch
 
-    calls, before = itertools.count(), shared_bytes()
+    calls, before = iter(range(1000)), shared_bytes()
     data = dataset(stream, batch_transform=check, capacity=8, max_bytes=8_000_000)
     for _ in range(8):
         with pytest.raises(sf.ProducerError):

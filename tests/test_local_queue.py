@@ -123,7 +123,8 @@ def test_a_forked_child_is_a_client_of_its_own(tmp_path):
 
         shared = sf.SharedQueue(str(uuid.uuid4()))
         shared.put([0])
-        children = [multiprocessing.Process(target=shared.put, args=[[n]]) for n in (1, 2)]
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=shared.put, args=[[n]]) for n in (1, 2)]
         for child in children:
             child.start()
         print(sorted(int(shared.get(30)[0]) for _ in range(3)))
