@@ -1,6 +1,7 @@
 """What the package itself costs: monitoring, start-up, memory, and how they scale."""
 
 import argparse
+import functools
 import itertools
 import os
 import tempfile
@@ -13,6 +14,8 @@ from timing import pss, time_fit, trivial_model
 from workloads import Small, Waiting
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.producers.contents import Contents
+from keras_sharedfeed.sources.detect import as_source
 
 
 def row(what, ours, reference, unit, digits=0):
@@ -81,6 +84,26 @@ def executions(rounds):
     small_arrays(2 * rounds, steps_per_execution=32)
 
 
+def changes(rounds):
+    """A trivial model makes the shortest epochs, beside which a look for changes costs most."""
+    x, y = np.ones((250_000, 1000), "float32"), np.ones(250_000, "float32")
+    model, source = trivial_model((1000,)), as_source((x, y))
+
+    def milliseconds(function, *args, **kwargs):
+        began = time.perf_counter()
+        function(*args, **kwargs)
+        return 1000 * (time.perf_counter() - began)
+
+    with sf.SharedQueueDataset((x, y), 32) as data:
+        model.fit(data, steps_per_epoch=10, verbose=0)
+        epoch = functools.partial(milliseconds, model.fit, data, verbose=0)
+        looks = [functools.partial(milliseconds, Contents.of, source, large=n) for n in (1, 0)]
+        whole, brief, passes = alternate([*looks, epoch], rounds)
+    row("hashing a 1 GB array for changes, and a pass over it", whole, passes, "ms")
+    steps = [100 * one / len(data) for one in passes]
+    row("a look for changes in mid-pass, and 100 steps", brief, steps, "ms", 2)
+
+
 def memory(rounds):
     def producer():
         with sf.SharedQueueDataset(np.ones((10_000, 100)), 32, transform=np.sqrt) as data:
@@ -135,6 +158,7 @@ if __name__ == "__main__":
         start_up,
         small_arrays,
         executions,
+        changes,
         memory,
         more_samples,
         waiting_producers,
