@@ -145,6 +145,16 @@ def test_a_stream_resumes_by_passing_over_what_was_trained(dataset):
         assert ids(resumed) == ids(batches)
 
 
+def test_a_divided_stream_is_not_resumed_with_other_workers(dataset):
+    data, resumed = (
+        dataset(lambda shard: iter(range(shard.index, 20, shard.count)), 2, workers=n)
+        for n in (2, 3)
+    )
+    next(iter(data))
+    with pytest.raises(sf.FeedError, match="Use the same `workers`"):
+        resumed.set_state(data.get_state())
+
+
 def test_interleave_gives_everything_and_a_slow_source_holds_up_nothing(dataset, tmp_path):
     def late():
         while not (tmp_path / "go").exists():
