@@ -10,12 +10,15 @@ from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
 
+_INFINITE = -1  # This is `tf.data.INFINITE_CARDINALITY`.
+
 
 class TFData(Stream):
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._readings = dataset, 0
         cardinality = int(dataset.cardinality())
         self._length = cardinality if cardinality >= 0 else None
+        self.is_endless = cardinality == _INFINITE
         specs = [spec for spec in trees.flatten(dataset.element_spec)[1] if hasattr(spec, "shape")]
         self._dense = all(type(spec).__name__ == "TensorSpec" for spec in specs)
         self.traits = Traits(Division.NONE, Location.TRAINER)

@@ -50,8 +50,8 @@ class SameOrder:
 
 
 def refuse_unseeded_shuffle(source: object) -> None:
-    """For workers that cannot compare their batches."""
-    if isinstance(source, TFData) and _UNSEEDED in _seeds(source.dataset):
+    """For workers that cannot compare their batches. An endless dataset has no pass to divide."""
+    if isinstance(source, TFData) and not source.is_endless and _UNSEEDED in _seeds(source.dataset):
         raise BadValue(
             "The shards of a tf.data.Dataset need one order, but this one is shuffled with no "
             "seed. Give each shuffle and list_files one `seed=` on all workers."
