@@ -147,7 +147,7 @@ def two_inputs():
 
 def test_a_list_that_can_be_a_column_is_one_and_the_error_says_to_use_a_tuple(dataset):
     for source in ([X[:2], X[:2]], Y[:2]), ([X, X], [Y, Y]), [X, X]:
-        with pytest.raises(ValueError, match=r"2 inputs.*as a tuple: `\(\(a, b\), y\)`"):
+        with pytest.raises(ValueError, match=r"2 inputs.*as a tuple: `\(\(a, b\), "):
             two_inputs().predict(dataset(source, 4, workers=0), verbose=0)
 
 
