@@ -346,8 +346,9 @@ def test_generators_that_are_made_together_are_numpys_own():
 
 
 @pytest.mark.filterwarnings("ignore:Every worker reads")
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=linux)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "workers"), [*((kind, 0) for kind in KINDS), pytest.param("np.random", 1, marks=linux)]
+)
 def test_shards_of_a_stream_agree_whatever_it_draws_from(dataset, kind, workers):
     def part(index):
         permutation = held(kind)

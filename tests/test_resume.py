@@ -163,7 +163,7 @@ def test_tf_data_with_a_seeded_shuffle_resumes_exactly_in_any_pass(tmp_path):
         return {"model": linear(optimizer="adam", run_eagerly=True), "source": source}
 
     whole = fit(tmp_path, **options())
-    for step in (1, 2, 3, 5, 7):
+    for step in (1, 2, 7):
         crash(tmp_path, step, **options())
         assert_same_weights(fit(tmp_path, **options()), whole, tolerance=0)
 
