@@ -111,12 +111,14 @@ def clipped_gradients(wrap, place=lambda build: build()):
 def dropout_masks(wrap, place=lambda build: build()):
     """The number of different masks among 16 rows, with a seeded layer and an unseeded one."""
 
+    class Always(keras.layers.Dropout):
+        def call(self, inputs):
+            return super().call(inputs, training=True)
+
     def build():
         ones = keras.Input((64,))
-        layers = [keras.layers.Dropout(0.5, seed=seed) for seed in (1, None)]
-        return keras.Model(
-            ones, [layer(keras.layers.PReLU()(ones), training=True) for layer in layers]
-        )
+        layers = [Always(0.5, seed=seed) for seed in (1, None)]
+        return keras.Model(ones, [layer(keras.layers.PReLU()(ones)) for layer in layers])
 
     keras.utils.set_random_seed(0)
     masks = place(build).predict(wrap(dataset(np.ones((16, 64), "float32"), 8)), verbose=0)
