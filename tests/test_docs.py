@@ -52,6 +52,7 @@ def test_the_readme(run, tmp_path):
     assert "idle/input_wait_fraction" in scalars(tmp_path / "logs/feed/train")
 
 
+@pytest.mark.slow
 def test_the_tutorial(run, tmp_path):
     found = run(blocks(read("docs/tutorial.md")))
     assert found["wrapped"]["loss"] == pytest.approx(found["cached"]["loss"], abs=1e-6)
@@ -60,6 +61,7 @@ def test_the_tutorial(run, tmp_path):
     assert {run.name for run in (tmp_path / "logs/feed").iterdir()} == {"wrapped", "cached"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_learns(run, name):
     model = (found := run(RECIPES[name]))["model"]

@@ -10,6 +10,7 @@ from clusters import SHAREDFEED, run_cluster
 from support import PIPES, ROOT, environment, finish, library, median, python, scalars
 
 EXAMPLES = ROOT / "examples"
+pytestmark = pytest.mark.slow
 
 
 def run_example(folder, name, *args, **env):

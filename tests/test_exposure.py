@@ -101,6 +101,7 @@ WORKERS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "is_open"), [([], False), (["--host=0.0.0.0"], True)])
 def test_launched_workers_are_closed_to_other_machines(machines, tmp_path, options, is_open):
     (home, away), go = machines, tmp_path / "go"
@@ -126,6 +127,7 @@ SERVING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("host", "is_open"), [("localhost", False), (HOME, True)])
 def test_served_tasks_are_open_only_if_the_cluster_says_so(machines, tmp_path, host, is_open):
     (home, away), script = machines, write_script(tmp_path, SERVING)

@@ -85,6 +85,7 @@ def test_two_hundred_epochs_level_off(tmp_path):
     assert 0 < shared < 40 * batch  # a slot lost at each `break` would be 67 more
 
 
+@pytest.mark.slow
 def test_fifty_open_and_close_cycles_leave_nothing(tmp_path):
     script = """
     def cycle(number):
