@@ -31,8 +31,9 @@ class Replay:
             raise BadValue(
                 "A stream is resumed by reading it again, but its first "
                 f"{self._expected[0].batch} batches are not those that it gave before, so samples "
-                "would be repeated and missed. Seed its shuffle, or draw from a parameter `rng`. "
-                "To go on from the start of this pass, mark it as fresh data with max_age=1e9."
+                "would be repeated and missed. Seed its shuffle, draw from a parameter `rng`, and "
+                "give an interleave weights. To go on now from the start of this pass, mark it as "
+                "fresh data with max_age=1e9."
             )
         self._expected = None
 
