@@ -47,6 +47,20 @@ def test_shards_that_have_shuffled_apart_already_are_brought_together(dataset, k
     assert sorted(flat(parts[0]) + flat(parts[1])) == list(range(40))
 
 
+def test_a_shard_gets_its_own_batches_from_a_buffer_that_is_used_again(dataset):
+    class Reusing(keras.utils.PyDataset):
+        buffer = np.zeros(2, int)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.buffer[:] = index
+            return self.buffer
+
+    assert flat(sf.shard(dataset(Reusing(), workers=0), index=1, count=2)) == [1, 1, 3, 3]
+
+
 def test_a_shard_that_goes_on_from_an_unseeded_order_is_refused(dataset):
     source = reshuffling(held("unseeded Generator"), at_once=True)
     source.on_epoch_end = lambda: setattr(source, "order", source.order[source.permutation(40)])

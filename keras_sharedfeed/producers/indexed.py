@@ -42,6 +42,9 @@ class IndexedBuilder:
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
         if self._lacks_sizes:
             self._learn_sizes()
+        # This comes first, since reading an item may write over the arrays of the one before.
+        is_compared = not job.batch and shard.count > 1 and self._settings.whole_batches
+        marks = self._marks(int(wholes[0][0])) if is_compared else ()
         assembler.begin_batch(job.batch, shard.index)
         assembler.call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
@@ -57,8 +60,7 @@ class IndexedBuilder:
                 samples = (self._batch(job, whole[row : row + 1], row, allocate) for row in rows)
                 model = next((sample for sample in samples if sample.leaves), batch).slice(0, 0)
                 model.skipped, batch = batch.skipped, model
-            if not number and shard.count > 1 and self._settings.whole_batches:
-                batch.marks = self._marks(int(whole[0]))
+            batch.marks = () if number else marks
             yield batch
 
     def _marks(self, index: int) -> tuple[int, ...]:
