@@ -71,6 +71,31 @@ def test_tf_data_that_is_shuffled_with_no_seed_is_refused():
         sf.shard(tf.data.Dataset.range(9).shuffle(9).batch(4), index=0, count=2)
 
 
+@pytest.mark.filterwarnings("ignore:Skipped", "ignore:Resuming", "ignore:Every worker reads")
+@pytest.mark.parametrize("damaged", [range(2), range(4, 6), range(4, 8), range(4, 14)], ids=str)
+@pytest.mark.parametrize("kind", ["indexed", "stream", "interleave"])
+def test_a_shard_whose_batch_is_wholly_skipped_stays_in_step_from_any_state(kind, damaged):
+    def part(index):
+        source = {
+            "indexed": np.arange(20),
+            "stream": lambda: iter(range(20)),
+            "interleave": sf.interleave([np.arange(20)], [1]),
+        }[kind]
+        check = lambda i: 1 // 0 if i in damaged else i  # noqa: E731
+        return shards(source, 4, 2, transform=check, on_error="skip", seed=0)[1][index]
+
+    for index in range(2):
+        data = part(index)
+        states, steps = [data.get_state()], []
+        for batch in data:
+            steps.append(batch.tolist())
+            states.append(data.get_state())
+        assert len(steps) == 5
+        for step, state in enumerate(states[:-1]):
+            (resumed := part(index)).set_state(state)
+            assert ids(resumed) == steps[step:]
+
+
 def test_shards_agree_although_the_workers_have_different_keras_seeds():
     import keras
 

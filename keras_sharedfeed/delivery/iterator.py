@@ -122,7 +122,7 @@ class BatchIterator:
             traits = self._passes.traits
             if not (traits.is_indexed or traits.is_live or traits.has_live_part):
                 self._look_ahead(waits=True)
-            if self._peeked or self._error:
+            if self._peeked or self._error or self._held:
                 return self._peeked == [None]
             return self._reader.pass_is_over()
 
@@ -174,6 +174,7 @@ class BatchIterator:
         passes, (pass_, batch) = self._passes, self.position
         self._to_pass_over = batches_to_pass_over(self.position, passes.traits, passes.settings)
         first = Position(pass_, batch - self._to_pass_over)
+        self._held: list[Batch] = []  # A shard's empty steps wait here until its fields are known.
         self._reader = reader or passes.reader(self._options, first)
         self._reader.wanted = 0 if passes.settings.in_threads else math.inf
         self._reads_copies = passes.settings.runs_in == "processes"
@@ -238,6 +239,8 @@ class BatchIterator:
         """The next batch that makes a step."""
         passes = self._passes
         sharded = passes.settings.shard.count > 1
+        if self._held and passes.spec.empty:
+            return self._with_fields(self._held.pop(0))
         while (is_ready := reader.is_ready()) or waits:
             if not is_ready:
                 self._timer.timeline.watch()
@@ -262,16 +265,25 @@ class BatchIterator:
             if batch.skipped:
                 self._count_skips(batch.skipped, batch.after.pass_)
             self._delivered = self._delivered or batch.rows > 0
-            if batch.rows or (sharded and batch.leaves):
+            if sharded:  # Every shard takes every step.
+                self._held.append(batch)
+                if passes.spec.empty:
+                    return self._with_fields(self._held.pop(0))
+            elif batch.rows:
                 return batch
-            if sharded and passes.spec.empty:  # every shard takes every step
-                return replace(passes.spec.empty.emptied(), after=batch.after, marks=batch.marks)
         if not waits:
             return None
+        self._held.clear()
         if self._skipped and not self._delivered and reader.position.batch == 0:
             raise self._all_skipped()
         self._delivered, self._skipped, self._to_pass_over = False, 0, 0
         return None
+
+    def _with_fields(self, batch: Batch) -> Batch:
+        empty = self._passes.spec.empty
+        if batch.leaves or empty is None:
+            return batch
+        return replace(empty.emptied(), after=batch.after, marks=batch.marks)
 
     def _count_skips(self, reasons: tuple[str, ...], pass_: int) -> None:
         counts = self._passes.counts
