@@ -7,11 +7,12 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypeAlias
+from typing import TypeAlias
 
 import xxhash
 
 from keras_sharedfeed.errors import FileChanged
+from keras_sharedfeed.system.files import Stamp
 
 # As `__reduce__` gives it: a function, its arguments, and perhaps a state.
 Reduced: TypeAlias = tuple[Callable[..., object] | object, ...]
@@ -27,58 +28,45 @@ SAME_FILES = (
 )
 
 
-class Signature(NamedTuple):
-    """Of a local file."""
+def portable_stamp(path: str) -> Stamp:
+    """Its version is a digest of the file's bytes, and its history the modification time."""
+    with open(path, "rb") as file:
+        info = os.fstat(file.fileno())
+        data = file.read(_SMALL_BYTES if info.st_size <= _SMALL_BYTES else _END_BYTES)
+        file.seek(max(len(data), info.st_size - _END_BYTES))
+        digest = xxhash.xxh3_64_hexdigest(data + file.read())
+    return Stamp(info.st_size, digest, str(info.st_mtime_ns))
 
-    path: str
-    size: int
-    digest: int
-    modified: int  # in nanoseconds
 
-    @classmethod
-    def of(cls, path: str) -> Self:
-        with open(path, "rb") as file:
-            info = os.fstat(file.fileno())
-            data = file.read(_SMALL_BYTES if info.st_size <= _SMALL_BYTES else _END_BYTES)
-            file.seek(max(len(data), info.st_size - _END_BYTES))
-            digest = xxhash.xxh3_64_intdigest(data + file.read())
-        return cls(os.path.abspath(path), info.st_size, digest, info.st_mtime_ns)
-
-    def check(self, *, is_certain: bool = True) -> None:
-        """On the other machine. Unless it `is_certain` to be read, only other content is wrong."""
-        try:
-            here = self.of(self.path)
-        except OSError as error:
-            if not is_certain:
-                return
-            message = f"{self.path} cannot be read on a worker ({error.strerror}). {SAME_FILES}"
-            raise FileChanged(message) from None
-        # Archives and some file systems keep only whole seconds.
-        unit = _MICROSECOND if here.modified % _SECOND and self.modified % _SECOND else _SECOND
-        if (here.size, here.digest) != (self.size, self.digest):
-            what = "other content"
-        elif is_certain and self.size > _SMALL_BYTES:
-            if here.modified // unit == self.modified // unit:
-                return
-            what = "another modification time"
-        else:
-            return
-        raise FileChanged(f"{self.path} has {what} on a worker than in the trainer. {SAME_FILES}")
+def check_copy(path: str, original: Stamp) -> None:
+    """Raises unless this machine's file is like the trainer's, whose portable stamp is given."""
+    try:
+        here = portable_stamp(path)
+    except OSError as error:
+        message = f"{path} cannot be read on a worker ({error.strerror}). {SAME_FILES}"
+        raise FileChanged(message) from None
+    times = [int(stamp.history) for stamp in (here, original) if original.history]
+    # Archives and some file systems keep only whole seconds.
+    unit = _MICROSECOND if all(time % _SECOND for time in times) else _SECOND
+    is_older = (here.size or 0) > _SMALL_BYTES and len({time // unit for time in times}) > 1
+    if is_older or here.content != original.content:
+        what = "another modification time" if here.content == original.content else "other content"
+        raise FileChanged(f"{path} has {what} on a worker than in the trainer. {SAME_FILES}")
 
 
 @dataclass
 class Needs:
     """Noted while a source is pickled, and met before it is loaded."""
 
-    files: list[Signature] = field(default_factory=list)
-    named: list[Signature] = field(default_factory=list)  # files that user code may well open
+    files: dict[str, Stamp] = field(default_factory=dict)
+    named: dict[str, Stamp] = field(default_factory=dict)  # files that user code may well open
     caches: dict[int, int | None] = field(default_factory=dict)  # in memory: `max_bytes`, by key
 
     def check_files(self) -> None:
-        for signature in self.files:
-            signature.check()
-        for signature in self.named:
-            signature.check(is_certain=False)
+        for path, stamp in self.files.items():
+            check_copy(path, stamp)
+        for path in filter(os.path.isfile, self.named):  # Only other content is surely wrong.
+            check_copy(path, self.named[path]._replace(history=""))
 
 
 class MachineBound:
@@ -89,12 +77,12 @@ class MachineBound:
         raise NotImplementedError
 
 
-def spot_checks(item: Callable[[int], object], length: int) -> list[Signature]:
+def spot_checks(item: Callable[[int], object], length: int) -> dict[str, Stamp]:
     """Of those among a few evenly spread items that are the paths of files."""
     indices: Iterable[int] = range(0, length, 1 + length // _SPOT_CHECKS)
-    found = []
+    found = {}
     for path in map(item, indices):
         with contextlib.suppress(OSError):
             if isinstance(path, str | os.PathLike) and os.path.isfile(path):
-                found.append(Signature.of(os.fspath(path)))
+                found[os.path.abspath(path)] = portable_stamp(os.fspath(path))
     return found

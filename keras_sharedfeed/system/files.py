@@ -4,8 +4,27 @@ import mmap
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from keras_sharedfeed.system.support import HAS_POSIX
+
+
+class Stamp(NamedTuple):
+    """What a file is known by, on a disk or behind a URL."""
+
+    size: int | None
+    version: str  # It changes when the content does. It is empty if a server tells none.
+    history: str = ""  # It may change when the content does not, as by chmod.
+    inode: int = 0  # It changes when another file takes the path's place.
+
+    @classmethod
+    def of(cls, path: str) -> Self:
+        info = os.stat(path)
+        return cls(info.st_size, str(info.st_mtime_ns), str(info.st_ctime_ns), info.st_ino)
+
+    @property
+    def content(self) -> tuple[int | None, str]:
+        return self.size, self.version
 
 
 def is_same_file(fd: int, path: str) -> bool:
@@ -13,11 +32,6 @@ def is_same_file(fd: int, path: str) -> bool:
         return os.path.samestat(os.fstat(fd), os.stat(path))
     except OSError:
         return False
-
-
-def identity(path: str) -> int:
-    """It changes when another file takes the path's place."""
-    return os.stat(path).st_ino
 
 
 def is_virtual(path: str) -> bool:

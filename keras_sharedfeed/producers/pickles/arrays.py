@@ -99,7 +99,8 @@ def mapped_file(root: Array, *, must_be_current: bool = False) -> MappedFile | N
         return None
     if not (root.filename and os.path.exists(path := os.fspath(root.filename))):
         return None
-    file = MappedFile(path, files.identity(path), root.offset, root.nbytes, root.dtype, root.shape)
+    inode = files.Stamp.of(path).inode
+    file = MappedFile(path, inode, root.offset, root.nbytes, root.dtype, root.shape)
     start = root.ctypes.data - root.offset % mmap.ALLOCATIONGRANULARITY
     if files.is_replaced(start, len(root.base), path):
         if must_be_current:

@@ -1,14 +1,15 @@
 """Where a pickle is to be loaded. That decides how files and caches travel in it."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 
-from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, Signature, spot_checks
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp, spot_checks
 from keras_sharedfeed.sources.shared_list import Texts
-from keras_sharedfeed.system import files
+from keras_sharedfeed.system.files import Stamp
 
 _COLUMNS_SEARCHED = 64
 _LIST_OF_FILES = 4  # of the items that are looked at. Fewer may be a log's name, or chance
@@ -21,7 +22,7 @@ class Destination:
 
     def identity(self, path: str) -> int | None:
         """What tells there whether `path` leads to the same file. None: that is checked before."""
-        return files.identity(path)
+        return Stamp.of(path).inode
 
     def reduce(self, value: object) -> Reduced | None:
         """None for what is pickled as usual."""
@@ -37,7 +38,7 @@ class OtherMachine(Destination):
         self.needs, self._searched = Needs(), 0
 
     def identity(self, path: str) -> None:
-        self.needs.files.append(Signature.of(path))
+        self.needs.files[os.path.abspath(path)] = portable_stamp(path)
 
     def reduce(self, value: object) -> Reduced | None:
         kind, tables = type(value), sys.modules.get("datasets.table")
@@ -52,13 +53,13 @@ class OtherMachine(Destination):
     def look_for_files(self, item: Callable[[int], object], length: int) -> None:
         """In a column of the user's, whose code may be about to open them."""
         self._searched += length >= _LIST_OF_FILES
-        found = spot_checks(item, length) if self._searched <= _COLUMNS_SEARCHED else []
-        self.needs.named += found if len(found) >= _LIST_OF_FILES else []
+        found = spot_checks(item, length) if self._searched <= _COLUMNS_SEARCHED else {}
+        self.needs.named |= found if len(found) >= _LIST_OF_FILES else {}
 
 
 def has_identity(path: str, identity: int | None) -> bool:
     """Where the pickle is loaded."""
-    return identity is None or files.identity(path) == identity
+    return identity is None or Stamp.of(path).inode == identity
 
 
 THIS_MACHINE = Destination()

@@ -9,7 +9,6 @@ import functools
 import itertools
 import os
 import re
-import stat
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
@@ -17,8 +16,8 @@ from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.system import files
+from keras_sharedfeed.system.files import Stamp
 
-Stamp: TypeAlias = tuple[int, int, int, int]
 Stamps: TypeAlias = dict[str, Stamp | None]  # by path, as the code gave it
 
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -45,12 +44,7 @@ _recordings: dict[int, _Opened] = {}  # by thread
 
 def stamp(path: str) -> Stamp | None:
     """None unless it is a file."""
-    try:
-        info = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    is_file = stat.S_ISREG(info.st_mode)
-    return (info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino) if is_file else None
+    return Stamp.of(path) if os.path.isfile(path) else None
 
 
 def are_current(stamps: Stamps) -> bool:

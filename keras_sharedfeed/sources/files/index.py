@@ -28,9 +28,10 @@ import xxhash
 from keras_sharedfeed.errors import BadValue, FileChanged, writing
 from keras_sharedfeed.sources.files.index_cache import IndexCache, digest
 from keras_sharedfeed.sources.files.unpacking import Content, opened
-from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, Signature
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp
 from keras_sharedfeed.sources.storage.mirror import Mirror
-from keras_sharedfeed.sources.storage.store import File, Stamp
+from keras_sharedfeed.sources.storage.store import File
+from keras_sharedfeed.system.files import Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 
 VERSION = 3
@@ -133,7 +134,7 @@ class Index(MachineBound):
             )
         if not file.store.is_remote:
             self.check_unchanged()
-            file = file._replace(store=Mirror(Signature.of(file.path), self.stamp))
+            file = file._replace(store=Mirror(file.path, portable_stamp(file.path), self.stamp))
         known = {"chunks": self.chunks, "facts": self.facts}
         return _Travelled, (file, self.stamp, self._scan, self._cache), known
 
@@ -191,7 +192,7 @@ class Index(MachineBound):
 
     def check_unchanged(self) -> None:
         store, path, _ = self.file
-        if store.is_shared and store.stamp(path)[:2] != self.stamp[:2]:
+        if store.is_shared and store.stamp(path).content != self.stamp.content:
             raise FileChanged(
                 f"{self.name} has changed since it was indexed. Call the reader again."
             )
@@ -285,7 +286,7 @@ _mending = threading.Lock()
 
 def place_in_cache(file: File, stamp: Stamp) -> tuple[str, str]:
     """Its folder, and how the names of its entries begin."""
-    return digest(file.store.key(file.path)), f"{digest(stamp[:2])}-{digest(stamp.history)[:8]}"
+    return digest(file.store.key(file.path)), f"{digest(stamp.content)}-{digest(stamp)[:8]}"
 
 
 def _checksum(data: bytes) -> int:

@@ -153,7 +153,7 @@ class Images(Subscriptable, MachineBound):
         return None
 
     def reduce_elsewhere(self, needs: Needs) -> None:
-        needs.files += spot_checks(self._files.item, self._length)
+        needs.files |= spot_checks(self._files.item, self._length)
 
     def _read(self, index: int) -> bytes:
         with open(self._files.item(index), "rb", buffering=0) as file:

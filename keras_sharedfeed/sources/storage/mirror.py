@@ -2,8 +2,9 @@
 
 from typing import IO
 
-from keras_sharedfeed.sources.needs import Signature
-from keras_sharedfeed.sources.storage.store import Stamp, Store
+from keras_sharedfeed.sources.needs import check_copy
+from keras_sharedfeed.sources.storage.store import Store
+from keras_sharedfeed.system.files import Stamp
 
 
 class Mirror(Store):
@@ -12,14 +13,14 @@ class Mirror(Store):
     While it is the trainer's file it has the trainer's stamp, by which its index knows it.
     """
 
-    def __init__(self, signature: Signature, stamp: Stamp) -> None:
-        self._signature, self._stamp = signature, stamp
+    def __init__(self, path: str, portable: Stamp, stamp: Stamp) -> None:
+        self._path, self._portable, self._stamp = path, portable, stamp
         self._checked: Stamp | None = None  # its own, at that time
 
     def stamp(self, path: str) -> Stamp:
         self._check()
         own = super().stamp(path)
-        return self._stamp if self._checked and own[:2] == self._checked[:2] else own
+        return self._stamp if self._checked and own.content == self._checked.content else own
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
         self._check()
@@ -27,5 +28,5 @@ class Mirror(Store):
 
     def _check(self) -> None:
         if self._checked is None:
-            self._signature.check()
-            self._checked = super().stamp(self._signature.path)
+            check_copy(self._path, self._portable)
+            self._checked = super().stamp(self._path)

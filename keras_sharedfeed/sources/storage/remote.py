@@ -19,7 +19,8 @@ import fsspec
 from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
 from keras_sharedfeed.sources.storage.ranges import Ranges
 from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
-from keras_sharedfeed.sources.storage.store import REQUESTS, File, Stamp, Store
+from keras_sharedfeed.sources.storage.store import REQUESTS, File, Store
+from keras_sharedfeed.system.files import Stamp
 
 T = TypeVar("T")
 Info: TypeAlias = dict[str, object]

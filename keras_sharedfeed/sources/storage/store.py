@@ -7,14 +7,9 @@ from typing import IO, Literal, NamedTuple
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system import files
+from keras_sharedfeed.system.files import Stamp
 
 REQUESTS = 32  # that one process has under way at once
-
-
-class Stamp(NamedTuple):
-    size: int | None
-    version: str  # it changes when the content does
-    history: str  # it may change when the content does not, as by chmod
 
 
 class Store:
@@ -55,10 +50,9 @@ class Store:
 
     def stamp(self, path: str) -> Stamp:
         try:
-            info = os.stat(path)
+            return Stamp.of(path)
         except OSError as error:
             raise _unreadable(path, error) from error
-        return Stamp(info.st_size, str(info.st_mtime_ns), f"{info.st_ctime_ns}-{info.st_ino}")
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         with self.open(path, None) as file:
