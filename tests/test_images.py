@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 from marks import everywhere, linux, unwarned
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from support import run_script
 
 import keras_sharedfeed as sf
@@ -109,35 +109,54 @@ def test_hidden_files_are_passed_over_without_a_word(pets):
     for name in ("cat/._x.jpg", "cat/.thumbs/x.jpg", ".ipynb_checkpoints/x.jpg", ".DS_Store"):
         save(pets / name, b"\0")
     assert list(sf.read_images(pets).file_paths) == before
-    with pytest.warns(sf.FeedWarning, match=r"\._x\.jpg is passed over"):  # but in a list
-        assert len(sf.read_images(sorted(pets.glob("cat/*.jpg")))) == 1
+    assert len(sf.read_images(sorted(pets.glob("cat/*.jpg")))) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("loose.jpg", "loose.jpg is passed over: an image must lie in a class's folder"),
-        ("cat/scan.TIF", "scan.TIF is passed over: only JPEG"),
-        ("__MACOSX/._x.jpg", "'__MACOSX' holds no image but counts as a class"),
-    ],
-)
-def test_what_looks_like_data_and_is_left_out_is_announced(pets, name, message):
-    save(pets / name, picture())
-    with pytest.warns(sf.FeedWarning, match=message):
-        assert len(sf.read_images(pets)) == 10
+def test_an_image_that_would_be_left_out_is_refused(pets):
+    save(pets / "loose.jpg", picture())
+    with pytest.raises(sf.FeedError, match=r"loose\.jpg does not.*class_names=\['Zebra', 'cat'"):
+        sf.read_images(pets)
+    assert len(sf.read_images(pets, class_names=["Zebra", "cat", "dog"])) == 10
+    save(pets / "cat/phone.HEIC", b"")
+    with pytest.raises(sf.FeedError, match=r"phone\.HEIC is an image in a format.*Convert it"):
+        sf.read_images(pets, labels=None)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.TIF", "TIFF"), ("a.ppm", "PPM")])
+def test_other_formats_among_jpeg_files_are_read(pets, name, kind):
+    save(pets / "dog" / name, encoded(picture(), kind))
+    images = sf.read_images(pets)
+    pixels, label = images[images.file_paths.index(str(pets / "dog" / name))]
+    assert (len(images), label, distance(pixels, picture())) == (11, 2, 0)
+
+
+def test_a_tiff_file_of_floats_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"8 or 16 bits.*float32"):
+        read(tmp_path, encoded(picture().convert("F"), "TIFF"))
+
+
+def test_a_png_file_with_a_long_compressed_text_is_read(tmp_path):
+    (text := PngImagePlugin.PngInfo()).add_text("XML", "x" * 1_500_000, zip=True)
+    assert distance(read(tmp_path, encoded(picture(), "PNG", pnginfo=text)), picture()) == 0
 
 
 @linux
-def test_links_to_folders_are_followed_as_in_keras(pets):
+def test_links_to_folders_are_followed_unless_they_lead_back(pets, tmp_path):
     (pets / "hound").symlink_to(pets / "dog")
     (pets / "cat/loop").symlink_to(pets)
-    with pytest.warns(sf.FeedWarning, match="loop is passed over"):
-        assert len(sf.read_images(pets)) == 14
+    (pets / "cat/more").symlink_to(save(tmp_path / "more/1.jpg", picture()).parent)
+    (tmp_path / "more/back").symlink_to(pets / "cat")
+    assert len(sf.read_images(pets)) == 15
 
 
-def test_a_glob_over_several_depths_is_announced(pets):
-    with pytest.warns(sf.FeedWarning, match="several depths"):
-        sf.read_images(pets / "**/*.jpg")
+@pytest.mark.parametrize("inner", [("old", "old"), ("a", "b"), ("old", "")])
+def test_a_glob_whose_classes_may_lie_higher_up_is_refused(tmp_path, inner):
+    for name, folder in zip(["cat", "dog"], inner, strict=True):
+        save(tmp_path / name / folder / "1.png", picture())
+    with pytest.raises(sf.FeedError, match="classes of folders above them"):
+        sf.read_images(tmp_path / "**/*.png")
+    assert sf.read_images(tmp_path).class_names == ["cat", "dog"]
+    assert len(sf.read_images(tmp_path / "**/*.png", labels=None)) == 2
 
 
 @pytest.mark.parametrize("color_mode", ["rgb", "rgba", "grayscale"])

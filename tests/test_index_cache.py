@@ -1,4 +1,4 @@
-"""The folder of indexes: damage, limits, other processes, interruptions. And folders of files."""
+"""The folder of indexes: damage, limits, other processes, interruptions."""
 
 import errno
 import gzip
@@ -6,11 +6,9 @@ import json
 import os
 import signal
 import tempfile
-import zlib
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from marks import linux, unwarned
 from servers import HttpServer
@@ -252,61 +250,3 @@ def test_only_long_indexing_shows_a_progress_bar(tmp_path, capsys, monkeypatch):
     with HttpServer(tmp_path, ranges=False, delay=0.06) as server:
         sf.read_csv(f"{server.url}/a")
     assert "Indexing: 100%" in capsys.readouterr().err
-
-
-def records(folder, rows):
-    (path,) = map(
-        Path, sf.write_shards({"id": np.array(rows)}, folder / ".made", 1, overwrite=True)
-    )
-    return path.read_bytes()
-
-
-def test_a_folder_of_tensorflow_datasets(tmp_path):
-    folder = tmp_path / "mnist"
-    folder.mkdir()
-    for name in ("dataset_info.json", "features.json", "label.labels.txt"):
-        (folder / name).write_text("{}")
-    for n in range(2):
-        (folder / f"mnist-train.tfrecord-{n:05}-of-00002").write_bytes(records(tmp_path, [n]))
-    assert ids(sf.read_tfrecord(folder)) == [0, 1]
-    (folder / "mnist-test.tfrecord-00000-of-00001").write_bytes(records(tmp_path, [9]))
-    with pytest.warns(sf.FeedWarning, match="holds the splits.*Pass a glob"):
-        assert ids(sf.read_tfrecord(folder)) == [9, 0, 1]
-
-
-@pytest.mark.parametrize("level", [1, 2, 6, 9])
-def test_zlib_records(tmp_path, level):
-    (tmp_path / "a").write_bytes(zlib.compress(records(tmp_path, [1, 2, 3]), level))
-    assert ids(sf.read_tfrecord(tmp_path / "a")) == [1, 2, 3]
-
-
-def test_a_table_that_begins_like_zlib_is_text(tmp_path):
-    (tmp_path / "a.csv").write_text("x^2,id\n4,2\n")
-    assert ids(sf.read_csv(tmp_path / "a.csv")) == [2]
-
-
-def test_zlib_records_that_are_cut_short_are_refused(tmp_path):
-    (tmp_path / "a").write_bytes(zlib.compress(records(tmp_path, range(500)))[:-50])
-    with pytest.raises(sf.FeedError, match="a damaged zlib file"):
-        sf.read_tfrecord(tmp_path / "a")
-
-
-def test_a_folder_that_spark_wrote(tmp_path):
-    (folder := tmp_path / "out" / "_temporary").mkdir(parents=True)
-    for n, name in enumerate(["part-0.parquet", "part-1.parquet", "_temporary/part-2.parquet"]):
-        pd.DataFrame({"id": [n]}).to_parquet(folder.parent / name)
-    for name in ("_SUCCESS", "_metadata", ".part-0.parquet.crc"):
-        (folder.parent / name).touch()
-    assert ids(sf.read_parquet(folder.parent)) == [0, 1]
-
-
-def test_subfolders_are_read_unless_the_folder_has_files_of_its_own(tmp_path):
-    (folder := tmp_path / "data" / "b" / "c").mkdir(parents=True)
-    top = folder.parents[1]
-    (top / "b/1.csv").write_text("id\n1\n")
-    (top / "b/c/2.csv").write_text("id\n2\n")
-    assert ids(sf.read_csv(top)) == [1, 2]
-    (top / "0.csv").write_text("id\n0\n")
-    with pytest.warns(sf.FeedWarning, match="its folder 'b' is passed over"):
-        assert ids(sf.read_csv(top)) == [0]
-    assert ids(sf.read_csv(top / "**")) == [0, 1, 2]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,16 +10,16 @@ from keras_sharedfeed.errors import BadValue, FeedError, writing
 from keras_sharedfeed.sources.storage import paths as storage
 from keras_sharedfeed.sources.storage import staged_shards
 from keras_sharedfeed.sources.storage.staged_shards import COMMIT, STAGING, child, files_in
-from keras_sharedfeed.sources.storage.store import File
+from keras_sharedfeed.sources.storage.store import File, in_parallel
 
 
 class ShardFolder:
     def __init__(self, path: storage.Path, options: storage.StorageOptions) -> None:
-        store, root, _ = storage.locate(path, options)
-        self._store, self._path = store, root if store.is_remote else os.path.abspath(root)
+        store, root, _ = storage.Stores(options).locate(path)
+        self._store, self._path = store, store.absolute(root)
         self._staging, self.name = child(self._path, STAGING), store.name(self._path)
         is_http = self.name.startswith(("http://", "https://"))
-        if store.is_remote and (is_http or re.search(r"[*?[]", root)):
+        if store.is_remote and (is_http or storage.MAGIC.search(root)):
             raise BadValue(
                 f"folder must be one folder of a store that can move files, such as S3, but is "
                 f"{self.name}. Pass another, or write locally and upload the shards."
@@ -60,7 +59,7 @@ class ShardFolder:
         store = self._store
         sources = {File(store, child(self._staging, name)): partials[name] for name in partials}
         store.make_folder(self._staging)
-        storage.in_parallel(lambda file: store.upload(str(sources[file]), file.path), [*sources])
+        in_parallel(lambda file: store.upload(str(sources[file]), file.path), [*sources])
         self._put_empty(scratch, child(self._staging, COMMIT))
 
     def _finish(self) -> None:
@@ -69,9 +68,9 @@ class ShardFolder:
         if new := staged_shards.committed(store, self._path):
             visible = set(self._shards())
             self._remove(sorted(visible.difference(new)))
-            storage.in_parallel(
+            in_parallel(
                 lambda file: store.move(file.path, child(self._path, os.path.basename(file.path))),
-                [File(store, path) for path in new if path not in visible],
+                store.at([path for path in new if path not in visible]),
             )
         self._remove(files_in(store, self._staging))
         if not store.is_remote and os.path.isdir(self._staging):
@@ -95,5 +94,4 @@ class ShardFolder:
         self._store.upload(str(empty), path)
 
     def _remove(self, paths: list[str]) -> None:
-        files = [File(self._store, path) for path in paths]
-        storage.in_parallel(lambda file: self._store.remove(file.path), files)
+        in_parallel(lambda file: self._store.remove(file.path), self._store.at(paths))

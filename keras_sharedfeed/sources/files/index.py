@@ -192,7 +192,7 @@ class Index(MachineBound):
 
     def check_unchanged(self) -> None:
         store, path, _ = self.file
-        if store.is_shared and store.stamp(path).content != self.stamp.content:
+        if store.is_shared and store.can_change and store.stamp(path).content != self.stamp.content:
             raise FileChanged(
                 f"{self.name} has changed since it was indexed. Call the reader again."
             )
@@ -233,7 +233,7 @@ class Index(MachineBound):
         waiting = deque[Future[Piece]]()
         with opened(
             self.file,
-            self.stamp.size,
+            self.stamp,
             scan.is_plain,
             read_ahead=scan.reads_all,
             downloaded=indexer.downloaded,

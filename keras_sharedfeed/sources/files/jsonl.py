@@ -17,6 +17,7 @@ from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import ABSENT, NOTHING, Profile
 from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Constant
+from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection
@@ -25,7 +26,7 @@ from keras_sharedfeed.sources.files.table import Decoded, warn_once
 from keras_sharedfeed.sources.files.text import ROW_LIMIT, Text, count_lines
 from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
@@ -56,7 +57,7 @@ def read_jsonl(
         columns: The features to read. None: all.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
-    indexes = index_files(find_files(paths, storage_options, [".jsonl", ".json"]), LineScan())
+    indexes = index_files(find_files(paths, storage_options, "jsonl"), LineScan())
     if not any(index.facts["profiles"] for index in indexes):
         cause = indexes[0].facts.get("damage") or f"{indexes[0].name} has no keys"
         raise BadValue(f"{cause}. Save it as JSON Lines, with a whole object on each line.")

@@ -16,12 +16,12 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def partitions(indexes: list[Index]) -> list[dict[str, Value]]:
     """Of each file, from the folders below the one that the user named, or that all share."""
-    tops = [_parts(i.file.base) if i.file.base else _parts(i.name)[:-1] for i in indexes]
+    tops = [_parts(i.file.base) if i.file.base else _parts(i.file.bare_name)[:-1] for i in indexes]
     levels = (len({*names}) == 1 for names in zip(*tops, strict=False))
     depth = sum(itertools.takewhile(bool, levels))
     found: list[dict[str, Value]] = []
-    for index in indexes:
-        pairs = (map(unquote, f.split("=", 1)) for f in _parts(index.name)[depth:-1] if "=" in f)
+    for folders in (_parts(index.file.bare_name)[depth:-1] for index in indexes):
+        pairs = (map(unquote, f.split("=", 1)) for f in folders if "=" in f)
         found.append({key: None if value == _NULL else value for key, value in pairs if key})
     for key in {key for own in found for key in own}:
         holders = [own for own in found if own.get(key) is not None]
@@ -41,7 +41,7 @@ def warn_of_partitions(indexes: list[Index]) -> None:
 
 
 def _parts(name: str) -> list[str]:
-    return name.partition("::")[0].replace(os.sep, "/").rstrip("/").split("/")
+    return name.replace(os.sep, "/").rstrip("/").split("/")
 
 
 def _is_int32(text: str) -> bool:

@@ -5,16 +5,19 @@ import contextlib
 import gzip
 import io
 import lzma
+import os
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from errno import EINVAL
 from typing import IO, NamedTuple, cast
 
 import pyarrow as pa
 
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.sources.storage.store import File
+from keras_sharedfeed.system.files import Stamp
 
 _REQUEST_BYTES = 1 << 23
 _DAMAGE = EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid
@@ -48,7 +51,7 @@ _CODECS: dict[str, tuple[tuple[bytes, ...], Callable[[IO[bytes]], object]]] = {
 @contextlib.contextmanager
 def opened(
     file: File,
-    size: int | None,
+    stamp: Stamp,
     is_plain: Callable[[bytes], bool],
     *,
     read_ahead: bool,
@@ -56,14 +59,14 @@ def opened(
 ) -> Iterator[Content]:
     """`is_plain` knows the format by its first bytes, which may look like a codec's."""
     with contextlib.ExitStack() as stack:
-        if has_ranges := file.store.has_ranges(file.path, size):
-            stored = stack.enter_context(file.store.open(file.path, size))
+        if has_ranges := file.store.has_ranges(file.path, stamp):
+            stored = stack.enter_context(file.store.open(file.path, stamp.size))
         else:
-            stored = stack.enter_context(tempfile.TemporaryFile())
-            file.store.download(file.path, stored, downloaded)
+            copy = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "download")
+            file.store.download(file.path, copy, downloaded)
+            stored = stack.enter_context(open(copy, "rb"))
         if read_ahead and isinstance(stored, io.RawIOBase):
             stored = io.BufferedReader(stored, _REQUEST_BYTES)
-        stored.seek(0)
         start = stored.read(16)
         stored.seek(0)
         codec = next((name for name, (marks, _) in _CODECS.items() if start.startswith(marks)), "")
@@ -75,7 +78,8 @@ def opened(
         try:
             yield Content(file.name, cast(IO[bytes], _CODECS[codec][1](stored)), stored, False)
         except _DAMAGE as error:
-            if isinstance(error, FeedError) or getattr(error, "errno", None):
+            # A zip file that has lost bytes makes its reader seek to a place before the start.
+            if isinstance(error, FeedError) or getattr(error, "errno", 0) not in (0, None, EINVAL):
                 raise
             what = "an unusable" if codec == "zip" else "a damaged"
             remedy = "Unpack it, or save a workbook as CSV" if codec == "zip" else "Fetch it again"

@@ -3,6 +3,7 @@
 libjpeg-turbo decodes JPEG files, through simplejpeg. Pillow decodes the rest, and OpenCV resizes.
 """
 
+import functools
 import io
 import re
 import struct
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from keras_sharedfeed.batches.batch import Array
 
@@ -28,7 +29,7 @@ INTERPOLATIONS = {
     "lanczos5": cv2.INTER_LANCZOS4,
 }
 
-_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP"
+_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF"
 _JPEG_SPACES = {"rgb": "RGB", "rgba": "RGBA", "grayscale": "GRAY"}
 _PILLOW_MODES = {"rgb": "RGB", "rgba": "RGBA", "grayscale": "L"}
 # libjpeg's words for lost pixels. It would paint those grey, and Pillow would let that pass.
@@ -95,8 +96,14 @@ class Decoder(NamedTuple):
         except (OSError, SyntaxError) as error:
             raise _damaged(error) from error
         orientation, mode = _orientation(image), _PILLOW_MODES[self.color_mode]
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.startswith(("I", "F")):  # `convert` would clip these.
+            wide = np.asarray(image)
+            if image.mode == "F" or not np.array_equal(wide, wide.astype(np.uint16)):
+                raise UnreadableImage(
+                    "an image must have 8 or 16 bits with no sign, but this one holds "
+                    f"{wide.dtype}. Read such files in a transform."
+                )
+            image = Image.fromarray((wide >> 8).astype(np.uint8))
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         return np.array(image if image.mode == mode else image.convert(mode)), orientation
@@ -137,11 +144,11 @@ def _open(data: bytes) -> Image.Image:
     """It reads the header alone."""
     rule = f"an image may have {MOST_PIXELS:,} pixels at most"
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_known_formats())
     except UnidentifiedImageError:
         found = f"starts with {data[:16]!r}" if data else "is empty"
         raise UnreadableImage(
-            f"the file must be a JPEG, PNG, BMP, GIF or WebP image, but {found}"
+            f"the file must be an image, such as JPEG or PNG, but {found}"
         ) from None
     except OSError as error:
         raise _damaged(error) from error
@@ -152,6 +159,14 @@ def _open(data: bytes) -> Image.Image:
             f"{rule}, but this one is {image.width:,} x {image.height:,}. Scale the file down."
         )
     return image
+
+
+@functools.cache
+def _known_formats() -> list[str]:
+    """Those of ours that this release of Pillow has."""
+    # One text of a PNG file may now take what all of them together may.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+    return [name for name in _FORMATS if name in Image.registered_extensions().values()]
 
 
 def _damaged(error: Exception) -> UnreadableImage:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.sources.images.listing import Run
 
 if TYPE_CHECKING:
@@ -26,19 +26,7 @@ def checked_names(class_names: Iterable[str]) -> list[str]:
 
 def inferred(runs: Sequence[Run], names: list[str] | None) -> tuple[Array, list[str]]:
     """An empty folder keeps its number, so that the parts of a data set agree on the others."""
-    found = {run.class_name for run in runs}
-    if missing := [name for name in names or () if name not in found]:
-        raise BadValue(
-            f"class_names must name folders of images, but there is none called {missing[0]!r}. "
-            "Create it, even if it stays empty, or drop the name."
-        )
-    names = names or sorted(found)
-    filled = {run.class_name for run in runs if run.files}
-    if empty := [name for name in names if name not in filled]:
-        warn(
-            f"The folder {empty[0]!r} holds no image but counts as a class, as it does in Keras. "
-            "If it is none, remove it or pass class_names."
-        )
+    names = names or sorted({run.class_name for run in runs})
     numbers = _numbers([run.class_name for run in runs], names)
     return np.repeat(numbers, [len(run.files) for run in runs]), names
 

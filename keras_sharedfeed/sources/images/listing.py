@@ -1,216 +1,209 @@
 """Finds the image files in folders, globs and lists, in Keras's order, and each one's class."""
 
-import glob
+import functools
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from keras_sharedfeed.errors import BadType, BadValue, warn
-from keras_sharedfeed.sources.storage.paths import LOCAL, Path, as_text, no_match
+from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.sources.storage.paths import MAGIC, Path, Stores, as_text, is_url, no_match
 from keras_sharedfeed.sources.storage.redaction import without_secrets
-from keras_sharedfeed.sources.storage.store import File
+from keras_sharedfeed.sources.storage.store import File, in_parallel, is_visible
 
-_IMAGES = ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"
-_OTHER_IMAGES = ".tif", ".tiff", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".ppm", ".pgm", ".dcm"
-HIDDEN_FILE = re.compile(r"(?:^|[/\\])\.[^/\\]*\.\w+$|(?:^|[/\\])\.DS_Store$")
-# Why something that looks like data is passed over, and what to do about it.
-_OTHER_FORMAT = "only JPEG, PNG, BMP, GIF and WebP are read. Convert the others"
-_NO_CLASS = "an image must lie in a class's folder. Move it, or pass labels=None"
-_HIDDEN = "a name that starts with a dot is hidden. Leave it out of the list"
-_LINK = "as in Keras, links to folders inside a class are not followed. Pass a list of the files"
+_IMAGES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".jp2", ".avif"),
+)
+_OTHER_IMAGES = ".heic", ".heif", ".jxl", ".dcm"
+_TRIED = 8  # If none of a list's first files is there, its paths are wrong.
 
 
 class Run(NamedTuple):
     """Consecutive files of one class. A class's folder may have none."""
 
-    class_name: str
+    folder: str
     files: list[str]
 
+    @property
+    def class_name(self) -> str:
+        return os.path.basename(self.folder)
 
-class Listing:
-    def __init__(self, *, by_class: bool, only: Sequence[str] | None, is_labelled: bool) -> None:
-        """With `only`, a folder's other classes are not looked into.
 
-        If each file `is_labelled` by the user, a list keeps even its hidden files.
-        """
-        self._by_class, self._only, self._is_labelled = by_class, only, is_labelled
-        self._passed_over: dict[str, list[str]] = {}  # by the reason
+class Finder(NamedTuple):
+    stores: Stores
+    by_class: bool = False
+    only: Sequence[str] | None = None  # A folder's other classes are not looked into.
+    is_labelled: bool = False  # The user has a label for each file, so a list keeps them all.
 
-    def runs(self, paths: str | list[str]) -> list[Run]:
-        if isinstance(paths, str):
-            runs = [*self._expand(paths, is_alone=True)]
-        else:
-            runs = self._of_list(paths)
-        for reason, (first, *more) in self._passed_over.items():
-            name = self._name(first)
-            what = f"{name} and {len(more):,} more are" if more else f"{name} is"
-            warn(f"{what} passed over: {reason}.")
+    def runs(self, paths: Path | Iterable[Path]) -> list[Run]:
+        given = _as_texts(paths)
+        runs = (
+            [*self._expand(given, is_alone=True)] if type(given) is str else self._of_list([*given])
+        )
         if not any(run.files for run in runs):
-            names = self._name(paths) if isinstance(paths, str) else [*map(self._name, paths[:9])]
+            names = [
+                self.stores.locate(one).name
+                for one in ([given] if type(given) is str else given[:9])
+            ]
             raise BadValue(
-                "paths must lead to a JPEG, PNG, BMP, GIF or WebP file, but there is none in "
-                f"{names!r:.200}{self._where()}"
+                f"paths must lead to an image file, but there is none in {names!r:.200}. Check "
+                "the path."
             )
+        holders = {run.folder for run in runs if run.files}
+        if (
+            self.by_class
+            and not self.only
+            and len(holders) > 1 == len({run.class_name for run in runs})
+        ):
+            raise _unclear_classes(holders)
         return runs
 
+    def bare_name(self, path: str) -> str:
+        return self.stores.locate(path).bare_name if "://" in path else path
+
     def _of_list(self, paths: list[str]) -> list[Run]:
-        """A long list is taken at its word, without a look at any file but the first."""
-        if paths and self._is_file(paths[0]) and self._kind(paths[0]) != "file":
-            raise self._no_match(paths[0])
-        hidden = [] if self._is_labelled else self._hidden(paths)
-        if hidden:
-            self._passed_over[_HIDDEN] = hidden
-            paths = [*itertools.filterfalse(set(hidden).__contains__, paths)]
-        runs: list[Run] = []
-        found: list[str] = []  # in folders and by globs
-        for are_files, some in itertools.groupby(paths, self._is_file):
-            if are_files:
-                runs += self._by_folder(some)
-            else:
+        """A long list is taken at its word, without a look at more than its first files."""
+        if len({*map(is_url, paths)}) > 1:
+            raise BadValue(
+                f"paths must be all URLs or all local, but has both {min(paths, key=is_url)!r} and "
+                "URLs. Read them apart, and join them with sf.interleave."
+            )
+        if not self.is_labelled:
+            paths = [path for path in paths if not _is_hidden(self.bare_name(path))]
+        unsure = [path for path in paths if not self._is_plain(path)]
+        places = [*map(self.stores.locate, asked := paths[:_TRIED] + unsure)]
+        kinds = dict(
+            zip(asked, in_parallel(lambda at: at.store.kind(at.path), places), strict=True)
+        )
+        expanded = {path for path in unsure if self._must_expand(path, kinds[path])}
+        if paths and not (expanded or any(kinds.values())):
+            raise no_match(places[0])
+        runs, found = list[Run](), list[str]()
+        for must_expand, some in itertools.groupby(paths, expanded.__contains__):
+            if must_expand:
                 runs += (more := [r for path in some for r in self._expand(path, is_alone=False)])
                 found += (file for run in more for file in run.files)
+            else:
+                runs += self._by_folder(some)
         counts = Counter(file for run in runs for file in run.files) if found else {}
         if twice := next((file for file in found if counts[file] > 1), None):
             raise BadValue(
-                f"Each image comes once a pass, but paths leads to {self._name(twice)} twice. "
-                "Pass either folders or their files."
+                f"Each image comes once a pass, but paths leads to {self.stores.locate(twice)} "
+                "twice. Pass either folders or their files."
             )
         return runs
 
-    def _expand(self, path: str, *, is_alone: bool) -> Iterator[Run]:
-        path = os.path.expanduser(path)
-        if (kind := self._kind(path)) == "folder":
-            yield from self._of_folder(self._absolute(path), is_alone=is_alone)
-        elif kind == "file":
-            yield from self._by_folder([path])
-        elif not (matches := self._glob(path)):
-            raise self._no_match(path)
-        elif files := [match for match in matches if self._is_image(match)]:
-            if self._by_class and len({*map(self._depth, files)}) > 1:
-                warn(
-                    f"{self._name(path)!r} matches files at several depths, and each gets the "
-                    "class of the folder that holds it. For the classes of the top folders, pass "
-                    "their parent."
-                )
-            yield from self._by_folder(files)
-        else:
-            for folder in (match for match in matches if self._kind(match) == "folder"):
-                yield from self._of_folder(self._absolute(folder), is_alone=False)
+    def _is_plain(self, path: str) -> bool:
+        return _is_named_as_image(bare := self.bare_name(path)) and not MAGIC.search(bare)
 
-    def _of_folder(self, folder: str, *, is_alone: bool) -> Iterator[Run]:
+    def _must_expand(self, path: str, kind: str | None) -> bool:
+        """A URL that leads nowhere is a file that is gone, which the dataset may skip."""
+        is_gone = (is_url(path) or self.is_labelled) and not MAGIC.search(self.bare_name(path))
+        return kind == "folder" or not (kind or is_gone)
+
+    def _expand(self, given: str, *, is_alone: bool) -> Iterator[Run]:
+        store, path, _ = place = self.stores.locate(given)
+        if (kind := store.kind(path)) == "folder":
+            yield from self._of_folder(File(store, store.absolute(path)), is_alone=is_alone)
+        elif kind == "file":
+            yield from self._by_folder([given])
+        elif not any(matches := store.glob(path)):
+            raise no_match(place)
+        elif files := [file for file in matches.files if _is_image(store.bare_name(file))]:
+            runs = [*self._by_folder(map(store.url, files) if store.is_remote else files)]
+            holders = {run.folder for run in runs}
+            if self.by_class and "**" in path and len({*map(os.path.dirname, holders)}) > 1:
+                raise _unclear_classes(holders)
+            yield from runs
+        else:
+            for folder in store.at([*map(store.absolute, matches.folders)]):
+                yield from self._of_folder(folder, is_alone=False)
+
+    def _of_folder(self, top: File, *, is_alone: bool) -> Iterable[Run]:
         """Among several, a folder with images and no folders is itself a class."""
-        files, folders = self._scan(folder) if self._by_class else ([], [])
-        if files and not folders and is_alone:
+        store, path, _ = top
+        files, folders = store.walk(path, depth=1) if self.by_class else ([], [])
+        loose = next((file for file in files if _is_image(store.bare_name(file))), None)
+        if loose and not folders and is_alone:
             raise BadValue(
-                f'labels="inferred" needs a folder for each class, but {self._name(folder)} holds '
-                "only files. Pass the folder above it, labels=None, or a label for each file."
+                f'labels="inferred" needs a folder for each class, but {top} holds only files. '
+                "Pass the folder above it, labels=None, or a label for each file."
             )
         if not folders:
-            yield Run(os.path.basename(self._bare(folder)), files or self._below(folder))
-            return
-        if files:
-            self._passed_over.setdefault(_NO_CLASS, []).extend(files)
-        by_name = {os.path.basename(self._bare(inner)): inner for inner in folders}
-        names = sorted(by_name) if self._only is None else filter(by_name.get, self._only)
-        yield from (Run(name, self._below(by_name[name])) for name in names)
-
-    def _below(self, top: str) -> list[str]:
-        found, folders = {}, [top]
-        for folder in folders:
-            found[folder], below = self._scan(folder)
-            for inner in below:
-                is_link = self._is_link(inner)
-                (self._passed_over.setdefault(_LINK, []) if is_link else folders).append(inner)
-        return [file for folder in sorted(found, key=self._bare) for file in found[folder]]
-
-    def _is_image(self, path: str) -> bool:
-        if is_named_as_image(bare := self._bare(path)):
-            return True
-        if bare.lower().endswith(_OTHER_IMAGES):
-            self._passed_over.setdefault(_OTHER_FORMAT, []).append(path)
-        return False
-
-    # The rest is this machine's own, and is done in another way for URLs.
-
-    def _name(self, path: str) -> str:
-        """As messages give it."""
-        return path
-
-    def _bare(self, path: str) -> str:
-        """What it is sorted by. It ends with its own name."""
-        return path
-
-    def _depth(self, path: str) -> int:
-        return path.count(os.sep)
-
-    def _where(self) -> str:
-        return f" (from {os.getcwd()}). Check the path."
-
-    def _no_match(self, path: str) -> BadValue:
-        return no_match(File(LOCAL, path))
-
-    def _absolute(self, path: str) -> str:
-        return os.path.abspath(path)
-
-    def _kind(self, path: str) -> Literal["file", "folder"] | None:
-        return LOCAL.kind(path)
-
-    def _hidden(self, paths: list[str]) -> list[str]:
-        return [*filter(HIDDEN_FILE.search, paths)]
-
-    def _is_file(self, path: str) -> bool:
-        is_plain = is_named_as_image(path) and not (glob.has_magic(path) or path.startswith("~"))
-        return is_plain or os.path.isfile(path)
-
-    def _is_link(self, folder: str) -> bool:
-        return os.path.islink(folder)
-
-    def _glob(self, pattern: str) -> list[str]:
-        return sorted(glob.glob(pattern, recursive=True))
-
-    def _scan(self, folder: str) -> tuple[list[str], list[str]]:
-        """Its images, in order, and its folders."""
-        files, folders = [], []
-        try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    if entry.name.startswith("."):
-                        continue
-                    if entry.is_dir():
-                        folders.append(entry.path)
-                    elif is_named_as_image(entry.name) or self._is_image(entry.path):
-                        files.append(entry.path)
-        except OSError as error:
-            raise BadValue(f"{folder} cannot be listed ({error.strerror}). Check it.") from error
-        return sorted(files), folders
+            return [_below(top)]
+        by_name = {store.last_name(inner): inner for inner in folders}
+        names = sorted(by_name) if self.only is None else [*filter(by_name.get, self.only)]
+        if loose and self.only is None:
+            raise BadValue(
+                f"An image must lie in a class's folder, but {store.name(loose)} does not. Move "
+                f"it, or pass class_names={names!r:.200} to leave it out, or labels=None."
+            )
+        others = sorted(by_name.keys() - names)
+        if others and (missing := [name for name in self.only or () if name not in by_name]):
+            raise BadValue(
+                f"class_names must name folders of images, but {top} has none called "
+                f"{missing[0]!r}, and has {others[0]!r}, which is not named. Mend the name, or "
+                "create an empty folder for it."
+            )
+        return in_parallel(_below, store.at([by_name[name] for name in names]))
 
     def _by_folder(self, files: Iterable[str]) -> Iterator[Run]:
-        known: dict[str, tuple[str, str]] = {}  # each folder's name, and its absolute path
-        for folder, parts in itertools.groupby(map(os.path.split, files), lambda part: part[0]):
-            if folder not in known:
-                whole = os.path.abspath(folder)
-                known[folder] = os.path.basename(whole), os.path.join(whole, "")
-            class_name, prefix = known[folder]
-            yield Run(class_name, [prefix + name for _, name in parts])
+        absolute = functools.cache(lambda folder: os.path.abspath(os.path.expanduser(folder)))
+        for folder, some in itertools.groupby(files, lambda f: os.path.dirname(self.bare_name(f))):
+            if is_url(folder):
+                yield Run(folder, [*some])
+            else:
+                prefix = os.path.join(whole := absolute(folder), "")
+                yield Run(whole, [prefix + os.path.basename(file) for file in some])
 
 
-def as_texts(paths: Path | Iterable[Path]) -> str | list[str]:
+def _below(folder: File) -> Run:
+    """Its images at any depth, a folder at a time."""
+    store = folder.store
+    found = (path for path in store.walk(folder.path).files if _is_image(store.bare_name(path)))
+    paths = sorted(found, key=lambda path: os.path.split(store.bare_name(path)))
+    return Run(folder.bare_name, [*map(store.url, paths)] if store.is_remote else paths)
+
+
+def _unclear_classes(folders: set[str]) -> BadValue:
+    return BadValue(
+        f"A file's class is the folder that holds it, but {min(folders)} and {max(folders)} may "
+        "belong to the classes of folders above them. Pass the folder that holds the classes' "
+        "folders, or a glob with a * for each level, or labels=."
+    )
+
+
+def _as_texts(paths: Path | Iterable[Path]) -> str | list[str]:
     if isinstance(paths, str | os.PathLike):
-        return as_text(paths)
+        return str(as_text(paths))
     listed = list(paths) if isinstance(paths, Iterable) else [paths]
     if odd := [path for path in listed if not isinstance(path, (str, os.PathLike))]:
         raise BadType(
             "paths must be a folder, a glob or a list of paths. Received: "
             f"{without_secrets(repr(odd[0])):.80}."
         )
-    texts = [os.fspath(path) for path in listed]
-    if ":" in "".join(texts):  # a URL, a Windows drive, or a URL that a Path has spoilt
+    texts = [str(os.fspath(path)) for path in listed]
+    if ":" in "".join(texts):  # It is a URL, a Windows drive, or a URL that a Path has spoilt.
         texts = [*map(as_text, listed)]
-    return sorted(texts) if isinstance(paths, set | frozenset) else texts  # a set's order varies
+    return sorted(texts) if isinstance(paths, set | frozenset) else texts  # A set's order varies.
 
 
-def is_named_as_image(path: str) -> bool:
+def _is_named_as_image(path: str) -> bool:
     return path[-5:].lower().endswith(_IMAGES)
+
+
+def _is_hidden(path: str) -> bool:
+    return not is_visible(name := os.path.basename(path)) and bool(re.search(r"\w", name))
+
+
+def _is_image(name: str) -> bool:
+    """Of a file that was found in a folder or by a glob. No image may be left out unseen."""
+    if name[-5:].lower().endswith(_OTHER_IMAGES):
+        raise BadValue(
+            f"{name} is an image in a format that cannot be read. Convert it to JPEG or PNG, or "
+            "pass a glob or a list that leaves it out."
+        )
+    return _is_named_as_image(name)

@@ -1,6 +1,5 @@
 """`read_images`, and the source that it returns."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -13,17 +12,16 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.images import labels as labelling
 from keras_sharedfeed.sources.images.decoder import CHANNELS, INTERPOLATIONS, Decoder, Size
-from keras_sharedfeed.sources.images.listing import Listing, as_texts
+from keras_sharedfeed.sources.images.downloads import Downloads
+from keras_sharedfeed.sources.images.listing import Finder
 from keras_sharedfeed.sources.needs import MachineBound, Needs, spot_checks
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, Texts
 from keras_sharedfeed.sources.source import Division, Subscriptable, Traits
-from keras_sharedfeed.sources.storage.paths import Path, StorageOptions, checked_options, is_url
+from keras_sharedfeed.sources.storage.paths import Path, StorageOptions, Stores, is_url
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-    from keras_sharedfeed.sources.images.urls import Downloads
 
 _PAIR, _ = trees.flatten((0, 0))
 
@@ -75,24 +73,17 @@ def read_images(
     names = None if class_names is None else labelling.checked_names(class_names)
     infers = isinstance(labels, str) and labels == "inferred"
     is_labelled = not (infers or labels is None)
-    given, options = as_texts(paths), checked_options(storage_options)
-    stores = None
-    if any(is_url(path) for path in ([given] if isinstance(given, str) else given) if ":" in path):
-        from keras_sharedfeed.sources.images import urls  # fsspec takes a while
-        from keras_sharedfeed.sources.storage.remote import Remotes
-
-        stores = Remotes(options)
-    listing = Listing if stores is None else functools.partial(urls.UrlListing, stores)
-    runs = listing(by_class=infers, only=names, is_labelled=is_labelled).runs(given)
+    stores = Stores(storage_options)
+    runs = Finder(stores, infers, names, is_labelled).runs(paths)
     files = [file for run in runs for file in run.files]
     values: Array | None = None
     if infers:
         values, names = labelling.inferred(runs, names)
     elif labels is not None:
         values, names = labelling.given(labels, len(files), names)
-    if stores is None:
+    if not is_url(files[0]):
         return Images(Texts(files, str), len(files), decoder, values, names)
-    return RemoteImages(urls.Downloads(files, stores), len(files), decoder, values, names)
+    return RemoteImages(Downloads(files, stores), len(files), decoder, values, names)
 
 
 class Images(Subscriptable, MachineBound):
@@ -168,7 +159,7 @@ class RemoteImages(Images):
         self._files.preload(indices.tolist())
 
     def cached_from(self) -> tuple[object, ...]:
-        return self._files.versions(), self._decoder, self._labels
+        return self._files.cached_from(True), self._decoder, self._labels
 
     def _read(self, index: int) -> bytes:
         return self._files.read(index)

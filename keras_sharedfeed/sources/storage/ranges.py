@@ -1,5 +1,6 @@
 """A remote file that can be read at any place."""
 
+import errno
 import io
 import os
 from typing import TYPE_CHECKING
@@ -34,7 +35,9 @@ class Ranges(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._check()
-        self._at = offset + (0, self._at, self._size)[whence]
+        if (place := offset + (0, self._at, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._at = place
         return self._at
 
     def fetch(self, offset: int, size: int) -> bytes:

@@ -10,7 +10,7 @@ _QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
 _PUBLIC = re.compile("endpoint|region")
 _SHORTEST = 4  # characters. A shorter word would be found in any text
 # At DEBUG level they print URLs and the headers of requests.
-_LIBRARIES = "fsspec", "s3fs", "botocore", "aiobotocore", "gcsfs", "adlfs", "aiohttp"
+_LIBRARIES = {"fsspec", "s3fs", "botocore", "aiobotocore", "gcsfs", "adlfs", "azure", "aiohttp"}
 
 _known: set[str] = set()
 

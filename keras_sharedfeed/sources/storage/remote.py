@@ -1,41 +1,41 @@
-"""Files behind a URL, through fsspec. Every request is tried again, and no secret is told."""
+"""Files behind a URL, through fsspec."""
 
 import contextlib
-import fnmatch
+import math
 import os
-import random
 import re
 import tempfile
 import threading
-import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Literal, TypeAlias, TypeVar, cast
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 import fsspec
+from fsspec.utils import glob_translate
 
-from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
+from keras_sharedfeed.errors import BadValue, writing
 from keras_sharedfeed.sources.storage.ranges import Ranges
-from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
-from keras_sharedfeed.sources.storage.store import REQUESTS, File, Store
+from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, without_secrets
+from keras_sharedfeed.sources.storage.retries import retried, status
+from keras_sharedfeed.sources.storage.store import Listing, Store, is_visible
 from keras_sharedfeed.system.files import Stamp
 
 T = TypeVar("T")
 Info: TypeAlias = dict[str, object]
 
-PAUSES = 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4  # seconds, between the tries of one request
-SILENCE = 30  # seconds for which an HTTP server may send nothing
-_VERSIONS = "ETag", "etag", "generation", "md5Hash", "sha", "blob_id", "Content-MD5"
+SILENCE = 30  # An HTTP server may send nothing for so many seconds.
+# Cloud Storage's etag follows an object's metadata too, so its generation comes first.
+_VERSIONS = "generation", "ETag", "etag", "md5Hash", "sha", "blob_id", "xet_hash", "Content-MD5"
 _TIMES = "Last-Modified", "LastModified", "last_modified", "mtime", "modify", "updated", "created"
-_LASTING = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError
-_MISUSE = TypeError, ValueError, NotImplementedError
-_HTTP = re.compile("https?://")
+_HTTP = re.compile("https?://[^/]*")
+_UNFIT_FOR_URLS = re.compile(r'[^!-~]|["<>]|%(?![0-9a-fA-F]{2})')
 # These backends have one connection or one file position, which threads cannot share.
 _SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
+# With more than one request at a time, these ask for a file's size before they fetch it whole.
+_ONE_REQUEST: dict[str, Info] = {"s3": {"max_concurrency": 1}, "gs": {"concurrency": 1}}
 
-_turn = threading.RLock()
+turn = threading.RLock()
 
 
 class Remote(Store):
@@ -46,20 +46,17 @@ class Remote(Store):
         self._is_http = _HTTP.match(url) is not None
         self.is_shared = "memory://" not in url
         self._connection: tuple[int, fsspec.AbstractFileSystem] | None = None
-        self._unversioned: set[str] = set()
-        self.root = self._ask(url, self._connect)
+        self._listed: dict[str, Info] = {}
+        root = self._ask(url, self._connect).rstrip("/")
         # A backend's paths may lack the scheme, the host or the account. These put them back.
         own, self._outer = _links(url)
-        whole, root = own.rstrip("/"), self.root.rstrip("/")
+        whole = own.rstrip("/")
         shared = next(n for n in range(len(root), -1, -1) if whole.endswith(root[len(root) - n :]))
         self._url_start = whole[: len(whole) - shared] if root else own.removesuffix("/") + "/"
         self._path_start = root[: len(root) - shared]
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_connection": None}
-
-    def cached_from(self) -> str:
-        return self.key(self.root)
+        return {**vars(self), "_connection": None, "_listed": {}}
 
     def url(self, path: str) -> str:
         """With its secrets."""
@@ -67,21 +64,21 @@ class Remote(Store):
             return path
         return self._url_start + path.removeprefix(self._path_start) + self._outer
 
+    def absolute(self, path: str) -> str:
+        return path
+
     def name(self, path: str) -> str:
         name = without_secrets(self.url(path))
         return unquote(name) if self._is_http else name
 
     def bare_name(self, path: str) -> str:
-        """With the file's own name at its end, even inside an archive."""
         return _links(self.name(path))[0].rstrip("/")
 
     def path(self, url: str) -> str:
-        """Of a URL in the same bucket, host or archive."""
-        return (
-            url
-            if self._is_http
-            else str(fsspec.core.strip_protocol(_links(url)[0].rpartition("::")[2]))
-        )
+        """Of a URL of the same origin. HTTP's stays as it is, since a signature may cover it."""
+        if host := _HTTP.match(url):
+            return host[0] + _UNFIT_FOR_URLS.sub(lambda odd: quote(odd[0]), url[host.end() :])
+        return str(fsspec.core.strip_protocol(_links(url)[0].rpartition("::")[2]))
 
     def key(self, path: str) -> str:
         """A new password leads to the same file. Another query may not."""
@@ -91,128 +88,110 @@ class Remote(Store):
         bare, _ = self._split(path)
         if "*" in bare or (info := self._info(path)) is None:
             return None
+        self._listed[path] = info
         is_page = info.get("mimetype") == "text/html"
         if is_page and (bare.endswith("/") or any(self.listing(path))):
             return "folder"
         return "folder" if info["type"] == "directory" else "file"
 
-    def glob(self, pattern: str) -> list[str]:
-        return sorted(self.matches(pattern)[0], key=self.name)
-
-    def matches(self, pattern: str) -> tuple[list[str], list[str]]:
-        """Files and folders. fsspec's glob silently leaves out a folder that it fails to list."""
+    def glob(self, pattern: str) -> Listing:
+        """fsspec's own silently leaves out a folder that it fails to list."""
         pattern, query = self._split(pattern)
         if not (magic := re.search(r"\*" if self._is_http else r"[*?[]", pattern)):
-            return [], []
+            return Listing([], [])
         cut = pattern.rfind("/", 0, magic.start()) + 1
-        files: list[str] = []
-        folders = [pattern[:cut] + query]
-        for part in pattern[cut:].rstrip("/").split("/"):
-            if part == "**":
-                files, level = [], folders
-                while level:
-                    listings = [*self.listings(level)]
-                    files += (file for some, _ in listings for file in some)
-                    folders = folders + (level := [one for _, some in listings for one in some])
-            else:
-                listings = [*self.listings(folders)]
-                files, folders = (
-                    [path for both in listings for path in both[side] if self._matches(path, part)]
-                    for side in (0, 1)
-                )
-        return [] if pattern.endswith("/") else files, folders
+        top, rest = pattern[:cut] + query, pattern[cut:].rstrip("/")
+        found = self.walk(top, depth=math.inf if "**" in rest else rest.count("/") + 1)
+        rest = re.sub(
+            r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", unquote(rest) if self._is_http else rest
+        )
+        fits, start = re.compile(glob_translate(rest)).match, len(self.bare_name(top))
+        files, folders = (
+            sorted((p for p in side if fits(self.bare_name(p)[start:].lstrip("/"))), key=self.name)
+            for side in found
+        )
+        return Listing([] if pattern.endswith("/") else files, folders)
 
-    def listing(self, folder: str) -> tuple[list[str], list[str]]:
-        """Over HTTP, they get the folder's query, which may be its token."""
+    def listing(self, folder: str) -> Listing:
+        """Over HTTP, what it lists gets the folder's query, which may be its token."""
         bare, query = self._split(folder)
-        files: list[str] = []
-        folders: list[str] = []
-        for entry in self._entries(folder):
-            path = str(entry["name"]).replace("/./", "/")
-            inner = path.strip("/").removeprefix(bare.strip("/")).strip("/")
-            if inner and inner[0] != "." and not (self._is_http and re.search("[?#/]", inner)):
-                (folders if entry["type"] == "directory" else files).append(path + query)
-        return files, folders
 
-    def listings(self, folders: list[str]) -> Iterator[tuple[list[str], list[str]]]:
-        with ThreadPoolExecutor(REQUESTS) as pool:
-            return iter([*pool.map(self.listing, folders)])
+        def ask() -> list[Info]:
+            # fsspec would put the names of the files after the query.
+            fs = type(self._fs)(**self._settings(query)) if query else self._fs
+            return [*fs.ls(bare, detail=True)]
+
+        is_own = lambda inner: not (self._is_http and re.search("[?#/]", inner))  # noqa: E731
+        return self._sorted_out(folder, self._fresh(folder, ask) or [], is_own)
+
+    def walk(
+        self, folder: str, keep: Callable[[str], bool] = is_visible, depth: float = math.inf
+    ) -> Listing:
+        """A bucket lists all keys below a folder at once, whatever they look like."""
+        if depth == 1 or not self._is_bucket:
+            return super().walk(folder, keep, depth)
+        found = self._fresh(folder, lambda: self._fs.find(folder, withdirs=True, detail=True))
+        is_kept = lambda inner: all(map(keep, filter(None, inner.split("/"))))  # noqa: E731
+        return self._sorted_out(folder, (found or {}).values(), is_kept)
 
     def stamp(self, path: str) -> Stamp:
-        if (info := self._info(path)) is None:
+        if (stamp := _stamp(self._info(path))) is None:
             raise BadValue(f"{self.name(path)} does not exist. Check the URL.")
-        stamp = _stamp(info)
-        if not stamp.version:
-            self._unversioned.add(path)
         return stamp
 
-    def stamps(self, paths: list[str]) -> list[Stamp | None]:
-        """Of many, with None for a missing one. A bucket's listing tells a thousand at a time."""
-        folders = set() if self._is_http else {path.rpartition("/")[0] for path in paths}
-        with ThreadPoolExecutor(REQUESTS) as pool:
-            entries = (entry for some in pool.map(self._entries, folders) for entry in some)
-            listed = {entry["name"]: entry for entry in entries}
-            infos = pool.map(lambda path: listed.get(path) or self._info(path), paths)
-            return [_stamp(info) if info else None for info in infos]
+    def listed_stamp(self, path: str) -> Stamp:
+        return _stamp(self._listed.get(path)) or self.stamp(path)
+
+    def stamp_if_any(self, path: str) -> Stamp | None:
+        return _stamp(self._listed.get(path) or self._info(path))
 
     def read(self, path: str, offset: int, size: int) -> bytes:
-        def ask() -> bytes:
-            data: bytes = self._fs.cat_file(path, start=offset, end=offset + size)
-            if len(data) != size:
-                is_cut = (self.stamp(path).size or 0) < offset + size
-                raise (ValueError if is_cut else OSError)(f"{len(data):,} bytes came for {size:,}")
-            return data
+        """A server may answer with less than the range that was asked for."""
 
-        return self._ask(path, ask)
+        def ask() -> bytes:
+            part = self._fetch(path, start=offset + len(data), end=offset + size)
+            if not 0 < len(part) <= size - len(data):
+                is_cut = (self.stamp(path).size or 0) < offset + size
+                raise (ValueError if is_cut else OSError)(f"{len(part):,} bytes came for {size:,}")
+            return part
+
+        data = b""
+        while len(data) < size:
+            data += self._ask(path, ask)
+        return data
 
     def read_whole(self, path: str) -> bytes | None:
         """None if there is no such file."""
-
-        def ask() -> bytes | None:
-            with contextlib.suppress(FileNotFoundError):
-                return bytes(self._fs.cat_file(path))
-            return None
-
-        return self._ask(path, ask)
+        return self._ask(path, lambda: if_any(lambda: self._fetch(path)))
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
         return Ranges(self, path, size or 0)  # type: ignore[return-value]
 
-    def has_ranges(self, path: str, size: int | None) -> bool:
+    def has_ranges(self, path: str, stamp: Stamp) -> bool:
         def ask() -> bool:
-            with self._fs.open(path, block_size=1, cache_type="none", size=size) as file:
+            with self._fs.open(path, block_size=1, cache_type="none", size=stamp.size) as file:
                 try:
                     return bool(file.seek(1) and file.read(1))
-                except ValueError:  # how fsspec says so, without fetching the whole
+                except ValueError:  # This is how fsspec says so, without fetching the whole.
                     return False
 
-        if path in self._unversioned:  # a change would go unseen, so the run gets a copy
-            return False
-        if self._is_http and size:
-            return self._ask(path, ask)
-        return self.is_shared and size is not None
+        # Without a version a change would go unseen, so the run gets a copy.
+        is_fit = self.is_shared and bool(stamp.version and stamp.size)
+        return is_fit and (not self._is_http or self._ask(path, ask))
 
-    def download(self, path: str, target: IO[bytes], advance: Callable[[int], None]) -> None:
-        # Without a size fsspec asks for one, and takes any failure of that for a missing file.
-        streamed = {"block_size": 0, "size": 1} if self._is_http else {}
-
+    def download(self, path: str, target: str, advance: Callable[[int], None]) -> None:
         def ask() -> None:
-            target.truncate(target.seek(0))
-            with self._fs.open(path, **streamed) as file:
-                while block := file.read(1 << 20):
-                    with writing(self.name(path), tempfile.gettempdir(), "set TMPDIR"):
-                        target.write(block)
-                        target.flush()
-                    advance(len(block))
+            progress = fsspec.Callback()
+            progress.relative_update = advance
+            with writing(self.name(path), tempfile.gettempdir(), "set TMPDIR"):
+                self._fs.get_file(path, target, callback=progress, **self._whole)
 
         self._ask(path, ask)
 
     def make_folder(self, path: str) -> None:
-        def ask() -> None:
-            with contextlib.suppress(PermissionError):  # a key may allow files, but no buckets
-                self._fs.makedirs(path, exist_ok=True)
-
-        self._ask(path, ask)
+        """A bucket needs no folders, and fsspec would create a mistyped bucket for them."""
+        if not self._is_bucket:
+            self._ask(path, lambda: self._fs.makedirs(path, exist_ok=True))
 
     def upload(self, source: str, path: str) -> None:
         self._ask(path, lambda: self._fs.put_file(source, path))
@@ -224,17 +203,13 @@ class Remote(Store):
             try:
                 self._fs.mv(path, target)
             except FileNotFoundError:
-                if self._info(target) is None:  # or else only the answer to a try was lost
+                if self._info(target) is None:  # Otherwise only the answer to a try was lost.
                     raise
 
         self._ask(target, ask)
 
     def remove(self, path: str) -> None:
-        def ask() -> None:
-            with contextlib.suppress(FileNotFoundError):
-                self._fs.rm_file(path)
-
-        self._ask(path, ask)
+        self._ask(path, lambda: if_any(lambda: self._fs.rm_file(path)))
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
@@ -243,9 +218,19 @@ class Remote(Store):
         assert self._connection is not None
         return self._connection[1]
 
+    @property
+    def _is_bucket(self) -> bool:
+        """The asynchronous backends are HTTP and the clouds' object stores."""
+        return not self._is_http and getattr(self._fs, "fs", self._fs).async_impl
+
+    @property
+    def _whole(self) -> Info:
+        """The options for fetching a whole file."""
+        return _ONE_REQUEST["gs"] if self._url.startswith(("gs://", "gcs://")) else {}
+
     def _connect(self) -> str:
         for protocol in re.findall(r"(?:^|::)([a-zA-Z][\w+.-]+)(?=://|::)", self._url):
-            fsspec.get_filesystem_class(protocol)  # which makes its loggers
+            fsspec.get_filesystem_class(protocol)  # This makes its loggers.
         hide(self._options)
         fs, root = fsspec.url_to_fs(self._url, **self._settings())
         self._connection = os.getpid(), fs
@@ -253,106 +238,79 @@ class Remote(Store):
 
     def _settings(self, query: str = "") -> Info:
         if not self._is_http:
-            return self._options
+            is_s3 = self._url.startswith(("s3://", "s3a://"))
+            return _ONE_REQUEST["s3"] | self._options if is_s3 else self._options
         import aiohttp
 
+        client = {"read_bufsize": 1 << 22, "requote_redirect_url": False, "trust_env": True}
         timeout = aiohttp.ClientTimeout(sock_connect=SILENCE, sock_read=SILENCE)
         defaults: dict[str, Mapping[str, object]] = {
-            "client_kwargs": {"timeout": timeout, "read_bufsize": 1 << 22},
-            "headers": {"Accept-Encoding": "identity"},  # or a range is one of the packed bytes
+            "client_kwargs": {"timeout": timeout, **client},
+            "headers": {"Accept-Encoding": "identity"},  # Otherwise a range is of packed bytes.
             "params": dict(parse_qsl(query[1:], keep_blank_values=True)),
         }
-        return self._options | {
-            name: dict(own, **cast(Info, self._options.get(name) or {}))
-            for name, own in defaults.items()
-        }
+        given = self._options
+        merged = {k: dict(own, **cast(Info, given.get(k) or {})) for k, own in defaults.items()}
+        return {"encoded": True} | given | merged
 
     def _split(self, path: str) -> tuple[str, str]:
         """The path itself, and its query. Outside HTTP, ? is a wildcard."""
         bare = path.partition("?")[0] if self._is_http else path
         return bare, path[len(bare) :]
 
-    def _matches(self, path: str, pattern: str) -> bool:
-        last = self._split(path)[0].rstrip("/").rpartition("/")[2]
-        if self._is_http:
-            last, pattern = unquote(last), unquote(pattern)
-        return fnmatch.fnmatchcase(last, pattern)
+    def _fetch(self, path: str, **span: int) -> bytes:
+        return bytes(self._fs.cat_file(path, **span))
 
-    def _entries(self, folder: str) -> list[Info]:
-        bare, query = self._split(folder)
-
-        def ask() -> list[Info]:
-            # fsspec would put the names of the files after the query.
-            fs = type(self._fs)(**self._settings(query)) if query else self._fs
-            fs.invalidate_cache()
-            with contextlib.suppress(FileNotFoundError):
-                return [*fs.ls(bare, detail=True)]
-            return []
-
-        return self._ask(folder, ask)
+    def _sorted_out(
+        self, folder: str, entries: Iterable[Info], keep: Callable[[str], bool]
+    ) -> Listing:
+        """`keep` judges each path from `folder` on. The marks that stand for folders go."""
+        (bare, query), found = self._split(folder), Listing([], [])
+        for entry in entries:
+            path, is_folder = str(entry["name"]), entry["type"] == "directory"
+            if self._is_http:
+                path = self.path(path.replace("/./", "/"))
+            elif not is_folder:
+                self._listed[path] = entry
+            inner = path.strip("/").removeprefix(bare.strip("/")).strip("/")
+            is_mark = inner.endswith("_$folder$") or (path.endswith("/") and not is_folder)
+            if inner not in ("", ".", "..") and not is_mark and keep(inner):
+                found[is_folder].append(path + query)
+        return found
 
     def _info(self, path: str) -> Info | None:
-        def ask() -> Info | None:
-            self._fs.invalidate_cache()
-            try:
-                return dict(self._fs.info(path))
-            except FileNotFoundError as error:  # which over HTTP stands for any failure
-                if self._is_http and error.__cause__ and _status(error.__cause__) != 404:
-                    raise error.__cause__ from None
-                return None
+        return self._fresh(path, lambda: dict(self._fs.info(path)))
 
-        return self._ask(path, ask)
+    def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
+        """The server's answer, and not one that fsspec has kept. None if there is no such path."""
+        return self._ask(path, lambda: self._fs.invalidate_cache() or if_any(question))
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
-        """The error is raised outside the handler, since the original may hold secrets."""
-        for pause in (*PAUSES, None):
-            try:
-                with _turn if _SERIAL.search(self._url) else contextlib.nullcontext():
-                    return request()
-            except FeedError:
-                raise
-            except Exception as error:
-                cause = redacted(f"{type(error).__name__}: {error}", self._url, path)[:300]
-                is_lasting, lacks_package = _is_lasting(error), isinstance(error, ImportError)
-            name = without_secrets(path) if path == self._url else self.name(path)
-            if lacks_package:
-                raise BadValue(f"{name} needs a package that is missing ({cause}). Install it.")
-            if is_lasting:
-                raise BadValue(
-                    f"{name} cannot be used ({cause}). Check the URL and storage_options."
-                )
-            if pause is not None:
-                time.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
-        raise HostUnreachable(
-            f"{name} failed {len(PAUSES) + 1} times in a row ({cause}). Check the server and the "
-            "network."
-        )
+        def in_turn() -> T:
+            with turn if _SERIAL.search(self._url) else contextlib.nullcontext():
+                return request()
+
+        name = lambda: without_secrets(path) if path == self._url else self.name(path)  # noqa: E731
+        return retried(in_turn, name, self._url, path)
 
 
-class Remotes:
-    """The stores of many URLs: one for each bucket, host or archive, and one for all of HTTP."""
+def origin(url: str) -> tuple[str, ...]:
+    """What the URLs of one store have in common."""
+    own, outer = _links(url)
+    return () if _HTTP.match(url) else (*own.split("/")[: 1 if outer else 3], outer)
 
-    def __init__(self, options: Mapping[str, object]) -> None:
-        self._options = options
-        self._stores: dict[tuple[str, ...], Remote] = {}
 
-    def split(self, url: str) -> tuple[Remote, str]:
-        own, outer = _links(url)
-        origin = () if _HTTP.match(url) else (*own.split("/")[: 1 if outer else 3], outer)
-        store = self._stores.get(origin) or self._stores.setdefault(
-            origin, Remote(url, self._options)
-        )
-        return store, store.path(url)
-
-    def locate(self, url: str) -> File:
-        return File(*self.split(url))
-
-    def stamps(self, files: list[File]) -> list[Stamp | None]:
-        found: dict[File, Stamp | None] = {}
-        for store in self._stores.values():
-            own = [file for file in files if file.store is store]
-            found.update(zip(own, store.stamps([file.path for file in own]), strict=True))
-        return [found[file] for file in files]
+def if_any(request: Callable[[], T]) -> T | None:
+    """None if the file is not there. Over HTTP, fsspec's `info` calls any failure that."""
+    try:
+        return request()
+    except Exception as error:
+        is_missing = isinstance(error, FileNotFoundError)
+        is_http = is_missing and _HTTP.match(str(error))
+        cause = error.__cause__ if is_http and error.__cause__ else error
+        if status(cause) in (404, 410) or isinstance(cause, FileNotFoundError):
+            return None
+        raise cause from None
 
 
 def _links(url: str) -> tuple[str, str]:
@@ -362,19 +320,12 @@ def _links(url: str) -> tuple[str, str]:
     return (url, "") if _HTTP.match(url) else (url[:start] + inner, joint + outer)
 
 
-def _stamp(info: Info) -> Stamp:
+def _stamp(info: Info | None) -> Stamp | None:
     """Where a server tells no version, no two stamps have one history."""
+    if info is None:
+        return None
     version = next((str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key)), "")
-    size = info["size"] if isinstance(info["size"], int) else None
-    return Stamp(size, version, "" if version else uuid.uuid4().hex)
-
-
-def _status(error: BaseException) -> int:
-    status = getattr(error, "status", None)
-    return status if isinstance(status, int) else 0
-
-
-def _is_lasting(error: Exception) -> bool:
-    if status := _status(error):
-        return status < 500 and status not in (408, 429)
-    return isinstance(error, _LASTING + _MISUSE) or "Credential" in type(error).__name__
+    # Cloud Storage tells the packed size of such an object, but sends it unpacked and whole.
+    size = None if info.get("contentEncoding") == "gzip" else info["size"]
+    history = "" if version else uuid.uuid4().hex
+    return Stamp(size if isinstance(size, int) else None, version.strip('"'), history)

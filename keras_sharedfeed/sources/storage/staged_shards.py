@@ -20,7 +20,7 @@ def child(folder: str, name: str) -> str:
 
 
 def files_in(store: Store, folder: str) -> list[str]:
-    return store.listing(folder)[0] if store.kind(folder) == "folder" else []
+    return store.listing(folder).files if store.kind(folder) == "folder" else []
 
 
 def is_shard(path: str) -> bool:

@@ -1,28 +1,53 @@
 """A place that holds files, and the one that is this machine's own disks."""
 
 import glob
+import math
 import os
-from collections.abc import Callable, Iterator
-from typing import IO, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Literal, NamedTuple, TypeVar
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system import files
 from keras_sharedfeed.system.files import Stamp
 
-REQUESTS = 32  # that one process has under way at once
+T = TypeVar("T")
+
+REQUESTS = 32  # One process has so many under way at once.
+
+
+class Listing(NamedTuple):
+    files: list[str]
+    folders: list[str]
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".")
 
 
 class Store:
     is_remote = False
-    is_shared = True  # other processes see the same files
+    is_shared = True  # Other processes see the same files.
+    can_change = True  # A file may change while it is read.
 
     def name(self, path: str) -> str:
         """As messages give it."""
         return path
 
+    def bare_name(self, path: str) -> str:
+        """A name that ends with the file's own, even inside an archive."""
+        return path
+
+    def last_name(self, path: str) -> str:
+        return os.path.basename(self.bare_name(path))
+
     def url(self, path: str) -> str:
-        """As a reader takes it."""
-        return os.path.normpath(path)
+        """As a reader takes it, from any working folder."""
+        return os.path.abspath(path)
+
+    def absolute(self, path: str) -> str:
+        return os.path.abspath(path)
 
     def key(self, path: str) -> str:
         """What tells it from other files."""
@@ -31,28 +56,50 @@ class Store:
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         return "file" if os.path.isfile(path) else "folder" if os.path.isdir(path) else None
 
-    def glob(self, pattern: str) -> list[str]:
-        return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    def glob(self, pattern: str) -> Listing:
+        paths = sorted(glob.glob(pattern, recursive=True))
+        return Listing([*filter(os.path.isfile, paths)], [*filter(os.path.isdir, paths)])
 
-    def listing(self, folder: str) -> tuple[list[str], list[str]]:
-        """Its files and its folders, but for hidden ones."""
+    def listing(self, folder: str) -> Listing:
+        """What lies directly in a folder. A link that leads nowhere counts as a file."""
+        found = Listing([], [])
         try:
-            paths = [os.path.join(folder, name) for name in os.listdir(folder) if name[0] != "."]
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if not entry.is_dir():
+                        found.files.append(entry.path)
+                    elif not (entry.is_symlink() and _leads_back(Path(entry.path))):
+                        found.folders.append(entry.path)
         except OSError as error:
             raise BadValue(f"{folder} cannot be listed ({error.strerror}). Check it.") from error
-        here = os.path.join(os.path.realpath(folder), "")
-        inner = (path for path in paths if os.path.isdir(path))
-        below = [p for p in inner if not here.startswith(os.path.join(os.path.realpath(p), ""))]
-        return [*filter(os.path.isfile, paths)], below  # a link upwards would never end
+        return found
 
-    def listings(self, folders: list[str]) -> Iterator[tuple[list[str], list[str]]]:
-        return map(self.listing, folders)
+    def walk(
+        self, folder: str, keep: Callable[[str], bool] = is_visible, depth: float = math.inf
+    ) -> Listing:
+        """What lies below a folder. `keep` judges the last name of each file and folder."""
+        found, level = Listing([], []), [folder]
+        while level and depth:
+            listings = in_parallel(lambda one: self.listing(one.path), self.at(level))
+            names, level = (
+                [path for paths in side for path in paths if keep(self.last_name(path))]
+                for side in zip(*listings, strict=True)
+            )
+            found, depth = Listing(found.files + names, found.folders + level), depth - 1
+        return found
+
+    def at(self, paths: list[str]) -> "list[File]":
+        return [File(self, path) for path in paths]
 
     def stamp(self, path: str) -> Stamp:
         try:
             return Stamp.of(path)
         except OSError as error:
             raise _unreadable(path, error) from error
+
+    def listed_stamp(self, path: str) -> Stamp:
+        """As a listing has just told it, which spares a request."""
+        return self.stamp(path)
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         with self.open(path, None) as file:
@@ -66,11 +113,11 @@ class Store:
         except OSError as error:
             raise _unreadable(path, error) from error
 
-    def has_ranges(self, path: str, size: int | None) -> bool:
+    def has_ranges(self, path: str, stamp: Stamp) -> bool:
         """Whether any process can `read` any part of it."""
         return True
 
-    def download(self, path: str, target: IO[bytes], advance: Callable[[int], None]) -> None:
+    def download(self, path: str, target: str, advance: Callable[[int], None]) -> None:
         """For a file without ranges. `advance` gets the size of each block."""
         raise NotImplementedError
 
@@ -92,15 +139,31 @@ class Store:
 
 class File(NamedTuple):
     store: Store
-    path: str  # it may hold secrets
-    base: str = ""  # the name of the folder that it was found in, if the user gave one
+    path: str  # It may hold secrets.
+    base: str = ""  # This is the bare name of the folder that the user gave for it, if any.
 
     @property
     def name(self) -> str:
         return self.store.name(self.path)
 
+    @property
+    def bare_name(self) -> str:
+        return self.store.bare_name(self.path)
+
     def __repr__(self) -> str:
         return self.name
+
+
+def in_parallel(ask: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    """For questions that wait for a server."""
+    if not any(file.store.is_remote for file in files):
+        return [*map(ask, files)]
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        return [*pool.map(ask, files)]
+
+
+def _leads_back(link: Path) -> bool:
+    return any(above.resolve().is_relative_to(link.resolve()) for above in link.parents)
 
 
 def _unreadable(path: str, error: OSError) -> BadValue:

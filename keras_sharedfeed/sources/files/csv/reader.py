@@ -15,12 +15,13 @@ from keras_sharedfeed.sources.files.csv.layout import Options
 from keras_sharedfeed.sources.files.csv.rows import Dialect
 from keras_sharedfeed.sources.files.csv.scan import CsvScan, announce, named_columns
 from keras_sharedfeed.sources.files.csv.values import Spelling
+from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, spelt
 from keras_sharedfeed.sources.files.table import Decoded, Table, warn_once
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 Dtypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike] | None
 
@@ -98,7 +99,7 @@ def read_csv(
     options = Options(sep, header, given, skiprows, skip_blank_lines, quotechar, encoding)
     decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
     spelling = Spelling(decimal, thousands, listed(na_values), keep_default_na)
-    files = find_files(paths, storage_options, [".csv", ".tsv", ".txt"])
+    files = find_files(paths, storage_options, "csv")
     indexes = index_files(files, CsvScan(options, spelling))
     announce(indexes, options)
     return Csv(indexes, label, columns, dtype, spelling)

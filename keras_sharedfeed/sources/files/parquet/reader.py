@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from keras_sharedfeed.sources.files.arrow_columns import Profile
 from keras_sharedfeed.sources.files.arrow_table import ArrowTable
+from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, wanted
@@ -20,7 +21,7 @@ from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
 from keras_sharedfeed.sources.files.table import Decoded, warn_once
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.excerpt import Excerpt
-from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 _CHECKED_BYTES = 16 * 10**6  # so little is read at once, to find damage before training
 _FOOTERS_HELD = 64
@@ -54,7 +55,7 @@ def read_parquet(
         columns: The features to read. None: all.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
-    files = find_files(paths, storage_options, [".parquet"])
+    files = find_files(paths, storage_options, "parquet")
     sizes = (
         _CHECKED_BYTES if f.store.is_remote else f.store.stamp(f.path).size or 0 for f in files
     )

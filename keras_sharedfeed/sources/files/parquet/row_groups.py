@@ -101,6 +101,7 @@ def spans_of(group: pq.RowGroupMetaData, keys: list[str]) -> list[range]:
     tops, spans = {key.partition(".")[0] for key in keys}, []
     for column in map(group.column, range(group.num_columns)):
         if column.path_in_schema.partition(".")[0] in tops:
-            start = min(filter(None, [column.dictionary_page_offset, column.data_page_offset]))
+            offsets = column.dictionary_page_offset, column.data_page_offset
+            start = min(filter(None, offsets), default=0)  # An empty row group has neither.
             spans.append(range(start, start + column.total_compressed_size + _SLACK_BYTES))
     return excerpt.merged(spans)

@@ -10,6 +10,7 @@ from keras_sharedfeed.batches.blocks import as_objects
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.sources.files.arrow_columns import Profile
 from keras_sharedfeed.sources.files.examples import Features
+from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, folded, listed, spelt, wanted
@@ -18,7 +19,7 @@ from keras_sharedfeed.sources.files.table import Decoded, Table
 from keras_sharedfeed.sources.files.tfrecord.declared import Spec, declare, needs_no_values
 from keras_sharedfeed.sources.files.tfrecord.scan import EMPTY, RecordScan, good_records
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions, find_files
+from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 
 def read_tfrecord(
@@ -50,7 +51,7 @@ def read_tfrecord(
     """
     if raw and (label or columns or features):
         raise BadValue("raw=True gives whole records. Drop label, columns and features.")
-    files, declared = find_files(paths, storage_options, [".tfrecord"]), features or {}
+    files, declared = find_files(paths, storage_options, "tfrecord"), features or {}
     indexes = index_files(files, RecordScan(raw))
     warn_of_partitions(indexes)
     if raw:
