@@ -20,6 +20,7 @@ class Request(NamedTuple):
     path: str
     range: str | None
     time: float
+    target: str  # as it came
 
 
 class HttpServer(ThreadingHTTPServer):
@@ -32,11 +33,13 @@ class HttpServer(ThreadingHTTPServer):
         compresses: Whether it sends gzip to a client that accepts it, as a CDN does.
         headers, login, query: What a request must have: a dict, "user:password", "token=abc".
 
-    `fault` takes each `Request`, and returns None, a status, "drop" (no answer) or "cut" (half of
-    the body). `requests` lists all that have come.
+    `fault` takes each `Request`, and returns None, a status, a status with headers, "drop" (no
+    answer) or "cut" (half of the body). `requests` lists all that have come. It answers for any
+    host, as a proxy does.
     """
 
     request_queue_size = 256
+    longest_range = 1 << 60
 
     def __init__(
         self,
@@ -100,8 +103,12 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, (path, _, query) = self.server, self.path.partition("?")
-        request = Request(self.command, unquote(path), self.headers["Range"], time.monotonic())
+        server, (path, _, query) = (
+            self.server,
+            re.sub("^http://[^/]*", "", self.path).partition("?"),
+        )
+        span, now = self.headers["Range"], time.monotonic()
+        request = Request(self.command, unquote(path), span, now, self.path)
         server.requests.append(request)
         time.sleep(server.delay)
         fault = server.fault(request)
@@ -111,7 +118,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_known = all(self.headers[name] == value for name, value in server.headers.items())
         if not is_known or (server.query and unquote(server.query) != unquote(query)):
             fault = 403
-        status, headers, body = (fault, {}, b"") if type(fault) is int else self._answer(request)
+        fault = (fault, {}) if type(fault) is int else fault
+        status, headers, body = (*fault, b"") if type(fault) is tuple else self._answer(request)
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
@@ -143,6 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
         status, start, end = 200, 0, info.st_size
         if server.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", request.range or "")):
             status, start, end = 206, int(asked[1]), min(end, int(asked[2] or end) + 1)
+            end = min(end, start + server.longest_range)
             if start >= end:
                 return 416, {}, b""
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{info.st_size}"
