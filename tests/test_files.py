@@ -175,3 +175,9 @@ def test_the_rows_of_a_changed_file_are_not_skipped(dataset, tmp_path, mixed):
     path.write_text("a\n3\n4\n5\n")
     with pytest.raises(sf.FeedError, match="has changed"):
         list(dataset(sf.interleave([source]) if mixed else source, 2, on_error="skip", workers=0))
+
+
+def test_any_reader_gives_one_sample_by_its_index(source):
+    assert (source[7], source[-1]) == (({"id": 7}, 0), ({"id": ROWS - 1}, 3))
+    with pytest.raises(IndexError):
+        source[ROWS]

@@ -131,6 +131,10 @@ class Source(ABC):
         """None unless it is made of arrays, which stock Keras could take as they are."""
         return None
 
+    def classes(self) -> Sequence[str]:
+        """The names that its labels stand for, if it has numbered them itself."""
+        return ()
+
     def identity(self) -> dict[str, object]:
         """What decides its order besides its length, fit for JSON. It goes into the state."""
         return {}
@@ -145,6 +149,7 @@ class Indexed(Source):
 
     traits = Traits(Division.BY_INDEX)
     hooks: EpochHooks | None = None  # if it `has_hooks`
+    has_preload = False  # It fetches samples in `preload`.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -244,6 +249,7 @@ class Wrapper(Indexed):
 
     def __init__(self, source: Indexed) -> None:
         self.source, self.traits, self.hooks = source, source.traits, source.hooks
+        self.has_preload = source.has_preload
 
     def __len__(self) -> int:
         return len(self.source)
@@ -289,6 +295,9 @@ class Wrapper(Indexed):
 
     def layout(self) -> Layout | None:
         return self.source.layout()
+
+    def classes(self) -> Sequence[str]:
+        return self.source.classes()
 
     def user_code(self) -> object | None:
         return self.source.user_code()
@@ -344,6 +353,18 @@ class Backlog(Stream):
     @abstractmethod
     def close(self, *, peeked: bool) -> None:
         """Gives back what no step has used. If it was only `peeked` at, the latest batch too."""
+
+
+def check_same_classes(first: Sequence[str], other: Sequence[str], whose: str) -> None:
+    """A folder that lacks a class gives the classes after it other labels."""
+    numbers = {name: number for number, name in enumerate(first)}
+    for number, name in enumerate(other):
+        if numbers.get(name, number) != number:
+            raise BadValue(
+                f"A class must keep its label, but {name!r} has {number} here and {numbers[name]} "
+                f"in {whose}. Give both readers the same classes, as in "
+                "`read_images(..., class_names=train.class_names)`."
+            )
 
 
 AnySource: TypeAlias = Indexed | Stream

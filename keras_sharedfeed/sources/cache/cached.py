@@ -155,8 +155,7 @@ class Cached(Wrapper, Subscriptable):
         return None
 
     def preload(self, indices: Array) -> None:
-        has_use = type(self.source).preload is not Indexed.preload
-        if has_use and len(lacking := self._settled().store.lacking(indices)):
+        if self.has_preload and len(lacking := self._settled().store.lacking(indices)):
             self.source.preload(lacking)
 
     def check(self, settings: Settings) -> None:

@@ -16,7 +16,7 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.plan.windows import ChunkedRows
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.names import Selection
-from keras_sharedfeed.sources.source import Indexed
+from keras_sharedfeed.sources.source import Subscriptable
 from keras_sharedfeed.sources.storage.store import REQUESTS
 
 
@@ -43,12 +43,14 @@ def warn_once(messages: Sequence[str], others: str) -> None:
         warn(messages[0] + more)
 
 
-class Table(Indexed):
+class Table(Subscriptable):
     """Columns of one kind form a group, and are handled as one array.
 
     The more columns, the fewer rows a chunk holds, so work for each column of each chunk would
     grow with the square of their number.
     """
+
+    has_preload = True
 
     def __init__(
         self,
