@@ -1,5 +1,6 @@
 """Takes a nest of arrays and frames apart into columns. Each is known by what it can do."""
 
+import itertools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,8 @@ from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.sources.arrays import frames
 from keras_sharedfeed.sources.arrays.sliced import Sliced
-from keras_sharedfeed.sources.source import Layout
+from keras_sharedfeed.sources.images.masks import check_paired_in_order
+from keras_sharedfeed.sources.source import Layout, Source
 
 # An array, a `Composite`, a `Sliced`, or anything of the user's with `__len__` and `__getitem__`.
 Column: TypeAlias = Any
@@ -41,6 +43,11 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
         raise BadValue(
             f"Columns must have one length, but {found}. Give each sample a row in each."
         )
+    readers = [
+        one.file_paths for one in given if isinstance(one, Source) and hasattr(one, "file_paths")
+    ]
+    for pair in itertools.combinations(readers, 2):
+        check_paired_in_order(*pair)
     dtypes = {p: v.dtype for p, v in zip(paths, given, strict=True) if frames.is_pandas(v)}
     return Layout(
         tree, nest.frames, nest.series, nest.lists, nest.lacking_text, nest.label_name, dtypes

@@ -3,6 +3,7 @@
 libjpeg-turbo decodes JPEG files, through simplejpeg. Pillow decodes the rest, and OpenCV resizes.
 """
 
+import contextlib
 import functools
 import io
 import re
@@ -15,6 +16,7 @@ import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import BadValue
 
 Size: TypeAlias = tuple[int, int]  # height and width
 
@@ -32,6 +34,8 @@ INTERPOLATIONS = {
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF"
 _JPEG_SPACES = {"rgb": "RGB", "rgba": "RGBA", "grayscale": "GRAY"}
 _PILLOW_MODES = {"rgb": "RGB", "rgba": "RGBA", "grayscale": "L"}
+_MASK_MODES = "1", "P", "L", "I", "I;16", "I;16B", "RGB", "RGBA"  # The last two must be grey.
+_PNG_DEPTH = 24  # This byte of a PNG file holds its bits for each pixel.
 # libjpeg's words for lost pixels. It would paint those grey, and Pillow would let that pass.
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _SEGMENT = struct.Struct(">HH")  # a JPEG marker, and the length of what follows it
@@ -55,7 +59,42 @@ class Decoder(NamedTuple):
 
     def decode(self, data: bytes, out: Array | None = None) -> Array:
         """Upright, and of shape (height, width, channels). With a `size`, it can fill `out`."""
-        pixels, orientation = self._by_turbo(data) or self._by_pillow(data)
+        return self.fitted(*(self._by_turbo(data) or self._by_pillow(data)), out)
+
+    def decode_mask(self, data: bytes, of_image: bytes) -> Array:
+        """The class numbers as they are stored, of shape (height, width, 1)."""
+        mask = _loaded(_open(data))
+        classes = np.atleast_3d(np.asarray(mask)).astype(np.int32)
+        if mask.mode not in _MASK_MODES or (classes[..., 1:3] != classes[..., :1]).any():
+            raise UnreadableImage(
+                "a mask must hold class numbers, in a palette, grey or 16-bit file, but this one "
+                f"holds colours or fractions ({mask.mode}). Convert it."
+            )
+        if mask.mode == "L" and mask.format == "PNG":  # Pillow stretches two or four bits to eight.
+            classes //= 255 // (2 ** data[_PNG_DEPTH] - 1)
+        (width, height), (wide, high) = sizes = [*map(_upright_size, (mask, _open(of_image)))]
+        if abs(width * high - height * wide) > max(width + height, wide + high):
+            raise UnreadableImage(
+                f"a mask must have its image's proportions, but is {sizes[0]} beside {sizes[1]}, "
+                "once both are turned as their EXIF data says. Turn or crop it."
+            )
+        exact = self._replace(interpolation="nearest")
+        return exact.fitted(np.ascontiguousarray(classes[..., 0]), _orientation(mask))
+
+    def check_is_no_mask(self, data: bytes) -> None:
+        """Such a file's class numbers would become brightness."""
+        with contextlib.suppress(UnreadableImage):  # Its sample will tell of that.
+            image = _open(data)
+            has_numbers = image.mode == "P" or image.mode.startswith("I")
+            if has_numbers and (self.color_mode, self.interpolation) == ("grayscale", "nearest"):
+                raise BadValue(
+                    'color_mode="grayscale" would turn the class numbers of a palette or 16-bit '
+                    "mask into brightness. Pass read_images(images, masks=...), or another "
+                    "interpolation if these files are pictures."
+                )
+
+    def fitted(self, pixels: Array, orientation: int, out: Array | None = None) -> Array:
+        """Turns the pixels upright, and gives them the size that was asked for."""
         if orientation in _TRANSPOSED:
             pixels = cv2.transpose(pixels)
         if orientation in _FLIPS:
@@ -91,11 +130,7 @@ class Decoder(NamedTuple):
         if image.format in ("JPEG", "MPO"):
             scale = self._reduction((image.height, image.width), _orientation(image))
             image.draft(None, (image.width // scale, image.height // scale))
-        try:
-            image.load()
-        except (OSError, SyntaxError) as error:
-            raise _damaged(error) from error
-        orientation, mode = _orientation(image), _PILLOW_MODES[self.color_mode]
+        orientation, mode = _orientation(_loaded(image)), _PILLOW_MODES[self.color_mode]
         if image.mode.startswith(("I", "F")):  # `convert` would clip these.
             wide = np.asarray(image)
             if image.mode == "F" or not np.array_equal(wide, wide.astype(np.uint16)):
@@ -159,6 +194,20 @@ def _open(data: bytes) -> Image.Image:
             f"{rule}, but this one is {image.width:,} x {image.height:,}. Scale the file down."
         )
     return image
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    try:
+        image.load()
+    except (OSError, SyntaxError) as error:
+        raise _damaged(error) from error
+    return image
+
+
+def _upright_size(image: Image.Image) -> Size:
+    """Its width and height. Pillow has turned those of a TIFF file already."""
+    is_turned = image.format != "TIFF" and _orientation(image) in _TRANSPOSED
+    return image.size[::-1] if is_turned else image.size
 
 
 @functools.cache

@@ -15,7 +15,7 @@ class Downloads:
     """The files of a list of URLs. Each thread holds those that it is about to decode."""
 
     def __init__(self, urls: list[str], stores: Stores) -> None:
-        self._urls, self._stores = Texts(urls, str), stores
+        self._urls, self._stores, self.size = Texts(urls, str), stores, len(urls)
         self._held = _Held()
         self._versions: str | None = None
         # No producer process could fetch these, so they travel with the source.
@@ -37,11 +37,11 @@ class Downloads:
             raise FileNotFoundError(f"{self.item(index)} does not exist")
         return data
 
-    def cached_from(self, is_lasting: bool) -> object:
+    def cached_from(self, is_lasting: bool = True) -> object:
         """For a cache that outlasts the run, the files' versions as they were at the first call."""
         if is_lasting and self._versions is None:
             with ThreadPoolExecutor(REQUESTS) as pool:
-                versions = "".join(pool.map(self._version, range(self._urls.size)))
+                versions = "".join(pool.map(self._version, range(self.size)))
             self._versions = xxhash.xxh3_128_hexdigest(versions.encode())
         return self._versions if is_lasting else self._urls
 

@@ -1,7 +1,7 @@
 """The labels of image files and the names of their classes, numbered as Keras numbers them."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,12 @@ from keras_sharedfeed.sources.images.listing import Run
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+
+class Labels(NamedTuple):
+    values: Array
+    names: list[str] | None
+    are_places: bool = False  # Each value is the place of its class among `names`.
 
 
 def checked_names(class_names: Iterable[str]) -> list[str]:
@@ -24,16 +30,14 @@ def checked_names(class_names: Iterable[str]) -> list[str]:
     return [*map(str, names)]
 
 
-def inferred(runs: Sequence[Run], names: list[str] | None) -> tuple[Array, list[str]]:
+def inferred(runs: Sequence[Run], names: list[str] | None) -> Labels:
     """An empty folder keeps its number, so that the parts of a data set agree on the others."""
     names = names or sorted({run.class_name for run in runs})
     numbers = _numbers([run.class_name for run in runs], names)
-    return np.repeat(numbers, [len(run.files) for run in runs]), names
+    return Labels(np.repeat(numbers, [len(run.files) for run in runs]), names, are_places=True)
 
 
-def given(
-    labels: "ArrayLike", count: int, names: list[str] | None
-) -> tuple[Array, list[str] | None]:
+def given(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
     """Text is numbered by its place in `names`, or else in sorted order."""
     try:
         values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
@@ -49,12 +53,16 @@ def given(
         listed = values.tolist()
         if all(isinstance(value, str) for value in listed):
             names = names or sorted(set(map(str, listed)))
-            return _numbers(listed, names), names
+            return Labels(_numbers(listed, names), names, are_places=True)
         values = _as_numbers(listed)
     if values.dtype.kind not in "iu" or values.ndim > 1:
-        return values.astype(np.float32 if values.dtype.kind == "f" else values.dtype), names
+        return Labels(
+            values.astype(np.float32 if values.dtype.kind == "f" else values.dtype), names
+        )
     fits = np.array_equal(narrow := values.astype(np.int32), values)
-    return narrow if fits else values.copy(), names or [*map(str, np.unique(values).tolist())]
+    return Labels(
+        narrow if fits else values.copy(), names or [*map(str, np.unique(values).tolist())]
+    )
 
 
 def _as_numbers(labels: list[object]) -> Array:

@@ -1,5 +1,6 @@
 """`read_images`, and the source that it returns."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -11,9 +12,17 @@ from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.images import labels as labelling
-from keras_sharedfeed.sources.images.decoder import CHANNELS, INTERPOLATIONS, Decoder, Size
+from keras_sharedfeed.sources.images.decoder import (
+    CHANNELS,
+    INTERPOLATIONS,
+    Decoder,
+    Size,
+    UnreadableImage,
+)
 from keras_sharedfeed.sources.images.downloads import Downloads
+from keras_sharedfeed.sources.images.labels import Labels
 from keras_sharedfeed.sources.images.listing import Finder
+from keras_sharedfeed.sources.images.masks import paired
 from keras_sharedfeed.sources.needs import MachineBound, Needs, spot_checks
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, Texts
@@ -35,9 +44,10 @@ def read_images(
     color_mode: Literal["rgb", "rgba", "grayscale"] = "rgb",
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
+    masks: Path | Iterable[Path] | None = None,
     storage_options: StorageOptions = None,
 ) -> "Images":
-    """JPEG, PNG, BMP, GIF and WebP files, as `(image, label)` samples.
+    """Image files, such as JPEG and PNG, as `(image, label)` or `(image, mask)` samples.
 
     ```python
     photos = sf.read_images("pets", image_size=(224, 224))  # pets/cat/*.jpg, pets/dog/*.jpg
@@ -57,9 +67,12 @@ def read_images(
         class_names: The classes in the order of their labels, in place of sorted order. A
             folder's other classes are left out.
         color_mode: "rgb", "rgba" or "grayscale", whatever the files hold.
-        interpolation: "bilinear", "nearest" (for masks), "bicubic", "area", "lanczos3" or
+        interpolation: "bilinear", "nearest", "bicubic", "area", "lanczos3" or
             "lanczos5". The last two both use OpenCV's Lanczos-4.
         crop_to_aspect_ratio: Take the largest middle part of that shape, and do not stretch.
+        masks: A folder, a glob or a list of masks, which take the place of labels. Each has its
+            image's name, apart from a prefix or a suffix that all share. A mask is `int32`, of
+            shape (height, width, 1), and keeps the class numbers that its file stores.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
     check_choice("color_mode", color_mode, tuple(CHANNELS))
@@ -72,97 +85,115 @@ def read_images(
     decoder = Decoder(_size(image_size), color_mode, interpolation, bool(crop_to_aspect_ratio))
     names = None if class_names is None else labelling.checked_names(class_names)
     infers = isinstance(labels, str) and labels == "inferred"
-    is_labelled = not (infers or labels is None)
-    stores = Stores(storage_options)
+    is_labelled, stores = not (infers or labels is None), Stores(storage_options)
+    if masks is not None:
+        if is_labelled or names:
+            raise BadValue("masks take the place of labels. Drop labels and class_names.")
+        return Images([_files(some, stores) for some in _pairs(paths, masks, stores)], decoder)
     runs = Finder(stores, infers, names, is_labelled).runs(paths)
-    files = [file for run in runs for file in run.files]
-    values: Array | None = None
+    files = _files([file for run in runs for file in run.files], stores)
+    if labels is None:
+        if decoder.interpolation == "nearest":
+            decoder.check_is_no_mask(files.read(0))
+        return Images([files], decoder)
     if infers:
-        values, names = labelling.inferred(runs, names)
-    elif labels is not None:
-        values, names = labelling.given(labels, len(files), names)
-    if not is_url(files[0]):
-        return Images(Texts(files, str), len(files), decoder, values, names)
-    return RemoteImages(Downloads(files, stores), len(files), decoder, values, names)
+        return Images([files], decoder, labelling.inferred(runs, names))
+    return Images([files], decoder, labelling.given(labels, files.size, names))
+
+
+class LocalFiles(Texts):
+    def read(self, index: int) -> bytes:
+        with open(self.item(index), "rb", buffering=0) as file:
+            return file.readall()
 
 
 class Images(Subscriptable, MachineBound):
     traits = Traits(Division.BY_INDEX, gives_copies=True)
 
     def __init__(
-        self,
-        files: "Texts | Downloads",
-        length: int,
-        decoder: Decoder,
-        labels: Array | None,
-        names: list[str] | None,
+        self, files: list[LocalFiles | Downloads], decoder: Decoder, labels: Labels | None = None
     ) -> None:
-        self.class_names = names
-        self._files, self._length = files, length
-        self._decoder, self._labels = decoder, labels
+        """`files` are those of the images, and then those of their masks, if they have any."""
+        self._files, self._decoder, self._labels = files, decoder, labels
+        self.class_names = labels.names if labels else None
+        self.has_preload = Downloads in map(type, files)
 
     def __len__(self) -> int:
-        return self._length
+        return self._files[0].size
 
     @property
     def file_paths(self) -> Sequence[str]:
         """In the order of the samples."""
-        return SharedList(self._files, self._length)
+        return SharedList(self._files[0], len(self))
+
+    def classes(self) -> Sequence[str]:
+        return self.class_names or () if self._labels and self._labels.are_places else ()
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
         if settings.whole_batches:
             raise BadValue("Image files are single samples. Pass a batch_size.")
 
+    def preload(self, indices: Array) -> None:
+        """A failure here ends the run, where one in `sample` could be skipped as a bad image."""
+        for files in self._files:
+            if isinstance(files, Downloads):
+                files.preload(indices.tolist())
+
     def sample(self, index: int) -> Array | tuple[Array, Array]:
-        image = self._decoder.decode(self._read(index))
-        return image if self._labels is None else (image, self._labels[index].copy())
+        data, *masks = (files.read(index) for files in self._files)
+        image = self._decoder.decode(data)
+        if masks:
+            try:
+                return image, self._decoder.decode_mask(masks[0], data)
+            except UnreadableImage as error:
+                raise UnreadableImage(f"{self._files[1].item(index)}: {error}") from None
+        return (image, self._labels.values[index].copy()) if self._labels else image
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
-        decoder, labels = self._decoder, self._labels
-        if decoder.size is None:
+        decoder, (files, *masks) = self._decoder, self._files
+        if decoder.size is None or masks:
             return None
         shape = len(indices), *decoder.size, CHANNELS[decoder.color_mode]
         leaves = [allocate(shape, np.dtype(np.uint8))]
         for index, row in zip(indices.tolist(), leaves[0], strict=True):
-            decoder.decode(self._read(index), row)
-        if labels is not None:
+            decoder.decode(files.read(index), row)
+        if (labels := self.column("[1]")) is not None:
             rows = allocate((len(indices), *labels.shape[1:]), labels.dtype)
             leaves.append(labels.take(indices, 0, rows, "clip"))
         return Batch.of(self.tree(), leaves)
 
     def tree(self) -> trees.Tree:
-        return trees.LEAF if self._labels is None else _PAIR
+        return _PAIR if self._labels or self._files[1:] else trees.LEAF
 
     def column(self, path: str) -> Array | None:
-        return self._labels if path == "[1]" else None
+        return self._labels.values if self._labels and path == "[1]" else None
 
     def label(self, index: int) -> str | None:
-        return label_among([self._files.item(index)])
+        return label_among([self._files[0].item(index)])
 
     def user_code(self) -> None:
         return None
 
     def reduce_elsewhere(self, needs: Needs) -> None:
-        needs.files |= spot_checks(self._files.item, self._length)
-
-    def _read(self, index: int) -> bytes:
-        with open(self._files.item(index), "rb", buffering=0) as file:
-            return file.readall()
+        for files in self._files:
+            needs.files |= spot_checks(files.item, files.size)
 
 
-class RemoteImages(Images):
-    _files: "Downloads"
+def _files(paths: list[str], stores: Stores) -> LocalFiles | Downloads:
+    return Downloads(paths, stores) if is_url(paths[0]) else LocalFiles(paths, str)
 
-    def preload(self, indices: Array) -> None:
-        """A failure here ends the run, where one in `sample` could be skipped as a bad image."""
-        self._files.preload(indices.tolist())
 
-    def cached_from(self) -> tuple[object, ...]:
-        return self._files.cached_from(True), self._decoder, self._labels
-
-    def _read(self, index: int) -> bytes:
-        return self._files.read(index)
+def _pairs(
+    paths: Path | Iterable[Path], masks: Path | Iterable[Path], stores: Stores
+) -> tuple[list[str], list[str]]:
+    """The images, and the mask of each. Masks that lie among the images are no images."""
+    finder = Finder(stores)
+    images, found = ([f for run in finder.runs(some) for f in run.files] for some in (paths, masks))
+    if not (images := [*itertools.filterfalse({*found}.__contains__, images)]):
+        raise BadValue('masks leads to all of the images. Pass a glob such as "data/*_mask.png".')
+    places = paired(*([*map(finder.bare_name, some)] for some in (images, found)))
+    return images, [found[place] for place in places]
 
 
 def _size(given: int | Sequence[int] | None) -> Size | None:
