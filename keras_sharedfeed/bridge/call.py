@@ -49,6 +49,7 @@ class Call:
     arguments: Mapping[str, Any]  # of Keras's EpochIterator
     epochs: int = 1
     initial_epoch: int = 0
+    validation_data: object = None
 
     @classmethod
     def seen_from(
@@ -65,7 +66,8 @@ class Call:
         if role == "validation":  # which inherits `batch_size`
             arguments = {**arguments, "validation_batch_size": scope.get("validation_batch_size")}
         first = scope.get("initial_epoch", 0)
-        return cls(scope["self"], role, arguments, scope.get("epochs", 1) - first, first)
+        epochs, held = scope.get("epochs", 1) - first, scope.get("validation_data")
+        return cls(scope["self"], role, arguments, epochs, first, held)
 
     @property
     def steps(self) -> int | None:

@@ -1,6 +1,7 @@
 """Picks the feed for a model's strategy, and names any call that the user has left out."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +21,10 @@ from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.arrays.columns import Columns
 from keras_sharedfeed.sources.arrays.nest import is_table
+from keras_sharedfeed.sources.source import check_same_classes
 
 distributed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the models given to `distribute`
+_trained_on: "weakref.WeakKeyDictionary[object, Sequence[str]]" = weakref.WeakKeyDictionary()
 
 
 def feed_for(call: Call) -> Feed | None:
@@ -35,6 +38,11 @@ def feed_for(call: Call) -> Feed | None:
     if pipeline is None:
         return _feed_arrays(call, place) if remote or place.count > 1 else None
     call.refuse_what_cannot_apply()
+    if call.role == "train":
+        _trained_on[call.model] = pipeline.source.classes()
+    if held := pipeline if call.role == "evaluate" else pipeline_of(call.validation_data):
+        known = _trained_on.get(call.model, ())
+        check_same_classes(known, held.source.classes(), "the training data")
     if feed := rank_feed(pipeline, call):
         return feed
     if remote or place.count > 1:

@@ -15,7 +15,15 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.mix import shares
 from keras_sharedfeed.sources.mix.read_ahead import as_they_come
-from keras_sharedfeed.sources.source import Division, Location, Source, Stream, Traits, Visit
+from keras_sharedfeed.sources.source import (
+    Division,
+    Location,
+    Source,
+    Stream,
+    Traits,
+    Visit,
+    check_same_classes,
+)
 
 
 def interleave(
@@ -65,6 +73,11 @@ class Interleaved(Stream):
         live = any(source.traits.is_live or source.traits.has_live_part for source in sources)
         location = Location.ANYWHERE if portable else Location.TRAINER
         self.traits = Traits(division, location, has_live_part=live)
+        for source in sources:
+            check_same_classes(self.classes(), source.classes(), "another interleaved source")
+
+    def classes(self) -> Sequence[str]:
+        return max((source.classes() for source in self.sources), key=len)
 
     def check(self, settings: Settings) -> None:
         needs_no_buffer = all(source.traits.is_indexed for source in self.sources)
