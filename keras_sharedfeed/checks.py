@@ -10,6 +10,10 @@ from typing import Any
 from keras_sharedfeed.errors import BadType, BadValue
 
 
+class Default(str):
+    """An argument's default value, which can be told from the same text as the user gives it."""
+
+
 def whole_number(name: str, value: Any, least: int, alternative: str = "") -> int:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not least <= value < math.inf or value != int(value):

@@ -138,10 +138,21 @@ def test_a_tf_dataset_is_written_by_the_sample_however_it_is_batched(tf_data, tm
         assert first_values(source, tmp_path / name) == [*range(16)], name
 
 
-def test_a_guess_at_whether_a_tf_dataset_is_batched_is_announced(tf_data, tmp_path):
-    for name, (source, guess) in tf_data[1].items():
-        with pytest.warns(sf.FeedWarning, match=rf"taken for {guess}.*\.unbatch\(\)"):
-            assert first_values(source, tmp_path / name) == [*range(16)], name
+def test_a_tf_dataset_that_may_be_batched_is_refused_until_it_says(tf_data, tmp_path):
+    for name, (source, items) in tf_data[1].items():
+        with pytest.raises(sf.FeedError, match=r"\.unbatch\(\).*\.batch\(1\)"):
+            sf.write_shards(source, tmp_path / name, 1)
+        settled = source.unbatch() if "batch" in items else source.batch(1)
+        assert first_values(settled, tmp_path / name) == [*range(16)], name
+
+
+@pytest.mark.parametrize("values", [[1.7e9 + 1, 1.7e9 + 2, 1.7e9 + 3], [48.85837, 48.858371]])
+def test_floats_that_float32_would_spoil_need_a_format(tmp_path, values):
+    rows = {"at": np.array(values)}
+    with pytest.raises(sf.FeedError, match=r"'at'.*format=.parquet.*format=.tfrecord"):
+        sf.write_shards(rows, tmp_path, 1)
+    sf.write_shards(rows, tmp_path, 1, format="tfrecord")
+    assert columns_of(sf.read_tfrecord(tmp_path))["at"].tolist() == np.float32(values).tolist()
 
 
 def test_a_transformer_is_fitted_on_the_rows_of_static_batches(tf_data):

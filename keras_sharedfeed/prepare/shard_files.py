@@ -84,6 +84,21 @@ class ParquetShard:
         return pa.table([_arrow(column) for column in block.columns], self._names)
 
 
+def check_float32_will_do(names: list[str], block: Block) -> None:
+    """It will not if it changes a number's whole part, or blurs a column's own differences."""
+    for name, column in zip(names, block.columns, strict=True):
+        values = np.concatenate(list(column)) if _is_ragged(column) else column
+        if values.dtype == np.float64 and (values := values[abs(values) < 1e38]).size:
+            errors = abs(values - values.astype(np.float32))
+            if errors.max() > min(0.25, np.ptp(values) / 1000 or 0.25):
+                worst = values[errors.argmax()]
+                raise BadValue(
+                    f"A TFRecord holds floats as float32, in which {worst} of {name!r} becomes "
+                    f'{float(np.float32(worst))}. Pass format="parquet" to keep such values, or '
+                    'format="tfrecord" to round them.'
+                )
+
+
 def _is_ragged(column: Array) -> bool:
     return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
 

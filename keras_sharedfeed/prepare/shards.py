@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -13,16 +13,17 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
-from keras_sharedfeed.checks import check_choice, whole_number
+from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
-from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard
+from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard, check_float32_will_do
 from keras_sharedfeed.prepare.shard_folders import ShardFolder
 from keras_sharedfeed.sources.files.names import place_of
 from keras_sharedfeed.sources.storage.paths import StorageOptions
 
 _FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}
+_TFRECORD = cast(Literal["tfrecord"], Default("tfrecord"))
 _BUFFER_BYTES = 1 << 25
 
 
@@ -32,7 +33,7 @@ def write_shards(
     num_shards: int,
     *,
     stratify: str | bool | None = None,
-    format: Literal["tfrecord", "parquet"] = "tfrecord",
+    format: Literal["tfrecord", "parquet"] = _TFRECORD,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> list[str]:
@@ -51,7 +52,8 @@ def write_shards(
         folder: Where to write: a path or a URL. It is made if need be.
         num_shards: How many files.
         stratify: A column's name, or True for the label: each class is spread evenly too.
-        format: "tfrecord" (`tf.train.Example`, in which floats are float32) or "parquet".
+        format: "tfrecord" (`tf.train.Example`, in which floats are float32) or "parquet". You must
+            choose if float32 would spoil a column, as it does Unix times.
         overwrite: Whether to replace shards that are there already.
         storage_options: For fsspec, if `folder` is a URL: keys, an endpoint. The shards are then
             written to the temporary folder first, which needs room for all of them.
@@ -77,6 +79,8 @@ def write_shards(
         bar = tqdm(total=blocks.length, unit=" samples", desc="Writing shards")
         progress = stack.enter_context(bar)
         for block, numbers in _buffered(dealt):
+            if format is _TFRECORD:
+                check_float32_will_do(names, block)
             order = np.argsort(numbers, kind="stable")
             by_shard = np.split(order, np.cumsum(np.bincount(numbers)))
             for shard, rows in zip(shards, by_shard, strict=False):
