@@ -204,8 +204,10 @@ def test_a_step_that_takes_no_categories_gets_plain_columns_with_a_warning():
     assert prepare(frame).tolist() == [[2], [4]]
 
 
-def test_a_selector_that_finds_no_column_of_a_file_is_warned_of(tmp_path):
-    (tmp_path / "a.csv").write_text("n,colour\n1,red\n2,blue\n")
-    steps = by_dtype().set_params(remainder=OneHotEncoder())
-    with pytest.warns(sf.FeedWarning, match="'onehotencoder' selects no column"):
-        sf.fit_transformer(steps, sf.read_csv(tmp_path / "a.csv"))
+def test_a_selector_that_would_drop_a_files_categories_is_refused(tmp_path):
+    frame = pd.DataFrame({"n": [1, 2], "colour": pd.Categorical(["red", "blue"])})
+    frame.to_parquet(tmp_path / "a")
+    with pytest.raises(sf.FeedError, match="'onehotencoder' selects no column"):
+        sf.fit_transformer(by_dtype(), sf.read_parquet(tmp_path))
+    numbers = sf.read_parquet(tmp_path, columns="n")
+    assert sf.fit_transformer(by_dtype(), numbers)({"n": [1]}).shape == (1, 1)

@@ -16,7 +16,7 @@ from sklearn.utils import _safe_indexing  # documented, for all its underscore
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.errors import BadType, FeedError, empty_source, warn
+from keras_sharedfeed.errors import BadType, BadValue, FeedError, empty_source, warn
 from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, without_na
 from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input
 from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
@@ -68,11 +68,12 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
 
     dtypes = {} if blocks.is_transformed else dtypes_of(blocks.source)
     fitted = _with_nearest(dtypes, fit)
-    if not dtypes and (name := next(_empty_selections(fitted.transformer), None)):
-        warn(
-            f"The selector of {name!r} selects no column. Only a pandas frame that is read without "
-            "a transform keeps its dtypes: here text is `object`, and the rest NumPy's numbers. "
-            "Select by those, or list the columns by name."
+    texts = {*pd.DataFrame(as_input(_features(sample), {})).select_dtypes(object)}
+    if not dtypes and (name := next(_empty_selections(fitted.transformer, texts), None)):
+        raise BadValue(
+            f"The selector of {name!r} selects no column, and text is left over. Only a pandas "
+            "frame that is read without a transform keeps its dtypes: here text is `object`, and "
+            "the rest NumPy's numbers. Select by those, or list the columns by name."
         )
     return fitted
 
@@ -98,17 +99,22 @@ def _with_nearest(dtypes: Dtypes, fit: Callable[[Dtypes], FittedTransformer]) ->
         raise
 
 
-def _empty_selections(step: object) -> Iterator[str]:
-    """The names of the branches whose columns a function chose, and for which it found none."""
+def _empty_selections(step: object, texts: set[str]) -> Iterator[str]:
+    """The branches for which a function chose no column, while one of `texts` remains."""
     if isinstance(step, Pipeline):
         for _, stage in step.steps:
-            yield from _empty_selections(stage)
+            yield from _empty_selections(stage, texts)
     elif isinstance(step, ColumnTransformer):
         chosen = {name for name, _, columns in step.transformers if callable(columns)}
-        for name, branch, columns in getattr(step, "transformers_", ()):
-            if name in chosen and not _has_columns(columns):
+        branches, names = getattr(step, "transformers_", ()), getattr(step, "feature_names_in_", ())
+        rest = (one for name, _, columns in branches if name == "remainder" for one in columns)
+        has_rest = len(names) and any(
+            (n if isinstance(n, str) else names[n]) in texts for n in rest
+        )
+        for name, branch, columns in branches:
+            if has_rest and name in chosen and not _has_columns(columns):
                 yield name
-            yield from _empty_selections(branch)
+            yield from _empty_selections(branch, texts)
 
 
 def _has_columns(columns: Sized | slice | int) -> bool:
