@@ -66,8 +66,13 @@ def test_a_frames_missing_values_are_those_of_a_file(dataset, tmp_path, kind, tr
 
 
 def test_missing_values_that_could_mislead_are_named(dataset):
-    with pytest.warns(sf.FeedWarning, match=r"field \['id'\] float.*2\*\*53"):
-        dataset(pa.table({"id": [2**60 + 1, None]}), 2)
+    ids = [2**60 + 1, None]
+    for frame in [
+        pa.table({"id": ids}),
+        *(pd.DataFrame({"id": ids}, dtype=t) for t in ("Int64", "O")),
+    ]:
+        with pytest.raises(sf.FeedError, match=r"field \['id'\] float.*2\*\*53"):
+            dataset(frame, 2)
     with pytest.warns(sf.FeedWarning, match=r"field \['text'\] reach it as empty text"):
         dataset(pd.DataFrame({"text": ["a", None]}), 2, transform=lambda row: pd.isna(row["text"]))
 

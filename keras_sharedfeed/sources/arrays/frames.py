@@ -10,7 +10,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import as_objects
 from keras_sharedfeed.batches.composite import Foreign
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue
 
 _ARROW = "__arrow_c_stream__", "__arrow_c_array__"
 
@@ -62,10 +62,11 @@ def values_of(series: Foreign, name: str) -> Array:
         values = np.asarray(series, object if kind.startswith("str") else None)
     if values.dtype == object and values.ndim == 1:
         values = _filled(values, series)
-    if "int" in kind and values.dtype.kind == "f" and (abs(values) >= 2**53).any():
-        warn(
-            f"Missing values make {name} float, which cannot tell its whole numbers above 2**53 "
-            "apart. Fill the missing ones, or make it text."
+    has_become_float = values.dtype.kind == "f" and not ("float" in kind or "double" in kind)
+    if has_become_float and (np.isfinite(values) & (abs(values) >= 2**53)).any():
+        raise BadValue(
+            f"Missing values or decimals make {name} float, which cannot tell whole numbers above "
+            "2**53 apart. Fill the missing ones, make it text, or make it float yourself."
         )
     return values
 
