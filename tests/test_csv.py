@@ -1,8 +1,8 @@
 """CSV files as people save them."""
 
+import contextlib
 import csv
 import gzip
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,17 @@ def assert_columns(actual, expected):
         np.testing.assert_array_equal(actual[name], values, strict=True)
 
 
+MISSING = ["NA", "n/a", "Null", "?", "-"]
+TITLES = [
+    "Sizes: as measured\n\n",
+    "Sizes\n",
+    "Sizes,,\n,,\n",
+    "Sizes, as measured\n\n",
+    "Sizes, as measured\n",
+    "Sizes, weights, and names\n",
+    "Sizes, by id, name, year, and place\n",
+    "Sizes, as measured\nSource: a ruler\n",
+]
 SAVED = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
@@ -51,7 +62,13 @@ SAVED = {
     "all quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
     "repeated header": CLEAN.replace("3,", "id,size,name\n3,"),
     "joined files with marks": CLEAN.replace("3,", "\ufeffid,size,name\n3,").encode("utf-8-sig"),
-    **{f"missing as {word}": CLEAN.replace(",,", f",{word},") for word in ["NA", "n/a", "Null"]},
+    **{f"missing as {word}": CLEAN.replace(",,", f",{word},") for word in MISSING},
+    **{f"the title {title!r}": title + CLEAN for title in TITLES},
+    "a title above semicolons": "Sizes, as measured\n" + CLEAN.replace(",", ";"),
+    "empty rows": CLEAN.replace("\n", "\n,,\n"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "spaces before quotes": CLEAN.replace(",", ", ").replace(", b", ', "b"'),
+    "aligned with spaces": " id   size  name\n  1    0.5  Zoë\n  2     NA  b\n  3  12.25  c \n",
 }
 
 
@@ -60,77 +77,95 @@ def test_each_way_of_saving_gives_the_same_batches(tmp_path, form):
     assert_columns(read(tmp_path, SAVED[form]), EXPECTED)
 
 
-TITLES = {
-    "Sizes: as measured\n\n": 1,
-    "Sizes\n": 1,
-    "Sizes,,\n,,\n": 1,
-    "Sizes, as measured\n\n": 1,
-    "Sizes, as measured\n": 1,
-    "Sizes, weights, and names\n": 1,
-    "Sizes, by id, name, year, and place\n": 1,
-    "Sizes, as measured\nSource: a ruler\n": 2,
-}
-GUESSED = {
-    "Windows-1252": (
-        CLEAN.encode("cp1252"),
-        "Windows-1252.*'Zoë'.*encoding=",
-        {"encoding": "cp1252"},
-    ),
-    "empty rows": (CLEAN.replace("\n", "\n,,\n"), r"\(4\).*skip_blank", {"skip_blank_lines": True}),
-    **{t: (t + CLEAN, f"for a title.*header={n}", {"header": n}) for t, n in TITLES.items()},
-    "title above semicolons": (
-        "Sizes, as measured\n" + SAVED["decimal commas"],
-        "for a title",
-        {"skiprows": 1},
-    ),
-    **{w: (CLEAN.replace(",,", f",{w},"), "na_values=", {"na_values": w}) for w in "?-"},
-}
-
-
-@pytest.mark.parametrize("form", GUESSED)
-def test_a_guess_is_announced_once_with_the_option_that_settles_it(tmp_path, form):
-    data, message, options = GUESSED[form]
-    for _ in "built", "cached":
-        with pytest.warns(sf.FeedWarning, match=message) as warned:
-            assert len(read(tmp_path, data, data)["id"]) == 6
-        assert len(warned) == 1
-    (tmp_path / "1.csv").unlink()
-    with pytest.warns(sf.FeedWarning):
-        assert_columns(read(tmp_path, data), EXPECTED)
-    assert_columns(read(tmp_path, data, **options), EXPECTED)
-
-
 ODD = 2**53 + 1
 NAMED = {"header": None, "skiprows": 1, "names": ["a", "b"]}
+CODES = [*map(str, range(30)), *(f"A/{n}" for n in range(10))]
+JOINED = 'a\tb\n"x\t1\ny"\t2\n'
+CERTAIN = [
+    ("a,b\nNA,1\nNone,2\nDE,3\n,4\n", ["NA", "None", "DE", ""]),
+    ("a,b\nNA,N/A\n1,2\n", [np.nan, 1]),
+    ("a,a\n1,2\n", [1]),
+    ("a;b\n1.234,5;x\n2,25;y\n", [1234.5, 2.25]),
+    ('a,b\n"1,234.5",x\n"1,000",y\n', [1234.5, 1000]),
+    ('a,b\n"1,234,567",x\n"1,000",y\n', [1234567, 1000]),
+    ("a,b\n\N{MINUS SIGN}1.5,x\n", [-1.5]),
+    (f"a,b\n{ODD},1\n{ODD - 1},2\n,3\n", [str(ODD), str(ODD - 1), ""]),
+    ('"a" "b"\n"x y" 1\n"z"   2\n', ["x y", "z"]),
+    ("a b c\n1 2 3\n", [1]),
+    ('"a","b"\n"x",1,2\n"y",3,4\n', [1, 3]),
+    ("a\nNew York\nSan Jose\n\n", ["New York", "San Jose"]),
+    ("People,,\na,b,c\nx,y,z\n", ["x"]),
+    ("a,b\n" + "".join(f"{code},1\n" for code in CODES), CODES),
+    ('a,b\n1,"one\ntwo, three"\n2,"four, five"\n', [1, 2]),
+]
+AMBIGUOUS = [
+    ('a,b\n"1,234",x\n', 'line 2.*thousands=","', {"thousands": ","}, [1234]),
+    ('a,b\n"1,5",x\n', 'line 2.*decimal=","', {"decimal": ","}, [1.5]),
+    ("a;b\n1.234;0,5\n", 'line 2.*thousands="."', {"thousands": "."}, [1234]),
+    ('a,b\n"$4,000",x\n', "line 2.*dtype=", {"dtype": {"A": str}}, ["$4,000"]),
+    ("a,b\n37%,x\n", "'37%' in line 2", {"dtype": str}, ["37%"]),
+    ("a,b\n1.5,2\n#DIV/0!,2\n", "line 3.*na_values=", {"na_values": "#DIV/0!"}, [1.5, np.nan]),
+    ("a;b,eur\nx;1,5\n", "line 1.*sep=", {"sep": ";"}, ["x"]),
+    ("a;b|c\nx;y|z\n", "line 1.*sep=", {"sep": ";"}, ["x"]),
+    ("a b\n1 x\n2 y\n", "line 1.*sep=", {"sep": r"\s+"}, [1, 2]),
+    ("a,\nalice,x\nbob,y\n", "Line 1.*header=0", {"header": 0}, ["alice", "bob"]),
+    ("17,red,3\n18,blue,4\n", "Line 1.*names=", {"names": [*"abc"]}, [17, 18]),
+    ("1.5,x\n2.5,y\n", "Line 1.*header=None", {"names": ["a", "b"]}, [1.5, 2.5]),
+    ("a,b\nx,y\na,b\n", "Line 3.*header=0", {"header": 0}, ["x"]),
+    ("a\n1\n\n3\n", "Line 3.*skip_blank_lines", {"skip_blank_lines": False}, [1, np.nan, 3]),
+    ("a,b\nm,kg\n1,2\n", "line 2.*skiprows=", {**NAMED, "skiprows": 2}, [1]),
+    ("a,b\nx,1,2\ny,3,4\n", "line 1.*skiprows=1", {**NAMED, "names": [*"nab"]}, [1, 3]),
+    (f"a,b\n0.5,2\n{ODD},1\n", "line 3.*as float", {"dtype": float}, [0.5, 2.0**53]),
+    ('a,b\n"1,2\n', "line 2.*quotechar=None", {"quotechar": None}, ['"1']),
+    ('a\tb\n"x" y\t1\n', "line 2.*quotechar=None", {"quotechar": None}, ['"x" y']),
+    ('a\tb\n"x\t1\nsay "y"\t2\n', "line 2.*quotechar=None", {"quotechar": None}, ['"x', 'say "y"']),
+    (JOINED, "Line 2.*quotechar=None", {"quotechar": None}, ['"x', 'y"']),
+    (JOINED, "Line 2.*quotechar='\"'", {"quotechar": '"'}, ["x\t1\ny"]),
+    ("a,b\nZoë,1\n".encode("cp1252"), "Line 2.*encoding=", {"encoding": "cp1252"}, ["Zoë"]),
+    ("a,b\nŁódź,1\n".encode("cp1250"), "Line 2.*encoding=", {"encoding": "cp1250"}, ["Łódź"]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("data", "expected"), CERTAIN)
+def test_what_has_one_sensible_reading_needs_no_option(tmp_path, data, expected):
+    assert_columns({"a": read(tmp_path, data)["a"]}, {"a": expected})
+
+
+@pytest.mark.parametrize(("data", "message", "options", "expected"), AMBIGUOUS)
+def test_what_has_two_readings_is_refused_with_its_line_and_the_option_that_settles_it(
+    tmp_path, data, message, options, expected
+):
+    for _ in "built", "cached":
+        with pytest.raises(sf.FeedError, match=message):
+            read(tmp_path, data)
+    assert_columns({"a": read(tmp_path, data, **options)["a"]}, {"a": expected})
 
 
 @pytest.mark.parametrize(
-    ("data", "message", "guessed", "options", "settled"),
-    [
-        ('a,b\n"1,234",x\n', 'thousands=","', ["1,234"], {"thousands": ","}, [1234]),
-        ('a,b\n"1,5",x\n', 'decimal=","', ["1,5"], {"decimal": ","}, [1.5]),
-        ("a;b\n1.234,5;x\n", "thousands=", ["1.234,5"], {"thousands": "."}, [1234.5]),
-        ("a;b\n1.234;0,5\n", 'thousands="."', ["1.234"], {"thousands": "."}, [1234]),
-        ('a,b\n"$4,000",x\n', "dtype=", ["$4,000"], {"dtype": {"A": str}}, ["$4,000"]),
-        ("a,b\n37%,x\n", "'37%'", ["37%"], {"dtype": str}, ["37%"]),
-        ("a,b;c\nx,y;z\n", "sep=';'", ["x"], {"sep": ","}, ["x"]),
-        ("a,a\n1,2\n", "'a.1'.*names=", [1], {"header": 0, "names": ["b", "a"]}, [2]),
-        ("a,\nalice,x\nbob,y\n", "header=0", ["alice", "bob"], {"header": 0}, ["alice", "bob"]),
-        ("a,30\nb,25\n", "may be data", ["b"], {"names": ["a", "b"]}, ["a", "b"]),
-        ("a,b\nx,y\na,b\n", "like the header", ["x"], NAMED, ["x", "a"]),
-        ("a,b\n1,2\n,\n", "without any value", [1], {"skip_blank_lines": False}, [1, np.nan]),
-        ("a\n1\n\n3\n", r"value.*\(1\)", [1, 3], {"skip_blank_lines": False}, [1, np.nan, 3]),
-        ("a,b\nNA,N/A\n1,2\n", "only missing", [np.nan, 1], {**NAMED, "skiprows": 2}, [1]),
-        ("a,b\nm,kg\n1,2\n", "unit", ["m", "1"], {**NAMED, "skiprows": 2}, [1]),
-        ("a,b\nx,1,2\ny,3,4\n", "as R", [1, 3], {**NAMED, "names": [*"nab"]}, [1, 3]),
-        (f"a,b\n{ODD},1\n,2\n", "2..53", [2.0**53, np.nan], {"dtype": str}, [str(ODD), ""]),
-        ("a,b\nŁódź,1\n".encode("cp1250"), "£ódŸ", ["£ódŸ"], {"encoding": "cp1250"}, ["Łódź"]),
-    ],
-)  # fmt: skip
-def test_a_doubtful_reading_is_announced(tmp_path, data, message, guessed, options, settled):
-    with pytest.warns(sf.FeedWarning, match=message):
-        np.testing.assert_equal(read(tmp_path, data)["a"].tolist(), guessed)
-    np.testing.assert_equal(read(tmp_path, data, **options)["a"].tolist(), settled)
+    ("between", "sep"),
+    [("::", "::"), ("||", "||"), (" \t ", r"\s+"), (" ; ", r"\s*;\s*"), ("§", "§")],
+)
+def test_a_separator_may_have_several_characters(tmp_path, between, sep):
+    rows = [("a", "b", "c"), *((n, f'"x{between}{n}"', "é") for n in range(40_000))]
+    text = "".join(between.join(map(str, row)) + "\r\n" for row in rows)
+    found = read(tmp_path, text, sep=sep)
+    assert found["a"].tolist() == [*range(40_000)]
+    assert ({*found["c"]}, found["b"][-1]) == ({"é"}, f"x{between}39999")
+
+
+def test_a_label_that_two_columns_are_named_for_is_refused(tmp_path):
+    with pytest.raises(sf.FeedError, match=r"two columns 'a'.*names="):
+        read(tmp_path, "a,a,b\n1,2,3\n", label="a")
+
+
+def test_partitions_are_columns(tmp_path):
+    for number, folder in enumerate(
+        ["year=2023/city=a", "year=2024/city=__HIVE_DEFAULT_PARTITION__"]
+    ):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.csv").write_text(f"x\n{number}\n")
+    expected = {"x": [0, 1], "year": [2023, 2024], "city": ["a", ""]}
+    assert_columns(columns_of(sf.read_csv(tmp_path)), expected)
 
 
 def test_a_column_that_is_not_read_gives_neither_a_warning_nor_an_error(tmp_path):
@@ -147,11 +182,8 @@ def test_rows_of_numbers_are_never_taken_for_a_repeated_header(tmp_path, options
     assert_columns(read(tmp_path, text, **options), {"0": rows[:, 0], "1": rows[:, 1]})
 
 
-def test_an_empty_file_and_spaces_for_separators_are_announced(tmp_path):
-    with pytest.warns(sf.FeedWarning, match="sep=' '"):
-        read(tmp_path, "a b c\n1 2 3\n")
-    with pytest.warns(sf.FeedWarning, match=r"1\.csv has no rows"):
-        assert_columns(read(tmp_path, CLEAN, ""), EXPECTED)
+def test_an_empty_file_adds_no_rows(tmp_path):
+    assert_columns(read(tmp_path, CLEAN, "", "id,size,name\n"), EXPECTED)
 
 
 @pytest.mark.parametrize("size", [200_000, 1_500_000])
@@ -211,12 +243,11 @@ def test_what_pandas_writes_comes_back_whole(tmp_path, seed):
     assert_columns(read(tmp_path, **told), expected)
     if frame.shape[1] == 1 and dialect["decimal"] == ",":
         return  # which nothing tells from two columns
-    # Told only whether there is a header, it is right or it says what it doubts.
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        actual = read(tmp_path, **({} if has_header else {"header": None}))
-    if not warned:
-        assert_columns(actual, expected)
+    # Told only whether there is a header, it is right or refused.
+    if frame.shape[1] > 1 and not dialect["na_rep"]:  # Such a row is an empty one.
+        expected = {name: column.tolist() for name, column in frame.dropna(how="all").items()}
+    with contextlib.suppress(sf.FeedError):
+        assert_columns(read(tmp_path, **({} if has_header else {"header": None})), expected)
 
 
 def test_another_file_may_have_another_order_case_and_dialect(tmp_path):
@@ -238,9 +269,7 @@ def test_rows_agree_with_pandas_across_chunks_with_quotes_and_late_types(tmp_pat
         }
     )
     for encoding in ("utf-8", "cp1252"):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Windows-1252")
-            actual = read(tmp_path, frame.to_csv(index=False).encode(encoding))
+        actual = read(tmp_path, frame.to_csv(index=False).encode(encoding), encoding=encoding)
         expected = pd.read_csv(tmp_path / "0.csv", encoding=encoding)
         expected["float"] = frame["float"]  # older releases of pandas round it
         assert_columns(actual, {name: column.tolist() for name, column in expected.items()})
@@ -250,33 +279,9 @@ def test_a_quote_inside_a_field_is_only_a_character(tmp_path):
     assert read(tmp_path, 'a,b\n5" pipe,1\n"x\ny",2\n')["a"].tolist() == ['5" pipe', "x\ny"]
 
 
-def test_late_text_makes_a_column_text_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="read as text because of 'oops'"):
-        actual = read(tmp_path, "a,b\n" + "1,2\n" * 200_000 + "oops,2\n")
-    assert actual["a"][[0, -1]].tolist() == ["1", "oops"]
-
-
-def test_a_spreadsheet_error_among_few_numbers_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="because of '#DIV/0!'"):
-        read(tmp_path, "a,b\n1.5,2\n#DIV/0!,2\n")
-
-
-@pytest.mark.parametrize(
-    ("data", "message", "options", "expected"),
-    [
-        ("1.5,x\n2.5,y\n", "header=None", {"names": ["a", "b"]}, [1.5, 2.5]),
-        ("a;b|c\nx;y|z\n", "Pass sep=", {"sep": ";"}, ["x"]),
-        ('b, a\n1, "x"\n', "line 2.*quotechar=", {"quotechar": "'"}, ['"x"']),
-        ('a,b\n"1,2\n', "line 2.*quotechar=", {"quotechar": "'"}, ['"1']),
-        ("a,b\nПривет,1\n".encode("cp1251"), "encoding=", {"encoding": "cp1251"}, ["Привет"]),  # noqa: RUF001
-    ],
-)
-def test_what_is_ambiguous_names_the_option_that_settles_it(
-    tmp_path, data, message, options, expected
-):
-    with pytest.raises(sf.FeedError, match=message):
-        read(tmp_path, data)
-    assert read(tmp_path, data, **options)["a"].tolist() == expected
+def test_a_late_word_among_numbers_is_named_with_its_line(tmp_path):
+    with pytest.raises(sf.FeedError, match="'oops' in line 200002"):
+        read(tmp_path, "a,b\n" + "1,2\n" * 200_000 + "oops,2\n")
 
 
 def test_label_columns_and_dtype(tmp_path):
@@ -303,7 +308,8 @@ def test_label_columns_and_dtype(tmp_path):
         ([CLEAN], {"dtype": {"size": int}}, "cannot be int64"),
         (['a,b\n"1,5",2\n'], {"dtype": float}, "cannot be float64.*decimal="),
         ([CLEAN], {"names": ["a", "a", "b"]}, "names must differ"),
-        ([CLEAN], {"sep": "::"}, "one character"),
+        ([CLEAN], {"quotechar": "::"}, "one character"),
+        ([CLEAN], {"sep": "(["}, "regular expression"),
         ([gzip.compress(CLEAN.encode())[:-9]], {}, "damaged gzip"),
         ([b"PK\x03\x04sheet"], {}, "workbook"),
         (['a,b\n1,2\n"' + "x" * 17_000_000], {}, r"16\.0 MB.*line 3"),

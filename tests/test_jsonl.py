@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from support import columns_of
+from support import columns_of, run_script
 
 import keras_sharedfeed as sf
 
@@ -82,14 +82,48 @@ def test_a_type_may_show_late(tmp_path, before, early, late, expected):
 @pytest.mark.parametrize("before", [1, MANY])
 @pytest.mark.parametrize(
     ("early", "late"),
-    [(1.0, "x"), (True, 2), (1, [1]), ([[1], [2, 3]], [[4]]), ([{"role": "é"}], [{"role": "b"}])],
+    [
+        ([[1], [2, 3]], [[4]]),
+        ([{"role": "é"}], [{"text": "b"}]),
+        (2**53 + 1, 2**53),
+        (2**53 + 1, 0.5),
+        (2**64, 1),
+    ],
 )
 def test_what_no_array_can_hold_is_json_text(tmp_path, before, early, late):
+    found = read(tmp_path, lines(*[early] * before, late, None) + '{"pad": ""}', '{"pad": ""}')
+    assert [*map(json.loads, found["a"])] == [early] * before + [late, None, None, None]
+
+
+@pytest.mark.parametrize("before", [1, MANY])
+@pytest.mark.parametrize(("early", "late"), [(1.0, "x"), (True, 2), (1, [1])])
+def test_a_column_of_several_types_is_json_text_and_is_named(tmp_path, before, early, late):
     with pytest.warns(sf.FeedWarning, match="'a'.*JSON text"):
         found = read(tmp_path, lines(*[early] * before, late))["a"]
-    texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in (early, late)]
-    assert found == texts[:1] * before + texts[1:]
+    assert found == [json.dumps(early)] * before + [json.dumps(late)]
     assert len(read(tmp_path, columns=["pad"])["pad"]) == before + 1
+
+
+@pytest.mark.parametrize("own", ['"more": {{"{0}": 1}}', '"{0}": 1', '"more": [{{"{0}": 1}}]'])
+def test_keys_of_their_own_in_a_column_that_is_not_read_take_no_memory(tmp_path, own):
+    write(tmp_path, "".join(f'{{"a": {n}, {own.format(n)}}}\n' for n in range(20_000)))
+    code = """
+        import tracemalloc, pyarrow
+        from support import columns_of
+        import keras_sharedfeed as sf
+
+        tracemalloc.start()
+        assert columns_of(sf.read_jsonl("0.jsonl", columns="a"))["a"].tolist() == [*range(20_000)]
+        print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
+    """
+    assert int(run_script(tmp_path, code)) < 100e6
+    with pytest.raises(sf.FeedError, match=r"different keys.*columns="):
+        sf.read_jsonl(tmp_path / "0.jsonl")
+
+
+def test_text_that_is_not_unicode_is_refused(tmp_path):
+    with pytest.raises(sf.FeedError, match=r"Line 1 .*Save it as UTF-8"):
+        read(tmp_path, CLEAN.encode("cp1252"))
 
 
 def test_a_key_may_show_late(tmp_path):
@@ -97,10 +131,7 @@ def test_a_key_may_show_late(tmp_path):
     np.testing.assert_equal(found["late.key"], [np.nan] * MANY + [5])
 
 
-@pytest.mark.parametrize("values", [(2**53 + 1, None), (2**53 + 1, 0.5), (2**64, 1)])
-def test_ids_that_a_float_would_merge_are_announced(tmp_path, values):
-    with pytest.warns(sf.FeedWarning, match=r"2\*\*53|too long a number"):
-        read(tmp_path, lines(*values))
+def test_large_ids_with_none_missing_are_numbers(tmp_path):
     assert read(tmp_path, lines(2**62 + 1, 1))["a"] == [2**62 + 1, 1]
 
 

@@ -3,12 +3,13 @@
 import datetime
 import decimal
 import gzip
+import json
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import columns_of
+from support import columns_of, run_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.sources.files.parquet import reader
@@ -97,19 +98,43 @@ def test_a_partition_may_be_the_label_the_only_column_or_missing(dataset, tmp_pa
     )
 
 
-def test_partitions_that_give_no_columns_are_announced(tmp_path):
-    for year in 2023, 2024:
-        (tmp_path / f"year={year}").mkdir()
-        (tmp_path / f"year={year}/a.csv").write_text("x\n1\n")
-    with pytest.warns(sf.FeedWarning, match=r"named by \['year'\]"):
-        assert len(sf.read_csv(tmp_path)) == 2
+def test_a_file_that_lacks_the_label_is_refused(tmp_path):
+    pq.write_table(pa.table({"a": [1], "y": [0]}), tmp_path / "0")
+    pq.write_table(pa.table({"a": [2]}), tmp_path / "1")
+    with pytest.raises(sf.FeedError, match=r"1 lacks one of the columns \['y'\]"):
+        sf.read_parquet(tmp_path, label="y")
+
+
+@pytest.mark.parametrize("group", [3, 300_000])
+def test_lists_of_structs_and_maps_are_json_text(tmp_path, either_way, group):
+    turns = [[{"role": "é", "n": 1}], None, []] * (group // 3)
+    pairs = pa.array([[("k", b"1")]] * group, pa.map_(pa.string(), pa.binary()))
+    pq.write_table(pa.table({"turns": turns, "map": pairs}), tmp_path / "a")
+    source = sf.read_parquet(tmp_path)
+    assert [json.loads(source[n]["turns"]) for n in (-3, -2, -1)] == turns[:3]
+    assert json.loads(source[0]["map"]) == [["k", "MQ=="]]
+
+
+@pytest.mark.parametrize("rows", [100_000, 400_000])
+def test_a_long_text_that_many_rows_repeat_is_held_once(tmp_path, rows):
+    texts = pa.DictionaryArray.from_arrays(np.arange(rows) % 2, ["x" * 4000, "y"])
+    pq.write_table(pa.table({"id": range(rows), "text": texts}), tmp_path / "a", store_schema=False)
+    code = """
+        import tracemalloc, pyarrow
+        import keras_sharedfeed as sf
+
+        tracemalloc.start()
+        rows = next(iter(sf.SharedQueueDataset(sf.read_parquet("a"), 64, shuffle=True, workers=0)))
+        assert [*map(len, rows["text"])] == [1 if n % 2 else 4000 for n in rows["id"]]
+        print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
+    """
+    assert int(run_script(tmp_path, code)) < 150e6
 
 
 def test_a_column_that_some_files_lack_is_missing_there(tmp_path, either_way):
     pq.write_table(pa.table({"a": [1], "words": [["x"]]}), tmp_path / "0")
     pq.write_table(pa.table({"a": [2], "late": [3]}), tmp_path / "1")
-    with pytest.warns(sf.FeedWarning, match="0 has no column 'late'"):
-        source = sf.read_parquet(tmp_path)
+    source = sf.read_parquet(tmp_path)
     (batch,) = sf.SharedQueueDataset(source, 2, pad_value={"words": ""}, workers=0)
     assert_rows(batch, {"a": [1, 2], "words": [["x"], [""]], "late": [np.nan, 3]})
 
@@ -118,11 +143,10 @@ def test_a_column_that_some_files_lack_is_missing_there(tmp_path, either_way):
 @pytest.mark.parametrize(
     "column", [[2**53 + 1, None], [[-(2**53) - 1], [None]], [decimal.Decimal(2**53 + 1)] * 2]
 )
-def test_ids_that_a_float_would_merge_are_announced(tmp_path, either_way, column, statistics):
+def test_ids_that_a_float_would_merge_are_text(tmp_path, either_way, column, statistics):
     table = pa.table({"id": column, "whole": [2**62 + 1, 0], "small": [1, None]})
     pq.write_table(table, tmp_path / "a", write_statistics=statistics)
-    with pytest.warns(sf.FeedWarning, match=r"'id'.*2\*\*53"):
-        sf.read_parquet(tmp_path)
+    assert str(2**53 + 1) in str(sf.read_parquet(tmp_path)[0]["id"])
     actual = columns_of(sf.read_parquet(tmp_path, columns=["whole", "small"]))
     assert_rows(actual, {"whole": [2**62 + 1, 0], "small": [1, np.nan]})
 
@@ -133,9 +157,8 @@ def test_a_column_that_is_not_read_cannot_get_a_file_refused(tmp_path, either_wa
     pq.write_table(pa.table(columns, ["a", "at", "map", "nested", "b", "b"]), tmp_path / "a")
     actual = columns_of(sf.read_parquet(tmp_path, columns=["a", "at"]))
     assert_rows(actual, {"a": [1], "at": ["12:30:00.000000"]})
-    for name, message in {"map": "No array can hold", "b": "two columns"}.items():
-        with pytest.raises(sf.FeedError, match=message):
-            sf.read_parquet(tmp_path, columns=[name])
+    with pytest.raises(sf.FeedError, match="two columns"):
+        sf.read_parquet(tmp_path, columns=["b"])
 
 
 @pytest.mark.parametrize("group", [10_000, 200_000])

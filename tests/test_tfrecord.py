@@ -176,8 +176,28 @@ def test_the_context_of_a_sequence_example_is_read(tmp_path):
     made = tf.train.SequenceExample.FromString(example(n=[5]))
     made.feature_lists.feature_list["steps"].feature.add().float_list.value.append(0.5)
     write_records(tmp_path / "a", [made.SerializeToString()] * 2)
-    with pytest.warns(sf.FeedWarning, match="only the context"):
-        assert columns_of(sf.read_tfrecord(tmp_path / "a"))["n"].tolist() == [5, 5]
+    with pytest.raises(sf.FeedError, match=r"only the context.*columns="):
+        sf.read_tfrecord(tmp_path / "a")
+    assert columns_of(sf.read_tfrecord(tmp_path / "a", columns="n"))["n"].tolist() == [5, 5]
+
+
+def test_partitions_that_would_vanish_are_refused(tmp_path):
+    (tmp_path / "year=2024").mkdir()
+    write_records(tmp_path / "year=2024/a", [example(n=[1])])
+    with pytest.raises(sf.FeedError, match=r"named by \['year'\].*columns="):
+        sf.read_tfrecord(tmp_path)
+
+
+def test_a_tail_of_zeros_is_refused_without_a_checksum_for_each_byte(tmp_path, monkeypatch):
+    from keras_sharedfeed.sources.files import records
+
+    write_records(path := tmp_path / "a", [example(n=[1])])
+    path.write_bytes(path.read_bytes() + bytes(4 * 10**6))
+    sums, checksum = [], records.checksum
+    monkeypatch.setattr(records, "checksum", lambda data: sums.append(1) or checksum(data))
+    with pytest.raises(sf.FeedError, match=r"a, offset \d+: the record is cut short"):
+        columns_of(sf.read_tfrecord(path))
+    assert len(sums) < 1000
 
 
 def test_a_record_without_a_bytes_feature_names_the_remedies(dataset, tmp_path):

@@ -1,6 +1,9 @@
 """From Arrow's columns to NumPy's, with one dtype and shape for a column in all chunks."""
 
+import base64
+import functools
 import itertools
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +18,7 @@ _ANY, VARIES = -2, -1  # of a list's length: no list has been seen, or they diff
 
 
 class Profile(NamedTuple):
-    # NumPy's, "str", "bytes", "null" if there is no value, or "!" and why it is unusable.
+    # NumPy's, "str", "bytes", "json", "null" if there is no value, or "!" and why it is unusable.
     dtype: str
     shape: list[int]
     has_nulls: bool
@@ -32,9 +35,19 @@ class Profile(NamedTuple):
         return "float64" if self.dtype == "null" or (self.has_nulls and is_whole) else self.dtype
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether two of its whole numbers, such as ids, could become one float."""
+        return self.is_huge and self.delivered.startswith("float")
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it holds lists of objects, maps, or lists of lists that differ in length."""
+        return VARIES in self.shape[1:] or self.dtype.startswith(
+            ("!of type struct", "!of type map")
+        )
+
+    @property
     def problem(self) -> str | None:
-        if VARIES in self.shape[1:]:
-            return "of lists of lists that differ in length"
         return self.dtype[1:] if self.dtype[0] == "!" else None
 
     def merge(self, other: "Profile") -> "Profile":
@@ -68,6 +81,7 @@ class Profile(NamedTuple):
 
 NOTHING = Profile("null", [], False)
 ABSENT = Profile("null", [], True)
+JSON = Profile("json", [], True)
 
 
 def profile(column: pa.Array) -> Profile:
@@ -116,14 +130,17 @@ def to_block(runs: list[pa.Array], width: int, profile: Profile) -> Array:
 
 def to_numpy(column: pa.Array, profile: Profile) -> Array:
     """Missing text and lists are empty."""
+    if profile.dtype == "json":
+        is_text = pa.types.is_large_string(column.type)
+        dump = functools.partial(json.dumps, ensure_ascii=False, default=_for_json)
+        return as_objects([one if is_text and one else dump(one) for one in column.to_pylist()])
     rows, lists = len(column), (column := _stored(column))
     if pa.types.is_null(column.type) and profile.shape:
         lists = column = pa.nulls(rows, pa.list_(pa.null()))
     while _is_list(column.type):
         column = _stored(pc.list_flatten(column))
     if (dtype := profile.delivered) in ("str", "bytes"):
-        text = column.cast(pa.large_string() if dtype == "str" else pa.large_binary())
-        values: Array = text.fill_null("").to_numpy(zero_copy_only=False)
+        values = _texts(column, pa.large_string() if dtype == "str" else pa.large_binary())
     else:
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
@@ -137,6 +154,27 @@ def to_numpy(column: pa.Array, profile: Profile) -> Array:
         return values.reshape(rows, *shape)
     ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())
     return as_objects(np.split(values.reshape(ends[-1], *shape[1:]), ends[:-1]))
+
+
+def compacted(column: pa.Array) -> pa.Array:
+    """If it has a dictionary, without the entries that it does not use."""
+    if not isinstance(column, pa.DictionaryArray):
+        return column
+    used = column.indices.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(used.indices, column.dictionary.take(used.dictionary))
+
+
+def _texts(column: pa.Array, kind: pa.DataType) -> Array:
+    """Rows that share an entry of a dictionary share one object."""
+    if isinstance(column := compacted(column), pa.DictionaryArray):
+        entries = _texts(pa.concat_arrays([column.dictionary.cast(kind), pa.nulls(1, kind)]), kind)
+        return entries.take(_numbers(column.indices.fill_null(-1), "int32"))
+    texts: Array = column.cast(kind).fill_null("").to_numpy(zero_copy_only=False)
+    return texts
+
+
+def _for_json(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _numbers(column: pa.Array, dtype: str) -> Array:

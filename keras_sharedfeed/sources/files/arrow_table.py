@@ -7,12 +7,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
-from keras_sharedfeed.sources.files.arrow_columns import ABSENT, Profile
+from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, Profile
 from keras_sharedfeed.sources.files.index import Index
 from keras_sharedfeed.sources.files.names import Names, Selection
 from keras_sharedfeed.sources.files.partitions import Value, partitions
-from keras_sharedfeed.sources.files.table import Table, warn_once
+from keras_sharedfeed.sources.files.table import Table
 
 
 class Constant(NamedTuple):
@@ -61,18 +62,13 @@ class ArrowTable(Table):
             functools.reduce(self.merged, map(_profile, indexes, c))
             for c in zip(*sources, strict=True)
         ]
-        profiles = self._settle(indexes, selection, found)
-        rounded = zip(selection.names, profiles, strict=True)
-        warn_once(
-            [
-                f"Column {name!r} is read as float, for its type, its missing values or its "
-                "decimals, and so cannot tell its whole numbers above 2**53 apart. Store it as "
-                "text or as int64 with no missing value, or leave it out with columns=."
-                for name, profile in rounded
-                if profile.is_huge and profile.delivered.startswith("float")
-            ],
-            "columns",
-        )
+        for index, places in zip(indexes, selection.places, strict=True):
+            if -1 in places[len(selection.features) :]:
+                raise BadValue(
+                    f"Every row needs its label, but {index.name} lacks one of the columns "
+                    f"{selection.labels}. Pass a glob or a list that leaves that file out."
+                )
+        profiles = [*map(self._settled, selection.names, found)]
         kinds = [(profile.delivered, *profile.shape) for profile in profiles]
         super().__init__(indexes, selection, kinds, any(p.is_ragged for p in profiles))
         self._profiles = [profiles[group[0]] for group in self._groups]
@@ -84,13 +80,12 @@ class ArrowTable(Table):
         keys = {key: key for key in index.facts["profiles"]}
         return keys | {key: Constant(value) for key, value in folders.items() if key not in keys}
 
-    def _settle(
-        self, indexes: list[Index], selection: Selection, found: list[Profile]
-    ) -> list[Profile]:
-        """The profiles that the selected columns are read with."""
-        for name, profile in zip(selection.names, found, strict=True):
-            profile.check(name)
-        return found
+    def _settled(self, name: str, profile: Profile) -> Profile:
+        """The profile that a selected column is read with."""
+        if profile.is_nested:
+            return JSON
+        profile.check(name)
+        return profile._replace(dtype="str") if profile.is_rounded else profile
 
     def _blocks(self, runs: list[list[pa.Array]]) -> list[Array]:
         return [*map(arrow_columns.to_block, runs, map(len, self._groups), self._profiles)]

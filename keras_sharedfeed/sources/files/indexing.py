@@ -35,13 +35,9 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
             cache.release()  # a traceback would hold it
             raise
     cache.trim()
-    empty = [index.name for index in indexes if not len(index.chunks)]
-    if len(empty) == len(indexes):
-        raise empty_source(f"{empty[0]} has no rows")
-    if empty:
-        what = f"{empty[0]} and {len(empty) - 1:,} more have" if empty[1:] else f"{empty[0]} has"
-        warn(f"{what} no rows. If that is as it should be, leave empty files out of paths.")
-    return [index for index in indexes if len(index.chunks)]
+    if not (filled := [index for index in indexes if len(index.chunks)]):
+        raise empty_source(f"{indexes[0].name} has no rows")
+    return filled
 
 
 class _ParallelIndexer(Indexer):

@@ -1,28 +1,30 @@
 """JSON Lines files: an object on each line."""
 
 import codecs
+import contextlib
 import functools
 import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from keras_sharedfeed.errors import BadValue, megabytes
+from keras_sharedfeed.errors import BadValue, megabytes, warn
 from keras_sharedfeed.sources.files import arrow_columns
-from keras_sharedfeed.sources.files.arrow_columns import ABSENT, NOTHING, Profile
+from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, NOTHING, Profile, is_huge
 from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Constant
 from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, Selection
+from keras_sharedfeed.sources.files.names import Names, folded, wanted
 from keras_sharedfeed.sources.files.partitions import Value
-from keras_sharedfeed.sources.files.table import Decoded, warn_once
+from keras_sharedfeed.sources.files.table import Decoded
 from keras_sharedfeed.sources.files.text import ROW_LIMIT, Text, count_lines
 from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.source import Source
@@ -30,7 +32,10 @@ from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
-_MIXED = Profile("!of several types or too long a number", [], False)
+_MIXED = Profile("!of several types", [], False)
+_KEY = re.compile(rb'"([^"]{0,200})"\s*:')
+_CELLS = 1 << 22  # Arrow may give a chunk so many, with one for each key in each line.
+_NAMED = 64  # So many keys of a chunk that are not read are noted, for messages.
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{16,}\s*[,\]}]")
 _KEYS_A_LINE = 16  # a chunk has a line for so many keys, since each key costs something in each
 
@@ -57,17 +62,19 @@ def read_jsonl(
         columns: The features to read. None: all.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
-    indexes = index_files(find_files(paths, storage_options, "jsonl"), LineScan())
+    files = find_files(paths, storage_options, "jsonl")
+    indexes = index_files(files, LineScan(wanted(label, columns)))
     if not any(index.facts["profiles"] for index in indexes):
         cause = indexes[0].facts.get("damage") or f"{indexes[0].name} has no keys"
         raise BadValue(f"{cause}. Save it as JSON Lines, with a whole object on each line.")
-    warn_once([i.facts["notice"] for i in indexes if i.facts["notice"]], "files")
     return JsonLines(indexes, label, columns)
 
 
 def _merged(one: Profile, other: Profile) -> Profile:
     dtypes = {one.dtype, other.dtype} - {"null"}
-    return _MIXED if dtypes > {"bool"} else one.merge(other)
+    return (
+        _MIXED if dtypes > {"bool"} and not any(d[0] == "!" for d in dtypes) else one.merge(other)
+    )
 
 
 class JsonLines(ArrowTable):
@@ -84,27 +91,27 @@ class JsonLines(ArrowTable):
         nulls = {key for key in self._objects if key in own and Profile(*own[key]) == ABSENT}
         return {k: v for k, v in super()._offered(index, folders).items() if k not in nulls}
 
-    def _settle(
-        self, indexes: list[Index], selection: Selection, found: list[Profile]
-    ) -> list[Profile]:
-        self._unfit = {number for number, profile in enumerate(found) if profile.problem}
-        messages = [
-            f"No array can hold column {selection.names[n]!r}, which is {found[n].problem}, so it "
-            "is read as JSON text. Parse that in a transform, or leave it out with columns=."
-            for n in sorted(self._unfit)
-        ]
-        warn_once(messages, "columns")
-        return [Profile("str", [], True) if profile.problem else profile for profile in found]
+    def _settled(self, name: str, profile: Profile) -> Profile:
+        if profile.problem and not (profile.is_nested or profile.is_huge):
+            warn(
+                f"Column {name!r} is {profile.problem}, so it is read as JSON text. Parse that in "
+                "a transform, give all lines one type, or leave it out with columns=."
+            )
+        return JSON if profile.problem or profile.is_nested or profile.is_rounded else profile
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index, origins = self._indexes[file], self._origins[file]
-        sources = zip(self._groups, origins.groups, strict=True) if self._unfit else ()
-        as_text = {k for both in sources for n, k in zip(*both, strict=True) if n in self._unfit}
-        table, rows, damage, _ = _parse(index.name, data, chunk.origin, as_text)
+        groups = zip(self._profiles, origins.groups, strict=True)
+        as_text = {key for profile, keys in groups if profile == JSON for key in keys}
+        is_read = {*origins.keys()}.__contains__
+        table, rows, damage, _ = _parse(index.name, data, chunk, is_read, as_text)
         return Decoded(self._blocks(origins.runs(table, rows)), damage)
 
 
+@dataclass
 class LineScan(Scan):
+    wanted: list[str] | None
+
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         text, offset, line, rest = Text(content, None, "Save it as UTF-8"), 0, 1, b""
         facts.setdefault("profiles", {})
@@ -127,9 +134,8 @@ class LineScan(Scan):
             is_few = block and end < ROW_LIMIT and data.count(b'":') > _KEYS_A_LINE * lines**2
             if data and not is_few:
                 chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
-                yield functools.partial(_piece, content.name, data, chunk)
+                yield functools.partial(self._piece, content.name, data, chunk)
                 offset, line, rest = offset + end, line + lines, rest[end:]
-        facts["notice"] = text.notice
 
     def merge(self, facts: Facts, found: Facts) -> None:
         if (own := found["profiles"]) is not None:
@@ -139,37 +145,57 @@ class LineScan(Scan):
             }
             facts.update(profiles=merged, has_rows=True)
 
+    def _piece(self, name: str, data: bytes, chunk: Chunk) -> Piece:
+        """The chunk's `extra` is 1 if its lines have too many keys of their own for Arrow."""
+        lines, asked = count_lines(data), {*(self.wanted or ())}
+        keys = len({*_KEY.findall(data)}) if data.count(b":") * lines > _CELLS else 0
+        chunk = chunk._replace(extra=int(keys * lines > _CELLS + 2 * data.count(b":")))
+        if self.wanted is None and chunk.extra and keys * lines > 16 * _CELLS:
+            raise BadValue(
+                f"Each key is a column, but the {lines:,} lines from line {chunk.origin} of {name} "
+                f"have {keys:,} different keys. Choose with columns= those to read."
+            )
+        is_read = functools.cache(lambda key: self.wanted is None or folded(key) in asked)
+        table, rows, damage, mixed = _parse(name, data, chunk, is_read, ())
+        profiles = dict.fromkeys(table.column_names[:_NAMED], NOTHING)
+        for key in filter(is_read, table.column_names):
+            profiles[key] = mixed.get(key) or _profile(table[key], data)
+        found: Facts = {"profiles": profiles if rows else None, "damage": next(iter(damage), None)}
+        return Piece(chunk._replace(rows=rows + len(damage)), found, data)
+
 
 class _Parsed(NamedTuple):
     table: pa.Table
     rows: int
     damage: list[str]
-    mixed: list[str]  # the keys whose values Arrow cannot hold, and `table` has as JSON text
+    mixed: dict[str, Profile]  # Arrow cannot hold these keys' values, so `table` has JSON text.
 
 
-def _piece(name: str, data: bytes, chunk: Chunk) -> Piece:
-    table, rows, damage, mixed = _parse(name, data, chunk.origin, ())
-    profiles = dict(zip(table.column_names, map(arrow_columns.profile, table.columns), strict=True))
-    for key in (key for key, profile in profiles.items() if profile.dtype == "float64"):
-        values = table[key]
-        while pa.types.is_list(values.type):
-            values = pc.list_flatten(values)
-        if (pc.max(pc.abs(values)).as_py() or 0) >= 2**53 and _LONG_NUMBER.search(data):
-            profiles[key] = profiles[key]._replace(is_huge=True)
-    found: Facts = {"profiles": profiles | dict.fromkeys(mixed, _MIXED) if rows else None}
-    found["damage"] = next(iter(damage), None)
-    return Piece(chunk._replace(rows=rows + len(damage)), found, data)
+def _profile(values: pa.ChunkedArray, data: bytes) -> Profile:
+    """Arrow reads a whole number as a float if it is too long, or if it stands beside one."""
+    profile = arrow_columns.profile(values)
+    while pa.types.is_list(values.type):
+        values = pc.list_flatten(values)
+    is_large = profile.dtype == "float64" and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
+    return profile._replace(is_huge=True) if is_large and _LONG_NUMBER.search(data) else profile
 
 
-def _parse(name: str, data: bytes, line: int, as_text: Collection[object]) -> _Parsed:
+def _parse(
+    name: str,
+    data: bytes,
+    chunk: Chunk,
+    is_read: Callable[[str], bool],
+    as_text: Collection[object],
+) -> _Parsed:
     lines = data.splitlines()
     filled = [text for text in map(bytes.strip, lines) if text]
     # Arrow would take any number of objects on a line, and one across lines.
     is_regular = filled and all(text[:1] + text[-1:] == b"{}" for text in filled)
-    if is_regular and not as_text and (table := _by_arrow(data)) and len(table) == len(filled):
-        return _Parsed(table, len(table), [], [])
+    may_fit = is_regular and not (as_text or chunk.extra)
+    if may_fit and (table := _by_arrow(data)) and len(table) == len(filled):
+        return _Parsed(table, len(table), [], {})
     columns, damage, rows = defaultdict[str, dict[int, Json]](dict), [], 0
-    for number, text in enumerate(lines, line):
+    for number, text in enumerate(lines, chunk.origin):
         try:
             values = _flat(json.loads(text), "") if text.strip() else None
         except (ValueError, RecursionError) as error:
@@ -183,11 +209,12 @@ def _parse(name: str, data: bytes, line: int, as_text: Collection[object]) -> _P
             )
             continue
         for key, value in (values or {}).items():
-            columns[key][rows] = value
+            if is_read(key) or (not rows and len(columns) < _NAMED):
+                columns[key][rows] = value
         rows += values is not None
     lists = {key: [*map(column.get, range(rows))] for key, column in columns.items()}
-    arrays = {key: None if key in as_text else _array(values) for key, values in lists.items()}
-    mixed = [key for key, array in arrays.items() if array is None]
+    arrays = {key: JSON if key in as_text else _array(values) for key, values in lists.items()}
+    mixed = {key: array for key, array in arrays.items() if isinstance(array, Profile)}
     arrays |= {key: pa.array(map(_text, lists[key]), pa.large_string()) for key in mixed}
     return _Parsed(pa.table(arrays), rows, damage, mixed)
 
@@ -229,18 +256,19 @@ def _flat(value: Json, prefix: str) -> dict[str, Json]:
     return flat
 
 
-def _array(values: list[Json]) -> pa.Array | None:
+def _array(values: list[Json]) -> pa.Array | Profile:
+    """A profile says why Arrow cannot hold them."""
     leaves = values
     while any(isinstance(leaf, list) for leaf in leaves):
         leaves = [one for leaf in leaves for one in (leaf if isinstance(leaf, list) else [leaf])]
-    if {type(leaf) for leaf in leaves if leaf is not None} > {bool}:  # Arrow would make True 1.0
-        return None
-    try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return None
+    kinds = {type(leaf) for leaf in leaves if leaf is not None}
+    if dict in kinds:  # Their keys may differ from line to line without end.
+        return Profile("!of type struct", [], False)
+    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if not kinds > {bool}:  # Arrow would make True 1.0.
+            return pa.array(values)
+    return _MIXED._replace(is_huge=any(type(n) is int and is_huge(n) for n in leaves))
 
 
-def _text(value: Json) -> str | None:
-    text = value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
-    return text and text.encode(errors="backslashreplace").decode()
+def _text(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

@@ -6,7 +6,6 @@ import re
 from typing import TypeAlias
 from urllib.parse import unquote
 
-from keras_sharedfeed.errors import warn
 from keras_sharedfeed.sources.files.index import Index
 
 Value: TypeAlias = int | str | None
@@ -29,15 +28,6 @@ def partitions(indexes: list[Index]) -> list[dict[str, Value]]:
             for own in holders:
                 own[key] = int(str(own[key]))
     return found
-
-
-def warn_of_partitions(indexes: list[Index]) -> None:
-    """For a format whose folders give no columns."""
-    if keys := sorted({key for own in partitions(indexes) for key in own}):
-        warn(
-            f"The folders above {indexes[0].name} are named by {keys}, but only Parquet and JSON "
-            "Lines get columns from such names. Read each folder alone if you need their values."
-        )
 
 
 def _parts(name: str) -> list[str]:

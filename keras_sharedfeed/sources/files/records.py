@@ -1,5 +1,6 @@
 """The TFRecord container: a length, its checksum, the data, and its checksum, over and over."""
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import IO, NamedTuple
@@ -15,6 +16,7 @@ RECORD_LIMIT = 256 * 10**6
 HEAD, TAIL = 12, 4
 _MASK = 0xA282EAD8
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
+_LENGTH_END = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")  # Its checksum follows, and is not zero.
 
 
 class Segment(NamedTuple):
@@ -86,7 +88,7 @@ def _next_head(file: IO[bytes], data: bytes) -> tuple[int, bytes]:
     """How far on the next record starts, and the bytes from there. A length ends in four zeros."""
     skipped, at = 0, 5
     while True:
-        while (at := data.find(b"\0\0\0\0", at)) >= 0 and at + 8 <= len(data):
+        while (end := _LENGTH_END.search(data, at)) and (at := end.start()) + 8 <= len(data):
             if at >= 4 and is_head(data, at - 4):
                 return skipped + at - 4, data[at - 4 :]
             at += 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Rows
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.plan.windows import ChunkedRows
@@ -34,13 +34,6 @@ class Decoded(NamedTuple):
 
 class DamagedRow(ValueError):
     pass
-
-
-def warn_once(messages: Sequence[str], others: str) -> None:
-    """With the first, and the number of `others` for which the same holds."""
-    if messages:
-        more = f" The same holds for other {others} ({len(messages) - 1:,})." * (len(messages) > 1)
-        warn(messages[0] + more)
 
 
 class Table(Subscriptable):

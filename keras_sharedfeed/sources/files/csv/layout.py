@@ -1,14 +1,16 @@
-"""Finds the separator and the header of a CSV file, and says which of that is a guess."""
+"""Finds the separator and the header of a CSV file, or names the option that must tell."""
 
 import codecs
 import itertools
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.csv.rows import Dialect, reader
+from keras_sharedfeed.sources.files.csv.separators import SPACES, UNIT, replaced_in, replacer
 from keras_sharedfeed.sources.files.csv.values import MISSING
 from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
 
@@ -27,8 +29,9 @@ class Options(NamedTuple):
     names: list[str] | None
     skiprows: int
     skip_blank_lines: bool | None
-    quotechar: str
+    quotechar: str  # It is empty for None.
     encoding: str | None
+    is_quotechar_given: bool
 
 
 class Body(NamedTuple):
@@ -51,10 +54,8 @@ class _Row(NamedTuple):
         return {cell[0] for cell in self.cells[1:] if cell} == {" "}
 
 
-def find_body(
-    path: str, blocks: Iterator[bytes], options: Options, notices: dict[str, str]
-) -> Body | None:
-    """None if the file is blank. Each guess adds to `notices`."""
+def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | None:
+    """None if the file is blank."""
     offset, first = _skip(blocks, options.skiprows)
     held = [first]
     while (more := next(blocks, b"")) and sum(map(len, held)) <= 2 * ROW_LIMIT:
@@ -66,20 +67,29 @@ def find_body(
     if hint := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[:1])):  # Excel's
         start, sep = 1, sep or hint[1]
     shift, quote = options.skiprows, options.quotechar
-    readings = {s: _rows(lines[start:], shift + start, s, quote) for s in sep or _SEPARATORS}
-    if not all(readings.values()):
+
+    def read(sep: str) -> list[_Row]:
+        replace = replacer(sep, quote, "".join(lines)) if sep[1:] else str
+        return _rows(map(replace, lines[start:]), shift + start, UNIT if sep[1:] else sep, quote)
+
+    if not read(sep or ","):
         if more:
             raise BadValue(f"{path} has no whole row near its start. Is it CSV?")
         return None
-    sep = sep or _separator(path, readings, notices)
-    rows = readings[sep]
-    header = _header(path, rows, options, notices)
-    dialect = _dialect(path, sep, rows, header, options, notices)
-    before = start if header is None else rows[header].end - shift
+    rows = read(sep := sep or _separator(path, read))
+    top = rows[(header := _header(path, rows, options)) or 0]
+    if quote and top.is_spaced and any(f"{sep} {quote}" in line for line in lines):
+        rows = read(sep := f"{re.escape(sep)} *")  # A quote counts only at the start of a field.
+    before = start if header is None else top.end - shift
+    has_row_names = bool(quote) and all(line.startswith(quote) for line in lines[before - 1 :][:9])
+    dialect = _dialect(path, UNIT if sep[1:] else sep, rows, header, options, has_row_names)
     size = sum(map(len, sample[:before]))
     cuts = itertools.accumulate(map(len, held), initial=0)
     held = [block[max(0, size - cut) :] for block, cut in zip(held, cuts, strict=False)]
-    return Body(dialect, itertools.chain(held, [more], blocks), offset + size, shift + before + 1)
+    blocks = itertools.chain(held, [more], blocks)
+    if sep[1:]:
+        blocks = replaced_in(blocks, replacer(sep, quote, "".join(lines)))
+    return Body(dialect, blocks, offset + size, shift + before + 1)
 
 
 def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:
@@ -97,7 +107,7 @@ def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:
     return size, b"" if lines else rest
 
 
-def _rows(lines: list[str], start: int, sep: str, quote: str) -> list[_Row]:
+def _rows(lines: Iterable[str], start: int, sep: str, quote: str) -> list[_Row]:
     """The first that are not blank."""
     rows, found, before = reader(lines, sep, quote), list[_Row](), start
     while len(found) < _ROWS_SAMPLED and (cells := next(rows, None)) is not None:
@@ -107,9 +117,9 @@ def _rows(lines: list[str], start: int, sep: str, quote: str) -> list[_Row]:
     return found
 
 
-def _separator(path: str, readings: dict[str, list[_Row]], notices: dict[str, str]) -> str:
-    scores = {}
-    for sep, rows in readings.items():
+def _separator(path: str, read: Callable[[str], list[_Row]]) -> str:
+    readings, scores = {sep: read(sep) for sep in _SEPARATORS}, {}
+    for sep, rows in filter(operator.itemgetter(1), readings.items()):
         top = _top(rows)
         width = len(rows[top].cells)
         fits = [len(row.cells) in (width, width + 1) for row in rows[top:]]
@@ -121,17 +131,22 @@ def _separator(path: str, readings: dict[str, list[_Row]], notices: dict[str, st
         # A separator that leaves quotes inside its cells has cut a quoted one.
         whole = [s for s in best if not any('"' in c for row in readings[s] for c in row.cells)]
         best = whole or best
-    if not best and re.search(r"\S\s+[-+.\d]+\s+[-+.\d]+", readings[","][-1].cells[0]):
-        best = [",", " "]
+    if not best:  # It has one column, or is aligned with spaces.
+        rows, is_padded = read(SPACES), any("  " in row.cells[0].strip() for row in readings[","])
+        numbers = min(sum(map(_is_number, row.cells)) for row in rows[len(rows) // 2 :])
+        is_even = len({len(row.cells) for row in rows[_top(rows) :]}) == 1
+        if len(rows[-1].cells) > 1 and (numbers > 1 or (is_even and (numbers or is_padded))):
+            best = [SPACES] if is_even and (is_padded or numbers > 1) else [",", SPACES]
     if len(best) > 1:
-        doubt = f"{path} could be separated by {best[0]!r} or by {best[1]!r}"
-        if best[0] != ",":
-            raise BadValue(f"{doubt}. Pass sep=.")
-        notices["sep"] = f"{doubt}, and is read by the first. Pass sep=',' or sep={best[1]!r}."
+        first = ",".join(readings[","][0].cells)
+        raise BadValue(
+            f"{path} could be separated by {best[0]!r} or by {best[1]!r}, since it begins with "
+            f"{first!r:.100} in line {readings[','][0].start + 1}. Pass sep=."
+        )
     return best[0] if best else ","
 
 
-def _header(path: str, rows: list[_Row], options: Options, notices: dict[str, str]) -> int | None:
+def _header(path: str, rows: list[_Row], options: Options) -> int | None:
     """Its place among `rows`."""
     if not isinstance(header := options.header, str):
         if header is not None and header >= len(rows):
@@ -140,38 +155,33 @@ def _header(path: str, rows: list[_Row], options: Options, notices: dict[str, st
     if options.names is not None:
         first = [cell.strip().casefold() for cell in rows[0].cells]
         return 0 if first == [name.casefold() for name in options.names] else None
-    top = _top(rows)
-    row, cells = rows[top], [cell.strip() for cell in rows[top].cells if cell.strip()]
-    taken = f"Line {row.start + 1} of {path}, {row.cells!r:.100}, is taken for the header"
-    numbered = cells == [str(number) for number in range(len(cells))]  # as pandas writes them
-    has_decimal = any(map(_DECIMAL.fullmatch, cells)) and not _is_header(rows[top:])
-    if not numbered and (all(map(_NUMBER.fullmatch, cells)) or has_decimal):
+    if _is_header(rows[(top := _top(rows)) :]):
+        return top
+    row, below = rows[top], rows[top:][:2][-1]
+    cells = [cell.strip() for cell in row.cells if cell.strip()]
+    # pandas numbers the columns of a frame that has no names.
+    is_numbered = cells[2:] and cells == [str(number) for number in range(len(cells))]
+    if is_numbered and all(map(_DECIMAL.fullmatch, below.cells[-len(cells) :])):
+        return top
+    if any(map(_is_number, cells)):
         raise BadValue(
-            f"Line {row.start + 1} of {path} should be the header, but looks like data: "
-            f"{row.cells!r:.200}. Pass header=None or names= if there is no header, header= "
-            "with its row number if there is, or sep= if the cells are cut wrongly."
+            f"Line {row.start + 1} of {path} should be the header, but may be data: "
+            f"{row.cells!r:.200}. Pass header=None or names= if there is no header, header={top} "
+            "if this is it, or sep= if the cells are cut wrongly."
         )
-    if top:
-        notices["title"] = (
-            f"{taken}, and {rows[0].cells[0]!r:.60} above it for a title. Pass header={top} if "
-            "that is right, or header=0 if not."
+    may_be_title = not top and _is_sparse(row, _width(rows)) and not _has_numbers(below)
+    if may_be_title or not all(one.filled == 1 or one.is_spaced for one in rows[:top]):
+        raise BadValue(
+            f"Line {rows[0].start + 1} of {path} may be the header or a title: "
+            f"{rows[0].cells!r:.200}. Pass header=0, or header={top or 1} to pass over it."
         )
-    elif not _is_header(rows):
-        if any(map(_NUMBER.fullmatch, cells)):
-            notices["data"] = f"{taken}, but may be data. Pass header=0, or else header=None."
-        elif _is_sparse(row, _width(rows)) and not _has_numbers(rows[:2][-1]):
-            notices["untitled"] = f"{taken}, but may be a title. Pass header=0, or else header=1."
     return top
 
 
 def _dialect(
-    path: str,
-    sep: str,
-    rows: list[_Row],
-    header: int | None,
-    options: Options,
-    notices: dict[str, str],
+    path: str, sep: str, rows: list[_Row], header: int | None, options: Options, is_from_r: bool
 ) -> Dialect:
+    """R quotes the name of each row, and gives that column no place in the header."""
     top, *below = rows[header or 0 :]
     cells = [cell.strip() for cell in top.cells]
     names = options.names or ([*map(str, range(len(cells)))] if header is None else cells)
@@ -179,24 +189,22 @@ def _dialect(
         raise BadValue(f"names has {len(names)} entries, but {path} has {len(cells)} columns.")
     repeated = cells if header is not None else names if options.header == "infer" else []
     if below and all(len(row.cells) == len(names) + 1 for row in below):
-        if not any(row.cells[-1].strip() for row in below):  # each ends with a separator
+        if not any(row.cells[-1].strip() for row in below):  # Each ends with a separator.
             names, repeated = [*names, ""], [*repeated, ""]
-        elif header is not None and len({row.cells[0] for row in below}) == len(below) > 1:
+        elif header is not None and is_from_r:
             names, repeated = ["", *names], []
-            notices["row names"] = (
-                f"The rows of {path} have a field more than its header, so the first is taken for "
-                "the row's name, as R writes it. If not, pass skiprows=1 and names=."
-            )
-    for row in [top, *below] if top.is_spaced else []:
-        if any(cell.startswith(f" {options.quotechar}") for cell in row.cells):
+        elif header is not None:
             raise BadValue(
-                f"A quote must follow its separator directly, but in line {row.start + 1} of "
-                f"{path} a space stands between. Remove it, or pass another quotechar=."
+                f"The rows of {path} have a field more than the header in line {top.start + 1}, "
+                f"{cells!r:.200}. Pass skiprows={top.end} and names= with a name for each field."
             )
-    could_be_data = all(_NUMBER.fullmatch(cell) for cell in repeated if cell)
-    keeps_blanks = options.skip_blank_lines is False
-    known = None if could_be_data else repeated
-    return Dialect(sep, options.quotechar, names, known, keeps_blanks, top.is_spaced)
+    known = None if all(map(_is_number, filter(None, repeated))) else repeated
+    keeps_blanks, is_strict = options.skip_blank_lines is False, not options.is_quotechar_given
+    return Dialect(sep, options.quotechar, names, known, keeps_blanks, top.is_spaced, is_strict)
+
+
+def _is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
 
 
 def _width(rows: list[_Row]) -> int:

@@ -1,29 +1,33 @@
 """CSV files, as people save them."""
 
 import codecs
-from collections import defaultdict
+import io
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias, cast
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from keras_sharedfeed.checks import check_choice, whole_number
+from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.csv import rows, values
 from keras_sharedfeed.sources.files.csv.layout import Options
-from keras_sharedfeed.sources.files.csv.rows import Dialect
-from keras_sharedfeed.sources.files.csv.scan import CsvScan, announce, named_columns
-from keras_sharedfeed.sources.files.csv.values import Spelling
+from keras_sharedfeed.sources.files.csv.rows import Cells, Dialect
+from keras_sharedfeed.sources.files.csv.scan import CsvScan, check_rows_are_certain, named_columns
+from keras_sharedfeed.sources.files.csv.values import Evidence, Spelling
 from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, listed, spelt
-from keras_sharedfeed.sources.files.table import Decoded, Table, warn_once
+from keras_sharedfeed.sources.files.partitions import Value, partitions
+from keras_sharedfeed.sources.files.table import Decoded, Table
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 Dtypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike] | None
+
+_QUOTE = Default('"')
 
 
 def read_csv(
@@ -40,7 +44,7 @@ def read_csv(
     keep_default_na: bool = True,
     decimal: str | None = None,
     thousands: str | None = None,
-    quotechar: str = '"',
+    quotechar: str | None = _QUOTE,
     encoding: str | None = None,
     skip_blank_lines: bool | None = None,
     storage_options: StorageOptions = None,
@@ -54,29 +58,33 @@ def read_csv(
 
     A sample is a dict of columns, or `(features, label)`. The first call reads all files once, to
     count rows and find types. What can be told from a file needs no option; where a file could be
-    read in two ways, a warning or an error names the option that settles it.
+    read in two ways, an error shows the line and the option that settles it.
 
     Args:
         paths: A path, a URL, a glob, a folder, or a list of them.
         label: The column to predict, or a list of them.
         columns: The features to read. None: all.
-        sep: One character. None: a comma, semicolon, tab or bar.
+        sep: What stands between fields, or a regular expression such as `r"\\s+"`. None: a comma,
+            semicolon, tab, bar or run of spaces.
         header: Its number among the rows that are not blank; None if there is none. "infer"
             passes over titles.
         names: The columns' names, for a file with no header or in place of `header=0`.
         skiprows: Lines to pass over first.
         dtype: A NumPy dtype or `str`, for all columns or as a dict for some.
         na_values: More spellings of a missing value, which is NaN, or "" in text.
-        keep_default_na: Whether the usual spellings count as well.
+        keep_default_na: Whether the usual spellings, such as "NA", count as well among numbers.
         decimal: "." or ",". None: as the file shows.
         thousands: The character that groups digits.
-        quotechar: The character that encloses a field.
-        encoding: None: UTF-8, UTF-16, UTF-32 or Windows-1252.
+        quotechar: The character that encloses a field. None: quotes are plain text.
+        encoding: None: UTF-8, UTF-16 or UTF-32.
         skip_blank_lines: Whether rows without any value are left out, or read as missing values.
-            None: left out, with a warning where they may be data.
+            None: left out, but an error in a file of one column.
         storage_options: For fsspec, if `paths` are URLs: keys, an endpoint, headers.
     """
-    for option, value in {"sep": sep, "quotechar": quotechar, "thousands": thousands}.items():
+    if sep is not None and not (isinstance(sep, str) and sep):
+        raise BadValue(f"sep must be text, or None. Received: sep={sep!r}.")
+    sep = f"(?:{sep})" if sep and len(sep) == 1 and not sep.isascii() else sep
+    for option, value in {"quotechar": quotechar, "thousands": thousands}.items():
         is_one = isinstance(value, str) and len(value) == 1
         if value is not None and not (is_one and (value.isascii() or option == "thousands")):
             raise BadValue(f"{option} must be one character. Received: {option}={value!r}.")
@@ -96,12 +104,14 @@ def read_csv(
     given = listed(names) or None
     if given and len({*given} - {""}) < len(given) - given.count(""):
         raise BadValue(f"names must differ from each other. Received: {given!r:.600}.")
-    options = Options(sep, header, given, skiprows, skip_blank_lines, quotechar, encoding)
+    quote, is_given = str(quotechar or ""), quotechar is not _QUOTE
+    options = Options(sep, header, given, skiprows, skip_blank_lines, quote, encoding, is_given)
     decimal = decimal or {".": ",", ",": "."}.get(thousands or "")
     spelling = Spelling(decimal, thousands, listed(na_values), keep_default_na)
     files = find_files(paths, storage_options, "csv")
     indexes = index_files(files, CsvScan(options, spelling))
-    announce(indexes, options)
+    for index in indexes:
+        check_rows_are_certain(index, options)
     return Csv(indexes, label, columns, dtype, spelling)
 
 
@@ -109,80 +119,116 @@ class Csv(Table):
     def __init__(
         self, indexes: list[Index], label: Names, columns: Names, dtype: Dtypes, spelling: Spelling
     ) -> None:
-        named = [named_columns(index.facts) for index in indexes]
-        files = [(index.name, list(own)) for index, own in zip(indexes, named, strict=True)]
-        selection = Selection(files, label, columns)
-        pairs = zip(named, selection.places, strict=True)
-        places = np.array([np.take([*own.values()], chosen) for own, chosen in pairs])
-        declared = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
-        keys = spelt(map(str, declared), files[0][1], indexes[0].name)
-        types = _Types(indexes, spelling, dict(zip(keys, declared.values(), strict=True)))
-        kinds = [*map(types.of, selection.names, places.T.tolist())]
-        for messages in types.notices.values():
-            warn_once(messages, "columns")
+        folders = partitions(indexes)
+        keys = dict.fromkeys(key for own in folders for key in own)
+        files = [_File.of(i, keys | own) for i, own in zip(indexes, folders, strict=True)]
+        selection = Selection([(f.indexed.name, [*f.places]) for f in files], label, columns)
+        if twice := [name for name in selection.labels if files[0].dialect.names.count(name) > 1]:
+            raise BadValue(
+                f"{indexes[0].name} has two columns {twice[0]!r}, and either may be the label. "
+                "Pass header=0 and names= to tell them apart."
+            )
+        pairs = zip(files, selection.places, strict=True)
+        places = np.array([np.take([*file.places.values()], chosen) for file, chosen in pairs])
+        given = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
+        names = spelt(map(str, given), [*files[0].places], indexes[0].name)
+        declared = dict(zip(names, map(_dtype_name, given.values()), strict=True))
+        kinds = [
+            _kind(name, [*zip(files, own, strict=True)], declared.get(name), spelling)
+            for name, own in zip(selection.names, places.T.tolist(), strict=True)
+        ]
         super().__init__(indexes, selection, kinds)
-        self._spelling, self._dtypes = spelling, [kinds[group[0]][0] for group in self._groups]
+        self._spelling, self._kinds = spelling, [kinds[group[0]] for group in self._groups]
         self._places = [places[:, group] for group in self._groups]
+        self._constants = [file.constants for file in files]
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index = self._indexes[file]
         dialect = Dialect(*index.facts["dialect"])
-        cells, damage, *_ = rows.parse(index.name, data, dialect, chunk.origin)
+        cells, damage, _ = rows.parse(index.name, data, dialect, chunk.origin)
+        if more := [pa.repeat(text, cells.rows) for text in self._constants[file]]:
+            cells = Cells(pa.concat_arrays([cells.flat, *more]), cells.width + len(more))
         blocks = []
-        for places, dtype in zip(self._places, self._dtypes, strict=True):
+        for places, (dtype, thousands, _) in zip(self._places, self._kinds, strict=True):
             text = cells.columns(places[file].tolist())
-            flat = values.convert(text, dtype, self._spelling, trim=dialect.spaced)
+            spelling = self._spelling._replace(thousands=thousands)
+            flat = values.convert(text, dtype, spelling, trim=dialect.spaced)
             blocks.append(flat.reshape(places.shape[1], cells.rows))
         return Decoded(blocks, damage)
 
 
-class _Types:
-    """Each file may have its own separator and decimal mark, but a column gets one dtype."""
+class _File(NamedTuple):
+    """The columns of one file, followed by those that the names of its folders give."""
 
-    def __init__(
-        self, indexes: list[Index], spelling: Spelling, declared: Mapping[str, object]
-    ) -> None:
-        self._spelling, self._declared = spelling, declared
-        self._evidence = [index.facts["evidence"] for index in indexes]
-        self._seps = [index.facts["dialect"][0] for index in indexes]
-        self._commas = [any("comma" in c and "text" not in c for c in e) for e in self._evidence]
-        self.notices = defaultdict[str, list[str]](list)
+    indexed: Index
+    dialect: Dialect
+    places: dict[str, int]
+    evidence: list[Evidence]
+    constants: list[str]
+    has_commas: bool  # One of its columns surely has decimal commas.
 
-    def of(self, name: str, places: list[int]) -> tuple[str, bool]:
-        """Its dtype, and whether it is plain numbers. `places` has its place in each file."""
-        declared = _dtype_name(self._declared.get(name))
-        if declared == "str":
-            return declared, False
-        evidence = [own[place] for own, place in zip(self._evidence, places, strict=True)]
-        files = zip(evidence, self._seps, self._commas, strict=True)
-        verdicts = [values.decide(own, self._spelling, sep, commas) for own, sep, commas in files]
-        seen = {kind: value for own in reversed(evidence) for kind, value in own.items()}
-        if "text" in seen and any(map(values.is_numeric, evidence)):
-            seen.setdefault("stray", seen["text"])
-            verdicts = [values.decide(seen, self._spelling, "", False)]
-        found = {verdict.dtype for verdict in verdicts}
-        dtype = declared or next(d for d in ("str", "float64", "int64", "bool") if d in found)
-        as_text = f"dtype={{{name!r}: str}}"
-        if declared:
-            values.check_declared(name, declared, seen)
-        if doubt := next((verdict for verdict in verdicts if verdict.reason), None):
-            cause = f"because of {seen[doubt.reason]}. {doubt.remedy}; or pass {as_text}."
-            if declared:
-                raise BadValue(f"Column {name!r} cannot be {declared} {cause}")
-            self.notices[doubt.remedy] += [
-                f"Column {name!r} looks numeric, but is read as text {cause}"
-            ]
-        if dtype != "str" and "absent" in seen:
-            self.notices["absent"] += [
-                f"Column {name!r} holds {seen['absent']}, which is taken for a missing value. Pass "
-                "it in na_values= if so, or skiprows= and names= if it stands in a row of units."
-            ]
-        if dtype == "float64" and not declared and (big := seen.get("big") or seen.get("long")):
-            self.notices["big"] += [
-                f"Column {name!r} is read as float, which cannot tell whole numbers above 2**53 "
-                f"apart, such as {big}. Pass {as_text} to keep them, or float to accept that."
-            ]
-        return dtype, values.is_plain(seen)
+    @classmethod
+    def of(cls, index: Index, folders: Mapping[str, Value]) -> "_File":
+        places, evidence, constants = named_columns(index.facts), [*index.facts["evidence"]], []
+        has_commas = any(
+            seen.keys() & {"comma", "german"} and "text" not in seen for seen in evidence
+        )
+        for key, value in folders.items():
+            if places.setdefault(key, len(evidence)) == len(evidence):
+                constants.append("" if value is None else str(value))
+                kind = {int: "int", str: "text"}.get(type(value), "missing")
+                evidence.append({kind: (constants[-1], 0)})
+        return cls(index, Dialect(*index.facts["dialect"]), places, evidence, constants, has_commas)
+
+    def cite(self, place: int, kind: str) -> str:
+        """A column's first value of that kind, and its line."""
+        (value, origin), index = self.evidence[place][kind], self.indexed
+        shown = f"{value.strip()!r:.40}"
+        for chunk in map(Chunk._make, index.chunks.tolist()):
+            text = index.read(chunk).decode("utf-8-sig") if chunk.origin == origin else ""
+            found = rows.reader(io.StringIO(text, newline=""), self.dialect.sep, self.dialect.quote)
+            if any(row[place][:80] == value for row in found if len(row) > place):
+                return f"{shown} in line {origin + found.line_num - 1} of {index.name}"
+        return f"{shown} for {index.name}"
+
+
+def _kind(
+    name: str, places: list[tuple[_File, int]], declared: str | None, spelling: Spelling
+) -> tuple[str, str | None, bool]:
+    """A column's dtype, its separator of thousands, and whether it is plain numbers.
+
+    Each file may have its own separator and decimal mark, but a column gets one dtype.
+    """
+    if declared == "str":
+        return declared, None, False
+    evidence = [file.evidence[place] for file, place in places]
+    verdicts = [
+        values.decide(own, spelling, file.dialect.sep, file.has_commas)
+        for own, (file, _) in zip(evidence, places, strict=True)
+    ]
+    seen = {kind: value for own in evidence for kind, value in own.items()}
+    is_mixed = "text" in seen and any(map(values.is_numeric, evidence))
+    if any(verdict.thousands for verdict in verdicts) or seen.keys() & {"big", "long"} or is_mixed:
+        whole = values.decide(seen, spelling, ";", True)
+        verdicts = [values.MIXED if is_mixed else whole, *(verdicts if not whole.thousands else ())]
+
+    def refusal(kind: str, what: str, remedy: str) -> BadValue:
+        file, place = next(one for one in places if kind in one[0].evidence[one[1]])
+        return BadValue(
+            f"Column {name!r} {what}, since it holds {file.cite(place, kind)}. {remedy}; or pass "
+            f"dtype={{{name!r}: str}} to read it as text."
+        )
+
+    found = {verdict.dtype for verdict in verdicts}
+    dtype = declared or next(d for d in ("str", "float64", "int64", "bool") if d in found)
+    what = f"cannot be {declared}" if declared else "may be numbers or text"
+    if doubt := next((verdict for verdict in verdicts if verdict.doubt), None):
+        raise refusal(doubt.doubt, what, doubt.remedy)
+    if declared and (kind := values.misfit(declared, seen)):
+        raise refusal(kind, what, "Choose another dtype, or pass na_values= or thousands=")
+    if dtype == "float64" and not declared and (kinds := seen.keys() & {"big", "long"}):
+        raise refusal(min(kinds), what, "Pass its dtype as float, which rounds that number")
+    return dtype, verdicts[0].thousands or spelling.thousands, values.is_plain(seen)
 
 
 def _dtype_name(declared: object) -> str | None:

@@ -14,6 +14,7 @@ import pyarrow.csv
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, megabytes
+from keras_sharedfeed.sources.files.csv.separators import UNIT
 from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
 
 if TYPE_CHECKING:
@@ -25,11 +26,12 @@ _PADDING = " \t\xa0\ufeff"
 
 class Dialect(NamedTuple):
     sep: str
-    quote: str
+    quote: str  # It is empty if quotes are plain text.
     names: list[str]
     header: list[str] | None  # a row like it is left out
     keeps_blanks: bool
     spaced: bool  # a space follows each separator
+    is_strict: bool  # The user has not said that quotes enclose fields.
 
 
 def whole_rows(
@@ -39,7 +41,7 @@ def whole_rows(
     rest = b""
     for block in blocks:
         rest += block
-        end = _end_of_rows(rest.removesuffix(b"\r"), dialect)  # a \n may follow that
+        end = _end_of_rows(path, rest.removesuffix(b"\r"), dialect, line)  # A \n may follow.
         if end:
             chunk, rest = rest[:end], rest[end:]
             yield chunk, line
@@ -47,29 +49,46 @@ def whole_rows(
         if len(rest) > ROW_LIMIT:
             raise BadValue(
                 f"A row may take {megabytes(ROW_LIMIT)}, but the one at line {line} of {path} is "
-                "longer. If a quote is left open there, close it or pass another quotechar=."
+                "longer. If a quote is left open there, close it or pass quotechar=None."
             )
     if rest:
-        if (end := _end_of_rows(rest + b"\n", dialect)) <= len(rest):
+        if (end := _end_of_rows(path, rest + b"\n", dialect, line)) <= len(rest):
             raise BadValue(
                 f"A quote opened in the row at line {line + count_lines(rest[:end])} of {path} is "
-                "never closed. Close it, or pass another quotechar=."
+                "never closed. Close it, or pass quotechar=None if quotes are plain text here."
             )
         yield rest, line
 
 
-def _end_of_rows(data: bytes, dialect: Dialect) -> int:
-    if dialect.quote.encode() not in data:
+def is_whole(line: bytes, dialect: Dialect) -> bool:
+    """Whether it closes each quote that it opens."""
+    return bool(_rows_pattern(dialect.sep, dialect.quote, False).fullmatch(line + b"\n"))
+
+
+def _end_of_rows(path: str, data: bytes, dialect: Dialect, line: int) -> int:
+    if not dialect.quote or dialect.quote.encode() not in data:
         return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-    rows = _rows_pattern(dialect.sep, dialect.quote).match(data)
-    return rows.end() if rows else 0
+    ends = [0]
+    for is_strict in (dialect.is_strict, False):
+        rows = _rows_pattern(dialect.sep, dialect.quote, is_strict).match(data, ends[-1])
+        ends.append(rows.end() if rows else 0)
+    if ends[1] < ends[2]:
+        raise BadValue(
+            f"A quoted field must end at its closing quote, but one in the row at line "
+            f"{line + count_lines(data[: ends[1]])} of {path} goes on: "
+            f"{data[ends[1] :][:80].decode(errors='replace')!r}. Pass quotechar=None if quotes are "
+            "plain text here, or quotechar='\"' to read it as pandas does."
+        )
+    return ends[2]
 
 
 @functools.cache
-def _rows_pattern(sep: str, quote: str) -> re.Pattern[bytes]:
+def _rows_pattern(sep: str, quote: str, is_strict: bool) -> re.Pattern[bytes]:
     """As for pyarrow, a quote counts only at the start of a field."""
     s, q = re.escape(sep), re.escape(quote)
-    field = f"(?:{q}(?:[^{q}]++|{q}{q})*+{q}|(?!{q}))[^{s}\r\n]*+"
+    plain, breaks = f"[^{s}\r\n]*+", "\r\n" * (sep == UNIT)  # That is replaced line by line.
+    after = f"(?:(?!{s}) )*+" if is_strict else plain
+    field = f"(?:{q}(?:[^{q}{breaks}]++|{q}{q})*+{q}{after}|(?!{q}){plain})"
     return re.compile(f"(?:{field}(?:{s}{field})*+[\r\n])*+".encode())
 
 
@@ -98,24 +117,23 @@ class Cells(NamedTuple):
 class Parsed(NamedTuple):
     cells: Cells
     damage: list[str]  # what is wrong with each row that does not fit
-    blanks: int  # rows that were left out for having no value
-    headers: int  # and for being like the header
+    has_headers: bool  # Rows were left out for being like the header.
 
 
 def parse(path: str, data: bytes, dialect: Dialect, line: int) -> Parsed:
     width = len(dialect.names)
     has_blank_line = width == 1 and re.search(rb"^[\r\n]|\n[\r\n]|\r\r", data)
     cells = None if width > _NARROW or has_blank_line else _by_arrow(data, dialect)
-    cells, damage, blanks = (cells, [], 0) if cells else _row_by_row(path, data, dialect, line)
+    cells, damage = (cells, []) if cells else _row_by_row(path, data, dialect, line)
     # Spreadsheets save a blank row as its separators, and joined files repeat their header.
     filled = cells if dialect.keeps_blanks else _without(cells, [""] * width)
     kept = _without(filled, dialect.header) if dialect.header else filled
-    return Parsed(kept, damage, blanks + cells.rows - filled.rows, filled.rows - kept.rows)
+    return Parsed(kept, damage, kept.rows < filled.rows)
 
 
 def reader(lines: Iterable[str], sep: str, quote: str) -> "Reader":
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_LIMIT))
-    return csv.reader(lines, delimiter=sep, quotechar=quote)
+    return csv.reader(lines, delimiter=sep, quotechar=quote or None)
 
 
 def _by_arrow(data: bytes, dialect: Dialect) -> Cells | None:
@@ -127,7 +145,9 @@ def _by_arrow(data: bytes, dialect: Dialect) -> Cells | None:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=keys),
-            pyarrow.csv.ParseOptions(delimiter=dialect.sep, quote_char=dialect.quote, **lines),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.sep, quote_char=dialect.quote or False, **lines
+            ),
             pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types),
         )
     except pa.ArrowInvalid:
@@ -137,10 +157,8 @@ def _by_arrow(data: bytes, dialect: Dialect) -> Cells | None:
     )
 
 
-def _row_by_row(
-    path: str, data: bytes, dialect: Dialect, line: int
-) -> tuple[Cells, list[str], int]:
-    width, flat, damage, blanks, before = len(dialect.names), [], [], 0, 0
+def _row_by_row(path: str, data: bytes, dialect: Dialect, line: int) -> tuple[Cells, list[str]]:
+    width, flat, damage, before = len(dialect.names), [], [], 0
     rows = reader(io.StringIO(data.decode("utf-8-sig"), newline=""), dialect.sep, dialect.quote)
     for row in rows:
         if len(row) == width:
@@ -148,15 +166,13 @@ def _row_by_row(
         elif "".join(row).strip():
             damage.append(
                 f"{path}, line {line + before}: a row must have {width} fields, but "
-                f"{dialect.sep.join(row)!r:.100} has {len(row)}"
+                f"{dialect.sep.replace(UNIT, ' ').join(row)!r:.100} has {len(row)}"
             )
         elif dialect.keeps_blanks:
             flat += [""] * width
-        else:
-            blanks += width == 1  # only there can an empty line be a missing value
         before = rows.line_num
     by_column = np.arange(len(flat)).reshape(-1, width).T.ravel()
-    return Cells(pa.array(flat, pa.string()).take(by_column), width), damage, blanks
+    return Cells(pa.array(flat, pa.string()).take(by_column), width), damage
 
 
 def _without(cells: Cells, row: list[str]) -> Cells:

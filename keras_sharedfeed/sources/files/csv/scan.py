@@ -1,19 +1,28 @@
-"""Indexes a CSV file, and tells the user what was guessed or left out."""
+"""Indexes a CSV file, and refuses one whose rows can be read in two ways."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.csv import rows, values
 from keras_sharedfeed.sources.files.csv.layout import Options, find_body
 from keras_sharedfeed.sources.files.csv.rows import Dialect
+from keras_sharedfeed.sources.files.csv.separators import UNIT
 from keras_sharedfeed.sources.files.csv.values import Spelling
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
-from keras_sharedfeed.sources.files.partitions import warn_of_partitions
-from keras_sharedfeed.sources.files.table import warn_once
 from keras_sharedfeed.sources.files.text import Text
 from keras_sharedfeed.sources.files.unpacking import Content
+
+_DOUBTS = {
+    "blank": "is blank, which in a single column may be a missing value. Pass "
+    "skip_blank_lines=True to leave such lines out, or False to keep them",
+    "header": "repeats the first row, which may be a header or data. Pass header=0 to leave out "
+    "such repeats, or header=None",
+    "joined": "has a quote that joins several lines, though each would be a whole row. Pass "
+    "quotechar=None if quotes are plain text here, or quotechar='\"' if they enclose fields",
+}
 
 
 @dataclass
@@ -22,35 +31,33 @@ class CsvScan(Scan):
     spelling: Spelling
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        text = Text(content, self.options.encoding, "Pass the file's encoding=")
-        notices = facts.setdefault("notices", {})
-        if body := find_body(content.name, text.blocks(), self.options, notices):
+        remedy = 'Pass the file\'s encoding=, such as "cp1252" for Western Windows'
+        text = Text(content, self.options.encoding, remedy)
+        if body := find_body(content.name, text.blocks(), self.options):
             facts["dialect"], offset = body.dialect, body.offset
+            spooled = int(not text.in_place or body.dialect.sep == UNIT)
             for data, line in rows.whole_rows(content.name, body.blocks, body.dialect, body.line):
-                chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
+                chunk = Chunk(0, offset, spooled=spooled, origin=line)
                 yield functools.partial(self._piece, content.name, data, body.dialect, chunk)
                 offset += len(data)
-        if text.notice:
-            notices["encoding"] = text.notice
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        found["kinds"].add_to(facts, found["name"])
-        for name, count in found["counts"].items():
-            facts[name] = facts.get(name, 0) + count
-        facts["last_blanks"] = found["last_blanks"]
+        found["kinds"].add_to(facts, found["origin"])
+        lines = facts.get("lines", {})
+        if found["has_rows"] and "last blank" in lines:  # It was not at the end of the file.
+            lines.setdefault("blank", lines["last blank"])
+        facts["lines"] = found["lines"] | lines
 
     def _piece(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> Piece:
-        cells, damage, blanks, headers = rows.parse(name, data, dialect, chunk.origin)
-        kinds = values.examine(cells, self.spelling)
-        counts = {"blanks": blanks, "headers": headers, "gaps": values.count_gaps(kinds)}
-        ending = data[len(data.rstrip(b"\r\n")) :].splitlines()[1:] if cells.width == 1 else []
+        cells, damage, has_headers = rows.parse(name, data, dialect, chunk.origin)
+        count = cells.rows + len(damage)
+        lines = _doubtful_lines(data, dialect, has_headers)
         found: Facts = {
-            "kinds": values.ColumnKinds.of(cells, kinds),
-            "name": name,
-            "counts": counts,
+            "kinds": values.ColumnKinds.of(cells, values.examine(cells, self.spelling)),
+            "lines": {doubt: chunk.origin + line for doubt, line in lines.items()},
         }
-        found.update(damage=next(iter(damage), None), last_blanks=len(ending))
-        return Piece(chunk._replace(rows=cells.rows + len(damage)), found, data)
+        found.update(origin=chunk.origin, has_rows=count > 0, damage=next(iter(damage), None))
+        return Piece(chunk._replace(rows=count), found, data)
 
 
 def named_columns(facts: Facts) -> dict[str, int]:
@@ -67,32 +74,40 @@ def named_columns(facts: Facts) -> dict[str, int]:
     return named
 
 
-def announce(indexes: list[Index], options: Options) -> None:
-    warn_of_partitions(indexes)
-    notices = defaultdict(list)
-    for index in indexes:
-        for kind, message in _notices(index.name, index.facts, options):
-            notices[kind].append(message)
-    for messages in notices.values():
-        warn_once(messages, "files")
+def check_rows_are_certain(index: Index, options: Options) -> None:
+    lines, names = index.facts["lines"], Dialect(*index.facts["dialect"]).names
+    columns = zip(names, index.facts["evidence"], strict=True)
+    is_settled = {
+        "blank": options.skip_blank_lines is not None,
+        # A word among numbers is surely no data.
+        "header": options.header != "infer"
+        or options.names
+        or any(name[:1].isalpha() and values.is_numeric(seen) for name, seen in columns),
+        "joined": "quoted" in lines,
+    }
+    for doubt, message in _DOUBTS.items():
+        if doubt in lines and not is_settled[doubt]:
+            raise BadValue(f"Line {lines[doubt]} of {index.name} {message}.")
 
 
-def _notices(path: str, facts: Facts, options: Options) -> Iterator[tuple[str, str]]:
-    yield from facts["notices"].items()
-    names = Dialect(*facts["dialect"]).names
-    if renamed := [k for k, place in named_columns(facts).items() if names[place] not in ("", k)]:
-        message = f"{path} has columns of one name, so one is called {renamed[0]!r}."
-        yield "names", f"{message} Pass header=0 and names= to choose."
-    if options.skip_blank_lines is None:
-        if (blanks := facts["blanks"] - facts["last_blanks"]) > 0:
-            message = f"Rows without any value are left out of {path} ({blanks:,})."
-            yield "blanks", f"{message} Pass skip_blank_lines=True, or False to keep them."
-        if facts["gaps"]:
-            message = f"Rows of only missing values are read from {path} ({facts['gaps']:,})."
-            remedy = "Pass skip_blank_lines=False if so, or skiprows= and names= if one holds units"
-            yield "gaps", f"{message} They are taken for data. {remedy}."
-    # A word among numbers is surely no data.
-    columns = zip(names, facts["evidence"], strict=True)
-    if facts["headers"] and not any(n[:1].isalpha() and values.is_numeric(e) for n, e in columns):
-        message = f"Rows that are like the header are left out of {path} ({facts['headers']:,})."
-        yield "headers", f"{message} If they are data, pass skiprows=1, header=None and names=."
+def _doubtful_lines(data: bytes, dialect: Dialect, has_headers: bool) -> dict[str, int]:
+    """The first of a chunk's lines of each kind, counted from 0."""
+    sep, quote, width = dialect.sep.encode(), dialect.quote.encode(), len(dialect.names)
+    has_quotes = dialect.is_strict and width > 1 and quote in data
+    lines = data.splitlines() if has_quotes or has_headers or width == 1 else []
+    tests: dict[str, Callable[[bytes], object]] = {}
+    if has_quotes:
+        tests["quoted"] = lambda line: line and line.count(sep) != width - 1  # It needs its quotes.
+        tests["joined"] = lambda line: not rows.is_whole(line, dialect)
+    if has_headers:
+        tests["header"] = lambda line: all(name.encode() in line for name in dialect.names)
+    if width == 1:
+        tests["blank"] = lambda line: not line.strip()
+    found: dict[str, int] = {}
+    for kind, test in tests.items():
+        numbers = () if kind == "joined" and "quoted" in found else range(len(lines))
+        if (first := next((n for n in numbers if test(lines[n])), None)) is not None:
+            found[kind] = first
+    if "blank" in found and not any(map(bytes.strip, lines[found["blank"] :])):
+        found["last blank"] = found.pop("blank")
+    return found

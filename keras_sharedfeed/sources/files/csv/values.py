@@ -8,11 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.csv.rows import Cells
 from keras_sharedfeed.sources.files.index import Facts
 
-# What pandas takes for missing in any column, and what people write for it among numbers.
+# What pandas takes for missing, and what else people write for it. In text, they are values.
 MISSING = (
     *("", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"),
     *("<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"),
@@ -28,18 +27,23 @@ _PATTERNS = {
     "dot": r"(?i)[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)",
     "comma": r"(?i)[+-]?\d*,\d+(e[+-]?\d+)?",
     "bool": r"(?i)true|false",
+    "millions": r"[+-]?[1-9]\d{0,2}(,\d{3}){2,}",
+    "english": r"[+-]?[1-9]\d{0,2}(,\d{3})+\.\d+",
+    "german": r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d+",
     "grouped": r"[+-]?\d{1,3}([., '\x{a0}\x{202f}]\d{2,3})*[., '\x{a0}\x{202f}]\d{3}([.,]\d+)?",
-    "adorned": r"[-+]?[$€£¥] ?-?[\d.,]+|[-+]?[\d.,]+ ?[%$€£]|\([\d.,]+\)|\x{2212}[\d.,]+|[\d.,]+-",
+    "adorned": r"[-+]?[$€£¥] ?-?[\d.,]+|[-+]?[\d.,]+ ?[%$€£]|\([\d.,]+\)|[\d.,]+-",
 }
-# "absent" is missing by our guess alone. "stray" is text among mostly numbers.
+# "absent" is missing only among numbers. "stray" is text among mostly numbers.
 _KINDS = ["text", "missing", "absent", "big", *_PATTERNS]
 _BIT = {kind: 1 << number for number, kind in enumerate(_KINDS)}
 _WHOLE, _GAPS = {"int", "big", "long"}, {"missing", "absent"}
-_NUMBERS = {*_WHOLE, "dot", "dot3", "comma", "comma3"}
+_NUMBERS = {*_WHOLE, "dot", "dot3", "comma", "comma3", "millions", "english", "german"}
+_WORDS = 8  # With more words than these, in over a tenth of its rows, a column holds codes.
 _STRAY = "Pass na_values= if that means missing, or skiprows= and names= if it is a unit"
 _NINES = bytes.maketrans(b"0123456789", b"9" * 10)
 
-Evidence: TypeAlias = dict[str, str]  # kind -> a column's first value of that kind, and its file
+# For each kind, a column's first value of that kind, and the first line of its chunk.
+Evidence: TypeAlias = dict[str, tuple[str, int]]
 
 
 class Spelling(NamedTuple):
@@ -59,8 +63,12 @@ class Spelling(NamedTuple):
 
 class Verdict(NamedTuple):
     dtype: str  # NumPy's, or "str"
-    reason: str = ""  # the kind of value that makes it text, though it may be meant as numbers
+    doubt: str = ""  # This kind of value leaves open whether it is text, or which numbers.
     remedy: str = ""
+    thousands: str | None = None
+
+
+MIXED = Verdict("str", "text", _STRAY)
 
 
 def examine(cells: Cells, spelling: Spelling) -> Array:
@@ -84,6 +92,7 @@ class ColumnKinds(NamedTuple):
 
     kinds: Array  # as bits
     is_numeric: Array  # for half of its values or more
+    has_codes: Array  # such as "A/5 21171" beside "113803"
     firsts: dict[str, pa.Array]  # kind -> the first such value of each column that has one
 
     @classmethod
@@ -94,9 +103,14 @@ class ColumnKinds(NamedTuple):
                 places = columns * cells.rows + (kinds[columns] == bit).argmax(axis=1)
                 firsts[kind] = pc.utf8_slice_codeunits(cells.flat.take(places), 0, 80)
         numbers, gaps = (np.count_nonzero(kinds & _bits(k), axis=1) for k in (_NUMBERS, _GAPS))
-        return cls(present, 2 * numbers >= cells.rows - gaps, firsts)
+        words = cells.rows - gaps - numbers
+        has_codes = (words > _WORDS) & (9 * words > numbers)
+        for column in np.flatnonzero(has_codes & (numbers >= words)).tolist():
+            found = cells.columns([column]).filter(kinds[column] == _BIT["text"])
+            has_codes[column] = len(found.unique()) > _WORDS
+        return cls(present, numbers >= words, has_codes, firsts)
 
-    def add_to(self, facts: Facts, where: str) -> None:
+    def add_to(self, facts: Facts, origin: int) -> None:
         evidence = facts.get("evidence") or [{} for _ in self.kinds]
         before = np.array(facts.get("kinds") or [0] * len(self.kinds))
         facts.update(evidence=evidence, kinds=(before | self.kinds).tolist())
@@ -104,14 +118,10 @@ class ColumnKinds(NamedTuple):
             columns = np.flatnonzero(self.kinds & _BIT[kind])
             for place in np.flatnonzero(before[columns] & _BIT[kind] == 0).tolist():
                 seen, column = evidence[columns[place]], columns[place]
-                seen[kind] = f"{values[place].as_py().strip()!r:.40} in {where}"
-                if kind == "text" and (self.is_numeric[column] or before[column] & _bits(_NUMBERS)):
+                seen[kind] = values[place].as_py(), origin
+                has_numbers = self.is_numeric[column] or before[column] & _bits(_NUMBERS)
+                if kind == "text" and has_numbers and not self.has_codes[column]:
                     seen["stray"] = seen[kind]
-
-
-def count_gaps(kinds: Array) -> int:
-    """The rows of several columns in which every value is missing."""
-    return int((kinds & _bits(_GAPS)).all(axis=0).sum()) if len(kinds) > 1 else 0
 
 
 def is_numeric(evidence: Evidence) -> bool:
@@ -129,41 +139,45 @@ def decide(evidence: Evidence, spelling: Spelling, sep: str, commas: bool) -> Ve
     with_commas, with_dots = kinds & {"comma", "comma3"}, kinds & {"dot", "dot3"}
     may_group = with_dots == {"dot3"} and commas and not spelling.decimal
     if "stray" in kinds:
-        return Verdict("str", "stray", _STRAY)
+        return MIXED
     if "text" in kinds or ("bool" in kinds and len(kinds) > 1):
         return Verdict("str")
-    if "long" in kinds and kinds <= _WHOLE:
-        return Verdict("str")  # they are ids, which a float would round
+    if kinds <= _WHOLE and ("long" in kinds or ("big" in kinds and _GAPS & evidence.keys())):
+        return Verdict("str")  # They are ids, which a float would round.
     if "adorned" in kinds:
-        return Verdict("str", "adorned", "Convert it in a transform")
-    if "grouped" in kinds:
-        return Verdict("str", "grouped", "Pass thousands= and decimal=")
+        return Verdict("str", "adorned", "Remove the sign")
+    english, german = kinds & {"millions", "english"}, kinds & {"german"}
+    is_whole = not _GAPS & evidence.keys() and kinds <= {"int", "big", "bool", "comma3", "millions"}
+    if english and spelling.decimal != "," and not kinds & {"comma", "german", "grouped"}:
+        return Verdict("int64" if is_whole else "float64", thousands=",")
+    if german and spelling.decimal != "." and not kinds & {"dot", "grouped", *english}:
+        return Verdict("float64", thousands=".")
+    if grouped := kinds & {"grouped", *english, *german}:
+        return Verdict("str", min(grouped), "Pass thousands= and decimal=")
     if with_commas and (with_dots or spelling.decimal == "."):
         return Verdict("str", min(with_commas), "Pass thousands= and decimal=")
     if with_dots and (spelling.decimal == "," or may_group):
         return Verdict("str", min(with_dots), 'Pass thousands="." or decimal="."')
     if with_commas and not spelling.decimal and sep != ";" and not (commas and sep != ","):
         return Verdict("str", min(with_commas), 'Pass decimal="," or thousands=","')
-    if _GAPS & evidence.keys() or not kinds <= {"int", "big", "bool"}:
+    if not is_whole or with_commas:
         return Verdict("float64")
     return Verdict("bool" if "bool" in kinds else "int64")
 
 
-def check_declared(name: str, dtype: str, evidence: Evidence) -> None:
-    """Whether a numeric column can be given this dtype at all. Ranges are checked as it is read."""
+def misfit(dtype: str, evidence: Evidence) -> str | None:
+    """A kind of value that this dtype cannot hold at all. Ranges are checked as it is read."""
     floats = _GAPS | _NUMBERS if np.dtype(dtype).kind == "f" else set()
-    allowed = {"bool", *_WHOLE, *floats}
-    if misfits := [kind for kind in evidence if kind not in allowed]:
-        raise BadValue(
-            f"Column {name!r} cannot be {dtype}, since it holds {evidence[misfits[0]]}. "
-            "Choose another dtype, or pass na_values= or thousands=."
-        )
+    grouped = {"millions", "comma3"} if "millions" in evidence else set()
+    return next(
+        (kind for kind in evidence if kind not in {"bool", *_WHOLE, *floats, *grouped}), None
+    )
 
 
 def convert(column: pa.Array, dtype: str, spelling: Spelling, *, trim: bool) -> Array:
     if dtype == "str":
         column = pc.utf8_ltrim(column, " ") if trim else column
-        missing = pc.is_in(column, pa.array(spelling.missing(), pa.string()))
+        missing = pc.is_in(column, pa.array(spelling.na_values, pa.string()))
         column = pc.if_else(missing, "", column) if missing.true_count else column
         text: Array = column.to_numpy(zero_copy_only=False)
         return text
@@ -213,7 +227,7 @@ def _fits(values: pa.Array, pattern: str) -> Array:
 
 def _cleaned(column: pa.Array, spelling: Spelling) -> tuple[pa.Array, Array]:
     """Trimmed and without separators of thousands; and the kind of each that is missing."""
-    values = pc.utf8_trim_whitespace(column)
+    values = pc.replace_substring(pc.utf8_trim_whitespace(column), "\N{MINUS SIGN}", "-")
     missing = [word.lower() for word in ("", *spelling.missing())]
     words = pa.array(missing + spelling.absent())
     found = pc.index_in(pc.utf8_lower(values), words).fill_null(-1).to_numpy()
@@ -221,7 +235,7 @@ def _cleaned(column: pa.Array, spelling: Spelling) -> tuple[pa.Array, Array]:
     if spelling.thousands:
         group = f"{re.escape(spelling.thousands)}(\\d{{3}})"
         values = pc.replace_substring_regex(values, group, r"\1")
-    return values, np.array([*kinds, 0], np.int16)[found]
+    return values, np.array([*kinds, 0], np.int32)[found]
 
 
 def _cast(column: pa.Array, target: pa.DataType) -> pa.Array | None:

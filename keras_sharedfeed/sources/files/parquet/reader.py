@@ -9,16 +9,15 @@ from typing import TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_sharedfeed.sources.files.arrow_columns import Profile
 from keras_sharedfeed.sources.files.arrow_table import ArrowTable
 from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, Selection, wanted
+from keras_sharedfeed.sources.files.names import Names, wanted
 from keras_sharedfeed.sources.files.parquet.footer import FooterScan
 from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, damage_of, spans_of
 from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
-from keras_sharedfeed.sources.files.table import Decoded, warn_once
+from keras_sharedfeed.sources.files.table import Decoded
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.excerpt import Excerpt
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
@@ -72,18 +71,6 @@ class Parquet(ArrowTable):
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_spools": {}}
-
-    def _settle(
-        self, indexes: list[Index], selection: Selection, found: list[Profile]
-    ) -> list[Profile]:
-        messages = [
-            f"{index.name} has no column {selection.names[places.index(-1)]!r}, so its rows get "
-            "missing values there. To avoid that, choose with columns= those that all files have."
-            for index, places in zip(indexes, selection.places, strict=True)
-            if -1 in places
-        ]
-        warn_once(messages, "files")
-        return super()._settle(indexes, selection, found)
 
     def _prepare(self, files: list[int], chunks: list[Chunk]) -> None:
         self._make_spools({*filter(None, map(self._spool_of, files, chunks))})

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from keras_sharedfeed.errors import BadValue, FeedError
@@ -16,6 +17,7 @@ from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.storage import excerpt
 
 _SMALL_BYTES = 4 * CHUNK_BYTES
+_SHORT_BYTES = 64
 _SLACK_BYTES = 100  # by which old writers understate a column's size
 
 
@@ -70,15 +72,46 @@ def batches(
             excerpt.download(fetch, spans, held)
             source = excerpt.Excerpt(spans, held)
         options = {"buffer_size": 0 if is_small(group) else 1 << 16, "pre_buffer": False}
-        file = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
+        file = pq.ParquetFile(
+            source,
+            metadata=footer,
+            page_checksum_verification=True,
+            read_dictionary=_repeated_texts(group, keys),
+            **options,
+        )
         left = group.num_rows
         for batch in file.iter_batches(rows, [number], keys, use_threads=False):
             if len(batch) != min(rows, left):
                 break
             left -= len(batch)
-            yield flattened(pa.Table.from_batches([batch]))
+            table = flattened(pa.Table.from_batches([batch]))
+            columns = [*map(_expanded_if_short, table.columns)]
+            yield pa.table(columns, table.column_names) if columns else table
         if left:
             raise Damaged("it has fewer rows than its footer says")
+
+
+def _repeated_texts(group: pq.RowGroupMetaData, keys: list[str]) -> list[str]:
+    """The columns that are stored as a dictionary. Expanded, they may be of any size."""
+    wanted, most = {*keys}, _SMALL_BYTES + 4 * group.num_rows
+    return [
+        column.path_in_schema
+        for column in map(group.column, range(group.num_columns))
+        if column.physical_type == "BYTE_ARRAY"
+        and column.has_dictionary_page
+        and column.total_uncompressed_size < most
+        and column.path_in_schema in wanted
+    ]
+
+
+def _expanded_if_short(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Plain columns can be joined, which is quicker where there are many."""
+    if not (pa.types.is_dictionary(column.type) and column.num_chunks == 1):
+        return column
+    entries = column.chunk(0).dictionary
+    has_lengths = "string" in str(entries.type) or "binary" in str(entries.type)
+    is_long = has_lengths and (pc.max(pc.binary_length(entries)).as_py() or 0) > _SHORT_BYTES
+    return column if is_long else column.cast(entries.type)
 
 
 @contextlib.contextmanager

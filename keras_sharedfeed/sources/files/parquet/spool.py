@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from keras_sharedfeed.sources.files.arrow_columns import compacted
 from keras_sharedfeed.sources.files.arrow_table import ColumnOrigins
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.parquet import row_groups
@@ -60,7 +61,7 @@ def _piece(runs: list[list[pa.Array]], size: int, rows: range) -> Piece:
             if len(rows) < size:
                 run = run.take(np.add.outer(np.arange(0, len(run), size), rows).ravel())
             names.append(str(number))
-            lists.append(pa.LargeListArray.from_arrays([0, len(run)], run))
+            lists.append(pa.LargeListArray.from_arrays([0, len(run)], compacted(run)))
     batch, sink = pa.record_batch(lists, names), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
         stream.write_batch(batch)

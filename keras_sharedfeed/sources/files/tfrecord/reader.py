@@ -7,14 +7,14 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.blocks import as_objects
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.arrow_columns import Profile
 from keras_sharedfeed.sources.files.examples import Features
 from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, Selection, folded, listed, spelt, wanted
-from keras_sharedfeed.sources.files.partitions import warn_of_partitions
+from keras_sharedfeed.sources.files.partitions import partitions
 from keras_sharedfeed.sources.files.table import Decoded, Table
 from keras_sharedfeed.sources.files.tfrecord.declared import Spec, declare, needs_no_values
 from keras_sharedfeed.sources.files.tfrecord.scan import EMPTY, RecordScan, good_records
@@ -53,7 +53,6 @@ def read_tfrecord(
         raise BadValue("raw=True gives whole records. Drop label, columns and features.")
     files, declared = find_files(paths, storage_options, "tfrecord"), features or {}
     indexes = index_files(files, RecordScan(raw))
-    warn_of_partitions(indexes)
     if raw:
         return RawRecords(indexes)
     if columns is None and not declared.keys() <= set(listed(label)):
@@ -83,7 +82,7 @@ class Examples(Table):
             damage = next(filter(None, (index.facts.get("damage") for index in indexes)), None)
             raise BadValue(f"{damage or f'{path} has no features (raw=True reads any record)'}.")
         if columns is None:
-            _warn_of_sequences(indexes)
+            _check_nothing_is_left_out(indexes)
             # A feature that never has a list has no dtype either, and is read only on request.
             typed = {k for own in found for k, profile in own.items() if profile[0] != "null"}
             columns = sorted(typed) or None
@@ -122,11 +121,16 @@ class Examples(Table):
         )
 
 
-def _warn_of_sequences(indexes: list[Index]) -> None:
+def _check_nothing_is_left_out(indexes: list[Index]) -> None:
     if path := next((index.name for index in indexes if index.facts.get("has_sequences")), None):
-        warn(
-            f"{path} holds SequenceExamples, of which only the context is read. Pass columns= if "
-            "that is enough, or raw=True to parse their feature lists in a transform."
+        raise BadValue(
+            f"{path} holds SequenceExamples, of which only the context can be read. Pass columns= "
+            "if that is enough, or raw=True to parse their feature lists in a transform."
+        )
+    if keys := sorted({key for own in partitions(indexes) for key in own}):
+        raise BadValue(
+            f"The folders above {indexes[0].name} are named by {keys}, but TFRecords get no "
+            "columns from such names. Pass columns= to do without them, or read each folder alone."
         )
 
 
