@@ -205,7 +205,7 @@ def test_a_step_that_takes_no_categories_gets_plain_columns_with_a_warning():
 
 
 def test_a_selector_that_would_drop_a_files_categories_is_refused(tmp_path):
-    frame = pd.DataFrame({"n": [1, 2], "colour": pd.Categorical(["red", "blue"])})
+    frame = pd.DataFrame({"n": np.float32([1, 2]), "colour": pd.Categorical(["red", "blue"])})
     frame.to_parquet(tmp_path / "a")
     with pytest.raises(sf.FeedError, match="'onehotencoder' selects no column"):
         sf.fit_transformer(by_dtype(), sf.read_parquet(tmp_path))

@@ -32,10 +32,6 @@ class Decoded(NamedTuple):
         return int(self.blocks[0].shape[1])
 
 
-class DamagedRow(ValueError):
-    pass
-
-
 class Table(Subscriptable):
     """Columns of one kind form a group, and are handled as one array.
 
@@ -119,7 +115,7 @@ class Table(Subscriptable):
             loaded = self._holding(np.array([number]))
         chunk, row = loaded.chunks[number], index - self._starts[number]
         if row >= chunk.rows:
-            raise DamagedRow(chunk.damage[row - chunk.rows])
+            raise BadValue(f"{chunk.damage[row - chunk.rows]}. Mend it.")
         row += loaded.firsts[number]
         values = [column[row] for column in loaded.columns]
         copies = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
