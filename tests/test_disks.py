@@ -34,7 +34,7 @@ def test_a_full_disk_is_an_error_with_the_path(dataset, tmp_path, monkeypatch, w
         with room_for(15_000):
             write()
     assert caught.value.errno == errno.EFBIG
-    assert not [path for path in folder.rglob("*") if path.is_file()]
+    assert not [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]
     write()
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import gzip
-import json
 import os
 import signal
 import tempfile
@@ -49,7 +48,8 @@ def ids(source):
 
 def contents(cache):
     files = {path.relative_to(cache): path.read_bytes() for path in cache.glob("*/*")}
-    return {p: json.loads(data[8:]) if p.suffix == ".index" else data for p, data in files.items()}
+    states = {p: index._read_state(cache / p) for p in files if p.suffix == ".index"}
+    return files | states
 
 
 def flip(path, bit):
@@ -127,6 +127,7 @@ def test_a_read_only_cache_is_used_and_new_indexes_go_elsewhere(
     sf.read_csv(known)
     before, real = contents(cache), os.open
     monkeypatch.setattr(os, "open", read_only)
+    monkeypatch.setattr(os, "access", lambda path, mode: path != cache)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     examined.clear()
     assert ids(sf.read_csv(known)) == list(range(100)) and not examined
@@ -172,20 +173,33 @@ def test_the_limit_must_be_a_number(tmp_path, monkeypatch):
 
 
 @linux
-def test_what_a_killed_run_left_is_cleared(tmp_path, cache):
+def test_a_killed_run_holds_no_lease(tmp_path, cache, monkeypatch):
     script = """
-        import os, pathlib, signal
+        import os, signal
         import keras_sharedfeed as sf
 
-        pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        sf.read_csv("a")
+        rows = sf.read_csv("a")
+        os.kill(os.getpid(), signal.SIGKILL)
     """
     write(tmp_path / "a")
     run_script(tmp_path, script, status=-signal.SIGKILL)
-    left = {*cache.rglob("*")}
-    assert {path.suffix for path in left} == {"", ".lease", ".blobs", ".partial"}
+    left = contents(cache)
+    monkeypatch.setenv("SHAREDFEED_CACHE_GB", "0")
     sf.read_csv(write(tmp_path / "b"))
-    assert not left & {*cache.rglob("*")}
+    assert left and not left.keys() & contents(cache).keys()
+
+
+@linux
+def test_the_copies_of_private_data_are_private(tmp_path, cache):
+    sf.read_csv(write(tmp_path / "a"))
+    assert {path.stat().st_mode & 0o077 for path in cache.rglob("*")} == {0}
+
+
+def test_an_entry_of_the_format_before_makes_way(tmp_path, cache):
+    sf.read_csv(write(tmp_path / "a"))
+    (entry,) = cache.glob("[!.]*")
+    old = entry.rename(cache / entry.name[:24])
+    assert len(sf.read_csv(tmp_path / "a")) == 100 and not old.exists()
 
 
 @linux

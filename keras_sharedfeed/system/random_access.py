@@ -1,6 +1,6 @@
 """A file that several threads and processes read and write in place, on a disk or in memory.
 
-Its locks are the kernel's, so they end with their holder, and nobody blocks on one.
+Its locks are the kernel's, so they end with their holder.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import Self
 
 from keras_sharedfeed.system.memory import anonymous_file, finalizer, map_for_reading
@@ -21,6 +22,8 @@ else:
 _LOCKS = 1 << 60  # where they lie: beyond all data, which Windows would bar others from reading
 _TAKEN = errno.EACCES, errno.EAGAIN, errno.EDEADLK
 _TOKEN_BYTES = 16
+_NO_LINKS = getattr(os, "O_NOFOLLOW", 0)
+USER = 0 if sys.platform == "win32" else os.geteuid()
 
 _held: dict[tuple[int, int], object] = {}  # the kernel's locks do not keep threads apart
 
@@ -32,14 +35,20 @@ class RandomAccessFile:
         self._seeking = threading.Lock()
 
     @classmethod
-    def open(cls, path: str, flags: int) -> Self:
-        return cls(os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666))
+    def open_private(cls, path: Path, flags: int) -> Self:
+        """Only this user can read a new one. One that others could have written is refused."""
+        flags |= getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+        file = None if path.is_symlink() else cls(os.open(path, flags | _NO_LINKS, 0o600))
+        if not (file and file.is_private()):
+            raise PermissionError(errno.EACCES, "Other users could write to its files", str(path))
+        return file
+
+    def is_private(self) -> bool:
+        info = os.fstat(self.fd)
+        return sys.platform == "win32" or (info.st_uid == USER and not info.st_mode & 0o022)
 
     def size(self) -> int:
         return os.fstat(self.fd).st_size
-
-    def resize(self, size: int) -> None:
-        os.ftruncate(self.fd, size)
 
     def read_into(self, buffer: memoryview, offset: int) -> bool:
         """False if the file ends first."""
@@ -77,8 +86,8 @@ class RandomAccessFile:
 
     if sys.platform == "win32":
 
-        def mark_in_use(self) -> None:
-            """Windows removes no file that is open."""
+        def share_lock(self, number: int) -> None:
+            """Windows has no such locks, but removes no file that is open."""
 
         def _read(self, buffer: memoryview, offset: int) -> int:
             with self._seeking, open(self.fd, "rb", buffering=0, closefd=False) as file:
@@ -97,10 +106,10 @@ class RandomAccessFile:
 
     else:
 
-        def mark_in_use(self) -> None:
-            """For `remove_if_unused` in other processes, until this one closes the file."""
+        def share_lock(self, number: int) -> None:
+            """Until `unlock`, other processes may share it, but their `try_lock` fails."""
             with contextlib.suppress(OSError):
-                fcntl.lockf(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, _LOCKS)
+                fcntl.lockf(self.fd, fcntl.LOCK_SH, 1, _LOCKS + number)
 
         def _read(self, buffer: memoryview, offset: int) -> int:
             return os.preadv(self.fd, [buffer], offset)
@@ -142,15 +151,6 @@ class MemoryFile(RandomAccessFile):
     @functools.cached_property
     def _mapping(self) -> memoryview:
         return map_for_reading(self.fd, self._most_bytes)
-
-
-def remove_if_unused(path: str) -> None:
-    """This process must not have it open."""
-    with contextlib.suppress(OSError):
-        if sys.platform != "win32":
-            with open(path, "r+b") as file:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _LOCKS)
-        os.remove(path)
 
 
 def _starts_with(fd: int, token: bytes) -> bool:

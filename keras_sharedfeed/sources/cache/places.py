@@ -7,17 +7,19 @@ import re
 import shutil
 import weakref
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced
+from keras_sharedfeed.sources.storage import disk
 from keras_sharedfeed.system import files, machine
 from keras_sharedfeed.system.launchers import local_ranks
-from keras_sharedfeed.system.random_access import MemoryFile, RandomAccessFile, remove_if_unused
+from keras_sharedfeed.system.random_access import MemoryFile, RandomAccessFile
 
 _SURVEY_BYTES = 1 << 25  # that the file may grow by between two looks at what is free
-_NAME = re.compile(r"[0-9a-f]{32}\.v\d+\.cache")
+_NAMES = re.compile(r"[0-9a-f]{32}\.v\d+\.cache")
 
-_open: "weakref.WeakValueDictionary[str, RandomAccessFile]" = weakref.WeakValueDictionary()
+_open: "weakref.WeakValueDictionary[Path, RandomAccessFile]" = weakref.WeakValueDictionary()
 # In a producer on another machine: the place there for each of the trainer's, by the latter's key.
 stand_ins: dict[int, "InMemory"] = {}
 
@@ -46,7 +48,7 @@ class Place(MachineBound, ABC):
             return False
         if size + more > self._granted:
             step = more + min(_SURVEY_BYTES, self.limit // 16)
-            spare = self._free(wanted=size + step) - self._reserve
+            spare = self._free(step) - self._reserve
             self._granted = size + min(step, spare)
             if spare < more:
                 self.refusal = f"leaves the last {megabytes(self._reserve)} of {self.medium} free"
@@ -56,8 +58,8 @@ class Place(MachineBound, ABC):
         self.refusal = f"cannot be written to {self.medium} ({error.strerror})"
 
     @abstractmethod
-    def _free(self, wanted: int) -> int:
-        """Bytes, now that the file is to grow to `wanted`."""
+    def _free(self, more: int) -> int:
+        """Bytes, now that the file is to grow by `more`."""
 
 
 class InMemory(Place):
@@ -77,7 +79,7 @@ class InMemory(Place):
         needs.caches[self.key] = self._max_bytes
         return _stand_in, (self.key, self._max_bytes)
 
-    def _free(self, wanted: int) -> int:
+    def _free(self, more: int) -> int:
         return machine.free_memory()
 
 
@@ -86,64 +88,44 @@ def _stand_in(key: int, max_bytes: int | None) -> InMemory:
 
 
 class OnDisk(Place):
-    """Files that other keys have left in the folder make way, if no run has them open."""
+    """Files of other fingerprints in the folder make way, if no run has leased them."""
 
     remedy = "Raise its max_bytes, make room, or pass another path"
 
-    def __init__(self, folder: str, fingerprint: str, version: int, max_bytes: int | None) -> None:
+    def __init__(self, folder: Path, fingerprint: str, version: int, max_bytes: int | None) -> None:
         self.key, self.medium = int(fingerprint[:16], 16), f"the disk at {folder}"
-        self._folder, self._path = folder, os.path.join(folder, f"{fingerprint}.v{version}.cache")
-        self._name = fingerprint, version
-        with contextlib.suppress(OSError):  # `file` tells of that
-            os.makedirs(folder, exist_ok=True)
-        free = self._free_on_disk()
-        super().__init__(max_bytes, free, (free + sum(size for _, size, _ in self._stores())) // 2)
+        self._disk, self._name = disk.DiskStore(folder, _NAMES), (fingerprint, version)
+        self._path = folder / f"{disk.digest(fingerprint)}.v{version}.cache"
+        with contextlib.suppress(OSError):  # `file` tells of that.
+            folder.mkdir(parents=True, exist_ok=True)
+        free = self._free(0)
+        super().__init__(max_bytes, free, (free + sum(self._disk.sizes().values())) // 2)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "file"}
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced:
         """The same path, on that machine's disk and with its room."""
-        return OnDisk, (self._folder, *self._name, self._max_bytes)
+        return OnDisk, (self._disk.folder, *self._name, self._max_bytes)
 
     @functools.cached_property
     def file(self) -> RandomAccessFile | None:
         """One for each process, since closing a second would drop the first one's locks."""
-        if (file := _open.get(self._path)) and files.is_same_file(file.fd, self._path):
-            return file
         try:
-            os.makedirs(self._folder, exist_ok=True)
-            file = _open[self._path] = RandomAccessFile.open(self._path, os.O_RDWR | os.O_CREAT)
-            with contextlib.suppress(PermissionError):  # it is another user's
-                os.utime(self._path)
+            self._disk.lease([self._path.name], self)
+            file = _open.get(self._path)
+            if not (file and files.is_same_file(file.fd, str(self._path)) and file.is_private()):
+                file = _open[self._path] = disk.open_for_writing(self._path)
+            return file
         except OSError as error:
             self.refuse(error)
-            try:
-                file = RandomAccessFile.open(self._path, os.O_RDONLY)
-            except OSError:
-                return None
-        file.mark_in_use()
-        return file
-
-    def _free(self, wanted: int) -> int:
-        for _, size, path in sorted(self._stores(), reverse=True):  # the latest to be used first
-            if path not in _open and (wanted := wanted + size) > self.limit:
-                remove_if_unused(path)
-                wanted -= size
-        return self._free_on_disk()
-
-    def _free_on_disk(self) -> int:
-        try:
-            return shutil.disk_usage(self._folder).free
-        except OSError:
-            return 0
-
-    def _stores(self) -> list[tuple[float, int, str]]:
-        """When each was last used, its size and its path."""
-        found = []
         with contextlib.suppress(OSError):
-            for name in filter(_NAME.fullmatch, os.listdir(self._folder)):
-                with contextlib.suppress(OSError):
-                    info = os.stat(path := os.path.join(self._folder, name))
-                    found.append((info.st_mtime, info.st_size, path))
-        return found
+            return RandomAccessFile.open_private(self._path, os.O_RDONLY)
+        return None
+
+    def _free(self, more: int) -> int:
+        with contextlib.suppress(OSError):
+            if more:
+                self._disk.evict(self.limit - more)
+            return shutil.disk_usage(self._disk.folder).free
+        return 0

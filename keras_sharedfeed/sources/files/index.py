@@ -1,7 +1,7 @@
 """What one reading of a file has learnt, kept in the cache until the file changes.
 
-An entry is two files: the index, as JSON after its checksum, and blobs. Blobs are the parts of a
-file that cannot be read in place in small pieces, compressed, each with a checksum. Whoever builds
+An entry is two files: the index, as one blob of JSON, and the blobs of those parts of a file that
+cannot be read in place in small pieces. A blob is compressed, and has a checksum. Whoever builds
 an entry writes the same bytes to the same places, so any process may mend one at any time.
 """
 
@@ -12,7 +12,6 @@ import os
 import struct
 import threading
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,18 +22,18 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from keras_sharedfeed.errors import BadValue, FileChanged, writing
-from keras_sharedfeed.sources.files.index_cache import IndexCache, digest
+from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
 from keras_sharedfeed.sources.files.unpacking import Content, opened
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp
+from keras_sharedfeed.sources.storage.disk import checksum, digest, open_for_writing
 from keras_sharedfeed.sources.storage.mirror import Mirror
 from keras_sharedfeed.sources.storage.store import File
 from keras_sharedfeed.system.files import Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 
-VERSION = 3
+VERSION = 4
 CHUNK_BYTES = 1 << 19
 _BLOB = struct.Struct("<QQQ")  # the checksum, and the sizes unpacked and packed
 _CHECKPOINT_SECONDS = 2.0
@@ -76,7 +75,7 @@ class _State(TypedDict):
 
 
 class Scan(ABC):
-    """How a format is indexed. Its attributes are all that an index depends on, but the file."""
+    """How a format is indexed. Its `repr` is all that an index depends on, but the file."""
 
     reads_all = True
 
@@ -118,13 +117,12 @@ class Index(MachineBound):
         self._scan, self._cache = scan, cache
         self.facts: Facts = {}
         self.chunks = np.zeros((0, len(Chunk._fields)), np.int64)
-        folder, version = place_in_cache(file, stamp)
-        how = digest([VERSION, pa.__version__, stamp, type(scan).__name__, vars(scan)])
-        self._entries = cache.entries(f"{folder}/{version}-{how}")
+        how = digest([VERSION, pa.__version__, scan])
+        self._entries = cache.entries(f"{entry_name(file, stamp)}/{how}")
         self._blobs = self._entries[0].with_suffix(".blobs")
 
-    def cached_from(self) -> tuple[object, ...]:
-        return self.file.store.key(self.file.path), self._entries[0].name
+    def cached_from(self, is_lasting: bool) -> bytes:
+        return "/".join(self._entries[0].parts[-2:]).encode()
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced:
         if not (file := self.file).store.is_shared:
@@ -172,7 +170,7 @@ class Index(MachineBound):
         data = (
             self.blob(chunk.offset) if chunk.spooled else store.read(path, chunk.offset, chunk.size)
         )
-        if _checksum(data) != chunk.checksum:
+        if checksum(data) != chunk.checksum:
             raise FileChanged(
                 f"{self.name} fails its checksum after offset {chunk.offset}: it has changed "
                 "since it was indexed, or is damaged. Call the reader again."
@@ -221,7 +219,7 @@ class Index(MachineBound):
                         saved = time.monotonic()
                 self.check_unchanged()
             except OSError:
-                if resume and not entry.with_suffix(".index").exists():
+                if resume and not _read_state(entry):
                     entry.with_suffix(".blobs").unlink(missing_ok=True)
                 raise
             state["is_whole"] = not indexer.stop.is_set()
@@ -259,9 +257,7 @@ class Index(MachineBound):
         return writing(f"The index of {self.name}", self._cache.writable, remedy)
 
     def _open_blobs(self) -> RandomAccessFile:
-        path = self._entries[0].with_suffix(".blobs")
-        _make_folder(path)
-        return RandomAccessFile.open(str(path), os.O_RDWR | os.O_CREAT)
+        return open_for_writing(self._entries[0].with_suffix(".blobs"))
 
 
 class _Travelled(Index):
@@ -284,20 +280,11 @@ class _Travelled(Index):
 _mending = threading.Lock()
 
 
-def place_in_cache(file: File, stamp: Stamp) -> tuple[str, str]:
-    """Its folder, and how the names of its entries begin."""
-    return digest(file.store.key(file.path)), f"{digest(stamp.content)}-{digest(stamp)[:8]}"
-
-
-def _checksum(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data) >> 1
-
-
 def _packed(task: Task) -> Piece:
     """With its data and notes as the blobs to write."""
     chunk, found, data, notes = task()
     if data:
-        chunk = chunk._replace(checksum=_checksum(data))
+        chunk = chunk._replace(checksum=checksum(data))
     if data and not chunk.spooled:
         chunk, data = chunk._replace(size=len(data)), b""
     return Piece(chunk, found, data and _blob(data), notes and _blob(notes))
@@ -305,37 +292,27 @@ def _packed(task: Task) -> Piece:
 
 def _blob(data: bytes) -> bytes:
     packed: bytes = pa.compress(data, "zstd", asbytes=True)
-    return _BLOB.pack(_checksum(packed) ^ len(data), len(data), len(packed)) + packed
+    return _BLOB.pack(checksum(packed, len(data)), len(data), len(packed)) + packed
 
 
 def _read_blob(path: Path, offset: int) -> bytes | None:
-    with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
-        file.seek(offset)
-        checksum, size, packed_size = _BLOB.unpack(file.read(_BLOB.size))
-        packed = file.read(min(packed_size, os.fstat(file.fileno()).st_size))
-        if _checksum(packed) ^ size == checksum:
+    with contextlib.suppress(OSError):
+        file = RandomAccessFile.open_private(path, os.O_RDONLY)
+        file.read_into(head := memoryview(bytearray(_BLOB.size)), offset)
+        expected, size, packed_size = _BLOB.unpack(head)
+        file.read_into(
+            packed := memoryview(bytearray(min(packed_size, file.size()))), offset + len(head)
+        )
+        if checksum(packed, size) == expected:
             return bytes(pa.decompress(packed, size, "zstd", asbytes=True))
     return None
 
 
-def _make_folder(entry: Path) -> None:
-    entry.parent.parent.mkdir(parents=True, exist_ok=True)
-    entry.parent.mkdir(mode=0o700, exist_ok=True)
-
-
 def _write_state(entry: Path, state: _State) -> None:
-    _make_folder(entry)
-    text, partial = json.dumps(state).encode(), entry.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(xxhash.xxh3_64_digest(text) + text)
-        partial.replace(entry.with_suffix(".index"))
-    finally:
-        partial.unlink(missing_ok=True)
+    blob = memoryview(_blob(json.dumps(state).encode()))
+    open_for_writing(entry.with_suffix(".index")).write(blob, 0)
 
 
 def _read_state(entry: Path) -> _State | None:
-    with contextlib.suppress(OSError):
-        data = entry.with_suffix(".index").read_bytes()
-        if xxhash.xxh3_64_digest(data[8:]) == data[:8]:
-            return cast(_State, json.loads(data[8:]))
-    return None
+    data = _read_blob(entry.with_suffix(".index"), 0)
+    return cast(_State, json.loads(data)) if data else None

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from keras_sharedfeed.errors import FeedError, empty_source, warn
 from keras_sharedfeed.measure.watchdog import TICK
-from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task, place_in_cache
-from keras_sharedfeed.sources.files.index_cache import IndexCache
+from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
 from keras_sharedfeed.sources.storage.store import REQUESTS, File, in_parallel
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.helper import HelperProcess
@@ -21,7 +21,7 @@ _MOST_CORES = 16  # more would wait for those that cut
 def index_files(files: list[File], scan: Scan) -> list[Index]:
     """Of those that have rows."""
     stamps = in_parallel(lambda file: file.store.listed_stamp(file.path), files)
-    cache = IndexCache(dict(map(place_in_cache, files, stamps)))
+    cache = IndexCache([*map(entry_name, files, stamps)])
     indexes = [Index(file, stamp, scan, cache) for file, stamp in zip(files, stamps, strict=True)]
     if missing := [index for index in indexes if not index.load()]:
         if cache.writable != cache.root:
