@@ -23,6 +23,10 @@ class FileChanged(BadValue):
     """A file is no longer what was indexed, or differs between the trainer and a Dask worker."""
 
 
+class NotRepeatable(BadValue):
+    """A cached source or function does not give a sample again."""
+
+
 class AlreadySplit(BadValue):
     """A source or a sampler that gives each rank its part is to be sharded again."""
 

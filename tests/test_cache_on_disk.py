@@ -53,38 +53,38 @@ JOB = """
         def __call__(self, index):
             with open(self.log, "a") as log:
                 print(index, file=log)
-            time.sleep(0.003)
+            time.sleep(0.001)
             return np.full(2000, index * args.scale + (DIGITS.pattern in WORDS))
 
-    cached = sf.cache(range(200), Loader("calls"), path="cache")
+    cached = sf.cache(range(600), Loader("calls"), path="cache")
     open(f"ready-{os.getpid()}", "w").close()
     eventually(lambda: sum(name.startswith("ready") for name in os.listdir()) >= int(sys.argv[2]))
     rows = np.concatenate(
         [*sf.SharedQueueDataset(cached, 10, shuffle=True, seed=args.seed, workers=int(sys.argv[3]))]
     )
-    assert (np.sort(rows, axis=0) == np.arange(0, 400, 2)[:, None]).all()
+    assert (np.sort(rows, axis=0) == np.arange(0, 1200, 2)[:, None]).all()
 """
 
 
 @linux
-def test_jobs_at_once_and_later_compute_each_sample_once(tmp_path):
+def test_jobs_at_once_and_later_share_the_work(tmp_path):
     plans = [(0, 0), (0, 2), (1, 0), (2, 1)]  # two of them in the same order
     for job in [start_script(tmp_path, JOB, seed, 4, workers) for seed, workers in plans]:
         finish(job)
     run_script(tmp_path, JOB, 3, 0, 0)
-    assert sorted(map(int, (tmp_path / "calls").read_text().split())) == [*range(200)]
+    assert 600 <= len((tmp_path / "calls").read_text().split()) < 800  # Six processes check some.
 
 
 @linux
 def test_jobs_that_are_killed_leave_what_they_stored_and_nothing_wrong(tmp_path):
     calls = tmp_path / "calls"
-    for count in (30, 70, 110):
+    for count in (100, 200, 300):
         job = start_script(tmp_path, JOB, count, 0, 0)
         eventually(lambda: calls.exists() and len(calls.read_text().split()) > count)  # noqa: B023
         job.kill()
         finish(job, status=None)
     run_script(tmp_path, JOB, 0, 0, 0)
-    assert 200 <= len(calls.read_text().split()) <= 203
+    assert 600 <= len(calls.read_text().split()) <= 680
 
 
 SCRIPT = """
@@ -124,7 +124,6 @@ EDITS = {
 }
 HARMLESS_EDITS = {
     "a comment": ("def make", "# now on another line\ndef make"),
-    "another key": ('"seed": 0', '"seed": 1'),
     "another option": ("rate=0.1", "rate=0.2"),
 }
 
@@ -238,23 +237,24 @@ def test_a_change_after_the_cache_was_made_spoils_no_other_run(dataset, run, fol
     assert run([1, 2], scaled) == ([1, 2], 0.5)
 
 
-def test_nor_does_a_change_between_epochs(dataset, run, folder):
+def test_a_change_between_epochs_acts_and_spoils_no_other_run(dataset, run, folder):
     options = argparse.Namespace(scale=1)
     scaled = lambda number: number * options.scale  # noqa: E731
     data = dataset(sf.cache([1, 2], scaled, path=folder), 1, workers=0)
     next(iter(data))
     options.scale = 10
-    with pytest.warns(sf.FeedWarning, match="before its source or transform changed"):
-        list(data)
+    assert flat(data) == [10, 20]
     options.scale = 1
     assert run([1, 2], scaled)[0] == [1, 2]
 
 
-def test_what_cannot_be_looked_into_is_refused_but_a_lock_is_not(run):
+def test_an_object_that_cannot_be_looked_into_is_left_to_the_check(run):
     contrast, lock = cv2.createCLAHE(), threading.Lock()
-    with pytest.raises(sf.FeedError, match=r"cannot look into a cv2\.CLAHE.*drop path"):
-        run([1], lambda number: contrast and number)
-    assert run([1], lambda number: lock and number) == ([1], 0)
+    limit = lambda _: lock and contrast.getClipLimit()  # noqa: E731
+    assert [run([1], limit) for _ in range(2)] == [([40], 0), ([40], 1)]
+    contrast.setClipLimit(2)
+    with pytest.warns(sf.FeedWarning, match="stale"):
+        assert run([1], limit) == ([2], 0)
 
 
 def test_damage_anywhere_costs_speed_only(run, folder):
@@ -262,7 +262,7 @@ def test_damage_anywhere_costs_speed_only(run, folder):
     for trial in range(60):
         shutil.rmtree(folder, ignore_errors=True)
         run(range(20))
-        (file,) = folder.iterdir()
+        (file,) = folder.glob("*.cache")
         data = bytearray(file.read_bytes())
         at = rng.integers(len(data))
         match trial % 4:
@@ -299,3 +299,25 @@ def test_outdated_files_make_way_and_others_stay(run, folder, tmp_path):
     assert run(range(10), functools.partial(np.full, 1004))[1] == 1
     assert run(Counted(tmp_path / "calls", 1))[1] == 1
     assert (folder / "mine.txt").exists()
+
+
+@linux
+def test_its_file_is_private(run, folder):
+    run(range(3))
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+
+
+@linux
+@pytest.mark.parametrize("how", ["mode", "owner", "link"])
+def test_a_file_that_another_user_could_have_written_is_not_read(run, folder, tmp_path, how):
+    run(range(3))
+    (file,) = folder.glob("*.cache")
+    if how == "mode":
+        file.chmod(0o620)
+    elif how == "link":
+        file.symlink_to(file.rename(tmp_path / "elsewhere"))
+    elif os.geteuid():
+        pytest.skip("only root can give a file away")
+    else:
+        os.chown(file, 12345, -1)
+    assert [run(range(3)) for _ in range(2)] == [([0, 1, 2], 0), ([0, 1, 2], 1)]

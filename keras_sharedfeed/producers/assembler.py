@@ -16,7 +16,13 @@ from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder, Sizes
 from keras_sharedfeed.checks import supplied
-from keras_sharedfeed.errors import BadBatch, FileChanged, HostUnreachable, ProducerError
+from keras_sharedfeed.errors import (
+    BadBatch,
+    FileChanged,
+    HostUnreachable,
+    NotRepeatable,
+    ProducerError,
+)
 from keras_sharedfeed.plan import seeds
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
@@ -32,6 +38,7 @@ Code: TypeAlias = Callable[..., Any]  # the user's, or a source's
 Key: TypeAlias = tuple[int | str, ...]
 
 _DRAWS_AHEAD = 1024
+_NEVER_SKIPPED = FileChanged, HostUnreachable, NotRepeatable
 _STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
 
 
@@ -146,7 +153,7 @@ class Assembler:
         except Exception as raised:
             if isinstance(raised, FileNotFoundError) and type(raised.filename) is str:
                 self.missing.append(raised.filename)
-            is_lost = stage is Stage.SOURCE and isinstance(raised, FileChanged | HostUnreachable)
+            is_lost = stage is Stage.SOURCE and isinstance(raised, _NEVER_SKIPPED)
             can_skip = self._may_skip and not (fatal or is_lost)
             what = f"{stage} failed on {self._status.subject(self._name)}{note}"
             error = self.failure(raised, what, can_skip=can_skip)

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
+from keras_sharedfeed.sources.cache.usage import start
+
 _KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 
 
@@ -20,6 +22,7 @@ class Inherited(NamedTuple):
     torch_dtype: str | None  # This is torch's default, if torch is loaded.
     jax_has_64_bits: bool
     authkey: bytes | None  # A `multiprocessing.Manager` asks its clients for this.
+    cache_token: int
 
     @classmethod
     def capture(cls) -> Self:
@@ -34,11 +37,12 @@ class Inherited(NamedTuple):
             str(torch.get_default_dtype()).removeprefix("torch.") if torch else None,
             bool(jax and jax.config.jax_enable_x64),
             bytes(multiprocessing.current_process().authkey) if multiprocessing else None,
+            start.token,
         )
 
     def adopt(self) -> None:
         """In a new process, before user code is loaded. It imports no framework."""
-        main = sys.modules["__main__"]
+        main, start.token = sys.modules["__main__"], self.cache_token
         if self.script:
             main.__file__ = self.script
         if self.module:

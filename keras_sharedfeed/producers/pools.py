@@ -20,6 +20,7 @@ from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.streams import lane_count
 from keras_sharedfeed.producers.threads import ThreadPool
+from keras_sharedfeed.sources.cache.usage import start as latest_start
 from keras_sharedfeed.sources.source import AnySource
 
 _told_by_any: set[str] = set()
@@ -48,6 +49,7 @@ class Pools:
         source, settings = self.source, self.settings
         copies = settings.runs_in == "processes"
         if self._watches is None:
+            latest_start.renew()
             # A source with hooks is sent anew after them, whether or not it has changed.
             watched = None if source.traits.has_hooks and source.traits.is_indexed else source
             self._watches = Watch(watched, large=copies), Watch(settings.functions, large=copies)
@@ -90,7 +92,11 @@ class Pools:
             return Changes(False, False, False)
         source, transforms = (watch.has_changed(large=large) for watch in self._watches)
         copies = self.settings.runs_in == "processes"
-        return Changes(source, transforms, copies and self._interpreter != _interpreter())
+        interpreter = self._interpreter != (now := _interpreter())
+        self._interpreter = self._interpreter if copies else now
+        if source or interpreter:
+            latest_start.renew()
+        return Changes(source, transforms, copies and interpreter)
 
     def renew(self) -> None:
         """Makes later pools start from the user's objects and the interpreter as they are then."""

@@ -1,6 +1,5 @@
 """`read_images` on URLs, and caches of it."""
 
-import os
 import threading
 
 import numpy as np
@@ -86,7 +85,7 @@ def test_a_cache_on_disk_is_used_again_until_an_image_changes(request, serve, tm
     assert shades() == [0, 1]
     server.requests.clear()
     assert shades() == [0, 1]
-    assert len(os.listdir(tmp_path / "kept")) == 1
+    assert len([*tmp_path.glob("kept/*.cache")]) == 1
     assert not [r for r in server.requests if r.method == "GET" and r.path.endswith(".png")]
     save(tmp_path / "pets/cat/1.png", picture(7))
     if place:

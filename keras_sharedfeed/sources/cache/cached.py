@@ -1,43 +1,46 @@
 """`cache`, and the source that it returns."""
 
-import contextlib
 import errno
+import itertools
 import os
-import types
+import pathlib
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from keras_sharedfeed.batches.batch import Allocate, Array
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import auto_number, check_function, supplied
-from keras_sharedfeed.errors import BadType, BadValue, warn
-from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.errors import BadType, BadValue, NotRepeatable
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.cache import dependencies, records
-from keras_sharedfeed.sources.cache.dependencies import Named, Recorder
-from keras_sharedfeed.sources.cache.fingerprint import Fingerprint
+from keras_sharedfeed.sources.cache.dependencies import Recorder, Stamps
+from keras_sharedfeed.sources.cache.fingerprint import Fingerprint, are_alike
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
 from keras_sharedfeed.sources.cache.store import VERSION, Store
-from keras_sharedfeed.sources.cache.usage import usage
+from keras_sharedfeed.sources.cache.usage import start, usage
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
 from keras_sharedfeed.sources.storage.redaction import without_secrets
 
-_MISSING = object()
-_DRAW_CHECKS = {1, 2, 3, 4, 8, 16, 32, 64}  # the misses of each process at which it looks
+_PROBES = 4  # So many stored samples are computed again before a dataset gets any.
+_REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
 
 _in_memory: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_looking = threading.RLock()
 
 
 def cache(
-    source: Any,
-    transform: Callable[[Any], Any] | None = None,
+    source: Foreign,
+    transform: Callable[[Foreign], Foreign] | None = None,
     *,
     path: str | os.PathLike[str] | None = None,
     max_bytes: int | Literal["auto"] = "auto",
+    depends_on: object = None,
 ) -> "Cached":
     """An indexed source whose samples are read and transformed once on this machine.
 
@@ -47,15 +50,18 @@ def cache(
     ```
 
     It fills during the first pass, for all producers and all datasets that read it. A dataset's
-    own `transform` runs afterwards, each pass, on a copy.
+    own `transform` runs afterwards, each pass, on a copy. Samples are computed again when the code,
+    its values or its files change, and a few are computed twice to check that.
 
     Args:
         source: Any indexed source that `SharedQueueDataset` takes.
         transform: Sample to sample. Its result is what is kept, so it must draw no random numbers.
-        path: A folder in which later and concurrent runs find the samples, for as long as the
-            code, its arguments and its files stay the same. None: shared memory.
+        path: A folder in which this user's later and concurrent runs find the samples. None:
+            shared memory.
         max_bytes: The most that it may take. "auto": half of what is free. Samples that do not fit
             are computed each pass.
+        depends_on: A local file, folder or glob, any other value, or a list of them. A change to
+            one empties the cache.
     """
     check_function("transform", transform, "sample")
     if varying := supplied(transform):
@@ -75,7 +81,7 @@ def cache(
             "cache needs a source whose items stay the same, but this one has on_epoch_begin or "
             "on_epoch_end. Cache the samples that it reads, or drop its hooks: fit shuffles."
         )
-    return Cached(indexed, transform, None if path is None else _folder(path), limit)
+    return Cached(indexed, transform, None if path is None else _folder(path), limit, depends_on)
 
 
 def promised_memory() -> int:
@@ -83,105 +89,94 @@ def promised_memory() -> int:
     return sum(max(0, min(s.place.limit, s.needed()) - s.size()) for s in list(_in_memory))
 
 
-class _Storage(NamedTuple):
+class _Use(NamedTuple):
+    """The cache as it is from one dataset's start to the next one's."""
+
     store: Store
-    fingerprint: Fingerprint | None = None  # on a disk
-    recorder: Recorder | None = None
+    fingerprint: Fingerprint
+    recorder: Recorder
 
 
 class Cached(Wrapper, Subscriptable):
-    """On a disk, its file is chosen at each dataset's first use, by the code as it is then."""
+    """Its store is chosen by a fingerprint, and checked by computing a few samples again."""
 
     def __init__(
         self,
         source: Indexed,
-        transform: Callable[[Any], Any] | None,
-        folder: str | None,
+        transform: Callable[[Foreign], Foreign] | None,
+        folder: pathlib.Path | None,
         max_bytes: int | None,
+        depends_on: object,
     ) -> None:
         super().__init__(source)
         self.traits = source.traits._replace(is_mutable=False, gives_copies=True)
         self._transform, self._folder, self._max_bytes = transform, folder, max_bytes
-        self._length, self._misses, self._name = len(source), 0, os.urandom(8).hex()
-        self._storage: _Storage | None = None
-        self._may_have_changed = False
-        if folder is None:
-            self._storage = _Storage(Store(InMemory(max_bytes), self._length))
-            _in_memory.add(self._storage.store)
+        self._depends_on, self._misses, self._name = depends_on, 0, os.urandom(8).hex()
+        self._use: _Use | None = None
+        self._token, self._is_copy = -1, False
 
-    def __len__(self) -> int:
-        return self._length
-
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Foreign:
         if name not in ("class_names", "file_paths"):
             raise AttributeError(f"A cache has no attribute {name!r}.")
         return getattr(self.source if hasattr(self.source, name) else self.source.given(), name)
 
     def __getstate__(self) -> dict[str, object]:
-        self._may_have_changed = True
-        self._settled()
-        return vars(self)
+        use = self._current()
+        portable = use._replace(fingerprint=use.fingerprint._replace(fields={}))
+        return {**vars(self), "_use": portable, "_misses": 0}
 
-    def cached_from(self) -> tuple[object, ...]:
-        return self.source, self._transform
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _token=start.token, _is_copy=True)
 
-    def sample(self, index: int) -> Any:
-        if dependencies.is_recording():  # a cache around this one must see the files being read
-            return self._compute(index, Recorder(Named({}, [])))
-        storage = self._settled()
+    def cached_from(self, is_lasting: bool) -> tuple[object, ...]:
+        declared = dependencies.declared(self._depends_on)
+        return self.source, len(self.source), self._transform, declared
+
+    def sample(self, index: int) -> Foreign:
+        use = self._current()
         usage.reads += 1
-        sample = self._found(storage.store.get(index))
-        if sample is _MISSING:
-            is_claimed = storage.store.claim(index)
-            try:
-                if (sample := self._found(outdated := storage.store.get(index))) is _MISSING:
-                    return self._fill(storage, index, outdated)
-            finally:
-                if is_claimed:
-                    storage.store.release(index)
-        usage.hits += 1
+        if not use.store.is_checked and (first := self._check(use, index)):
+            stamps, sample = first
+        elif found := _valid(use.store.get(index)):
+            usage.hits += 1
+            stamps, sample = found
+        else:
+            with use.store.claimed(index):
+                usage.hits += bool(found := _valid(use.store.get(index)))
+                stamps, sample = found or self._fill(use, index)
+        dependencies.report(stamps)
         return sample
 
-    def samples(self, indices: Array) -> list[Any] | None:
+    def samples(self, indices: Array) -> list[Foreign] | None:
         """Read-only, so that each is copied once: into its batch, or for a transform."""
-        views = self._settled().store.views(indices)
+        store = self._current().store
+        views = store.views(indices) if store.is_checked else None
         if not views or not all(records.is_plain(one) and len(one) <= LARGE for one in views):
+            return None
+        if len(found := [*filter(None, map(_valid, views))]) < len(views):
             return None
         usage.reads += len(views)
         usage.hits += len(views)
-        return [records.load(view)[1] for view in views]
+        return [sample for _, sample in found]
 
     def gather(self, indices: Array, allocate: Allocate) -> None:
         return None
 
     def preload(self, indices: Array) -> None:
-        if self.has_preload and len(lacking := self._settled().store.lacking(indices)):
-            self.source.preload(lacking)
+        if self.has_preload:
+            if not (use := self._current()).store.is_checked:
+                self._check(use, None)
+            if len(lacking := use.store.lacking(indices)):
+                self.source.preload(lacking)
 
     def check(self, settings: Settings) -> None:
-        self._may_have_changed = True
+        self.source.refresh()
         self.source.check(replace(settings, transform=self._transform or settings.transform))
 
-    def refresh(self) -> None:
-        """What is stored stays, but new samples must not go among those of the old code."""
-        self.source.refresh()
-        if len(self.source) != self._length:
-            warn(f"A cached source has changed its length. The cache keeps to {self._length}.")
-        if self._storage and (before := self._storage.fingerprint):
-            with contextlib.suppress(BadValue):
-                if Fingerprint.of(*self.cached_from()).digest == before.digest:
-                    return
-            place = self._storage.store.place
-            place.refusal = "was begun before its source or transform changed"
-            place.remedy = "Make a new dataset"
-
     def given(self) -> object:
-        given = self.source.given()
-        return (
-            types.SimpleNamespace(source=given, transform=self._transform)
-            if self._transform
-            else given
-        )
+        # The files are looked at between epochs, but only by the trainer.
+        declared = None if self._is_copy else dependencies.declared(self._depends_on)
+        return self.source.given(), self._transform, declared, self._current().fingerprint.digest
 
     def user_code(self) -> object | None:
         code = self.source.user_code()
@@ -199,68 +194,141 @@ class Cached(Wrapper, Subscriptable):
     def layout(self) -> Layout | None:
         return None if self._transform else self.source.layout()
 
-    def _settled(self) -> _Storage:
-        storage = self._storage
-        if self._folder is not None and (storage is None or self._may_have_changed):
-            now = Fingerprint.of(*self.cached_from())
-            if storage is None or storage.fingerprint != now:
-                place = OnDisk(self._folder, now.digest, VERSION, self._max_bytes)
-                storage = _Storage(Store(place, self._length), now, Recorder(now.named))
-                place.file  # noqa: B018 (it is in use from now on)
-            self._storage, self._may_have_changed = storage, False
-        assert storage is not None
-        return storage
+    def _current(self) -> _Use:
+        if self._token != start.token:
+            with _looking:
+                if self._token != (token := start.token):
+                    self._use, self._token = self._new_use(), token
+        assert self._use is not None
+        return self._use
 
-    def _found(self, record: memoryview | None) -> Any:
-        if record is None:
-            return _MISSING
-        try:
-            stamps, sample = records.load(record)
-        except Exception:  # its class is no longer what it was
-            return _MISSING
-        return sample if not stamps or dependencies.are_current(stamps) else _MISSING
+    def _new_use(self) -> _Use:
+        self.source.refresh()
+        now, before = Fingerprint.of(self, is_lasting=self._folder is not None), self._use
+        if self._folder is not None:
+            store = Store(OnDisk(self._folder, now.digest, VERSION, self._max_bytes), len(self))
+            store.place.file  # noqa: B018 (It is leased from now on.)
+        else:
+            kept = before and before.fingerprint.digest == now.digest and before.store.place
+            store = Store(kept or InMemory(self._max_bytes), len(self))
+            store.place.refusal = ""
+            _in_memory.add(store)
+        return _Use(store, now, Recorder(now.named))
 
-    def _fill(self, storage: _Storage, index: int, outdated: memoryview | None) -> Any:
-        store, _, recorder = storage
-        with recorder.recording() if recorder else contextlib.nullcontext() as stamps:
-            sample = self._compute(index, recorder)
-        try:
-            record = records.dump((stamps, sample))
-        except Exception as error:
-            raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
-        if not store.put(index, record, outdated):
-            usage.refusals += 1
-            usage.notices[self._name] = store.shortage(len(record))
-        return sample
+    def _check(self, use: _Use, index: int | None) -> tuple[Stamps, Foreign] | None:
+        """If the store has no sample to compare, this fills `index` before others may look."""
+        store, first = use.store, None
+        with store.checking() as checked_by:
+            if store.is_checked:
+                return None
+            has_code = self.user_code() is not None
+            if has_code and checked_by != self._token and not self._has_right_samples(use):
+                if index is None:
+                    return None
+                first = self._fill(use, index)
+            if has_code:
+                use.fingerprint.allow_own_changes(self, is_lasting=self._folder is not None)
+            store.note_checked_by(self._token)
+        return first
 
-    def _compute(self, index: int, recorder: Recorder | None) -> Any:
+    def _has_right_samples(self, use: _Use) -> bool:
+        """A store with other samples than the code gives now is dropped."""
+        found = ((index, _valid(use.store.get(index))) for index in use.store.stored())
+        probes = [*itertools.islice(((index, one[1]) for index, one in found if one), _PROBES)]
+        errors = []
+        for index, stored in probes:
+            try:
+                fresh = self._compute(use, index)
+            except Exception as error:  # It may be a passing one.
+                errors.append(error)
+                continue
+            is_same = are_alike(stored, _as_stored(fresh[1]))
+            if index == probes[0][0] or not is_same:
+                self._check_is_repeated(use, index, fresh)
+            if not is_same:
+                use.store.drop()
+                usage.notices[f"{self._name} {self._token}"] = (
+                    f"The cache is stale: the code no longer gives what it held for "
+                    f"{self.name(index)}. So it has been emptied, and is filled anew. To be sure "
+                    "that such a change is noticed, pass what has changed as depends_on=."
+                )
+                return False
+        if errors and len(errors) == len(probes):
+            raise NotRepeatable(
+                f"A cache must check its samples, but computing {self.name(probes[0][0])} again "
+                f"failed, as did {len(errors) - 1} others: {errors[0]!r:.300}. Mend that."
+            ) from errors[0]
+        return bool(probes)
+
+    def _fill(self, use: _Use, index: int) -> tuple[Stamps, Foreign]:
+        computed = self._compute(use, index)
         self._misses += 1
-        is_checked = self._misses in _DRAW_CHECKS and self.user_code() is not None
-        generators = Randomness.of(self.user_code()) if is_checked else None
-        before, sample = generators and generators.save(), self.source.sample(index)
-        is_ours = self.source.traits.gives_copies
-        if transform := self._transform:
-            if recorder:
-                recorder.note_names_in(sample)
-            sample = transform(sample) if is_ours else call_on_copy(transform, sample)
-        if generators and before != generators.save():
-            usage.notices[f"{self._name} draws"] = (
-                "A cached source or function draws random numbers, and every pass will repeat its "
-                "first draws. Pass what should vary to SharedQueueDataset as its transform."
+        is_due = self._misses <= _REPEATS or self._misses.bit_count() == 1
+        if is_due and self.user_code() is not None:
+            self._check_is_repeated(use, index, computed)
+        if not use.store.put(index, record := _record(computed)):
+            usage.refusals += 1
+            usage.notices[self._name] = use.store.shortage(len(record))
+        return computed
+
+    def _check_is_repeated(self, use: _Use, index: int, first: tuple[Stamps, Foreign]) -> None:
+        expected, (stamps, again) = _as_stored(first[1]), self._compute(use, index)
+        if not are_alike(expected, _as_stored(again)):
+            self._misses = 0
+            use.store.drop()
+            raise NotRepeatable(
+                f"A cached source or function must give the same result each time, but gave two "
+                f"for {self.name(index)}, as if it drew random numbers. Pass the part that varies "
+                "to SharedQueueDataset as its transform."
             )
+        use.recorder.note_kept({path: first[0][path] for path in first[0].keys() - stamps})
+
+    def _compute(self, use: _Use, index: int) -> tuple[Stamps, Foreign]:
+        source, transform, counts = self.source, self._transform, (usage.reads, usage.hits)
+        # A table's reader opens a file for many rows at once, and the fingerprint covers that.
+        is_covered = source.has_preload and source.user_code() is None
+        sample = source.sample(index) if is_covered else None
+        with use.recorder.recording() as stamps:
+            sample = sample if is_covered else source.sample(index)
+            if transform:
+                use.recorder.note_names_in(sample)
+                is_ours = source.traits.gives_copies
+                sample = transform(sample) if is_ours else call_on_copy(transform, sample)
+        usage.reads, usage.hits = counts  # A cache inside this one does not count.
         # As a transform would get it: an array in two fields becomes two, and views are cut loose.
-        return sample if is_ours and not transform else Copier(whole=True).copy(sample)
+        is_new = source.traits.gives_copies and not transform
+        return stamps, sample if is_new else Copier(whole=True).copy(sample)
 
 
-def _folder(path: str | os.PathLike[str]) -> str:
+def _record(value: object) -> memoryview:
+    try:
+        return records.dump(value)
+    except Exception as error:
+        raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
+
+
+def _as_stored(sample: object) -> object:
+    return records.load(_record(sample))
+
+
+def _valid(record: memoryview | None) -> tuple[Stamps, Foreign] | None:
+    """Its stamps and its sample, unless one of its files or classes has changed."""
+    try:
+        found = record and records.load(record)
+    except Exception:
+        return None
+    return found if found and dependencies.are_current(found[0]) else None
+
+
+def _folder(path: str | os.PathLike[str]) -> pathlib.Path:
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
         given = without_secrets(repr(path))
         raise BadType(f"path must be a local folder, or None. Received: path={given:.80}.")
-    folder = os.path.abspath(os.path.expanduser(path))
+    folder = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     try:
-        os.makedirs(folder, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which costs speed only
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # These cost speed only.
             raise BadValue(
                 f"path must be a folder that exists or can be made, but {folder} cannot "
                 f"({error.strerror}). Pass another."

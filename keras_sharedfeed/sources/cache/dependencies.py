@@ -1,28 +1,37 @@
-"""The files that cached samples come from, so that a cache on disk can tell when one has changed.
+"""The files that cached samples come from, so that a cache can tell when one has changed.
 
-There are two ways to know them. Python tells us what a sample's code opens. Compiled code, such as
-OpenCV's, tells us nothing, so any text that the code holds counts too, if it names a file.
+There are two ways to know them. Python tells us what a sample's code opens or lists. Compiled code,
+such as OpenCV's, tells us nothing, so any text that the code holds counts too, if it names a file.
 """
 
 import contextlib
 import functools
+import glob
 import itertools
 import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
+import xxhash
+
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.storage.paths import LOCAL
 from keras_sharedfeed.system import files
 from keras_sharedfeed.system.files import Stamp
 
-Stamps: TypeAlias = dict[str, Stamp | None]  # by path, as the code gave it
+# By path, as the code gave it. They are plain tuples, which load several times as fast.
+Stamps: TypeAlias = dict[str, tuple[object, ...] | None]
 
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_READINGS = {"open", "os.listdir", "os.scandir"}
+_NO_DATA = re.compile(r"(\.pyc?|\.v\d+\.cache|\.leases-\d+)$")
 _LIKE_A_PATH = re.compile(r"[^\n\0]{0,1000}\.\w{1,8}|[^\s\0]{0,1000}[/\\][^\s\0]{1,255}")
-_REMEMBERED = 64
+_REMEMBERED = _MOST_NAMED = 64
 
 
 class _Opened(NamedTuple):
@@ -42,13 +51,31 @@ class Named(NamedTuple):
 _recordings: dict[int, _Opened] = {}  # by thread
 
 
-def stamp(path: str) -> Stamp | None:
-    """None unless it is a file."""
-    return Stamp.of(path) if os.path.isfile(path) else None
+def stamp(path: str) -> tuple[object, ...] | None:
+    try:
+        return tuple(Stamp.of(path))
+    except (OSError, ValueError):
+        return None
 
 
 def are_current(stamps: Stamps) -> bool:
-    return [*map(stamp, stamps)] == [*stamps.values()]
+    return not stamps or [*map(stamp, stamps)] == [*stamps.values()]
+
+
+def declared(depends_on: object) -> list[object]:
+    """Each value that the user has listed, with a digest of the files that it names."""
+    found: list[object] = []
+    for value in depends_on if isinstance(depends_on, list | tuple) else [depends_on]:
+        path = os.path.expanduser(value) if isinstance(value, str | os.PathLike) else ""
+        paths = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+        if isinstance(value, os.PathLike) and not paths:
+            raise BadValue(f"depends_on names {path}, which does not exist. Check the path.")
+        below = (file for one in filter(os.path.isdir, paths) for file in LOCAL.walk(one).files)
+        stamps = _stamps(
+            one for one in (*paths, *below) if not _NO_DATA.search(one) or one in paths
+        )
+        found += [value, xxhash.xxh3_128_digest(repr(sorted(stamps.items())).encode())]
+    return found
 
 
 def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named, Stamps]:
@@ -66,29 +93,39 @@ def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named
     found = _stamps(itertools.chain(likely, by_stem))
     nested = [text for text in likely if text not in found and os.path.dirname(text)]
     named = Named(_stamps([*settings, *_within(folders, settings)]), folders)
-    return named, found | _stamps(_within(folders, nested))
+    found |= _stamps(_within(folders, nested))
+    is_data = len(named.files) > _MOST_NAMED
+    return (Named({}, folders), found | named.files) if is_data else (named, found)
 
 
-def is_recording() -> bool:
-    return threading.get_ident() in _recordings
+def report(stamps: Stamps) -> None:
+    """A cache around this one, if any, comes from these files too."""
+    if outer := _recordings and _recordings.get(threading.get_ident()):
+        outer.read.update(stamps)
 
 
 class Recorder:
     def __init__(self, named: Named) -> None:
         """Every sample may depend on the `named` files, unless the code writes them."""
-        self._files, self._folders = dict(named.files), ["", *named.folders]
+        self._named, self._folders = named, ["", *named.folders]
+        self._files = _stamps(named.files)
         self._latest: Stamps = {}
+
+    def __reduce__(self) -> tuple[type["Recorder"], tuple[Named]]:
+        return Recorder, (self._named,)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Stamps]:
         """The result is complete when the block has ended."""
         _listen()
-        read, written = _recordings[threading.get_ident()] = _Opened({}, set())
+        outer = _recordings.get(thread := threading.get_ident())
+        read, written = _recordings[thread] = _Opened({}, set())
         stamps = Stamps()
         try:
             yield stamps
         finally:
-            del _recordings[threading.get_ident()]
+            del _recordings[thread]
+            _recordings.update({thread: outer} if outer else {})
         for path, found in [*read.items()]:
             is_scratch = found and not os.path.exists(path)
             if not (is_scratch or (written and os.path.abspath(path) in written)):
@@ -101,6 +138,10 @@ class Recorder:
             named = self._files.items()
             self._files = {p: found for p, found in named if os.path.abspath(p) not in written}
         stamps.update(self._files)
+
+    def note_kept(self, stamps: Stamps) -> None:
+        """The code did not open these again, so it has kept what it read for later samples too."""
+        self._files = self._files | stamps
 
     def note_names_in(self, sample: object) -> None:
         """For a sample that a function is about to get."""
@@ -118,21 +159,25 @@ def _listen() -> None:
 
 def _hear(event: str, arguments: tuple[object, ...]) -> None:
     """A file is stamped before it is read, so a change meanwhile makes the record outdated."""
-    if event != "open" or not _recordings:
+    if not _recordings or event not in _READINGS:
         return
-    file, _, flags = arguments
+    file, flags = arguments[0], arguments[2] if event == "open" else 0
     if not (isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int)):
         return
     path, own = os.fsdecode(file), _recordings.get(threading.get_ident())
-    for read, written in [own] if own else [*_recordings.values()]:  # zarr reads in other threads
+    names = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    if _NO_DATA.search(path) or files.is_virtual(path) or "<frozen importlib._bootstrap>" in names:
+        return
+    is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
+    for read, written in [own] if own else [*_recordings.values()] * is_helper:
         if flags & _WRITES:
             written.add(os.path.abspath(path))
-        elif not (path.endswith((".py", ".pyc")) or files.is_virtual(path)):
+        else:
             read.setdefault(path, stamp(path))
 
 
 def _stamps(paths: Iterable[str]) -> Stamps:
-    return {path: found for path in paths if (found := stamp(path))}
+    return {path: stamp(path) for path in paths if os.path.isfile(path)}
 
 
 def _within(folders: list[str], names: Collection[str]) -> Iterator[str]:

@@ -1,164 +1,246 @@
-"""A digest of all that cached samples follow from: code, the values that it uses, and named files.
+"""A digest of what cached samples are known to follow from: code, its values, and named files.
 
-It is the same in every run of one program, which a pickle is not. The user's own code counts by its
-bytecode, and a library's by its name and version.
+It is the same in every run of one program, which a pickle is not. The user's own code counts as it
+was compiled, and a library's by its name and version. What it misses is left to the cache's check.
 """
 
 import contextlib
 import copyreg
-import dis
 import functools
 import io
 import os
 import sys
 import types
+import weakref
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import xxhash
 
 from keras_sharedfeed.batches.batch import Array, from_tensor
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.views import root_of
-from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan import ownership
+from keras_sharedfeed.plan.generators import controls
 from keras_sharedfeed.sources.cache import dependencies
 from keras_sharedfeed.sources.cache.dependencies import Named
 from keras_sharedfeed.sources.shared_list import SharedList
 
+# Each field's digest and holder, by the holder's id and the field's name.
+Fields: TypeAlias = dict[tuple[int, object], tuple[bytes, object]]
+
 _SCALARS = {type(None), bool, int, float, complex, str, type(...)}
-_FEW = 16  # items. A longer collection holds data, and not settings
-_MOST_NAMED = 64
+_FEW = 16  # A collection of more items holds data, and not settings.
 _BLOCK_BYTES = 1 << 24
 _STATELESS = "_thread", "threading", "_multiprocessing", "multiprocessing", "logging", "tqdm"
+
+# The fields that cached code has changed by itself, as a tokenizer or a memo does. They keep the
+# digest that they had before, for as long as their holder lives.
+_pinned: Fields = {}
 
 
 class Fingerprint(NamedTuple):
     digest: str
-    named: Named  # files that it does not cover, since they may be outputs such as a log
+    named: Named  # It does not cover these files, since they may be outputs such as a log.
+    fields: Fields
 
     @classmethod
-    def of(cls, *values: object) -> "Fingerprint":
-        walk = _Walk()
-        try:
-            walk.add(values, False)
-        except RecursionError:
-            raise _opaque("values that are nested so deeply") from None
+    def of(cls, value: object, *, is_lasting: bool) -> Self:
+        """One that `is_lasting` is to hold in later runs."""
+        walk = _Walk(is_lasting)
+        digest = walk.of_whole(value)
         named, data = dependencies.named_files(*walk.texts)
-        if len(named.files) > _MOST_NAMED:
-            named, data = named._replace(files={}), data | named.files
-        walk.hash.update(repr(sorted(data.items())).encode())
-        return cls(walk.hash.hexdigest(), named)
+        variables = {name: os.environ[name] for name in walk.texts[0] & {*os.environ} - {"_"}}
+        outside = repr((sorted(data.items()), sorted(variables.items())))
+        return cls(xxhash.xxh3_128_hexdigest(digest + outside.encode()), named, walk.fields)
+
+    def allow_own_changes(self, value: object, *, is_lasting: bool) -> None:
+        """The code has run since, and what that has changed in `value` is no change of the code."""
+        if self.fields:
+            _Walk(is_lasting, before=self.fields).of_whole(value)
+            self.fields.clear()
+
+
+def are_alike(one: object, other: object) -> bool:
+    """Whether two samples are equal, apart from the last quarter of each float's bits."""
+    walks = [_Walk(False, floats=[]) for _ in range(2)]
+    if walks[0].of_whole(one) != walks[1].of_whole(other):
+        return False
+    for first, second in zip(walks[0].floats or (), walks[1].floats or (), strict=True):
+        if not np.array_equal(first, second):
+            share, sizes = np.finfo(first.dtype).eps ** 0.75, abs(first[np.isfinite(first)])
+            if not np.allclose(
+                first, second, share, share * np.median(sizes if sizes.size else 0), True
+            ):
+                return False
+    return True
+
+
+class _Field(NamedTuple):
+    """An attribute, a global or a variable of a closure."""
+
+    holder: object
+    name: object
+    value: object
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
+    def __init__(
+        self, is_lasting: bool, before: Fields | None = None, floats: list[Array] | None = None
+    ) -> None:
+        """With `before`, it pins the fields that differ. With `floats`, it sets those aside."""
+        self._is_lasting, self._before, self.floats = is_lasting, before or {}, floats
+        self._holders = {holder for holder, _ in self._before}
         self.texts: tuple[set[str], set[str]] = set(), set()  # in settings, and in data
-        self._seen: dict[int, tuple[int, object]] = {}
+        self.fields: Fields = {}
+        self._seen: dict[int, tuple[bytes, object]] = {}
+        self._names, self._options = set[str](), list[object]()
 
-    def add(self, value: Any, is_data: bool) -> None:
+    def of_whole(self, value: object) -> bytes:
+        """Of a script's options, it takes those that the code names. A sweep's differ in others."""
+        try:
+            digest = self._of(value, False)
+            for given in map(vars, self._options):
+                is_whole = self._names & {"vars", "__dict__"}
+                named = () if is_whole else sorted(given.keys() & (self._names | self.texts[0]))
+                digest += self._of({name: given[name] for name in named or given}, False)
+        except RecursionError:  # What cannot be read to its end may have changed.
+            return os.urandom(16)
+        return digest
+
+    def _of(self, value: Foreign, is_data: bool) -> bytes:
         kind = type(value)
-        if kind in _SCALARS:
-            self._add_all([value], is_data)
-        elif kind is tuple:  # whether equal ones are one object is up to the interpreter
-            self._add_all(value, is_data)
-        elif kind in (bytes, bytearray):
-            self.hash.update(b"b%d:" % len(value))
-            self.hash.update(value)
-        elif id(value) in self._seen:
-            self.hash.update(b"@%d" % self._seen[id(value)][0])
-        else:
-            if kind is not frozenset:
-                self._seen[id(value)] = len(self._seen), value
-            self.hash.update(kind.__qualname__.encode())
-            if kind in (np.ndarray, np.memmap):
-                self._add_array(value, is_data)
+        if kind in _SCALARS or kind is tuple:
+            return self._of_all(value if kind is tuple else [value], is_data)
+        if kind in (bytes, bytearray):
+            return xxhash.xxh3_128_digest(value)
+        if kind is _Field:
+            return self._of_field(value, is_data)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = b"itself", value
+            if kind in (np.ndarray, np.memmap) or issubclass(kind, np.number):
+                digest = self._of_array(np.asanyarray(value), is_data)
             else:
-                self._add_all(_parts(value), is_data, is_collection=isinstance(value, Collection))
+                parts = self._parts(value)
+                has_items = kind is not types.CodeType and _Field not in map(type, parts[-1:])
+                digest = self._of_all(parts, is_data, is_collection=has_items)
+            self._seen[id(value)] = digest + kind.__qualname__.encode(), value
+        return self._seen[id(value)][0]
 
-    def _add_all(self, values: Collection[Any], is_data: bool, is_collection: bool = True) -> None:
+    def _of_all(
+        self, values: Collection[object], is_data: bool, is_collection: bool = True
+    ) -> bytes:
         is_data = is_data or (is_collection and len(values) > _FEW)
-        if (kinds := set(map(type, values))) <= _SCALARS:
-            self.hash.update(repr(values).encode())
-            if str in kinds:
-                self.texts[is_data].update(value for value in values if type(value) is str)
-            return
-        self.hash.update(b"(%d" % len(values))
-        for value in values:
-            self.add(value, is_data)
+        if not (kinds := set(map(type, values))) <= _SCALARS:
+            return xxhash.xxh3_128_digest(b"".join([self._of(one, is_data) for one in values]))
+        if str in kinds:
+            self.texts[is_data].update(value for value in values if type(value) is str)
+        if float in kinds and self.floats is not None:
+            self.floats.append(np.array([value for value in values if type(value) is float]))
+            values = [float if type(value) is float else value for value in values]
+        return xxhash.xxh3_128_digest(repr(values).encode())
 
-    def _add_array(self, array: Array, is_data: bool) -> None:
-        self.hash.update(f"{array.dtype!r}{array.shape}".encode())
-        if mapped := _mapped(array):
-            self._add_all(mapped, is_data)
+    def _of_field(self, field: _Field, is_data: bool) -> bytes:
+        if (key := (id(field.holder), field.name)) in _pinned and self.floats is None:
+            return _pinned[key][0]
+        digest = self._of(field.value, is_data) + repr(field.name).encode()
+        if key[0] in self._holders and digest != (digest := self._before.get(key, [b""])[0]):
+            try:
+                _pinned[key] = digest, weakref.ref(field.holder, lambda _: _pinned.pop(key, None))
+            except TypeError:
+                _pinned[key] = digest, field.holder
+        if not is_data:
+            self.fields[key] = digest, field.holder
+        return digest
+
+    def _of_array(self, array: Array, is_data: bool) -> bytes:
+        state, root = xxhash.xxh3_128(f"{array.dtype!r}{array.shape}".encode()), root_of(array)
+        if isinstance(root, np.memmap) and root.filename and root.mode != "c":
+            # Its file may be too large to read, and counts by its stamp.
+            start = root.offset + array.ctypes.data - root.ctypes.data
+            state.update(self._of((os.fspath(root.filename), start, array.strides), is_data))
         elif array.dtype.hasobject or array.dtype.kind in "UT":
-            self._add_all(array.ravel().tolist(), is_data)
+            state.update(self._of_all(array.ravel().tolist(), is_data))
+        elif self.floats is not None and array.dtype.kind in "fc":
+            self.floats.append(array)
         elif array.size:
             rows = np.atleast_1d(array)
             step = max(1, _BLOCK_BYTES * len(rows) // array.nbytes)
             for start in range(0, len(rows), step):
-                self.hash.update(np.ascontiguousarray(rows[start : start + step]).view("u1").data)
+                state.update(np.ascontiguousarray(rows[start : start + step]).view("u1").data)
+        return state.digest()
+
+    def _parts(self, value: Foreign) -> list[object]:
+        """What stands for a value."""
+        kind = type(value)
+        library = str(kind.__module__).partition(".")[0]
+        if kind in (list, SharedList) or (library == "pandas" and "StringArray" in kind.__name__):
+            return list(value)
+        if kind in (dict, types.MappingProxyType):
+            return [(*value,), (*value.values(),)] if len(value) > _FEW else [*value.items()]
+        if kind in (set, frozenset):
+            is_flat = set(map(type, value)) <= _SCALARS
+            return sorted(value, key=repr if is_flat else _Walk(self._is_lasting).of_whole)
+        if kind is np.str_ or (
+            isinstance(value, os.PathLike) and library in ("pathlib", "posix", "nt")
+        ):
+            return [str(os.fspath(value))]
+        if kind is types.CodeType:
+            self._names.update(value.co_names)
+            names = "/".join(
+                (*value.co_varnames, *value.co_names)
+            ).encode()  # Text would name files.
+            return [value.co_code, value.co_exceptiontable, names, *value.co_consts]
+        if library == "argparse" and kind.__name__ == "Namespace":
+            self._options.append(value)
+            return []
+        if hasattr(kind, "cached_from"):  # It is one of our own sources.
+            return [value.cached_from(self._is_lasting)]
+        if library in _STATELESS or controls(value):
+            return []
+        return _code_parts(value) or _library_parts(value, library) or _pickled_parts(value)
 
 
-def _parts(value: Any) -> list[Any]:
-    """What stands for a value."""
+def _library_parts(value: Foreign, library: str) -> list[object]:
+    """These have no pickle, or another one in each run."""
     kind = type(value)
-    library = str(kind.__module__).partition(".")[0]
-    if kind in (list, SharedList) or (library == "pandas" and "StringArray" in kind.__name__):
-        return list(value)
-    if kind in (dict, types.MappingProxyType):
-        return [(*value,), (*value.values(),)] if len(value) > _FEW else [*value.items()]
-    if kind in (set, frozenset):
-        is_flat = set(map(type, value)) <= _SCALARS
-        return sorted(value, key=repr if is_flat else lambda item: Fingerprint.of(item).digest)
-    if kind is np.str_:
-        return [str(value)]
-    if isinstance(value, os.PathLike) and library in ("pathlib", "posix", "nt"):
-        return [os.fspath(value)]
-    if (parts := _code_parts(value)) is not None:
-        return parts
-    if hasattr(kind, "cached_from"):  # a cache inside this one
-        return [value.cached_from()]
     if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
-        return [getattr(value, "name", None) if value.readable() else None]
-    if library == "h5py" and hasattr(kind, "file"):
-        return [value.file.filename, value.name]
-    if library == "torch" and hasattr(kind, "detach"):  # its pickle holds an address
-        return [str(value.dtype), from_tensor(value)]
-    if hasattr(kind, "get_config") and hasattr(kind, "get_weights"):  # a pickle holds the time
-        return [kind, value.get_config(), value.get_weights()]
-    return [kind] if library in _STATELESS else _reduced(value)
+        return [getattr(value, "name", None) if not value.closed and value.readable() else None]
+    with contextlib.suppress(Exception):
+        if library == "h5py" and hasattr(kind, "file"):
+            return [value.file.filename, value.name]
+        if library == "torch" and hasattr(kind, "detach"):
+            return [str(value.dtype), from_tensor(value)]
+        if hasattr(kind, "get_config") and hasattr(kind, "get_weights"):
+            return [kind, value.get_config(), _Field(value, "weights", value.get_weights())]
+    return []
 
 
-def _reduced(value: Any) -> list[Any]:
+def _pickled_parts(value: Foreign) -> list[object]:
     """As pickle sees it, so that a `__getstate__` can leave things out."""
     kind = type(value)
     try:
         by_table = copyreg.dispatch_table.get(kind)
-        reduced: Any = by_table(value) if by_table else value.__reduce_ex__(4)
+        reduced: Foreign = by_table(value) if by_table else value.__reduce_ex__(4)
     except Exception:
-        if not (attributes := ownership.attributes(value)):
-            raise _opaque(f"a {kind.__module__}.{kind.__qualname__}") from None
-        return [kind, attributes]
+        reduced = None, None, ownership.attributes(value)
     if isinstance(reduced, str):
         home = sys.modules.get(getattr(value, "__module__", None) or "")
         return [reduced, home and _release(home), getattr(value, "__wrapped__", None)]
-    return [kind, *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
+    make, arguments, state, *items = (*reduced, None, None, None, None)[:6]
+    fields = state if type(state) is dict else {} if state is None else {"state": state}
+    rest = (list(part) if isinstance(part, Iterator) else part for part in items)
+    made = _Field(value, "arguments", (make, arguments, *rest))
+    return [kind, made, *(_Field(value, *one) for one in fields.items())]
 
 
-def _code_parts(value: Any) -> list[Any] | None:
+def _code_parts(value: Foreign) -> list[object]:
     kind = type(value)
-    if kind is types.CodeType:
-        arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
-        names = "/".join((*arguments, *value.co_names)).encode()  # not as text, which names files
-        return [value.co_code, value.co_exceptiontable, names, *value.co_consts]
     if kind is types.ModuleType:
         return [_release(value)]
-    if kind is types.MethodType:
-        return [value.__func__, value.__self__]
-    if kind in (staticmethod, classmethod):
-        return [value.__func__]
+    if kind in (types.MethodType, staticmethod, classmethod):
+        return [value.__func__, getattr(value, "__self__", None)]
     if kind in (property, functools.cached_property):
         return [value.fget if kind is property else value.func]
     if kind is types.FunctionType:
@@ -166,51 +248,28 @@ def _code_parts(value: Any) -> list[Any] | None:
         if "<" in value.__qualname__ or any(map(ownership.is_own, homes)):
             return _function_parts(value)
     elif not issubclass(kind, type):
-        return None
+        return []
     elif ownership.is_own(value.__module__):
-        members = vars(value).items()
-        own = (m for m in members if callable(m[1]) or not m[0].startswith(("__", "_abc_")))
-        return [value.__bases__, *((name.encode(), member) for name, member in own)]
+        own = (
+            _Field(value, name, member)
+            for name, member in vars(value).items()
+            if not name.startswith(("__annotate", "_abc_"))
+            and (callable(member) or not name.startswith("__"))
+        )
+        return [value.__bases__, *own]
     home = sys.modules.get(value.__module__)
     return [value.__qualname__.encode(), home and _release(home)]
 
 
-def _function_parts(function: types.FunctionType) -> list[Any]:
-    code = function.__code__
-    used = [(n, v) for module, n, v in ownership.mentioned(function) if _is_followed(module, v)]
-    values = (_narrowed(code, *one) for one in (*ownership.closure(function).items(), *used))
-    return [code, function.__defaults__, function.__kwdefaults__, vars(function), *values]
-
-
-def _is_followed(module: str, value: object) -> bool:
-    return ownership.is_own(module) or type(value) is types.ModuleType
-
-
-def _narrowed(code: types.CodeType, name: str, value: Any) -> Any:
-    """Of the script's options, only those that it reads. A sweep's jobs differ in the others."""
-    is_dict = type(value) is dict
-    if isinstance(value, type | types.ModuleType) or callable(value):
-        return value
-    fields, chosen = value if is_dict else ownership.attributes(value), []
-    for one in ownership.codes(code) if fields else ():
-        steps = [*dis.get_instructions(one)]
-        for number, step in enumerate(steps):
-            if step.opname == "LOAD_CLOSURE" or not _mentions(step, name):
-                continue
-            following = [later.opname for later in steps[number + 1 : number + 3]]
-            takes = ["LOAD_CONST", "BINARY_SUBSCR"] if is_dict else ["LOAD_ATTR"]
-            if following[: len(takes)] != takes or (key := steps[number + 1].argval) not in fields:
-                return value
-            chosen.append(fields[key])
-    return tuple(chosen) if chosen else value
-
-
-def _mentions(step: dis.Instruction, name: str) -> bool:
-    return (
-        step.opname.startswith(("LOAD", "IMPORT"))
-        and step.opname != "LOAD_CONST"
-        and step.argval == name
+def _function_parts(function: types.FunctionType) -> list[object]:
+    held = {**ownership.closure(function), "=": (function.__defaults__, function.__kwdefaults__)}
+    used = (
+        _Field(function.__globals__, (module, name), value)
+        for module, name, value in ownership.mentioned(function)
+        if ownership.is_own(module) or type(value) is types.ModuleType
     )
+    own = (_Field(function, *one) for one in (*held.items(), *vars(function).items()))
+    return [function.__code__, *own, *used]
 
 
 def _release(module: types.ModuleType) -> bytes:
@@ -221,20 +280,3 @@ def _release(module: types.ModuleType) -> bytes:
         with contextlib.suppress(OSError), open(vars(module).get("__file__") or "", "rb") as file:
             text = xxhash.xxh3_128_digest(file.read(_BLOCK_BYTES))
     return f"{module.__name__} {top.get('__version__')}".encode() + text
-
-
-def _mapped(array: Array) -> tuple[object, ...] | None:
-    """Where a view of a memmap lies. Its file may be too large to read."""
-    root = root_of(array)
-    if not (isinstance(root, np.memmap) and root.filename and root.mode != "c"):
-        return None
-    start = root.offset + array.ctypes.data - root.ctypes.data
-    return os.fspath(root.filename), start, *array.strides
-
-
-def _opaque(what: str) -> BadValue:
-    return BadValue(
-        f"A cache with a path must notice when its source or transform changes, but cannot look "
-        f"into {what}, which one of them holds. Make that inside the function, leave it out in "
-        "`__getstate__`, or drop path."
-    )

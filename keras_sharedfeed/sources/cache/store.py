@@ -1,112 +1,148 @@
-"""The file that holds a cache's records, in memory or on a disk. This is version 1 of its format.
+"""The file that holds a cache's records, in memory or on a disk. This is version 2 of its format.
 
-    | 64 bytes, unused | an entry for each sample: offset, size, checksum | records, as they came |
+    | header | an entry for each sample: offset, size, checksum | records, as they came |
 
-A record counts only if it matches its entry's checksum, which is keyed to the store and the sample.
-So no crash, race or damage can make a wrong one count. Locks only save work.
+The header holds the generation, the end of the records, and which dataset has last checked them.
+Dropping the records begins a new generation. A record counts only if it matches its entry's
+checksum, which is keyed to the place, the generation and the sample. So no crash, race or damage
+can make a wrong one count.
 """
 
 import contextlib
+import os
 import struct
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.sources.cache import records
 from keras_sharedfeed.sources.cache.places import Place
-from keras_sharedfeed.system.random_access import RandomAccessFile
+from keras_sharedfeed.sources.storage.disk import checksum
 
-VERSION = 1
-_HEADER = 64
-_ENTRY, _CHECKSUM_AT = struct.Struct("<3Q"), 16
-_GROWTH_LOCK, _FIRST_CLAIM = 1, 2
-_PATIENCE = 5.0  # seconds to wait for another's lock. Its holder may have been suspended
-_SURVEYED = 1 << 18  # entries, for an estimate
+VERSION = 2
+_TABLE = 64  # It starts at this offset. In memory, the file's first 16 bytes are its own.
+_HEADER_AT, _TRIPLE, _CHECKSUM_AT = 16, struct.Struct("<3Q"), 16
+_WRITING, _CHECKING, _FIRST_CLAIM = 1, 2, 3  # These are the numbers of locks.
+_PATIENCE = 5.0  # So many seconds are waited for a lock, whose holder may have been suspended.
+_BLOCK = 1 << 18  # So many entries are read at once.
+
+
+class _Header(NamedTuple):
+    generation: int
+    end: int
+    checked_by: int
 
 
 class Store:
     def __init__(self, place: Place, length: int) -> None:
         self.place, self._length = place, length
-        self._table_end = _HEADER + length * _ENTRY.size
-        self._size = 0  # of the file, when last seen
+        self.is_checked = False
+        self._generation = 0
+        self._table_end = _TABLE + length * _TRIPLE.size
+        self._size = 0  # The file had this size when it was last seen.
         self._shortage = ""
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Place, int]]:
+        return Store, (self.place, self._length)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[int]:
+        """Takes up the file's generation, and gives the dataset that has last checked it."""
+        with self._locked(_CHECKING):
+            header = self._header()
+            self._generation = self._generation if self.is_checked else header.generation
+            yield header.checked_by
+
+    def note_checked_by(self, dataset: int) -> None:
+        with self._writing() as header:
+            if header:
+                self._write(header._replace(checked_by=dataset), _HEADER_AT)
+        self.is_checked = True
+
+    def drop(self) -> None:
+        """Whoever is still in the generation before finds no record, and stores none."""
+        with self._writing() as header:
+            self._generation = int.from_bytes(os.urandom(8))
+            if header and (file := self.place.file):
+                self._write((self._generation, 0, 0), _HEADER_AT)
+                file.write(np.zeros(3 * self._length, "<u8").data.cast("B"), _TABLE)
 
     def get(self, index: int) -> memoryview | None:
         """The sample's record in memory of its own, if there is a whole one."""
-        try:
-            offset, size, checksum = self._entry(index)
-            if not size or not (file := self.place.file):
-                return None
-            if offset + size > self._size:
-                self._size = file.size()
-            if offset + size > self._size or not file.read_into(
-                record := records.empty(size), offset
-            ):
-                return None
-        except OSError:
-            return None
-        return record if self._checksum(index, record) == checksum else None
+        offset, size, expected = self._read(_TABLE + index * _TRIPLE.size)
+        with contextlib.suppress(OSError):
+            if size and (file := self.place.file):
+                self._size = self._size if offset + size <= self._size else file.size()
+                if offset + size <= self._size and file.read_into(
+                    record := records.empty(size), offset
+                ):
+                    return record if self._checksum(index, record) == expected else None
+        return None
 
     def views(self, indices: Array) -> list[memoryview] | None:
         """The records where they lie, if all are there and in memory, which nothing damages."""
         file = self.place.file
         if not file or (mapped := file.mapped(self._table_end)) is None:
             return None
-        table = np.ndarray((self._length, 3), "<u8", mapped, _HEADER)
-        if not table[indices, 2].all():  # an entry's checksum is written last
+        table = np.ndarray((self._length, 3), "<u8", mapped, _TABLE)
+        if not table[indices, 2].all():  # An entry's checksum is written last.
             return None
         starts, sizes, _ = table[indices].T
-        if file.mapped(int((ends := starts + sizes).max())) is None:
+        is_there = file.mapped(int((ends := starts + sizes).max())) is not None
+        if not is_there or self._header().generation != self._generation:
             return None
-        return [
-            mapped[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
-        ]
+        return [*map(mapped.__getitem__, map(slice, starts.tolist(), ends.tolist()))]
 
     def lacking(self, indices: Array) -> Array:
-        try:
-            found: Array = indices[[not self._entry(index)[1] for index in indices.tolist()]]
-        except OSError:
-            return indices
+        found: Array = indices[
+            [not self._read(_TABLE + n * _TRIPLE.size)[1] for n in indices.tolist()]
+        ]
         return found
 
-    def put(self, index: int, record: memoryview, outdated: memoryview | None) -> bool:
-        """It takes the place of the `outdated` one if it fits. False if there is no room."""
+    def stored(self) -> Iterator[int]:
+        """The samples that have an entry, in a new order each time."""
+        rng = np.random.default_rng(int.from_bytes(os.urandom(8)))
+        for start in rng.permutation(range(0, self._length, _BLOCK)).tolist():
+            yield from map(int, start + rng.permutation(np.flatnonzero(self._sizes(start))))
+
+    def put(self, index: int, record: memoryview) -> bool:
+        """False if there is no room."""
         if self.place.refusal or not (file := self.place.file):
             return False
-        try:
-            offset = None if outdated is None else self._offset_of(index, outdated, len(record))
-            if not (offset := offset or self._grow(file, len(record))):
+        at = _TABLE + index * _TRIPLE.size
+        # On a disk it takes the place of an outdated one. In memory, a batch may be reading that.
+        outdated = self.get(index) if self._read(at)[1] and file.mapped(0) is None else None
+        own = self._checksum(index, record)
+        with self._writing() as header:
+            if not header:
                 return False
+            if outdated is not None and len(record) <= len(outdated):
+                offset = self._read(at)[0]
+            else:
+                offset = max(self._table_end, min(header.end, file.size()))
+                if not self.place.has_room(offset, len(record)):
+                    return False
+                self._write(header._replace(end=offset + len(record)), _HEADER_AT)
             file.write(record, offset)
-            entry = _ENTRY.pack(offset, len(record), self._checksum(index, record))
-            at, parts = _HEADER + index * _ENTRY.size, memoryview(entry)
-            file.write(parts[:_CHECKSUM_AT], at)
-            file.write(parts[_CHECKSUM_AT:], at + _CHECKSUM_AT)
-        except OSError as error:
-            self.place.refuse(error)
-            return False
-        return True
+            entry = memoryview(_TRIPLE.pack(offset, len(record), own))
+            file.write(entry[:_CHECKSUM_AT], at)
+            file.write(entry[_CHECKSUM_AT:], at + _CHECKSUM_AT)
+            return True
+        return False
 
-    def claim(self, index: int) -> bool:
+    def claimed(self, index: int) -> contextlib.AbstractContextManager[object]:
         """Waits while another computes this sample, unless it could not be stored anyway."""
-        place = self.place
-        has_use = not (place.refusal or place.is_full)
-        return has_use and place.file is not None and _lock(place.file, _FIRST_CLAIM + index)
-
-    def release(self, index: int) -> None:
-        if file := self.place.file:
-            file.unlock(_FIRST_CLAIM + index)
+        is_useless = self.place.refusal or self.place.is_full
+        return contextlib.nullcontext() if is_useless else self._locked(_FIRST_CLAIM + index)
 
     def needed(self, size: int = 0) -> int:
         """Bytes for all samples, if they are like those so far, or else like one of `size`."""
-        entries = np.zeros((min(self._length, _SURVEYED), 3), "<u8")
-        with contextlib.suppress(OSError):
-            if file := self.place.file:
-                file.read_into(entries.data.cast("B"), _HEADER)
-        sizes = entries[:, 1][(entries[:, 1] > 0) & (entries[:, 1] <= self.place.limit)]
+        sizes = self._sizes(0)
+        sizes = sizes[(sizes > 0) & (sizes <= self.place.limit)]
         return self._table_end + int(self._length * (sizes.mean() if len(sizes) else size))
 
     def size(self) -> int:
@@ -122,36 +158,53 @@ class Store:
         )
         return self._shortage
 
-    def _entry(self, index: int) -> tuple[int, ...]:
-        entry, file = memoryview(bytearray(_ENTRY.size)), self.place.file
-        is_whole = file and file.read_into(entry, _HEADER + index * _ENTRY.size)
-        return _ENTRY.unpack(entry) if is_whole else (0, 0, 0)
+    def _sizes(self, start: int) -> Array:
+        entries = np.zeros((min(self._length - start, _BLOCK), 3), "<u8")
+        self._read_into(entries.reshape(-1).view(np.uint8).data, _TABLE + start * _TRIPLE.size)
+        return entries[:, 1]
+
+    def _header(self) -> _Header:
+        return _Header(*self._read(_HEADER_AT))
+
+    def _read(self, offset: int) -> tuple[int, ...]:
+        triple = memoryview(bytearray(_TRIPLE.size))
+        return _TRIPLE.unpack(triple) if self._read_into(triple, offset) else (0, 0, 0)
+
+    def _read_into(self, buffer: memoryview, offset: int) -> bool:
+        try:
+            return self.place.file is not None and self.place.file.read_into(buffer, offset)
+        except OSError:
+            return False
+
+    def _write(self, triple: tuple[int, int, int], offset: int) -> None:
+        assert self.place.file
+        self.place.file.write(memoryview(_TRIPLE.pack(*triple)), offset)
 
     def _checksum(self, index: int, record: memoryview) -> int:
-        return xxhash.xxh3_64_intdigest(record, self.place.key ^ index)
+        return checksum(record, self.place.key ^ self._generation ^ index)
 
-    def _offset_of(self, index: int, outdated: memoryview, needed: int) -> int | None:
-        offset, size, checksum = self._entry(index)
-        return offset if needed <= size and checksum == self._checksum(index, outdated) else None
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[_Header | None]:
+        """Gives the header if this process may write. A failure to do so only ends its writing."""
+        place = self.place
+        with self._locked(_WRITING) as is_locked:
+            if place.refusal or not is_locked:
+                place.refusal = place.refusal or "is locked by a process that does not go on"
+            elif (header := self._header()).generation != self._generation:
+                place.refusal = "has been emptied by a run that computes other samples"
+            try:
+                yield None if place.refusal else header
+            except OSError as error:
+                place.refuse(error)
 
-    def _grow(self, file: RandomAccessFile, size: int) -> int | None:
-        """The offset of so many new bytes."""
-        if not _lock(file, _GROWTH_LOCK):
-            self.place.refusal = "is locked by a process that does not go on"
-            return None
+    @contextlib.contextmanager
+    def _locked(self, number: int) -> Iterator[bool]:
+        file, began = self.place.file, time.perf_counter()
+        while file and not file.try_lock(number):
+            time.sleep((waited := time.perf_counter() - began) / 4)
+            file = file if waited < _PATIENCE else None
         try:
-            if not self.place.has_room(end := max(file.size(), self._table_end), size):
-                return None
-            file.resize(end + size)
-            return end
+            yield file is not None
         finally:
-            file.unlock(_GROWTH_LOCK)
-
-
-def _lock(file: RandomAccessFile, number: int) -> bool:
-    began = time.perf_counter()
-    while not file.try_lock(number):
-        if (waited := time.perf_counter() - began) > _PATIENCE:
-            return False
-        time.sleep(waited / 4)
-    return True
+            if file:
+                file.unlock(number)

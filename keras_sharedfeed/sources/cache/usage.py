@@ -3,6 +3,7 @@
 A cache may lie anywhere: in an interleave, or inside an object of the user's.
 """
 
+import os
 import threading
 
 
@@ -15,4 +16,17 @@ class _Usage(threading.local):
         self.notices: dict[str, str] = {}  # by a kind that names the cache
 
 
-usage = _Usage()
+class _Start:
+    """The latest time that a dataset has started or seen a change. Each cache then looks again.
+
+    A producer takes over its trainer's token, by which they know that one of them has checked.
+    """
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.token = int.from_bytes(os.urandom(8))
+
+
+usage, start = _Usage(), _Start()

@@ -37,7 +37,7 @@ class Downloads:
             raise FileNotFoundError(f"{self.item(index)} does not exist")
         return data
 
-    def cached_from(self, is_lasting: bool = True) -> object:
+    def cached_from(self, is_lasting: bool) -> object:
         """For a cache that outlasts the run, the files' versions as they were at the first call."""
         if is_lasting and self._versions is None:
             with ThreadPoolExecutor(REQUESTS) as pool:
