@@ -35,6 +35,7 @@ Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | Non
 _MIXED = Profile("!of several types", [], False)
 _KEY = re.compile(rb'"([^"]{0,200})"\s*:')
 _CELLS = 1 << 22  # Arrow may give a chunk so many, with one for each key in each line.
+_SAMPLED = 8  # The keys of one line in so many are counted.
 _NAMED = 64  # So many keys of a chunk that are not read are noted, for messages.
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{16,}\s*[,\]}]")
 _KEYS_A_LINE = 16  # a chunk has a line for so many keys, since each key costs something in each
@@ -147,14 +148,10 @@ class LineScan(Scan):
 
     def _piece(self, name: str, data: bytes, chunk: Chunk) -> Piece:
         """The chunk's `extra` is 1 if its lines have too many keys of their own for Arrow."""
-        lines, asked = count_lines(data), {*(self.wanted or ())}
-        keys = len({*_KEY.findall(data)}) if data.count(b":") * lines > _CELLS else 0
-        chunk = chunk._replace(extra=int(keys * lines > _CELLS + 2 * data.count(b":")))
-        if self.wanted is None and chunk.extra and keys * lines > 16 * _CELLS:
-            raise BadValue(
-                f"Each key is a column, but the {lines:,} lines from line {chunk.origin} of {name} "
-                f"have {keys:,} different keys. Choose with columns= those to read."
-            )
+        lines, asked = data.splitlines(), {*(self.wanted or ())}
+        keys = {*_KEY.findall(b"".join([max(lines, key=len), *lines[::_SAMPLED]]))}
+        cells = len(keys) * len(lines) * _SAMPLED  # Each may stand for so many that were not seen.
+        chunk = chunk._replace(extra=int(cells > _CELLS + 2 * _SAMPLED * data.count(b":")))
         is_read = functools.cache(lambda key: self.wanted is None or folded(key) in asked)
         table, rows, damage, mixed = _parse(name, data, chunk, is_read, ())
         profiles = dict.fromkeys(table.column_names[:_NAMED], NOTHING)
@@ -212,6 +209,11 @@ def _parse(
             if is_read(key) or (not rows and len(columns) < _NAMED):
                 columns[key][rows] = value
         rows += values is not None
+    if len(columns) * rows > 16 * _CELLS:
+        raise BadValue(
+            f"Each key is a column, but the {rows:,} lines from line {chunk.origin} of {name} have "
+            f"{len(columns):,} different keys. Choose with columns= those to read."
+        )
     lists = {key: [*map(column.get, range(rows))] for key, column in columns.items()}
     arrays = {key: JSON if key in as_text else _array(values) for key, values in lists.items()}
     mixed = {key: array for key, array in arrays.items() if isinstance(array, Profile)}
