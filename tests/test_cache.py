@@ -195,7 +195,7 @@ def test_the_memory_of_a_cache_counts_in_the_budget(dataset, tmp_path, monkeypat
 
 
 def test_a_cache_stops_growing_when_others_take_the_memory(dataset, source, monkeypatch):
-    pickle.dumps(cached := sf.cache(source))  # This settles how much it may take.
+    (cached := sf.cache(source)).given()  # This settles how much it may take.
     monkeypatch.setattr(machine, "free_memory", lambda: 1_000_000)
     with pytest.warns(sf.FeedWarning, match="leaves the last .* of memory free"):
         assert flat(dataset(cached, 6, workers=0)) == [*range(24)]

@@ -35,7 +35,7 @@ def portable_stamp(path: str) -> Stamp:
         data = file.read(_SMALL_BYTES if info.st_size <= _SMALL_BYTES else _END_BYTES)
         file.seek(max(len(data), info.st_size - _END_BYTES))
         digest = xxhash.xxh3_64_hexdigest(data + file.read())
-    return Stamp(info.st_size, digest, str(info.st_mtime_ns))
+    return Stamp(info.st_size, digest, info.st_mtime_ns)
 
 
 def check_copy(path: str, original: Stamp) -> None:
@@ -45,7 +45,7 @@ def check_copy(path: str, original: Stamp) -> None:
     except OSError as error:
         message = f"{path} cannot be read on a worker ({error.strerror}). {SAME_FILES}"
         raise FileChanged(message) from None
-    times = [int(stamp.history) for stamp in (here, original) if original.history]
+    times = [stamp.history for stamp in (here, original) if original.history]
     # Archives and some file systems keep only whole seconds.
     unit = _MICROSECOND if all(time % _SECOND for time in times) else _SECOND
     is_older = (here.size or 0) > _SMALL_BYTES and len({time // unit for time in times}) > 1
@@ -66,7 +66,7 @@ class Needs:
         for path, stamp in self.files.items():
             check_copy(path, stamp)
         for path in filter(os.path.isfile, self.named):  # Only other content is surely wrong.
-            check_copy(path, self.named[path]._replace(history=""))
+            check_copy(path, self.named[path]._replace(history=0))
 
 
 class MachineBound:

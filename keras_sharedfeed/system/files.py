@@ -13,17 +13,17 @@ class Stamp(NamedTuple):
     """What a file is known by, on a disk or behind a URL."""
 
     size: int | None
-    version: str  # It changes when the content does. It is empty if a server tells none.
-    history: str = ""  # It may change when the content does not, as by chmod.
+    version: int | str  # It changes when the content does. It is empty if a server tells none.
+    history: int = 0  # It may change when the content does not, as by chmod.
     inode: int = 0  # It changes when another file takes the path's place.
 
     @classmethod
     def of(cls, path: str) -> Self:
         info = os.stat(path)
-        return cls(info.st_size, str(info.st_mtime_ns), str(info.st_ctime_ns), info.st_ino)
+        return cls(info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
 
     @property
-    def content(self) -> tuple[int | None, str]:
+    def content(self) -> tuple[int | None, int | str]:
         return self.size, self.version
 
 

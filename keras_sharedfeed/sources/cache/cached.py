@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import pathlib
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -31,7 +30,6 @@ _PROBES = 4  # So many stored samples are computed again before a dataset gets a
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
 
 _in_memory: "weakref.WeakSet[Store]" = weakref.WeakSet()
-_looking = threading.RLock()
 
 
 def cache(
@@ -113,7 +111,7 @@ class Cached(Wrapper, Subscriptable):
         self._transform, self._folder, self._max_bytes = transform, folder, max_bytes
         self._depends_on, self._misses, self._name = depends_on, 0, os.urandom(8).hex()
         self._use: _Use | None = None
-        self._token, self._is_copy = -1, False
+        self._token, self._is_copy = start.token, False
 
     def __getattr__(self, name: str) -> Foreign:
         if name not in ("class_names", "file_paths"):
@@ -121,8 +119,9 @@ class Cached(Wrapper, Subscriptable):
         return getattr(self.source if hasattr(self.source, name) else self.source.given(), name)
 
     def __getstate__(self) -> dict[str, object]:
-        use = self._current()
-        portable = use._replace(fingerprint=use.fingerprint._replace(fields={}))
+        """Before any dataset has started, this only shows whether it can be pickled."""
+        use = self._use if self._token == start.token else self._current()
+        portable = use and use._replace(fingerprint=use.fingerprint._replace(fields={}))
         return {**vars(self), "_use": portable, "_misses": 0}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -195,12 +194,12 @@ class Cached(Wrapper, Subscriptable):
         return None if self._transform else self.source.layout()
 
     def _current(self) -> _Use:
-        if self._token != start.token:
-            with _looking:
-                if self._token != (token := start.token):
-                    self._use, self._token = self._new_use(), token
-        assert self._use is not None
-        return self._use
+        if self._use and self._token == start.token:
+            return self._use
+        with start.lock:
+            if self._token != (token := start.token) or self._use is None:
+                self._use, self._token = self._new_use(), token
+            return self._use
 
     def _new_use(self) -> _Use:
         self.source.refresh()

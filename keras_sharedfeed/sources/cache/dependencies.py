@@ -12,8 +12,8 @@ import os
 import re
 import sys
 import threading
-import traceback
 from collections.abc import Collection, Iterable, Iterator
+from types import FrameType
 from typing import NamedTuple, TypeAlias
 
 import xxhash
@@ -53,7 +53,7 @@ _recordings: dict[int, _Opened] = {}  # by thread
 
 def stamp(path: str) -> tuple[object, ...] | None:
     try:
-        return tuple(Stamp.of(path))
+        return (*Stamp.of(path),)
     except (OSError, ValueError):
         return None
 
@@ -89,9 +89,9 @@ def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named
         for name in _listed(folder)
         if name in data or os.path.splitext(name)[0] in data
     )
-    likely = [text for text in data if _LIKE_A_PATH.fullmatch(text)]
+    likely = [*filter(_LIKE_A_PATH.fullmatch, data)]
     found = _stamps(itertools.chain(likely, by_stem))
-    nested = [text for text in likely if text not in found and os.path.dirname(text)]
+    nested = [text for text in likely if folders and text not in found and os.path.dirname(text)]
     named = Named(_stamps([*settings, *_within(folders, settings)]), folders)
     found |= _stamps(_within(folders, nested))
     is_data = len(named.files) > _MOST_NAMED
@@ -165,8 +165,7 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
     if not (isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int)):
         return
     path, own = os.fsdecode(file), _recordings.get(threading.get_ident())
-    names = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    if _NO_DATA.search(path) or files.is_virtual(path) or "<frozen importlib._bootstrap>" in names:
+    if _NO_DATA.search(path) or files.is_virtual(path) or _is_importing(sys._getframe()):
         return
     is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
     for read, written in [own] if own else [*_recordings.values()] * is_helper:
@@ -174,6 +173,12 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
             written.add(os.path.abspath(path))
         else:
             read.setdefault(path, stamp(path))
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__") != "importlib._bootstrap":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _stamps(paths: Iterable[str]) -> Stamps:

@@ -111,6 +111,8 @@ class _Walk:
 
     def _of(self, value: Foreign, is_data: bool) -> bytes:
         kind = type(value)
+        if kind is dict and is_data and {*map(type, value.values())} <= _SCALARS:  # It is a row.
+            return self._of_all([*value, *value.values(), "{}"], is_data)
         if kind in _SCALARS or kind is tuple:
             return self._of_all(value if kind is tuple else [value], is_data)
         if kind in (bytes, bytearray):

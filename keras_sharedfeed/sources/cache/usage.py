@@ -23,6 +23,7 @@ class _Start:
     """
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # It is held while a cache looks.
         self.renew()
 
     def renew(self) -> None:

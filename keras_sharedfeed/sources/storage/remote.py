@@ -327,5 +327,5 @@ def _stamp(info: Info | None) -> Stamp | None:
     version = next((str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key)), "")
     # Cloud Storage tells the packed size of such an object, but sends it unpacked and whole.
     size = None if info.get("contentEncoding") == "gzip" else info["size"]
-    history = "" if version else uuid.uuid4().hex
+    history = 0 if version else uuid.uuid4().int
     return Stamp(size if isinstance(size, int) else None, version.strip('"'), history)
