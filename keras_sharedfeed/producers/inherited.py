@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
-from keras_sharedfeed.sources.cache.usage import start
+from keras_sharedfeed.measure.cache_usage import start
 
 _KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import FeedError, Unpicklable, warn
+from keras_sharedfeed.measure.cache_usage import start as latest_start
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import trial
@@ -20,7 +21,6 @@ from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
 from keras_sharedfeed.producers.streams import lane_count
 from keras_sharedfeed.producers.threads import ThreadPool
-from keras_sharedfeed.sources.cache.usage import start as latest_start
 from keras_sharedfeed.sources.source import AnySource
 
 _told_by_any: set[str] = set()

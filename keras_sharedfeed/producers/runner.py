@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 from keras_sharedfeed.batches.batch import Allocate, Batch, Cost, on_heap, own
 from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.measure.cache_usage import usage
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
 from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.producers.streams import StreamBuilder, producer_count
-from keras_sharedfeed.sources.cache.usage import usage
 from keras_sharedfeed.sources.source import AnySource, Indexed, Location
 from keras_sharedfeed.system.clock import Clock
 

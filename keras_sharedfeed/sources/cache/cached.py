@@ -14,13 +14,13 @@ from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import auto_number, check_function, supplied
 from keras_sharedfeed.errors import BadType, BadValue, NotRepeatable
+from keras_sharedfeed.measure.cache_usage import start, usage
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.cache import dependencies, records
 from keras_sharedfeed.sources.cache.dependencies import Recorder, Stamps
 from keras_sharedfeed.sources.cache.fingerprint import Fingerprint, are_alike
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
 from keras_sharedfeed.sources.cache.store import VERSION, Store
-from keras_sharedfeed.sources.cache.usage import start, usage
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
