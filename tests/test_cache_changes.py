@@ -314,3 +314,20 @@ def test_a_new_dataset_checks_again_while_an_earlier_one_is_open(dataset, tmp_pa
     draw_masks(tmp_path, redrawn := [n + 1 for n in ALL])
     with pytest.warns(sf.FeedWarning, match="stale"):
         assert flat(dataset(cached, 20, workers=1)) == redrawn
+
+
+def test_two_caches_that_no_fingerprint_tells_apart_keep_their_own_samples(tmp_path):
+    one, other = (
+        sf.cache(ALL, functools.partial(lambda n, by: n + by.value, by=Hidden(n)), path=tmp_path)
+        for n in range(2)
+    )
+    assert [(one[n], other[n]) for n in ALL] == [(n, n + 1) for n in ALL]
+
+
+def test_a_cached_table_that_has_changed_is_refused_as_it_is_without_a_cache(passes, tmp_path):
+    rewrite(path := tmp_path / "a.csv", "a\n1\n")
+    read = passes(sf.read_csv(path), lambda row: row["a"])
+    assert read() == [1]
+    rewrite(path, "a\n2\n")
+    with pytest.raises(sf.FeedError, match="has changed"):
+        read()

@@ -109,7 +109,7 @@ class Cached(Wrapper, Subscriptable):
         super().__init__(source)
         self.traits = source.traits._replace(is_mutable=False, gives_copies=True)
         self._transform, self._folder, self._max_bytes = transform, folder, max_bytes
-        self._depends_on, self._misses, self._name = depends_on, 0, os.urandom(8).hex()
+        self._depends_on, self._misses, self._name = depends_on, 0, int.from_bytes(os.urandom(8))
         self._use: _Use | None = None
         self._token, self._is_copy = start.token, False
 
@@ -220,14 +220,14 @@ class Cached(Wrapper, Subscriptable):
         with store.checking() as checked_by:
             if store.is_checked:
                 return None
-            has_code = self.user_code() is not None
-            if has_code and checked_by != self._token and not self._has_right_samples(use):
+            has_code, own = self.user_code() is not None, self._token ^ self._name
+            if has_code and checked_by != own and not self._has_right_samples(use):
                 if index is None:
                     return None
                 first = self._fill(use, index)
             if has_code:
                 use.fingerprint.allow_own_changes(self, is_lasting=self._folder is not None)
-            store.note_checked_by(self._token)
+            store.note_checked_by(own)
         return first
 
     def _has_right_samples(self, use: _Use) -> bool:
@@ -267,7 +267,7 @@ class Cached(Wrapper, Subscriptable):
             self._check_is_repeated(use, index, computed)
         if not use.store.put(index, record := _record(computed)):
             usage.refusals += 1
-            usage.notices[self._name] = use.store.shortage(len(record))
+            usage.notices[str(self._name)] = use.store.shortage(len(record))
         return computed
 
     def _check_is_repeated(self, use: _Use, index: int, first: tuple[Stamps, Foreign]) -> None:

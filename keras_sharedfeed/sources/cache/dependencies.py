@@ -29,7 +29,7 @@ Stamps: TypeAlias = dict[str, tuple[object, ...] | None]
 
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _READINGS = {"open", "os.listdir", "os.scandir"}
-_NO_DATA = re.compile(r"(\.pyc?|\.v\d+\.cache|\.leases-\d+)$")
+_OURS = re.compile(r"(\.v\d+\.cache|\.leases-\d+)$")
 _LIKE_A_PATH = re.compile(r"[^\n\0]{0,1000}\.\w{1,8}|[^\s\0]{0,1000}[/\\][^\s\0]{1,255}")
 _REMEMBERED = _MOST_NAMED = 64
 
@@ -71,9 +71,7 @@ def declared(depends_on: object) -> list[object]:
         if isinstance(value, os.PathLike) and not paths:
             raise BadValue(f"depends_on names {path}, which does not exist. Check the path.")
         below = (file for one in filter(os.path.isdir, paths) for file in LOCAL.walk(one).files)
-        stamps = _stamps(
-            one for one in (*paths, *below) if not _NO_DATA.search(one) or one in paths
-        )
+        stamps = _stamps(one for one in (*paths, *below) if not _OURS.search(one))
         found += [value, xxhash.xxh3_128_digest(repr(sorted(stamps.items())).encode())]
     return found
 
@@ -165,7 +163,8 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
     if not (isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int)):
         return
     path, own = os.fsdecode(file), _recordings.get(threading.get_ident())
-    if _NO_DATA.search(path) or files.is_virtual(path) or _is_importing(sys._getframe()):
+    is_code = path.endswith((".py", ".pyc")) or _is_importing(sys._getframe())
+    if is_code or _OURS.search(path) or files.is_virtual(path):
         return
     is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
     for read, written in [own] if own else [*_recordings.values()] * is_helper:

@@ -21,6 +21,7 @@ import xxhash
 from keras_sharedfeed.batches.batch import Array, from_tensor
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.views import root_of
+from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.generators import controls
 from keras_sharedfeed.sources.cache import dependencies
@@ -105,7 +106,14 @@ class _Walk:
                 is_whole = self._names & {"vars", "__dict__"}
                 named = () if is_whole else sorted(given.keys() & (self._names | self.texts[0]))
                 digest += self._of({name: given[name] for name in named or given}, False)
-        except RecursionError:  # What cannot be read to its end may have changed.
+        except FeedError:
+            raise
+        except Exception as error:  # What cannot be read to its end may have changed.
+            if self._is_lasting and not self._before:
+                warn(
+                    f"A cache cannot look through what its code holds ({error!r:.200}), so each "
+                    "dataset computes the samples anew. Leave that object out in `__getstate__`."
+                )
             return os.urandom(16)
         return digest
 

@@ -122,6 +122,8 @@ class Index(MachineBound):
         self._blobs = self._entries[0].with_suffix(".blobs")
 
     def cached_from(self, is_lasting: bool) -> bytes:
+        if not self.file.store.is_remote:
+            self.check_unchanged()
         return "/".join(self._entries[0].parts[-2:]).encode()
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced:
