@@ -331,3 +331,31 @@ def test_a_cached_table_that_has_changed_is_refused_as_it_is_without_a_cache(pas
     rewrite(path, "a\n2\n")
     with pytest.raises(sf.FeedError, match="has changed"):
         read()
+
+
+MEMOISED = """
+    import functools, pathlib, sys
+    from support import flat
+    import keras_sharedfeed as sf
+
+    ROOT = sys.argv[1]
+
+    @functools.cache
+    def labels():
+        return pathlib.Path(f"{ROOT}/labels.txt").read_text().split()
+
+    def read():
+        cached = sf.cache(range(60), lambda n: int(labels()[n]), path="cache")
+        return flat(sf.SharedQueueDataset(cached, 20, workers=0))[-1]
+
+    if sys.argv[2] == "edit":
+        read()
+        pathlib.Path(f"{ROOT}/labels.txt").write_text("0 " * 59 + "77")
+    print(read())
+"""
+
+
+def test_samples_from_a_memo_of_a_file_that_has_since_changed_do_not_reach_a_later_run(tmp_path):
+    rewrite(tmp_path / "labels.txt", "0 " * 60)
+    runs = [run_script(tmp_path, MEMOISED, tmp_path, step) for step in ("edit", "read")]
+    assert [*map(int, runs)] == [0, 77]

@@ -1,6 +1,7 @@
 """What holds for all file formats."""
 
 import functools
+import gc
 import os
 import sys
 
@@ -116,9 +117,12 @@ def test_the_index_is_cached_and_built_again_when_the_file_changes(tmp_path, mon
     assert len(sf.read_csv(path)) == 2
     path.write_text("a\n1\n2\n3.5\n")
     assert columns_of(sf.read_csv(path))["a"].tolist() == [1, 2, 3.5]
-    assert len(list((tmp_path / "cache").glob("*/*"))) == 1
     with pytest.raises(sf.FeedError, match="has changed"):
         columns_of(old)
+    del old
+    gc.collect()
+    sf.read_csv(path)
+    assert len(list((tmp_path / "cache").glob("*/*"))) == 1
 
 
 def test_a_thousand_files(tmp_path):

@@ -117,8 +117,11 @@ def test_keys_of_their_own_in_a_column_that_is_not_read_take_no_memory(tmp_path,
         print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
     """
     assert int(run_script(tmp_path, code)) < 100e6
+
+
+def test_a_column_for_each_of_thousands_of_keys_is_refused(tmp_path):
     with pytest.raises(sf.FeedError, match=r"different keys.*columns="):
-        sf.read_jsonl(tmp_path / "0.jsonl")
+        read(tmp_path, "".join(f'{{"{n}": 1}}\n' for n in range(20_000)))
 
 
 def test_text_that_is_not_unicode_is_refused(tmp_path):

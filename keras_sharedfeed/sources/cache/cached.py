@@ -212,7 +212,7 @@ class Cached(Wrapper, Subscriptable):
             store = Store(kept or InMemory(self._max_bytes), len(self))
             store.place.refusal = ""
             _in_memory.add(store)
-        return _Use(store, now, Recorder(now.named))
+        return _Use(store, now, Recorder(now.named, now.digest))
 
     def _check(self, use: _Use, index: int | None) -> tuple[Stamps, Foreign] | None:
         """If the store has no sample to compare, this fills `index` before others may look."""
@@ -243,7 +243,7 @@ class Cached(Wrapper, Subscriptable):
                 continue
             is_same = are_alike(stored, _as_stored(fresh[1]))
             if index == probes[0][0] or not is_same:
-                self._check_is_repeated(use, index, fresh)
+                self._check_is_repeated(use, index, fresh[1])
             if not is_same:
                 use.store.drop()
                 usage.notices[f"{self._name} {self._token}"] = (
@@ -264,14 +264,14 @@ class Cached(Wrapper, Subscriptable):
         self._misses += 1
         is_due = self._misses <= _REPEATS or self._misses.bit_count() == 1
         if is_due and self.user_code() is not None:
-            self._check_is_repeated(use, index, computed)
+            self._check_is_repeated(use, index, computed[1])
         if not use.store.put(index, record := _record(computed)):
             usage.refusals += 1
             usage.notices[str(self._name)] = use.store.shortage(len(record))
         return computed
 
-    def _check_is_repeated(self, use: _Use, index: int, first: tuple[Stamps, Foreign]) -> None:
-        expected, (stamps, again) = _as_stored(first[1]), self._compute(use, index)
+    def _check_is_repeated(self, use: _Use, index: int, first: object) -> None:
+        expected, (_, again) = _as_stored(first), self._compute(use, index, is_repeat=True)
         if not are_alike(expected, _as_stored(again)):
             self._misses = 0
             use.store.drop()
@@ -280,14 +280,13 @@ class Cached(Wrapper, Subscriptable):
                 f"for {self.name(index)}, as if it drew random numbers. Pass the part that varies "
                 "to SharedQueueDataset as its transform."
             )
-        use.recorder.note_kept({path: first[0][path] for path in first[0].keys() - stamps})
 
-    def _compute(self, use: _Use, index: int) -> tuple[Stamps, Foreign]:
+    def _compute(self, use: _Use, index: int, *, is_repeat: bool = False) -> tuple[Stamps, Foreign]:
         source, transform, counts = self.source, self._transform, (usage.reads, usage.hits)
         # A table's reader opens a file for many rows at once, and the fingerprint covers that.
         is_covered = source.has_preload and source.user_code() is None
         sample = source.sample(index) if is_covered else None
-        with use.recorder.recording() as stamps:
+        with use.recorder.recording(is_repeat=is_repeat) as stamps:
             sample = sample if is_covered else source.sample(index)
             if transform:
                 use.recorder.note_names_in(sample)

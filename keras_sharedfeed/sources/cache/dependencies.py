@@ -49,6 +49,8 @@ class Named(NamedTuple):
 
 
 _recordings: dict[int, _Opened] = {}  # by thread
+# By fingerprint, the files that code has read once in this process, as they were then.
+_kept: dict[str, Stamps] = {}
 
 
 def stamp(path: str) -> tuple[object, ...] | None:
@@ -103,43 +105,46 @@ def report(stamps: Stamps) -> None:
 
 
 class Recorder:
-    def __init__(self, named: Named) -> None:
-        """Every sample may depend on the `named` files, unless the code writes them."""
-        self._named, self._folders = named, ["", *named.folders]
-        self._files = _stamps(named.files)
+    def __init__(self, named: Named, code: str) -> None:
+        """Every sample may depend on the `named` files, unless the `code` writes them."""
+        self._named, self._code, self._folders = named, code, ["", *named.folders]
+        self._files, self._kept = _stamps(named.files), _kept.setdefault(code, {})
         self._latest: Stamps = {}
+        self._read: dict[int, Stamps] = {}  # This is what each thread's last sample has opened.
 
-    def __reduce__(self) -> tuple[type["Recorder"], tuple[Named]]:
-        return Recorder, (self._named,)
+    def __reduce__(self) -> tuple[type["Recorder"], tuple[Named, str]]:
+        return Recorder, (self._named, self._code)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[Stamps]:
-        """The result is complete when the block has ended."""
+    def recording(self, *, is_repeat: bool = False) -> Iterator[Stamps]:
+        """The result is complete when the block has ended.
+
+        What a sample opens only the first time, the code has kept, and later samples use it too.
+        """
         _listen()
         outer = _recordings.get(thread := threading.get_ident())
         read, written = _recordings[thread] = _Opened({}, set())
-        stamps = Stamps()
         try:
-            yield stamps
+            yield (stamps := Stamps())
         finally:
             del _recordings[thread]
             _recordings.update({thread: outer} if outer else {})
-        for path, found in [*read.items()]:
-            is_scratch = found and not os.path.exists(path)
-            if not (is_scratch or (written and os.path.abspath(path) in written)):
-                stamps[path] = found
-        if stamps:
-            self._latest = dict([*(self._latest | stamps).items()][-_REMEMBERED:])
-        else:  # the code may have kept what it read for an earlier sample
-            stamps.update(self._latest)
+        own = {
+            path: found
+            for path, found in [*read.items()]
+            if (not found or os.path.exists(path))  # Otherwise it was a scratch file.
+            and not (written and os.path.abspath(path) in written)
+        }
+        before, self._read[thread] = self._read.get(thread, {}), own
+        self._kept.update({path: before[path] for path in before.keys() - own} if is_repeat else {})
+        if own:
+            self._kept.update({path: own[path] for path in own.keys() & self._kept.keys()})
+            self._latest = dict([*(self._latest | own).items()][-_REMEMBERED:])
         if written:
             named = self._files.items()
             self._files = {p: found for p, found in named if os.path.abspath(p) not in written}
-        stamps.update(self._files)
-
-    def note_kept(self, stamps: Stamps) -> None:
-        """The code did not open these again, so it has kept what it read for later samples too."""
-        self._files = self._files | stamps
+        # A sample that opens nothing may come from a file that an earlier one has loaded.
+        stamps.update(self._files | self._kept | (own or self._latest))
 
     def note_names_in(self, sample: object) -> None:
         """For a sample that a function is about to get."""
@@ -185,7 +190,10 @@ def _stamps(paths: Iterable[str]) -> Stamps:
 
 
 def _within(folders: list[str], names: Collection[str]) -> Iterator[str]:
-    return (os.path.join(folder, name) for folder in folders for name in names)
+    """A name may begin with a slash, as in `f"{root}/labels.json"`."""
+    return (
+        os.path.join(top, name.lstrip("/") if top else name) for top in folders for name in names
+    )
 
 
 def _listed(folder: str) -> list[str]:
