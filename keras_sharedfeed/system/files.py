@@ -1,12 +1,15 @@
 """What the operating system knows about files that are open, mapped or just written."""
 
 import mmap
+import operator
 import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from keras_sharedfeed.system.support import HAS_POSIX
+
+fields_of_stamp = operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 class Stamp(NamedTuple):
@@ -19,8 +22,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> Self:
-        info = os.stat(path)
-        return cls(info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
+        return cls._make(fields_of_stamp(os.stat(path)))
 
     @property
     def content(self) -> tuple[int | None, int | str]:

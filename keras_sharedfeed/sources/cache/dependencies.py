@@ -22,7 +22,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.storage.paths import LOCAL
 from keras_sharedfeed.system import files
-from keras_sharedfeed.system.files import Stamp
+from keras_sharedfeed.system.files import fields_of_stamp
 
 # By path, as the code gave it. They are plain tuples, which load several times as fast.
 Stamps: TypeAlias = dict[str, tuple[object, ...] | None]
@@ -55,7 +55,7 @@ _kept: dict[str, Stamps] = {}
 
 def stamp(path: str) -> tuple[object, ...] | None:
     try:
-        return (*Stamp.of(path),)
+        return fields_of_stamp(os.stat(path))
     except (OSError, ValueError):
         return None
 

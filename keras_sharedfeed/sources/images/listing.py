@@ -163,9 +163,14 @@ class Finder(NamedTuple):
 def _below(folder: File) -> Run:
     """Its images at any depth, a folder at a time."""
     store = folder.store
-    found = (path for path in store.walk(folder.path).files if _is_image(store.bare_name(path)))
-    paths = sorted(found, key=lambda path: os.path.split(store.bare_name(path)))
-    return Run(folder.bare_name, [*map(store.url, paths)] if store.is_remote else paths)
+    files, folders = store.walk(folder.path)
+    paths = dict(zip(map(store.bare_name, files), files, strict=True))
+    names = sorted(filter(_is_image, paths))
+    if folders:
+        names.sort(key=os.path.dirname)
+    return Run(
+        folder.bare_name, [store.url(paths[name]) for name in names] if store.is_remote else names
+    )
 
 
 def _unclear_classes(folders: set[str]) -> BadValue:
@@ -201,9 +206,9 @@ def _is_hidden(path: str) -> bool:
 
 def _is_image(name: str) -> bool:
     """Of a file that was found in a folder or by a glob. No image may be left out unseen."""
-    if name[-5:].lower().endswith(_OTHER_IMAGES):
+    if (suffix := name[-5:].lower()).endswith(_OTHER_IMAGES):
         raise BadValue(
             f"{name} is an image in a format that cannot be read. Convert it to JPEG or PNG, or "
             "pass a glob or a list that leaves it out."
         )
-    return _is_named_as_image(name)
+    return suffix.endswith(_IMAGES)

@@ -39,7 +39,7 @@ turn = threading.RLock()
 
 
 class Remote(Store):
-    is_remote = True
+    is_remote, separator = True, "/"
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self._url, self._options = url, dict(options)

@@ -30,6 +30,7 @@ class Store:
     is_remote = False
     is_shared = True  # Other processes see the same files.
     can_change = True  # A file may change while it is read.
+    separator = os.sep  # It stands before the last name of a path that has been listed.
 
     def name(self, path: str) -> str:
         """As messages give it."""
@@ -40,7 +41,7 @@ class Store:
         return path
 
     def last_name(self, path: str) -> str:
-        return os.path.basename(self.bare_name(path))
+        return self.bare_name(path).rpartition(self.separator)[2]
 
     def url(self, path: str) -> str:
         """As a reader takes it, from any working folder."""
