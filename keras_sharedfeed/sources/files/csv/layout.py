@@ -119,6 +119,8 @@ def _rows(lines: Iterable[str], start: int, sep: str, quote: str) -> list[_Row]:
 
 def _separator(path: str, read: Callable[[str], list[_Row]]) -> str:
     readings, scores = {sep: read(sep) for sep in _SEPARATORS}, {}
+    if "::" in readings[","][0].cells[0]:  # Further down, that may be part of a text.
+        readings["::"] = read("::")
     for sep, rows in filter(operator.itemgetter(1), readings.items()):
         top = _top(rows)
         width = len(rows[top].cells)
@@ -163,7 +165,9 @@ def _header(path: str, rows: list[_Row], options: Options) -> int | None:
     is_numbered = cells[2:] and cells == [str(number) for number in range(len(cells))]
     if is_numbered and all(map(_DECIMAL.fullmatch, below.cells[-len(cells) :])):
         return top
-    if any(map(_is_number, cells)):
+    if any(map(_is_number, cells)) or (
+        below is not row and any(map(_is_like, row.cells, below.cells))
+    ):
         raise BadValue(
             f"Line {row.start + 1} of {path} should be the header, but may be data: "
             f"{row.cells!r:.200}. Pass header=None or names= if there is no header, header={top} "
@@ -201,6 +205,14 @@ def _dialect(
     known = None if all(map(_is_number, filter(None, repeated))) else repeated
     keeps_blanks, is_strict = options.skip_blank_lines is False, not options.is_quotechar_given
     return Dialect(sep, options.quotechar, names, known, keeps_blanks, top.is_spaced, is_strict)
+
+
+def _is_like(cell: str, below: str) -> bool:
+    """Whether it may be a value of the same kind, such as a date, a flag or a missing number."""
+    cell, below = cell.strip(), below.strip()
+    are_flags = {cell.lower(), below.lower()} <= {"true", "false"}
+    is_gap = cell in MISSING[1:] and _is_number(below)
+    return are_flags or is_gap or (cell[:1].isdigit() and below[:1].isdigit())
 
 
 def _is_number(cell: str) -> bool:

@@ -149,9 +149,11 @@ class Csv(Table):
         if more := [pa.repeat(text, cells.rows) for text in self._constants[file]]:
             cells = Cells(pa.concat_arrays([cells.flat, *more]), cells.width + len(more))
         blocks = []
-        for places, (dtype, thousands, _) in zip(self._places, self._kinds, strict=True):
+        for places, (dtype, thousands, is_plain) in zip(self._places, self._kinds, strict=True):
             text = cells.columns(places[file].tolist())
             spelling = self._spelling._replace(thousands=thousands)
+            if dtype == "str" and is_plain:  # These are ids, among which "NA" is missing.
+                spelling = spelling._replace(na_values=spelling.missing() + spelling.absent())
             flat = values.convert(text, dtype, spelling, trim=dialect.spaced)
             blocks.append(flat.reshape(places.shape[1], cells.rows))
         return Decoded(blocks, damage)
@@ -228,7 +230,8 @@ def _kind(
         raise refusal(kind, what, "Choose another dtype, or pass na_values= or thousands=")
     if dtype == "float64" and not declared and (kinds := seen.keys() & {"big", "long"}):
         raise refusal(min(kinds), what, "Pass its dtype as float, which rounds that number")
-    return dtype, verdicts[0].thousands or spelling.thousands, values.is_plain(seen)
+    is_plain = values.is_numeric(seen) if dtype == "str" else values.is_plain(seen)
+    return dtype, verdicts[0].thousands or spelling.thousands, is_plain
 
 
 def _dtype_name(declared: object) -> str | None:
