@@ -209,7 +209,7 @@ DRAWS = {
     "a held generator": functools.partial(
         lambda n, own: own.integers(2**60), own=np.random.default_rng(0)
     ),
-    "a flip": lambda n: -1 if np.random.rand() < 0.5 else 1,
+    "a rare flip": lambda n: -1 if np.random.rand() < 0.15 else 1,
 }
 
 

@@ -15,6 +15,7 @@ from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import auto_number, check_function, supplied
 from keras_sharedfeed.errors import BadType, BadValue, NotRepeatable
 from keras_sharedfeed.measure.cache_usage import start, usage
+from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.cache import dependencies, records
 from keras_sharedfeed.sources.cache.dependencies import Recorder, Stamps
@@ -28,6 +29,7 @@ from keras_sharedfeed.sources.storage.redaction import without_secrets
 
 _PROBES = 4  # So many stored samples are computed again before a dataset gets any.
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
+_TRIES = 8
 
 _in_memory: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -271,15 +273,20 @@ class Cached(Wrapper, Subscriptable):
         return computed
 
     def _check_is_repeated(self, use: _Use, index: int, first: object) -> None:
-        expected, (_, again) = _as_stored(first), self._compute(use, index, is_repeat=True)
-        if not are_alike(expected, _as_stored(again)):
-            self._misses = 0
-            use.store.drop()
-            raise NotRepeatable(
-                f"A cached source or function must give the same result each time, but gave two "
-                f"for {self.name(index)}, as if it drew random numbers. Pass the part that varies "
-                "to SharedQueueDataset as its transform."
-            )
+        """Code that draws from a generator gets more tries, since its draws may rarely matter."""
+        expected, generators = _as_stored(first), Randomness.of(self.user_code())
+        for _ in range(_TRIES):
+            before, (_, again) = generators.save(), self._compute(use, index, is_repeat=True)
+            if not are_alike(expected, _as_stored(again)):
+                self._misses = 0
+                use.store.drop()
+                raise NotRepeatable(
+                    "A cached source or function must give the same result each time, but gave two "
+                    f"for {self.name(index)}, as if it drew random numbers. Pass the part that "
+                    "varies to SharedQueueDataset as its transform."
+                )
+            if generators.save() == before:
+                return
 
     def _compute(self, use: _Use, index: int, *, is_repeat: bool = False) -> tuple[Stamps, Foreign]:
         source, transform, counts = self.source, self._transform, (usage.reads, usage.hits)
