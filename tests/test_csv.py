@@ -159,6 +159,11 @@ def test_a_separator_may_have_several_characters(tmp_path, between, sep):
     assert ({*found["c"]}, found["b"][-1]) == ({"é"}, f"x{between}39999")
 
 
+def test_one_files_thousands_are_not_taken_for_anothers(tmp_path):
+    with pytest.raises(sf.FeedError, match="differ in their separators"):
+        read(tmp_path, 'a,b\n"1,234.5",x\n', "a;b\n1,234;y\n")
+
+
 def test_a_label_that_two_columns_are_named_for_is_refused(tmp_path):
     with pytest.raises(sf.FeedError, match=r"two columns 'a'.*names="):
         read(tmp_path, "a,a,b\n1,2,3\n", label="a")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.sources.storage import staged_shards
 from keras_sharedfeed.sources.storage.paths import MAGIC, Paths, StorageOptions, Stores, no_match
+from keras_sharedfeed.sources.storage.staged_shards import STAGING
 from keras_sharedfeed.sources.storage.store import File, Store, in_parallel, is_visible
 
 _FORMATS = {
@@ -75,14 +76,12 @@ def _of_folder(store: Store, folder: str, format: str) -> list[str]:
             "list of those from the table's own library, such as DeltaTable(path).file_uris()."
         )
     paths = [path for path in everything if not is_description(path)]
-    if staged_shards.STAGING in seen and (shards := staged_shards.committed(store, folder)):
+    if STAGING in seen and (shards := staged_shards.committed(store, folder)):
         paths = [path for path in paths if not staged_shards.is_shard(path)] + shards
     inner = [store.bare_name(path)[len(name) + 1 :] for path in paths]
     _check_one_format(name, inner, format)
     _check_one_split(name, inner, is_tfds="dataset_info.json" in seen)
-    _check_no_shard_is_missing(
-        name, [one.removeprefix(f"{staged_shards.STAGING}/") for one in inner]
-    )
+    _check_no_shard_is_missing(name, [one.removeprefix(f"{STAGING}/") for one in inner])
     return paths or everything
 
 
@@ -91,7 +90,7 @@ def _check_one_format(folder: str, paths: list[str], format: str) -> None:
     own = [name for name in names if _FORMATS[format].search(name)]
     for name in sorted({*names} - {*own}) if own else ():
         if name.endswith(".json") or any(other.search(name) for other in _FORMATS.values()):
-            suffix = own[0][_FORMATS[format].search(own[0]).start() :].partition("-")[0]  # type: ignore[union-attr]
+            suffix = next(_FORMATS[format].finditer(own[0]))[0]
             raise BadValue(
                 f"A folder is read whole, but {folder} holds both {own[0]!r} and {name!r}. Pass a "
                 f"glob of the files to read, such as '{folder}/**/*{suffix}*'."

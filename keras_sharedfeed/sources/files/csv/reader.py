@@ -212,6 +212,8 @@ def _kind(
     is_mixed = "text" in seen and any(map(values.is_numeric, evidence))
     if any(verdict.thousands for verdict in verdicts) or seen.keys() & {"big", "long"} or is_mixed:
         whole = values.decide(seen, spelling, ";", True)
+        if whole.thousands and len({file.dialect.sep for file, _ in places}) > 1:
+            whole = values.UNEVEN._replace(doubt=min(seen.keys() & values.GROUPED))
         verdicts = [values.MIXED if is_mixed else whole, *(verdicts if not whole.thousands else ())]
 
     def refusal(kind: str, what: str, remedy: str) -> BadValue:

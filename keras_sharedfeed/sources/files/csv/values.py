@@ -37,7 +37,8 @@ _PATTERNS = {
 _KINDS = ["text", "missing", "absent", "big", *_PATTERNS]
 _BIT = {kind: 1 << number for number, kind in enumerate(_KINDS)}
 _WHOLE, _GAPS = {"int", "big", "long"}, {"missing", "absent"}
-_NUMBERS = {*_WHOLE, "dot", "dot3", "comma", "comma3", "millions", "english", "german"}
+GROUPED = {"millions", "english", "german"}
+_NUMBERS = {*_WHOLE, "dot", "dot3", "comma", "comma3", *GROUPED}
 _WORDS = 8  # With more words than these, in over a tenth of its rows, a column holds codes.
 _STRAY = "Pass na_values= if that means missing, or skiprows= and names= if it is a unit"
 _NINES = bytes.maketrans(b"0123456789", b"9" * 10)
@@ -69,6 +70,7 @@ class Verdict(NamedTuple):
 
 
 MIXED = Verdict("str", "text", _STRAY)
+UNEVEN = Verdict("str", "", "Its files differ in their separators, so read them apart")
 
 
 def examine(cells: Cells, spelling: Spelling) -> Array:
