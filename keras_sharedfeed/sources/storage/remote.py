@@ -1,6 +1,7 @@
 """Files behind a URL, through fsspec."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -165,7 +166,7 @@ class Remote(Store):
         return self._ask(path, lambda: if_any(lambda: self._fetch(path)))
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
-        return Ranges(self, path, size or 0)  # type: ignore[return-value]
+        return Ranges(functools.partial(self.read, path), size or 0)  # type: ignore[return-value]
 
     def has_ranges(self, path: str, stamp: Stamp) -> bool:
         def ask() -> bool:

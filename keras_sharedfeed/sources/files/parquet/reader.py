@@ -19,8 +19,8 @@ from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, 
 from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
 from keras_sharedfeed.sources.files.table import Decoded
 from keras_sharedfeed.sources.source import Source
-from keras_sharedfeed.sources.storage.excerpt import Excerpt
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
+from keras_sharedfeed.sources.storage.ranges import excerpt
 
 _CHECKED_BYTES = 16 * 10**6  # so little is read at once, to find damage before training
 _FOOTERS_HELD = 64
@@ -95,10 +95,15 @@ class Parquet(ArrowTable):
         try:
             if not (key := self._spool_of(file, chunk)):
                 store, path, _ = index.file
-                held = Excerpt(self._spans(file, chunk), io.BytesIO(data))
+                held = excerpt(self._spans(file, chunk), io.BytesIO(data))
                 with held if store.is_remote else store.open(path, None) as stored:
                     (table,) = batches(
-                        stored, _footer(index), chunk.offset, origins.keys(), chunk.rows
+                        stored,
+                        _footer(index),
+                        chunk.offset,
+                        origins.keys(),
+                        chunk.rows,
+                        is_fetched=True,
                     )
                 runs = origins.runs(table, chunk.rows)
             else:

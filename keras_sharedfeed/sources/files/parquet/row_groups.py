@@ -14,7 +14,7 @@ from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.sources.files.arrow_columns import flattened
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES
 from keras_sharedfeed.sources.files.unpacking import Content
-from keras_sharedfeed.sources.storage import excerpt
+from keras_sharedfeed.sources.storage.ranges import Ranges, excerpt, merged
 
 _SMALL_BYTES = 4 * CHUNK_BYTES
 _SHORT_BYTES = 64
@@ -58,19 +58,20 @@ def with_footer(content: Content) -> Iterator[tuple[IO[bytes], pq.FileMetaData]]
 
 
 def batches(
-    source: IO[bytes] | excerpt.Excerpt,
+    source: IO[bytes] | Ranges,
     footer: pq.FileMetaData,
     number: int,
     keys: list[str],
     rows: int,
+    is_fetched: bool = False,
 ) -> Iterator[pa.Table]:
     """Of so many `rows`, with those columns. Raises `Damaged`."""
     group = footer.row_group(number)
     with contextlib.ExitStack() as stack, _telling_damage():
-        if fetch := getattr(source, "fetch", None):
+        if isinstance(source, Ranges) and not is_fetched:
             spans, held = spans_of(group, keys), stack.enter_context(tempfile.TemporaryFile())
-            excerpt.download(fetch, spans, held)
-            source = excerpt.Excerpt(spans, held)
+            source.download(spans, held)
+            source = excerpt(spans, held)
         options = {"buffer_size": 0 if is_small(group) else 1 << 16, "pre_buffer": False}
         file = pq.ParquetFile(
             source,
@@ -137,4 +138,4 @@ def spans_of(group: pq.RowGroupMetaData, keys: list[str]) -> list[range]:
             offsets = column.dictionary_page_offset, column.data_page_offset
             start = min(filter(None, offsets), default=0)  # An empty row group has neither.
             spans.append(range(start, start + column.total_compressed_size + _SLACK_BYTES))
-    return excerpt.merged(spans)
+    return merged(spans)
