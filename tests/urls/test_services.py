@@ -13,7 +13,7 @@ import tenacity
 from marks import linux, unwarned
 from services import PAGE, CloudStorage, Hub
 from stores import PETS, ROWS, Place, batches, ids, picture, read, save
-from support import columns_of, library
+from support import columns_of, library, require
 
 import keras_sharedfeed as sf
 
@@ -32,6 +32,7 @@ def hub(monkeypatch, tmp_path):
         settings = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path, "HF_HUB_DISABLE_TELEMETRY": 1}
         for name, value in {**settings, "HF_HUB_OFFLINE": 0}.items():
             monkeypatch.setenv(name, str(value))
+        require("huggingface_hub")
         constants = library("huggingface_hub.constants")  # It may have been imported before.
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
