@@ -243,7 +243,7 @@ class Cached(Wrapper, Subscriptable):
             except Exception as error:  # It may be a passing one.
                 errors.append(error)
                 continue
-            is_same = are_alike(stored, _as_stored(fresh[1]))
+            is_same = _are_alike(_record(stored), _record(fresh[1]))
             if index == probes[0][0] or not is_same:
                 self._check_is_repeated(use, index, fresh[1])
             if not is_same:
@@ -274,10 +274,10 @@ class Cached(Wrapper, Subscriptable):
 
     def _check_is_repeated(self, use: _Use, index: int, first: object) -> None:
         """Code that draws from a generator gets more tries, since its draws may rarely matter."""
-        expected, generators = _as_stored(first), Randomness.of(self.user_code())
+        expected, generators = _record(first), Randomness.of(self.user_code())
         for _ in range(_TRIES):
             before, (_, again) = generators.save(), self._compute(use, index, is_repeat=True)
-            if not are_alike(expected, _as_stored(again)):
+            if not _are_alike(expected, _record(again)):
                 self._misses = 0
                 use.store.drop()
                 raise NotRepeatable(
@@ -312,8 +312,8 @@ def _record(value: object) -> memoryview:
         raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
 
 
-def _as_stored(sample: object) -> object:
-    return records.load(_record(sample))
+def _are_alike(one: memoryview, other: memoryview) -> bool:
+    return bytes(one) == bytes(other) or are_alike(records.load(one), records.load(other))
 
 
 def _valid(record: memoryview | None) -> tuple[Stamps, Foreign] | None:
