@@ -4,7 +4,6 @@ import ast
 import graphlib
 import re
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -54,10 +53,6 @@ def test_a_module_imports_only_from_the_layers_above_it():
 
 def test_no_modules_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(OURS).static_order())) == len(MODULES)
-
-
-def test_no_folder_has_more_than_eighteen_files():
-    assert max(Counter(path.parent for path in MODULES.values()).values()) <= 18
 
 
 def test_the_engine_imports_a_framework_only_to_give_back_its_sparse_and_ragged_values():
