@@ -1,7 +1,5 @@
 """Seeded property tests of the order, the batch layout and resuming."""
 
-import json
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -66,32 +64,3 @@ def test_any_structure_comes_through_shared_memory_unchanged_and_aligned(table, 
         first, second = data
     assert_rows_equal(first, table, slice(0, 3))
     assert_rows_equal(second, table, slice(3, 5))
-
-
-@settings(max_examples=25)
-@given(
-    length=st.integers(4, 30), size=st.integers(1, 4), drop=st.booleans(), seed=st.integers(0, 9)
-)
-def test_resuming_from_every_step_gives_the_rest_of_the_run(length, size, drop, seed):
-    def make():
-        return sf.SharedQueueDataset(
-            np.arange(length),
-            size,
-            transform=lambda i, rng: i + rng.random(),
-            shuffle=True,
-            drop_remainder=drop,
-            seed=seed,
-            workers=0,
-        )
-
-    data = make()
-    states, run = [data.get_state()], []
-    for _ in range(2):
-        for batch in data:
-            run.append(batch.tolist())
-            states.append(json.loads(json.dumps(data.get_state())))
-    for step, state in enumerate(states[:-1]):
-        resumed = make()
-        resumed.set_state(state)
-        rest = [batch.tolist() for _ in range(2 - state["pass"]) for batch in resumed]
-        assert rest == run[step:]

@@ -111,3 +111,24 @@ class Stateful(Rows):
         self.file = self.file or threading.Lock()
         self.scratch[:], self.cached_chunk = index, index // 4
         return self.memo.setdefault(index, np.array(index))
+
+
+def first_field(value):
+    while isinstance(value, tuple | dict):
+        value = value[0] if isinstance(value, tuple) else next(iter(value.values()))
+    return np.asarray(value)
+
+
+def with_draw(sample, rng):
+    """The sample's id, or those of a whole batch, plus a random number below 1."""
+    return np.squeeze(first_field(sample)) + rng.random() / 2
+
+
+class Restarting:
+    """An iterable that is neither indexed nor a generator function."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
