@@ -10,11 +10,11 @@ import pytest
 from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.delivery import autotuner
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.policy import Limits
 from keras_sharedfeed.measure.timer import StepTimer
+from keras_sharedfeed.producers import autotuner
 from keras_sharedfeed.system import machine
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.delivery.autotuner import Autotuner, ClusterAutotuner
 from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.delivery.replay import Replay
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.measure.policy import Policy
+from keras_sharedfeed.producers.autotuner import Autotuner, ClusterAutotuner
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.producers.streams import producer_count
 
