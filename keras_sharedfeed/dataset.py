@@ -11,11 +11,11 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.attach import attach, set_state
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
 from keras_sharedfeed.delivery import parts
-from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
-from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.pipeline import Pipeline, Seed, pipeline_of
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Stats, stats_of
-from keras_sharedfeed.plan.settings import AnySampler, Executor, Settings
+from keras_sharedfeed.plan.reading import Reading
+from keras_sharedfeed.plan.settings import AnySampler, ExecutorArgument, Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.system import process
 
@@ -25,9 +25,19 @@ if TYPE_CHECKING:
 Dataset = TypeVar("Dataset", bound="SharedQueueDataset")
 
 _SHAPE_EXAMPLES = 16
+
+
+def _flag(name: str, value: object, choices: tuple[bool | None, ...]) -> bool | None:
+    """NumPy's booleans, 0 and 1 become plain ones, since a state is saved as JSON."""
+    checks.check_choice(name, value, choices)
+    return None if value is None else bool(value)
+
+
 # Each argument, and what checks it before `Settings` does.
 _CHECKS: dict[str, Callable[[str, Any], Any] | None] = {
-    **dict.fromkeys(["transform", "batch_transform", "shuffle", "sampler", "drop_remainder"]),
+    **dict.fromkeys(["transform", "batch_transform", "sampler"]),
+    "shuffle": partial(_flag, choices=(None, True, False)),
+    "drop_remainder": partial(_flag, choices=(True, False)),
     **dict.fromkeys(["collate", "pad_value", "executor", "on_error", "name"]),
     **dict.fromkeys(["batch_size", "shuffle_buffer"], partial(checks.optional_number, least=1)),
     **dict.fromkeys(["capacity", "max_bytes"], partial(checks.auto_number, least=1)),
@@ -110,7 +120,7 @@ class SharedQueueDataset:
         pad_value: Any = None,
         pad_to_multiple: int = 1,
         workers: int | Literal["auto"] = "auto",
-        executor: Executor = None,
+        executor: ExecutorArgument = None,
         capacity: int | Literal["auto"] = "auto",
         max_bytes: int | Literal["auto"] = "auto",
         max_age: float | None = None,
@@ -121,13 +131,13 @@ class SharedQueueDataset:
         arguments = {key: value for key, value in locals().items() if key in _CHECKS}
         if isinstance(source, SharedQueueDataset):
             raise BadType("The source is a SharedQueueDataset already. Use it as it is.")
-        settings = Settings(**_checked(arguments), keras_seed=_meet_keras())
-        self._adopt(Pipeline(as_source(source), settings, _meet_keras))
+        settings, fallback = Settings(**_checked(arguments)), Seed(_meet_keras(), _meet_keras)
+        self._adopt(Pipeline(as_source(source), settings, fallback))
 
     def __len__(self) -> int:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
-        pipeline, options = self._pipeline, ReadOptions()
-        length = pipeline.length(options, pipeline.progress.start(options).pass_)
+        pipeline, reading = self._pipeline, Reading()
+        length = pipeline.length(reading, pipeline.progress.start(reading).pass_)
         settings = pipeline.settings
         if (
             length is None
@@ -147,7 +157,7 @@ class SharedQueueDataset:
 
     def __iter__(self) -> Iterator[Any]:
         """One pass of NumPy batches, each valid for as long as it is referenced."""
-        return self._values(ReadOptions(bool(self._pipeline.settings.shuffle)))
+        return self._values(Reading(bool(self._pipeline.settings.shuffle)))
 
     def __enter__(self) -> Self:
         return self
@@ -256,16 +266,16 @@ class SharedQueueDataset:
         dataset's position only if `shuffle=True`, for a new order each time.
         """
         pipeline, settings = self._pipeline, self._pipeline.settings
-        options = ReadOptions.for_export(bool(settings.shuffle))
+        reading = Reading.for_export(bool(settings.shuffle))
         exact = (
             settings.on_error == "raise"
             and settings.sampler is None
             and not pipeline.traits.has_hooks
         )
         return to_tf_dataset(
-            lambda: self._batches(options),
-            pipeline.examples(options.shuffle, _SHAPE_EXAMPLES),
-            pipeline.length(options, 0) if exact else None,
+            lambda: self._batches(reading),
+            pipeline.examples(reading.shuffle, _SHAPE_EXAMPLES),
+            pipeline.length(reading, 0) if exact else None,
             padded=settings.pad_value is not None or settings.collate is not None,
         )
 
@@ -277,13 +287,13 @@ class SharedQueueDataset:
         self._pipeline = pipeline
         weakref.finalize(self, pipeline.close)
 
-    def _values(self, options: ReadOptions) -> Iterator[Any]:
-        with contextlib.closing(self._batches(options)) as batches:
+    def _values(self, reading: Reading) -> Iterator[Any]:
+        with contextlib.closing(self._batches(reading)) as batches:
             yield from map(Batch.value, batches)
 
-    def _batches(self, options: ReadOptions) -> Generator[Batch, None, None]:
+    def _batches(self, reading: Reading) -> Generator[Batch, None, None]:
         """A method, so that the dataset lives for as long as it is being read."""
-        yield from self._pipeline.iterate(options)
+        yield from self._pipeline.iterate(reading)
 
 
 @pipeline_of.register

@@ -1,10 +1,19 @@
 """The diagnosis of producers on a Dask cluster, on made-up numbers. Times are seconds a batch."""
 
 import pytest
+import test_diagnosis_rules
 from support import library
-from test_diagnosis_rules import GENERATOR, computing, epoch, number, text_of, waiting
+from test_diagnosis_rules import GENERATOR, computing, epoch, number, waiting
 
 from keras_sharedfeed.batches.batch import Cost
+
+
+def text_of(interval, *args, **settings):
+    if "executor" in settings:
+        from keras_sharedfeed.producers.dask.pool import Dask
+
+        settings["runs_in"] = Dask
+    return test_diagnosis_rules.text_of(interval, *args, **settings)
 
 
 @pytest.fixture

@@ -10,6 +10,9 @@ from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.executor import Inline
+from keras_sharedfeed.producers.processes.pool import Processes
+from keras_sharedfeed.producers.threads import OneThread, Threads
 from keras_sharedfeed.sources.source import Division, Location, Traits
 
 INDEXED, GENERATOR = Traits(Division.BY_INDEX), Traits(Division.NONE)
@@ -44,8 +47,9 @@ def epoch(step, waits, costs, *, ready=0, room=4, size=1, cores=2, tracing=0.0, 
     return interval
 
 
-def text_of(interval, traits=INDEXED, worker=None, waits=(), **settings):
-    return diagnose(interval, traits, Settings(1, **settings), worker, waits).text()
+def text_of(interval, traits=INDEXED, worker=None, waits=(), runs_in=Processes, **settings):
+    runs_in = Inline if settings.get("workers") == 0 else runs_in
+    return diagnose(interval, traits, Settings(1, **settings), runs_in, worker, waits).text()
 
 
 def number(pattern, text):
@@ -165,7 +169,7 @@ def test_a_full_queue_is_not_blamed_on_its_fillers(traits, cost, finding):
 @pytest.mark.parametrize("workers", [None, 0])
 def test_steps_that_are_quicker_than_the_hand_over_print_nothing(ready, finding, workers):
     interval = epoch(0.0001, 0.0001, computing(0.00002), ready=ready, room=600)
-    found = diagnose(interval, INDEXED, Settings(1, workers=workers), None, [])
+    found = diagnose(interval, INDEXED, Settings(1, workers=workers), Processes, None, [])
     assert found.bottleneck.startswith(finding) and not found.advice
 
 
@@ -173,8 +177,7 @@ def test_steps_that_are_quicker_than_the_hand_over_print_nothing(ready, finding,
 def test_a_full_queue_is_not_healthy_if_its_threads_slow_the_step(quickest, finding):
     interval = epoch(0.035, 0.0, computing(0.032), ready=4)
     interval.totals.quickest = quickest
-    (settings := Settings(1)).runs_in = "threads"
-    assert diagnose(interval, INDEXED, settings, None, []).bottleneck.startswith(finding)
+    assert text_of(interval, runs_in=Threads).startswith(finding)
 
 
 def on_gpu(idle, **shares):
@@ -212,7 +215,7 @@ def test_an_idle_gpu_is_explained_by_its_largest_cause(interval, said):
 def test_float_images_are_advice_only_where_bytes_are_the_limit(shape, dtype, hinted):
     example = Batch.from_value({"image": np.empty((0, *shape), dtype)}, "")
     slow, healthy = (
-        diagnose(interval, INDEXED, Settings(1), None, [], example)
+        diagnose(interval, INDEXED, Settings(1), Processes, None, [], example)
         for interval in (on_gpu(0.6, transfer=0.5), on_gpu(0.0))
     )
     assert ("as uint8 and rescale in the model: 1.1 MB a batch" in slow.advice) == hinted
@@ -232,7 +235,7 @@ def test_every_worker_names_the_starved_one_and_only_that_one_says_why():
 @pytest.mark.linux
 def test_threads_that_fill_one_core_are_sent_to_processes():
     taking_turns = Cost(0.08, 0.04, transform=0.08)
-    text = text_of(epoch(0.01, 0.03, taking_turns, size=2, cores=4), runs_in="threads")
+    text = text_of(epoch(0.01, 0.03, taking_turns, size=2, cores=4), runs_in=Threads)
     assert text.startswith("Threads wait for the GIL") and 'executor="processes"' in text
     assert number("Estimated gain: #x", text) == 4
 
@@ -241,11 +244,11 @@ def test_threads_that_fill_one_core_are_sent_to_processes():
     ("cost", "start"), [(computing(0.08), "Producers are short"), (waiting(0.08), "Producers wait")]
 )
 def test_threads_that_release_the_gil_are_judged_like_processes(cost, start):
-    text = text_of(epoch(0.01, 0.03, cost, size=2, cores=4), runs_in="threads", workers=2)
+    text = text_of(epoch(0.01, 0.03, cost, size=2, cores=4), runs_in=Threads, workers=2)
     assert text.startswith(start) and number("workers=#", text) > 2
 
 
-@pytest.mark.parametrize("runs_in", ["thread", "caller"])
+@pytest.mark.parametrize("runs_in", [OneThread, Inline])
 def test_a_source_that_cannot_be_pickled_is_told_how_to_get_more_producers(runs_in):
     text = text_of(epoch(0.01, 0.03, waiting(0.04)), runs_in=runs_in)
     assert "where they are first used" in text and "workers=" not in text
@@ -255,7 +258,7 @@ def full_cores(traits=INDEXED, free_memory=0, **cost):
     """Two producers take 90 ms for a batch of one sample, and the step takes 15 ms."""
     interval = epoch(0.015, 0.03, Cost(0.09, 0.09, source_bytes=2e6, **cost), size=2)
     interval.producers.source_length, interval.producers.free_memory = 600, free_memory
-    return diagnose(interval, traits, Settings(1), None, [])
+    return diagnose(interval, traits, Settings(1), Processes, None, [])
 
 
 def test_a_costly_source_is_told_of_the_cache_with_its_size_and_gain():

@@ -189,7 +189,7 @@ def test_predict_never_skips_since_its_rows_would_shift(dataset):
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("source", [[1, 2, 3], lambda: iter(int, 1)], ids=["indexed", "endless"])
 def test_skipping_everything_is_an_error(dataset, monkeypatch, source):
-    monkeypatch.setattr("keras_sharedfeed.delivery.iterator._SKIPS_BEFORE_GIVING_UP", 100)
+    monkeypatch.setattr("keras_sharedfeed.delivery.filters._SKIPS_BEFORE_GIVING_UP", 100)
     with pytest.raises(sf.ProducerError, match=r"All \d+ samples of the pass were skipped"):
         list(dataset(source, 2, transform=lambda i: 1 // 0, on_error="skip", workers=0))
 

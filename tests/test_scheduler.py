@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from keras_sharedfeed.batches.batch import Position
 from keras_sharedfeed.bridge.cluster.scheduler import Scheduler, StreamScheduler
-from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.plan.reading import Reading
 
-TRAINING = ReadOptions()
+TRAINING = Reading()
 
 
 def run_epoch(scheduler, batches, seconds, room=3, fails=lambda worker: False, has_batch=None):
@@ -76,7 +76,7 @@ def test_the_position_never_passes_a_batch_that_is_not_trained():
 
 
 def test_an_evaluation_starts_at_the_first_batch_each_time():
-    options = ReadOptions.for_evaluation(shuffle=False, steps=None, again=True)
+    options = Reading.for_evaluation(shuffle=False, steps=None, again=True)
     scheduler = Scheduler(Position(), options, lambda pass_: 2)
     assert [positions(run_epoch(scheduler, 2, [1, 3])) for _ in range(3)] == [[(0, 0), (0, 1)]] * 3
 

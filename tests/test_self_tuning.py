@@ -10,10 +10,11 @@ import pytest
 from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.batches.batch import Position
+from keras_sharedfeed.bridge.cluster.assigned import AssignedReader
 from keras_sharedfeed.delivery.pipeline import pipeline_of
-from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.policy import Limits
 from keras_sharedfeed.measure.timer import StepTimer
+from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.producers import autotuner
 from keras_sharedfeed.system import machine
 
@@ -64,7 +65,8 @@ def test_no_more_producers_than_the_queue_has_places(dataset, limit):
 
 def test_a_parameter_server_workers_producers_grow_too(dataset):
     data = dataset(range(10**6), 1, transform=lambda index: time.sleep(0.1) or index)
-    batches, reader = pipeline_of(data).open_assigned(ReadOptions(), StepTimer())
+    reader = AssignedReader(pipeline_of(data).passes, Reading())
+    batches = pipeline_of(data).open(Reading(), StepTimer(), reader=reader)
 
     def dealt():
         for first in itertools.count():

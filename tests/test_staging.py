@@ -20,6 +20,7 @@ from support import eventually, filled_queue, regression
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.bridge.devices.device import Device
+from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.system import pinning
 
 X, Y = regression(12)
@@ -62,8 +63,8 @@ def fit(dataset):
         model, data = linear(), dataset((X, Y), 2, shuffle=False, **settings)
 
         def rest(*_, **__):
-            for window in getattr(data._pipeline._passes, "windows", ()):
-                eventually(lambda w=window: w._pool.poll() or all(task.done for task in w.tasks))
+            for queue in pipeline_of(data).passes.queues:
+                eventually(lambda one=queue: all(task.done for task in one.tasks))
 
         rests = keras.callbacks.LambdaCallback(on_epoch_begin=rest, on_train_batch_end=rest)
         model.fit(data, steps_per_epoch=steps, callbacks=[rests, *callbacks], verbose=0)
@@ -168,9 +169,9 @@ def test_the_backends_own_transfers_give_the_same_results(dataset, monkeypatch):
 @all_backends
 def test_on_a_cpu_the_step_reads_the_slot_itself(dataset):
     from keras_sharedfeed.bridge.devices.detect import current_device
-    from keras_sharedfeed.delivery.position import ReadOptions
+    from keras_sharedfeed.plan.reading import Reading
 
-    batch = next(dataset((X, Y), 2, workers=1)._pipeline.iterate(ReadOptions()))
+    batch = next(pipeline_of(dataset((X, Y), 2, workers=1)).iterate(Reading()))
     x, _ = current_device().convert(batch)
     assert not current_device().stages(batch)
     keras.ops.convert_to_numpy(x + 0)

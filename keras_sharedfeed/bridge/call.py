@@ -11,8 +11,8 @@ import keras
 from keras_sharedfeed.bridge.compat import unsupported
 from keras_sharedfeed.checks import optional_number
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.plan.reading import Reading
 
 Role: TypeAlias = Literal["train", "validation", "evaluate", "predict"]
 Predicate: TypeAlias = Callable[[object], bool]
@@ -108,12 +108,14 @@ class Call:
         if unknown := set(self.arguments) - known - {"steps_per_epoch", "steps_per_execution"}:
             raise unsupported(f"its iterator takes a new argument, {min(unknown)}")
 
-    def read_options(self, pipeline: Pipeline) -> ReadOptions:
+    def reading(self, pipeline: Pipeline) -> Reading:
         settings = pipeline.settings
         asked = self.arguments.get("shuffle") if settings.shuffle is None else settings.shuffle
         if self.role == "train":
-            return ReadOptions(bool(asked), steps=self.steps)
-        if self.role == "predict":
-            return ReadOptions.for_prediction(self.steps)._replace(role=next(pipeline.predictions))
-        again = self.role == "validation"
-        return ReadOptions.for_evaluation(bool(asked), self.steps, again=again)._replace(role=1)
+            reading = Reading(bool(asked), steps=self.steps)
+        elif self.role == "predict":
+            reading = Reading.for_prediction(self.steps)._replace(role=next(pipeline.predictions))
+        else:
+            again = self.role == "validation"
+            reading = Reading.for_evaluation(bool(asked), self.steps, again=again)._replace(role=1)
+        return reading._replace(burst=self.steps_per_execution)

@@ -50,13 +50,13 @@ class Feed(ABC):
         pipeline.check_usable()
         warn_if_untested(keras.backend.backend())
         self.pipeline, self.call, self.peers = pipeline, call, peers
-        self.options = call.read_options(pipeline)
+        self.reading = call.reading(pipeline)
         self._preprocessor = hub.preprocessor_of(call, pipeline.settings)
         self._handover: Handover | None = None
         self._is_first_epoch = call.role == "train"
         if call.role == "train":
-            pipeline.begin_fit(call.model, call.initial_epoch, self.options)
-        self.epochs = Epochs(pipeline.progress, self.options, call.steps, call.epochs)
+            pipeline.begin_fit(call.model, call.initial_epoch, self.reading)
+        self.epochs = Epochs(pipeline.progress, self.reading, call.steps, call.epochs)
         if call.role == "validation":
             warn_if_validation_is_live(pipeline.traits, call.steps)
         # Keras looks at a batch to build the model, and calls `reset` when it is done looking.
@@ -67,7 +67,7 @@ class Feed(ABC):
 
     @property
     def num_batches(self) -> int | None:
-        return self.epochs.length(self.pipeline.length(self.options, self.epochs.position.pass_))
+        return self.epochs.length(self.pipeline.length(self.reading, self.epochs.position.pass_))
 
     @property
     def data_adapter(self) -> "Feed":
@@ -85,7 +85,7 @@ class Feed(ABC):
             return self._probe()
         # Keras's own BackupAndRestore sets this epoch when training begins.
         if self._is_first_epoch and (epoch := getattr(self.call.model, "_initial_epoch", None)):
-            self.pipeline.begin_fit(self.call.model, epoch, self.options)
+            self.pipeline.begin_fit(self.call.model, epoch, self.reading)
         self._is_first_epoch = False
         self._probing = self.call.role == "validation"  # which is probed anew each time
         return self._epoch()
@@ -115,7 +115,7 @@ class Feed(ABC):
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.epochs.saved_position(epoch_done=epoch_done)
-        return self.pipeline.state_at(position, self.options.shuffle, epoch_done=epoch_done)
+        return self.pipeline.state_at(position, self.reading.shuffle, epoch_done=epoch_done)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.pipeline.set_state(state)

@@ -24,7 +24,6 @@ from keras_sharedfeed.bridge.staging import Stager
 from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
-from keras_sharedfeed.delivery.preprocessing import Preprocessing
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.compiling import CompileDetector
 from keras_sharedfeed.producers.failure import show_cause
@@ -41,16 +40,10 @@ class LocalFeed(Feed):
         self._since: float | None = None
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
-        self.open(pipeline)
-
-    def open(self, pipeline: Pipeline) -> None:
-        """Read from this pipeline, from the next epoch on."""
-        self.pipeline, self._timer = pipeline, pipeline.timer()
-        self.timers, is_alone = [self._timer], self.peers.count == 1
-        self._timer.worker = self._timer.worker if is_alone else self.peers.index
-        own = pipeline.open(self.options, self._timer)
-        own.preprocessing = Preprocessing(self._preprocessor) if self._preprocessor else None
-        own.expect_bursts(self._per_execution)
+        self._timer = timer = pipeline.timer()
+        self.timers, is_alone = [timer], peers.count == 1
+        timer.worker = timer.worker if is_alone else peers.index
+        own = pipeline.open(self.reading, timer, preprocessor=self._preprocessor)
         weakref.finalize(self, own.close).atexit = False
         self._batches = own if is_alone else Lockstep(own, self)
 
@@ -65,7 +58,7 @@ class LocalFeed(Feed):
             raise
         is_live = self.pipeline.traits.is_live
         if batch is None and self.epochs.position.batch and not self.pipeline.example:
-            self.pipeline.examples(self.options.shuffle, 1)  # A stream has sought its very end.
+            self.pipeline.examples(self.reading.shuffle, 1)  # A stream has sought its very end.
         if batch is None and (example := self.pipeline.example):
             batch = BatchSpec.of(example).zeros(1)  # The epoch itself deals with the end.
         if batch is None:
@@ -76,8 +69,7 @@ class LocalFeed(Feed):
         return self.epochs.is_at_last_step(self._batches.pass_is_over)
 
     def _epoch(self) -> Iterator[Step]:
-        self._batches.begin_epoch()
-        self.epochs.begin(self._batches.position)
+        self.epochs.begin(self._batches.begin_epoch())
         last = (self.num_batches or 1 << 62) - 1
         with self._stepping():
             while True:

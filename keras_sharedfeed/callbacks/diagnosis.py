@@ -16,6 +16,7 @@ from keras_sharedfeed.callbacks.work_diagnosis import Work
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.sources.source import Division, Location, Traits
 from keras_sharedfeed.system import support
 
@@ -34,6 +35,7 @@ def diagnose(
     epoch: Interval,
     traits: Traits,
     settings: Settings,
+    executor: type[Executor],
     worker: int | None,
     waits: list[float],
     example: Batch | None = None,
@@ -43,7 +45,8 @@ def diagnose(
         return found
     if epoch.totals.timed < _LEAST_STEPS:
         return Diagnosis("Too short to judge", f"an epoch needs {_LEAST_STEPS} timed steps.")
-    own = with_smaller_images(_Analysis(epoch, traits, settings).diagnose(), epoch.totals, example)
+    own = _Analysis(epoch, traits, settings, executor).diagnose()
+    own = with_smaller_images(own, epoch.totals, example)
     if worker is None or len(waits) < 2:
         return own
     worst = max(range(len(waits)), key=waits.__getitem__)
@@ -58,16 +61,18 @@ def diagnose(
 
 
 class _Analysis:
-    def __init__(self, epoch: Interval, traits: Traits, settings: Settings) -> None:
+    def __init__(
+        self, epoch: Interval, traits: Traits, settings: Settings, executor: type[Executor]
+    ) -> None:
         assert epoch.producers is not None
-        self.epoch, self.traits, self.settings = epoch, traits, settings
+        self.epoch, self.traits, self.settings, self.executor = epoch, traits, settings, executor
         self.producers = epoch.producers
         self.totals = totals = epoch.totals
         self.workers = max(1, self.producers.size)
         wait = totals.timed_wait / totals.timed
         traced = totals.all_seconds - totals.seconds
         step = max(0.0, totals.seconds / totals.timed - wait)
-        others = traced + totals.cost.cpu * settings.in_threads
+        others = traced + totals.cost.cpu * executor.shares_gil
         trainer_cpu = max(0.0, self.epoch.growth.trainer_cpu - others) / totals.timed
         build, cpu, queued = map(totals.mean, totals.cost[:3])
         self.load = ThroughputModel(step, wait, trainer_cpu, build, cpu, queued, totals.max_build)
@@ -85,15 +90,15 @@ class _Analysis:
         if self.traits.is_live:
             return self._shared_queue()
         # On a cluster each worker fills a cache of its own, which takes many passes.
-        if self.work.cache_is_filling() and not self.settings.on_dask:
+        if self.work.cache_is_filling() and not self.executor.is_remote:
             hits = f"it had {self.totals.cache_hit_fraction:.0%} of the samples"
             return Diagnosis("The cache is filling", f"{hits}, and {self.waited}.")
         wait, is_ready = self.load.wait, self.totals.mean(self.totals.empty) < _FED
         if wait < _HAND_OVER_SECONDS and (is_ready or self.load.build < wait / 2):
             return idle_gpu(self.epoch) or self._quick_steps()
-        if self.settings.workers == 0 or self.settings.runs_in == "caller":
+        if self.executor.max_producers == 0:
             return self._inline()
-        if self.settings.on_dask:
+        if self.executor.is_remote:
             return OnDask(self.work, self.epoch.growth, self.waited).diagnose()
         # The measured share counts tracing, through which even too few producers rest.
         busy = self.load.build / (self.workers * self.load.period)
@@ -109,7 +114,7 @@ class _Analysis:
         # Other programs' batches have no known cost, so allow them some slack.
         needed = max(needed, _SPARE_PLACES) if self.traits.is_live else needed
         # A cluster's queue must also hold the batches of long tasks.
-        if not is_set or self.settings.on_dask or ready < 2 * needed + _SPARE_PLACES:
+        if not is_set or self.executor.is_remote or ready < 2 * needed + _SPARE_PLACES:
             evidence = f"{self.waited}. Input is not the problem."
             return Diagnosis("Healthy", evidence)
         age, size = totals.mean(totals.age), totals.mean(totals.ready_bytes)
@@ -126,7 +131,7 @@ class _Analysis:
         """A step that waits for the GIL leaves the queue full, and is quick only when they rest."""
         load, cores, quickest = self.load, self.producers.cores, self.totals.quickest
         is_slowed = quickest < load.step / 2
-        if not (is_slowed and self.settings.in_threads and self._fill_one_core(cores)):
+        if not (is_slowed and self.executor.shares_gil and self._fill_one_core(cores)):
             return None
         evidence = (
             f"the queue is well filled, but a step takes {duration(load.step)} while the threads "
@@ -195,7 +200,9 @@ class _Analysis:
         period = load.period_with(self.workers, self.producers.cores)
         if load.cores_used > _BUSY * self.producers.cores:
             return self._producers()
-        reads_ahead = self.traits.is_indexed and not (self.traits.has_hooks or settings.in_threads)
+        reads_ahead = (
+            self.executor.has_copies and self.traits.is_indexed and not self.traits.has_hooks
+        )
         if not reads_ahead and totals.first_wait > totals.wait / 2:
             first = f"whose first batch took {duration(totals.first_wait)}"
             evidence += f" This source is not read ahead of a pass, {first}."
@@ -234,9 +241,9 @@ class _Analysis:
             f"a batch, {duration(load.cpu)} of it on a core, and a step took "
             f"{duration(load.step)}. {self.work.where()}"
         )
-        if self.settings.runs_in == "thread":
+        if self.executor.max_producers == 1:
             return Diagnosis("Input-bound in one thread", evidence, self._beyond_one_thread(cores))
-        if self.settings.in_threads and workers > 1 and self._fill_one_core(cores):
+        if self.executor.shares_gil and workers > 1 and self._fill_one_core(cores):
             return Diagnosis(
                 "Threads wait for the GIL", evidence, self._beyond_the_gil(cores, load)
             )
@@ -258,7 +265,7 @@ class _Analysis:
         return least < load.cpu / load.period and load.cores_used < most <= _BUSY * cores
 
     def _beyond_the_gil(self, cores: float, load: ThroughputModel) -> str:
-        if not (support.PREFERS_PROCESSES and self.settings.runs_in == "threads"):
+        if not (support.PREFERS_PROCESSES and self.executor.max_producers is None):
             return f"Python code runs in one thread at a time. {self.work.cheaper()}"
         freed = load._replace(build=load.cpu, queued=0.0)
         period = freed.period_with(freed.workers_needed(cores), cores)

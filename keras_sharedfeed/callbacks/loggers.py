@@ -317,9 +317,9 @@ class FeedMonitor(_Logger):
     ) -> None:
         shares = [min(1.0, wait / epochs[0].totals.all_seconds) for wait in waits]
         shares = shares or [epoch.totals.wait_fraction for epoch in epochs]
-        traits, settings = pipeline.traits, pipeline.settings
+        about = pipeline.traits, pipeline.settings, pipeline.executor
         for writer, epoch in zip(recording.writers, epochs, strict=True):
-            found = diagnose(epoch, traits, settings, writer.worker, shares, pipeline.example)
+            found = diagnose(epoch, *about, writer.worker, shares, pipeline.example)
             writer.run.text(recording.step, "diagnosis", found.text())
             if self.verbose and found.advice and found.bottleneck not in self._told:
                 self._told.add(found.bottleneck)

@@ -8,8 +8,8 @@ from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.recording import Recording
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.measure.timer import StepTimer
+from keras_sharedfeed.plan.reading import Reading
 
 
 class Loop:
@@ -24,10 +24,10 @@ class Loop:
     def one_pass(self, review: Callable[[list[Interval]], None]) -> Iterator[object]:
         """A pass that is left early is written and reviewed too."""
         recording, timer, steps = self.recording, self._timer, 0
-        options = ReadOptions(bool(self._pipeline.settings.shuffle))
+        reading = Reading(bool(self._pipeline.settings.shuffle))
         recording.begin_epoch()
         try:
-            with contextlib.closing(self._pipeline.iterate(options, timer)) as batches:
+            with contextlib.closing(self._pipeline.iterate(reading, timer)) as batches:
                 for batch in batches:
                     if steps:
                         recording.end_execution(steps, timer.was_timed)

@@ -7,137 +7,132 @@ A dataset's position moves only when a step takes a batch, and then to that batc
 batch can be fetched any time before its step, and a saved state is still true.
 """
 
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Traits
 
 STATE_VERSION = 1
-_OPTIONAL = {"split", "interleave"}  # parts of an identity that states of release 0.1.0 lack
-Identity: TypeAlias = Mapping[str, object]  # all that gives a position its meaning
-PassLength: TypeAlias = Callable[[int], int | None]  # from its number to its batches, if known
+_OPTIONAL = {"split", "interleave"}  # States of release 0.1.0 lack these parts of an identity.
+Identity: TypeAlias = Mapping[str, object]  # It holds all that gives a position its meaning.
+# It takes the number of a pass, and gives that of its batches where it is known.
+PassLength: TypeAlias = Callable[[int], int | None]
 
 
-class ReadOptions(NamedTuple):
-    """How one use of a dataset goes through it. The defaults are those of training."""
+class PassEnd(NamedTuple):
+    """It comes after the last batch of each pass."""
 
-    shuffle: bool = False
-    every_sample: bool = False  # in the source's order, with none skipped or dropped
-    rewind: bool = False  # every pass is pass 0, and the dataset's position stays
-    ahead: bool = True  # another pass is likely, so start on it before this one ends
-    limit: int | None = None  # end a pass after this many batches
-    steps: int | None = None  # of each epoch, if epochs run on through the passes
-    role: int = 0  # This keys the draws: 0 in training, 1 in evaluation, and more for `predict`.
-
-    @classmethod
-    def for_evaluation(cls, shuffle: bool, steps: int | None, *, again: bool = False) -> Self:
-        return cls(shuffle, rewind=True, ahead=again, limit=steps)
-
-    @classmethod
-    def for_prediction(cls, steps: int | None) -> Self:
-        return cls(every_sample=True, rewind=True, ahead=False, limit=steps)
-
-    @classmethod
-    def for_export(cls, shuffle: bool) -> Self:
-        """Only a new order each time is worth moving the position for."""
-        return cls(shuffle, rewind=not shuffle, ahead=False)
-
-    @property
-    def epoch_steps(self) -> int | None:
-        """None: an epoch is a whole pass."""
-        return self.steps or self.limit
-
-    def limited(self, length: int) -> int:
-        """Of a pass that has `length` batches."""
-        return min(length, self.limit or length)
-
-    def next_pass(self, position: Position) -> Position:
-        return Position(0 if self.rewind else position.pass_ + 1)
-
-    def after(self, position: Position, length: int | None = None, batches: int = 1) -> Position:
-        """A stream, which has no `length`, learns of its end only when it is asked for more."""
-        if length is None or position.batch + batches < length:
-            return Position(position.pass_, position.batch + batches)
-        return self.next_pass(position)
+    after: Position  # This is where the next pass begins.
 
 
-def is_replayed(traits: Traits, settings: Settings) -> bool:
-    """A stream that cannot seek is read again to resume, unless it is meant to give fresh data."""
-    return not (traits.is_indexed or traits.can_seek or traits.is_live or settings.max_age)
+Item: TypeAlias = Batch | PassEnd
 
 
-def batches_to_pass_over(start: Position, traits: Traits, settings: Settings) -> int:
-    if not (start.batch and is_replayed(traits, settings)):
-        return 0
-    if traits.has_live_part:
-        warn(
-            "Resuming an interleave with a SharedQueue: nothing is passed over, since the queue's "
-            "batches would be lost. Its other sources start this pass again."
-        )
-        return 0
-    warn(f"Resuming a stream: its first {start.batch} batches are read again and passed over.")
-    return start.batch
+class Batches(Protocol):
+    """What a consumer reads from: a `Cursor`, or a `Stage` around one."""
+
+    def begin_epoch(self) -> Position:
+        """Takes up the user's objects as they are now, and returns where the epoch begins."""
+
+    def take(self) -> Item:
+        """Waits for the next item. The call after a `PassEnd` starts the next pass."""
+
+    def peek(self) -> Batch | None:
+        """Waits for the batch that `take` gives next, or one like it. None says there is none."""
+
+    def upcoming(self) -> Batch | None:
+        """Returns the batch that `take` gives next, if it is ready. An error waits for `take`."""
+
+    def pass_is_over(self) -> bool:
+        """Whether a `PassEnd` comes next. It waits to learn that of a stream that is not live."""
+
+    def end_epoch(self) -> None:
+        """This is not called if the epoch is left early."""
+
+    def is_spent(self) -> bool:
+        """Whether no pass will ever give a batch again."""
+
+    def close(self) -> None:
+        """It is safe in a finalizer, and when Python exits."""
 
 
 class Progress:
-    """Where a dataset stands."""
+    """Where a dataset stands, which is after the last batch that a step has taken.
+
+    Attributes:
+        shuffled: Whether the pass at `position` is shuffled.
+        resuming: Whether it was put there, and no step has been taken since.
+        has_state: Whether it was put there by a saved state.
+        restores: How often it has been put somewhere.
+    """
 
     def __init__(self, position: Position = Position(), shuffled: bool = False) -> None:  # noqa: B008
         self.position = position
-        self.shuffled = shuffled  # whether the pass at `position` is
-        self.resuming = False  # it was restored, and no step has been taken since
-        self.has_state = False  # It was restored from a state, and not only moved.
+        self.shuffled = shuffled
+        self.resuming = False
+        self.has_state = False
         self.restores = 0
-        self.model: Callable[[], object] | None = None  # This is a weak reference to the latest.
+        self._model: Callable[[], object] | None = None  # This is the latest one that was trained.
 
-    def start(self, options: ReadOptions) -> Position:
-        """Where a use that began now would. A pass that was left is not taken up again."""
+    def begin_fit(self, model: object, position: Position, shuffled: bool) -> None:
+        """Goes to where a `fit` begins, unless a state has been set or the model trains on."""
+        trains_on = position == Position() and self._model is not None and self._model() is model
+        self._model = weakref.ref(model)
+        if not (self.has_state or trains_on):
+            self._move(position, shuffled)
+
+    def start(self, reading: Reading) -> Position:
+        """Returns where a reading would begin now. A pass that was left is not taken up again."""
         position = self.position
-        if options.rewind:
+        if reading.rewind:
             return Position()
-        return position if self.resuming or not position.batch else options.next_pass(position)
+        return position if self.resuming or not position.batch else reading.next_pass(position)
 
-    def check_order(self, options: ReadOptions, traits: Traits, settings: Settings) -> None:
+    def check_order(self, reading: Reading, traits: Traits, settings: Settings) -> None:
         can_shuffle = traits.is_indexed or traits.can_seek or settings.shuffle_buffer
-        differs = can_shuffle and settings.sampler is None and options.shuffle != self.shuffled
-        if differs and self.start(options).batch:
+        differs = can_shuffle and settings.sampler is None and reading.shuffle != self.shuffled
+        if differs and self.start(reading).batch:
             raise BadValue(
                 f"A pass must go on in the order that it began in, but it was saved with shuffle="
-                f"{self.shuffled} and is now read with shuffle={options.shuffle}. Give the dataset "
+                f"{self.shuffled} and is now read with shuffle={reading.shuffle}. Give the dataset "
                 f"shuffle={self.shuffled}."
             )
 
-    def advance(self, position: Position, options: ReadOptions) -> None:
-        if not options.rewind:
-            self.position, self.shuffled, self.resuming = position, options.shuffle, False
+    def advance(self, position: Position, reading: Reading) -> None:
+        if not reading.rewind:
+            self.position, self.shuffled, self.resuming = position, reading.shuffle, False
             self.has_state = False
 
-    def was_restored(self, since: int, options: ReadOptions) -> bool:
-        """Whether a use that began when `restores` was `since` must begin anew."""
-        return self.restores != since and not options.rewind
+    def was_restored(self, since: int, reading: Reading) -> bool:
+        """Whether a reading that began when `restores` was `since` must begin anew."""
+        return self.restores != since and not reading.rewind
 
     def restore(
         self, position: Position, shuffled: bool, traits: Traits, length: PassLength
     ) -> None:
         batches = None if traits.has_hooks else length(position.pass_)
-        if batches is not None and position.batch > batches - traits.is_indexed:  # see `after`
+        if (
+            batches is not None and position.batch > batches - traits.is_indexed
+        ):  # See `Reading.after`.
             raise BadValue(
                 f"This state is at batch {position.batch}, but the pass has only {batches}. "
                 "Use the same source and sampler, or start afresh without the state."
             )
-        self.move(position, shuffled)
+        self._move(position, shuffled)
         self.resuming = self.has_state = True
 
-    def move(self, position: Position, shuffled: bool) -> None:
+    def _move(self, position: Position, shuffled: bool) -> None:
         self.position, self.shuffled, self.resuming = position, shuffled, position.batch > 0
         self.restores += 1
 
 
 def position_in(state: Mapping[str, Any], identity: Identity) -> Position:
-    """That of a state, if it fits the dataset."""
+    """Returns the position of a state, and raises unless that fits the dataset."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise BadValue(f"A state must be a dict from get_state(). Received: {state!r:.200}.")
     if state["version"] != STATE_VERSION:
@@ -172,30 +167,17 @@ def as_state(position: Position, shuffled: bool, identity: Identity) -> dict[str
     return {"version": STATE_VERSION, **place, **identity}
 
 
-class Batches(Protocol):
-    """What epochs are cut from."""
-
-    @property
-    def position(self) -> Position:
-        """After all that `take` has given."""
-
-    def take(self) -> Batch | None:
-        """The next batch, or None at the end of a pass. The call after that starts the next."""
-
-
 class Epochs:
     """The epochs of one call of `fit`, `evaluate` or `predict`, or of a `fit`'s validation."""
 
-    def __init__(
-        self, progress: Progress, options: ReadOptions, steps: int | None, count: int
-    ) -> None:
+    def __init__(self, progress: Progress, reading: Reading, steps: int | None, count: int) -> None:
         """`steps` is the number that the user asked for in each of the `count` epochs."""
         self.steps = steps
-        self.runs_on = bool(steps) and not options.rewind  # from one pass into the next
-        self.position = progress.start(options)  # after the last batch that a step took
-        self.step = 0  # steps taken in this epoch
-        self.resumed_step: int | None = None  # where the coming epoch starts
-        self._progress, self._options, self._epochs_left = progress, options, count
+        self.runs_on = bool(steps) and not reading.rewind  # Epochs run from one pass into the next.
+        self.position = progress.start(reading)  # This is after the last step's batch.
+        self.step = 0  # So many were taken in this epoch.
+        self.resumed_step: int | None = None  # The coming epoch starts with this step.
+        self._progress, self._reading, self._epochs_left = progress, reading, count
         self._first_step = 0
         self._has_stepped = self._is_over = False
 
@@ -209,7 +191,7 @@ class Epochs:
         self._epochs_left -= 1
 
     def steps_left(self, pass_length: int | None) -> int | None:
-        """None: all that is left of a stream's pass."""
+        """Returns the steps that the epoch has left, or None for the rest of a stream's pass."""
         if self.steps and (self.runs_on or pass_length is None):
             return self.steps - self.step
         return pass_length and pass_length - self.position.batch
@@ -219,27 +201,30 @@ class Epochs:
         return not self._is_over and not (self.runs_on and self.step + waiting >= (self.steps or 0))
 
     def fetch(self, batches: Batches, waiting: list[Batch]) -> Batch | None:
-        """The epoch's next batch. `waiting` have been fetched, and no step has taken them yet."""
+        """Returns the epoch's next batch. `waiting` were fetched, and no step has taken them."""
         if not self.has_room(len(waiting)):
             return None
-        batch = batches.take()
-        # A resumed stream may turn out to have stood at its very end.
-        at_start = not (self._options.rewind or self._has_stepped or waiting)
-        if batch is None and (self.runs_on or at_start):
-            batch = batches.take()
-        if batch is None:
-            self._is_over = True
-            if waiting:
-                waiting[-1].after = batches.position
-            else:
-                self.commit(batches.position, 0)
-        return batch
+        item = batches.take()
+        if isinstance(item, PassEnd) and self._goes_on_to_next_pass(waiting):
+            item = batches.take()
+        if isinstance(item, Batch):
+            return item
+        self._is_over = True
+        if waiting:
+            waiting[-1].after = item.after
+        else:
+            self.commit(item.after, 0)
+        return None
+
+    def _goes_on_to_next_pass(self, waiting: list[Batch]) -> bool:
+        """A resumed stream may turn out to have stood at its very end, which makes no epoch."""
+        return self.runs_on or not (self._reading.rewind or self._has_stepped or waiting)
 
     def commit(self, position: Position, steps: int = 1) -> None:
         self.position = position
         self.step += steps
         self._has_stepped |= steps > 0
-        self._progress.advance(position, self._options)
+        self._progress.advance(position, self._reading)
 
     def is_at_last_step(self, pass_is_over: Callable[[], bool]) -> bool:
         return self.step >= self.steps if self.steps else self._is_over or pass_is_over()
@@ -247,19 +232,19 @@ class Epochs:
     def saved_position(self, *, epoch_done: bool) -> Position:
         """An epoch that counts as done has used up its pass, even if it was stopped early."""
         left_pass = epoch_done and not self.steps and self.position.batch
-        return self._options.next_pass(self.position) if left_pass else self.position
+        return self._reading.next_pass(self.position) if left_pass else self.position
 
     def end(self, purpose: str, *, spent: bool) -> bool:
-        """`spent`: no batch will ever come again. The result is whether training must stop."""
+        """Returns whether training must stop. `spent` says that no batch will ever come again."""
         if self.step == self._first_step and not (spent and self._has_stepped):
             raise no_data(purpose, spent=spent)
         short = self.step < (self.steps or 0)
-        if self._options.rewind and not self.step:
+        if self._reading.rewind and not self.step:
             warn(f"The queue is finished and drained: this epoch has no {purpose}, and logs none.")
-        elif short and self._options.rewind:
+        elif short and self._reading.rewind:
             asked = f"{self.steps} steps were asked for"
             warn(f"{asked}, but a pass has {self.step}. None is repeated.")
-        if stop := spent and not self._options.rewind and (short or self._epochs_left > 0):
+        if stop := spent and not self._reading.rewind and (short or self._epochs_left > 0):
             warn(f"The queue is finished: training ends after {self.step} steps of this epoch.")
         return stop
 

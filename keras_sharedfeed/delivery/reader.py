@@ -1,61 +1,57 @@
-"""What each kind of source provides to a pipeline: its passes, and readers that go through them."""
+"""What each kind of source provides to a cursor: its passes, and readers that go through them."""
 
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.batches.slots import LOANS
 from keras_sharedfeed.batches.spec import BatchSpec
-from keras_sharedfeed.delivery.position import ReadOptions
-from keras_sharedfeed.delivery.replay import Replay
+from keras_sharedfeed.delivery.position import Item
 from keras_sharedfeed.measure.counters import QueueFill
-from keras_sharedfeed.measure.policy import Policy
-from keras_sharedfeed.producers.autotuner import Autotuner, ClusterAutotuner
+from keras_sharedfeed.plan.reading import Reading
+from keras_sharedfeed.producers.jobs import Outcome
+from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
-from keras_sharedfeed.producers.streams import producer_count
 
 
-class Moved(Exception):
-    """A thread has replaced the producers. The reader must be asked for its batch again."""
+class Items(Protocol):
+    """Batches in their order, with a `PassEnd` after each pass: a reader, or a filter over one."""
+
+    def next(self, wanted: float, wait: bool) -> Item | None:
+        """Returns the next item and moves on.
+
+        Args:
+            wanted: The batches that the epoch may still take, with this one.
+            wait: If it is False, the result is None unless the item is ready.
+        """
 
 
 class Reader(ABC):
-    """Asks producers for batches, and gives them in their order."""
+    """Keeps producers busy with the coming batches, and gives them in their order."""
 
-    position: Position  # of the batch that `next` gives
-    fill = QueueFill()  # as of the last `look`
-    wanted = math.inf  # batches that may be asked for before `next` needs them
-
-    @abstractmethod
-    def look(self, peeked: int) -> None:
-        """Ask for batches, and count those that are ready, `peeked` among them."""
+    position: Position  # This is where the next item stands.
+    fill = QueueFill()  # This is how full its queue was at the last `poll`.
 
     @abstractmethod
-    def next(self, loans: int) -> Batch | None:
-        """Wait for the batch at `position`, and move on. None comes once, after each pass."""
+    def next(self, wanted: float, wait: bool) -> Item | None:
+        """See `Items`."""
+
+    @abstractmethod
+    def poll(self, wanted: float, held: int) -> None:
+        """Asks for more batches, and counts those that are ready. The caller has `held` of them."""
 
     @abstractmethod
     def close(self, *, broken: bool) -> None:
-        """Give up the batches that were asked for, or keep them for the next reader."""
-
-    def is_ready(self) -> bool:
-        """Whether `next` would give a batch without waiting or building, as of the last `look`."""
-        return False
-
-    def prefetch(self) -> None:
-        """Ask for as many batches as there is room for, if it knows which come next."""
+        """Gives up the batches that were asked for, or keeps them for the next reader."""
 
     def end_epoch(self) -> None:
-        """Not called if the epoch is left early."""
+        """This is not called if the epoch is left early."""
 
-    def preview(self) -> "Reader | None":
-        """Another reader to peek into, if peeking into this one would have effects."""
-        return None
-
-    def pass_is_over(self) -> bool:
-        """Whether `next` is known to give None. It does not wait."""
+    def is_stale(self, position: Position) -> bool:
+        """Whether a new reader must take over there, since the user's objects have changed."""
         return False
 
     def is_spent(self) -> bool:
@@ -64,56 +60,92 @@ class Reader(ABC):
 
 
 class Passes(ABC):
-    """One dataset's. Its attributes are what all of its readers share."""
+    """One dataset's passes over its source. It holds what all of that dataset's readers share.
 
-    samples: int | None  # the source's length, where it has one that stays
-    replay: Replay | None = None  # A stream has one if it is read again to resume.
-    version = 0  # of the user's objects, as far as their changes act
-    parts: int  # that a pass is cut into, where that changes what its batches hold
+    Attributes:
+        samples: The source's length, where it has one that stays.
+        parts: Into how many parts a pass is cut, where that changes what its batches hold.
+        version: It rises when a change to the user's objects outdates the batches built so far.
+        must_keep_reader: Whether a new reader would give a pass in another order than the first.
+        spec: The fields that every batch must have.
+        lock: Whoever uses a reader holds it.
+    """
+
+    samples: int | None
+    parts: int
+    version = 0
+    must_keep_reader = False
 
     def __init__(self, pools: Pools) -> None:
-        workers = producer_count(pools.source.traits, pools.settings)
-        kind = ClusterAutotuner if pools.settings.on_dask else Autotuner
-        self.pools, self.autotuner = pools, kind(pools, workers)
-        self.traits, self.settings, self.counts = pools.source.traits, pools.settings, pools.counts
+        self.pools, self.settings, self.traits = pools, pools.settings, pools.source.traits
         self.spec, self.lock = BatchSpec(), threading.RLock()
-        self.peeked: list[Batch | None] = []  # from a live stream, which cannot give it again
+
+    @abstractmethod
+    def length(self, reading: Reading, pass_: int) -> int | None:
+        """Returns the number of batches in that pass, where it is known."""
+
+    @abstractmethod
+    def reader(self, reading: Reading, start: Position) -> Reader:
+        """Opens a reader. One that cannot seek to `start` stands at the beginning of its pass."""
+
+    @abstractmethod
+    def catch_up(self, position: Position, *, large: bool) -> None:
+        """Acts on changes to the user's objects, as an epoch begins at `position`.
+
+        With `large`, it looks for changes inside large data too.
+        """
+
+    @abstractmethod
+    def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
+        """Returns what a state needs besides the position, to bring user code back there."""
+
+    @abstractmethod
+    def restore(self, position: Position, state: Mapping[str, Any], seed: int) -> None:
+        """Takes up what `save` has returned."""
+
+    def seek(self, reader: Reader, start: Position) -> Items:
+        """Returns the reader's items from `start` on."""
+        return reader
+
+    def preview(self, reading: Reading) -> Reader | None:
+        """Opens a reader to peek into, if peeking into an ordinary one would have effects."""
+        return None
+
+    def look_ahead_buffer(self) -> list[Item]:
+        """Returns the list in which a cursor holds the item that it has looked at."""
+        return []
+
+    def close(self) -> None:
+        """It leaves no reference cycle, so the user's objects go as soon as the dataset does."""
+        self.pools.close()
+
+    # The rest is for readers.
 
     @property
     def needs_spec(self) -> bool:
         """A shard takes every step, with no rows if need be, so it must know the fields."""
         return self.settings.shard.count > 1 and self.spec.empty is None
 
-    def move_to_thread(self, reason: str) -> None:
-        """From now on one thread builds the batches, in order, from the user's own objects."""
-        self.pools.move_to_thread(reason)
-        self.autotuner.policy = Policy(1, fixed=True)
+    def read_ahead(self, wanted: float) -> float:
+        """Returns how many batches may be asked for, if the epoch may still take `wanted`.
 
-    def close(self) -> None:
-        """It leaves no cycle, so the user's objects go as soon as the dataset does."""
-        self.pools.close()
-
-    @abstractmethod
-    def catch_up(self, position: Position, *, large: bool) -> None:
-        """Called as an epoch begins there. It moves `version` if batches must be built anew.
-
-        With `large`, it looks for changes inside large data too.
+        Threads build nothing for a later epoch, since a callback may be about to change the objects
+        that they use.
         """
+        return math.inf if self.pools.executor.has_copies else wanted
+
+    def collect(self, pool: Pool, task: Task, reading: Reading) -> Outcome | None:
+        """Waits for a task. None says that a thread has taken over, which must be asked again."""
+        if (outcome := self.pools.collect(pool, task, LOANS + reading.burst)) is None:
+            self._restart()
+        return outcome
+
+    def accept(self, batch: Batch) -> None:
+        """Learns from a batch that a reader is about to give, and checks its fields."""
+        self.pools.autotuner.weigh(batch)
+        if batch.leaves:
+            self.spec.check(batch)
 
     @abstractmethod
-    def restart(self) -> None:
-        """Makes later readers use new producers, which get the settings as they are then."""
-
-    @abstractmethod
-    def length(self, options: ReadOptions, pass_: int) -> int | None:
-        """Batches in that pass, where that is known."""
-
-    @abstractmethod
-    def reader(self, options: ReadOptions, start: Position) -> Reader: ...
-
-    @abstractmethod
-    def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
-        """What a state needs besides the position, to bring user code back to where it was."""
-
-    @abstractmethod
-    def restore(self, position: Position, state: Mapping[str, Any]) -> None: ...
+    def _restart(self) -> None:
+        """Makes readers use new producers."""

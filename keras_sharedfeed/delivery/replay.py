@@ -1,16 +1,18 @@
-"""Checks that a stream which is read again to resume gives the batches that it gave before."""
+"""Resumes a stream by reading it again, and checks that it gives what it gave before."""
 
 from collections.abc import Sequence
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.digest import Marks
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.delivery.position import Item, PassEnd
+from keras_sharedfeed.delivery.reader import Reader
+from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import Shard
 
-_KEPT = 1 << 14  # positions, which is more than can be read ahead of the step that is saved
+_KEPT = 1 << 14  # These are more positions than can be read ahead of the step that is saved.
 
 
-class Replay:
+class Digests:
     """For each recent position, it has a digest of the batches of that pass before it."""
 
     def __init__(self, shard: Shard) -> None:
@@ -26,7 +28,7 @@ class Replay:
             self._marks = dict([*self._marks.items()][_KEPT // 2 :])
 
     def check(self, reached: Position) -> None:
-        """Call it when all has been passed over, or when the pass ends before that."""
+        """Raises unless the batches before `reached` are those of the restored state."""
         if self._expected and self._expected != (reached, self._marks.get(reached)):
             raise BadValue(
                 "A stream is resumed by reading it again, but its first "
@@ -45,3 +47,22 @@ class Replay:
     def restore(self, position: Position, saved: Sequence[int]) -> None:
         """Another shard's digest says nothing of this one's batches."""
         self._expected = (position, Marks(*saved[2:])) if saved[:2] == self._shard else None
+
+
+class Replay:
+    """A filter that passes over a reader's batches until it stands at `start`."""
+
+    def __init__(self, reader: Reader, start: Position, digests: Digests) -> None:
+        warn(f"Resuming a stream: its first {start.batch} batches are read again and passed over.")
+        self._reader, self._digests = reader, digests
+        self._start: Position | None = start
+
+    def next(self, wanted: float, wait: bool) -> Item | None:
+        reader, item = self._reader, None
+        while self._start:
+            if isinstance(item, PassEnd) or reader.position == self._start:
+                self._start = None
+                self._digests.check(reader.position)
+            elif (item := reader.next(wanted, wait)) is None:
+                return None
+        return item if isinstance(item, PassEnd) else reader.next(wanted, wait)

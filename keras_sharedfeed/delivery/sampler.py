@@ -16,10 +16,13 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.contents import Watch
 from keras_sharedfeed.sources.iterables import protocol
 
-_MOST_TURNS, _MOST_DRAWS = 10, 1 << 20  # beyond both, one with no length is taken for endless
+# A sampler with no length is taken for endless beyond both so many passes' worth and so many items.
+_MOST_TURNS, _MOST_DRAWS = 10, 1 << 20
 
 
 class Sampler:
+    """The user's sampler, with the states that its own generators had as each pass began."""
+
     def __init__(self, settings: Settings) -> None:
         assert settings.sampler is not None
         self._settings, self._function = settings, settings.sampler
@@ -27,10 +30,10 @@ class Sampler:
             protocol.refuse_second_split(settings.sampler)
         self._watch: Watch | None = None
         self._starts = PassStarts()
-        self._drawn: set[int] = set()  # the passes that its own generators have run past
+        self._drawn: set[int] = set()  # Its own generators have run past these passes.
 
-    def draw(self, pass_: int, length: int) -> list[Array]:
-        key, own = key_of(self._settings.key, "sampler", pass_), Randomness.held_by(self._function)
+    def draw(self, seed: int, pass_: int, length: int) -> list[Array]:
+        key, own = key_of(seed, "sampler", pass_), Randomness.held_by(self._function)
         with Randomness.of().seeded(key), contextlib.ExitStack() as stack:
             if pass_ in self._drawn and (start := self._starts.get(pass_)):
                 stack.enter_context(own.preserved())
@@ -66,7 +69,7 @@ class Sampler:
         return [drawn[start : start + size] for start in range(0, len(drawn), size)]
 
     def has_changed(self, *, large: bool) -> bool:
-        """Since it was last called, which is often before the callbacks of that pass have run."""
+        """Whether it has changed since its last draw, which is often before a pass's callbacks."""
         return self._watch is not None and self._watch.has_changed(large=large)
 
     def save(self, pass_: int) -> str | None:
@@ -74,9 +77,9 @@ class Sampler:
             return self._starts.get(pass_)
         return Randomness.held_by(self._function).save()
 
-    def restore(self, pass_: int, saved: str | None) -> None:
+    def restore(self, seed: int, pass_: int, saved: str | None) -> None:
         own = Randomness.held_by(self._function)
         self._drawn = {earlier for earlier in self._drawn if earlier < pass_}
         if (saved or pass_) and not own.load(saved):
-            own.seed(key_of(self._settings.key, "sampler", pass_, "own"))  # not pass 0's draws
+            own.seed(key_of(seed, "sampler", pass_, "own"))  # These differ from pass 0's draws.
             warn(NOT_RESTORED.format("sampler"))

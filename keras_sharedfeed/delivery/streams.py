@@ -1,82 +1,77 @@
-"""Reads a stream: one producer for each of its shards, which give their batches in turn."""
+"""Reads a stream. Each of its producers reads a part, and they give their batches in turn."""
 
 import itertools
 import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
-from keras_sharedfeed.delivery.position import ReadOptions, is_replayed
-from keras_sharedfeed.delivery.reader import Moved, Passes, Reader
-from keras_sharedfeed.delivery.replay import Replay
-from keras_sharedfeed.errors import CannotLoad, FeedError, warn
-from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
+from keras_sharedfeed.delivery.position import Item, PassEnd
+from keras_sharedfeed.delivery.reader import Items, Passes, Reader
+from keras_sharedfeed.delivery.replay import Digests, Replay
+from keras_sharedfeed.errors import warn
+from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.randomness import PassStarts, Randomness
-from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers import trial
-from keras_sharedfeed.producers.jobs import SEED_ANEW, Effect, StreamJob
+from keras_sharedfeed.plan.reading import Reading
+from keras_sharedfeed.producers.jobs import SEED_ANEW, StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
-from keras_sharedfeed.producers.streams import lane_count
-from keras_sharedfeed.sources.source import Division, Stream
+from keras_sharedfeed.sources.source import Backlog, Division, Location
 
 _in_training: "weakref.WeakSet[StreamPasses]" = weakref.WeakSet()
 
 
 class StreamPasses(Passes):
-    def __init__(self, source: Stream, settings: Settings, counts: ProducerTotals) -> None:
-        self.lanes = lane_count(source.traits, settings)
-        self.backlog = source.backlog(settings, counts)
-        super().__init__(Pools(self.backlog or source, settings, counts))
-        is_cut = source.traits.shards_itself and not source.traits.is_live
-        self.parts = self.lanes * settings.shard.count if is_cut else 1
-        self.samples, self.visits = source.length(), itertools.count()
-        self.starts = PassStarts()  # of the generators that the stream holds
-        if is_replayed(source.traits, settings) and not source.traits.has_live_part:
-            self.replay = Replay(settings.shard)
-        self.resumed_pass: int | None = None
-        self._idle: deque[Pool] = deque()
-        self.is_unread = True  # The present producers have delivered nothing.
-        is_divided = source.traits.division is Division.BY_PRODUCER
-        if (settings.workers or 0) > self.lanes and not is_divided:
-            warn(
-                f"workers={settings.workers} has no effect: this stream is read by one producer, "
-                "or it would be duplicated. A generator function with a `shard` parameter runs "
-                "in all of them."
-            )
-        elif (settings.workers or 0) > self.lanes and source.traits.pieces:
-            warn(
-                f"workers={settings.workers} is more than this stream can use: it has only "
-                f"{source.traits.pieces} files or shards to divide. Write it in more of them."
-            )
+    """The passes over a stream. Each reader has producers of its own, so none shares a generator.
 
-    def length(self, options: ReadOptions, pass_: int) -> int | None:
-        is_cut = self.parts > 1 and not (options.every_sample and self.traits.has_order)
-        if self.samples is None or is_cut or self.settings.age_limit(options.every_sample):
+    Attributes:
+        digests: They check a stream that is read again to resume. None for any other.
+        starts: The state of the stream's own generators as each pass began.
+    """
+
+    def __init__(self, pools: Pools) -> None:
+        super().__init__(pools)
+        source, settings, traits = pools.source, self.settings, self.traits
+        self.backlog = source if isinstance(source, Backlog) else None
+        self.samples, self.parts = source.length(), pools.parts
+        self.starts, self.iterations = PassStarts(), itertools.count()
+        # A stream that cannot seek is read again, unless it is meant to give fresh data.
+        self._must_replay = not (traits.can_seek or traits.is_live or settings.max_age)
+        is_replayed = self._must_replay and not traits.has_live_part
+        self.digests = Digests(settings.shard) if is_replayed else None
+        is_tf_data = traits.location is Location.TRAINER  # It shuffles anew for each iterator.
+        self.must_keep_reader = is_replayed and is_tf_data and not settings.shuffle_buffer
+        self._resumed_pass: int | None = None
+        self._idle: deque[Pool] = deque()
+        self._looked_at: list[Item] = []  # All cursors of a live stream share this.
+        if (settings.workers or 0) > (pools.executor.producer_count() or 1):
+            self._warn_of_spare_workers()
+
+    def length(self, reading: Reading, pass_: int) -> int | None:
+        is_cut = self.parts > 1 and not (reading.every_sample and self.traits.has_order)
+        if self.samples is None or is_cut or self.settings.age_limit(reading.every_sample):
             return None
         size = self.settings.batch_size or 1
-        return options.limited(self.settings.batches_in(self.samples, size, options.every_sample))
+        return reading.limited(self.settings.batches_in(self.samples, size, reading.every_sample))
 
-    def reader(self, options: ReadOptions, start: Position) -> Reader:
-        if not options.role:
+    def reader(self, reading: Reading, start: Position) -> Reader:
+        if not reading.role:
             _in_training.add(self)
-        return StreamReader(self, options, start)
+        if start.batch and self._must_replay and not self.digests:
+            warn(
+                "Resuming an interleave with a SharedQueue: nothing is passed over, since the "
+                "queue's batches would be lost. Its other sources start this pass again."
+            )
+        return _StreamReader(self, reading, Position(start.pass_) if self.digests else start)
 
-    def shares_generators(self) -> bool:
-        """Whether its producers have copies of generators that training draws from too."""
-        own = self._generators() if self.settings.runs_in == "processes" else set()
-        return any(own & other._generators() for other in _in_training)  # noqa: SLF001
+    def seek(self, reader: Reader, start: Position) -> Items:
+        return Replay(reader, start, self.digests) if self.digests and start.batch else reader
 
-    def _generators(self) -> set[int]:
-        held = Randomness.held_by(self.pools.source.user_code())
-        return {id(generator.target) for _, generator in held.numbered}
-
-    def close(self) -> None:
-        super().close()
-        if self.backlog and self.pools.closed:  # A forked child leaves them to its parent.
-            self.backlog.close(peeked=any(self.peeked))
+    def look_ahead_buffer(self) -> list[Item]:
+        """A live stream cannot give a batch again, so the next cursor gets what this one held."""
+        return self._looked_at if self.traits.is_live else []
 
     def catch_up(self, position: Position, *, large: bool) -> None:
         # An import may add to the environment, which is no reason to read a pass again.
@@ -85,40 +80,43 @@ class StreamPasses(Passes):
             changes.source or changes.transforms or (changes.interpreter and not position.batch)
         ):
             return
-        if self.settings.runs_in != "processes":
+        if not self.pools.executor.has_copies:
             # Any other stream might lose the batch that Keras has looked at, if it began again.
             self.version += self.traits.is_mutable and not position.batch
             return
-        self.restart()
+        self._restart()
         if position.pass_ in self.starts:  # New producers go on with the old ones' generators.
-            self.resumed_pass = position.pass_
-        if position.batch and self.may_move():  # Or each such change would read the pass again.
-            self.move_to_thread("The stream or a transform has changed in the middle of a pass")
-        self.version += 1
-
-    def restart(self) -> None:
-        self.is_unread = True
-        self.pools.renew()
-        while self._idle:
-            self.pools.stop(self._idle.pop())
-
-    def may_move(self) -> bool:
-        """Whether one thread would give the same parts of the stream as the producers do."""
-        return self.settings.executor is None and self.parts == 1
+            self._resumed_pass = position.pass_
+        if position.batch and self.pools.may_move:  # Or each change would read the pass again.
+            reason = "The stream or a transform has changed in the middle of a pass"
+            self.pools.move_to_thread(reason)
 
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
-        digest = self.replay and self.replay.save(position)
+        digest = self.digests and self.digests.save(position)
         parts = {"generators": self.starts.get(position.pass_), "digest": digest}
         return {key: part for key, part in parts.items() if part}
 
-    def restore(self, position: Position, state: Mapping[str, Any]) -> None:
+    def restore(self, position: Position, state: Mapping[str, Any], seed: int) -> None:
         self.starts = PassStarts({position.pass_: state.get("generators", "")})
-        self.resumed_pass = position.pass_
-        if self.replay:
-            self.replay.restore(position, state.get("digest", ()))
+        self._resumed_pass = position.pass_
+        if self.digests:
+            self.digests.restore(position, state.get("digest", ()))
+
+    def close(self) -> None:
+        super().close()
+        if self.backlog and self.pools.closed:  # A forked child leaves them to its parent.
+            self.backlog.close(peeked=any(isinstance(item, Batch) for item in self._looked_at))
+
+    def generators_for(self, reading: Reading, pass_: int) -> str | None:
+        """Returns the `generators` of the first job of an iteration."""
+        if pass_ == self._resumed_pass and not reading.rewind:
+            return self.starts.get(pass_)
+        own = self._generators() if reading.role and self.pools.executor.has_copies else set()
+        is_shared = own and any(own & other._generators() for other in _in_training)  # noqa: SLF001
+        return SEED_ANEW if is_shared else None
 
     def acquire(self) -> Pool:
-        """A producer for one reader alone, so that two readers never share a generator."""
+        """Returns a pool of one producer, for one reader alone."""
         return self._idle.popleft() if self._idle else self.pools.start(1)
 
     def release(self, pool: Pool, *, broken: bool) -> None:
@@ -127,9 +125,35 @@ class StreamPasses(Passes):
         else:
             self.pools.stop(pool)
 
+    def _restart(self) -> None:
+        self.version += 1
+        self.pools.renew()
+        while self._idle:
+            self.pools.stop(self._idle.pop())
+
+    def _generators(self) -> set[int]:
+        held = Randomness.held_by(self.pools.source.user_code())
+        return {id(generator.target) for _, generator in held.numbered}
+
+    def _warn_of_spare_workers(self) -> None:
+        workers = self.settings.workers
+        if self.traits.division is not Division.BY_PRODUCER:
+            warn(
+                f"workers={workers} has no effect: this stream is read by one producer, or it "
+                "would be duplicated. A generator function with a `shard` parameter runs in all "
+                "of them."
+            )
+        elif self.traits.pieces:
+            warn(
+                f"workers={workers} is more than this stream can use: it has only "
+                f"{self.traits.pieces} files or shards to divide. Write it in more of them."
+            )
+
 
 @dataclass
-class _Lane:
+class _Part:
+    """The producer of one part of the stream, and the tasks that it has been given."""
+
     number: int
     pool: Pool
     tasks: deque[Task] = field(default_factory=deque)
@@ -139,131 +163,124 @@ class _Lane:
         self.tasks = deque()
 
 
-class StreamReader(Reader):
-    """A pass is begun only when it is asked for: calling a generator may have effects."""
+class _StreamReader(Reader):
+    """It begins a pass only when that is asked for, since calling a generator may have effects."""
 
-    def __init__(self, passes: StreamPasses, options: ReadOptions, start: Position) -> None:
-        self.position = start
-        self._passes, self._options, self._backlog = passes, options, passes.backlog
-        self._lanes = [_Lane(number, passes.acquire()) for number in range(passes.lanes)]
-        self._turns: deque[_Lane] = deque()  # the lanes that have not ended, the next one first
-        self._visit: int | None = None
-        self._capacity = 1
+    _parts: list[_Part]
+    _version: int  # This is that of the user's objects, as its producers have them.
 
-    def look(self, peeked: int) -> None:
-        self.prefetch()
-        for lane in self._turns:
-            lane.pool.poll()
-        tasks = [task for lane in self._turns for task in lane.tasks if task.done]
-        ended = sum(task.ended for task in tasks)
+    def __init__(self, passes: StreamPasses, reading: Reading, start: Position) -> None:
+        self.position, self._passes, self._reading = start, passes, reading
+        self._backlog, self._capacity = passes.backlog, 1
+        self._acquire()
+
+    def next(self, wanted: float, wait: bool) -> Item | None:
+        # A batch that is taken early from a live queue is lost to others if training stops.
+        if not wait and (self._backlog or self._iteration is None):
+            return None
+        while True:
+            self._prefetch(max(wait, wanted))
+            if not self._turns or self.position.batch == self._reading.limit:
+                return self._end_pass()
+            part = self._turns[0]
+            if not (wait or (part.tasks and part.tasks[0].done)):
+                return None
+            if batch := self._collect(part):
+                self._prefetch(wanted - 1)
+                return batch
+
+    def poll(self, wanted: float, held: int) -> None:
+        self._prefetch(wanted)
+        for part in self._turns:
+            part.pool.poll()
+        tasks = [task for part in self._turns for task in part.tasks if task.done]
+        ready = sum(task.batches for task in tasks)
         # Near the end of a pass there are fewer batches left than places for them.
-        ready, capacity = len(tasks) - ended + peeked, max(1, self._capacity - ended)
-        own = QueueFill(ready, sum(task.nbytes for task in tasks), capacity)
+        capacity = max(1, self._capacity - (len(tasks) - ready))
+        own = QueueFill(ready + held, sum(task.nbytes for task in tasks), capacity)
         self.fill = self._backlog.fill if self._backlog else own
 
-    def next(self, loans: int) -> Batch | None:
-        self._ask(max(1, self.wanted))
-        while self._turns and self.position.batch != self._options.limit:
-            if batch := self._collect(self._turns[0], loans):
-                batch.after = self.position = self._options.after(self.position)
-                if self._passes.replay and not self._options.rewind:
-                    self._passes.replay.note(batch)
-                self._turns.rotate(-1)
-                return batch
-            self._turns.popleft().cancel()
-            self._ask(max(1, self.wanted))
-        for lane in self._turns:
-            lane.cancel()
-        self._visit, self.position = None, self._options.next_pass(self.position)
-        return None
-
-    def is_ready(self) -> bool:
-        """Never on a live queue: a batch taken early is lost to others if training stops."""
-        if self._backlog or not self._turns or self.position.batch == self._options.limit:
-            return False
-        tasks = self._turns[0].tasks
-        return bool(tasks) and tasks[0].done and not tasks[0].ended
-
-    def prefetch(self) -> None:
-        if self.wanted > 0:
-            self._ask(self.wanted)
-
-    def _ask(self, most: float) -> None:
-        passes, options = self._passes, self._options
-        generators = None  # for a visit's first job
-        if self._visit is None:
-            self._visit, self._turns = next(passes.visits), deque(self._lanes)
-            if self.position.pass_ == passes.resumed_pass and not options.rewind:
-                generators = passes.starts.get(self.position.pass_)
-            elif options.role and passes.shares_generators():
-                generators = SEED_ANEW
-        turns = self._turns
-        has_producers = any(lane.pool.size for lane in turns)
-        self._capacity = passes.autotuner.capacity(at_first=len(turns)) if has_producers else 1
-        # Most streams cannot go on from where they stand, and start again.
-        first = self.position.batch if self._backlog or passes.traits.can_seek else 0
-        how = options.shuffle, options.every_sample, passes.needs_spec, options.epoch_steps or 0
-        places = int(min(self._capacity, most))
-        # Places are dealt out in the order in which the lanes will be asked.
-        for turn, lane in enumerate(turns):
-            while len(lane.tasks) < len(range(turn, places, len(turns))):
-                job = StreamJob(
-                    self.position.pass_,
-                    lane.number,
-                    self._visit,
-                    first,
-                    *how,
-                    options.role,
-                    generators,
-                )
-                lane.tasks.append(lane.pool.submit(job))
-                generators = None
-
-    def pass_is_over(self) -> bool:
-        if self._visit is None:
-            return False
-        self.look(0)
-        return all(lane.tasks and lane.tasks[0].ended for lane in self._turns)
+    def is_stale(self, position: Position) -> bool:
+        return self._version != self._passes.version and (self._has_copies or not position.batch)
 
     def is_spent(self) -> bool:
         return self._backlog is not None and self._backlog.is_spent()
 
     def close(self, *, broken: bool) -> None:
-        lanes, self._lanes = self._lanes, []
-        for lane in lanes:
-            lane.cancel()
-            self._passes.release(lane.pool, broken=broken)
+        parts, self._parts = self._parts, []
+        for part in parts:
+            part.cancel()
+            self._passes.release(part.pool, broken=broken or self._version != self._passes.version)
 
-    def _collect(self, lane: _Lane, loans: int) -> Batch | None:
+    def _acquire(self) -> None:
+        passes, count = self._passes, self._passes.pools.executor.producer_count() or 1
+        self._parts = [_Part(number, passes.acquire()) for number in range(count)]
+        self._version, self._has_copies = passes.version, passes.pools.executor.has_copies
+        self._turns: deque[_Part] = deque()  # These have not ended. The next one comes first.
+        self._iteration: int | None = None
+
+    def _prefetch(self, wanted: float) -> None:
+        passes, reading, generators = self._passes, self._reading, None
+        if (most := passes.read_ahead(wanted)) <= 0:
+            return
+        if self._iteration is None:
+            self._iteration, self._turns = next(passes.iterations), deque(self._parts)
+            generators = passes.generators_for(reading, self.position.pass_)
+        turns, self._capacity = self._turns, 1
+        if any(part.pool.size for part in turns):
+            autotuner = passes.pools.autotuner
+            self._capacity = autotuner.capacity(burst=reading.burst, at_first=len(turns))
+        # Most streams cannot go on from where they stand, and start again.
+        first = self.position.batch if self._backlog or passes.traits.can_seek else 0
+        places = int(min(self._capacity, most))
+        # Places are dealt out in the order in which the producers will be asked.
+        for turn, part in enumerate(turns):
+            while len(part.tasks) < len(range(turn, places, len(turns))):
+                job = StreamJob(
+                    reading,
+                    self.position.pass_,
+                    producer=part.number,
+                    producers=len(self._parts),
+                    iteration=self._iteration,
+                    first=first,
+                    needs_spec=passes.needs_spec,
+                    generators=generators,
+                )
+                part.tasks.append(part.pool.submit(job))
+                generators = None
+
+    def _collect(self, part: _Part) -> Batch | None:
+        """Waits for a producer's next batch. With None it has ended, or has been replaced."""
+        passes, made = self._passes, None
         if backlog := self._backlog:
-            # Here and not in the job: waiting for other programs is no cost of building.
-            made, self.fill = backlog.wait(self._options.every_sample), backlog.fill
-        passes = self._passes
-        try:
-            batches, error, notices, generators, effect = lane.pool.collect(lane.tasks[0], loans)
-        except CannotLoad as refusal:
-            self._move_to_thread(str(refusal).partition("\n")[0], refusal)
-        if effect is Effect.ORDER:
-            self._move_to_thread(trial.DEPENDS_ON_ORDER, trial.too_late())
-        passes.is_unread = False
-        lane.tasks.popleft()
-        self._passes.pools.tell(notices)
-        if generators and not (self._options.rewind or error):
-            self._passes.starts.note(self.position.pass_ + (not batches), generators)
-        if error is not None:
+            # This is not done in the job, since waiting for other programs is no cost of building.
+            made, self.fill = backlog.wait(self._reading.every_sample), backlog.fill
+        if (outcome := passes.collect(part.pool, part.tasks[0], self._reading)) is None:
+            self.close(broken=True)
+            self._acquire()
+            return None
+        part.tasks.popleft()
+        if outcome.error is not None:
             try:
-                raise error
+                raise outcome.error
             finally:
-                del error  # a cycle through this frame would keep the caller's batch
-        if batches and backlog:
-            batches[0].finished = made
-        return batches[0] if batches else None
+                del outcome  # A reference cycle through this frame would keep the caller's batch.
+        if outcome.generators and not self._reading.rewind:
+            passes.starts.note(self.position.pass_ + (not outcome.batches), outcome.generators)
+        if not outcome.batches:
+            self._turns.popleft().cancel()
+            return None
+        (batch,) = outcome.batches
+        batch.finished = batch.finished if made is None else made
+        batch.after = self.position = self._reading.after(self.position)
+        if passes.digests and not self._reading.rewind:
+            passes.digests.note(batch)
+        passes.accept(batch)
+        self._turns.rotate(-1)
+        return batch
 
-    def _move_to_thread(self, reason: str, refusal: FeedError) -> NoReturn:
-        passes = self._passes
-        if not (passes.may_move() and passes.is_unread):
-            raise refusal
-        self.close(broken=True)
-        passes.move_to_thread(reason)
-        self._lanes, self._turns, self._visit = [_Lane(0, passes.acquire())], deque(), None
-        raise Moved from None
+    def _end_pass(self) -> PassEnd:
+        for part in self._turns:
+            part.cancel()
+        self._iteration, self.position = None, self._reading.next_pass(self.position)
+        return PassEnd(self.position)

@@ -1,8 +1,9 @@
 """Cuts a consumer's time into steps, and adds them to the totals."""
 
 import bisect
+import contextlib
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.measure.compiling import CompileDetector
@@ -61,6 +62,14 @@ class StepTimer:
             totals.add(record)
         if self.compiling:
             self.compiling.note(shapes, nbytes)
+
+    @contextlib.contextmanager
+    def awaiting_preprocessor(self) -> Iterator[None]:
+        """Counts the device's idle time meanwhile as the fault of the model's own preprocessor."""
+        began = time.perf_counter()
+        self.timeline.watch()
+        yield
+        self.preprocessing += self.timeline.idle_since(began)
 
     @property
     def latest(self) -> BatchRecord | None:

@@ -7,21 +7,20 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Rows, key_of
+from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 
 
 class Plan:
     """Batches of `batch_size`, computed wherever they are needed."""
 
-    def __init__(
-        self, rows: Rows, settings: Settings, pass_: int, shuffle: bool, every_sample: bool
-    ) -> None:
+    def __init__(self, rows: Rows, settings: Settings, reading: Reading, pass_: int) -> None:
         self._rows = rows
         # Whole batches cannot be cut without loading them, so each worker takes one in turn.
         self._size = size = settings.batch_size or settings.shard.count
-        key = key_of(settings.key, "order", pass_)
-        self._order = rows.shuffled(key, size) if shuffle else np.arange
-        self._length = settings.batches_in(len(rows), size, every_sample)
+        key = key_of(reading.seed, "order", pass_)
+        self._order = rows.shuffled(key, size) if reading.shuffle else np.arange
+        self._length = settings.batches_in(len(rows), size, reading.every_sample)
         self.span = rows.span(size)
 
     def __len__(self) -> int:

@@ -14,16 +14,19 @@ from keras_sharedfeed.plan.order import Rows, Shard
 if TYPE_CHECKING:
     from distributed import Client
 
-Executor: TypeAlias = "Literal['processes', 'threads'] | Client | None"
-# "processes" may be on a Dask cluster.
-# "thread" is a single one, for what cannot leave the trainer and may not be safe in several.
-RunsIn: TypeAlias = Literal["caller", "thread", "threads", "processes"]
+ExecutorArgument: TypeAlias = "Literal['processes', 'threads'] | Client | None"
 AnySampler: TypeAlias = Callable[..., Iterable[Sequence[int]]] | Iterable[int | Sequence[int]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings:
-    """`SharedQueueDataset` documents the fields, but for the last five. None means "auto"."""
+    """The arguments of `SharedQueueDataset`, in which None stands for "auto", and three more.
+
+    Attributes:
+        rows: The samples of a subset, or of one side of a split.
+        split: Says in words which part `rows` is, for saved states.
+        shard: This worker's part of each batch.
+    """
 
     batch_size: int | None = None
     transform: Callable[..., Any] | None = None
@@ -43,11 +46,9 @@ class Settings:
     timeout: float | None = None
     on_error: Literal["raise", "skip"] = "raise"
     name: str | None = None
-    executor: Executor = None
-    runs_in: RunsIn = "processes"  # what `Pools` has made of `executor`
-    keras_seed: int | None = None  # It stands in for `seed`, and may be set later: see `Pipeline`.
-    rows: Rows | None = None  # a subset, or one side of a split
-    split: str | None = None  # says which that is
+    executor: ExecutorArgument = None
+    rows: Rows | None = None
+    split: str | None = None
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
@@ -56,10 +57,6 @@ class Settings:
             raise kind(f"name must be text that is not blank, or None. Received: name={name!r}.")
         check_choice("on_error", self.on_error, ("raise", "skip"))
         _check_executor(self.executor)
-        check_choice("shuffle", self.shuffle, (None, True, False))
-        check_choice("drop_remainder", self.drop_remainder, (True, False))
-        self.shuffle = None if self.shuffle is None else bool(self.shuffle)  # np.False_, 0
-        self.drop_remainder = bool(self.drop_remainder)
         check_function("transform", self.transform, "sample")
         check_function("batch_transform", self.batch_transform, "batch")
         check_function("collate", self.collate, "list")
@@ -89,21 +86,8 @@ class Settings:
             )
 
     @property
-    def key(self) -> int:
-        """The seed in force."""
-        return (self.keras_seed or 0) if self.seed is None else self.seed
-
-    @property
     def whole_batches(self) -> bool:
         return self.batch_size is None and self.sampler is None
-
-    @property
-    def in_threads(self) -> bool:
-        return self.runs_in in ("thread", "threads")
-
-    @property
-    def on_dask(self) -> bool:
-        return self.runs_in == "processes" and _is_client(self.executor)
 
     @property
     def functions(self) -> dict[str, Callable[..., Any] | None]:
@@ -125,11 +109,9 @@ class Settings:
         return None if every_sample else self.max_age
 
     def for_producers(self) -> "Settings":
-        """The sampler stays behind: producers only need to know that there is one."""
+        """Returns a copy without the sampler and the Dask client, which stay in the trainer."""
         sent = replace(self, sampler=_in_the_trainer) if self.sampler is not None else self
-        # So does a client. Its tasks go to any worker, so there are several whatever `workers` is.
-        is_far = _is_client(self.executor)
-        return replace(sent, executor="processes", workers=None) if is_far else sent
+        return replace(sent, executor="processes") if _is_client(self.executor) else sent
 
     def check_size(self, nbytes: int) -> None:
         if self.max_bytes is not None and nbytes > self.max_bytes:

@@ -13,8 +13,8 @@ from keras_sharedfeed.batches.collate import RaggedStacker
 from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.pipeline import pipeline_of
-from keras_sharedfeed.delivery.position import ReadOptions
 from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.prepare.batching import gives_batches
 from keras_sharedfeed.sources.detect import as_source
@@ -52,7 +52,7 @@ class Blocks:
         source = self.source
         if self._pipeline is not None:
             with contextlib.closing(self._pipeline.derive()) as whole:
-                for batch in whole.iterate(ReadOptions.for_evaluation(shuffle=False, steps=None)):
+                for batch in whole.iterate(Reading.for_evaluation(shuffle=False, steps=None)):
                     yield Block(batch.tree, [*map(_column, batch.leaves)])
             return
         start, rows, stacker = 0, _FIRST_ROWS, RaggedStacker("sample {}".format)

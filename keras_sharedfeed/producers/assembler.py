@@ -4,14 +4,13 @@ import contextlib
 import copy
 import functools
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Allocate, Batch, nbytes_of, on_heap
+from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
 from keras_sharedfeed.batches.collate import Stacker
 from keras_sharedfeed.batches.misfits import Collator, Sorter
 from keras_sharedfeed.batches.padding import Padder, Sizes
@@ -23,23 +22,23 @@ from keras_sharedfeed.errors import (
     NotRepeatable,
     ProducerError,
 )
+from keras_sharedfeed.measure.meter import Meter, Phase
 from keras_sharedfeed.plan import seeds
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.jobs import Job, Notice
-from keras_sharedfeed.producers.status import ProducerStatus, Stage
+from keras_sharedfeed.producers.jobs import Job
 from keras_sharedfeed.sources.copies import Copier, call_on_copy
-from keras_sharedfeed.sources.source import FailedSample, Source
+from keras_sharedfeed.sources.source import FailedSample, Indexed, Source
 
 # A sample's index, the sample if it has been read, and what else its random draws are keyed to.
 Entry: TypeAlias = tuple[int, Any, tuple[int, ...]]
-Code: TypeAlias = Callable[..., Any]  # the user's, or a source's
+Code: TypeAlias = Callable[..., Any]  # This is a function of the user's, or of a source.
 Key: TypeAlias = tuple[int | str, ...]
 
 _DRAWS_AHEAD = 1024
 _NEVER_SKIPPED = FileChanged, HostUnreachable, NotRepeatable
-_STAGE, _SAMPLE = ProducerStatus.STAGE, ProducerStatus.SAMPLE
+_TYPICAL = 7  # So many first samples show what the others should look like.
 
 
 class _Skipped(Exception):
@@ -47,58 +46,46 @@ class _Skipped(Exception):
 
 
 class Assembler:
-    def __init__(self, source: Source, settings: Settings, status: ProducerStatus) -> None:
-        self.randomness: Randomness | None = None  # the generators to seed for each batch
-        self.seed = 0  # All of this job's draws are keyed to it.
-        self.batch = 0  # the number of the one that is being built
-        self.notices: list[Notice] = []  # in this job
-        self.generators: str | None = None  # likewise: see `Outcome`
-        self.missing: list[str] = []  # likewise
-        self.typical: tuple[list[int], Code] | None = None  # a few indices, and what reads them
-        self.sample_bytes = 0  # of the latest that was weighed, before its transform
-        self._weighs = True
-        self._latest = Batch()  # without its rows
-        self.sizes: Sizes = {}  # These are of some fixed samples, or of the stream so far.
-        self._roots: tuple[object, ...] = ()
-        self._modules = 0  # that were loaded at the last search since user code first ran
-        self.seconds = [0.0] * len(Stage)  # in this job
-        self._settings, self._name = settings, source.name
-        self._reads_copies, self._is_indexed = source.traits.gives_copies, source.traits.is_indexed
-        self._status, self._cells = status, status.cells
-        self._pass, self._may_skip = 0, False
+    """Makes batches of samples for one producer, with the draws that their places call for."""
+
+    def __init__(
+        self, source: Source, settings: Settings, meter: Meter, seeded: Sequence[object]
+    ) -> None:
+        """The global generators, and those that `seeded` holds, are seeded for each batch."""
+        self.randomness = Randomness.of(*seeded) if seeded else None
+        self.batch = 0  # This is the number of the batch that is being built.
+        self.missing: list[str] = []  # These are the files that the job's code has not found.
+        self._source, self._settings, self._meter, self._seeded = source, settings, meter, seeded
+        self._name = source.name
+        self._latest = Batch()  # This is a stream's last batch, without its rows.
+        self._sizes: Sizes = {}  # These are of some fixed samples, or of the stream so far.
+        self._modules = 0  # So many were loaded at the last search for generators.
+        self._seed, self._pass, self._may_skip = 0, 0, False
         self._batch_key: Key = ()
-        self._rngs: dict[Key, np.random.Generator] = {}  # for the samples of this batch
+        self._rngs: dict[Key, np.random.Generator] = {}  # These are for the batch's samples.
         self._takes = {id(code): supplied(code) for code in settings.functions.values()}
 
-    def seed_generators_of(self, *roots: object) -> None:
-        self._roots, self.randomness = roots, Randomness.of(*roots)
-
     def finds_new_generators(self) -> bool:
-        """Code may make one at its first call, or import a module that has one."""
+        """Code may make a generator at its first call, or import a module that has one."""
         if self.randomness is None or self._modules == len(sys.modules):
             return False
         self._modules = len(sys.modules)
-        return self.randomness.add_new(Randomness.of(*self._roots))
+        return self.randomness.add_new(Randomness.of(*self._seeded))
 
     def begin_job(self, job: Job) -> None:
-        self._pass, self._may_skip = job.pass_, not job.every_sample
-        self.seed = key_of(self._settings.key, "role", job.role) if job.role else self._settings.key
-        self._weighs = True
-        self.seconds, self.notices, self.generators = [0.0] * len(Stage), [], None
-        self.missing = []
+        self._seed, self._pass = job.reading.draws_seed, job.pass_
+        self._may_skip, self.missing = not job.reading.every_sample, []
 
     def begin_batch(self, number: int, part: int) -> None:
-        self._cells[ProducerStatus.BATCH], self._cells[_SAMPLE] = number, -1
-        self._cells[_STAGE] = Stage.SOURCE
-        self.batch = number
-        self._batch_key = ("batch", self._pass, number, part)
+        self._meter.begin_batch(number)
+        self.batch, self._batch_key = number, ("batch", self._pass, number, part)
         if self.randomness:
-            self.randomness.seed(key_of(self.seed, "global", *self._batch_key))
+            self.randomness.seed(key_of(self._seed, "global", *self._batch_key))
 
     def assemble(
         self, rows: int, entries: Iterable[Entry], allocate: Allocate, read: Code | None = None
     ) -> Batch:
-        """One batch from up to `rows` entries. `read` gives samples that have not been read."""
+        """Makes one batch of up to `rows` entries. `read` gives samples that are not read yet."""
         skipped: list[str] = []
         samples = self._samples(entries, read, skipped)
         if self._settings.whole_batches:
@@ -110,11 +97,15 @@ class Assembler:
         batch.skipped = (*skipped, *batch.skipped)
         return batch if self._settings.whole_batches else self.complete(batch)
 
-    def learn_sizes(self, indices: list[int], read: Code) -> None:
+    def forget_sizes(self) -> None:
+        self._sizes = {}
+
+    def learn_sizes(self, indices: list[int], read: Code, seed: int) -> None:
         """Finds the axes that vary from sample to sample, in which alone batches are rounded up."""
+        self.forget_sizes()
         padder = self._plain_collator(len(indices), on_heap, learns=True)
-        before = self._pass, self.seed
-        self._pass, self.seed = 0, self._settings.key
+        before = self._pass, self._seed
+        self._pass, self._seed = 0, seed
         with (self.randomness or Randomness([])).seeded(0):
             for index in indices:
                 with contextlib.suppress(ProducerError):  # The sample's own batch will raise it.
@@ -122,7 +113,7 @@ class Assembler:
                         padder.add(*sample)
             with contextlib.suppress(BadBatch):
                 padder.finish()
-        self._pass, self.seed = before
+        self._pass, self._seed = before
 
     def prepare_draws(self, entries: Sequence[Entry]) -> None:
         """Generators are much quicker to make in one go."""
@@ -136,32 +127,28 @@ class Assembler:
         return allocate if self._settings.batch_transform is None else on_heap
 
     def complete(self, batch: Batch) -> Batch:
-        """For a batch that has been collated."""
+        """Runs the batch transform, if there is one, on a batch that has been collated."""
         transform = self._settings.batch_transform
         if transform is None or not batch.leaves:
             return batch
         return self._batch_transformed(transform, batch.value(), batch.rows, batch.skipped)
 
     def call(
-        self, stage: Stage, index: int, code: Code, *args: Any, fatal: bool = False, note: str = ""
+        self, phase: Phase, index: int, code: Code, *args: Any, fatal: bool = False, note: str = ""
     ) -> Any:
-        """Run user code: timed, shown in the status, and with the sample's name on any error."""
-        self._cells[_STAGE], self._cells[_SAMPLE] = stage, index
-        start = time.perf_counter()
+        """Runs user code through the meter, and puts the sample's name on any error."""
         try:
-            return code(*args)
+            return self._meter.call(phase, index, code, *args)
         except Exception as raised:
             if isinstance(raised, FileNotFoundError) and type(raised.filename) is str:
                 self.missing.append(raised.filename)
-            is_lost = stage is Stage.SOURCE and isinstance(raised, _NEVER_SKIPPED)
+            is_lost = phase is Phase.SOURCE and isinstance(raised, _NEVER_SKIPPED)
             can_skip = self._may_skip and not (fatal or is_lost)
-            what = f"{stage} failed on {self._status.subject(self._name)}{note}"
+            what = f"{phase} failed on {self._meter.status.subject(self._name)}{note}"
             error = self.failure(raised, what, can_skip=can_skip)
             if can_skip and self._settings.on_error == "skip":
                 raise _Skipped(error.args[0].partition("\n")[0]) from None
             raise error from raised
-        finally:
-            self.seconds[stage] += time.perf_counter() - start
 
     def failure(self, raised: Exception, what: str, *, can_skip: bool = False) -> ProducerError:
         remedies = ['on_error="skip" to leave such samples out'] if can_skip else []
@@ -176,16 +163,16 @@ class Assembler:
     def _samples(
         self, entries: Iterable[Entry], read: Code | None, skipped: list[str]
     ) -> Iterator[tuple[int, Any]]:
-        """Read and transformed, with their indices."""
-        transform, must_copy = self._settings.transform, not (read and self._reads_copies)
+        """Yields each sample that is not skipped, read and transformed, with its index."""
+        transform = self._settings.transform
+        must_copy = not (read and self._source.traits.gives_copies)
         for index, sample, key in entries:
             try:
                 if read is not None:
-                    sample = self.call(Stage.SOURCE, index, read, index)
+                    sample = self.call(Phase.SOURCE, index, read, index)
                 elif type(sample) is FailedSample:
-                    self.call(Stage.SOURCE, index, sample.throw, note=f", which is {sample.name},")
-                if self._weighs:
-                    self.sample_bytes, self._weighs = nbytes_of(sample), False
+                    self.call(Phase.SOURCE, index, sample.throw, note=f", which is {sample.name},")
+                self._meter.weigh(sample)
                 if transform is not None:
                     sample = self._transformed(transform, index, sample, key, must_copy)
             except _Skipped as reason:
@@ -194,7 +181,7 @@ class Assembler:
                 yield index, sample
 
     def _whole_batch(self, items: Iterable[tuple[int, Any]]) -> Batch:
-        """Of one item at most."""
+        """Makes a batch of the one item, if it was not skipped."""
         batch, transform = Batch(), self._settings.batch_transform
         for index, item in items:
             if transform is not None:
@@ -206,7 +193,7 @@ class Assembler:
         for index, sample in samples:
             collator.add(index, sample)
         batch = collator.finish()
-        if type(collator) is Sorter and batch.rows and self.typical is None:
+        if type(collator) is Sorter and batch.rows and not isinstance(self._source, Indexed):
             self._latest = batch.emptied()
         return batch
 
@@ -217,7 +204,7 @@ class Assembler:
             return Batch()
         rows, key = len(listed), ("collate", *self._batch_key)
         try:
-            value = self.call(Stage.COLLATE, -1, self._apply, collate, listed, key, False)
+            value = self.call(Phase.COLLATE, -1, self._apply, collate, listed, key, False)
         except _Skipped as reason:
             return Batch(skipped=(str(reason),) * rows)
         origin = "the result of collate"
@@ -240,29 +227,31 @@ class Assembler:
         if settings.pad_value is None:
             return Stacker(rows, allocate, self._name)
         # An indexed batch must be the same whichever batches this producer has built before it.
-        sizes = copy.deepcopy(self.sizes) if self._is_indexed and not learns else self.sizes
+        is_fixed = isinstance(self._source, Indexed) and not learns
+        sizes = copy.deepcopy(self._sizes) if is_fixed else self._sizes
         return Padder(allocate, self._name, settings.pad_value, settings.pad_to_multiple, sizes)
 
     def _usual(self) -> Batch:
-        """The same whichever producer asks: some fixed samples, or a stream's batch before."""
-        if self.typical is None:
+        """Returns a batch that misfits are judged by. It is the same whichever producer asks."""
+        if not isinstance(source := self._source, Indexed):
             return self._latest
-        indices, read = self.typical
+        rows = self._settings.rows or source.rows()
+        indices = rows.resolve(np.arange(min(_TYPICAL, len(rows)))).tolist()
         entries = ((index, None, ()) for index in indices)
         make = functools.partial(self._plain_collator, len(indices))
         sorter = Sorter(make, on_heap, self._name, Batch)
         with (self.randomness or Randomness([])).seeded(0), contextlib.suppress(BadBatch):
-            return self._collated(self._samples(entries, read, []), sorter)
+            return self._collated(self._samples(entries, source.sample, []), sorter)
         return Batch()
 
     def _transformed(
         self, transform: Code, index: int, sample: Any, key: tuple[int, ...], must_copy: bool
     ) -> Any:
         keyed = "sample", self._pass, index, *key
-        return self.call(Stage.TRANSFORM, index, self._apply, transform, sample, keyed, must_copy)
+        return self.call(Phase.TRANSFORM, index, self._apply, transform, sample, keyed, must_copy)
 
     def _apply(self, transform: Code, value: Any, key: Key, is_the_sources: bool) -> Any:
-        """With what it asks for, and on a copy if the source may still hold `value`."""
+        """Calls user code with what it asks for, on a copy if the source may hold `value`."""
         takes = self._takes[id(transform)]
 
         def call(value: Any) -> Any:
@@ -279,7 +268,7 @@ class Assembler:
         is_the_sources = self._settings.whole_batches and self._settings.transform is None
         arguments = transform, value, self._batch_key, is_the_sources
         try:
-            value = self.call(Stage.BATCH_TRANSFORM, -1, self._apply, *arguments)
+            value = self.call(Phase.BATCH_TRANSFORM, -1, self._apply, *arguments)
         except _Skipped as reason:
             return Batch(skipped=skipped + (str(reason),) * samples)
         batch = Batch.from_value(value, "the result of batch_transform")
@@ -290,4 +279,4 @@ class Assembler:
         return self._rngs.pop(key, None) or self._new_rngs([key])[0]
 
     def _new_rngs(self, keys: list[Key]) -> list[np.random.Generator]:
-        return seeds.generators([key_of(self.seed, *key) for key in keys])
+        return seeds.generators([key_of(self._seed, *key) for key in keys])

@@ -1,81 +1,92 @@
-"""Decides where a dataset's producers run."""
+"""An executor is a place where producers can run. It starts their pools, and describes them."""
 
-import weakref
+from abc import ABC, abstractmethod
 
-from keras_sharedfeed.errors import BadValue, Unpicklable, warn
-from keras_sharedfeed.plan.settings import RunsIn, Settings
-from keras_sharedfeed.producers.pickles.pickler import Dump, dump
-from keras_sharedfeed.producers.pickles.shared import lists_in
-from keras_sharedfeed.sources.shared_list import LONG
-from keras_sharedfeed.sources.source import AnySource, Location
-from keras_sharedfeed.system import support
+from keras_sharedfeed.measure.counters import ProducerTotals
+from keras_sharedfeed.measure.meter import Meter
+from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.autotuner import Autotuner
+from keras_sharedfeed.producers.contents import Contents
+from keras_sharedfeed.producers.jobs import Job, Outcome
+from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.runner import Runner
+from keras_sharedfeed.sources.source import AnySource, Division, Location
 
-_picklable: "weakref.WeakSet[AnySource]" = weakref.WeakSet()  # so that a split does not ask again
-
-
-def choose(source: AnySource, settings: Settings) -> RunsIn:
-    traits, executor = source.traits, settings.executor
-    if settings.workers != 0 and not (executor is None or isinstance(executor, str)):
-        _check_for_dask(source, is_asynchronous=executor.asynchronous)
-    if settings.workers == 0 or traits.is_live:
-        return "caller"
-    if traits.location is Location.TRAINER:
-        if executor == "processes":
-            raise BadValue(
-                'executor="processes" cannot apply to tf.data, which lives in this process\'s '
-                "TensorFlow. Drop it."
-            )
-        return "thread"
-    if executor == "threads":
-        return executor
-    if executor == "processes":
-        support.require_posix('executor="processes"', 'Pass executor="threads"')
-    elif traits.has_hooks and not traits.is_indexed:  # which must act on the user's own object
-        return "thread"
-    # Also where threads are the default: what cannot be pickled is seldom safe in several.
-    try:
-        if source not in _picklable:
-            try_pickling(source, "source")
-            _picklable.add(source)
-        try_pickling(settings.for_producers(), "transform")
-    except Unpicklable as refusal:
-        return fall_back(refusal, settings)
-    return "processes" if executor or support.PREFERS_PROCESSES else "threads"
+# This is not the number of cores: every worker of a cluster must cut a stream into as many parts.
+_STREAM_PRODUCERS = 2
 
 
-def _check_for_dask(source: AnySource, *, is_asynchronous: bool) -> None:
-    if not source.traits.is_indexed:
-        raise BadValue(
-            "A Dask client as executor needs an indexed source, of which any worker can build any "
-            "batch, but this one is a stream. Drop executor, pass what the stream reads from, or "
-            "store its items with sf.write_shards."
-        )
-    if is_asynchronous:
-        raise BadValue(
-            "executor must be a client with an event loop of its own, since training would block "
-            "that of an asynchronous one. Make one without asynchronous=True."
-        )
+class Executor(ABC):
+    """Each dataset has one. Other code goes by these attributes, and never by its class.
+
+    Attributes:
+        has_copies: Whether producers work on copies of the user's objects. Then a change must be
+            sent to them, and they may build ahead of an epoch, whose callbacks have yet to run.
+        shares_gil: Whether producers run beside the step, in the trainer's process.
+        is_remote: Whether producers run on other machines.
+        max_producers: The most that it ever runs, whatever `workers` says.
+        autotuner: The class that sizes its pools and queues.
+    """
+
+    has_copies = False
+    shares_gil = False
+    is_remote = False
+    max_producers: int | None = None
+    autotuner: type[Autotuner] = Autotuner
+
+    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
+        self._source, self._settings, self._counts = source, settings, counts
+
+    @abstractmethod
+    def new_pool(self, contents: Contents) -> Pool:
+        """Makes a pool, which is not started yet. `contents` is the source's digest."""
+
+    def producer_count(self) -> int | None:
+        """Returns how many producers read the source, or None if that may follow the need."""
+        traits, workers = self._source.traits, self._settings.workers
+        if traits.is_indexed:
+            return workers if self.max_producers is None else self.max_producers
+        is_divided = traits.division is Division.BY_PRODUCER
+        if not (is_divided and traits.location is Location.ANYWHERE and self.max_producers is None):
+            return 1
+        count = workers or _STREAM_PRODUCERS
+        return min(count, traits.pieces // self._settings.shard.count) if traits.pieces else count
+
+    def objection(self, job: Job, outcome: Outcome) -> str | None:
+        """Says why its producers would get the batches wrong, if this outcome shows that."""
+        return None
+
+    def renew(self) -> None:
+        """Makes later pools start from the user's objects and the interpreter as they are then."""
+
+    def close(self) -> None:
+        """Frees what its pools have shared."""
 
 
-def try_pickling(value: object, what: str) -> Dump:
-    """Without its lists of strings, which always can be."""
-    texts = (one for one in lists_in(value) if len(one) >= LONG and set(map(type, one)) == {str})
-    return dump(value, what, {id(one): "" for one in texts})
+class Inline(Executor):
+    """It has no producers: the caller builds each batch when it asks for it."""
+
+    max_producers = 0
+
+    def new_pool(self, contents: Contents) -> Pool:
+        return _InlinePool(self._source, self._settings)
 
 
-def fall_back(refusal: Unpicklable, settings: Settings) -> RunsIn:
-    """The notice is left out if the dataset that this one derives from has given it."""
-    if settings.executor is not None:
-        raise refusal
-    runs_in: RunsIn = "caller" if refusal.is_bound_to_thread else "thread"
-    if runs_in != settings.runs_in:
-        where = "between steps, as with workers=0" if runs_in == "caller" else "in one thread"
-        several = (
-            "" if runs_in == "caller" else ' If it is safe in several, pass executor="threads".'
-        )
-        warn(
-            f"The {refusal.what} cannot be pickled ({refusal.reason}), so batches are built "
-            f"{where}. For producer processes, open files, locks and connections where they are "
-            f"first used.{several}"
-        )
-    return runs_in
+class _InlinePool(Pool):
+    """Runs each job while it is being waited for."""
+
+    _runner: Runner | None = None
+
+    def submit(self, job: Job) -> Task:
+        return Task(job)
+
+    def publish(self, *, source: bool, transforms: bool) -> int:
+        self._runner = None  # The next one finds the source's length and generators anew.
+        return 0
+
+    def collect(self, task: Task, loans: int) -> Outcome:
+        self._runner = self._runner or Runner(self._source, self._settings, Meter())
+        return self._runner.run(task.job)
+
+    def resize(self, size: int) -> None:
+        pass

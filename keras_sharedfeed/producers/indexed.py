@@ -1,7 +1,6 @@
 """Builds the batches of an indexed source. Any producer can build any of them, any time."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from itertools import repeat
 
@@ -10,49 +9,48 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.digest import Marks
 from keras_sharedfeed.errors import FeedError
+from keras_sharedfeed.measure.meter import Meter, Phase
 from keras_sharedfeed.plan.plan import Plan
+from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
 from keras_sharedfeed.producers.jobs import IndexedJob
-from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.source import Indexed
 
-_TYPICAL = 7  # samples, which show what the others should look like
 _SIZED = 14  # So many first samples show which axes vary, with the middle one and the last.
 
 
 class IndexedBuilder:
-    def __init__(self, source: Indexed, settings: Settings, assembler: Assembler) -> None:
+    """Works out each batch's indices from the job, and has the assembler read them."""
+
+    def __init__(
+        self, source: Indexed, settings: Settings, assembler: Assembler, meter: Meter
+    ) -> None:
         self._source, self._settings, self._assembler = source, settings, assembler
-        self._plans: dict[tuple[int, bool, bool], Plan] = {}
+        self._meter = meter
+        self._plans: dict[tuple[Reading, int], Plan] = {}
         self._may_gather = not (settings.works_on_samples or settings.whole_batches)
         self._has_repeats = settings.rows is not None and settings.rows.has_repeats
-        self._lacks_sizes = settings.pad_to_multiple > 1
-        if settings.on_error == "skip":
-            rows = settings.rows or source.rows()
-            assembler.typical = (
-                rows.resolve(np.arange(min(_TYPICAL, len(rows)))).tolist(),
-                source.sample,
-            )
+        self._sized_for: int | None = None  # The assembler has learned its sizes with this seed.
 
     def build(self, job: IndexedJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, shard = self._assembler, self._settings.shard
         numbers = range(job.batch, job.batch + job.batches)
         wholes = job.indices or [*map(self._plan(job).whole, numbers)]
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
-        if self._lacks_sizes:
-            self._learn_sizes()
+        if self._settings.pad_to_multiple > 1 and self._sized_for != job.reading.seed:
+            self._learn_sizes(job.reading.seed)
         # This comes first, since reading an item may write over the arrays of the one before.
         is_compared = not job.batch and shard.count > 1 and self._settings.whole_batches
         marks = self._marks(int(wholes[0][0])) if is_compared else ()
         assembler.begin_batch(job.batch, shard.index)
-        assembler.call(Stage.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
+        assembler.call(Phase.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
             if number != job.batch:
                 assembler.begin_batch(number, shard.index)
             first_row, _ = shard.bounds(len(whole))
             batch = self._batch(job, part, first_row, allocate)
-            if assembler.finds_new_generators():  # whose first draws are the same everywhere
+            if assembler.finds_new_generators():  # Their first draws were not seeded.
                 assembler.begin_batch(number, shard.index)
                 batch = self._batch(job, part, first_row, allocate)
             if job.needs_spec and number == job.batch and not batch.leaves:
@@ -64,7 +62,7 @@ class IndexedBuilder:
             yield batch
 
     def _marks(self, index: int) -> tuple[int, ...]:
-        """Of an item that every worker reads, unless it differs each time that it is read."""
+        """Digests an item that every worker reads, unless it differs from reading to reading."""
         found = set()
         for _ in range(2 * (self._source.user_code() is not None)):
             self._assembler.begin_batch(0, 0)
@@ -72,13 +70,13 @@ class IndexedBuilder:
                 found.add(Marks().with_item(self._source.sample(index)))
         return tuple(found.pop()) if len(found) == 1 else ()
 
-    def _learn_sizes(self) -> None:
-        self._lacks_sizes, rows = False, self._settings.rows or self._source.rows()
+    def _learn_sizes(self, seed: int) -> None:
+        self._sized_for, rows = seed, self._settings.rows or self._source.rows()
         places = np.unique([*range(min(_SIZED, len(rows))), len(rows) // 2, len(rows) - 1])
-        self._assembler.learn_sizes(rows.resolve(places).tolist(), self._source.sample)
+        self._assembler.learn_sizes(rows.resolve(places).tolist(), self._source.sample, seed)
 
     def _plan(self, job: IndexedJob) -> Plan:
-        key = job.pass_, job.shuffle, job.every_sample
+        key = job.reading, job.pass_
         if key not in self._plans:
             self._plans = dict(list(self._plans.items())[-2:])
             rows = self._settings.rows or self._source.rows()
@@ -86,22 +84,21 @@ class IndexedBuilder:
         return self._plans[key]
 
     def _batch(self, job: IndexedJob, indices: Array, first_row: int, allocate: Allocate) -> Batch:
-        """By the quickest way that the source offers."""
+        """Builds one batch by the quickest way that the source offers."""
         if not len(indices):
             return Batch()
         source, assembler = self._source, self._assembler
         batch = samples = failure = None
-        start = time.perf_counter()
         try:
             if self._may_gather and not job.careful:
-                batch = source.gather(indices, assembler.destination(allocate))
+                destination = assembler.destination(allocate)
+                batch = self._meter.call(Phase.SOURCE, -1, source.gather, indices, destination)
             if batch is None and not job.careful:
-                samples = source.samples(indices)
+                samples = self._meter.call(Phase.SOURCE, -1, source.samples, indices)
         except FeedError:
             raise
         except Exception as raised:
-            failure = raised  # reading one by one will find the sample at fault
-        assembler.seconds[Stage.SOURCE] += time.perf_counter() - start
+            failure = raised  # Reading one by one will find the sample at fault.
         if batch is not None:
             return assembler.complete(batch)
         # A sampler or a subset may repeat an index, and each repeat deserves draws of its own.

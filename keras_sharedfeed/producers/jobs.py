@@ -4,49 +4,64 @@ import enum
 from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Array, Batch
+from keras_sharedfeed.plan.reading import Reading
 
 SEED_ANEW = "seed"  # It stands for a stream's `generators`, if training draws from a copy of them.
 
 
 class IndexedJob(NamedTuple):
-    """Consecutive batches of one pass, which any producer can build at any time."""
+    """Consecutive batches of one pass, which any producer can build at any time.
 
+    Attributes:
+        batch: The number of the first of them.
+        batches: How many they are.
+        needs_spec: Whether to find out the batch's fields, if this shard's part of it is empty.
+        source_version: What `Pool.publish` returned, if the user's objects have changed.
+        careful: Whether to read sample by sample, since a producer has died on this job.
+        indices: The samples of each batch, if a sampler has chosen them.
+    """
+
+    reading: Reading
     pass_: int
-    batch: int  # the first of them
-    batches: int
-    shuffle: bool
-    every_sample: bool
-    needs_spec: bool  # if this worker's part is empty, find out what a batch looks like
-    role: int = 0  # See `ReadOptions`.
-    source_version: int = -1  # from `Pool.publish`, if the user's objects have changed
-    careful: bool = False  # read sample by sample, since a producer died on this job
-    indices: list[Array] | None = None  # a sampler's, for each batch
+    batch: int = 0
+    batches: int = 1
+    needs_spec: bool = False
+    source_version: int = -1
+    careful: bool = False
+    indices: list[Array] | None = None
 
 
 class StreamJob(NamedTuple):
-    """The next batch of a stream, which only the producer that has begun it can build."""
+    """The next batch of a stream, which only the producer that has begun it can build.
 
+    Attributes:
+        producer: Which of the stream's producers this is.
+        producers: Among how many the stream is divided.
+        iteration: A new number starts the stream again.
+        first: The number of the iteration's first batch.
+        needs_spec: Whether to find out the batch's fields, if this shard's part of it is empty.
+        generators: The states to start from after a resume, or "" if none were saved.
+    """
+
+    reading: Reading
     pass_: int
-    lane: int  # which of the stream's producers this is
-    visit: int  # a new number starts the stream again
-    first: int  # the number of the visit's first batch
-    shuffle: bool
-    every_sample: bool
+    producer: int
+    producers: int
+    iteration: int
+    first: int
     needs_spec: bool
-    epoch_steps: int  # 0: an epoch is a whole pass
-    role: int = 0  # See `ReadOptions`.
-    generators: str | None = None  # states to start from, after a resume. "": none were saved
+    generators: str | None
 
 
 Job: TypeAlias = IndexedJob | StreamJob
 
 
 class Notice(NamedTuple):
-    """For the trainer to warn of."""
+    """A warning that the trainer is to give, once for each `kind`."""
 
     kind: str
     text: str
-    is_for_all: bool = False  # it is about something that several datasets share
+    is_for_all: bool = False  # It is about something that several datasets share.
 
 
 class Effect(enum.IntEnum):
@@ -58,10 +73,16 @@ class Effect(enum.IntEnum):
 
 
 class Outcome(NamedTuple):
-    """The batches that were built, and then why there are no more, if there should be."""
+    """The result of a job.
+
+    Attributes:
+        batches: Those that were built. A stream's job gives none when its pass is over.
+        error: Why there are no more, if there should be.
+        generators: The state of a stream's own, as its iteration began or as it ended.
+    """
 
     batches: list[Batch]
     error: BaseException | None = None
     notices: tuple[Notice, ...] = ()
-    generators: str | None = None  # a stream's own: as its visit began, or else as it ended
+    generators: str | None = None
     effect: Effect = Effect.NONE

@@ -1,97 +1,196 @@
-"""One dataset's pools. Nothing else knows their kinds."""
+"""Chooses a dataset's executor, and looks after the pools that it starts."""
 
-import contextlib
-import functools
 import os
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from keras_sharedfeed.errors import FeedError, Unpicklable, warn
+from keras_sharedfeed.errors import BadValue, CannotLoad, FeedError, Unpicklable, warn
 from keras_sharedfeed.measure.cache_usage import start as latest_start
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import trial
 from keras_sharedfeed.producers.contents import Watch
-from keras_sharedfeed.producers.executor import fall_back
+from keras_sharedfeed.producers.executor import Executor, Inline
 from keras_sharedfeed.producers.inherited import Inherited
-from keras_sharedfeed.producers.inline import InlinePool
-from keras_sharedfeed.producers.jobs import IndexedJob, Notice, Outcome
-from keras_sharedfeed.producers.pool import Pool, ProducerInfo
-from keras_sharedfeed.producers.processes.pool import ProcessPool, SharedMemory
-from keras_sharedfeed.producers.streams import lane_count
-from keras_sharedfeed.producers.threads import ThreadPool
-from keras_sharedfeed.sources.source import AnySource
+from keras_sharedfeed.producers.jobs import Effect, Notice, Outcome
+from keras_sharedfeed.producers.pool import Pool, Task
+from keras_sharedfeed.producers.processes.pool import Processes, try_pickling
+from keras_sharedfeed.producers.threads import OneThread, Threads
+from keras_sharedfeed.sources.source import AnySource, Location
+from keras_sharedfeed.system import support
+
+_DEFAULTS = "float32", 1e-7, "channels_last"  # These are the values of Keras's settings at first.
 
 _told_by_any: set[str] = set()
-_DEFAULTS = "float32", 1e-7, "channels_last"  # These are the values of Keras's settings at first.
+# The sides of a split need not try their source again.
+_picklable: "weakref.WeakSet[AnySource]" = weakref.WeakSet()
+
+
+def choose_executor(
+    source: AnySource, settings: Settings, before: type[Executor] | None = None
+) -> type[Executor]:
+    """`before` is the executor of the dataset that this one derives from."""
+    traits, asked = source.traits, settings.executor
+    if settings.workers == 0 or traits.is_live:
+        return Inline
+    if not (asked is None or isinstance(asked, str)):
+        from keras_sharedfeed.producers.dask.pool import Dask
+
+        return _if_picklable(Dask, source, settings, before) if traits.is_indexed else Dask
+    if traits.location is Location.TRAINER:
+        if asked == "processes":
+            raise BadValue(
+                'executor="processes" cannot apply to tf.data, which lives in this process\'s '
+                "TensorFlow. Drop it."
+            )
+        return OneThread
+    if asked == "threads":
+        return Threads
+    if asked == "processes":
+        support.require_posix('executor="processes"', 'Pass executor="threads"')
+    elif traits.has_hooks and not traits.is_indexed:  # They must act on the user's own object.
+        return OneThread
+    # Threads are tried too where they are the default: what cannot be pickled is seldom safe there.
+    kind = Processes if asked or support.PREFERS_PROCESSES else Threads
+    return _if_picklable(kind, source, settings, before)
+
+
+def _if_picklable(
+    kind: type[Executor], source: AnySource, settings: Settings, before: type[Executor] | None
+) -> type[Executor]:
+    try:
+        if source not in _picklable:
+            try_pickling(source, "source")
+            _picklable.add(source)
+        try_pickling(settings.for_producers(), "transform")
+    except Unpicklable as refusal:
+        return _fall_back(refusal, settings, before)
+    return kind
+
+
+def _fall_back(
+    refusal: Unpicklable, settings: Settings, before: type[Executor] | None
+) -> type[Executor]:
+    if settings.executor is not None:
+        raise refusal
+    if refusal.is_bound_to_thread:
+        kind: type[Executor] = Inline
+        where, several = "between steps, as with workers=0", ""
+    else:
+        kind = OneThread
+        where, several = "in one thread", ' If it is safe in several, pass executor="threads".'
+    if kind is not before:
+        warn(
+            f"The {refusal.what} cannot be pickled ({refusal.reason}), so batches are built "
+            f"{where}. For producer processes, open files, locks and connections where they are "
+            f"first used.{several}"
+        )
+    return kind
 
 
 class Changes(NamedTuple):
+    """Which of the things that producers depend on have changed."""
+
     source: bool
     transforms: bool
     interpreter: bool
 
 
 class Pools:
-    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
-        self.running: list[Pool] = []
-        self.closed = False
+    """One dataset's producers. An indexed source has one pool, and a stream one for each producer.
+
+    If the default executor turns out to get the batches wrong, one thread takes its place.
+    """
+
+    def __init__(
+        self,
+        executor: type[Executor],
+        source: AnySource,
+        settings: Settings,
+        counts: ProducerTotals,
+    ) -> None:
         self.source, self.settings, self.counts = source, settings, counts
+        self.closed = False
+        self._running: list[Pool] = []
         self._pid = os.getpid()
         self._told: set[str] = set()
-        self._shared: SharedMemory | None = None
-        self._watches: tuple[Watch, Watch] | None = None  # over the source, and the transforms
+        self._watches: tuple[Watch, Watch] | None = None  # These watch source and transforms.
         self._interpreter: object = None  # This is how it was when the producers started.
+        self._is_unread = True  # Nothing has been delivered from the objects as they were sent.
+        self._use(executor)
+        is_cut = source.traits.shards_itself and not source.traits.is_live
+        self.parts = (self.executor.producer_count() or 1) * settings.shard.count if is_cut else 1
+        # One thread cannot take over a stream that is cut into parts, which decide its batches.
+        self.may_move = settings.executor is None and self.parts == 1
 
     def start(self, size: int) -> Pool:
         self.check_usable()
-        source, settings = self.source, self.settings
-        copies = settings.runs_in == "processes"
+        source, copies = self.source, self.executor.has_copies
         if self._watches is None:
             latest_start.renew()
             # A source with hooks is sent anew after them, whether or not it has changed.
             watched = None if source.traits.has_hooks and source.traits.is_indexed else source
-            self._watches = Watch(watched, large=copies), Watch(settings.functions, large=copies)
+            functions = self.settings.functions
+            self._watches = Watch(watched, large=copies), Watch(functions, large=copies)
             self._interpreter = _interpreter()
-        contents = self._watches[0].seen
-        if copies and not settings.on_dask and self._shared is None:
-            try:
-                self._shared = SharedMemory(source, settings, contents)
-            except Unpicklable as refusal:  # it has opened something since it was checked
-                if lane_count(source.traits, settings) > 1:
-                    raise
-                settings.runs_in = fall_back(refusal, settings)
-        if settings.on_dask:
-            from keras_sharedfeed.producers.dask.pool import DaskPool  # which imports Dask
-
-            pool: Pool = DaskPool(source, settings, self.counts, contents)
-        elif self._shared is not None:
-            pool = ProcessPool(self._shared, self.counts)
-        elif settings.in_threads:
-            pool = ThreadPool(source, settings, self.counts)
-        else:
-            pool, size = InlinePool(source, settings), 0
-        pool.size = size
+        try:
+            pool = self.executor.new_pool(self._watches[0].seen)
+        except Unpicklable as refusal:  # It has opened something since it was tried.
+            if self.parts > self.settings.shard.count:
+                raise
+            self._use(_fall_back(refusal, self.settings, None))
+            return self.start(1)
+        pool.resize(size)
         try:
             pool.start()
         except BaseException:
             pool.close()
             raise
-        self.running.append(pool)
+        self._running.append(pool)
         return pool
 
     def stop(self, pool: Pool) -> None:
-        if pool in self.running and self._pid == os.getpid():
-            self.running.remove(pool)
+        if pool in self._running and self._pid == os.getpid():
+            self._running.remove(pool)
             pool.close()
 
+    def collect(self, pool: Pool, task: Task, loans: int) -> Outcome | None:
+        """Waits for a task. None says that a thread has taken over, and that its pool must go."""
+        may_move = self.may_move and (self._is_unread or self.source.traits.is_indexed)
+        try:
+            outcome = pool.collect(task, loans)
+        except CannotLoad as error:
+            if not may_move:
+                raise
+            outcome = Outcome([], error)
+        if outcome.effect is Effect.ORDER and not (may_move and self._is_unread):
+            raise trial.too_late()
+        if may_move and self.executor.has_copies and (reason := self._objection(task, outcome)):
+            self.move_to_thread(reason)
+            return None
+        self._is_unread = False
+        self._tell(outcome.notices)
+        return outcome
+
+    def publish(self, pool: Pool, *, source: bool, transforms: bool) -> int | None:
+        """Does what `Pool.publish` does, but gives None for objects that cannot be pickled.
+
+        A new pool then falls back to a thread, or raises the error again.
+        """
+        self._is_unread = True
+        try:
+            return pool.publish(source=source, transforms=transforms)
+        except Unpicklable:
+            return None
+
     def changes(self, *, large: bool) -> Changes:
-        """What has changed since the last call. With `large`, it looks inside large data too."""
+        """Says what has changed since the last call. With `large` it looks inside large data."""
         if self._watches is None:
             return Changes(False, False, False)
         source, transforms = (watch.has_changed(large=large) for watch in self._watches)
-        copies = self.settings.runs_in == "processes"
+        copies = self.executor.has_copies
         interpreter = self._interpreter != (now := _interpreter())
         self._interpreter = self._interpreter if copies else now
         if source or interpreter:
@@ -100,46 +199,35 @@ class Pools:
 
     def renew(self) -> None:
         """Makes later pools start from the user's objects and the interpreter as they are then."""
-        self._shared = self._watches = None
-        for pool in self.running:
-            pool.is_reusable = False
+        self._watches, self._is_unread = None, True
+        self.executor.renew()
 
     def move_to_thread(self, reason: str) -> None:
+        """From now on one thread builds the batches, in order, from the user's own objects."""
         self.renew()
-        self.settings.runs_in = "thread"
+        self._use(OneThread)
         warn(
             f"{reason}. So batches are built in one thread, in order, which may be slower than "
             'processes. Pass executor="processes" or "threads" to choose for yourself.'
         )
 
-    def compare_with_trainer(self, job: IndexedJob, outcome: Outcome) -> str | None:
-        """Says how a producer's first batch differs from the one that this process builds."""
-        if self._shared is None:
-            return None
-        again = functools.partial(_in_new_producer, self._shared)
-        return trial.compare_with_trainer(self.source, self.settings, job, outcome, again)
-
-    def tell(self, notices: Iterable[Notice]) -> None:
-        """Each kind once, however many producers give it."""
-        for kind, text, is_for_all in notices:
-            if kind not in (told := _told_by_any if is_for_all else self._told):
-                told.add(kind)
-                warn(text)
-
-    def producers(self) -> list[ProducerInfo]:
-        return [producer for pool in list(self.running) for producer in pool.producers()]
+    def recover(self) -> None:
+        """This is called after Ctrl-C."""
+        for pool in self._running:
+            pool.recover()
 
     def totals(self) -> ProducerTotals:
-        totals = replace(self.counts, size=sum(pool.size for pool in list(self.running)))
-        for producer in self.producers():
+        pools = [*self._running]
+        totals = replace(self.counts, size=sum(pool.size for pool in pools))
+        for producer in (producer for pool in pools for producer in pool.producers()):
             totals.add_seconds(producer.busy, producer.alive)
-        return totals
+        return self.autotuner.describe(totals)
 
     def check_usable(self) -> None:
         if self.closed:
             raise FeedError("This dataset is closed. Make a new one, or close it later.")
         if self._pid != os.getpid():
-            if self.running:
+            if self._running:
                 raise FeedError(
                     "A dataset that is running cannot be used after a fork. Make it in the child."
                 )
@@ -150,23 +238,36 @@ class Pools:
             return
         self.closed = True
         # A reader that waits in another thread sees `closed` when its producers are gone.
-        for pool in list(self.running):
+        for pool in [*self._running]:
             self.stop(pool)
-        if self._shared is not None:
-            self._shared.close()
+        self.executor.close()
+
+    def _use(self, kind: type[Executor]) -> None:
+        self.executor = kind(self.source, self.settings, self.counts)
+        count = self.executor.producer_count()
+        self.autotuner = kind.autotuner(
+            self.settings, self._running, count, shares_gil=kind.shares_gil
+        )
+
+    def _objection(self, task: Task, outcome: Outcome) -> str | None:
+        if isinstance(outcome.error, CannotLoad):
+            return str(outcome.error).partition("\n")[0]
+        if outcome.effect is Effect.ORDER:
+            return trial.DEPENDS_ON_ORDER
+        return self.executor.objection(task.job, outcome)
+
+    def _tell(self, notices: Iterable[Notice]) -> None:
+        """Warns of each kind once, however many producers report it."""
+        for kind, text, is_for_all in notices:
+            if kind not in (told := _told_by_any if is_for_all else self._told):
+                told.add(kind)
+                warn(text)
 
 
 def _interpreter() -> object:
-    """What a producer can take over only as it starts."""
+    """Returns what a producer can take over only as it starts."""
     inherited = Inherited.capture()
     # Importing a library makes its settings known, and changes none.
     keras = {name: value for name, value in inherited.keras.items() if value not in _DEFAULTS}
     dtype = inherited.torch_dtype or "float32"
     return dict(os.environ), os.getcwd(), keras, dtype, inherited.jax_has_64_bits
-
-
-def _in_new_producer(shared: SharedMemory, job: IndexedJob) -> Outcome:
-    with contextlib.closing(ProcessPool(shared, ProducerTotals())) as pool:
-        pool.size = 1
-        pool.start()
-        return pool.collect(pool.submit(job), 0)

@@ -1,97 +1,97 @@
-"""Runs jobs and times them. Every pool has one for each producer, wherever that is."""
+"""Runs jobs. Every producer has one `Runner`, wherever it is."""
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from keras_sharedfeed.batches.batch import Allocate, Batch, Cost, on_heap, own
+from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap, own
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.cache_usage import usage
+from keras_sharedfeed.measure.meter import Meter
+from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
 from keras_sharedfeed.producers.indexed import IndexedBuilder
 from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
-from keras_sharedfeed.producers.status import ProducerStatus, Stage
-from keras_sharedfeed.producers.streams import StreamBuilder, producer_count
-from keras_sharedfeed.sources.source import AnySource, Indexed, Location
-from keras_sharedfeed.system.clock import Clock
+from keras_sharedfeed.producers.streams import StreamBuilder
+from keras_sharedfeed.sources.source import AnySource, Indexed
 
 Keep: TypeAlias = Callable[[Batch], None]
 
 
 class Runner:
-    def __init__(self, source: AnySource, settings: Settings, status: ProducerStatus) -> None:
-        self._status, traits = status, source.traits
-        self._clock = Clock(
-            time.process_time if settings.runs_in == "processes" else time.thread_time
-        )
-        self._assembler = assembler = Assembler(source, settings, status)
-        # Threads that share a generator cannot each seed it.
-        is_alone = not settings.in_threads or producer_count(traits, settings) == 1
-        code, transforms = source.user_code(), settings.functions.values()
-        # Beside tf.data, a transform's generators run on as the stream's own do.
-        is_seeded = is_alone and not (settings.in_threads and traits.location is Location.TRAINER)
-        if is_seeded and any(part is not None for part in (code, *transforms)):
-            assembler.seed_generators_of(code if traits.is_indexed else None, *transforms)
-        self._restored = None if settings.runs_in == "processes" else assembler.randomness
-        self._pid = os.getpid()  # user code may fork
-        self.source, self.settings = source, settings
-        self._batches: Callable[..., Iterator[Batch]]  # it is given jobs of its own kind only
-        if isinstance(source, Indexed):
-            self._batches = IndexedBuilder(source, settings, assembler).build
-        else:
-            self._batches = StreamBuilder(source, settings, assembler, is_alone=is_alone).build
+    """Turns jobs into outcomes, with the builder that fits the source."""
 
-    def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep | None = None) -> Outcome:
-        """`keep` gets each batch before user code can write to its arrays again."""
-        with self._restored.preserved() if self._restored else contextlib.nullcontext():
-            before = self._clock.read()
-            outcome = self._build(job, allocate, keep)
-            spent = [now - then for now, then in zip(self._clock.read(), before, strict=True)]
-        if batches := outcome.batches:
-            seconds = self._assembler.seconds
-            spent += [seconds[Stage.SOURCE], sum(seconds[Stage.TRANSFORM :]), 0.0]
-            rows = sum(batch.rows for batch in batches)
-            spent += [usage.reads, usage.hits, usage.refusals, rows * self._assembler.sample_bytes]
-            cost, finished = Cost(*[s / len(batches) for s in spent]), time.perf_counter()
-            for batch in batches:
-                batch.cost, batch.finished = cost, finished
-        notices, generators = self._assembler.notices, self._assembler.generators
-        notices += (Notice(*notice, is_for_all=True) for notice in usage.notices.items())
-        return (
-            Outcome(batches, outcome.error, tuple(notices), generators)
-            if notices or generators
-            else outcome
-        )
+    def __init__(
+        self,
+        source: AnySource,
+        settings: Settings,
+        meter: Meter,
+        *,
+        has_copies: bool = False,
+        is_alone: bool = True,
+        may_seed: bool = True,
+    ) -> None:
+        """The last three arguments say how far the user's random generators are its own.
+
+        Args:
+            has_copies: Whether it has a process to itself, so that it need not put them back.
+            is_alone: Whether no other producer uses them. Threads cannot each seed a generator.
+            may_seed: If not, the generators of transforms run on, as those of a stream do.
+        """
+        self.source, self.settings, self._meter = source, settings, meter
+        code, functions = source.user_code(), [*settings.functions.values()]
+        is_seeded = is_alone and may_seed and (code is not None or settings.runs_user_code)
+        seeded = [code if isinstance(source, Indexed) else None, *functions] if is_seeded else []
+        self._assembler = assembler = Assembler(source, settings, meter, seeded)
+        self._restored = None if has_copies else assembler.randomness
+        self._pid = os.getpid()  # User code may fork.
+        self._stream: StreamBuilder | None = None
+        self._build: Callable[..., Iterator[Batch]]  # It is given jobs of its own kind only.
+        if isinstance(source, Indexed):
+            self._build = IndexedBuilder(source, settings, assembler, meter).build
+        else:
+            roots = [code] if is_seeded else [code, *functions]
+            held = Randomness.held_by(*roots * is_alone)
+            self._stream = StreamBuilder(source, settings, assembler, held, is_copy=has_copies)
+            self._build = self._stream.build
 
     @property
     def missing(self) -> tuple[str, ...]:
         """The files that user code did not find in the latest job."""
         return tuple(self._assembler.missing)
 
-    def _build(self, job: Job, allocate: Allocate, keep: Keep | None) -> Outcome:
+    def run(self, job: Job, allocate: Allocate = on_heap, keep: Keep | None = None) -> Outcome:
+        """`keep` gets each batch before user code can write to its arrays again."""
         batches: list[Batch] = []
-        self._assembler.begin_job(job)
-        usage.reset()
-        self._status.begin(job.pass_)
+        with self._restored.preserved() if self._restored else contextlib.nullcontext():
+            self._assembler.begin_job(job)
+            self._meter.begin_job(job.pass_)
+            try:
+                outcome = self._run(job, allocate, keep, batches)
+            finally:
+                self._meter.end_job(batches)
+        notices = tuple(Notice(*notice, is_for_all=True) for notice in usage.notices.items())
+        if stream := self._stream:
+            return Outcome(batches, outcome.error, stream.notices + notices, stream.generators)
+        return outcome._replace(notices=notices) if notices else outcome
+
+    def _run(self, job: Job, allocate: Allocate, keep: Keep | None, built: list[Batch]) -> Outcome:
         try:
-            for batch in self._batches(job, allocate):
+            for batch in self._build(job, allocate):
                 self.settings.check_size(batch.nbytes)
                 if keep is None:
                     batch.leaves = [own(leaf, allocate) for leaf in batch.leaves]
                 else:
                     keep(batch)
-                batches.append(batch)
+                built.append(batch)
         except FeedError as error:
-            return Outcome(batches, error)
+            return Outcome(built, error)
         except Exception as raised:
-            return Outcome(batches, self._assembler.failure(raised, "building a batch failed"))
-        except BaseException as raised:  # such as SystemExit, which is for the trainer to raise
-            if self.settings.runs_in == "caller" or os.getpid() != self._pid:
+            return Outcome(built, self._assembler.failure(raised, "building a batch failed"))
+        except BaseException as raised:  # SystemExit and its like are for the trainer to raise.
+            if os.getpid() != self._pid:
                 raise
-            return Outcome(batches, raised)
-        finally:
-            self._status.end()
-        return Outcome(batches)
+            return Outcome(built, raised)
+        return Outcome(built)

@@ -9,70 +9,60 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch
 from keras_sharedfeed.batches.digest import Marks
+from keras_sharedfeed.measure.meter import Phase
 from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
 from keras_sharedfeed.producers.jobs import SEED_ANEW, Notice, StreamJob
-from keras_sharedfeed.producers.status import Stage
 from keras_sharedfeed.sources.copies import Copier
-from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
+from keras_sharedfeed.sources.source import Stream, Visit
 
-# Not the number of cores: every worker of a cluster must cut a stream into as many shards.
-AUTO_LANES = 2
-_MARKED = 32  # items of a batch, by which the workers tell whether they read the same
+_MARKED = 32  # By so many items of a batch, the workers tell whether they read the same.
 _END = object()
 
 
-def lane_count(traits: Traits, settings: Settings) -> int:
-    """How many producers read the stream, each a shard of its own."""
-    is_divided = traits.division is Division.BY_PRODUCER and traits.location is Location.ANYWHERE
-    if not is_divided or settings.runs_in in ("caller", "thread"):
-        return 1
-    lanes = AUTO_LANES if settings.workers is None else max(1, settings.workers)
-    return min(lanes, traits.pieces // settings.shard.count) if traits.pieces else lanes
-
-
-def producer_count(traits: Traits, settings: Settings) -> int | None:
-    """None if it may follow the need."""
-    if not traits.is_indexed:
-        return lane_count(traits, settings)
-    return {"caller": 0, "thread": 1}.get(settings.runs_in, settings.workers)
-
-
 class StreamBuilder:
+    """Keeps one iteration over a stream going, and cuts the next batch from it for each job."""
+
     def __init__(
-        self, source: Stream, settings: Settings, assembler: Assembler, *, is_alone: bool
+        self,
+        source: Stream,
+        settings: Settings,
+        assembler: Assembler,
+        held: Randomness,
+        *,
+        is_copy: bool,
     ) -> None:
-        """`is_alone`: no other thread uses the same objects."""
-        self._source, self._settings, self._assembler = source, settings, assembler
-        # A process gets the source as it was at first use, however many passes have gone by.
-        self._visit, self._is_new_copy = -1, settings.runs_in == "processes"
-        roots = [source.user_code()]
-        if assembler.randomness is None:
-            roots += settings.functions.values()
-        self._own = Randomness.held_by(*roots * is_alone)  # these run on from batch to batch
+        """`held` are the generators that run on from batch to batch.
+
+        With `is_copy` the source is as it was at its first use, however many passes have gone by.
+        """
+        self.generators: str | None = None  # See `Outcome` for this and the next.
+        self.notices: tuple[Notice, ...] = ()
+        self._source, self._settings, self._assembler, self._own = source, settings, assembler, held
+        self._iteration, self._is_new_copy = -1, is_copy
         self._items: Iterator[Any] = iter(())
         self._collated: Iterator[Batch] | None = None
-        self._read = self._built = self._lane = 0
+        self._read = self._built = self._part = 0
         self._runs_on = True
         self._is_divided, self._skipping, self._marks = False, Shard(), Marks()
 
     def build(self, job: StreamJob, allocate: Allocate) -> Iterator[Batch]:
-        assembler = self._assembler
-        if job.visit != self._visit:
-            self._begin_visit(job)
-        assembler.begin_batch(self._built, self._lane)
+        assembler, self.generators, self.notices = self._assembler, None, ()
+        if job.iteration != self._iteration:
+            self._begin_iteration(job)
+        assembler.begin_batch(self._built, self._part)
         self._marks = Marks()
         if self._collated is None:
             batch = self._collect(job, allocate)
-        elif batch := assembler.call(Stage.SOURCE, -1, next, self._collated, None, fatal=True):
+        elif batch := assembler.call(Phase.SOURCE, -1, next, self._collated, None, fatal=True):
             self._mark(tuple(batch.leaves))
             batch = assembler.complete(batch)
         self._built += 1
         assembler.finds_new_generators()
         if batch is None:
-            assembler.generators = self._own.save() if self._runs_on else None
+            self.generators = self._own.save() if self._runs_on else None
             return
         if self._skipping.count > 1 and (self._collated or self._settings.whole_batches):
             batch = batch.slice(*self._skipping.bounds(batch.rows))
@@ -83,45 +73,55 @@ class StreamBuilder:
         if self._skipping.count > 1:
             self._marks = self._marks.with_item(item)
 
-    def _begin_visit(self, job: StreamJob) -> None:
+    def _begin_iteration(self, job: StreamJob) -> None:
         settings, source = self._settings, self._source
-        shard, lanes = Shard(), lane_count(source.traits, settings)
-        keeps_order = job.every_sample and source.traits.has_order
+        shard, producers, reading = Shard(), job.producers, job.reading
+        keeps_order = reading.every_sample and source.traits.has_order
         self._is_divided = source.traits.shards_itself and not keeps_order
         # What a stream does not split itself is split here, by leaving out the others' rows.
         self._skipping = Shard() if self._is_divided else settings.shard
         if self._is_divided:
-            shard = Shard(settings.shard.index * lanes + job.lane, settings.shard.count * lanes)
-        self._lane = shard.index  # So workers that read the whole stream all make the same draws.
-        seed = self._assembler.seed
+            shard = Shard(
+                settings.shard.index * producers + job.producer, settings.shard.count * producers
+            )
+        self._part = shard.index  # So workers that read the whole stream all make the same draws.
+        seed = reading.draws_seed
         key = key_of(seed, "stream", job.pass_, shard.index)
-        self._visit, self._read, self._built = job.visit, 0, job.first
-        self._runs_on, self._assembler.sizes = shard.count == 1, {}
+        self._iteration, self._read, self._built = job.iteration, 0, job.first
+        self._runs_on = shard.count == 1
+        self._assembler.forget_sizes()
         self._place_generators(job, key)
         if source.traits.can_seek:
             self._read = job.first * settings.shard.batch_size(settings.batch_size or 1)
-        how = job.shuffle, shard, job.every_sample, job.pass_, job.epoch_steps, self._read
-        visit = Visit(key_of(seed, job.pass_), *how)
+        visit = Visit(
+            key_of(seed, job.pass_),
+            reading.shuffle,
+            shard,
+            every_sample=reading.every_sample,
+            pass_=job.pass_,
+            epoch_steps=reading.epoch_steps or 0,
+            start=self._read,
+        )
         self._collated = source.batches(visit, settings)
-        is_read = self._collated is None and (self._is_divided or not job.lane)
+        is_read = self._collated is None and (self._is_divided or not job.producer)
         self._items = source.items(visit) if is_read else iter(())
-        if settings.shuffle_buffer and job.shuffle:
+        if settings.shuffle_buffer and reading.shuffle:
             self._items = _mixed(self._items, settings.shuffle_buffer, np.random.default_rng(key))
 
     def _place_generators(self, job: StreamJob, key: int) -> None:
         own, is_new_copy, self._is_new_copy = self._own, self._is_new_copy, False
         if not self._runs_on or job.generators == SEED_ANEW:
-            own.seed(key)  # or it would make the draws of another shard, or of training
+            own.seed(key)  # Otherwise it would make the draws of another shard, or of training.
             return
         if job.generators or (job.generators is not None and job.pass_):
             if not own.load(job.generators):
-                self._assembler.notices.append(Notice("generators", NOT_RESTORED.format("stream")))
+                self.notices = (Notice("generators", NOT_RESTORED.format("stream")),)
                 own.seed(key)
         elif is_new_copy and job.pass_:
-            own.seed(key)  # or it would make the first pass's draws again
+            own.seed(key)  # Otherwise it would make the first pass's draws again.
         if self._skipping.count > 1:
-            own.unseeded().seed(key)  # or each worker would read the stream in another order
-        self._assembler.generators = own.save()
+            own.unseeded().seed(key)  # Otherwise each worker would read in another order.
+        self.generators = own.save()
 
     def _collect(self, job: StreamJob, allocate: Allocate) -> Batch | None:
         settings, assemble, start = self._settings, self._assembler.assemble, self._read
@@ -139,20 +139,20 @@ class StreamBuilder:
             self._assembler.begin_batch(self._built, 1 + self._skipping.index)
         batch = assemble(min(size, len(own)), entries, allocate)
         read = self._read - start
-        if not read or (read < size and settings.drop_remainder and not job.every_sample):
+        if not read or (read < size and settings.drop_remainder and not job.reading.every_sample):
             return None
         if job.needs_spec and others and not batch.leaves and not batch.skipped:
             return assemble(1, others, allocate).emptied()
         return batch
 
     def _entries(self, size: int, own: range, others: list[Entry]) -> Iterator[Entry]:
-        """This worker's rows of the next `size` items. `others` gets the last of the rest."""
+        """Yields this worker's rows of the next `size` items. `others` gets the last other row."""
         # A live stream's items have no place in a pass, only one in their batch.
         live = self._source.traits.is_live
-        key = (self._built, self._lane) if live else (self._lane,)
+        key = (self._built, self._part) if live else (self._part,)
         for row in range(size):
             index = row if live else self._read
-            item = self._assembler.call(Stage.SOURCE, index, next, self._items, _END, fatal=True)
+            item = self._assembler.call(Phase.SOURCE, index, next, self._items, _END, fatal=True)
             if item is _END:
                 return
             self._read += 1
@@ -165,7 +165,7 @@ class StreamBuilder:
 
 
 def _mixed(items: Iterator[Any], size: int, rng: np.random.Generator) -> Iterator[Any]:
-    # Copied, since a generator may yield one buffer again and again.
+    # The items are copied, since a generator may yield one buffer again and again.
     items = map(copy.deepcopy, items)
     held = list(itertools.islice(items, size))
     for item in items:

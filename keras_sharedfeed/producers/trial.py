@@ -8,18 +8,17 @@ library that a producer does not have. A dataset with no explicit `executor` is 
 import copy
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from keras_sharedfeed.errors import ProducerError
+from keras_sharedfeed.measure.meter import Meter
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.contents import Contents, Watch
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.runner import Runner
-from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.sequence import Samples
 from keras_sharedfeed.sources.source import AnySource, Indexed, Visit
 from keras_sharedfeed.system import machine
@@ -84,12 +83,12 @@ class OrderCheck:
         if not isinstance(source, Indexed):  # Its first items stand in for it.
             items = self._fresh().source.items(Visit(0, False, Shard()))
             source, stock = Samples([*map(copy.deepcopy, islice(items, count))]), self._fresh
-            self._fresh = lambda: Runner(source, stock().settings, ProducerStatus())
+            self._fresh = lambda: Runner(source, stock().settings, Meter(), has_copies=True)
         rows = settings.rows or source.rows()
         indices = rows.resolve(np.unique(np.linspace(0, len(rows) - 1, count, dtype=int)))
         # Each shard takes one row of a batch that has a row for every shard.
         batches = ([np.full(settings.shard.count, index)] for index in indices)
-        first = IndexedJob(job.pass_, 0, 1, False, job.every_sample, False)
+        first = IndexedJob(job.reading, job.pass_)
         return self._differs_from_new_copy(
             self._fresh(), (first._replace(indices=b) for b in batches)
         )
@@ -126,10 +125,7 @@ def compare_with_trainer(
     error = theirs.error
     if theirs.effect or (error and not (isinstance(error, ProducerError) and error.__cause__)):
         return None
-    job, here = (
-        _first_batch(job),
-        Runner(source, replace(settings, runs_in="caller"), ProducerStatus()),
-    )
+    job, here = _first_batch(job), Runner(source, settings, Meter())
     ours = _batches_only(here.run(job))
     if _are_alike(ours, theirs) or not _are_alike(ours, _batches_only(here.run(job))):
         return None
@@ -142,6 +138,8 @@ def compare_with_trainer(
 
 def _batches_only(outcome: Outcome) -> Outcome:
     """An error's frames refer to it, and would keep the user's objects until a collection."""
+    if outcome.error and not isinstance(outcome.error, Exception):  # Ctrl-C must not be lost.
+        raise outcome.error
     for error in filter(None, [outcome.error, outcome.error and outcome.error.__cause__]):
         traceback.clear_frames(error.__traceback__)
         error.__traceback__ = None

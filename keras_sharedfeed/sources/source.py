@@ -312,8 +312,8 @@ class Stream(Source):
         """Collated batches, if the source can meet `settings` without a loop over its items."""
         return None
 
-    def placed(self, settings: Settings) -> "Stream":
-        """As it is to be read, now that it is known where its producers run."""
+    def placed(self, settings: Settings, *, in_processes: bool) -> "Stream":
+        """Returns it as it is to be read, now that it is known where its producers run."""
         return self
 
     def backlog(self, settings: Settings, counts: ProducerTotals) -> "Backlog | None":

@@ -46,19 +46,14 @@ def shard(
         _check_servable(dataset, pipeline)
     if remote or (strategy is None and place.count > 1):
         refuse_unseeded_shuffle(pipeline.source)
-    # Not Keras's seed: workers are often given different ones on purpose.
-    part = pipeline.derive(shard=place, seed=pipeline.settings.seed or 0)
-    part.has_default_seed = pipeline.settings.seed is None
+    is_cluster = (remote or place.count > 1) and not _is_distribution(strategy)
+    part = pipeline.sharded(place, Placement(strategy if is_cluster else None, served.get(dataset)))
     if (remote or place.count > 1) and part.traits.division is Division.NONE:
         warn(
             "Every worker reads this whole stream and skips the others' parts, so it must give "
             "the same items in the same order everywhere. A generator function with a `shard` "
             "parameter reads only its own."
         )
-    is_cluster = (remote or place.count > 1) and not _is_distribution(strategy)
-    part.placement = Placement(strategy if is_cluster else None, served.get(dataset))
-    if pipeline.progress.resuming:
-        part.set_state(pipeline.get_state())
     return wrap(part, type(whole))
 
 

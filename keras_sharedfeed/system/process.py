@@ -29,7 +29,7 @@ if HAS_POSIX:
 
     READABLE, _STACK_SIGNAL = select.POLLIN, signal.SIGUSR1
 
-PAGE_SIZE = 256  # bytes that parent and child share. After them is room for a dump of the stack
+PAGE_SIZE = 1024  # bytes that parent and child share. After them is room for a dump of the stack
 _STACK_SECONDS = 0.5
 _PROGRAM = (
     "import json, sys; sys.path[:], fds, sys.argv[:] = json.loads(sys.argv[1]); "

@@ -17,7 +17,8 @@ from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.cluster.same_order import SameOrder
 from keras_sharedfeed.bridge.cluster.shapes import Shapes
 from keras_sharedfeed.bridge.feed import Feed
-from keras_sharedfeed.delivery.iterator import BatchIterator
+from keras_sharedfeed.delivery.position import Batches, Item, PassEnd
+from keras_sharedfeed.delivery.stages import Stage
 from keras_sharedfeed.errors import BadValue, FeedError
 
 
@@ -25,55 +26,56 @@ class Vote(NamedTuple):
     """What one worker says of its part of the coming step."""
 
     rows: float = 0
-    is_going: float = False  # its part of the pass has not ended
+    is_going: float = False  # Its part of the pass has not ended.
     is_stopping: float = False
     has_failed: float = False
-    waited: float = 0.0  # seconds
+    waited: float = 0.0  # These are seconds.
     shapes: float = 0
     order: float = 0
-    content: float = 0  # a digest, if another worker should have the same part
+    content: float = 0  # This is a digest, if another worker should have the same part.
 
 
-class Lockstep:
-    """It stands in for a `BatchIterator`, and its answers are the same on every worker."""
+class Lockstep(Stage):
+    """The outermost stage in a cluster. Its answers are the same on every worker."""
 
-    def __init__(self, own: BatchIterator, feed: Feed) -> None:
-        pipeline, options, epochs, peers = feed.pipeline, feed.options, feed.epochs, feed.peers
-        self.position = Position(own.position.pass_)
-        self._own, self._traits, self._options = own, pipeline.traits, options
+    def __init__(self, inner: Batches, feed: Feed) -> None:
+        super().__init__(inner)
+        pipeline, reading, epochs, peers = feed.pipeline, feed.reading, feed.epochs, feed.peers
+        self._traits, self._reading = pipeline.traits, reading
         self._runs_on, self._peers, self._pipeline = epochs.runs_on, peers, pipeline
         self._shapes = Shapes(peers, pipeline.settings)
         self._order = SameOrder(pipeline)
         self._has_groups = peers.shard.count < peers.count
         self._empty: Batch | None = None
-        self._ended = False  # this worker's part of the pass
+        self._position = Position()  # This is after the latest step.
+        # This worker's own pass has ended, and it steps on no rows until the others' have.
+        self._own_end: PassEnd | None = None
         self._is_in_pass = False
         identity = {} if peers.have_own_data else pipeline.identity()
-        peers.agree(identity | {"shuffle": options.shuffle, "steps": epochs.steps})
+        peers.agree(identity | {"shuffle": reading.shuffle, "steps": epochs.steps})
 
-    def begin_epoch(self) -> None:
-        self._own.begin_epoch()
+    def begin_epoch(self) -> Position:
+        own = self._inner.begin_epoch()
         self._peers.waits = [0.0] * self._peers.count
         # In the middle of a stream's pass, the workers' own positions differ.
         if self._runs_on and self._is_in_pass:
-            return
-        self.position, self._ended = self._own.position, False
+            return self._position
+        self._position, self._own_end = own, None
         if self._peers.have_own_data and self._traits.is_indexed:
             # One that resumes in the middle of a pass may have been through its own data.
-            positions = [Position(*one) for one in self._peers.exchange_json(self.position)]
-            self._ended = not self.position.batch and any(one.batch for one in positions)
+            positions = [Position(*one) for one in self._peers.exchange_json(own)]
+            if not own.batch and any(one.batch for one in positions):
+                self._own_end = PassEnd(own)
         else:
-            self._peers.agree({"position": list(self.position)})
+            self._peers.agree({"position": list(own)})
         if self._empty is None:
             self.peek()
-
-    def end_epoch(self) -> None:
-        self._own.end_epoch()
+        return own
 
     def peek(self) -> Batch | None:
         # A worker that has no sample still needs the shapes, to build the model and to step.
         with _failing_together(lambda: self._peers.exchange(b"!")):
-            batch = self._own.peek() or self._pipeline.example
+            batch = self._inner.peek() or self._pipeline.example
         mine = json.dumps(BatchSpec.of(batch).to_json()) if batch else ""
         answers = self._peers.exchange(mine.encode())
         _raise_if_failed([answer == b"!" for answer in answers])
@@ -83,44 +85,45 @@ class Lockstep:
         self._empty = batch.emptied() if batch else spec.zeros(0)
         return batch if batch and batch.rows else spec.zeros(1)
 
-    def take(self) -> Batch | None:
+    def take(self) -> Item:
         while True:
-            part, votes = self._vote()
+            own, votes = self._vote()
+            part = own if isinstance(own, Batch) else self._empty
             self._is_in_pass = any(vote.is_going for vote in votes)
-            move = self._options.after if self._is_in_pass else self._options.next_pass
-            self.position = self._own.position if self._traits.is_indexed else move(self.position)
+            move = self._reading.after if self._is_in_pass else self._reading.next_pass
+            self._position = own.after if self._traits.is_indexed else move(self._position)
             if not self._is_in_pass:
-                self._ended = False
-                return None
+                self._own_end = None
+                return PassEnd(self._position)
             if part and any(vote.rows for vote in votes):
                 if len({vote.shapes for vote in votes}) > 1:
                     part = self._shapes.unify(part)
                 rows = tuple(int(votes[worker].rows) for worker in self._peers.firsts)
-                return replace(part, after=self.position, part_rows=rows)
+                return replace(part, after=self._position, part_rows=rows)
 
     def upcoming(self) -> Batch | None:
-        return None if self._ended else self._own.upcoming()
+        return None if self._own_end else self._inner.upcoming()
 
     def pass_is_over(self) -> bool:
         """All workers must ask together, since their parts may end at different steps."""
-        return all(self._peers.exchange(b"!" * (self._ended or self._own.pass_is_over())))
+        is_over = self._own_end is not None or self._inner.pass_is_over()
+        return all(self._peers.exchange(b"!" * is_over))
 
     def is_spent(self) -> bool:
-        return self._traits.is_live and any(self._peers.exchange(b"!" * self._own.is_spent()))
+        return self._traits.is_live and any(self._peers.exchange(b"!" * self._inner.is_spent()))
 
-    def _vote(self) -> tuple[Batch | None, list[Vote]]:
-        """This worker's part of the step, and what all say of theirs."""
+    def _vote(self) -> tuple[Item, list[Vote]]:
+        """Returns this worker's own item, and what all say of theirs."""
         peers, asked = self._peers, time.perf_counter()
         with _failing_together(lambda: peers.vote(*Vote(has_failed=True))):
-            batch = None if self._ended else self._own.take()
-        self._ended, waited = batch is None, time.perf_counter() - asked
-        part = batch or self._empty
+            own = self._own_end or self._inner.take()
+        batch, self._own_end = (own, None) if isinstance(own, Batch) else (None, own)
         mine = Vote(
             rows=batch.rows if batch else 0,
-            is_going=not self._ended,
+            is_going=batch is not None,
             is_stopping=peers.stop_requested,
-            waited=waited,
-            shapes=self._shapes.key(part),
+            waited=time.perf_counter() - asked,
+            shapes=self._shapes.key(batch or self._empty),
             order=self._order.key(batch),
             content=digest(batch.leaves) if batch and self._has_groups else 0,
         )
@@ -128,10 +131,10 @@ class Lockstep:
         _raise_if_failed([vote.has_failed for vote in votes])
         peers.waits = [wait + vote.waited for wait, vote in zip(peers.waits, votes, strict=True)]
         peers.stop_agreed = any(vote.is_stopping for vote in votes)
-        self._order.check([vote.order for vote in votes], self.position.batch)
+        self._order.check([vote.order for vote in votes], self._position.batch)
         if self._has_groups:
             self._check_groups(votes)
-        return part, votes
+        return own, votes
 
     def _check_groups(self, votes: list[Vote]) -> None:
         firsts = self._peers.firsts

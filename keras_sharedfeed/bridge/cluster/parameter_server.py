@@ -105,7 +105,7 @@ class ParameterServerFeed(Feed):
         """Zeros: real batches never come to the chief."""
         pass_ = self.epochs.position.pass_
         if self._spec is None:
-            batches = range(self.pipeline.length(self.options, pass_) or 1)
+            batches = range(self.pipeline.length(self.reading, pass_) or 1)
             specs = (self._describe(Position(pass_, batch)) for batch in batches)
             self._spec = next((spec for spec in specs if spec is not None), None)
         if self._spec is None:
@@ -136,18 +136,18 @@ class ParameterServerFeed(Feed):
 
     def _schedule(self) -> None:
         """Begin at the dataset's position. The new id makes each worker begin anew too."""
-        pipeline, options = self.pipeline, self.options
+        pipeline, reading = self.pipeline, self.reading
         self._id, self._restores = uuid.uuid4().hex, pipeline.progress.restores
-        start = pipeline.progress.start(options)
+        start = pipeline.progress.start(reading)
         self._scheduler: Scheduler | StreamScheduler = (
-            Scheduler(start, options, functools.partial(pipeline.length, options))
+            Scheduler(start, reading, functools.partial(pipeline.length, reading))
             if pipeline.traits.is_indexed
-            else StreamScheduler(start, options, len(self._workers), self.epochs.runs_on)
+            else StreamScheduler(start, reading, len(self._workers), self.epochs.runs_on)
         )
 
     def _epoch(self) -> Iterator[Step]:
         epochs = self.epochs
-        in_order = self.options.every_sample and self.pipeline.traits.is_indexed
+        in_order = self.reading.every_sample and self.pipeline.traits.is_indexed
         if self._handover is None and self.pipeline.source.layout():  # Keras has not looked
             self.peek()
         self._begin_epoch()
@@ -166,15 +166,15 @@ class ParameterServerFeed(Feed):
         self._end_epoch(spent=self._scheduler.is_spent)
 
     def _begin_epoch(self) -> None:
-        pipeline, options, indexed = self.pipeline, self.options, self.pipeline.traits.is_indexed
-        restored = pipeline.progress.was_restored(self._restores, options)
+        pipeline, reading, indexed = self.pipeline, self.reading, self.pipeline.traits.is_indexed
+        restored = pipeline.progress.was_restored(self._restores, reading)
         if restored or not self._scheduler.epoch_is_over:
             self._schedule()
-        elif options.limit and not indexed:  # the workers stand in the middle of their streams
+        elif reading.limit and not indexed:  # the workers stand in the middle of their streams
             self._id = uuid.uuid4().hex
         position = self._scheduler.position
         self.epochs.begin(position)
-        length = pipeline.length(options, position.pass_) if indexed else None
+        length = pipeline.length(reading, position.pass_) if indexed else None
         self._scheduler.begin_epoch(self.epochs.steps_left(length))
 
     def _await(self) -> _Done | None:
@@ -306,7 +306,7 @@ class ParameterServerFeed(Feed):
             "role": self.call.role,
             "dataset": self._number,
             "identity": self.pipeline.identity(),
-            "options": self.options,
+            "reading": self.reading,
             "place": [worker.index, len(self._workers)],
             "positions": positions,
             "handover": self._handover,

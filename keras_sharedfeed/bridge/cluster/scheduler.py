@@ -8,7 +8,8 @@ import math
 from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.delivery.position import PassLength, ReadOptions
+from keras_sharedfeed.delivery.position import PassLength
+from keras_sharedfeed.plan.reading import Reading
 
 
 class Assignment(NamedTuple):
@@ -21,8 +22,8 @@ class Scheduler:
 
     is_spent = False
 
-    def __init__(self, start: Position, options: ReadOptions, length: PassLength) -> None:
-        self._options, self._length = options, length
+    def __init__(self, start: Position, reading: Reading, length: PassLength) -> None:
+        self._reading, self._length = reading, length
         self._next = Assignment(0, start)  # the first that has not been assigned
         self._limit = 0  # the first number that belongs to a later epoch
         self._queues: dict[int, list[Assignment]] = {}
@@ -47,11 +48,11 @@ class Scheduler:
         queue = self._queues.setdefault(worker, [])
         while self._returned and (len(queue) < room or not self._has_due(queue)):
             queue.append(self._returned.pop())
-        while len(queue) < room and (self._options.ahead or self._next.number < self._limit):
+        while len(queue) < room and (self._reading.ahead or self._next.number < self._limit):
             number, position = self._next
             queue.append(self._next)
             self._unfinished.add(self._next)
-            following = self._options.after(position, self._length(position.pass_))
+            following = self._reading.after(position, self._length(position.pass_))
             self._next = Assignment(number + 1, following)
         if not self._has_due(queue):
             # Better to build a batch twice than to wait for a slow worker to get to it.
@@ -82,9 +83,9 @@ class Scheduler:
 class StreamScheduler:
     """The same for a stream, of which each worker has its own part. It assigns only turns."""
 
-    def __init__(self, start: Position, options: ReadOptions, workers: int, runs_on: bool) -> None:
+    def __init__(self, start: Position, reading: Reading, workers: int, runs_on: bool) -> None:
         self.position = Position(start.pass_)
-        self._options, self._workers, self._runs_on = options, workers, runs_on
+        self._reading, self._workers, self._runs_on = reading, workers, runs_on
         self._ended: set[int] = set()  # workers that have come to the end of this pass
         self._running = 0
         self._left: float = 0  # steps of this epoch that are still to be begun
@@ -97,7 +98,7 @@ class StreamScheduler:
 
     def begin_epoch(self, batches: int | None) -> None:
         self._left = math.inf if batches is None else batches
-        if self._options.rewind:
+        if self._reading.rewind:
             self._ended.clear()
 
     def assign(self, worker: int, room: int) -> list[Assignment]:
@@ -117,7 +118,7 @@ class StreamScheduler:
             if not (self._runs_on and self._stepped):
                 self._left = 0
             self._ended, self._stepped = set(), False
-            self.position = self._options.next_pass(self.position)
+            self.position = self._reading.next_pass(self.position)
 
     def fail(self, worker: int, assignment: Assignment) -> None:
         self._running -= 1

@@ -16,17 +16,18 @@ import tensorflow as tf
 from keras_sharedfeed.batches.batch import Batch, Position, to_numpy
 from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.batches.spec import BatchSpec
+from keras_sharedfeed.bridge.cluster.assigned import AssignedReader
 from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.bridge.devices.on_tensorflow import visible_gpus
 from keras_sharedfeed.bridge.handover import Handover
-from keras_sharedfeed.delivery.assigned import AssignedReader
-from keras_sharedfeed.delivery.iterator import BatchIterator
+from keras_sharedfeed.delivery.indexed import IndexedPasses
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.delivery.position import ReadOptions
+from keras_sharedfeed.delivery.position import Batches
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.producers.failure import Failure
 
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
@@ -82,11 +83,18 @@ class _Use:
 
     feed: str
     pipeline: Pipeline
-    batches: BatchIterator
+    batches: Batches
     timer: StepTimer
     assigned: AssignedReader | None = None  # None: it is a stream, which the chief cannot index
     turn: Shard = Shard()  # noqa: RUF009 (which of the stream's batches are this worker's)
     staged: Batch | None = None
+
+    def take(self) -> Batch | None:
+        """Returns this worker's next batch, or None at the end of a pass."""
+        while isinstance(item := self.batches.take(), Batch):
+            if (item.after.batch - 1) % self.turn.count == self.turn.index:
+                return item
+        return None
 
 
 class WorkerService:
@@ -104,7 +112,11 @@ class WorkerService:
         if request["do"] == "rest":
             self._is_stepping = False
             return {}
-        return self._peek(request) if request["do"] == "peek" else self._stage(request)
+        try:
+            return self._peek(request) if request["do"] == "peek" else self._stage(request)
+        except BaseException:
+            self._drop(request["role"])
+            raise
 
     def take(self, feed: str) -> list[Any]:
         use = next(use for use in self._uses.values() if use.feed == feed)
@@ -114,7 +126,7 @@ class WorkerService:
 
     def _peek(self, request: Message) -> Message:
         use = self._use(request)
-        batch = use.batches.take() if use.assigned else use.batches.peek()  # it is assigned again
+        batch = use.take() if use.assigned else use.batches.peek()  # It is assigned again.
         use.timer.lap()
         return {"spec": batch and BatchSpec.of(self._ready(batch, request)).to_json()}
 
@@ -125,9 +137,7 @@ class WorkerService:
             self._watch = self._watch or GpuWatch(sorted(set(visible_gpus())), "tensorflow")
             self._watch.mark(self._is_stepping and request["was_timed"])
         self._is_stepping = is_training
-        batch = use.batches.take()
-        while batch and (batch.after.batch - 1) % use.turn.count != use.turn.index:
-            batch = use.batches.take()
+        batch = use.take()
         use.staged = batch and self._ready(batch, request)
         record = use.timer.latest
         use.timer.lap()
@@ -149,23 +159,28 @@ class WorkerService:
     def _use(self, request: Message) -> _Use:
         """Every request says all there is to know, so a worker that has restarted can join in."""
         use = self._uses.get(request["role"])
-        if use is None or use.feed != request["feed"] or not use.batches.is_open:
-            if use is not None:
-                use.batches.close()
+        if use is None or use.feed != request["feed"]:
+            self._drop(request["role"])
             use = self._uses[request["role"]] = self._open(request)
+            use.batches.begin_epoch()
         if use.assigned:
             use.assigned.assign([Position(*position) for position in request["positions"]])
         return use
 
+    def _drop(self, role: str) -> None:
+        if use := self._uses.pop(role, None):
+            use.batches.close()
+
     def _open(self, request: Message) -> _Use:
-        place, options = Shard(*request["place"]), ReadOptions(*request["options"])
+        place, reading = Shard(*request["place"]), Reading(*request["reading"])
         pipeline = self._pipeline(request["dataset"], request["identity"], place)
-        timer = StepTimer()
-        if pipeline.traits.is_indexed:
-            batches, assigned = pipeline.open_assigned(options, timer)
+        timer, reading = StepTimer(), reading._replace(steps=None, limit=None, burst=1)
+        if isinstance(pipeline.passes, IndexedPasses):
+            assigned = AssignedReader(pipeline.passes, pipeline.resolve(reading))
+            batches = pipeline.open(reading, timer, at=Position(), reader=assigned)
             return _Use(request["feed"], pipeline, batches, timer, assigned)
         start = Position(request["positions"][0][0])
-        batches = pipeline.open(options._replace(limit=None), timer, start)
+        batches = pipeline.open(reading, timer, at=start)
         turn = Shard() if pipeline.settings.shard.count > 1 else place
         return _Use(request["feed"], pipeline, batches, timer, turn=turn)
 

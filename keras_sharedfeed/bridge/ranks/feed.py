@@ -32,7 +32,7 @@ def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> bool:
     ranks = ranks_of(keras.distribution.distribution())
     if ranks is None or not _is_to_be_split(pipeline, ranks):
         return False
-    pipeline.as_shard(ranks.shard, pipeline.settings.key, state)
+    pipeline.as_shard(ranks.shard, pipeline.seed, state)
     return True
 
 
@@ -61,8 +61,8 @@ class RankFeed(LocalFeed):
             state = state["by_rank"][self.peers.index]
         if self.pipeline is self._given:
             super().set_state(state)
-        elif (shard := self._given.as_shard(self.peers.shard, 0, state)) is not self.pipeline:
-            self.open(shard)
+        else:
+            self._given.as_shard(self.pipeline.settings.shard, self.pipeline.seed, state)
 
 
 def _backend(call: Call, ranks: Ranks) -> tuple[Peers, Device]:

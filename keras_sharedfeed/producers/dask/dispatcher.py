@@ -16,6 +16,7 @@ from distributed import Future, KilledWorker
 from keras_sharedfeed.batches.batch import Array, copy_to
 from keras_sharedfeed.errors import BadValue, FeedError, FileChanged, ProducerError
 from keras_sharedfeed.measure.counters import ProducerTotals
+from keras_sharedfeed.measure.meter import ProducerStatus
 from keras_sharedfeed.producers.dask import stubs
 from keras_sharedfeed.producers.dask.cluster import GO_ON, Cluster, ClusterLost
 from keras_sharedfeed.producers.dask.environment import SEND_MODULES
@@ -29,7 +30,6 @@ from keras_sharedfeed.producers.processes import deaths
 from keras_sharedfeed.producers.processes.supervisor import KILLS_AT_START
 from keras_sharedfeed.producers.processes.transport import Report
 from keras_sharedfeed.producers.recycler import Recycler
-from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.needs import SAME_FILES
 from keras_sharedfeed.system.clock import Clock
 
@@ -180,7 +180,7 @@ class Dispatcher:
         if death.status is not None:
             status = ProducerStatus.of(death.status)
             circumstances = f" on {status.activity(self._name)},{circumstances}"
-            message = deaths.blame(task, status.cells[ProducerStatus.SAMPLE], circumstances)
+            message = deaths.blame(task, status.sample, circumstances)
         elif idle_deaths >= KILLS_AT_START:
             message = f"Producers die as they start{circumstances}. Its log may say why."
         self._counts.restarts += 1

@@ -3,34 +3,99 @@
 import asyncio
 import itertools
 import math
-import threading
 import time
 from collections.abc import Sequence
 from typing import cast
 
 from distributed import Client
 
-from keras_sharedfeed.errors import FeedError, warn
+from keras_sharedfeed.batches.batch import Batch, Cost
+from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
-from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.measure.meter import ProducerStatus
+from keras_sharedfeed.measure.watchdog import Watchdog
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers.autotuner import QUICK_TASK_BYTES, TASK_BYTES, Autotuner
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.dask.cluster import Cluster, ClusterLost, Holder
 from keras_sharedfeed.producers.dask.dispatcher import Dispatcher
 from keras_sharedfeed.producers.dask.environment import Environment
 from keras_sharedfeed.producers.dask.messages import Activity, Key
 from keras_sharedfeed.producers.dask.shipment import Shipment
+from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
-from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.source import AnySource
 
 _ANSWER_SECONDS = 3.0  # after which a scheduler or a worker counts as silent
 _CLOSE_SECONDS = 10.0
 _NO_WORKERS = "The Dask cluster at {} has no workers. Start some, as `cluster.scale(4)` does."
+# On a Dask cluster a task costs the trainer and the scheduler some milliseconds each. So it should
+# keep its producer for a while, and all tasks together should not come too often.
+_TASK_SECONDS = 0.05, 0.25, 2.0  # These are the least, the usual and the most.
+_TASKS_A_SECOND = 20
+_MOST_SPAN = 256
+_TASKS_A_PRODUCER = 3  # One is being built, one waits at the worker, and one is on its way back.
 
 
-class DaskPool(Pool):
+class _ClusterAutotuner(Autotuner):
+    """The cluster decides how many producers there are. This sizes the tasks and the queue."""
+
+    _build_seconds = 0.0  # The latest batch took this long.
+
+    def weigh(self, batch: Batch) -> None:
+        super().weigh(batch)
+        self._build_seconds = batch.cost.wall
+
+    def _wanted_span(self, cheapest: int, length: int) -> int:
+        if not self._largest:
+            return 1
+        size, build = self._size(), max(self._build_seconds, 1e-9)
+        least, usual, most = _TASK_SECONDS
+        most = min(most, (self._settings.timeout or math.inf) / 4)
+        # A short pass is spread over all the producers.
+        seconds = min(max(usual, size / _TASKS_A_SECOND), max(least, length * build / size))
+        quick = min(math.ceil(seconds / build), QUICK_TASK_BYTES // self._largest, _MOST_SPAN)
+        return max(1, min(max(cheapest, quick), TASK_BYTES // self._largest, int(most / build)))
+
+    def capacity(self, span: int = 1, taken: int = 0, *, burst: int, at_first: int) -> int:
+        self.policy.depth = _TASKS_A_PRODUCER * self._size() + 1
+        return super().capacity(span, taken, burst=burst, at_first=at_first)
+
+    def note(self, wait: float, cost: Cost, burst: int) -> None:
+        pass
+
+    def _size(self) -> int:
+        return max(1, sum(pool.size for pool in self._pools))
+
+
+class Dask(Executor):
+    """Runs producers as processes on the workers of the Dask client that is `executor`."""
+
+    has_copies = is_remote = True
+    autotuner = _ClusterAutotuner
+
+    def __init__(self, source: AnySource, settings: Settings, counts: ProducerTotals) -> None:
+        super().__init__(source, settings, counts)
+        if not source.traits.is_indexed:
+            raise BadValue(
+                "A Dask client as executor needs an indexed source, of which any worker can build "
+                "any batch, but this one is a stream. Drop executor, pass what the stream reads "
+                "from, or store its items with sf.write_shards."
+            )
+        if cast(Client, settings.executor).asynchronous:
+            raise BadValue(
+                "executor must be a client with an event loop of its own, since training would "
+                "block that of an asynchronous one. Make one without asynchronous=True."
+            )
+
+    def new_pool(self, contents: Contents) -> Pool:
+        return _DaskPool(self._source, self._settings, self._counts, contents)
+
+
+class _DaskPool(Pool):
+    """Submits a Dask task for each job, and explains those that are late."""
+
     def __init__(
         self, source: AnySource, settings: Settings, counts: ProducerTotals, contents: Contents
     ) -> None:
@@ -39,7 +104,7 @@ class DaskPool(Pool):
         self._cluster = cluster = Cluster(client, settings.workers, counts)
         if loss := cluster.loss():
             raise loss
-        self._counts, self._progress = counts, threading.Condition()
+        self._counts = counts
         environment, has_hooks = Environment.capture(), source.traits.has_hooks
         self._transforms = Shipment(client, settings.for_producers(), "transform", environment)
         first = None if has_hooks else Shipment.of_source(client, source, contents, self)
@@ -73,16 +138,14 @@ class DaskPool(Pool):
 
     def collect(self, task: Task, loans: int) -> Outcome:
         try:
-            if not task.done:
-                self._wait(task)
-            outcome: Outcome = task.result
+            outcome = super().collect(task, loans)
             if isinstance(outcome.error, ClusterLost):
                 raise outcome.error
         except ClusterLost:
             for shipment in self._fixed:  # the scheduler drops them, so no new dataset may use them
                 shipment.is_gone = True
             raise
-        task.result, notices = None, self._cluster.notices
+        notices = self._cluster.notices
         news = (notices.pop(0) for _ in range(len(notices)))
         return outcome._replace(notices=(*outcome.notices, *news))
 
@@ -103,6 +166,7 @@ class DaskPool(Pool):
         return [ProducerInfo(0.0, cluster.size * (time.perf_counter() - cluster.surveyed))]
 
     def close(self) -> None:
+        super().close()
         self._cluster.is_closed = True
         shipments = [*self._fixed, *self._published.copy().values()]
         for shipment in shipments:
@@ -118,11 +182,7 @@ class DaskPool(Pool):
             )
 
     async def _run(self, task: Task, published: Shipment | None) -> None:
-        outcome = await self._dispatcher.build(task, published)
-        task.batches, task.nbytes = len(outcome.batches), sum(b.nbytes for b in outcome.batches)
-        with self._progress:
-            task.result, task.done = outcome, True
-            self._progress.notify_all()
+        self._finish(task, await self._dispatcher.build(task, published))
 
     async def _remove(self, version: int, shipment: Shipment) -> None:
         await shipment.remove_if_gone()
@@ -133,22 +193,15 @@ class DaskPool(Pool):
         await asyncio.gather(*(shipment.remove_if_gone() for shipment in shipments))
         await self._dispatcher.drain()
 
-    def _wait(self, task: Task) -> None:
-        cluster, timeout = self._cluster, self._settings.timeout
-        watchdog = Watchdog(timeout, lambda: self._explain(task))
-        while True:
-            with self._progress:
-                if self._progress.wait_for(lambda: task.done, TICK):
-                    return
-            if cluster.is_closed:
-                raise FeedError("The producers were stopped.")
-            if loss := cluster.loss():
-                raise loss
-            # Later, it is most often a worker that restarts. The watchdog tells if it is not.
-            if cluster.threads == {} and not (self._has_warned or self._counts.received):
-                self._has_warned = True
-                warn(f"Waiting for a batch. {_NO_WORKERS.format(cluster.address)}")
-            watchdog.check(excuse=lambda: self._is_getting_on(task) or task.done)
+    def _look_after(self, task: Task, watchdog: Watchdog) -> None:
+        cluster = self._cluster
+        if loss := cluster.loss():
+            raise loss
+        # Later, it is most often a worker that restarts. The watchdog tells if it is not.
+        if cluster.threads == {} and not (self._has_warned or self._counts.received):
+            self._has_warned = True
+            warn(f"Waiting for a batch. {_NO_WORKERS.format(cluster.address)}")
+        watchdog.check(excuse=lambda: self._is_getting_on(task) or task.done)
 
     def _is_getting_on(self, task: Task) -> bool:
         """Whether it is late only through a start, or through having several batches."""
@@ -161,7 +214,7 @@ class DaskPool(Pool):
         if ready_for is None:  # the very first task may need a moment to reach a producer
             return any(time.perf_counter() < one.sent_at + _ANSWER_SECONDS for one in self._fixed)
         assert isinstance(task.job, IndexedJob)
-        batch = ProducerStatus.of(status).cells[ProducerStatus.BATCH] if status else task.job.batch
+        batch = ProducerStatus.of(status).batch if status else task.job.batch
         before, self._reached = self._reached, (task, batch)
         has_moved = batch != task.job.batch and self._reached != before
         return has_moved or ready_for < (self._settings.timeout or 0)

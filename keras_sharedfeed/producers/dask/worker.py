@@ -148,8 +148,8 @@ class _Host:
             while self._withdrawn:
                 self._slots.discard(self._withdrawn.popleft())
             self._slots.trim(keep=LOANS)
-            task = Task(job, number=next(self._numbers), slot=self._slots.take())
-            ticket = Ticket(task.number, task.slot, job).pack(self._slots)
+            task, slot = Task(job), self._slots.take()
+            ticket = Ticket(next(self._numbers), slot, job).pack(self._slots)
             child = self._idle.pop() if self._idle else _Child(*self._place)
             self._busy[request.key] = child
         reply: Reply = None
@@ -157,9 +157,9 @@ class _Host:
             if child.producer is None:  # it opens the files anew
                 for copy in self._fixed:
                     copy.manifest.needs.check_files()
-            reply = child.run(task, ticket, lambda: self._is_unwanted(request.key, task))
+            reply = child.run(ticket, lambda: self._is_unwanted(request.key, task))
         finally:
-            data = self._finish(request.key, task.slot, reply)
+            data = self._finish(request.key, slot, reply)
         return (None, None) if self._is_closed else (reply, data)
 
     def activity(self, key: Key, with_stack: bool) -> Activity:
@@ -230,7 +230,7 @@ class _Child:
     def producer(self) -> Producer | None:
         return next(iter(self._supervisor.producers.copy().values()), None)
 
-    def run(self, task: Task, ticket: bytes, is_unwanted: Callable[[], bool]) -> Reply:
+    def run(self, ticket: bytes, is_unwanted: Callable[[], bool]) -> Reply:
         supervisor = self._supervisor
         self._tickets.send(ticket)
         supervisor.resize(1)
@@ -242,7 +242,7 @@ class _Child:
             if supervisor.failure is not None:
                 return Failure.of(supervisor.failure)
             for producer, how in deaths:
-                had_it = producer.number == task.number
+                had_it = producer.number == Ticket.number_in(ticket)
                 return Death(how, producer.status.cells.tobytes() if had_it else None)
         return None
 

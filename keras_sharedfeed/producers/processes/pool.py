@@ -3,22 +3,27 @@
 A task stays in `_pending` until its report is read, so whatever happens in between, it is not lost.
 """
 
+import contextlib
 import itertools
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
 
 from keras_sharedfeed.batches.slots import LOANS, Slots
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.producers import trial
 from keras_sharedfeed.producers.contents import Contents
-from keras_sharedfeed.producers.executor import try_pickling
+from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.inherited import Inherited
-from keras_sharedfeed.producers.jobs import Job, Outcome
-from keras_sharedfeed.producers.pickles.shared import SharedPickle, share_source
+from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
+from keras_sharedfeed.producers.pickles.pickler import Dump, dump
+from keras_sharedfeed.producers.pickles.shared import SharedPickle, lists_in, share_source
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.processes import deaths
 from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
@@ -28,12 +33,60 @@ from keras_sharedfeed.producers.processes.transport import (
     Ticket,
     TicketQueue,
 )
-from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.sources.shared_list import LONG
 from keras_sharedfeed.sources.source import AnySource
 from keras_sharedfeed.system.process import Descriptors
 
 
-class SharedMemory:
+class Processes(Executor):
+    """Runs producers as processes on this machine, which hand their batches over in slots."""
+
+    has_copies = True
+    _shared: "_SharedMemory | None" = None
+    _is_untried = True  # None of its batches has been compared with the trainer's yet.
+
+    def new_pool(self, contents: Contents) -> Pool:
+        self._shared = self._shared or _SharedMemory(self._source, self._settings, contents)
+        return _ProcessPool(self._shared, self._counts)
+
+    def objection(self, job: Job, outcome: Outcome) -> str | None:
+        is_due, self._is_untried = self._is_untried, False
+        source, settings = self._source, self._settings
+        if not (is_due and isinstance(job, IndexedJob) and trial.is_on_trial(source, settings)):
+            return None
+        return trial.compare_with_trainer(source, settings, job, outcome, self._in_new_producer)
+
+    def renew(self) -> None:
+        self._shared = None
+
+    def close(self) -> None:
+        if self._shared is not None:
+            self._shared.close()
+
+    def _in_new_producer(self, job: IndexedJob) -> Outcome:
+        assert self._shared is not None
+        with contextlib.closing(_ProcessPool(self._shared, ProducerTotals())) as pool:
+            pool.resize(1)
+            pool.start()
+            return pool.collect(pool.submit(job), 0)
+
+
+def try_pickling(value: object, what: str) -> Dump:
+    """Pickles a value without its long lists of strings, which would only cost time."""
+    texts = (one for one in lists_in(value) if len(one) >= LONG and set(map(type, one)) == {str})
+    return dump(value, what, {id(one): "" for one in texts})
+
+
+@dataclass(slots=True, eq=False)
+class _SlotTask(Task):
+    """A task with its ticket's number, its slot (-1 once that is given up) and its report."""
+
+    number: int = 0
+    slot: int = -1
+    report: Report | None = None
+
+
+class _SharedMemory:
     """What all producer processes of one dataset map. A source with hooks is published instead."""
 
     def __init__(self, source: AnySource, settings: Settings, contents: Contents) -> None:
@@ -54,21 +107,24 @@ class SharedMemory:
 
     def close(self) -> None:
         self.slots.close()
-        self._pickles, self._caches = [], []  # they stay if another dataset holds them
+        self._pickles, self._caches = [], []  # They stay if another dataset holds them.
 
 
-class ProcessPool(Pool):
+class _ProcessPool(Pool):
+    """Processes that take tickets from one queue."""
+
     is_reusable = True
 
-    def __init__(self, shared: SharedMemory, counts: ProducerTotals) -> None:
+    def __init__(self, shared: _SharedMemory, counts: ProducerTotals) -> None:
         super().__init__(shared.source, shared.settings)
-        self._cancelled: deque[Task] = deque()
+        self._cancelled: deque[_SlotTask] = deque()
         self._shared, self._slots, self._counts = shared, shared.slots, counts
         self._numbers = itertools.count(1)
-        self._pending: dict[int, Task] = {}
-        self._unsent: deque[Task] = deque()
+        self._pending: dict[int, _SlotTask] = {}
+        self._unsent: deque[_SlotTask] = deque()
         self._versions: set[int] = set()  # These are published, and hold a slot each.
         self._has_first_source = not shared.source.traits.has_hooks
+        self._next_look = 0.0  # See `_look_after`.
         self._open()
 
     def start(self) -> None:
@@ -77,7 +133,7 @@ class ProcessPool(Pool):
         self._shared.write()
 
     def submit(self, job: Job) -> Task:
-        task = Task(job, number=next(self._numbers), slot=self._slots.take())
+        task = _SlotTask(job, number=next(self._numbers), slot=self._slots.take())
         self._pending[task.number] = task
         self._unsent.append(task)
         self._dispatch()
@@ -85,19 +141,12 @@ class ProcessPool(Pool):
 
     def cancel(self, tasks: Sequence[Task]) -> None:
         super().cancel(tasks)
-        self._cancelled.extend(tasks)
+        self._cancelled.extend(cast("Sequence[_SlotTask]", tasks))
 
     def poll(self, seconds: float = 0.0) -> None:
         self._dispatch()
         self._supervisor.resize(self.size)
         self._hear(self._supervisor.listen(seconds))
-
-    def collect(self, task: Task, loans: int) -> Outcome:
-        if not task.done:
-            self._wait(task)
-        report: Report = task.result
-        slot, task.slot = task.slot, -1
-        return report.outcome(self._slots.lend(slot, report.size, loans))
 
     def publish(self, *, source: bool, transforms: bool) -> int | None:
         jobs = (task.job for task in self._pending.values())
@@ -120,6 +169,9 @@ class ProcessPool(Pool):
     def producers(self) -> list[ProducerInfo]:
         return [producer.info() for producer in self._producers()]
 
+    def is_starting(self) -> bool:
+        return sum(one.ready_at is not None for one in self._producers()) < self.size
+
     def recover(self) -> None:
         self._stop()
         self._open()
@@ -129,6 +181,7 @@ class ProcessPool(Pool):
                 self._fail(task, "The stream's producer was stopped by an interrupt.")
 
     def close(self) -> None:
+        super().close()
         self._stop()
         # The slots are the dataset's, and outlast this pool.
         for task in {*self._pending.values(), *self._cancelled}:
@@ -159,7 +212,7 @@ class ProcessPool(Pool):
             self._recall()
             for task in self._unsent:
                 if task.cancelled_at is not None:
-                    self._finish(task, Report(task.number, []))
+                    self._note_report(task, Report(task.number, []))
             while self._cancelled:
                 self._release(self._cancelled.popleft())
         while self._unsent:
@@ -174,21 +227,25 @@ class ProcessPool(Pool):
         numbers = {*self._tickets.recall(), *(task.number for task in self._unsent)}
         self._unsent = deque(self._pending[n] for n in sorted(numbers) if n in self._pending)
 
-    def _wait(self, task: Task) -> None:
-        watchdog = Watchdog(self._settings.timeout, lambda: self._explain(task))
-        supervisor, next_look = self._supervisor, time.perf_counter() + TICK
-        while True:
-            self.poll(TICK)
-            if task.done:
-                return
-            if supervisor.failure is not None:
-                error, supervisor.failure = supervisor.failure, None
-                raise error
-            if time.perf_counter() >= next_look:
-                next_look = time.perf_counter() + TICK
-                self._hear(supervisor.reap())
-                busy = self._stop_abandoned() or self.is_starting()
-                watchdog.check(starting=busy and supervisor.holder(task.number) is None)
+    def _wait_briefly(self, task: Task) -> bool:
+        self.poll(TICK)
+        return task.done
+
+    def _look_after(self, task: Task, watchdog: Watchdog) -> None:
+        supervisor = self._supervisor
+        supervisor.raise_failure()
+        # Every report of another task ends a brief wait, and the rest is too dear for each.
+        if (now := time.perf_counter()) >= self._next_look:
+            self._next_look = now + TICK
+            self._hear(supervisor.reap())
+            is_busy = self._stop_abandoned() or self.is_starting()
+            is_held = supervisor.holder(cast(_SlotTask, task).number) is not None
+            watchdog.check(starting=is_busy and not is_held)
+
+    def _outcome(self, task: Task, loans: int) -> Outcome:
+        assert isinstance(task, _SlotTask) and task.report is not None
+        slot, task.slot = task.slot, -1
+        return task.report.outcome(self._slots.lend(slot, task.report.size, loans))
 
     def _stop_abandoned(self) -> bool:
         """Stop the producers that stay on cancelled tasks. The result is whether any are left."""
@@ -197,16 +254,16 @@ class ProcessPool(Pool):
             if task and task.is_abandoned():
                 lost = self._supervisor.abandon(producer) & self._pending.keys()
                 self._unsent.extend(self._pending[number] for number in lost)
-                self._cancelled.append(task)  # so that `_dispatch` sorts them out
+                self._cancelled.append(task)  # This makes `_dispatch` sort them out.
                 self._dispatch()
         return any(task.cancelled_at is not None for task in self._pending.values())
 
     def _hear(self, news: News) -> None:
         for report in news.reports:
             if task := self._pending.get(report.number):
-                self._finish(task, report)
+                self._note_report(task, report)
         replaced = [self._handle_death(*death) for death in news.deaths]
-        for circumstances in filter(None, replaced):  # last, since a warning may be an error
+        for circumstances in filter(None, replaced):  # This comes last, as a warning may raise.
             self._counts.restarts += 1
             if self._counts.restarts == 1:
                 warn(deaths.replaced(circumstances).text)
@@ -223,10 +280,10 @@ class ProcessPool(Pool):
             )
             return None
         if task:
-            self._retry(task, producer.status.cells[ProducerStatus.SAMPLE], circumstances)
+            self._retry(task, producer.status.sample, circumstances)
         return circumstances
 
-    def _retry(self, task: Task, sample: int, circumstances: str) -> None:
+    def _retry(self, task: _SlotTask, sample: int, circumstances: str) -> None:
         if message := deaths.blame(task, sample, circumstances):
             self._fail(task, message)
             return
@@ -234,23 +291,23 @@ class ProcessPool(Pool):
         self._recall()
         self._dispatch()
 
-    def _finish(self, task: Task, report: Report) -> None:
-        task.result, task.batches, task.nbytes = report, len(report.batches), report.size
-        task.ended, task.done = not (report.batches or report.failure), True
+    def _note_report(self, task: _SlotTask, report: Report) -> None:
+        task.report, task.batches, task.nbytes = report, len(report.batches), report.size
+        task.done = True
         self._pending.pop(task.number, None)
         if task.cancelled_at is not None:
             self._release(task)
 
-    def _fail(self, task: Task, message: str) -> None:
-        self._finish(task, Report(task.number, [], failure=Failure.of(ProducerError(message))))
+    def _fail(self, task: _SlotTask, message: str) -> None:
+        self._note_report(task, Report(task.number, [], failure=Failure.of(ProducerError(message))))
 
-    def _release(self, task: Task) -> None:
+    def _release(self, task: _SlotTask) -> None:
         if task.done and task.slot >= 0:
             slot, task.slot = task.slot, -1
             self._slots.give_back(slot)
 
     def _explain(self, task: Task) -> str:
-        producer = self._supervisor.holder(task.number)
+        producer = self._supervisor.holder(cast(_SlotTask, task).number)
         if producer is None:
             return "The producers are still starting, or busy with another use of the dataset."
         doing = producer.status.activity(self._source.name)

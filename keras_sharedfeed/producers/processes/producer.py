@@ -12,6 +12,7 @@ from typing import Any
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter
 from keras_sharedfeed.errors import BadValue, CannotLoad
+from keras_sharedfeed.measure.meter import Meter, ProducerStatus
 from keras_sharedfeed.producers.failure import Failure, own_error
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob
 from keras_sharedfeed.producers.pickles.shared import unpack
@@ -25,7 +26,6 @@ from keras_sharedfeed.producers.processes.transport import (
     send,
 )
 from keras_sharedfeed.producers.runner import Runner
-from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.producers.trial import OrderCheck, is_on_trial
 from keras_sharedfeed.system import process
 from keras_sharedfeed.system.memory import SharedFile
@@ -62,11 +62,14 @@ def main(*inherited: int) -> None:
 
 
 class _Producer:
+    """Loads the user's objects, and builds the job of each ticket in its slot."""
+
     def __init__(self, status: ProducerStatus, slots: SharedFile, pickles: list[int]) -> None:
         inherited, self._transforms, *self._first_source = map(SharedFile, pickles)
         interpreter, limit = _load(inherited, 0)
         interpreter.adopt()
-        self._status, self._slots = status, Arena(slots, limit)
+        self._slots = arena = Arena(slots, limit)
+        self._meter = Meter(status, time.process_time, lambda: arena.mapping_seconds)
         self._runner: Runner | None = None
         self._version = -1
         if self._first_source:  # A source with hooks comes only with its jobs.
@@ -78,7 +81,7 @@ class _Producer:
             self._take_up(job.source_version)
         assert self._runner is not None
         writer = SlotWriter(self._slots, slot)
-        stored, mapping = [], self._slots.mapping_seconds
+        stored = []
 
         def store(batch: Batch) -> None:
             fields, batch.leaves = [*map(writer.store, batch.leaves)], []
@@ -88,13 +91,7 @@ class _Producer:
 
         batches, error, notices, generators, _ = self._runner.run(job, writer.allocate, store)
         failure = None if error is None else Failure.of(error)
-        cost: tuple[float, ...] = ()
-        if batches:
-            wall, cpu, queued, source, transform, _, *caching = batches[0].cost
-            paging = (self._slots.mapping_seconds - mapping) / len(batches)
-            share = 1 - paging / wall if paging else 1.0
-            cost = wall * share, cpu * share, queued * share, source * share, transform, paging
-            cost += (*caching,)
+        cost = tuple(batches[0].cost) if batches else ()
         news = failure, notices, generators, self._runner.missing
         effect = self._check.after(job) if self._check else Effect.NONE
         return Report(number, stored, writer.size, cost, time.perf_counter(), *news, int(effect))
@@ -115,7 +112,7 @@ class _Producer:
             settings, source = _load(self._slots.file, start)
         settings = _load(self._transforms, 0) if settings is None else settings
         source = _load(self._first_source[0], 0) if source is None else source
-        return Runner(source, settings, self._status)
+        return Runner(source, settings, self._meter, has_copies=True)
 
 
 def _load(file: SharedFile, at: int) -> Any:

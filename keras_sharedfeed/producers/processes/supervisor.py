@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.measure.counters import ProducerTotals
+from keras_sharedfeed.measure.meter import ProducerStatus
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.pool import ProducerInfo
 from keras_sharedfeed.producers.processes import producer as program
 from keras_sharedfeed.producers.processes import transport
 from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, TicketQueue
-from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.system import process
 from keras_sharedfeed.system.process import Descriptors
 
-KILLS_AT_START = 10  # in a row. Any other death at the start will come again
+KILLS_AT_START = 10  # So many in a row are an error. Any other death at the start is one at once.
 _DYING_SECONDS, _EXIT_SECONDS = 5.0, 2.0
 _ONE_THREAD = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"),
@@ -42,7 +42,7 @@ _NO_ACCELERATORS = {
 
 
 class Producer(process.ChildProcess):
-    """The trainer's handle on one."""
+    """The trainer's handle on one producer process."""
 
     def __init__(self, fds: Descriptors, cwd: str) -> None:
         if process.is_child:
@@ -60,7 +60,7 @@ class Producer(process.ChildProcess):
 
     @property
     def number(self) -> int:
-        """Of the last ticket that it took."""
+        """The number of the last ticket that it took."""
         return transport.Ticket.number_in(self.page[transport.HELD])
 
     def info(self) -> ProducerInfo:
@@ -71,17 +71,21 @@ class Producer(process.ChildProcess):
 
 
 class News(NamedTuple):
+    """The reports that have come, and the producers that have died, each with its ending."""
+
     reports: list[Report]
-    deaths: list[tuple[Producer, str]]  # each with how it ended
+    deaths: list[tuple[Producer, str]]
 
 
 class Supervisor:
+    """Starts and retires the producers of one ticket queue, and listens to them."""
+
     def __init__(
         self, tickets: TicketQueue, fds: Descriptors, counts: ProducerTotals, cwd: str | None = None
     ) -> None:
         """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
-        self.producers: dict[int, Producer] = {}  # by the descriptor of their channel
-        self.failure: BaseException | None = None  # none is started until this has been raised
+        self.producers: dict[int, Producer] = {}  # The key is the descriptor of its channel.
+        self.failure: BaseException | None = None  # None is started until this has been raised.
         self._tickets, self._fds, self._counts = tickets, fds, counts
         self._cwd = cwd or os.getcwd()
         self._poller = process.poller()
@@ -109,6 +113,12 @@ class Supervisor:
         for producer in [p for p in self.producers.values() if p.has_exited()]:
             self._read(producer, news, dead=True)
         return news
+
+    def raise_failure(self) -> None:
+        """Raises what has kept producers from starting, after which they are started again."""
+        if self.failure is not None:
+            error, self.failure = self.failure, None
+            raise error
 
     def holder(self, number: int) -> Producer | None:
         return next((p for p in self.producers.values() if p.number == number), None)

@@ -17,44 +17,44 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array, Batch, Cost
 from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter, load
 from keras_sharedfeed.batches.tree import Tree
+from keras_sharedfeed.measure.meter import ProducerStatus
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Notice, Outcome, StreamJob
-from keras_sharedfeed.producers.status import ProducerStatus
+from keras_sharedfeed.producers.jobs import Effect, Job, Notice, Outcome
 from keras_sharedfeed.system import sockets
 
 READY = "ready"  # a producer's first message, unless that is a `Failure`
 RETIRE = -1  # the number of a ticket that ends its taker
 SLOTS_A_VERSION = 1 << 26  # a `source_version` is a serial number times this, plus its slot
-_FIELDS = 9  # of a job, at most, besides its last
-_TICKET = struct.Struct(f"{4 + _FIELDS}q")
-HELD = slice(ProducerStatus.SIZE, ProducerStatus.SIZE + _TICKET.size)  # a page's last ticket
+_HEADER = struct.Struct("qqq")  # This holds a ticket's number, its slot, and the size of its job.
+_JOB_ROOM = 512  # A job of more bytes, as with a sampler's indices, waits in its slot.
+# This is where a producer's page holds the last ticket that it took.
+HELD = slice(ProducerStatus.SIZE, ProducerStatus.SIZE + _HEADER.size + _JOB_ROOM)
 
 
 class Ticket(NamedTuple):
-    """A job and the slot to build it in, as numbers. The job's last field waits in that slot."""
+    """A job, and the slot to build it in. It travels as one datagram."""
 
     number: int
     slot: int
     job: Job
 
     def pack(self, slots: Arena) -> bytes:
-        number, slot, job = self
-        *fields, last = job
-        if last is not None:
-            SlotWriter(slots, slot).store(data := np.frombuffer(pickle.dumps(last), np.uint8))
-        head = number, slot, isinstance(job, StreamJob), 0 if last is None else len(data)
-        return _TICKET.pack(*head, *fields, *[0] * (_FIELDS - len(fields)))
+        job = pickle.dumps(self.job)
+        header = _HEADER.pack(self.number, self.slot, len(job))
+        if len(job) <= _JOB_ROOM:
+            return header + job
+        SlotWriter(slots, self.slot).store(np.frombuffer(job, np.uint8))
+        return header
 
     @classmethod
-    def unpack(cls, data: Any, slots: Arena) -> "Ticket":
-        number, slot, is_stream, size, *fields = _TICKET.unpack_from(data)
-        kind: Any = StreamJob if is_stream else IndexedJob
-        last = pickle.loads(slots.buffer(slot, size, grow=True)) if size else None
-        return cls(number, slot, kind(*fields[: len(kind._fields) - 1], last))
+    def unpack(cls, data: memoryview, slots: Arena) -> "Ticket":
+        number, slot, size = _HEADER.unpack_from(data)
+        job = data[_HEADER.size :] if size <= _JOB_ROOM else slots.buffer(slot, size, grow=True)
+        return cls(number, slot, pickle.loads(job))
 
     @staticmethod
-    def number_in(data: Any) -> int:
-        return int(_TICKET.unpack_from(data)[0])
+    def number_in(data: bytes | memoryview) -> int:
+        return int(_HEADER.unpack_from(data)[0])
 
 
 class TicketQueue:
@@ -75,7 +75,7 @@ class TicketQueue:
         return True
 
     def retire_one(self) -> bool:
-        sent = self.send(_TICKET.pack(RETIRE, *[0] * (3 + _FIELDS)))
+        sent = self.send(_HEADER.pack(RETIRE, 0, 0))
         self.retirements += sent
         return sent
 
@@ -83,7 +83,7 @@ class TicketQueue:
         """Take back the tickets that no producer has yet. The result is their numbers."""
         numbers = []
         with contextlib.suppress(BlockingIOError):
-            while data := self.theirs.recv(_TICKET.size, socket.MSG_DONTWAIT):
+            while data := self.theirs.recv(_HEADER.size, socket.MSG_DONTWAIT):
                 numbers.append(Ticket.number_in(data))
         self.retirements -= numbers.count(RETIRE)
         return numbers

@@ -57,11 +57,11 @@ class Iterated(Stream):
         if settings.shard.count > 1:
             protocol.refuse_second_split(self._iterable)
 
-    def placed(self, settings: Settings) -> Stream:
+    def placed(self, settings: Settings, *, in_processes: bool) -> Stream:
         divider, workers = divider_of(self._iterable), settings.shard.count
         if divider is None or (divider.pieces or workers + 1) < max(2, workers):
             return self
-        if divider.needs_process and settings.runs_in != "processes":
+        if divider.needs_process and not in_processes:
             return self
         # Each part may end with a short batch, which would make the length inexact.
         is_exact = self._length is not None and settings.workers is None and workers == 1

@@ -90,7 +90,7 @@ class Interleaved(Stream):
         lengths = [source.length() for source in self.sources]
         return None if None in lengths else sum(filter(None, lengths))
 
-    def placed(self, settings: Settings) -> Stream:
+    def placed(self, settings: Settings, *, in_processes: bool) -> Stream:
         # A buffer, or a generator in a source, is in a state that only reading again restores.
         has_state = settings.shuffle_buffer or Randomness.held_by(self.user_code())
         if not self._is_counted or has_state or settings.max_age is not None:
