@@ -31,7 +31,7 @@ def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> None:
     try:
         pipeline.set_state(state)
     except BadValue:
-        if "keras" not in sys.modules:
+        if "keras" not in sys.modules or sys.modules["keras"].distribution.distribution() is None:
             raise
         from keras_sharedfeed.bridge.ranks import feed
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 import keras
 
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.bridge.compat import unsupported
 from keras_sharedfeed.checks import optional_number
 from keras_sharedfeed.delivery.pipeline import Pipeline
@@ -31,7 +32,7 @@ def refusal(name: str, value: Any) -> BadValue:
 
 
 def refusal_of_split(fraction: float, pipeline: Pipeline) -> BadValue:
-    """Its remedy holds out the rows that Keras would."""
+    """Returns the error for `validation_split`. Its remedy holds out the same rows as Keras."""
     remedy = "Pass validation_data instead"
     if pipeline.traits.is_indexed and pipeline.samples:
         kept = math.floor(pipeline.samples * (1 - fraction))
@@ -44,9 +45,15 @@ def refusal_of_split(fraction: float, pipeline: Pipeline) -> BadValue:
 
 @dataclass(frozen=True)
 class Call:
+    """What Keras's `fit`, `evaluate` or `predict` has been asked to do.
+
+    Attributes:
+        arguments: Those that it gives to its `EpochIterator`.
+    """
+
     model: Any
     role: Role
-    arguments: Mapping[str, Any]  # of Keras's EpochIterator
+    arguments: Mapping[str, Any]
     epochs: int = 1
     initial_epoch: int = 0
     validation_data: object = None
@@ -63,11 +70,16 @@ class Call:
             # Training reads `fit`'s own x. If validation reads it too, that comes second.
             is_first = not any(map(trains, scope.values()))
             role = "train" if is_first and arguments.get("x") is scope.get("x") else "validation"
-        if role == "validation":  # which inherits `batch_size`
+        if role == "validation":  # It inherits `batch_size`.
             arguments = {**arguments, "validation_batch_size": scope.get("validation_batch_size")}
         first = scope.get("initial_epoch", 0)
         epochs, held = scope.get("epochs", 1) - first, scope.get("validation_data")
         return cls(scope["self"], role, arguments, epochs, first, held)
+
+    @property
+    def strategy(self) -> Foreign:
+        """The model's `tf.distribute.Strategy`, or None on another backend."""
+        return self.arguments.get("distribute_strategy")
 
     @property
     def steps(self) -> int | None:

@@ -1,101 +1,53 @@
-"""Picks the feed for a model's strategy, and names any call that the user has left out."""
+"""Picks the feed for a call. This is the one place where the core turns to `distributed`."""
 
+import sys
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import keras
-import numpy as np
 
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in, strategy_peers
+from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.local import LocalFeed
-from keras_sharedfeed.bridge.ranks.feed import rank_feed
-from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
-from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.order import Shard
-from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.arrays.columns import Columns
-from keras_sharedfeed.sources.arrays.nest import is_table
+from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.sources.source import check_same_classes
 
-distributed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the models given to `distribute`
-_trained_on: "weakref.WeakKeyDictionary[object, Sequence[str]]" = weakref.WeakKeyDictionary()
+# These models have been given to `sf.distribute`.
+distributed: "weakref.WeakSet[keras.Model]" = weakref.WeakSet()
+_trained_on: "weakref.WeakKeyDictionary[keras.Model, Sequence[str]]" = weakref.WeakKeyDictionary()
 
 
 def feed_for(call: Call) -> Feed | None:
-    """None leaves the call to Keras."""
+    """Returns None to leave the call to Keras."""
     pipeline = pipeline_of(call.arguments.get("x"))
     if pipeline is None and call.model not in distributed:
         return None
-    strategy = call.arguments.get("distribute_strategy")
-    remote = strategy is not None and is_parameter_server(strategy)
-    place = Shard() if strategy is None else place_in(strategy)
+    if pipeline:
+        call.refuse_what_cannot_apply()
+        if call.role == "train":
+            _trained_on[call.model] = pipeline.source.classes()
+        if held := pipeline if call.role == "evaluate" else pipeline_of(call.validation_data):
+            known = _trained_on.get(call.model, ())
+            check_same_classes(known, held.source.classes(), "the training data")
+    if pipeline is None or pipeline.placement or _may_have_peers(call):
+        from keras_sharedfeed.bridge.cluster.choose import distributed_feed
+
+        if feed := distributed_feed(pipeline, call, is_prepared=call.model in distributed):
+            return feed
     if pipeline is None:
-        return _feed_arrays(call, place) if remote or place.count > 1 else None
-    call.refuse_what_cannot_apply()
-    if call.role == "train":
-        _trained_on[call.model] = pipeline.source.classes()
-    if held := pipeline if call.role == "evaluate" else pipeline_of(call.validation_data):
-        known = _trained_on.get(call.model, ())
-        check_same_classes(known, held.source.classes(), "the training data")
-    if feed := rank_feed(pipeline, call):
-        return feed
-    if remote or place.count > 1:
-        _check_calls(call.model, pipeline, strategy)
-    elif pipeline.placement and pipeline.placement.strategy is not None and call.role == "train":
-        raise BadValue(
-            "The dataset is sharded for a strategy, but the model is not under it, so each worker "
-            "would train a model of its own. Build and compile it inside `with strategy.scope():`."
-        )
-    if remote:
-        from keras_sharedfeed.bridge.cluster.parameter_server import ParameterServerFeed
-
-        return ParameterServerFeed(pipeline, call)
-    if strategy is not None and strategy.num_replicas_in_sync > 1:
-        return _mirrored(pipeline, call, place)
-    device = current_device(strategy, may_loop=call.may_loop, is_jitted=call.is_jitted)
-    return LocalFeed(pipeline, call, strategy_peers(place), device)
+        return None
+    device = current_device(call.strategy, may_loop=call.may_loop, is_jitted=call.is_jitted)
+    return LocalFeed(pipeline, call, Peers(), device)
 
 
-def _mirrored(pipeline: Pipeline, call: Call, place: Shard) -> Feed:
-    from keras_sharedfeed.bridge.cluster import mirrored
-
-    return LocalFeed(pipeline, call, strategy_peers(place), mirrored.Replicas(call, place))
-
-
-def _check_calls(model: Any, pipeline: Pipeline, strategy: Any) -> None:
-    kind = "ParameterServer" if is_parameter_server(strategy) else "MultiWorkerMirrored"
-    missing = [] if model in distributed else ["sf.distribute(model)"]
-    if is_parameter_server(strategy):
-        sharded = pipeline.placement is not None and pipeline.placement.strategy is strategy
-    else:
-        sharded = pipeline.settings.shard == place_in(strategy)
-    if not sharded:
-        missing.append("dataset = sf.shard(dataset, strategy)")
-    if missing:
-        raise BadValue(f"Under {kind}Strategy, first call `{'` and `'.join(missing)}`.")
-
-
-def _feed_arrays(call: Call, place: Shard) -> Feed:
-    """Plain arrays may be evaluated and predicted: by all workers, or by the chief alone."""
-    arguments = call.arguments
-    fields = [arguments.get(name) for name in ("x", "y", "sample_weight")]
-    while len(fields) > 1 and fields[-1] is None:
-        fields.pop()
-    arrays = all(v is None or is_table(v) for v in keras.tree.flatten(fields))
-    if call.role == "train" or not arrays:
-        raise BadValue(
-            f"In a cluster this input ({type(fields[0]).__name__}) must be split among workers. "
-            "Pass `sf.shard(sf.SharedQueueDataset(your_input, ...), strategy)`."
-        )
-    source = keras.tree.map_structure(lambda v: v if v is None else np.asarray(v), fields)
-    size = whole_number("batch_size", arguments.get("batch_size") or 32, 1)
-    settings = Settings(size, workers=0, seed=0, shard=place)
-    kept = {name: arguments.get(name) for name in ("steps_per_epoch", "steps_per_execution")}
-    pipeline = Pipeline(Columns(keras.tree.lists_to_tuples(source)), settings)
-    return _mirrored(pipeline, replace(call, arguments=kept), place)
+def _may_have_peers(call: Call) -> bool:
+    """Whether a runtime for several devices or processes is in use."""
+    if call.strategy is not None:
+        on_servers = sys.modules["tensorflow"].distribute.ParameterServerStrategy
+        if call.strategy.num_replicas_in_sync > 1 or isinstance(call.strategy, on_servers):
+            return True
+    group = sys.modules.get("torch.distributed")
+    has_group = group is not None and group.is_available() and group.is_initialized()
+    return has_group or keras.distribution.distribution() is not None

@@ -1,4 +1,4 @@
-"""Feeds the steps that run in this process, alone or in lockstep with other workers.
+"""Feeds the steps that run in this process.
 
 A batch is fetched before its step is announced, so an epoch ends without an exception. The
 position moves only when the step takes that batch.
@@ -16,7 +16,6 @@ import keras
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.lockstep import Lockstep
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
@@ -32,6 +31,8 @@ _compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKe
 
 
 class LocalFeed(Feed):
+    """Takes each batch from the pipeline, and has the device convert it for its step."""
+
     device: Device
 
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers, device: Device) -> None:
@@ -41,11 +42,9 @@ class LocalFeed(Feed):
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         self._timer = timer = pipeline.timer()
-        self.timers, is_alone = [timer], peers.count == 1
-        timer.worker = timer.worker if is_alone else peers.index
-        own = pipeline.open(self.reading, timer, preprocessor=self._preprocessor)
-        weakref.finalize(self, own.close).atexit = False
-        self._batches = own if is_alone else Lockstep(own, self)
+        self.timers = [timer]
+        self._batches = pipeline.open(self.reading, timer, preprocessor=self._preprocessor)
+        weakref.finalize(self, self._batches.close).atexit = False
 
     def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -120,7 +119,7 @@ class LocalFeed(Feed):
         if not self._stacks:
             commit = functools.partial(self.epochs.commit, batch.after)
             return Execution(self._receive(batch), self._rest(), commit, self.device.unpack)
-        # All at once: while JAX's step runs, an error would cost the model its variables.
+        # They are fetched first: an error inside JAX's step would cost the model its variables.
         batches = [batch]
         while len(batches) < self._per_execution and (more := self._fetch(batches)):
             batches.append(more)
@@ -138,7 +137,7 @@ class LocalFeed(Feed):
             yield value
 
     def _receive(self, batch: Batch) -> Any:
-        """The batch for the coming step. The one after it sets out meanwhile."""
+        """Returns the batch for the coming step, and sends the one after it on its way."""
         self._start_clock()
         value = self._stager.receive(batch, self._hand_over)
         if (self._stager.follows(batch) or self._preprocessor) and self.epochs.has_room(1):

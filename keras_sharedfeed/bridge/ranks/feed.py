@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.cluster.lockstep import LockstepFeed
 from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.device import Device
-from keras_sharedfeed.bridge.local import LocalFeed
 from keras_sharedfeed.bridge.ranks.mesh import Ranks, ranks_of, torch_ranks
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import AlreadySplit, BadValue, warn
@@ -17,7 +17,7 @@ _OWN_DATA = " If each has data of its own, set `distribution.auto_shard_dataset 
 
 
 def rank_feed(pipeline: Pipeline, call: Call) -> "RankFeed | None":
-    """None if this process trains alone, or has no say in what the others read."""
+    """Returns None if this process trains alone, or has no say in what the others read."""
     if (distribution := keras.distribution.distribution()) is not None:
         ranks = ranks_of(distribution)
     elif (ranks := torch_ranks()) and (
@@ -28,7 +28,7 @@ def rank_feed(pipeline: Pipeline, call: Call) -> "RankFeed | None":
 
 
 def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> bool:
-    """Of a state that the ranks have saved. False if there are none that would split it."""
+    """Restores a state that ranks have saved. False says that none would split the dataset."""
     ranks = ranks_of(keras.distribution.distribution())
     if ranks is None or not _is_to_be_split(pipeline, ranks):
         return False
@@ -36,7 +36,9 @@ def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> bool:
     return True
 
 
-class RankFeed(LocalFeed):
+class RankFeed(LockstepFeed):
+    """The feed of one process of a `keras.distribution`, or of a process group of torch's."""
+
     def __init__(self, given: Pipeline, call: Call, ranks: Ranks) -> None:
         peers, device = _backend(call, ranks)
         self._given = pipeline = given
@@ -81,7 +83,7 @@ def _backend(call: Call, ranks: Ranks) -> tuple[Peers, Device]:
 
 
 def _is_to_be_split(pipeline: Pipeline, ranks: Ranks) -> bool:
-    """Anew, if `sf.shard` has numbered it by process and the mesh has other numbers."""
+    """A shard is split anew if `sf.shard` numbered it by process, and the mesh does otherwise."""
     if pipeline.placement is None:
         return ranks.auto_shard
     count = pipeline.settings.shard.count
@@ -94,7 +96,7 @@ def _is_to_be_split(pipeline: Pipeline, ranks: Ranks) -> bool:
 
 
 def _split(whole: Pipeline, ranks: Ranks, peers: Peers) -> Pipeline:
-    """By the first rank's Keras seed: the others are often given different ones on purpose."""
+    """All take the first rank's Keras seed, since the others are often given different ones."""
     identity = whole.identity()
     seed = peers.exchange_json(identity["seed"])[0]
     try:
