@@ -172,7 +172,7 @@ class SharedQueueDataset:
         )
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _CHECKS and type(self) is SharedQueueDataset:  # a subclass may have its own
+        if name in _CHECKS and type(self) is SharedQueueDataset:  # A subclass may have its own.
             raise BadValue(
                 f"A dataset's arguments are fixed, so assigning to `{name}` would do nothing. "
                 f"Use `dataset = dataset.replace({name}=...)`."
@@ -216,7 +216,7 @@ class SharedQueueDataset:
             )
         changes = _checked(arguments)
         if self._pipeline.placement and changes.get("seed", 0) is None:
-            changes["seed"] = 0  # as `sf.shard` has it
+            changes["seed"] = 0  # `sf.shard` does the same.
         return wrap(self._pipeline.derive(**changes), type(self))
 
     def subset(self, indices: "ArrayLike | slice") -> Self:

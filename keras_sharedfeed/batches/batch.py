@@ -31,18 +31,26 @@ class Position(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Seconds that one batch took to build, and what a cache did for it or could do."""
+    """The seconds that one batch took to build, and what a cache did for it or could do.
+
+    Attributes:
+        queued: The producer was ready to run, but every core was taken.
+        paging: It was taking a new slot's memory. That time is no part of the others.
+        cache_reads: The samples that were asked of a cache.
+        cache_refusals: The samples that a cache had no room for.
+        source_bytes: An estimate of the samples' size before the transform.
+    """
 
     wall: float = 0.0
     cpu: float = 0.0
-    queued: float = 0.0  # ready to run, but every core was taken
+    queued: float = 0.0
     source: float = 0.0
     transform: float = 0.0
-    paging: float = 0.0  # taking a new slot's memory, which is no part of the others
-    cache_reads: float = 0.0  # samples
+    paging: float = 0.0
+    cache_reads: float = 0.0
     cache_hits: float = 0.0
-    cache_refusals: float = 0.0  # for want of room
-    source_bytes: float = 0.0  # of its samples before the transform: an estimate
+    cache_refusals: float = 0.0
+    source_bytes: float = 0.0
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost(*map(operator.add, self, other))
@@ -50,21 +58,29 @@ class Cost(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """Leaves are NumPy arrays, `Composite`s, or the dense tensors of a tf.data pipeline.
+    """The samples of one step, as a structure and its leaves.
 
-    A batch without leaves stands for a step whose samples were all skipped or belong to others.
+    Leaves are NumPy arrays, `Composite`s, or the dense tensors of a tf.data pipeline. A batch
+    without leaves stands for a step whose samples were all skipped or belong to others.
+
+    Attributes:
+        skipped: One reason for each sample that was left out.
+        finished: When it was complete, by `time.perf_counter`.
+        after: Where the dataset stands once a step has taken it.
+        part_rows: The rows of each part of the step, if other workers hold some.
+        marks: The `Marks` of something that every worker has read for this step.
     """
 
     tree: Tree = None
     leaves: list[Any] = field(default_factory=list)
     rows: int = 0
     nbytes: int = 0
-    skipped: tuple[str, ...] = ()  # one reason for each sample left out
+    skipped: tuple[str, ...] = ()
     finished: float = field(default_factory=time.perf_counter)
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
-    after: Position = Position()  # noqa: RUF009 (where the run stands once a step has taken it)
-    part_rows: tuple[int, ...] = ()  # of each part of the step, if other workers hold some
-    marks: tuple[int, ...] = ()  # `Marks` of something that every worker has read for this step
+    after: Position = Position()  # noqa: RUF009 (immutable)
+    part_rows: tuple[int, ...] = ()
+    marks: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, tree: Tree, leaves: list[Any]) -> "Batch":
@@ -97,7 +113,7 @@ class Batch:
         return seconds is not None and time.perf_counter() - self.finished > seconds
 
     def densified(self) -> "Batch":
-        """With NumPy arrays for leaves."""
+        """Returns the batch with NumPy arrays for leaves."""
         return replace(self, leaves=[*map(to_numpy, self.leaves)])
 
     def emptied(self) -> "Batch":
@@ -121,13 +137,13 @@ def _nbytes(leaf: Any) -> int:
 
 
 def nbytes_of(sample: object) -> int:
-    """Roughly, whatever it holds."""
+    """Estimates the bytes of a sample, whatever it holds."""
     if type(size := getattr(sample, "nbytes", None)) is int:
         return size
     if isinstance(sample, tuple | list | dict):
         parts = [*sample.values()] if isinstance(sample, dict) else sample
         return sum(map(nbytes_of, parts[:8])) * len(parts) // max(1, min(8, len(parts)))
-    if hasattr(sample, "getbands"):  # Pillow's
+    if hasattr(sample, "getbands"):  # It is an image of Pillow's.
         return math.prod(getattr(sample, "size", ())) * len(sample.getbands())
     return len(sample) if isinstance(sample, str | bytes) else 8
 
@@ -185,7 +201,8 @@ def from_tensor(value: Any) -> Array:
     """`np.asarray`, which alone would refuse torch's bfloat16, gradients and other devices."""
     if type(value) is np.ndarray or isinstance(value, list | int | float | str):
         return np.asarray(value)
-    if is_composite(value):  # in a sample. Of a matrix, which SciPy keeps 2-D, that is one row
+    if is_composite(value):
+        # SciPy keeps a sample, which is one row of a matrix, in two dimensions.
         dense = as_composite(value).dense()
         return dense[0] if hasattr(value, "tocsr") and dense.shape[:-1] == (1,) else dense
     if not hasattr(value, "requires_grad_"):

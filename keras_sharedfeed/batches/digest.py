@@ -10,7 +10,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import as_array
 from keras_sharedfeed.batches.composite import is_composite
 
-_MOST = 1021  # values of an array that are looked at. A prime, so as not to fall on one column
+_MOST = 1021  # So many values of an array are looked at. A prime does not fall on one column.
 
 
 def digest(leaves: Iterable[object]) -> int:
@@ -26,10 +26,15 @@ def digest(leaves: Iterable[object]) -> int:
 
 
 class Marks(NamedTuple):
-    """What tells one run of a stream's items from another, though each may be augmented anew."""
+    """Digests that tell one run of items from another, though each may be augmented anew.
 
-    labels: int = 0  # a digest of their labels or ids
-    targets: int = 0  # if they have none: of the fields after the first, or of the only one
+    Attributes:
+        labels: The digest of their labels or ids.
+        targets: If they have none, that of the fields after the first, or of the only field.
+    """
+
+    labels: int = 0
+    targets: int = 0
 
     def with_item(self, item: object) -> "Marks":
         """A sample or a batch. Nothing is loaded for it, such as an image that is only opened."""

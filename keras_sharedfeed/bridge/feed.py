@@ -21,7 +21,8 @@ from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs, warn_if_validation_is_live
 from keras_sharedfeed.measure.timer import StepTimer
 
-Step: TypeAlias = tuple[int, int, Any]  # the first and last step of an execution, and its batches
+# These are the first and the last step of an execution, and its batches.
+Step: TypeAlias = tuple[int, int, Any]
 
 _feeds: "WeakKeyDictionary[Any, dict[bool, weakref.ref[Feed]]]" = WeakKeyDictionary()
 
@@ -41,10 +42,13 @@ def feed_of(model: Any, *, training: bool) -> "Feed | None":
 
 
 class Feed(ABC):
-    """`LocalFeed` runs the steps in this process, and `ParameterServerFeed` on remote workers."""
+    """The steps of one Keras call, in the place of Keras's own epoch iterator.
 
-    timers: list[StepTimer]  # one for each trainer, and so for each run in TensorBoard
-    device: Device | None = None  # None: the steps run on other machines
+    `LocalFeed` runs them in this process, and `ParameterServerFeed` on remote workers.
+    """
+
+    timers: list[StepTimer]  # There is one for each trainer, and so for each run in TensorBoard.
+    device: Device | None = None  # It is None if the steps run on other machines.
 
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers) -> None:
         pipeline.check_usable()
@@ -78,7 +82,7 @@ class Feed(ABC):
 
     def reset(self) -> None:
         self._probing = False
-        register(self.call, self)  # again: a callback may have evaluated on other input
+        register(self.call, self)  # A callback may have evaluated on other input since.
 
     def __iter__(self) -> Iterator[Step]:
         if self._probing:
@@ -87,7 +91,7 @@ class Feed(ABC):
         if self._is_first_epoch and (epoch := getattr(self.call.model, "_initial_epoch", None)):
             self.pipeline.begin_fit(self.call.model, epoch, self.reading)
         self._is_first_epoch = False
-        self._probing = self.call.role == "validation"  # which is probed anew each time
+        self._probing = self.call.role == "validation"  # Keras probes validation anew each time.
         return self._epoch()
 
     @abstractmethod

@@ -7,17 +7,18 @@ from keras_sharedfeed.callbacks.work_diagnosis import Work
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.counters import ProducerTotals
 
-_BUSY = 0.75  # lower than on one machine: a producer rests while Dask hands it the next task
+# It is lower than on one machine, since a producer rests while Dask hands it the next task.
+_BUSY = 0.75
 _MOSTLY = 0.6
 _HEADROOM = 1.2
 _SMALLER = "Make batches smaller (uint8, cast in the model)"
 
 
 class OnDask(NamedTuple):
-    """For an epoch whose steps waited."""
+    """Diagnoses an epoch whose steps waited for producers on a Dask cluster."""
 
     work: Work
-    growth: ProducerTotals  # in that epoch
+    growth: ProducerTotals  # This is what the producers did in that epoch.
     waited: str
 
     def diagnose(self) -> Diagnosis:

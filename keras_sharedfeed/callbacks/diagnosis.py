@@ -21,13 +21,13 @@ from keras_sharedfeed.sources.source import Division, Location, Traits
 from keras_sharedfeed.system import support
 
 _LEAST_STEPS = 5
-_WORTH_IT = 1.1  # the least gain to advise for
-_FED = 0.1  # a share of time spent waiting, below which no change could gain much more
-_HAND_OVER_SECONDS = 0.0005  # a wait below this is the cost of taking any batch
+_WORTH_IT = 1.1  # This is the least gain for which advice is given.
+_FED = 0.1  # If steps wait for less than this share of the time, no change could gain much.
+_HAND_OVER_SECONDS = 0.0005  # A wait below this is the cost of taking any batch.
 _BUSY = 0.85
-_STARVED_BY = 0.15  # more of its time than the other workers wait
+_STARVED_BY = 0.15  # A starved worker waits for so much more of its time than the others do.
 _SPARE_PLACES = 8
-_ONE_CORE = 0.7, 1.3  # the cores that threads use when they take turns at the GIL
+_ONE_CORE = 0.7, 1.3  # Threads use about so many cores when they take turns at the GIL.
 _OPEN_LATE = "Open files, locks and connections where they are first used"
 
 
@@ -61,6 +61,8 @@ def diagnose(
 
 
 class _Analysis:
+    """Diagnoses one trainer's epoch. Each of its methods stands for one kind of bottleneck."""
+
     def __init__(
         self, epoch: Interval, traits: Traits, settings: Settings, executor: type[Executor]
     ) -> None:
@@ -291,14 +293,14 @@ class _Analysis:
         too_small = settings.capacity is not None and settings.capacity <= needed
         room = f" and capacity={2 * needed}" if too_small else ""
         if needed <= workers and not too_small:
-            return ""  # there are enough, but they are still starting or wait for a core
+            return ""  # There are enough, but they are still starting or wait for a core.
         if settings.workers is not None or too_small or not self.traits.is_indexed:
             return f"workers={needed}{room} {gain}"
         if self.producers.short_of_bytes:
             return f"With max_bytes large enough for {needed + 1} batches, more producers {gain}"
         if self.producers.held:
             return f"More producers did not help, or memory is short. {self.work.cheaper()}"
-        return ""  # "auto" is still adding them
+        return ""  # The autotuner is still adding them.
 
     def _can_grow(self) -> bool:
         return self.traits.division in (Division.BY_INDEX, Division.BY_PRODUCER)

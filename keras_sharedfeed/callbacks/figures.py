@@ -1,4 +1,4 @@
-"""From an interval of steps to the numbers that are logged for it."""
+"""Turns an interval of steps into the numbers that are logged for it."""
 
 import copy
 from collections.abc import Callable
@@ -12,7 +12,7 @@ class Interval:
 
     def __init__(self, timer: StepTimer | None = None, gpus: Callable[[], GpuTimes] = dict) -> None:
         """`timer` is None if the input is not ours."""
-        self.producers: ProducerTotals | None = None  # as they stood at its end
+        self.producers: ProducerTotals | None = None  # This is how they stood at its end.
         self.gpus: GpuTimes = {}
         self._timer, self._gpu_totals = timer, gpus
         self._gpus_before: GpuTimes = {}
@@ -24,7 +24,8 @@ class Interval:
 
     def pause(self) -> None:
         if self._timer and (before := self._mark):
-            cpu = ["trainer_cpu"] if before.trainer_cpu else []  # 0: a worker has not reported
+            # It is 0 until a worker has reported.
+            cpu = ["trainer_cpu"] if before.trainer_cpu else []
             now = self._timer.producers()
             self.growth.add_growth(before, now, "busy", "alive", "dropped", *cpu)
             self.growth.add_growth(before, now, "receiving", "receiving_cpu", "received")
@@ -58,7 +59,7 @@ class Interval:
 
 
 def points(interval: Interval) -> dict[str, float]:
-    """By tag, all that was measured."""
+    """Returns all that was measured, by tag."""
     totals, producers, values = interval.totals, interval.producers, {}
     if totals.batches and producers:
         values = {

@@ -4,10 +4,17 @@ from typing import NamedTuple
 
 
 class Diagnosis(NamedTuple):
+    """What limited an epoch, how that shows, and what to change.
+
+    Attributes:
+        advice: Only a diagnosis that has some is printed.
+        is_about_bytes: Whether smaller batches would help.
+    """
+
     bottleneck: str
     evidence: str
-    advice: str = ""  # only a diagnosis that has some is printed
-    is_about_bytes: bool = False  # smaller batches would help
+    advice: str = ""
+    is_about_bytes: bool = False
 
     def text(self) -> str:
         return f"{self.bottleneck}: {self.evidence} {self.advice}".strip()

@@ -37,7 +37,9 @@ _WRAP = "Wrap the input: `sf.SharedQueueDataset(your_input, ...)`."
 
 
 class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
-    _groups: ClassVar[tuple[str, ...]]  # of tags
+    """What the four callbacks share. They differ in the tags and the `logs` that they write."""
+
+    _groups: ClassVar[tuple[str, ...]]  # These are the prefixes of its tags.
     _log_keys: ClassVar[tuple[str, ...]]
 
     def __init__(self, log_dir: Folder = "logs", update_freq: UpdateFreq = "auto") -> None:
@@ -53,7 +55,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._runs: dict[str, Run] = {}
         self._loops: weakref.WeakKeyDictionary[SharedQueueDataset, Loop] | None = None
         self._told_of_gpus = self._in_epoch = False
-        self._batch: int | None = None  # the last that began in this epoch
+        self._batch: int | None = None  # This is the last batch that began in this epoch.
 
     def watch(self, dataset: SharedQueueDataset) -> Iterator[Any]:
         """One pass of the dataset's batches, with the plots of an epoch of `fit`.
@@ -137,11 +139,12 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         epochs: list[Interval],
         waits: Sequence[float] = (),
     ) -> None:
-        """Called with each trainer's epoch, and the seconds that workers in lockstep waited."""
+        """This is given each trainer's epoch, and the seconds that workers in lockstep waited."""
 
     def _watch(self, dataset: SharedQueueDataset, pipeline: Pipeline) -> Iterator[Any]:
         """A generator, so that the dataset lives for as long as it is being read."""
-        self._loops = self._loops or weakref.WeakKeyDictionary()  # which could not be pickled
+        # It is made late, since it cannot be pickled.
+        self._loops = self._loops or weakref.WeakKeyDictionary()
         if (loop := self._loops.get(dataset)) is None:
             timer, device, history = pipeline.timer(), device_of_own_loop(), History(self.log_dir)
             name = _run_name(pipeline, "train")
@@ -196,7 +199,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             warn(message)
 
     def _was_timed(self) -> bool:
-        """Of the execution that has just ended. With other input, only the first is left out."""
+        """Whether the latest execution counts. Of other input, all but the first do."""
         self._executions += 1
         return self._timer.was_timed if self._timer else self._executions > 1
 
@@ -207,7 +210,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         if feed := feed_of(self.model, training=True):
             feed.settle()
         if self._batch is not None:
-            steps = feed.epochs.step - self._batch if feed else 1  # the optimizer knows the rest
+            # For other input, the optimizer knows the rest.
+            steps = feed.epochs.step - self._batch if feed else 1
         self._recording.end_steps(steps, self._was_timed(), self._iterations())
 
     def _step(self) -> int:
@@ -325,5 +329,5 @@ class FeedMonitor(_Logger):
                 self._told.add(found.bottleneck)
                 # A progress bar may not have ended its line yet.
                 start = "\n" if (self.params or {}).get("verbose") == 1 else ""
-                with contextlib.suppress(OSError):  # the output may go to the same full disk
+                with contextlib.suppress(OSError):  # The output may go to the same full disk.
                     print(f"{start}FeedMonitor: {found.line()}", flush=True)

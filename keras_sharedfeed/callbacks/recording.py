@@ -61,7 +61,7 @@ class Schedule:
     """When the next point is due."""
 
     def __init__(self, update_freq: UpdateFreq) -> None:
-        self.unwritten = 0  # steps
+        self.unwritten = 0  # So many steps have passed since the last point.
         self._update_freq = update_freq
         self._began = self._written_at = time.perf_counter()
 
@@ -79,6 +79,8 @@ class Schedule:
 
 
 class Recording:
+    """Counts the steps of one `fit` or loop, and writes a point to each run when one is due."""
+
     def __init__(
         self,
         trainers: Sequence[Trainer],
@@ -124,7 +126,7 @@ class Recording:
             self._write()
 
     def end_epoch(self) -> list[Interval]:
-        """Each trainer's."""
+        """Returns each trainer's figures for the epoch."""
         self._write_note()
         return [writer.epochs.cut() for writer in self.writers]
 

@@ -11,13 +11,13 @@ from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.plan.settings import Settings
 
-_USUAL_COMPILES = 3  # for the first batch, for a short last one, and one to spare
-_COMPILING = 0.2  # a share of the epoch
-_IDLE = 0.25  # a share of training time, beyond the input wait
-_LEAST_WATCHED = 0.5  # of training time. NVML's readings must cover that much
+_USUAL_COMPILES = 3  # The first batch needs one, a short last batch another, and one is spare.
+_COMPILING = 0.2  # Compiling is a finding beyond this share of the epoch.
+_IDLE = 0.25  # An idle GPU is a finding beyond this share of training time, besides the input wait.
+_LEAST_WATCHED = 0.5  # NVML's readings must cover this share of training time.
 _FLOAT_BYTES = {"float16": 2, "float32": 4, "float64": 8}
 _CHANNELS = {1, 3, 4}
-_LEAST_IMAGE_BYTES = 1 << 20  # of a batch
+_LEAST_IMAGE_BYTES = 1 << 20  # Float images get a hint if a batch of them is so large.
 _GPU_IDLE = "The GPU is idle though input is on time"
 
 

@@ -13,7 +13,7 @@ from keras_sharedfeed.plan.reading import Reading
 
 
 class Loop:
-    """Over one dataset. Each pass is an epoch of its recording."""
+    """The user's own loop over one dataset. Each pass is an epoch of its recording."""
 
     def __init__(
         self, pipeline: Pipeline, timer: StepTimer, device: Device, recording: Recording
@@ -33,7 +33,7 @@ class Loop:
                         recording.end_execution(steps, timer.was_timed)
                     steps = 1
                     yield batch.value()
-                    del batch  # its slot is free while the next is awaited
+                    del batch  # This frees its slot while the next is awaited.
                     timer.timeline.add(self._device.record_event())
                     timer.timeline.hold_back()
         finally:

@@ -13,16 +13,18 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Traits
 
 _COPYING = "copy into batches"
-_WORTH_CACHING = 1.2  # the least gain
+_WORTH_CACHING = 1.2  # This is the least gain for which a cache is advised.
 _NEARLY_ALL = 0.95
 # What a hit costs, as measured on two cores.
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 15e-6, 6e9
 # The trainer's CPU for what comes from a Dask cluster, likewise, and the least that it must save.
 _RECEIVED_BYTES_A_SECOND, _WORTH_MOVING = 1.4e9, 2.0
-_TEXT_LAYERS = {"TextVectorization", "StringLookup"}  # which only TensorFlow can run in a model
+_TEXT_LAYERS = {"TextVectorization", "StringLookup"}  # Only TensorFlow can run these in a model.
 
 
 class Work(NamedTuple):
+    """Says where the producers' time goes, and how to make that work cheaper."""
+
     totals: BatchTotals
     producers: ProducerTotals
     load: ThroughputModel
@@ -52,7 +54,7 @@ class Work(NamedTuple):
         return advice or f"Make the {name} cheaper."
 
     def elsewhere(self) -> str:
-        """To add to `cheaper`, if no cache spares the work and other machines could do it."""
+        """Returns advice to use other machines, if they could do work that no cache spares."""
         name, _ = self._largest_part()
         receiving = self.totals.mean(self.totals.nbytes) / _RECEIVED_BYTES_A_SECOND
         if not self.traits.is_indexed or self.load.cpu < _WORTH_MOVING * receiving:
@@ -71,7 +73,7 @@ class Work(NamedTuple):
         return not supplied(self.settings.transform) and bool(self._cache_transform())
 
     def _largest_part(self) -> tuple[str, float]:
-        """And its share."""
+        """Returns the name of the part that takes longest, and its share."""
         cost = self.totals.cost
         rest = cost.wall - cost.source - cost.transform
         parts = {"source": cost.source, "transform": cost.transform, _COPYING: rest}
@@ -110,7 +112,7 @@ class Work(NamedTuple):
         )
 
     def _with_cache(self, seconds: float, nbytes: float) -> str:
-        """Of one that spares those seconds and holds those bytes. Empty if it gains little."""
+        """Describes a cache that spares those seconds and holds those bytes, if it gains enough."""
         totals, load, producers = self.totals, self.load, self.producers
         left = max(0.0, 1 - seconds / max(totals.cost.wall, 1e-9))
         hits = totals.mean(totals.samples * _HIT_SECONDS + nbytes / _HIT_BYTES_A_SECOND)

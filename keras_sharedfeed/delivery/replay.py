@@ -13,7 +13,7 @@ _KEPT = 1 << 14  # These are more positions than can be read ahead of the step t
 
 
 class Digests:
-    """For each recent position, it has a digest of the batches of that pass before it."""
+    """Holds, for each recent position, a digest of the batches of that pass before it."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard = [*shard]

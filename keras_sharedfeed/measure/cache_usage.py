@@ -8,12 +8,14 @@ import threading
 
 
 class _Usage(threading.local):
+    """Counts one thread's reads from caches since its job began."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self.reads = self.hits = self.refusals = 0
-        self.notices: dict[str, str] = {}  # by a kind that names the cache
+        self.notices: dict[str, str] = {}  # Each key names its cache.
 
 
 class _Start:

@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 
 _SHAPES_REMEMBERED = 1 << 12
-_FACTOR = 3  # a step with new shapes has compiled if it takes this many times the usual
-_LEAST_SECONDS = 0.01  # no compiler is quicker
+_FACTOR = 3  # A step with new shapes has compiled if it takes this many times the usual.
+_LEAST_SECONDS = 0.01  # No compiler is quicker.
 
 
 class CompileDetector:
-    """For one step function, for as long as that keeps what it has compiled."""
+    """Judges the steps of one step function, for as long as that keeps what it has compiled."""
 
     def __init__(self, *, for_each_shape: bool = False) -> None:
         """`for_each_shape`: it is known to compile for each, as XLA does."""
@@ -16,8 +16,8 @@ class CompileDetector:
         self._shapes: set[Hashable] = set()
         self._is_new = False
         self._nbytes = self._usual_nbytes = 0.0
-        self._usual: float | None = None  # seconds of a step that does not compile
-        self._quickest: float | None = None  # of the steps so far, while that is unknown
+        self._usual: float | None = None  # A step that does not compile takes so many seconds.
+        self._quickest: float | None = None  # While that is unknown, the quickest step stands in.
 
     def note(self, shapes: Hashable, nbytes: int) -> None:
         """A batch of the coming execution."""
@@ -31,7 +31,7 @@ class CompileDetector:
         is_new, self._is_new, each = self._is_new, False, seconds / steps
         if is_new and seconds > _LEAST_SECONDS and each > _FACTOR * self._expected():
             if len(self._shapes) > 1 and not self._for_each_shape:
-                self._quickest = each  # every shape may be new, and none of them compile
+                self._quickest = each  # Every shape may be new, and none of them compile.
                 self._usual_nbytes = self._usual_nbytes or self._nbytes
             return seconds - steps * (self._usual or 0.0)
         if self._usual is None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Cost
 
-GpuTimes: TypeAlias = dict[int, tuple[float, float]]  # by GPU: seconds idle, and seconds watched
+# For each GPU, these are the seconds that it was idle, and those that it was watched.
+GpuTimes: TypeAlias = dict[int, tuple[float, float]]
 
 
 class QueueFill(NamedTuple):
@@ -18,10 +19,10 @@ class QueueFill(NamedTuple):
 
 
 class BatchRecord(NamedTuple):
-    """One delivered batch."""
+    """What was measured about one delivered batch."""
 
     rows: int
-    wait: float  # the device's: it had no step to run
+    wait: float  # This is how long the device had no step to run.
     fill: QueueFill
     age: float
     age_steps: int
@@ -35,7 +36,14 @@ class BatchRecord(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class BatchTotals:
-    """Sums over batches, and (from `timed` on) over the steps that count as training time."""
+    """Sums over batches, and (from `timed` on) over the steps that count as training time.
+
+    Attributes:
+        quickest: The seconds of the quickest such step, with its wait.
+        callbacks: The seconds in which a GPU had no step while callbacks ran.
+        transfer: The seconds in which it had none while its batch was being copied to it.
+        preprocessing: The part of `timed_wait` that the model's own preprocessor caused.
+    """
 
     batches: int = 0
     samples: int = 0
@@ -59,10 +67,10 @@ class BatchTotals:
     timed_samples: int = 0
     timed_wait: float = 0.0
     seconds: float = 0.0
-    quickest: float = math.inf  # of those steps, with its wait
-    callbacks: float = 0.0  # seconds in which a GPU had no step while callbacks ran
-    transfer: float = 0.0  # and while its batch was being copied to it
-    preprocessing: float = 0.0  # the part of `timed_wait` that the model's own preprocessor caused
+    quickest: float = math.inf
+    callbacks: float = 0.0
+    transfer: float = 0.0
+    preprocessing: float = 0.0
 
     def add(self, record: BatchRecord) -> None:
         rows, wait, (ready, ready_bytes, capacity), age, age_steps, cost, nbytes = record
@@ -112,24 +120,38 @@ class BatchTotals:
 
 @dataclass(slots=True)
 class ProducerTotals:
-    """What the producers have done so far, what was left out or done twice, and their room now."""
+    """What the producers have done so far, what was left out or done twice, and their room now.
 
-    busy: float = 0.0  # seconds spent building
-    alive: float = 0.0  # seconds in which they could have been
-    trainer_cpu: float = 0.0  # seconds
+    Attributes:
+        busy: The seconds that they have spent building.
+        alive: The seconds in which they could have been.
+        trainer_cpu: The seconds of CPU that the trainer's process has used.
+        cores: The trainer's share of the cores.
+        free_memory: Its share of the free memory, when that was last looked at.
+        source_length: The number of samples, if the source is indexed.
+        held: Whether "auto" wants more producers, which have no room or did not help.
+        short_of_bytes: Whether `max_bytes` holds the queue down.
+        receiving: The seconds in which batches were on their way from other machines.
+        receiving_cpu: The part of those in which the receiving thread ran or waited for a core.
+        received: The bytes of those batches.
+    """
+
+    busy: float = 0.0
+    alive: float = 0.0
+    trainer_cpu: float = 0.0
     restarts: int = 0
     skipped: int = 0
     dropped: int = 0
     repeated: int = 0
     size: int = 0
-    cores: float = 1.0  # the trainer's share
-    free_memory: int = 0  # likewise, when it was last looked at
-    source_length: int = 0  # samples, if it is indexed
-    held: bool = False  # "auto" wants more producers, but they have no room or did not help
-    short_of_bytes: bool = False  # `max_bytes` holds the queue down
-    receiving: float = 0.0  # seconds in which batches were on their way from other machines
-    receiving_cpu: float = 0.0  # of those, when the receiving thread ran or waited for a core
-    received: int = 0  # bytes
+    cores: float = 1.0
+    free_memory: int = 0
+    source_length: int = 0
+    held: bool = False
+    short_of_bytes: bool = False
+    receiving: float = 0.0
+    receiving_cpu: float = 0.0
+    received: int = 0
 
     def add_seconds(self, busy: float, alive: float) -> None:
         self.busy += busy

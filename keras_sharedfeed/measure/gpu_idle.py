@@ -15,9 +15,9 @@ from keras_sharedfeed.measure.counters import GpuTimes
 from keras_sharedfeed.system import cuda, nvml
 
 _READ_SECONDS = 0.1
-_LEAST_SHARE = 0.95  # of a window that must be training time
-_KEPT = 4096  # spans, and readings that wait to be judged
-_FAILURES_TOLD = 50  # in a row
+_LEAST_SHARE = 0.95  # So much of a reading's window must be training time.
+_KEPT = 4096  # So many intervals are kept, and so many readings that wait to be judged.
+_FAILURES_TOLD = 50  # So many failures in a row bring a notice.
 _REMEDIES = {
     "tensorflow": 'Install "tensorflow[and-cuda]"',
     "jax": 'Install JAX with CUDA, such as "jax[cuda12]"',
@@ -26,7 +26,7 @@ _REMEDIES = {
 
 
 class TrainingTime:
-    """Which of the time until the latest `mark` was spent in timed steps."""
+    """Knows which of the time until the latest `mark` was spent in timed steps."""
 
     def __init__(self) -> None:
         self.known_until = time.perf_counter()
@@ -49,7 +49,7 @@ class TrainingTime:
 
 
 class GpuWatch:
-    """It gives one notice if it cannot measure, and never raises."""
+    """Reads the GPUs in a thread. It gives one notice if it cannot measure, and never raises."""
 
     def __init__(
         self, gpus: Sequence[int], backend: str, notify: Callable[[str], None] = warn
@@ -60,8 +60,10 @@ class GpuWatch:
         self._time = TrainingTime()
         self._totals: GpuTimes = {}
         self._waiting: deque[tuple[int, nvml.Sample]] = deque(maxlen=_KEPT)
-        self._failures: dict[nvml.Gpu, int] = {}  # in a row, of each GPU that is being read
-        self._unread: dict[nvml.Gpu, str] = {}  # why a GPU has not answered once; "" if it has
+        # It counts the failures in a row of each GPU that is being read.
+        self._failures: dict[nvml.Gpu, int] = {}
+        # It says why a GPU has never answered, and holds "" for one that has.
+        self._unread: dict[nvml.Gpu, str] = {}
         self._problem: str | None = None
         self._nvml: nvml.Nvml | None = None
         try:
@@ -79,12 +81,12 @@ class GpuWatch:
             self._reader.start()
 
     def mark(self, was_training: bool) -> None:
-        """Say what the time since the last call was."""
+        """Notes whether the time since the last call was training time."""
         with self._lock:
             self._time.mark(time.perf_counter(), was_training)
 
     def totals(self) -> GpuTimes:
-        """By NVML's index, which is nvidia-smi's."""
+        """Returns the times by NVML's index, which is also that of nvidia-smi."""
         self._tell(self._problem)
         with self._lock:
             self._judge()

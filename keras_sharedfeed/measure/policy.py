@@ -7,19 +7,28 @@ from typing import NamedTuple
 from keras_sharedfeed.measure.throughput import NOTABLE_WAIT, ThroughputModel
 
 MOST_WORKERS = 256
-_GROWTH = 4  # at most, in one move
-_IDLE_SECONDS = 3.0  # for which producers must be spare before they go
-_JITTER_SECONDS = 30.0  # for which a slow batch is remembered
-_FIRST_HOLD_SECONDS = 10.0  # after more producers did not help; it doubles each time
-_TASK_SECONDS = 0.016  # quick batches are built several to a task, which saves wake-ups
+_GROWTH = 4  # One move multiplies the producers or the depth by this at most.
+_IDLE_SECONDS = 3.0  # Producers must be spare for so long before they go.
+_JITTER_SECONDS = 30.0  # A slow batch is remembered for so long.
+# After more producers did not help, none are added for so long. It doubles each time.
+_FIRST_HOLD_SECONDS = 10.0
+# Quick batches are built several to a task of about this length, which saves wake-ups.
+_TASK_SECONDS = 0.016
 _MOST_SPAN = 16
 _MOST_DEPTH_A_WORKER = 64
 
 
 class Limits(NamedTuple):
+    """What the machine has room for.
+
+    Attributes:
+        workers: The producers that memory and the capacity allow.
+        start_seconds: How long a producer takes to start.
+    """
+
     cores: float
-    workers: int = MOST_WORKERS  # that memory and the capacity have room for
-    start_seconds: float = 0.0  # that a producer takes to start
+    workers: int = MOST_WORKERS
+    start_seconds: float = 0.0
 
 
 class _Trial(NamedTuple):
@@ -30,17 +39,27 @@ class _Trial(NamedTuple):
 
 
 class Policy:
+    """The present decisions, and the history that the next ones depend on.
+
+    Attributes:
+        depth: The tasks that may be queued.
+        span: The batches of one task.
+        held: Whether more producers are called for, but have no room or did not help.
+    """
+
     def __init__(self, workers: int, *, fixed: bool) -> None:
         self.workers = workers
-        self.depth = 2 * workers + 2  # tasks
-        self.span = 1  # batches a task
-        self.held = False  # more producers are called for, but have no room or did not help
+        self.depth = 2 * workers + 2
+        self.span = 1
+        self.held = False
         self._fixed = fixed
         self._called_for = 0
         self._trial: _Trial | None = None
         self._hold_until, self._hold_seconds = 0.0, _FIRST_HOLD_SECONDS
-        self._spare: tuple[float, int] | None = None  # since when, and the most needed since
-        self._peaks: deque[tuple[float, float]] = deque()  # when, and the slowest over the mean
+        # It says since when some are spare, and the most needed since.
+        self._spare: tuple[float, int] | None = None
+        # Each is a time, and by how much the slowest batch then exceeded the mean.
+        self._peaks: deque[tuple[float, float]] = deque()
 
     def update(self, now: float, load: ThroughputModel, limits: Limits, span: int = 1) -> None:
         """`load` was measured with all of `workers` running, and tasks of `span` batches."""
@@ -79,7 +98,7 @@ class Policy:
             self._hold_seconds *= 2
             return
         needed = load.workers_needed(limits.cores)
-        if load.cores_used > 0.9 * limits.cores:  # a CPU quota's pauses pass for I/O
+        if load.cores_used > 0.9 * limits.cores:  # A CPU quota's pauses look like I/O.
             needed = min(needed, max(self.workers, math.ceil(limits.cores)))
         room = max(1, min(limits.workers, MOST_WORKERS))
         starved = needed > self.workers and load.wait > NOTABLE_WAIT / 2 * load.period
@@ -107,7 +126,7 @@ class Policy:
         gained = 1 / load.period - before
         if load.wait < NOTABLE_WAIT * load.period:
             return True
-        if load.cpu > load.blocked:  # hyperthreads give little, and the work itself may have grown
+        if load.cpu > load.blocked:  # Hyperthreads give little, and the work itself may have grown.
             return gained > hoped / 10 or load.cpu > 1.5 * trial.load.cpu
         # Batches come in bursts, which blur a short window's rate but not the time that each took.
         return max(gained, 1 / load.period_with(self.workers, limits.cores) - before) > hoped / 2

@@ -21,13 +21,14 @@ class Event(NamedTuple):
 
 
 class Timeline:
-    """Without events it describes a device whose steps end before their calls return."""
+    """Knows when the device was idle. Without events, each step has ended when its call returns."""
 
     def __init__(self) -> None:
         self._steps: deque[Event] = deque(maxlen=2)
-        self._ended: Future[float] | None = None  # when the latest did, if it is being watched
+        # This gives the end of the latest step, if that is being watched.
+        self._ended: Future[float] | None = None
         self._watcher: ThreadPoolExecutor | None = None
-        self._cpu_before = 0.0  # of the consumer's thread, when the watcher set out
+        self._cpu_before = 0.0  # This is the consumer thread's CPU time when the watcher set out.
 
     def add(self, event: Event | None) -> None:
         """A step has been dispatched."""
@@ -59,7 +60,7 @@ class Timeline:
         return ended - began
 
     def idle_since(self, start: float) -> float:
-        """Seconds from `start` until now in which the device had no step."""
+        """Returns the seconds from `start` until now in which the device had no step."""
         now, ended = time.perf_counter(), self._ended
         if self._steps and not _has_passed(self._steps[-1]):
             return 0.0
@@ -67,12 +68,12 @@ class Timeline:
             return now - start
         if ended.done():
             return max(0.0, now - max(start, ended.result()))
-        # The watcher has yet to notice. This thread's hold on the GIL has delayed it, at most so:
+        # The watcher has yet to notice. It is late by this thread's hold on the GIL, at most.
         return min(now - start, sys.getswitchinterval(), time.thread_time() - self._cpu_before)
 
 
 def _has_passed(event: Event) -> bool:
-    with suppress(Exception):  # the step has failed, and Keras will say so
+    with suppress(Exception):  # The step has failed, and Keras will say so.
         return event.has_passed()
     return True
 

@@ -28,15 +28,17 @@ class StepTimer:
 
     def __init__(self, *totals: BatchTotals, traces: bool = False) -> None:
         self.totals = totals
-        self.worker: int | None = None  # the consumer's number in a cluster
+        self.worker: int | None = None  # This is the consumer's number in a cluster.
         self.producers: Callable[[], ProducerTotals] = ProducerTotals
-        self.gpus: Callable[[], GpuTimes] | None = None  # None: they are this process's
+        # It is None if the GPUs are this process's.
+        self.gpus: Callable[[], GpuTimes] | None = None
         self.watchers: list[BatchTotals] = []
         self.timeline = Timeline()
         self.compiling = CompileDetector() if traces else None
-        self.callbacks = self.transfer = self.preprocessing = 0.0  # of the open step
-        self.was_timed = False  # whether the latest step counted as training time
-        self._is_warm = not traces  # the first step opens the device, and waits for producers
+        # These are the seconds of the open step.
+        self.callbacks = self.transfer = self.preprocessing = 0.0
+        self.was_timed = False  # It says whether the latest step counted as training time.
+        self._is_warm = not traces  # The first step opens the device, and waits for producers.
         self._open: list[BatchRecord] = []
         self._began = 0.0
         self._deliveries: list[float] = []

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from keras_sharedfeed.errors import FeedTimeout, warn
 
-TICK = 0.1  # the longest that any wait blocks before it looks around
+TICK = 0.1  # No wait blocks for longer before it looks around.
 STALL_SECONDS = 20.0
-START_SECONDS = 120.0  # what `timeout` allows, at least, for a producer's imports
+START_SECONDS = 120.0  # Whatever `timeout` is, a producer has so long for its imports.
 
 
 class Watchdog:

@@ -1,4 +1,4 @@
-"""One pass over an indexed source, as a list of batches of indices."""
+"""A plan lists the indices of each batch in one pass over an indexed source."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from keras_sharedfeed.plan.settings import Settings
 
 
 class Plan:
-    """Batches of `batch_size`, computed wherever they are needed."""
+    """A pass in batches of `batch_size`, which are computed wherever they are needed."""
 
     def __init__(self, rows: Rows, settings: Settings, reading: Reading, pass_: int) -> None:
         self._rows = rows
@@ -36,7 +36,7 @@ class Plan:
 
 
 class SampledPlan:
-    """Batches as the user's sampler lists them. It runs in the trainer, once a pass."""
+    """A pass in the batches that the user's sampler has listed, in the trainer."""
 
     span = 1
 

@@ -13,9 +13,9 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 
 
 class Failure(NamedTuple):
-    """It survives the trip even if its cause does not pickle. Without the pickle it is JSON."""
+    """An error as data, which travels even if its cause does not pickle. The rest is JSON."""
 
-    kind: str  # "": the cause itself is raised, as `SystemExit` is
+    kind: str  # With "" the cause itself is raised, as `SystemExit` is.
     message: str
     cause_kind: str = ""
     cause_message: str = ""
@@ -56,7 +56,7 @@ class Failure(NamedTuple):
             return self._substitute()
         try:
             cause: BaseException = pickle.loads(whole)
-        except Exception:  # its constructor takes other arguments than it passes on
+        except Exception:  # Its constructor takes other arguments than it passes on.
             cause = kind.__new__(kind)
             vars(cause).update(attributes)
         cause.args = args
@@ -65,13 +65,13 @@ class Failure(NamedTuple):
     def _substitute(self) -> Exception:
         kind = getattr(builtins, self.cause_kind, None)
         if isinstance(kind, type) and issubclass(kind, Exception):
-            with contextlib.suppress(TypeError):  # it takes more than a message
+            with contextlib.suppress(TypeError):  # It takes more than a message.
                 return kind(self.cause_message)
         return RuntimeError(f"{self.cause_kind}: {self.cause_message}")
 
 
 def own_error(raised: BaseException, doing: str) -> FeedError:
-    """For what goes wrong in a producer, outside the user's code."""
+    """Returns the error for what has gone wrong in a producer, outside the user's code."""
     if isinstance(raised, FeedError):
         return raised
     error = ProducerError(

@@ -14,14 +14,24 @@ _KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 
 
 class Inherited(NamedTuple):
-    keras: dict[str, Any]  # its settings, if it is loaded
+    """The settings of the trainer's interpreter and libraries that a producer repeats.
+
+    Attributes:
+        keras: Keras's settings, if it is loaded.
+        script: The file that children of `multiprocessing` run again when they are spawned.
+        module: The module that they run instead, after `python -m`.
+        torch_dtype: The default of torch, if that is loaded.
+        authkey: What a `multiprocessing.Manager` asks of its clients.
+    """
+
+    keras: dict[str, Any]
     backend: str | None
-    script: str | None  # children that `multiprocessing` spawns run this again
-    module: str | None  # or this, after `python -m`
+    script: str | None
+    module: str | None
     start_method: str | None
-    torch_dtype: str | None  # This is torch's default, if torch is loaded.
+    torch_dtype: str | None
     jax_has_64_bits: bool
-    authkey: bytes | None  # A `multiprocessing.Manager` asks its clients for this.
+    authkey: bytes | None
     cache_token: int
 
     @classmethod
@@ -41,7 +51,7 @@ class Inherited(NamedTuple):
         )
 
     def adopt(self) -> None:
-        """In a new process, before user code is loaded. It imports no framework."""
+        """Sets up a new process, before user code is loaded. It imports no framework."""
         main, start.token = sys.modules["__main__"], self.cache_token
         if self.script:
             main.__file__ = self.script
@@ -96,7 +106,7 @@ def keras_settings() -> dict[str, Any]:
     if (keras := sys.modules.get("keras")) is None:
         return {}
     settings = {name: getattr(keras.config, name)() for name in _KERAS_SETTINGS}
-    policy = settings.pop("dtype_policy")  # by name, or unpickling it would import Keras
+    policy = settings.pop("dtype_policy")  # It goes by name, or unpickling it would import Keras.
     is_plain = type(policy) in (keras.DTypePolicy, keras.FloatDTypePolicy)
     return settings | ({"dtype_policy": policy.name} if is_plain else {})
 

@@ -9,12 +9,12 @@ import numpy as np
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, Heap, on_heap
 from keras_sharedfeed.system.memory import check_room, finalizer
 
-_WORTH_IT = 1 << 18  # bytes. The allocator keeps smaller blocks itself
+_WORTH_IT = 1 << 18  # The allocator keeps blocks of fewer bytes itself.
 _KEPT = 8
 
 
 class Recycler:
-    """Safe for threads. A block comes back when no array points into it."""
+    """Allocates for any thread. A block comes back when no array points into it."""
 
     def __init__(self) -> None:
         # Not arrays: NumPy would make one the base of all views, and let the loan end early.
@@ -39,7 +39,7 @@ class Recycler:
         for _ in range(len(self._free)):
             try:
                 block = self._free.popleft()
-            except IndexError:  # another thread was quicker
+            except IndexError:  # Another thread was quicker.
                 break
             if size <= len(block) <= 2 * size:
                 return block

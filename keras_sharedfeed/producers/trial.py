@@ -43,7 +43,7 @@ def too_late() -> ProducerError:
 
 
 class OrderCheck:
-    """In a producer, it looks at the user's objects after the 1st, 2nd, 4th, 8th ... job.
+    """Looks at the user's objects in a producer, after the 1st, 2nd, 4th, 8th ... job.
 
     Most never change. If they do, a memo must be told from a cursor: a memo gives the same sample
     as a new copy of the objects does.

@@ -12,6 +12,8 @@ from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
 
 
 class GeneratorFunction(Stream):
+    """Calls the user's function for each pass, with the `shard`, `rng` and `epoch` it asks for."""
+
     def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
         if names := required(function, "shard", "rng", "epoch"):
             raise BadType(

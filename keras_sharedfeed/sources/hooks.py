@@ -17,12 +17,15 @@ _NEVER = Position(-1)
 
 
 class EpochHooks:
+    """Runs the hooks at the places where an unbroken run would, also after a resume."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._latest = _NEVER  # where the last of the dataset's own rounds began
-        self._mid_pass: set[Position] = set()  # where others than a pass's first have begun
-        self._ended_at: Position | None = None  # the last epoch, so that a round is due there
-        self._open: int | None = None  # the key of a round whose end is still to come
+        self._latest = _NEVER  # The last of the dataset's own rounds began here.
+        # Rounds other than a pass's first have begun at these.
+        self._mid_pass: set[Position] = set()
+        self._ended_at: Position | None = None  # The last epoch ended here, so a round is due.
+        self._open: int | None = None  # This is the key of a round whose end is still to come.
         self._sharded = False
         self._ends_first = False  # Stock `fit` calls `on_epoch_end` once before the first epoch.
         self._is_restored = False
@@ -110,7 +113,7 @@ class EpochHooks:
         with Randomness.of().seeded(key):
             if self._sharded:
                 own = Randomness.held_by(self._dataset)
-                own.load(self._last_state)  # threads may have drawn from them since
+                own.load(self._last_state)  # Threads may have drawn from them since.
                 own.unseeded().seed(key_of(key, "own"))
                 hook()
                 self._last_state = own.save()

@@ -41,6 +41,8 @@ def _refuse_batching(settings: Settings) -> None:
 
 
 class PyDatasetBatches(Indexed):
+    """A PyDataset with a length, of which each item is one batch."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.count = dataset, int(dataset.num_batches)
         self.traits = Traits(
@@ -70,7 +72,7 @@ class PyDatasetBatches(Indexed):
 
 
 class Endless(GeneratorFunction):
-    """One with no length. Its only pass never ends."""
+    """A PyDataset with no length. Its only pass never ends."""
 
     def __init__(self, dataset: Any) -> None:
         def batches() -> Any:

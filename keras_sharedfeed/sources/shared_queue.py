@@ -25,6 +25,8 @@ _WAIT_SECONDS = 2.0
 
 
 class QueueSource(Stream):
+    """Stands for the queue until a dataset makes its own `QueueBacklog` of it."""
+
     def __init__(self, queue: SharedQueue) -> None:
         self.queue, remote = queue, failover_of(queue).endpoints[0].address
         location = Location.REMOTE_QUEUE if remote else Location.LOCAL_QUEUE
@@ -62,8 +64,9 @@ class QueueBacklog(Backlog):
         self._queue, self.traits = source.queue, source.traits
         self._settings, self._counts = settings, counts
         self._pieces: deque[Batch] = deque()
-        self._aside: list[Batch] = []  # those of the next batch
-        self._latest: list[Batch] = []  # those of the batch before, which may not be delivered yet
+        self._aside: list[Batch] = []  # These make up the next batch.
+        # These made up the batch before, which may not be delivered yet.
+        self._latest: list[Batch] = []
         self._rows = settings.batch_size and settings.shard.batch_size(settings.batch_size)
 
     def name(self, index: int) -> str:

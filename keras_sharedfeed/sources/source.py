@@ -23,32 +23,45 @@ _BLOCK = 64
 class Division(enum.Enum):
     """How the work of a pass can be divided."""
 
-    BY_INDEX = enum.auto()  # any producer can read any sample
-    BY_PRODUCER = enum.auto()  # a stream that gives each producer its own `Visit.shard`
-    BY_WORKER = enum.auto()  # the same, but for one producer on each worker of a cluster
-    NONE = enum.auto()  # a stream that each worker reads whole, leaving out the others' rows
+    BY_INDEX = enum.auto()  # Any producer can read any sample.
+    BY_PRODUCER = enum.auto()  # The stream gives each producer its own `Visit.shard`.
+    BY_WORKER = enum.auto()  # It does so too, but for one producer on each worker of a cluster.
+    NONE = enum.auto()  # Each worker reads the whole stream, and leaves out the others' rows.
 
 
 class Location(enum.Enum):
     """Where a source can be read."""
 
-    ANYWHERE = enum.auto()  # it can be pickled
+    ANYWHERE = enum.auto()  # It can be pickled.
     TRAINER = enum.auto()
     LOCAL_QUEUE = enum.auto()
     REMOTE_QUEUE = enum.auto()
 
 
 class Traits(NamedTuple):
+    """What a source is like, as far as the rest of the package must know.
+
+    Attributes:
+        item: What it gives, unless the user's `batch_size` says otherwise.
+        has_hooks: Whether `EpochHooks` change it between epochs.
+        is_mutable: Whether a change in the trainer must act, as it does in stock Keras.
+        has_live_part: Whether one of the sources that it mixes `is_live`.
+        pieces: The most shards that a stream can be divided into.
+        can_seek: Whether a stream follows `Visit.start`.
+        has_order: Whether a stream has an order of its own, which is lost if it is divided.
+        gives_copies: Whether it holds no part of a sample, so that user code may change that.
+    """
+
     division: Division
     location: Location = Location.ANYWHERE
-    item: Literal["sample", "batch"] = "sample"  # unless the user's batch_size says otherwise
-    has_hooks: bool = False  # `EpochHooks` change it between epochs
-    is_mutable: bool = False  # a change in the trainer must act, as it does in stock Keras
-    has_live_part: bool = False  # one of the sources that it mixes `is_live`
-    pieces: int | None = None  # the most shards that a stream can be divided into
-    can_seek: bool = False  # a stream that follows `Visit.start`
-    has_order: bool = False  # a stream's own, which is lost if it is divided
-    gives_copies: bool = False  # it holds no part of a sample, so user code may change that
+    item: Literal["sample", "batch"] = "sample"
+    has_hooks: bool = False
+    is_mutable: bool = False
+    has_live_part: bool = False
+    pieces: int | None = None
+    can_seek: bool = False
+    has_order: bool = False
+    gives_copies: bool = False
 
     @property
     def is_indexed(self) -> bool:
@@ -65,15 +78,21 @@ class Traits(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """One pass over a stream, by one producer."""
+    """One producer's way through one pass over a stream.
 
-    key: int  # the same for all shards of a pass
+    Attributes:
+        key: The seed of the pass, which is the same for all shards.
+        epoch_steps: The steps of an epoch, if that is not the whole pass.
+        start: How many items of this shard to leave out, unread.
+    """
+
+    key: int
     shuffle: bool
     shard: Shard
     every_sample: bool = False
     pass_: int = 0
-    epoch_steps: int = 0  # if an epoch is not the whole pass
-    start: int = 0  # items of this shard to leave out, unread
+    epoch_steps: int = 0
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -84,22 +103,29 @@ class FailedSample:
     error: Exception
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # not every error can be copied
+        return self  # Not every error can be copied.
 
     def throw(self) -> NoReturn:
         raise self.error
 
 
 class Layout(NamedTuple):
-    """How the user gave a source's arrays. Stock Keras would treat each form in its own way."""
+    """How the user gave a source's arrays. Stock Keras would treat each form in its own way.
+
+    Attributes:
+        frames: The `trees.paths` of the data frames.
+        series: Those of the pandas series that lie outside any frame.
+        lists: Those of the lists of arrays that are read as one column, with their lengths.
+        dtypes: The types of the columns that come from pandas.
+    """
 
     tree: Tree
-    frames: Sequence[str] = ()  # by their `trees.paths`
-    series: Sequence[str] = ()  # pandas's, outside any frame
-    lists: Sequence[tuple[str, int]] = ()  # of arrays, read as one column, with their lengths
+    frames: Sequence[str] = ()
+    series: Sequence[str] = ()
+    lists: Sequence[tuple[str, int]] = ()
     lacking_text: Sequence[str] = ()
     label_name: str | None = None
-    dtypes: Mapping[str, object] = {}  # of the columns that come from pandas
+    dtypes: Mapping[str, object] = {}
 
 
 class Source(ABC):
@@ -117,7 +143,7 @@ class Source(ABC):
 
     @abstractmethod
     def items(self, visit: Visit) -> Iterator[Any]:
-        """One pass, as a stream. An item may be a `FailedSample`."""
+        """Yields one pass, as a stream. An item may be a `FailedSample`."""
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -145,10 +171,13 @@ class Source(ABC):
 
 
 class Indexed(Source):
-    """It needs `__len__` and `sample`. The rest are ways to be quicker, or to say more."""
+    """A source that can give any sample at any time.
+
+    It needs `__len__` and `sample`. Its other methods are ways to be quicker, or to say more.
+    """
 
     traits = Traits(Division.BY_INDEX)
-    hooks: EpochHooks | None = None  # if it `has_hooks`
+    hooks: EpochHooks | None = None  # It has them if its traits say `has_hooks`.
     has_preload = False  # It fetches samples in `preload`.
 
     @abstractmethod
@@ -236,7 +265,7 @@ class Indexed(Source):
 
 
 class Subscriptable(Indexed):
-    """One that users hold, and may look into."""
+    """An indexed source that users hold, and may look into."""
 
     def __getitem__(self, index: int) -> Any:
         if not -len(self) <= operator.index(index) < len(self):
@@ -304,7 +333,7 @@ class Wrapper(Indexed):
 
 
 class Stream(Source):
-    """It needs `items`."""
+    """A source that gives its items only in order. It needs `items`."""
 
     traits = Traits(Division.NONE)
 
@@ -340,7 +369,7 @@ class Stream(Source):
 class Backlog(Stream):
     """What one dataset has taken from a live stream. Its items are those that `wait` set aside."""
 
-    fill = QueueFill()  # when the latest batch was first asked for
+    fill = QueueFill()  # This is as of when the latest batch was first asked for.
 
     @abstractmethod
     def wait(self, every_sample: bool) -> float:

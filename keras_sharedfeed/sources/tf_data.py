@@ -14,6 +14,8 @@ _INFINITE = -1  # This is `tf.data.INFINITE_CARDINALITY`.
 
 
 class TFData(Stream):
+    """Reads a `tf.data.Dataset` with one iterator for each pass."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._readings = dataset, 0
         cardinality = int(dataset.cardinality())

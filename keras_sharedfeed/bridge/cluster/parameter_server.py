@@ -41,7 +41,7 @@ _FIRST_ROOM = 2
 
 
 class _Worker:
-    """What the chief knows of one."""
+    """What the chief knows of one worker."""
 
     def __init__(self, remote: Remote, pipeline: Pipeline) -> None:
         self.remote, self.index = remote, remote.index
@@ -62,11 +62,13 @@ class _Done:
     assignment: Assignment
     result: Any = None
     record: BatchRecord | None = None
-    shapes: int = 0  # which traced function ran
+    shapes: int = 0  # This tells which traced function ran.
     seconds: float = 0.0
 
 
 class ParameterServerFeed(Feed):
+    """The chief's feed. It assigns batches to workers, and yields the steps that they finish."""
+
     def __init__(self, pipeline: Pipeline, call: Call) -> None:
         super().__init__(pipeline, call, Peers())
         if self._preprocessor:
@@ -77,7 +79,7 @@ class ParameterServerFeed(Feed):
         sharded.install()
         assert pipeline.placement is not None and pipeline.placement.served is not None
         self._number = pipeline.placement.served
-        service.offer([(self._number, pipeline)])  # for workers that run in this very process
+        service.offer([(self._number, pipeline)])  # Workers may run in this very process.
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         indices, servers = range(cluster.num_tasks("worker")), cluster.num_tasks("ps")
         self._workers = [_Worker(Remote(index, servers), pipeline) for index in indices]
@@ -102,7 +104,7 @@ class ParameterServerFeed(Feed):
             self._stop(wait=True)
 
     def peek(self) -> Batch:
-        """Zeros: real batches never come to the chief."""
+        """Returns zeros in the shape of a batch, since real batches never come to the chief."""
         pass_ = self.epochs.position.pass_
         if self._spec is None:
             batches = range(self.pipeline.length(self.reading, pass_) or 1)
@@ -116,7 +118,7 @@ class ParameterServerFeed(Feed):
         return self._scheduler.epoch_is_over
 
     def _describe(self, position: Position) -> BatchSpec | None:
-        """That batch, by the first worker that has it. If all workers are gone, it waits."""
+        """Asks the workers for that batch's fields. If all of them are gone, it waits."""
         watchdog = Watchdog(self.pipeline.settings.timeout, self._explain)
         while True:
             for worker in self._workers:
@@ -148,7 +150,7 @@ class ParameterServerFeed(Feed):
     def _epoch(self) -> Iterator[Step]:
         epochs = self.epochs
         in_order = self.reading.every_sample and self.pipeline.traits.is_indexed
-        if self._handover is None and self.pipeline.source.layout():  # Keras has not looked
+        if self._handover is None and self.pipeline.source.layout():  # Keras has not peeked.
             self.peek()
         self._begin_epoch()
         self._running, self._failure = True, None
@@ -170,7 +172,7 @@ class ParameterServerFeed(Feed):
         restored = pipeline.progress.was_restored(self._restores, reading)
         if restored or not self._scheduler.epoch_is_over:
             self._schedule()
-        elif reading.limit and not indexed:  # the workers stand in the middle of their streams
+        elif reading.limit and not indexed:  # The workers stand in the middle of their streams.
             self._id = uuid.uuid4().hex
         position = self._scheduler.position
         self.epochs.begin(position)
@@ -276,7 +278,7 @@ class ParameterServerFeed(Feed):
             result = worker.remote.run(function, tf.constant(json.dumps([worker.index, self._id])))
         except WorkerLost:
             with self._change:
-                counts.repeated += 1  # it may have got as far as the update
+                counts.repeated += 1  # It may have got as far as the update.
             raise
         record = BatchRecord.from_json(answer["record"])
         return _Done(

@@ -18,9 +18,9 @@ from keras_sharedfeed.plan.order import Shard
 # From this worker's row of int64, with shape (1, n), to the rows of all workers.
 Gather: TypeAlias = Callable[[Array], Array]
 
-_GROUP = 0x5F00_0000  # far from the collective keys that TensorFlow counts up
-_STALL_SECONDS = 120.0  # another worker may be saving or compiling
-_instances: dict[int, int] = {}  # TensorFlow needs a key for each length of row
+_GROUP = 0x5F00_0000  # It is far from the collective keys that TensorFlow counts up.
+_STALL_SECONDS = 120.0  # It is long, since another worker may be saving or compiling.
+_instances: dict[int, int] = {}  # TensorFlow needs a key for each length of row.
 
 
 def is_parameter_server(strategy: Any) -> bool:
@@ -66,16 +66,24 @@ def lost_worker(error: Exception) -> FeedError:
 
 @dataclass
 class Peers:
-    """The workers that step together. All must make the same calls in the same order."""
+    """The workers that step together. All must make the same calls in the same order.
 
-    index: int = 0  # of this one
-    parts: Sequence[int] = (0,)  # by worker: the part of each batch that it takes
+    Attributes:
+        index: The number of this worker.
+        parts: For each worker, the part of each batch that it takes.
+        join_arrays: Whether a step makes one array of the parts of each field.
+        have_own_data: Whether each has a dataset of its own, and not a shard of one.
+        waits: For each worker, its input wait in this epoch.
+    """
+
+    index: int = 0
+    parts: Sequence[int] = (0,)
     gather: Gather = np.asarray
-    join_arrays: bool = False  # whether a step makes one array of the parts of each field
-    have_own_data: bool = False  # each has a dataset of its own, and not a shard of one
+    join_arrays: bool = False
+    have_own_data: bool = False
     stop_requested: bool = False
     stop_agreed: bool = False
-    waits: list[float] = field(default_factory=list)  # by worker: this epoch's input wait
+    waits: list[float] = field(default_factory=list)
 
     @property
     def count(self) -> int:
@@ -92,7 +100,7 @@ class Peers:
         return [self.parts.index(part) for part in range(self.shard.count)]
 
     def rows_to_predict(self, part_rows: Sequence[int]) -> slice:
-        """Those of a step that `predict` returns here: all, unless each has its own data."""
+        """Returns the rows that `predict` keeps here: all, unless each has its own data."""
         start = sum(part_rows[: self.shard.index])
         own = slice(start, start + part_rows[self.shard.index])
         return own if self.have_own_data else slice(None)
@@ -102,7 +110,7 @@ class Peers:
         return self.stop_agreed if self.count > 1 else self.stop_requested
 
     def vote(self, *numbers: float) -> list[list[float]]:
-        """As many numbers from each worker."""
+        """Returns the numbers of every worker. Each must give equally many."""
         mine = np.array([numbers], np.float64).view(np.int64)
         rows: list[list[float]] = self.gather(mine).view(np.float64).tolist()
         return rows
@@ -134,7 +142,7 @@ class Peers:
                 )
 
     def exchange_arrays(self, arrays: Sequence[Array]) -> list[list[Array]]:
-        """For each of these arrays of numbers, that of every part."""
+        """Returns, for each of these arrays of numbers, the same array of every part."""
         heads = self.exchange_json([(a.dtype.name, a.shape, a.nbytes) for a in arrays])
         bodies = self.exchange(b"".join(array.tobytes() for array in arrays))
         columns: list[list[Array]] = [[] for _ in arrays]

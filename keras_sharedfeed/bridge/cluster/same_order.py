@@ -14,6 +14,8 @@ _UNSEEDED = [0, 0]
 
 
 class SameOrder:
+    """Gives each batch a key that the workers compare, and raises if theirs differ."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         source, settings = pipeline.source, pipeline.settings
         self._is_tf_data, self._is_indexed = isinstance(source, TFData), source.traits.is_indexed
@@ -50,7 +52,7 @@ class SameOrder:
 
 
 def refuse_unseeded_shuffle(source: object) -> None:
-    """For workers that cannot compare their batches. An endless dataset has no pass to divide."""
+    """This is for workers that cannot compare batches. An endless dataset has no pass to divide."""
     if isinstance(source, TFData) and not source.is_endless and _UNSEEDED in _seeds(source.dataset):
         raise BadValue(
             "The shards of a tf.data.Dataset need one order, but this one is shuffled with no "

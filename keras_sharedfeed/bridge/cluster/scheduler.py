@@ -13,19 +13,21 @@ from keras_sharedfeed.plan.reading import Reading
 
 
 class Assignment(NamedTuple):
-    number: int  # counts on through the passes
+    """A batch that a worker is to build."""
+
+    number: int  # It counts on through the passes.
     position: Position
 
 
 class Scheduler:
-    """For an indexed source."""
+    """Deals out the batches of an indexed source, each to whichever worker has room."""
 
     is_spent = False
 
     def __init__(self, start: Position, reading: Reading, length: PassLength) -> None:
         self._reading, self._length = reading, length
-        self._next = Assignment(0, start)  # the first that has not been assigned
-        self._limit = 0  # the first number that belongs to a later epoch
+        self._next = Assignment(0, start)  # This is the first that has not been assigned.
+        self._limit = 0  # This is the first number that belongs to a later epoch.
         self._queues: dict[int, list[Assignment]] = {}
         self._returned: list[Assignment] = []
         self._unfinished: set[Assignment] = set()
@@ -81,16 +83,16 @@ class Scheduler:
 
 
 class StreamScheduler:
-    """The same for a stream, of which each worker has its own part. It assigns only turns."""
+    """Deals out turns on a stream, of which each worker reads its own part."""
 
     def __init__(self, start: Position, reading: Reading, workers: int, runs_on: bool) -> None:
         self.position = Position(start.pass_)
         self._reading, self._workers, self._runs_on = reading, workers, runs_on
-        self._ended: set[int] = set()  # workers that have come to the end of this pass
+        self._ended: set[int] = set()  # These workers have come to the end of this pass.
         self._running = 0
-        self._left: float = 0  # steps of this epoch that are still to be begun
-        self._stepped = False  # in this pass
-        self.is_spent = False  # no pass will ever give a batch again
+        self._left: float = 0  # So many steps of this epoch are still to be begun.
+        self._stepped = False  # It says whether this pass has had a step.
+        self.is_spent = False  # If so, no pass will ever give a batch again.
 
     @property
     def epoch_is_over(self) -> bool:

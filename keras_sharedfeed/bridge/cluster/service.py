@@ -33,7 +33,7 @@ from keras_sharedfeed.producers.failure import Failure
 ASK, TAKE = "keras_sharedfeed/ask", "keras_sharedfeed/take"
 Message = dict[str, Any]
 
-finished = threading.Event()  # the chief is done
+finished = threading.Event()  # It is set when the chief is done.
 _served: MutableMapping[int, Pipeline] = WeakValueDictionary()
 # By worker. A process has several if it has started their servers itself, as a notebook does.
 _services: dict[int, "WorkerService"] = {}
@@ -79,13 +79,14 @@ def _take(use: bytes) -> list[Any]:
 
 @dataclass
 class _Use:
-    """One `fit`, validation, `evaluate` or `predict`."""
+    """This worker's part in one `fit`, validation, `evaluate` or `predict`."""
 
     feed: str
     pipeline: Pipeline
     batches: Batches
     timer: StepTimer
-    assigned: AssignedReader | None = None  # None: it is a stream, which the chief cannot index
+    # A stream has none, since the chief cannot name its batches.
+    assigned: AssignedReader | None = None
     turn: Shard = Shard()  # noqa: RUF009 (which of the stream's batches are this worker's)
     staged: Batch | None = None
 
@@ -98,11 +99,13 @@ class _Use:
 
 
 class WorkerService:
+    """Answers the chief's requests for one worker, and holds the batch of its coming step."""
+
     def __init__(self) -> None:
         self._derived: dict[tuple[Pipeline, int], Pipeline] = {}
-        self._uses: dict[str, _Use] = {}  # by role
+        self._uses: dict[str, _Use] = {}  # The key is the role.
         self._watch: GpuWatch | None = None
-        self._is_stepping = False  # nothing but a training step has run since the last request
+        self._is_stepping = False  # If so, only a training step has run since the last request.
 
     def close(self) -> None:
         for pipeline in self._derived.values():
@@ -196,7 +199,8 @@ class WorkerService:
                 )
         if key not in self._derived:
             size = served.settings.batch_size
-            part = {"shard": place, "batch_size": size and size * place.count}  # still whole steps
+            # Each worker's part is then a whole step.
+            part = {"shard": place, "batch_size": size and size * place.count}
             changes = part if served.traits.shards_itself else {}
             self._derived[key] = served.derive(seed=expected["seed"], **changes)
         return self._derived[key]

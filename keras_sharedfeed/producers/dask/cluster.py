@@ -39,21 +39,24 @@ class Holder(NamedTuple):
     """The worker that a task has been given to."""
 
     address: str
-    activity: Activity | None  # None: it does not answer
+    activity: Activity | None  # It is None if the worker does not answer.
 
 
 class Cluster:
+    """Surveys the workers of one client, and runs coroutines on its loop."""
+
     def __init__(self, client: Client, most: int | None, counts: ProducerTotals) -> None:
         """`most` is the dataset's `workers`."""
         self.client, self.address = client, getattr(client.scheduler, "address", "its address")
-        self.threads: dict[str, int] | None = None  # by worker. None before the first survey
+        # It counts them for each worker, and is None before the first survey.
+        self.threads: dict[str, int] | None = None
         self.surveyed = time.perf_counter()
-        self.used: set[str] = set()  # workers that have built for this dataset
+        self.used: set[str] = set()  # These workers have built for this dataset.
         self.notices: list[Notice] = []
         self.is_closed = False
         self.is_known = threading.Event()
         self._most, self._counts = most, counts
-        self._running: set[object] = set()  # asyncio would drop them
+        self._running: set[object] = set()  # asyncio would drop them, if nothing held them.
 
     @property
     def size(self) -> int:
@@ -62,9 +65,9 @@ class Cluster:
         return min(threads, self._most or threads)
 
     def spawn(self, work: Coroutine[None, None, T]) -> "concurrent.futures.Future[T] | None":
-        """Safe in a finalizer. None if the client has been closed."""
+        """Starts a coroutine, unless the client has been closed. It is safe in a finalizer."""
         if self.client.status in ("running", "connecting"):
-            with contextlib.suppress(RuntimeError):  # its loop has ended
+            with contextlib.suppress(RuntimeError):  # Its loop has ended.
                 future = asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
                 self._running.add(future)
                 future.add_done_callback(self._running.discard)
@@ -94,7 +97,7 @@ class Cluster:
 
     async def survey(self) -> None:
         while not self.is_closed and self.client.status == "running":
-            with contextlib.suppress(OSError):  # `loss` tells of it
+            with contextlib.suppress(OSError):  # `loss` tells of it.
                 threads, now = await self.client.nthreads(), time.perf_counter()
                 self._counts.alive += self.size * (now - self.surveyed)
                 self.threads, self.surveyed = threads, now

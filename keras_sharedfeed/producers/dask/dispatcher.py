@@ -38,6 +38,8 @@ _REFUSALS, _REFUSAL_SECONDS = 10, 0.3
 
 
 class Dispatcher:
+    """Sees each of a pool's jobs through the cluster, and issues it again if its producer dies."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -48,7 +50,7 @@ class Dispatcher:
         counts: ProducerTotals,
     ) -> None:
         """`name` names a sample. `most` tasks may be on the cluster at once."""
-        self.futures: dict[Task, Future[stubs.Answer]] = {}  # those that are still being built
+        self.futures: dict[Task, Future[stubs.Answer]] = {}  # These are still being built.
         self.memory = Recycler()
         self._cluster, self._transforms, self._source = cluster, transforms, source
         self._name, self._counts = name, counts
@@ -56,7 +58,7 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._fetches = 0
         self._clock: Clock | None = None
-        self._counted = 0.0, 0.0, 0.0  # its reading, at the last count
+        self._counted = 0.0, 0.0, 0.0  # This is the clock's reading at the last count.
 
     async def build(self, task: Task, published: Shipment | None) -> Outcome:
         try:

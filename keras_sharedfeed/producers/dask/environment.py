@@ -24,11 +24,19 @@ SEND_MODULES = (
 
 
 class Environment(NamedTuple):
+    """The trainer's interpreter, as far as it can be repeated on a Dask worker.
+
+    Attributes:
+        folders: Those from which the trainer imports the user's own modules.
+        modules: A digest of the source of each such module that it has loaded.
+        caches: The worker's caches in memory, which the worker fills in.
+    """
+
     interpreter: Inherited
     cwd: str
-    folders: list[str]  # from which the trainer imports the user's own modules
-    modules: dict[str, int]  # digests of the source of those that it has loaded
-    caches: dict[int, places.InMemory]  # the worker's, which it fills in
+    folders: list[str]
+    modules: dict[str, int]
+    caches: dict[int, places.InMemory]
 
     @classmethod
     def capture(cls) -> Self:
@@ -45,10 +53,10 @@ class Environment(NamedTuple):
         return cls(interpreter, os.getcwd(), [*dict.fromkeys(map(str, folders))], modules, {})
 
     def adopt(self) -> None:
-        """In a new producer, before user code is loaded."""
+        """Sets up a new producer, before user code is loaded."""
         self.interpreter.adopt()
         places.stand_ins.update(self.caches)
-        sys.path += self.folders  # which are there if the storage is shared
+        sys.path += self.folders  # They exist here if the storage is shared.
         sys.meta_path.insert(0, _SameCode(self.modules))
 
 

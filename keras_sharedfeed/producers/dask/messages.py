@@ -8,7 +8,7 @@ from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.processes.transport import Report
 from keras_sharedfeed.sources.needs import Needs
 
-Key: TypeAlias = tuple[str, int]  # a Dask task's
+Key: TypeAlias = tuple[str, int]  # It names a Dask task.
 
 
 class Manifest(NamedTuple):
@@ -16,7 +16,7 @@ class Manifest(NamedTuple):
 
     what: str
     size: int
-    pieces: list[str]  # the names of their plugins, in order
+    pieces: list[str]  # These are the names of their plugins, in order.
     needs: Needs
     environment: Environment | None
 
@@ -27,13 +27,16 @@ class Request(NamedTuple):
     key: Key
     job: IndexedJob
     transforms: str
-    source: str | None  # as it was at first use, unless each reader publishes its own
-    published: str | None  # the job's `source_version`
+    # This is the source as at its first use, unless each reader publishes its own.
+    source: str | None
+    published: str | None  # This holds the job's `source_version`.
 
 
 class Death(NamedTuple):
+    """How a producer on a worker has ended."""
+
     how: str
-    status: bytes | None  # a `ProducerStatus`, if it had taken the job
+    status: bytes | None  # This is its `ProducerStatus`, if it had taken the job.
 
 
 # A `Failure` is one to start a producer. None: the worker has not, or no longer, got the dataset.
@@ -41,8 +44,13 @@ Reply: TypeAlias = Report | Death | Failure | None
 
 
 class Activity(NamedTuple):
-    """What a worker says of a task that is overdue."""
+    """What a worker says of a task that is overdue.
 
-    ready_for: float | None = None  # seconds since a busy producer of the dataset was last starting
-    status: bytes | None = None  # of the task's producer, if it has begun
+    Attributes:
+        ready_for: The seconds since a busy producer of the dataset was last starting.
+        status: The `ProducerStatus` of the task's producer, if it has begun.
+    """
+
+    ready_for: float | None = None
+    status: bytes | None = None
     stack: str = ""

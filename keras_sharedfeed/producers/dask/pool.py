@@ -27,7 +27,7 @@ from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.sources.source import AnySource
 
-_ANSWER_SECONDS = 3.0  # after which a scheduler or a worker counts as silent
+_ANSWER_SECONDS = 3.0  # A scheduler or a worker that takes longer counts as silent.
 _CLOSE_SECONDS = 10.0
 _NO_WORKERS = "The Dask cluster at {} has no workers. Start some, as `cluster.scale(4)` does."
 # On a Dask cluster a task costs the trainer and the scheduler some milliseconds each. So it should
@@ -115,7 +115,8 @@ class _DaskPool(Pool):
             cluster, self._transforms, first, source.name, settings.workers, counts
         )
         self._has_warned = False
-        self._reached: tuple[Task, int] | None = None  # the batch that an overdue task was last on
+        # This is an overdue task, and the batch that it was last on.
+        self._reached: tuple[Task, int] | None = None
 
     def start(self) -> None:
         """The first tasks should be enough for all the workers, so they are counted first."""
@@ -142,7 +143,8 @@ class _DaskPool(Pool):
             if isinstance(outcome.error, ClusterLost):
                 raise outcome.error
         except ClusterLost:
-            for shipment in self._fixed:  # the scheduler drops them, so no new dataset may use them
+            for shipment in self._fixed:
+                # The scheduler drops them, so no new dataset may use them.
                 shipment.is_gone = True
             raise
         notices = self._cluster.notices
@@ -161,7 +163,7 @@ class _DaskPool(Pool):
         return version
 
     def producers(self) -> list[ProducerInfo]:
-        """As one, with the seconds that the next survey will count."""
+        """Describes all producers as one, with the seconds that the next survey will count."""
         cluster = self._cluster
         return [ProducerInfo(0.0, cluster.size * (time.perf_counter() - cluster.surveyed))]
 
@@ -211,7 +213,7 @@ class _DaskPool(Pool):
             return True
         holder = self._holder(task, with_stack=False)
         ready_for, status, _ = (holder and holder.activity) or Activity()
-        if ready_for is None:  # the very first task may need a moment to reach a producer
+        if ready_for is None:  # The very first task may need a moment to reach a producer.
             return any(time.perf_counter() < one.sent_at + _ANSWER_SECONDS for one in self._fixed)
         assert isinstance(task.job, IndexedJob)
         batch = ProducerStatus.of(status).batch if status else task.job.batch

@@ -1,4 +1,7 @@
-"""Which code of this package a process runs. Every release must keep this path and this name."""
+"""Names the code of this package that a process runs.
+
+Every release must keep this path and this name, by which a worker says that it has another.
+"""
 
 import functools
 import sys
@@ -9,7 +12,7 @@ import xxhash
 
 @functools.cache
 def release() -> str:
-    """With a digest of the source, since two checkouts may bear one version number."""
+    """Returns the version with a digest of the source, since two checkouts may bear one number."""
     folder, digest = Path(__file__).parents[2], xxhash.xxh3_64()
     for path in sorted(folder.rglob("*.py"), key=Path.as_posix):
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -33,7 +33,7 @@ _sources: "weakref.WeakValueDictionary[tuple[str, int], Shipment]" = weakref.Wea
 
 
 class Shipment:
-    """It is made in the trainer's thread. Its coroutines run on the client's loop."""
+    """A pickle for all workers, made in the trainer's thread and sent on the client's loop."""
 
     def __init__(
         self,
@@ -44,10 +44,10 @@ class Shipment:
     ) -> None:
         """`value` is copied now, since the user may change it while it is being sent."""
         self.name = f"sharedfeed-{uuid.uuid4().hex}"
-        self._users: set[object] = set()  # of one that several datasets share
-        self.is_gone = False  # from the cluster
+        self._users: set[object] = set()  # Several datasets may share a shipment.
+        self.is_gone = False  # It says whether it has left the cluster.
         self.sent_at = math.inf
-        self._client, self._value = client, value  # which keeps its id in use
+        self._client, self._value = client, value  # Holding the value keeps its id in use.
         image = Image(value, what, destination := OtherMachine())
         for values in image.lists:
             destination.look_for_files(values.__getitem__, len(values))
@@ -56,7 +56,7 @@ class Shipment:
         pieces = {f"{self.name}-{n}": piece for n, piece in enumerate(_cut(image))}
         manifest = Manifest(image.what, image.size, [*pieces], destination.needs, environment)
         self._unsent = deque([*pieces.items(), (self.name, pickle.dumps(manifest))])
-        self._names: list[str] = []  # of the plugins that may be there
+        self._names: list[str] = []  # These plugins may be on the cluster.
         self._sending: asyncio.Task[None] | None = None
 
     @classmethod
@@ -73,7 +73,7 @@ class Shipment:
         return made
 
     def join(self, user: object) -> bool:
-        """In this order, since a finalizer may have the last other user leave at any time."""
+        """Adds a user, and only then looks, since a finalizer may remove the last other one."""
         self._users.add(user)
         return not self.is_gone
 
@@ -83,7 +83,7 @@ class Shipment:
         await asyncio.shield(self._sending)
 
     def leave(self, user: object) -> None:
-        """Safe in a finalizer. Await `remove_if_gone` next."""
+        """Removes a user. It is safe in a finalizer. Await `remove_if_gone` next."""
         self._users.discard(user)
         self.is_gone = self.is_gone or not self._users
 
@@ -96,7 +96,7 @@ class Shipment:
         # A worker that dies meanwhile makes a call fail, but the others are told all the same.
         removals = (self._client.unregister_worker_plugin(name) for name in reversed(names))
         await asyncio.gather(*removals, return_exceptions=True)
-        with contextlib.suppress(Exception):  # another user has been quicker, or the janitor
+        with contextlib.suppress(Exception):  # Another user, or the janitor, may have been quicker.
             if names:
                 await self._client.unregister_scheduler_plugin(self.name)
 
@@ -112,7 +112,7 @@ class Shipment:
                 try:
                     await self._client.register_plugin(stubs.piece(data), name)
                     break
-                except OSError:  # a worker has died, and the others may not have it yet
+                except OSError:  # A worker has died, and the others may not have it yet.
                     if not attempts_left or self._client.status != "running":
                         self.is_gone = True
                         raise

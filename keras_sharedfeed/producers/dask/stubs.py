@@ -1,4 +1,4 @@
-"""All of our code that Dask itself unpickles.
+"""This is all of our code that Dask itself unpickles.
 
 It is defined inside functions, so that it travels by value and names nothing of this package. So
 the scheduler needs no copy of the package, and a worker that has none, or another, can say so.
@@ -19,6 +19,8 @@ Answer: TypeAlias = "tuple[str, str | None, bytes, Array | None]"
 
 
 class Closable(Protocol):
+    """Something that a worker has made of a shipment, and must close with it."""
+
     def close(self) -> None: ...
 
 
@@ -26,7 +28,7 @@ class Piece(Protocol):
     """A worker plugin that holds a part of a shipment."""
 
     data: bytes
-    opened: "dict[str, Closable]"  # what a worker has made of it
+    opened: "dict[str, Closable]"  # This is what a worker has made of it.
 
 
 def _define() -> tuple[
@@ -50,6 +52,8 @@ def _define() -> tuple[
         return worker.address, own, *getattr(module, function)(worker, message)
 
     class SharedFeedPiece(WorkerPlugin):  # type: ignore[misc]
+        """The plugin that `Piece` describes."""
+
         def __init__(self, data: bytes) -> None:
             self.data = data
             self.opened: dict[str, Closable] = {}

@@ -88,7 +88,7 @@ def _opened(worker: Worker, name: str, role: str, make: Callable[[], T]) -> T:
     if (found := opened.get(role)) is None:
         with _opening:
             found = opened[role] = opened.get(role) or make()
-        if name not in worker.plugins:  # its teardown has come too early to see this
+        if name not in worker.plugins:  # Its teardown has come too early to see this.
             found.close()
     return cast(T, found)
 
@@ -110,7 +110,7 @@ class _Copy:
             piece.data = b""
 
     def close(self) -> None:
-        """Its memory goes when no task refers to it."""
+        """It does nothing: the memory goes when no task refers to it."""
 
 
 class _Host:
@@ -154,7 +154,7 @@ class _Host:
             self._busy[request.key] = child
         reply: Reply = None
         try:
-            if child.producer is None:  # it opens the files anew
+            if child.producer is None:  # A new one opens the files anew.
                 for copy in self._fixed:
                     copy.manifest.needs.check_files()
             reply = child.run(ticket, lambda: self._is_unwanted(request.key, task))
@@ -169,7 +169,7 @@ class _Host:
         producer = busy[key].producer if key in busy else None
         if producer is None or producer.ready_at is None:
             return Activity(ready_for)
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # It has just ended.
             stack = producer.stack() if with_stack else ""
             return Activity(ready_for, producer.status.cells.tobytes(), stack)
         return Activity(ready_for)
@@ -190,7 +190,7 @@ class _Host:
             child = self._busy.pop(key)
             if isinstance(reply, Report) and not self._is_closed:
                 self._idle.append(child)
-                return self._slots.lend(slot, reply.size)  # until Dask drops the result
+                return self._slots.lend(slot, reply.size)  # It is lent until Dask drops the result.
             child.close()
             self._slots.give_back(slot)
             if self._is_closed:

@@ -120,7 +120,7 @@ def _load(file: SharedFile, at: int) -> Any:
         return unpack(file, at)
     except BadValue:
         raise
-    except BaseException as raised:  # a module may call sys.exit as it is imported
+    except BaseException as raised:  # A module may call sys.exit as it is imported.
         raise CannotLoad(
             f"A producer could not load the source or a transform: {type(raised).__name__}: "
             f"{raised}\nA producer imports their modules without running your script. Pass "

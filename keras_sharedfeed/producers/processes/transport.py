@@ -22,9 +22,9 @@ from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import Effect, Job, Notice, Outcome
 from keras_sharedfeed.system import sockets
 
-READY = "ready"  # a producer's first message, unless that is a `Failure`
-RETIRE = -1  # the number of a ticket that ends its taker
-SLOTS_A_VERSION = 1 << 26  # a `source_version` is a serial number times this, plus its slot
+READY = "ready"  # This is a producer's first message, unless that is a `Failure`.
+RETIRE = -1  # A ticket with this number ends the producer that takes it.
+SLOTS_A_VERSION = 1 << 26  # A `source_version` is a serial number times this, plus its slot.
 _HEADER = struct.Struct("qqq")  # This holds a ticket's number, its slot, and the size of its job.
 _JOB_ROOM = 512  # A job of more bytes, as with a sampler's indices, waits in its slot.
 # This is where a producer's page holds the last ticket that it took.
@@ -58,16 +58,16 @@ class Ticket(NamedTuple):
 
 
 class TicketQueue:
-    """The trainer's end. It never blocks."""
+    """The trainer's end of the queue that all producers take tickets from. It never blocks."""
 
     def __init__(self) -> None:
         self._mine, self.theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         self._mine.setblocking(False)
-        self.theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
-        self.retirements = 0  # that were sent, and whose takers are not known to have gone
+        self.theirs.setblocking(True)  # It must block, whatever socket.setdefaulttimeout says.
+        self.retirements = 0  # So many were sent, whose takers are not known to have gone.
 
     def send(self, ticket: bytes) -> bool:
-        """False if the queue is full."""
+        """Returns False if the queue is full."""
         try:
             self._mine.send(ticket)
         except BlockingIOError:
@@ -99,13 +99,13 @@ class Report(NamedTuple):
     number: int
     # Each is a `Batch`'s tree, leaves, rows, nbytes, skipped and marks. Its leaves lie in the slot.
     batches: list[tuple[Tree, list[Field], int, int, tuple[str, ...], tuple[int, ...]]]
-    size: int = 0  # bytes of the slot in use
+    size: int = 0  # So many bytes of the slot are in use.
     cost: tuple[float, ...] = ()
     finished: float = 0.0
     failure: Failure | None = None
     notices: tuple[Notice, ...] = ()
     generators: str | None = None
-    missing: tuple[str, ...] = ()  # see `Runner`
+    missing: tuple[str, ...] = ()  # See `Runner.missing`.
     effect: int = Effect.NONE
 
     def outcome(self, memory: Array) -> Outcome:
@@ -124,7 +124,7 @@ def send(channel: socket.socket, message: Any) -> None:
 
 
 class Inbox:
-    """Never blocks, so a sender that stops in mid-message cannot hang the trainer."""
+    """Reads a producer's messages. It never blocks, so one that stops midway hangs nobody."""
 
     def __init__(self, channel: socket.socket) -> None:
         channel.setblocking(False)

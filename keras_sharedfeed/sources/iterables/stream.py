@@ -19,7 +19,7 @@ def is_stream(value: Foreign) -> bool:
     if is_a(value, "torch.utils.data", "IterableDataset"):
         return str(type(value).__getitem__.__module__).startswith("torch.")
     is_grain = type(value).__module__.startswith("grain.")
-    return is_grain and _is_filtered(value)  # whose indices give None for what it leaves out
+    return is_grain and _is_filtered(value)  # Its indices give None for what it leaves out.
 
 
 def can_start_again(value: object) -> bool:
@@ -74,7 +74,8 @@ class Iterated(Stream):
         return self._iterable
 
     def user_code(self) -> object:
-        return () if self._divider else self._iterable  # the parts' generators must not differ
+        # The generators of the parts must not differ.
+        return () if self._divider else self._iterable
 
     def items(self, visit: Visit) -> Iterator[Any]:
         if self._divider and visit.shard.count > 1:
