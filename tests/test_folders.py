@@ -92,13 +92,40 @@ def test_a_folder_that_spark_wrote(tmp_path):
 
 
 def test_files_beside_subfolders_of_more_are_all_read_without_their_descriptions(tmp_path):
-    fill(tmp_path, "0.csv", "b/1.csv", "b/c/2.txt", "README.txt", "LICENSE", "b/schema.json")
+    fill(tmp_path, "0.csv", "b/1.csv", "b/c/2.tsv", "README.txt", "LICENSE", "b/schema.json")
     assert ids(sf.read_csv(tmp_path)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
     ("read", "names"),
-    [(sf.read_csv, ["a.csv", "b.parquet"]), (sf.read_jsonl, ["b/a.jsonl", "meta.json"])],
+    [
+        (sf.read_csv, ["a.csv", "license.csv", "licenses.csv", "readme_scores.csv"]),
+        (sf.read_csv, ["a.txt", "license_plates.txt"]),
+        (sf.read_parquet, ["a.parquet", "license_plates.parquet"]),
+        (sf.read_jsonl, ["a.json", "licenses.json"]),
+        (sf.read_csv, ["a.log", "a.log.1"]),
+    ],
+)
+def test_a_table_whose_name_is_like_a_descriptions_is_read(tmp_path, read, names):
+    assert ids(read(fill(tmp_path, *names, "LICENSE-MIT", "README"))) == [*range(len(names))]
+
+
+def test_a_folder_with_no_table_of_the_readers_format_is_refused(tmp_path):
+    with pytest.raises(sf.FeedError, match="No local file matches"):
+        sf.read_csv(fill(tmp_path, "README"))
+    with pytest.raises(sf.FeedError, match=r"holds 'a\.jsonl', which may be no csv table"):
+        sf.read_csv(fill(tmp_path, "a.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("read", "names"),
+    [
+        (sf.read_csv, ["a.csv", "b.parquet"]),
+        (sf.read_csv, ["a.csv", "notes.txt"]),
+        (sf.read_csv, ["a.txt", "b.jsonl"]),
+        (sf.read_jsonl, ["b/a.jsonl", "meta.json"]),
+        (sf.read_jsonl, ["a.jsonl", "more.txt"]),
+    ],
 )
 def test_a_folder_with_tables_of_two_kinds_is_refused(tmp_path, read, names):
     assert advised(read, fill(tmp_path, *names), "is read whole") == [0]

@@ -18,9 +18,12 @@ _FORMATS = {
     "tfrecord": re.compile(r"(?i)\.tfrec"),
     "workbook": re.compile(r"(?i)\.xlsx?$"),
 }
-_ALSO = {"csv": ".txt", "jsonl": ".json"}  # For other readers, such files describe the data.
+# Such files may hold the rows of a text format. To any other reader they describe the data.
+_TEXT = re.compile(r"(?i)\.(?:txt|log|json)\b")
+_MAY_HOLD = {"csv": (".txt", ".log"), "jsonl": (".txt", ".log", ".json")}
 _DESCRIPTION = re.compile(
-    r"(?i)(readme|licen[cs]e|dataset_infos?\.json|features\.json|desktop\.ini|thumbs\.db).*"
+    r"(?i)((readme|licen[cs]e)(\.txt)?|(?-i:LICEN[CS]E[-.](APACHE|BSD|GPL|MIT))"
+    r"|(dataset_infos?|features)\.json|desktop\.ini|thumbs\.db)"
     r"|.*\.(md|rst|html|pdf|docx|ya?ml|py|ipynb|png|jpe?g|idx|index|crc|md5|sha\d+|log|txt|json)"
 )
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
@@ -67,7 +70,7 @@ def _of_folder(store: Store, folder: str, format: str) -> list[str]:
     def is_description(path: str) -> bool:
         last = store.last_name(path)
         match = _DESCRIPTION.fullmatch(last)
-        return bool(match and (match[1] or not last.lower().endswith(_ALSO.get(format, "/"))))
+        return bool(match and (match[1] or not last.lower().endswith(_MAY_HOLD.get(format, ()))))
 
     everything = sorted(store.walk(folder, may_hold_rows).files, key=store.name)
     if log := next(filter(_LOGS.fullmatch, seen), None):
@@ -82,19 +85,25 @@ def _of_folder(store: Store, folder: str, format: str) -> list[str]:
     _check_one_format(name, inner, format)
     _check_one_split(name, inner, is_tfds="dataset_info.json" in seen)
     _check_no_shard_is_missing(name, [one.removeprefix(f"{STAGING}/") for one in inner])
-    return paths or everything
+    return paths
 
 
 def _check_one_format(folder: str, paths: list[str], format: str) -> None:
-    names = [*map(os.path.basename, paths)]
-    own = [name for name in names if _FORMATS[format].search(name)]
-    for name in sorted({*names} - {*own}) if own else ():
-        if name.endswith(".json") or any(other.search(name) for other in _FORMATS.values()):
-            suffix = next(_FORMATS[format].finditer(own[0]))[0]
-            raise BadValue(
-                f"A folder is read whole, but {folder} holds both {own[0]!r} and {name!r}. Pass a "
-                f"glob of the files to read, such as '{folder}/**/*{suffix}*'."
-            )
+    """A text reader would take any file for rows, so it accepts only one kind of suffix."""
+    own, foreign, unsure = list[str](), list[str](), dict[str, str]()  # The last is by suffix.
+    for name in map(os.path.basename, paths):
+        if match := _FORMATS[format].search(name):
+            own = own or [match[0]]
+        elif any(other.search(name) for other in _FORMATS.values()):
+            foreign.append(name)
+        elif format in _MAY_HOLD:
+            unsure.setdefault("".join(_TEXT.findall(name)[-1:]), name)
+    suffix, *others = [*own, *unsure] or [f".{format}"]
+    if odd := [*foreign, *map(unsure.get, others)]:
+        raise BadValue(
+            f"A folder is read whole, but {folder} holds {odd[0]!r}, which may be no {format} "
+            f"table. Pass a glob of the files to read, such as '{folder}/**/*{suffix}*'."
+        )
 
 
 def _check_one_split(folder: str, paths: list[str], *, is_tfds: bool) -> None:
