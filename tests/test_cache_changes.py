@@ -256,6 +256,25 @@ def test_an_object_that_changes_itself_hits_and_its_other_changes_count(passes, 
     assert read() == [99, *ALL[1:]]
 
 
+def test_what_is_named_inside_a_value_that_changes_itself_counts(passes, tmp_path, monkeypatch):
+    state = {"calls": 0, "variable": "FIRST_VALUE", "file": str(tmp_path / "masks/0.bmp")}
+
+    def load(n):
+        state["calls"] += 1
+        if n == 1:
+            return int(cv2.imread(state["file"]).max())
+        return n or int(os.environ[state["variable"]])
+
+    read, hits = passes(range(1000), load), []
+    for first, second in (0, 1), (0, 1), (7, 1), (7, 8):
+        monkeypatch.setenv("FIRST_VALUE", str(first))
+        if not hits or second != 1:
+            draw_masks(tmp_path, [second])
+        assert read()[:3] == [first, second, 2]
+        hits.append(read.hits)
+    assert hits == [0, 1, 0, 0]
+
+
 def test_a_real_tokenizer_hits_after_it_has_set_its_own_truncation(passes):
     tokenizers, transformers = library("tokenizers"), library("transformers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))

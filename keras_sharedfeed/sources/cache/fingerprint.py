@@ -12,7 +12,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -28,8 +28,18 @@ from keras_sharedfeed.sources.cache import dependencies
 from keras_sharedfeed.sources.cache.dependencies import Named
 from keras_sharedfeed.sources.shared_list import SharedList
 
-# Each field's digest and holder, by the holder's id and the field's name.
-Fields: TypeAlias = dict[tuple[int, object], tuple[bytes, object]]
+
+class _Found(NamedTuple):
+    """What a walk has come across that points to something outside the value."""
+
+    settings: list[str]  # These texts may name files or environment variables.
+    data: list[str]  # These texts may name files.
+    names: list[str]  # The code uses these names.
+    options: list[Foreign]  # These are a script's `argparse.Namespace` objects.
+
+
+# Each field's digest, holder and findings, by the holder's id and the field's name.
+Fields: TypeAlias = dict[tuple[int, object], tuple[bytes, object, Sequence[list[Foreign]]]]
 
 _SCALARS = {type(None), bool, int, float, complex, str, type(...)}
 _FEW = 16  # A collection of more items holds data, and not settings.
@@ -37,7 +47,7 @@ _BLOCK_BYTES = 1 << 24
 _STATELESS = "_thread", "threading", "_multiprocessing", "multiprocessing", "logging", "tqdm"
 
 # The fields that cached code has changed by itself, as a tokenizer or a memo does. They keep the
-# digest that they had before, for as long as their holder lives.
+# digest and the findings that they had before, for as long as their holder lives.
 _pinned: Fields = {}
 
 
@@ -51,8 +61,9 @@ class Fingerprint(NamedTuple):
         """One that `is_lasting` is to hold in later runs."""
         walk = _Walk(is_lasting)
         digest = walk.of_whole(value)
-        named, data = dependencies.named_files(*walk.texts)
-        variables = {name: os.environ[name] for name in walk.texts[0] & {*os.environ} - {"_"}}
+        settings = {*walk.found.settings}
+        named, data = dependencies.named_files(settings, {*walk.found.data})
+        variables = {name: os.environ[name] for name in settings & {*os.environ} - {"_"}}
         outside = repr((sorted(data.items()), sorted(variables.items())))
         return cls(xxhash.xxh3_128_hexdigest(digest + outside.encode()), named, walk.fields)
 
@@ -93,18 +104,18 @@ class _Walk:
         """With `before`, it pins the fields that differ. With `floats`, it sets those aside."""
         self._is_lasting, self._before, self.floats = is_lasting, before or {}, floats
         self._holders = {holder for holder, _ in self._before}
-        self.texts: tuple[set[str], set[str]] = set(), set()  # in settings, and in data
+        self.found = _Found([], [], [], [])
         self.fields: Fields = {}
         self._seen: dict[int, tuple[bytes, object]] = {}
-        self._names, self._options = set[str](), list[object]()
 
     def of_whole(self, value: object) -> bytes:
         """Of a script's options, it takes those that the code names. A sweep's differ in others."""
         try:
             digest = self._of(value, False)
-            for given in map(vars, self._options):
-                is_whole = self._names & {"vars", "__dict__"}
-                named = () if is_whole else sorted(given.keys() & (self._names | self.texts[0]))
+            settings, _, names, options = self.found
+            for given in map(vars, options):
+                is_whole = {"vars", "__dict__"} & {*names}
+                named = () if is_whole else sorted(given.keys() & {*names, *settings})
                 digest += self._of({name: given[name] for name in named or given}, False)
         except FeedError:
             raise
@@ -145,7 +156,7 @@ class _Walk:
         if not (kinds := set(map(type, values))) <= _SCALARS:
             return xxhash.xxh3_128_digest(b"".join([self._of(one, is_data) for one in values]))
         if str in kinds:
-            self.texts[is_data].update(value for value in values if type(value) is str)
+            self.found[is_data].extend(value for value in values if type(value) is str)
         if float in kinds and self.floats is not None:
             self.floats.append(np.array([value for value in values if type(value) is float]))
             values = [float if type(value) is float else value for value in values]
@@ -153,15 +164,21 @@ class _Walk:
 
     def _of_field(self, field: _Field, is_data: bool) -> bytes:
         if (key := (id(field.holder), field.name)) in _pinned and self.floats is None:
+            for found, pinned in zip(self.found, _pinned[key][2], strict=False):
+                found.extend(pinned)
             return _pinned[key][0]
+        starts = () if is_data else [*map(len, self.found)]
         digest = self._of(field.value, is_data) + repr(field.name).encode()
-        if key[0] in self._holders and digest != (digest := self._before.get(key, [b""])[0]):
+        before, _, findings = self._before.get(key, (b"", None, ()))
+        if key[0] in self._holders and digest != before:
             try:
-                _pinned[key] = digest, weakref.ref(field.holder, lambda _: _pinned.pop(key, None))
+                holder: object = weakref.ref(field.holder, lambda _: _pinned.pop(key, None))
             except TypeError:
-                _pinned[key] = digest, field.holder
+                holder = field.holder
+            _pinned[key] = (digest := before), holder, findings
         if not is_data:
-            self.fields[key] = digest, field.holder
+            own = [found[start:] for found, start in zip(self.found, starts, strict=True)]
+            self.fields[key] = digest, field.holder, own
         return digest
 
     def _of_array(self, array: Array, is_data: bool) -> bytes:
@@ -197,13 +214,13 @@ class _Walk:
         ):
             return [str(os.fspath(value))]
         if kind is types.CodeType:
-            self._names.update(value.co_names)
+            self.found.names.extend(value.co_names)
             names = "/".join(
                 (*value.co_varnames, *value.co_names)
             ).encode()  # Text would name files.
             return [value.co_code, value.co_exceptiontable, names, *value.co_consts]
         if library == "argparse" and kind.__name__ == "Namespace":
-            self._options.append(value)
+            self.found.options.append(value)
             return []
         if hasattr(kind, "cached_from"):  # It is one of our own sources.
             return [value.cached_from(self._is_lasting)]
