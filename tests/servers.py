@@ -34,8 +34,8 @@ class HttpServer(ThreadingHTTPServer):
         headers, login, query: What a request must have: a dict, "user:password", "token=abc".
 
     `fault` takes each `Request`, and returns None, a status, a status with headers, "drop" (no
-    answer) or "cut" (half of the body). `requests` lists all that have come. It answers for any
-    host, as a proxy does.
+    answer), "cut" (half of the body) or "page" (a short text with status 200). `requests` lists all
+    that have come. It answers for any host, as a proxy does.
     """
 
     request_queue_size = 256
@@ -120,6 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
             fault = 403
         fault = (fault, {}) if type(fault) is int else fault
         status, headers, body = (*fault, b"") if type(fault) is tuple else self._answer(request)
+        if fault == "page":
+            status, headers, body = 200, {}, b"busy"
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))

@@ -33,6 +33,13 @@ def test_passing_errors_change_nothing(folder, serve, kind, fault, ranges):
     assert ids(read(f"{server.url}/rows.{kind}")) == list(range(ROWS))
 
 
+def test_a_short_page_in_the_place_of_a_range_is_not_taken_for_its_start(serve, tmp_path):
+    (tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
+    server = serve(tmp_path)
+    server.fail("page", "page", when=lambda request: request.range == "bytes=0-8")
+    assert ids(read(f"{server.url}/a.csv")) == [1, 2, 3]
+
+
 def test_the_pauses_between_tries_grow(folder, serve, monkeypatch):
     monkeypatch.setattr(retries, "TRIES", TRIES)
     pauses, server = [], serve(folder)

@@ -46,7 +46,8 @@ class Hub(remote.Remote):
         url = self._pinned_url(path)
         response = utils.get_session().get(url, headers=headers, timeout=remote.SILENCE)
         utils.hf_raise_for_status(response)
-        return bytes(response.content)
+        data = bytes(response.content)
+        return remote.checked_range(data, response.status_code, **span) if span else data
 
     def _pinned_url(self, path: str) -> str:
         from huggingface_hub import HfApi, hf_hub_url

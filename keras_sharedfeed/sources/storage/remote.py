@@ -9,7 +9,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from typing import IO, Literal, TypeAlias, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Literal, TypeAlias, TypeVar, cast
 from urllib.parse import parse_qsl, quote, unquote
 
 import fsspec
@@ -21,6 +21,9 @@ from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, without_secr
 from keras_sharedfeed.sources.storage.retries import retried, status
 from keras_sharedfeed.sources.storage.store import Listing, Store, is_visible
 from keras_sharedfeed.system.files import Stamp
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
 
 T = TypeVar("T")
 Info: TypeAlias = dict[str, object]
@@ -260,7 +263,16 @@ class Remote(Store):
         return bare, path[len(bare) :]
 
     def _fetch(self, path: str, **span: int) -> bytes:
-        return bytes(self._fs.cat_file(path, **span))
+        if not (span and self._is_http):
+            return bytes(self._fs.cat_file(path, **span))
+        statuses = []
+
+        async def note(reply: "ClientResponse") -> None:
+            """aiohttp shows each reply to this hook. fsspec itself tells no status."""
+            statuses.append(reply.status)
+
+        data = self._fs.cat_file(path, raise_for_status=note, **span)
+        return checked_range(data, statuses[-1], **span)
 
     def _sorted_out(
         self, folder: str, entries: Iterable[Info], keep: Callable[[str], bool]
@@ -299,6 +311,13 @@ def origin(url: str) -> tuple[str, ...]:
     """What the URLs of one store have in common."""
     own, outer = _links(url)
     return () if _HTTP.match(url) else (*own.split("/")[: 1 if outer else 3], outer)
+
+
+def checked_range(data: bytes, status: int, start: int, end: int) -> bytes:
+    """Any reply but 206 is the whole file or some other page, such as a proxy's."""
+    if status != 206 and (start or len(data) != end):
+        raise OSError(f"a range was answered with status {status} and {len(data):,} bytes")
+    return data
 
 
 def if_any(request: Callable[[], T]) -> T | None:
