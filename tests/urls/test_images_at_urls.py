@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 from marks import unwarned
+from PIL import Image
 from stores import PETS, Place, batches, picture, save, stores
 
 import keras_sharedfeed as sf
@@ -91,6 +92,22 @@ def test_a_cache_on_disk_is_used_again_until_an_image_changes(request, serve, tm
     if place:
         place.fill(tmp_path / "pets")
     assert shades() == [0, 7]
+
+
+@pytest.mark.parametrize("local", ["images", "masks"])
+def test_a_cache_notices_a_local_file_that_is_paired_with_one_at_a_url(serve, tmp_path, local):
+    def draw(name, shade):
+        (tmp_path / name).mkdir(exist_ok=True)
+        Image.new("L", (shade, shade), shade).save(tmp_path / name / "a.png")
+
+    draw("images", 1)
+    draw("masks", 1)
+    url = serve(tmp_path).url
+    images, masks = (f"{tmp_path if n == local else url}/{n}" for n in ("images", "masks"))
+    cached = sf.cache(sf.read_images(images, masks=masks))
+    assert [part.max() for part in cached[0]] == [1, 1]
+    draw(local, 7)
+    assert [part.max() for part in cached[0]] == ([7, 1] if local == "images" else [1, 7])
 
 
 def test_a_cache_on_disk_refuses_images_whose_changes_it_cannot_see(folder, serve, tmp_path):

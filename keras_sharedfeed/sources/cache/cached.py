@@ -290,11 +290,11 @@ class Cached(Wrapper, Subscriptable):
 
     def _compute(self, use: _Use, index: int, *, is_repeat: bool = False) -> tuple[Stamps, Foreign]:
         source, transform, counts = self.source, self._transform, (usage.reads, usage.hits)
-        # A table's reader opens a file for many rows at once, and the fingerprint covers that.
-        is_covered = source.has_preload and source.user_code() is None
-        sample = source.sample(index) if is_covered else None
         with use.recorder.recording(is_repeat=is_repeat) as stamps:
-            sample = sample if is_covered else source.sample(index)
+            # The fingerprint covers the files that a reader opens for many samples at once.
+            dependencies.hear_all(not source.has_preload or source.user_code() is not None)
+            sample = source.sample(index)
+            dependencies.hear_all(True)
             if transform:
                 use.recorder.note_names_in(sample)
                 is_ours = source.traits.gives_copies

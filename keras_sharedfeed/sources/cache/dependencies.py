@@ -13,6 +13,7 @@ import re
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple, TypeAlias
 
@@ -34,11 +35,13 @@ _LIKE_A_PATH = re.compile(r"[^\n\0]{0,1000}\.\w{1,8}|[^\s\0]{0,1000}[/\\][^\s\0]
 _REMEMBERED = _MOST_NAMED = 64
 
 
-class _Opened(NamedTuple):
-    """While one sample is computed."""
+@dataclass
+class _Opened:
+    """The files that one sample comes from, and those that its code writes."""
 
     read: Stamps
     written: set[str]
+    hears_all: bool = True  # Otherwise only the files that a reader reports count.
 
 
 class Named(NamedTuple):
@@ -104,6 +107,17 @@ def report(stamps: Stamps) -> None:
         outer.read.update(stamps)
 
 
+def report_file(path: str) -> None:
+    """A reader is about to read this file for one sample."""
+    if _recordings:
+        report({path: stamp(path)})
+
+
+def hear_all(hears_all: bool) -> None:
+    """Sets whether each file that this thread's sample opens from now on counts."""
+    _recordings[threading.get_ident()].hears_all = hears_all
+
+
 class Recorder:
     def __init__(self, named: Named, code: str) -> None:
         """Every sample may depend on the `named` files, unless the `code` writes them."""
@@ -123,7 +137,7 @@ class Recorder:
         """
         _listen()
         outer = _recordings.get(thread := threading.get_ident())
-        read, written = _recordings[thread] = _Opened({}, set())
+        _recordings[thread] = _Opened(read := Stamps(), written := set[str]())
         try:
             yield (stamps := Stamps())
         finally:
@@ -172,11 +186,11 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
     if is_code or _OURS.search(path) or files.is_virtual(path):
         return
     is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
-    for read, written in [own] if own else [*_recordings.values()] * is_helper:
+    for opened in [own] if own else [*_recordings.values()] * is_helper:
         if flags & _WRITES:
-            written.add(os.path.abspath(path))
-        else:
-            read.setdefault(path, stamp(path))
+            opened.written.add(os.path.abspath(path))
+        elif opened.hears_all:
+            opened.read.setdefault(path, stamp(path))
 
 
 def _is_importing(frame: FrameType | None) -> bool:

@@ -11,6 +11,7 @@ from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.checks import check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.cache.dependencies import report_file
 from keras_sharedfeed.sources.images import labels as labelling
 from keras_sharedfeed.sources.images.decoder import (
     CHANNELS,
@@ -103,7 +104,8 @@ def read_images(
 
 class LocalFiles(Texts):
     def read(self, index: int) -> bytes:
-        with open(self.item(index), "rb", buffering=0) as file:
+        report_file(path := self.item(index))
+        with open(path, "rb", buffering=0) as file:
             return file.readall()
 
 
