@@ -127,6 +127,15 @@ def test_a_mask_that_would_be_read_as_brightness_is_refused(tmp_path, kind):
         sf.read_images(path, labels=None, color_mode="grayscale", interpolation="nearest")
 
 
+def test_a_missing_first_file_may_be_skipped_and_hides_no_mask(dataset, tmp_path):
+    paths = [tmp_path / "gone.png", save(tmp_path / "a.png", STORED["palette"][0])]
+    source = sf.read_images(paths, labels=None, interpolation="nearest")
+    with pytest.warns(sf.FeedWarning, match="Skipped"):
+        assert [*map(len, dataset(source, 2, on_error="skip", workers=0))] == [1]
+    with pytest.raises(sf.FeedError, match="masks="):
+        sf.read_images(paths, labels=None, color_mode="grayscale", interpolation="nearest")
+
+
 def test_a_tuple_of_readers_whose_names_pair_otherwise_is_refused(dataset, tmp_path):
     def tuple_of_readers():
         return tuple(sf.read_images(tmp_path / name, labels=None) for name in "ab")

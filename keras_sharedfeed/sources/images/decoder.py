@@ -3,7 +3,6 @@
 libjpeg-turbo decodes JPEG files, through simplejpeg. Pillow decodes the rest, and OpenCV resizes.
 """
 
-import contextlib
 import functools
 import io
 import re
@@ -16,7 +15,6 @@ import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.errors import BadValue
 
 Size: TypeAlias = tuple[int, int]  # height and width
 
@@ -80,18 +78,6 @@ class Decoder(NamedTuple):
             )
         exact = self._replace(interpolation="nearest")
         return exact.fitted(np.ascontiguousarray(classes[..., 0]), _orientation(mask))
-
-    def check_is_no_mask(self, data: bytes) -> None:
-        """Such a file's class numbers would become brightness."""
-        with contextlib.suppress(UnreadableImage):  # Its sample will tell of that.
-            image = _open(data)
-            has_numbers = image.mode == "P" or image.mode.startswith("I")
-            if has_numbers and (self.color_mode, self.interpolation) == ("grayscale", "nearest"):
-                raise BadValue(
-                    'color_mode="grayscale" would turn the class numbers of a palette or 16-bit '
-                    "mask into brightness. Pass read_images(images, masks=...), or another "
-                    "interpolation if these files are pictures."
-                )
 
     def fitted(self, pixels: Array, orientation: int, out: Array | None = None) -> Array:
         """Turns the pixels upright, and gives them the size that was asked for."""
@@ -173,6 +159,11 @@ class Decoder(NamedTuple):
             halved = [(side + 1) // 2 if side >= 2 * wanted else side for side, wanted in sides]
             pixels = cv2.resize(pixels, halved[::-1])
         return cv2.resize(pixels, size[::-1], out, interpolation=INTERPOLATIONS[self.interpolation])
+
+
+def may_be_mask(data: bytes) -> bool:
+    """Whether it is a palette or 16-bit file, whose numbers would change as brightness."""
+    return _open(data).mode.startswith(("P", "I"))
 
 
 def _open(data: bytes) -> Image.Image:

@@ -1,5 +1,6 @@
 """`read_images`, and the source that it returns."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -19,6 +20,7 @@ from keras_sharedfeed.sources.images.decoder import (
     Decoder,
     Size,
     UnreadableImage,
+    may_be_mask,
 )
 from keras_sharedfeed.sources.images.downloads import Downloads
 from keras_sharedfeed.sources.images.labels import Labels
@@ -94,8 +96,8 @@ def read_images(
     runs = Finder(stores, infers, names, is_labelled).runs(paths)
     files = _files([file for run in runs for file in run.files], stores)
     if labels is None:
-        if decoder.interpolation == "nearest":
-            decoder.check_is_no_mask(files.read(0))
+        if (color_mode, interpolation) == ("grayscale", "nearest"):
+            _check_are_no_masks(files)
         return Images([files], decoder)
     if infers:
         return Images([files], decoder, labelling.inferred(runs, names))
@@ -184,6 +186,19 @@ class Images(Subscriptable, MachineBound):
 
 def _files(paths: list[str], stores: Stores) -> LocalFiles | Downloads:
     return Downloads(paths, stores) if is_url(paths[0]) else LocalFiles(paths, str)
+
+
+def _check_are_no_masks(files: LocalFiles | Downloads) -> None:
+    """The first file that can be read decides. The others fail, or are skipped, as samples."""
+    for index in range(files.size):
+        with contextlib.suppress(FileNotFoundError, PermissionError, UnreadableImage):
+            if not may_be_mask(files.read(index)):
+                return
+            raise BadValue(
+                'color_mode="grayscale" would turn the class numbers of a palette or 16-bit '
+                "mask into brightness. Pass read_images(images, masks=...), or another "
+                "interpolation if these files are pictures."
+            )
 
 
 def _pairs(
