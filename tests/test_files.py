@@ -12,6 +12,7 @@ import pytest
 from support import columns_of, kill, producers
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.sources import needs
 from keras_sharedfeed.sources.files import indexing
 from keras_sharedfeed.system.helper import HelperProcess
 
@@ -185,3 +186,25 @@ def test_any_reader_gives_one_sample_by_its_index(source):
     assert (source[7], source[-1]) == (({"id": 7}, 0), ({"id": ROWS - 1}, 3))
     with pytest.raises(IndexError):
         source[ROWS]
+
+
+def test_a_workers_copy_must_have_the_time_of_an_original_from_1970(tmp_path):
+    (path := tmp_path / "large").write_bytes(bytes(2**20 + 1))
+    os.utime(path, (0, 0))
+    stamps = {str(path): needs.portable_stamp(str(path))}
+    os.utime(path, (5, 5))
+    needs.Needs(named=stamps).check_files()
+    with pytest.raises(sf.FeedError, match="another modification time"):
+        needs.Needs(files=stamps).check_files()
+
+
+def test_a_worker_must_be_able_to_read_only_the_files_that_are_surely_used(tmp_path, monkeypatch):
+    def refuse(path, mode):
+        raise PermissionError(13, "Permission denied")
+
+    (path := tmp_path / "a").touch()
+    stamps = {str(path): needs.portable_stamp(str(path))}
+    monkeypatch.setattr(needs, "open", refuse, raising=False)
+    needs.Needs(named=stamps).check_files()
+    with pytest.raises(sf.FeedError, match="cannot be read on a worker"):
+        needs.Needs(files=stamps).check_files()

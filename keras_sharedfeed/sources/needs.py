@@ -45,7 +45,11 @@ def check_copy(path: str, original: Stamp) -> None:
     except OSError as error:
         message = f"{path} cannot be read on a worker ({error.strerror}). {SAME_FILES}"
         raise FileChanged(message) from None
-    times = [stamp.history for stamp in (here, original) if original.history]
+    _compare(path, here, original)
+
+
+def _compare(path: str, here: Stamp, original: Stamp) -> None:
+    times = here.history, original.history
     # Archives and some file systems keep only whole seconds.
     unit = _MICROSECOND if all(time % _SECOND for time in times) else _SECOND
     is_older = (here.size or 0) > _SMALL_BYTES and len({time // unit for time in times}) > 1
@@ -65,8 +69,11 @@ class Needs:
     def check_files(self) -> None:
         for path, stamp in self.files.items():
             check_copy(path, stamp)
-        for path in filter(os.path.isfile, self.named):  # Only other content is surely wrong.
-            check_copy(path, self.named[path]._replace(history=0))
+        for path in filter(os.path.isfile, self.named):
+            # The code may never open such a file, so only other content is surely wrong.
+            with contextlib.suppress(OSError):
+                here = portable_stamp(path)
+                _compare(path, here, self.named[path]._replace(history=here.history))
 
 
 class MachineBound:
