@@ -96,12 +96,21 @@ def test_what_no_array_can_hold_is_json_text(tmp_path, before, early, late):
 
 
 @pytest.mark.parametrize("before", [1, MANY])
-@pytest.mark.parametrize(("early", "late"), [(1.0, "x"), (True, 2), (1, [1])])
-def test_a_column_of_several_types_is_json_text_and_is_named(tmp_path, before, early, late):
-    with pytest.warns(sf.FeedWarning, match="'a'.*JSON text"):
-        found = read(tmp_path, lines(*[early] * before, late))["a"]
-    assert found == [json.dumps(early)] * before + [json.dumps(late)]
+@pytest.mark.parametrize(("early", "late"), [(1.0, "n/a"), (True, 2), (1, [1]), (None, [1, "x"])])
+def test_a_column_of_several_types_is_refused_with_its_line(tmp_path, before, early, late):
+    with pytest.raises(sf.FeedError, match=rf"'a'.* in line {before + 1} of .*0\.jsonl.*columns="):
+        read(tmp_path, lines(*[early] * before, late))
     assert len(read(tmp_path, columns=["pad"])["pad"]) == before + 1
+
+
+def test_a_column_that_has_another_type_in_another_file_is_refused(tmp_path):
+    with pytest.raises(sf.FeedError, match=r"1 in line 1 of .*0\.jsonl.*'x' in line 2 of .*1\.j"):
+        read(tmp_path, lines(1, 2), lines(None, "x"))
+
+
+def test_text_with_half_of_a_surrogate_pair_is_json_text_and_is_named(tmp_path):
+    with pytest.warns(sf.FeedWarning, match="'a'.*JSON text"):
+        assert read(tmp_path, lines("x", "\ud83d"))["a"] == ['"x"', r'"\ud83d"']
 
 
 @pytest.mark.parametrize("own", ['"more": {{"{0}": 1}}', '"{0}": 1', '"more": [{{"{0}": 1}}]'])

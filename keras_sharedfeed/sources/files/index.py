@@ -33,7 +33,7 @@ from keras_sharedfeed.sources.storage.store import File
 from keras_sharedfeed.system.files import Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 
-VERSION = 4
+VERSION = 5
 CHUNK_BYTES = 1 << 19
 _BLOB = struct.Struct("<QQQ")  # the checksum, and the sizes unpacked and packed
 _CHECKPOINT_SECONDS = 2.0

@@ -33,6 +33,7 @@ from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
 _MIXED = Profile("!of several types", [], False)
+_BROKEN = Profile("!text with half of a surrogate pair", [], False)
 _KEY = re.compile(rb'"([^"]{0,200})"\s*:')
 _CELLS = 1 << 22  # Arrow may give a chunk so many, with one for each key in each line.
 _SAMPLED = 8  # The keys of one line in so many are counted.
@@ -84,6 +85,7 @@ class JsonLines(ArrowTable):
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         keys = {key for index in indexes for key in index.facts["profiles"]}
         self._objects = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
+        self._indexes = indexes
         super().__init__(indexes, label, columns)
 
     def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
@@ -93,10 +95,15 @@ class JsonLines(ArrowTable):
         return {k: v for k, v in super()._offered(index, folders).items() if k not in nulls}
 
     def _settled(self, name: str, profile: Profile) -> Profile:
-        if profile.problem and not (profile.is_nested or profile.is_huge):
+        if profile.dtype == _BROKEN.dtype:
             warn(
                 f"Column {name!r} is {profile.problem}, so it is read as JSON text. Parse that in "
-                "a transform, give all lines one type, or leave it out with columns=."
+                "a transform, mend the text, or leave it out with columns=."
+            )
+        elif profile.problem and not (profile.is_nested or profile.is_huge):
+            raise BadValue(
+                f"Column {name!r} must have one type, but {_two_types(name, self._indexes)}. Give "
+                "all lines one type, with null for a missing value, or leave it out with columns=."
             )
         return JSON if profile.problem or profile.is_nested or profile.is_rounded else profile
 
@@ -269,7 +276,34 @@ def _array(values: list[Json]) -> pa.Array | Profile:
     with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
         if not kinds > {bool}:  # Arrow would make True 1.0.
             return pa.array(values)
+    if kinds == {str} and re.search("[\ud800-\udfff]", "".join(map(str, leaves))):
+        return _BROKEN
     return _MIXED._replace(is_huge=any(type(n) is int and is_huge(n) for n in leaves))
+
+
+def _two_types(name: str, indexes: list[Index]) -> str:
+    """Describes the first two values of a column that differ in type, with their lines."""
+    firsts: dict[tuple[int, type], str] = {}  # by the depth in lists, and the type found there
+    for index in indexes:
+        for chunk in map(Chunk._make, index.chunks.tolist()):
+            for number, text in enumerate(index.read(chunk).splitlines(), chunk.origin):
+                for depth, value in _values(text, name):
+                    own = depth, float if type(value) is int else type(value)
+                    if own not in firsts:
+                        firsts[own] = f"{value!r:.40} in line {number} of {index.name}"
+                        if (pair := [firsts[key] for key in firsts if key[0] == depth])[1:]:
+                            return f"it holds {pair[0]} and {pair[1]}"
+    return "its files or folders give it several"
+
+
+def _values(line: bytes, name: str) -> Iterator[tuple[int, Json]]:
+    """Yields a line's value of a column and all that lies in its lists, each with its depth."""
+    with contextlib.suppress(ValueError, RecursionError):
+        flat = _flat(json.loads(line), "")
+        found = [(0, flat[key]) for key in flat if folded(key) == folded(name)]
+        for depth, value in found:
+            found += [(depth + 1, one) for one in value] if isinstance(value, list) else []
+        yield from (pair for pair in found if pair[1] is not None)
 
 
 def _text(value: Json) -> str:
