@@ -10,7 +10,7 @@ from keras_sharedfeed.errors import BadValue, FeedError, writing
 from keras_sharedfeed.sources.storage import paths as storage
 from keras_sharedfeed.sources.storage import staged_shards
 from keras_sharedfeed.sources.storage.staged_shards import COMMIT, STAGING, child, files_in
-from keras_sharedfeed.sources.storage.store import File, in_parallel
+from keras_sharedfeed.sources.storage.store import in_parallel
 
 
 class ShardFolder:
@@ -57,9 +57,12 @@ class ShardFolder:
 
     def _commit(self, scratch: str, partials: dict[str, Path]) -> None:
         store = self._store
-        sources = {File(store, child(self._staging, name)): partials[name] for name in partials}
         store.make_folder(self._staging)
-        in_parallel(lambda file: store.upload(str(sources[file]), file.path), [*sources])
+        in_parallel(
+            lambda name: store.upload(str(partials[name]), child(self._staging, name)),
+            partials,
+            store.is_remote,
+        )
         self._put_empty(scratch, child(self._staging, COMMIT))
 
     def _finish(self) -> None:
@@ -67,12 +70,13 @@ class ShardFolder:
         store = self._store
         if new := staged_shards.committed(store, self._path):
             visible = set(self._shards())
-            self._remove(sorted(visible.difference(new)))
+            in_parallel(store.remove, sorted(visible.difference(new)), store.is_remote)
             in_parallel(
-                lambda file: store.move(file.path, child(self._path, os.path.basename(file.path))),
-                store.at([path for path in new if path not in visible]),
+                lambda path: store.move(path, child(self._path, os.path.basename(path))),
+                [path for path in new if path not in visible],
+                store.is_remote,
             )
-        self._remove(files_in(store, self._staging))
+        in_parallel(store.remove, files_in(store, self._staging), store.is_remote)
         if not store.is_remote and os.path.isdir(self._staging):
             os.rmdir(self._staging)
 
@@ -92,6 +96,3 @@ class ShardFolder:
     def _put_empty(self, scratch: str, path: str) -> None:
         (empty := Path(scratch, ".empty")).touch()
         self._store.upload(str(empty), path)
-
-    def _remove(self, paths: list[str]) -> None:
-        in_parallel(lambda file: self._store.remove(file.path), self._store.at(paths))

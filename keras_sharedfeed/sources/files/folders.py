@@ -9,7 +9,7 @@ from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.sources.storage import staged_shards
 from keras_sharedfeed.sources.storage.paths import MAGIC, Paths, StorageOptions, Stores, no_match
 from keras_sharedfeed.sources.storage.staged_shards import STAGING
-from keras_sharedfeed.sources.storage.store import File, Store, in_parallel, is_visible
+from keras_sharedfeed.sources.storage.store import File, Store, any_remote, in_parallel, is_visible
 
 _FORMATS = {
     "csv": re.compile(r"(?i)\.[ct]sv\b"),
@@ -36,7 +36,8 @@ def find_files(paths: Paths, options: StorageOptions, format: str) -> list[File]
     if not isinstance(given, Sequence) or not all(isinstance(p, str | os.PathLike) for p in given):
         kind = type(paths).__name__
         raise BadType(f"paths must be a path, a URL, a glob or a list of them. Received: {kind}.")
-    found = in_parallel(lambda one: _expand(one, format), [*map(Stores(options).locate, given)])
+    places = [*map(Stores(options).locate, given)]
+    found = in_parallel(lambda one: _expand(one, format), places, any_remote(places))
     if not (files := [file for some in found for file in some]):
         raise BadValue("paths must name at least one file, but the list is empty.")
     counts = Counter(file.store.key(file.path) for file in files)

@@ -9,7 +9,7 @@ from keras_sharedfeed.errors import FeedError, empty_source, warn
 from keras_sharedfeed.measure.watchdog import TICK
 from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task
 from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
-from keras_sharedfeed.sources.storage.store import REQUESTS, File, in_parallel
+from keras_sharedfeed.sources.storage.store import REQUESTS, File, any_remote, in_parallel
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.helper import HelperProcess
 
@@ -20,7 +20,9 @@ _MOST_CORES = 16  # more would wait for those that cut
 
 def index_files(files: list[File], scan: Scan) -> list[Index]:
     """Of those that have rows."""
-    stamps = in_parallel(lambda file: file.store.listed_stamp(file.path), files)
+    stamps = in_parallel(
+        lambda f: f.store.listed_stamp(f.path) or f.store.stamp(f.path), files, any_remote(files)
+    )
     cache = IndexCache([*map(entry_name, files, stamps)])
     indexes = [Index(file, stamp, scan, cache) for file, stamp in zip(files, stamps, strict=True)]
     if missing := [index for index in indexes if not index.load()]:
@@ -51,7 +53,7 @@ class _ParallelIndexer(Indexer):
 
         super().__init__()
         cores = max(1, min(int(machine.cores()), _MOST_CORES))
-        is_remote = any(index.file.store.is_remote for index in indexes)
+        is_remote = any_remote(index.file for index in indexes)
         cutters = min(len(indexes), REQUESTS // 2 if is_remote else cores)
         self.lead = max(2, 4 * cores // cutters)
         self._indexes, self._lock = indexes, threading.Lock()

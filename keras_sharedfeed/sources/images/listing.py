@@ -11,7 +11,7 @@ from typing import NamedTuple
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.sources.storage.paths import MAGIC, Path, Stores, as_text, is_url, no_match
 from keras_sharedfeed.sources.storage.redaction import without_secrets
-from keras_sharedfeed.sources.storage.store import File, in_parallel, is_visible
+from keras_sharedfeed.sources.storage.store import File, any_remote, in_parallel, is_visible
 
 _IMAGES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
@@ -74,13 +74,14 @@ class Finder(NamedTuple):
         if not self.is_labelled:
             paths = [path for path in paths if not _is_hidden(self.bare_name(path))]
         unsure = [path for path in paths if not self._is_plain(path)]
-        places = [*map(self.stores.locate, asked := paths[:_TRIED] + unsure)]
-        kinds = dict(
-            zip(asked, in_parallel(lambda at: at.store.kind(at.path), places), strict=True)
+        places = {path: self.stores.locate(path) for path in paths[:_TRIED] + unsure}
+        found_kinds = in_parallel(
+            lambda at: at.store.kind(at.path), places.values(), any_remote(places.values())
         )
+        kinds = dict(zip(places, found_kinds, strict=True))
         expanded = {path for path in unsure if self._must_expand(path, kinds[path])}
         if paths and not (expanded or any(kinds.values())):
-            raise no_match(places[0])
+            raise no_match(places[paths[0]])
         runs, found = list[Run](), list[str]()
         for must_expand, some in itertools.groupby(paths, expanded.__contains__):
             if must_expand:
@@ -113,14 +114,14 @@ class Finder(NamedTuple):
         elif not any(matches := store.glob(path)):
             raise no_match(place)
         elif files := [file for file in matches.files if _is_image(store.bare_name(file))]:
-            runs = [*self._by_folder(map(store.url, files) if store.is_remote else files)]
+            runs = [*self._by_folder(map(store.url, files))]
             holders = {run.folder for run in runs}
             if self.by_class and "**" in path and len({*map(os.path.dirname, holders)}) > 1:
                 raise _unclear_classes(holders)
             yield from runs
         else:
-            for folder in store.at([*map(store.absolute, matches.folders)]):
-                yield from self._of_folder(folder, is_alone=False)
+            for folder in matches.folders:
+                yield from self._of_folder(File(store, store.absolute(folder)), is_alone=False)
 
     def _of_folder(self, top: File, *, is_alone: bool) -> Iterable[Run]:
         """Among several, a folder with images and no folders is itself a class."""
@@ -148,7 +149,7 @@ class Finder(NamedTuple):
                 f"{missing[0]!r}, and has {others[0]!r}, which is not named. Mend the name, or "
                 "create an empty folder for it."
             )
-        return in_parallel(_below, store.at([by_name[name] for name in names]))
+        return in_parallel(_below, [File(store, by_name[name]) for name in names], store.is_remote)
 
     def _by_folder(self, files: Iterable[str]) -> Iterator[Run]:
         absolute = functools.cache(lambda folder: os.path.abspath(os.path.expanduser(folder)))
@@ -168,9 +169,7 @@ def _below(folder: File) -> Run:
     names = sorted(filter(_is_image, paths))
     if folders:
         names.sort(key=os.path.dirname)
-    return Run(
-        folder.bare_name, [store.url(paths[name]) for name in names] if store.is_remote else names
-    )
+    return Run(folder.bare_name, [store.url(paths[name]) for name in names])
 
 
 def _unclear_classes(folders: set[str]) -> BadValue:

@@ -21,20 +21,13 @@ class Hub(remote.Remote):
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self._commits: dict[tuple[str, str, str], str] = {}
         super().__init__(url, {"skip_instance_cache": True, **options})
-
-    @property
-    def _is_bucket(self) -> bool:
-        return True
+        self._is_bucket = True
 
     def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
         """One thread asks at a time, so that the others find its listing."""
-
-        def ask() -> T:
-            self._pinned_url(path)
-            return question()
-
         with remote.turn:
-            return self._ask(path, lambda: remote.if_any(ask))
+            is_there = self._ask(path, lambda: remote.if_any(lambda: self._pinned_url(path)))
+            return self._ask(path, lambda: remote.if_any(question)) if is_there else None
 
     def _fetch(self, path: str, **span: int) -> bytes:
         """The client's `cat_file` would list the folder, and read 5 MB beyond the range."""

@@ -36,8 +36,6 @@ _HTTP = re.compile("https?://[^/]*")
 _UNFIT_FOR_URLS = re.compile(r'[^!-~]|["<>]|%(?![0-9a-fA-F]{2})')
 # These backends have one connection or one file position, which threads cannot share.
 _SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
-# With more than one request at a time, these ask for a file's size before they fetch it whole.
-_ONE_REQUEST: dict[str, Info] = {"s3": {"max_concurrency": 1}, "gs": {"concurrency": 1}}
 
 turn = threading.RLock()
 
@@ -49,9 +47,11 @@ class Remote(Store):
         self._url, self._options = url, dict(options)
         self._is_http = _HTTP.match(url) is not None
         self.is_shared = "memory://" not in url
-        self._connection: tuple[int, fsspec.AbstractFileSystem] | None = None
+        self._connection: tuple[int, fsspec.AbstractFileSystem] = 0, None  # of that process
         self._listed: dict[str, Info] = {}
         root = self._ask(url, self._connect).rstrip("/")
+        # The asynchronous backends are HTTP and the clouds' object stores.
+        self._is_bucket = not self._is_http and getattr(self._fs, "fs", self._fs).async_impl
         # A backend's paths may lack the scheme, the host or the account. These put them back.
         own, self._outer = _links(url)
         whole = own.rstrip("/")
@@ -60,16 +60,12 @@ class Remote(Store):
         self._path_start = root[: len(root) - shared]
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_connection": None, "_listed": {}}
+        return {**vars(self), "_connection": (0, None), "_listed": {}}
 
     def url(self, path: str) -> str:
-        """With its secrets."""
         if "://" in path:
             return path
         return self._url_start + path.removeprefix(self._path_start) + self._outer
-
-    def absolute(self, path: str) -> str:
-        return path
 
     def name(self, path: str) -> str:
         name = without_secrets(self.url(path))
@@ -119,14 +115,10 @@ class Remote(Store):
     def listing(self, folder: str) -> Listing:
         """Over HTTP, what it lists gets the folder's query, which may be its token."""
         bare, query = self._split(folder)
-
-        def ask() -> list[Info]:
-            # fsspec would put the names of the files after the query.
-            fs = type(self._fs)(**self._settings(query)) if query else self._fs
-            return [*fs.ls(bare, detail=True)]
-
-        is_own = lambda inner: not (self._is_http and re.search("[?#/]", inner))  # noqa: E731
-        return self._sorted_out(folder, self._fresh(folder, ask) or [], is_own)
+        # fsspec would put the names of the files after the query.
+        fs = type(self._fs)(**self._settings(query)) if query else self._fs
+        entries = self._fresh(folder, lambda: fs.ls(bare, detail=True))
+        return self._sorted_out(folder, entries or [], lambda _: True)
 
     def walk(
         self, folder: str, keep: Callable[[str], bool] = is_visible, depth: float = math.inf
@@ -135,18 +127,14 @@ class Remote(Store):
         if depth == 1 or not self._is_bucket:
             return super().walk(folder, keep, depth)
         found = self._fresh(folder, lambda: self._fs.find(folder, withdirs=True, detail=True))
-        is_kept = lambda inner: all(map(keep, filter(None, inner.split("/"))))  # noqa: E731
-        return self._sorted_out(folder, (found or {}).values(), is_kept)
+        return self._sorted_out(folder, (found or {}).values(), keep)
 
     def stamp(self, path: str) -> Stamp:
         if (stamp := _stamp(self._info(path))) is None:
             raise BadValue(f"{self.name(path)} does not exist. Check the URL.")
         return stamp
 
-    def listed_stamp(self, path: str) -> Stamp:
-        return _stamp(self._listed.get(path)) or self.stamp(path)
-
-    def stamp_if_any(self, path: str) -> Stamp | None:
+    def listed_stamp(self, path: str) -> Stamp | None:
         return _stamp(self._listed.get(path) or self._info(path))
 
     def read(self, path: str, offset: int, size: int) -> bytes:
@@ -187,8 +175,10 @@ class Remote(Store):
         def ask() -> None:
             progress = fsspec.Callback()
             progress.relative_update = advance
+            # With more than one request at a time, gcsfs first asks for the file's size.
+            options = {"concurrency": 1} if self._url.startswith(("gs://", "gcs://")) else {}
             with writing(self.name(path), tempfile.gettempdir(), "set TMPDIR"):
-                self._fs.get_file(path, target, callback=progress, **self._whole)
+                self._fs.get_file(path, target, callback=progress, **options)
 
         self._ask(path, ask)
 
@@ -217,20 +207,9 @@ class Remote(Store):
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
-        if self._connection is None or self._connection[0] != os.getpid():
+        if self._connection[0] != os.getpid():
             self._connect()
-        assert self._connection is not None
         return self._connection[1]
-
-    @property
-    def _is_bucket(self) -> bool:
-        """The asynchronous backends are HTTP and the clouds' object stores."""
-        return not self._is_http and getattr(self._fs, "fs", self._fs).async_impl
-
-    @property
-    def _whole(self) -> Info:
-        """The options for fetching a whole file."""
-        return _ONE_REQUEST["gs"] if self._url.startswith(("gs://", "gcs://")) else {}
 
     def _connect(self) -> str:
         for protocol in re.findall(r"(?:^|::)([a-zA-Z][\w+.-]+)(?=://|::)", self._url):
@@ -242,8 +221,9 @@ class Remote(Store):
 
     def _settings(self, query: str = "") -> Info:
         if not self._is_http:
+            # With more than one request at a time, s3fs first asks for a file's size.
             is_s3 = self._url.startswith(("s3://", "s3a://"))
-            return _ONE_REQUEST["s3"] | self._options if is_s3 else self._options
+            return {"max_concurrency": 1, **self._options} if is_s3 else self._options
         import aiohttp
 
         client = {"read_bufsize": 1 << 22, "requote_redirect_url": False, "trust_env": True}
@@ -277,7 +257,7 @@ class Remote(Store):
     def _sorted_out(
         self, folder: str, entries: Iterable[Info], keep: Callable[[str], bool]
     ) -> Listing:
-        """`keep` judges each path from `folder` on. The marks that stand for folders go."""
+        """`keep` judges each name below `folder`. Marks of folders and a page's other links go."""
         (bare, query), found = self._split(folder), Listing([], [])
         for entry in entries:
             path, is_folder = str(entry["name"]), entry["type"] == "directory"
@@ -287,7 +267,10 @@ class Remote(Store):
                 self._listed[path] = entry
             inner = path.strip("/").removeprefix(bare.strip("/")).strip("/")
             is_mark = inner.endswith("_$folder$") or (path.endswith("/") and not is_folder)
-            if inner not in ("", ".", "..") and not is_mark and keep(inner):
+            is_own = inner not in ("", ".", "..") and not (
+                self._is_http and re.search("[?#/]", inner)
+            )
+            if is_own and not is_mark and all(map(keep, filter(None, inner.split("/")))):
                 found[is_folder].append(path + query)
         return found
 

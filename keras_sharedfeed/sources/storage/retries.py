@@ -17,8 +17,10 @@ T = TypeVar("T")
 
 TRIES, FIRST_PAUSE = 8, 0.1  # Each pause is about twice as long as the one before.
 _LONGEST_PAUSE = 600  # seconds, whatever a server asks for
-_LASTING = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError
-_MISUSE = TypeError, ValueError, NotImplementedError
+_LASTING = (
+    *(FeedError, FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError),
+    *(ImportError, TypeError, ValueError, NotImplementedError),
+)
 
 
 def retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T:
@@ -60,9 +62,8 @@ def status(error: BaseException) -> int:
 def _may_pass(error: BaseException) -> bool:
     if code := status(error):
         return code >= 500 or code in (408, 429)
-    is_lasting = isinstance(error, (FeedError, *_LASTING, *_MISUSE))
     is_denied = re.search("Credential|Authentication|Certificate", type(error).__name__)
-    return isinstance(error, Exception) and not (is_lasting or is_denied)
+    return isinstance(error, Exception) and not (isinstance(error, _LASTING) or is_denied)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

@@ -3,7 +3,7 @@
 import glob
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from keras_sharedfeed.system import files
 from keras_sharedfeed.system.files import Stamp
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 REQUESTS = 32  # One process has so many under way at once.
 
@@ -44,11 +45,12 @@ class Store:
         return self.bare_name(path).rpartition(self.separator)[2]
 
     def url(self, path: str) -> str:
-        """As a reader takes it, from any working folder."""
-        return os.path.abspath(path)
+        """As a reader takes it, with its secrets."""
+        return path
 
     def absolute(self, path: str) -> str:
-        return os.path.abspath(path)
+        """The same file, from any working folder."""
+        return path if self.is_remote else os.path.abspath(path)
 
     def key(self, path: str) -> str:
         """What tells it from other files."""
@@ -81,7 +83,7 @@ class Store:
         """What lies below a folder. `keep` judges the last name of each file and folder."""
         found, level = Listing([], []), [folder]
         while level and depth:
-            listings = in_parallel(lambda one: self.listing(one.path), self.at(level))
+            listings = in_parallel(self.listing, level, self.is_remote)
             names, level = (
                 [path for paths in side for path in paths if keep(self.last_name(path))]
                 for side in zip(*listings, strict=True)
@@ -89,17 +91,14 @@ class Store:
             found, depth = Listing(found.files + names, found.folders + level), depth - 1
         return found
 
-    def at(self, paths: list[str]) -> "list[File]":
-        return [File(self, path) for path in paths]
-
     def stamp(self, path: str) -> Stamp:
         try:
             return Stamp.of(path)
         except OSError as error:
             raise _unreadable(path, error) from error
 
-    def listed_stamp(self, path: str) -> Stamp:
-        """As a listing has just told it, which spares a request."""
+    def listed_stamp(self, path: str) -> Stamp | None:
+        """As a listing has just told it, which spares a request. None if a server lacks it."""
         return self.stamp(path)
 
     def read(self, path: str, offset: int, size: int) -> bytes:
@@ -155,12 +154,14 @@ class File(NamedTuple):
         return self.name
 
 
-def in_parallel(ask: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """For questions that wait for a server."""
-    if not any(file.store.is_remote for file in files):
-        return [*map(ask, files)]
+def in_parallel(ask: Callable[[Item], T], items: Iterable[Item], waits: bool = True) -> list[T]:
+    """Asks in threads if a question `waits` for a server."""
     with ThreadPoolExecutor(REQUESTS) as pool:
-        return [*pool.map(ask, files)]
+        return [*(pool.map(ask, items) if waits else map(ask, items))]
+
+
+def any_remote(files: Iterable[File]) -> bool:
+    return any(file.store.is_remote for file in files)
 
 
 def _leads_back(link: Path) -> bool:
