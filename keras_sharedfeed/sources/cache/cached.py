@@ -86,7 +86,9 @@ def cache(
 
 def promised_memory() -> int:
     """Bytes that this process's caches have yet to take."""
-    return sum(max(0, min(s.place.limit, s.needed()) - s.size()) for s in list(_in_memory))
+    return sum(
+        max(0, min(s.place.limit, s.needed()) - s.place.file.size()) for s in list(_in_memory)
+    )
 
 
 class _Use(NamedTuple):

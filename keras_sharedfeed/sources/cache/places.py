@@ -26,6 +26,7 @@ stand_ins: dict[int, "InMemory"] = {}
 
 class Place(MachineBound, ABC):
     key: int  # 64 bits, which tell its records from any other's
+    file: RandomAccessFile
     medium: str
     remedy: str
 
@@ -36,10 +37,6 @@ class Place(MachineBound, ABC):
         self.refusal = ""  # why this process writes no more
         self._reserve = free // (20 if max_bytes else 4)
         self._granted = 0
-
-    @property
-    @abstractmethod
-    def file(self) -> RandomAccessFile | None: ...
 
     def has_room(self, size: int, more: int) -> bool:
         """For a file of `size` to grow by `more`."""
@@ -69,11 +66,7 @@ class InMemory(Place):
     def __init__(self, max_bytes: int | None) -> None:
         free = machine.free_memory()
         super().__init__(max_bytes, free, free // 2 // local_ranks())
-        self.key, self._file = int.from_bytes(os.urandom(8)), MemoryFile(min(self.limit, free))
-
-    @property
-    def file(self) -> MemoryFile:
-        return self._file
+        self.key, self.file = int.from_bytes(os.urandom(8)), MemoryFile(min(self.limit, free))
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced:
         needs.caches[self.key] = self._max_bytes
@@ -109,7 +102,7 @@ class OnDisk(Place):
         return OnDisk, (self._disk.folder, *self._name, self._max_bytes)
 
     @functools.cached_property
-    def file(self) -> RandomAccessFile | None:
+    def file(self) -> RandomAccessFile:  # type: ignore[override]
         """One for each process, since closing a second would drop the first one's locks."""
         try:
             self._disk.lease([self._path.name], self)
@@ -121,7 +114,7 @@ class OnDisk(Place):
             self.refuse(error)
         with contextlib.suppress(OSError):
             return RandomAccessFile.open_private(self._path, os.O_RDONLY)
-        return None
+        return RandomAccessFile(os.open(os.devnull, os.O_RDONLY))  # It holds no sample.
 
     def _free(self, more: int) -> int:
         with contextlib.suppress(OSError):

@@ -11,7 +11,6 @@ can make a wrong one count.
 import contextlib
 import os
 import struct
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,13 +20,13 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.sources.cache import records
 from keras_sharedfeed.sources.cache.places import Place
-from keras_sharedfeed.sources.storage.disk import checksum
+from keras_sharedfeed.sources.storage.disk import checksum, locked
 
 VERSION = 2
 _TABLE = 64  # It starts at this offset. In memory, the file's first 16 bytes are its own.
 _HEADER_AT, _TRIPLE, _CHECKSUM_AT = 16, struct.Struct("<3Q"), 16
 _WRITING, _CHECKING, _FIRST_CLAIM = 1, 2, 3  # These are the numbers of locks.
-_PATIENCE = 5.0  # So many seconds are waited for a lock, whose holder may have been suspended.
+_PATIENCE = 5.0  # So many seconds are waited for a lock.
 _BLOCK = 1 << 18  # So many entries are read at once.
 
 
@@ -52,7 +51,7 @@ class Store:
     @contextlib.contextmanager
     def checking(self) -> Iterator[int]:
         """Takes up the file's generation, and gives the dataset that has last checked it."""
-        with self._locked(_CHECKING):
+        with locked(self.place.file, _CHECKING, _PATIENCE):
             header = self._header()
             self._generation = self._generation if self.is_checked else header.generation
             yield header.checked_by
@@ -67,26 +66,24 @@ class Store:
         """Whoever is still in the generation before finds no record, and stores none."""
         with self._writing() as header:
             self._generation = int.from_bytes(os.urandom(8))
-            if header and (file := self.place.file):
+            if header:
                 self._write((self._generation, 0, 0), _HEADER_AT)
-                file.write(np.zeros(3 * self._length, "<u8").data.cast("B"), _TABLE)
+                self.place.file.write(np.zeros(3 * self._length, "<u8").data.cast("B"), _TABLE)
 
     def get(self, index: int) -> memoryview | None:
         """The sample's record in memory of its own, if there is a whole one."""
         offset, size, expected = self._read(_TABLE + index * _TRIPLE.size)
-        with contextlib.suppress(OSError):
-            if size and (file := self.place.file):
-                self._size = self._size if offset + size <= self._size else file.size()
-                if offset + size <= self._size and file.read_into(
-                    record := records.empty(size), offset
-                ):
-                    return record if self._checksum(index, record) == expected else None
-        return None
+        if offset + size > self._size:
+            self._size = self.place.file.size()
+        if not size or offset + size > self._size:
+            return None
+        is_read = self._read_into(record := records.empty(size), offset)
+        return record if is_read and self._checksum(index, record) == expected else None
 
     def views(self, indices: Array) -> list[memoryview] | None:
         """The records where they lie, if all are there and in memory, which nothing damages."""
         file = self.place.file
-        if not file or (mapped := file.mapped(self._table_end)) is None:
+        if (mapped := file.mapped(self._table_end)) is None:
             return None
         table = np.ndarray((self._length, 3), "<u8", mapped, _TABLE)
         if not table[indices, 2].all():  # An entry's checksum is written last.
@@ -98,10 +95,9 @@ class Store:
         return [*map(mapped.__getitem__, map(slice, starts.tolist(), ends.tolist()))]
 
     def lacking(self, indices: Array) -> Array:
-        found: Array = indices[
+        return indices.compress(
             [not self._read(_TABLE + n * _TRIPLE.size)[1] for n in indices.tolist()]
-        ]
-        return found
+        )
 
     def stored(self) -> Iterator[int]:
         """The samples that have an entry, in a new order each time."""
@@ -111,9 +107,9 @@ class Store:
 
     def put(self, index: int, record: memoryview) -> bool:
         """False if there is no room."""
-        if self.place.refusal or not (file := self.place.file):
+        file, at = self.place.file, _TABLE + index * _TRIPLE.size
+        if self.place.refusal:
             return False
-        at = _TABLE + index * _TRIPLE.size
         # On a disk it takes the place of an outdated one. In memory, a batch may be reading that.
         outdated = self.get(index) if self._read(at)[1] and file.mapped(0) is None else None
         own = self._checksum(index, record)
@@ -137,16 +133,17 @@ class Store:
     def claimed(self, index: int) -> contextlib.AbstractContextManager[object]:
         """Waits while another computes this sample, unless it could not be stored anyway."""
         is_useless = self.place.refusal or self.place.is_full
-        return contextlib.nullcontext() if is_useless else self._locked(_FIRST_CLAIM + index)
+        return (
+            contextlib.nullcontext()
+            if is_useless
+            else locked(self.place.file, _FIRST_CLAIM + index, _PATIENCE)
+        )
 
     def needed(self, size: int = 0) -> int:
         """Bytes for all samples, if they are like those so far, or else like one of `size`."""
         sizes = self._sizes(0)
         sizes = sizes[(sizes > 0) & (sizes <= self.place.limit)]
         return self._table_end + int(self._length * (sizes.mean() if len(sizes) else size))
-
-    def size(self) -> int:
-        return self.place.file.size() if self.place.file else 0
 
     def shortage(self, size: int) -> str:
         """The notice for a record of `size` that found no room."""
@@ -166,18 +163,16 @@ class Store:
     def _header(self) -> _Header:
         return _Header(*self._read(_HEADER_AT))
 
+    def _read_into(self, buffer: memoryview, offset: int) -> bool:
+        with contextlib.suppress(OSError):
+            return self.place.file.read_into(buffer, offset)
+        return False
+
     def _read(self, offset: int) -> tuple[int, ...]:
         triple = memoryview(bytearray(_TRIPLE.size))
         return _TRIPLE.unpack(triple) if self._read_into(triple, offset) else (0, 0, 0)
 
-    def _read_into(self, buffer: memoryview, offset: int) -> bool:
-        try:
-            return self.place.file is not None and self.place.file.read_into(buffer, offset)
-        except OSError:
-            return False
-
     def _write(self, triple: tuple[int, int, int], offset: int) -> None:
-        assert self.place.file
         self.place.file.write(memoryview(_TRIPLE.pack(*triple)), offset)
 
     def _checksum(self, index: int, record: memoryview) -> int:
@@ -187,7 +182,7 @@ class Store:
     def _writing(self) -> Iterator[_Header | None]:
         """Gives the header if this process may write. A failure to do so only ends its writing."""
         place = self.place
-        with self._locked(_WRITING) as is_locked:
+        with locked(place.file, _WRITING, _PATIENCE) as is_locked:
             if place.refusal or not is_locked:
                 place.refusal = place.refusal or "is locked by a process that does not go on"
             elif (header := self._header()).generation != self._generation:
@@ -196,15 +191,3 @@ class Store:
                 yield None if place.refusal else header
             except OSError as error:
                 place.refuse(error)
-
-    @contextlib.contextmanager
-    def _locked(self, number: int) -> Iterator[bool]:
-        file, began = self.place.file, time.perf_counter()
-        while file and not file.try_lock(number):
-            time.sleep((waited := time.perf_counter() - began) / 4)
-            file = file if waited < _PATIENCE else None
-        try:
-            yield file is not None
-        finally:
-            if file:
-                file.unlock(number)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ from keras_sharedfeed.errors import BadValue, FileChanged, writing
 from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
 from keras_sharedfeed.sources.files.unpacking import Content, opened
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp
-from keras_sharedfeed.sources.storage.disk import checksum, digest, open_for_writing
+from keras_sharedfeed.sources.storage.disk import checksum, digest, locked, open_for_writing
 from keras_sharedfeed.sources.storage.mirror import Mirror
 from keras_sharedfeed.sources.storage.store import File
 from keras_sharedfeed.system.files import Stamp
@@ -147,24 +147,15 @@ class Index(MachineBound):
 
     def part(self, scan: Scan) -> "Index":
         """Another index of the same file, built by whichever process needs it first."""
-        index = Index(self.file, self.stamp, scan, self._cache)
-        index.load_or_build()
-        return index
+        return Index(self.file, self.stamp, scan, self._cache).load_or_build()
 
-    def load_or_build(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self.load():
-            with self._writing():
-                blobs = self._open_blobs()
-            if (is_ours := blobs.try_lock(1)) or time.monotonic() > deadline:
-                try:
-                    if not self.load():
-                        self.build(Indexer())
-                finally:
-                    if is_ours:
-                        blobs.unlock(1)
-                return
-            time.sleep(0.02)
+    def load_or_build(self) -> Self:
+        """Of several processes that need it at once, one builds it and the others wait."""
+        if not self.load():
+            with self._writing(), locked(self._open_blobs(), 1, _PATIENCE_SECONDS):
+                if not self.load():
+                    self.build(Indexer())
+        return self
 
     def read(self, chunk: Chunk) -> bytes:
         store, path, _ = self.file

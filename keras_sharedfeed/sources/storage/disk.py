@@ -12,9 +12,10 @@ import errno
 import os
 import re
 import shutil
+import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,19 @@ def open_for_writing(path: Path) -> RandomAccessFile:
         return RandomAccessFile.open_private(path, os.O_RDWR | os.O_CREAT)
     path.unlink(missing_ok=True)
     return RandomAccessFile.open_private(path, os.O_RDWR | os.O_CREAT)
+
+
+@contextlib.contextmanager
+def locked(file: RandomAccessFile, number: int, patience: float) -> Iterator[bool]:
+    """Gives False after `patience` seconds, since the lock's holder may have been suspended."""
+    began = time.perf_counter()
+    while not (is_ours := file.try_lock(number)) and time.perf_counter() - began < patience:
+        time.sleep(min(0.02, (time.perf_counter() - began) / 4))
+    try:
+        yield is_ours
+    finally:
+        if is_ours:
+            file.unlock(number)
 
 
 class DiskStore(NamedTuple):
@@ -80,18 +94,18 @@ class DiskStore(NamedTuple):
         """Removes the outdated entries, and then others while all take more than `limit` bytes."""
         total = sum((sizes := self.sizes()).values())
         for path in sorted(sizes, key=lambda path: not is_outdated(path.name)):
-            if (total > limit or is_outdated(path.name)) and self._remove(path):
+            if (
+                (total > limit or is_outdated(path.name))
+                and not _leases[path]
+                and self._remove(path)
+            ):
                 total -= sizes[path]
 
     def _remove(self, path: Path) -> bool:
-        with contextlib.suppress(OSError):
-            if not _leases[path] and (leases := self._leases()).try_lock(_byte(path)):
-                try:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
-                finally:
-                    leases.unlock(_byte(path))
-                return True
-        return False
+        with contextlib.suppress(OSError), locked(self._leases(), _byte(path), 0) as is_unused:
+            if is_unused:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return not path.exists()
 
     def _leases(self) -> RandomAccessFile:
         known = _lease_files.get(path := self.folder / f".leases-{USER}")
