@@ -1,5 +1,6 @@
 """Files as one table of columns. A format only says how to decode a chunk."""
 
+import itertools
 import threading
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
@@ -65,12 +66,6 @@ class Table(Subscriptable):
 
     def __len__(self) -> int:
         return int(self._ends[-1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_thread": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _thread=_PerThread())
 
     def _prepare(self, files: list[int], chunks: list[Chunk]) -> None:
         """These are about to be fetched."""
@@ -148,35 +143,27 @@ class Table(Subscriptable):
 
     def _read_all(self, numbers: list[int]) -> dict[int, Decoded]:
         """The files are looked at after the last fetch, so no change can slip in unseen."""
-        files, chunks = (
-            self._files[numbers].tolist(),
-            [*map(Chunk._make, self._chunks[numbers].tolist())],
-        )
-        indexes = [self._indexes[file] for file in {*files}]
+        files = self._files[numbers].tolist()
+        chunks = [*map(Chunk._make, self._chunks[numbers].tolist())]
         self._prepare(files, chunks)
-        if not any(index.file.store.is_remote for index in indexes):
-            try:
-                decoded = map(self._decode, files, chunks, map(self._fetch, files, chunks))
-                return dict(zip(numbers, decoded, strict=True))
-            finally:
-                for index in indexes:
-                    index.check_unchanged()
+        pairs = [*zip(files, chunks, strict=True)]
+        remote = {file for file in files if self._indexes[file].file.store.is_remote}
 
-        def check(index: Index) -> None:
-            wait(fetches.values())
-            index.check_unchanged()
+        def check(file: int) -> None:
+            wait(ahead.values())
+            self._indexes[file].check_unchanged()
 
-        # Threads only wait. Decoding in them would have them fight for the GIL.
+        # Threads only wait for servers. Decoding in them would have them fight for the GIL.
         with ThreadPoolExecutor(REQUESTS) as pool:
-            pairs = [*zip(files, chunks, strict=True)]
-            fetches = {
-                pair: pool.submit(self._fetch, *pair) for pair in pairs if not pair[1].spooled
+            ahead = {
+                p: pool.submit(self._fetch, *p)
+                for p in pairs
+                if p[0] in remote and not p[1].spooled
             }
-            checks = pool.map(check, indexes)
+            checks = itertools.chain(pool.map(check, remote), map(check, {*files} - remote))
             try:
-                data = (fetches[p].result() if p in fetches else self._fetch(*p) for p in pairs)
-                decoded = map(self._decode, files, chunks, data)
-                return dict(zip(numbers, decoded, strict=True))
+                data = (ahead[p].result() if p in ahead else self._fetch(*p) for p in pairs)
+                return dict(zip(numbers, map(self._decode, files, chunks, data), strict=True))
             finally:
                 list(checks)
 
@@ -216,6 +203,9 @@ class _PerThread(threading.local):
     """Each producer reads its own part of the files, and would push out the others' chunks."""
 
     loaded = _NOTHING
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _PerThread, ()
 
 
 def _detached(chunk: Decoded) -> Decoded:

@@ -70,7 +70,7 @@ class Parquet(ArrowTable):
         self._make_spools({(n, None) for n, i in enumerate(indexes) if not i.facts["in_place"]})
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_spools": {}}
+        return {**vars(self), "_spools": {}}
 
     def _prepare(self, files: list[int], chunks: list[Chunk]) -> None:
         self._make_spools({*filter(None, map(self._spool_of, files, chunks))})
