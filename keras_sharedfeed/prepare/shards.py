@@ -19,7 +19,7 @@ from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard, check_float32_will_do
 from keras_sharedfeed.prepare.shard_folders import ShardFolder
-from keras_sharedfeed.sources.files.names import place_of
+from keras_sharedfeed.sources.files.names import spelt
 from keras_sharedfeed.sources.storage.paths import StorageOptions
 
 _FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}
@@ -128,7 +128,7 @@ def _class_column(stratify: Any, tree: Tree, names: list[str]) -> int | None:
     if stratify is None or stratify is False:
         return None
     if isinstance(stratify, str):
-        return place_of(stratify, names, "The source")
+        return names.index(spelt([stratify], names, "The source")[0])
     paths = trees.paths(tree)
     if stratify is not True or "[1]" not in paths:
         raise BadValue(

@@ -15,15 +15,6 @@ def listed(names: object) -> list[str]:
     return [*map(str, names)] if isinstance(names, list | tuple) else [str(names)]
 
 
-def place_of(name: str, names: Sequence[str], path: str) -> int:
-    if name in names:
-        return names.index(name)
-    places = [place for place, other in enumerate(names) if folded(other) == folded(name)]
-    if len(places) != 1:
-        raise _no_column(name, names, path)
-    return places[0]
-
-
 class Selection:
     """The columns that are read, features first, spelt as in the first file that has them."""
 
@@ -65,8 +56,13 @@ class Selection:
 
 def spelt(asked: Iterable[str], names: Sequence[str], path: str) -> list[str]:
     """As they stand among `names`."""
-    exact = {*names}
-    return [name if name in exact else names[place_of(name, names, path)] for name in asked]
+    exact, found = {*names}, []
+    for name in asked:
+        alike = [name] if name in exact else [one for one in names if folded(one) == folded(name)]
+        if len(alike) != 1:
+            raise _no_column(name, names, path)
+        found += alike
+    return found
 
 
 def wanted(label: Names, columns: Names) -> list[str] | None:

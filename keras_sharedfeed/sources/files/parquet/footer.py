@@ -31,10 +31,17 @@ class FooterScan(Scan):
     reads_all: bool
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        with row_groups.with_footer(content) as (source, footer):
+        with row_groups.with_footer(content) as (footer, read_group):
             footer.write_metadata_file(sink := pa.BufferOutputStream())
             yield functools.partial(Piece, Chunk(0), {}, notes=sink.getvalue().to_pybytes())
-            fields, asked = [*_fields(footer)], {*(self.wanted or ())}
+            empty = pa.Table.from_batches([], footer.schema.to_arrow_schema())
+            # pandas stores an index that has no name in such a column.
+            fields = [
+                f
+                for f in arrow_columns.flattened(empty).schema
+                if not f.name.startswith("__index_level_")
+            ]
+            asked = {*(self.wanted or ())}
             read = [f for f in fields if self.wanted is None or folded(f.name) in asked]
             if twice := [name for name, n in Counter(f.name for f in read).items() if n > 1]:
                 raise BadValue(
@@ -51,15 +58,12 @@ class FooterScan(Scan):
                 rows = row_groups.chunk_rows(group, is_packed=content.stream is not content.stored)
                 is_direct = content.in_place and row_groups.is_small(group)
                 for place, first in enumerate(range(0, group.num_rows, rows)):
-                    size = min(rows, group.num_rows - first)
-                    yield functools.partial(
-                        Piece, Chunk(size, number, 0, int(not is_direct), place), {}
+                    chunk = Chunk(
+                        min(rows, group.num_rows - first), number, 0, int(not is_direct), place
                     )
+                    yield functools.partial(Piece, chunk, {})
                 try:
-                    step = rows * _CHUNKS_PROFILED
-                    for table in (
-                        row_groups.batches(source, footer, number, keys, step) if keys else ()
-                    ):
+                    for table in read_group(number, keys, rows * _CHUNKS_PROFILED) if keys else ():
                         yield functools.partial(_piece, table, keys)
                 except Damaged as error:
                     damage = row_groups.damage_of(content.name, footer, number, error)
@@ -72,19 +76,6 @@ class FooterScan(Scan):
 
 def _piece(table: pa.Table, keys: list[str]) -> Piece:
     return Piece(Chunk(0), {"profiles": {key: arrow_columns.profile(table[key]) for key in keys}})
-
-
-def _fields(footer: pq.FileMetaData) -> Iterator[pa.Field]:
-    """With those of each struct in its place, and without an index that pandas left unnamed."""
-
-    def flat(field: pa.Field) -> Iterator[pa.Field]:
-        if pa.types.is_struct(field.type):
-            return (leaf for child in field.flatten() for leaf in flat(child))
-        return iter([field])
-
-    for field in footer.schema.to_arrow_schema():
-        if not field.name.startswith("__index_level_"):
-            yield from flat(field)
 
 
 def _settled(
@@ -103,16 +94,12 @@ def _settled(
         return Profile(dtype, [], field.nullable)
     if path not in leaves:
         return None
-    has_nulls = is_huge = False
-    for group in groups:
-        stats = group.column(leaves[path]).statistics
-        if stats is None or not stats.has_null_count or (shape and stats.null_count):
-            if group.num_rows:
-                return None
-            continue
-        has_nulls |= stats.null_count > 0
-        if may_be_huge and stats.num_values:
-            if not stats.has_min_max:
-                return None
-            is_huge |= arrow_columns.is_huge(stats.min) or arrow_columns.is_huge(stats.max)
+    found = [group.column(leaves[path]).statistics for group in groups if group.num_rows]
+    if not all(stats is not None and stats.has_null_count for stats in found):
+        return None
+    has_nulls = any(stats.null_count for stats in found)
+    limited = [stats for stats in found if may_be_huge and stats.num_values]
+    if (shape and has_nulls) or not all(stats.has_min_max for stats in limited):
+        return None
+    is_huge = any(arrow_columns.is_huge(end) for stats in limited for end in (stats.min, stats.max))
     return Profile(dtype, shape, has_nulls, is_huge)

@@ -98,12 +98,7 @@ class Parquet(ArrowTable):
                 held = excerpt(self._spans(file, chunk), io.BytesIO(data))
                 with held if store.is_remote else store.open(path, None) as stored:
                     (table,) = batches(
-                        stored,
-                        _footer(index),
-                        chunk.offset,
-                        origins.keys(),
-                        chunk.rows,
-                        is_fetched=True,
+                        stored, _footer(index), chunk.offset, origins.keys(), chunk.rows
                     )
                 runs = origins.runs(table, chunk.rows)
             else:

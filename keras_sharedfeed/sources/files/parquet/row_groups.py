@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 import pyarrow as pa
@@ -41,10 +41,23 @@ def damage_of(name: str, footer: pq.FileMetaData, number: int, error: Damaged) -
 
 
 @contextlib.contextmanager
-def with_footer(content: Content) -> Iterator[tuple[IO[bytes], pq.FileMetaData]]:
+def with_footer(
+    content: Content,
+) -> Iterator[tuple[pq.FileMetaData, Callable[[int, list[str], int], Iterator[pa.Table]]]]:
+    """Gives the footer, and a function that gives the `batches` of a row group."""
+
+    def read_group(number: int, keys: list[str], rows: int) -> Iterator[pa.Table]:
+        with contextlib.ExitStack() as stack:
+            file = source
+            if isinstance(file, Ranges):
+                spans = spans_of(footer.row_group(number), keys)
+                file.download(spans, held := stack.enter_context(tempfile.TemporaryFile()))
+                file = excerpt(spans, held)
+            yield from batches(file, footer, number, keys, rows)
+
     with contextlib.ExitStack() as stack:
-        source = content.stream
-        if source is not content.stored:  # the footer is at the end, so it must be unpacked whole
+        source: IO[bytes] | Ranges = content.stream
+        if source is not content.stored:  # The footer is at the end, so it is unpacked whole.
             source = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(content.stream, source)
         try:
@@ -54,31 +67,22 @@ def with_footer(content: Content) -> Iterator[tuple[IO[bytes], pq.FileMetaData]]
             raise BadValue(
                 f"{content.name} is not a whole Parquet file ({error}). Write it again."
             ) from None
-        yield source, footer
+        yield footer, read_group
 
 
 def batches(
-    source: IO[bytes] | Ranges,
-    footer: pq.FileMetaData,
-    number: int,
-    keys: list[str],
-    rows: int,
-    is_fetched: bool = False,
+    source: IO[bytes] | Ranges, footer: pq.FileMetaData, number: int, keys: list[str], rows: int
 ) -> Iterator[pa.Table]:
     """Of so many `rows`, with those columns. Raises `Damaged`."""
     group = footer.row_group(number)
-    with contextlib.ExitStack() as stack, _telling_damage():
-        if isinstance(source, Ranges) and not is_fetched:
-            spans, held = spans_of(group, keys), stack.enter_context(tempfile.TemporaryFile())
-            source.download(spans, held)
-            source = excerpt(spans, held)
-        options = {"buffer_size": 0 if is_small(group) else 1 << 16, "pre_buffer": False}
+    with _telling_damage():
         file = pq.ParquetFile(
             source,
             metadata=footer,
             page_checksum_verification=True,
             read_dictionary=_repeated_texts(group, keys),
-            **options,
+            buffer_size=0 if is_small(group) else 1 << 16,
+            pre_buffer=False,
         )
         left = group.num_rows
         for batch in file.iter_batches(rows, [number], keys, use_threads=False):

@@ -25,13 +25,13 @@ class Spool(Scan):
         keys, made = self.origins.keys(), 0
         # Many columns leave a chunk few rows, and each read costs something for each column.
         at_once = min(64, 1 + len(keys) // 32)
-        with row_groups.with_footer(content) as (source, footer):
+        with row_groups.with_footer(content) as (footer, read_group):
             for number in range(footer.num_row_groups) if self.group is None else [self.group]:
                 facts.setdefault("firsts", {})[str(number)] = made
                 group, done = footer.row_group(number), 0
                 rows = row_groups.chunk_rows(group, is_packed=content.stream is not content.stored)
                 try:
-                    for table in row_groups.batches(source, footer, number, keys, rows * at_once):
+                    for table in read_group(number, keys, rows * at_once):
                         runs = self.origins.runs(table, size := len(table))
                         for first in range(0, size, rows):
                             yield functools.partial(_piece, runs, size, range(size)[first:][:rows])
