@@ -4,6 +4,7 @@ import base64
 import functools
 import itertools
 import json
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +83,19 @@ class Profile(NamedTuple):
 NOTHING = Profile("null", [], False)
 ABSENT = Profile("null", [], True)
 JSON = Profile("json", [], True)
+
+
+def widened(
+    known: Mapping[str, Profile] | None,
+    new: Mapping[str, Profile],
+    absent: Profile,
+    merge: Callable[[Profile, Profile], Profile],
+) -> dict[str, Profile]:
+    """The columns of the chunks so far, if any, and of one more. One that some lack is `absent`."""
+    before = dict.fromkeys(new, NOTHING) if known is None else known
+    return {
+        k: merge(Profile(*before.get(k, absent)), new.get(k, absent)) for k in {**before, **new}
+    }
 
 
 def profile(column: pa.Array) -> Profile:

@@ -128,11 +128,9 @@ class Features:
 
 def _entries(data: bytes, buffer: Array, maps: Spans) -> tuple[Array, Spans, Spans, Array]:
     """For each entry of these maps: its record, its key, its list and that list's kind."""
-    owner, at = (_in_step if len(maps.owner) > _MANY else _one_by_one)(data, maps)
-    if (buffer.take(at) != _FIRST).any():
+    entries, tags = _fields(buffer, maps) if len(maps.owner) > _MANY else _one_by_one(data, maps)
+    if (tags != _FIRST).any():
         raise Malformed("it has fields that a tf.train.Example does not")
-    size, start = _size_after(buffer, at)
-    entries = Spans(owner, start, start + size)
     keys, values = _member(buffer, entries, [_FIRST], [_SECOND])
     (lists,) = _member(buffer, values, [kind << 3 | _SIZED for kind in (BYTES, FLOAT, INT)])
     return maps.owner.take(entries.owner), keys, lists, lists.owner >> 3
@@ -197,38 +195,23 @@ def _last_of_each(numbers: Array) -> Array:
     return is_last
 
 
-def _in_step(data: bytes, messages: Spans) -> tuple[Array, Array]:
-    """The owner and the place of each field, if all have a size."""
-    buffer, (_, at, end) = np.frombuffer(data, np.uint8), messages
-    rounds, is_even = [], True
-    while (going := at < end).any():
-        size, after = _size_after(buffer, at)
-        if (going & ((stop := after + size) < after)).any():
-            raise Malformed("a field runs past its end")
-        is_even = is_even and bool(going.all())
-        rounds.append(at if is_even else np.where(going, at, -1))
-        at = stop if is_even else np.where(going, stop, at)
-    if (at != end).any():
-        raise Malformed("a field runs past its end")
-    places = np.array(rounds, np.int64).T.ravel()
-    owner = np.arange(len(at)).repeat(len(rounds))
-    return (owner, places) if is_even else (owner[places >= 0], places[places >= 0])
-
-
-def _one_by_one(data: bytes, messages: Spans) -> tuple[Array, Array]:
-    """As `_in_step`, for so few messages that a loop is quicker."""
-    places, counts = list[int](), []
+def _one_by_one(data: bytes, messages: Spans) -> tuple[Spans, Array]:
+    """As `_fields`, if all have a size, for so few messages that a loop is quicker."""
+    found, counts = list[int](), []
     for at, end in zip(messages.start.tolist(), messages.end.tolist(), strict=True):
         while at < end:
-            places.append(at)
+            found.append(at)
             size, at, shift = data[at + 1], at + 2, 7
             while size >> shift and shift < 63:
                 size, at, shift = size ^ 1 << shift | data[at] << shift, at + 1, shift + 7
             at += size
         if at > end:
             raise Malformed("a field runs past its end")
-        counts.append(len(places))
-    return np.searchsorted(counts, np.arange(len(places)), "right"), np.array(places, np.int64)
+        counts.append(len(found))
+    buffer, places = np.frombuffer(data, np.uint8), np.array(found, np.int64)
+    sizes, start = _size_after(buffer, places)
+    owner = np.searchsorted(counts, np.arange(len(found)), "right")
+    return Spans(owner, start, start + sizes), buffer.take(places)
 
 
 def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
@@ -256,6 +239,9 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
         return Spans(*rounds[0][:3]), rounds[0][3]
     if not rounds:
         return Spans(owner, at, end), owner
+    if len(rounds[0][0]) == len(rounds[-1][0]):  # The messages have equally many fields.
+        *spans, tags = (np.stack(part, axis=1).ravel() for part in zip(*rounds, strict=True))
+        return Spans(*spans), tags
     *spans, tags = (np.concatenate(part) for part in zip(*rounds, strict=True))
     order = np.argsort(spans[1], kind="stable")
     return Spans(*spans).where(order), tags[order]

@@ -147,11 +147,8 @@ class LineScan(Scan):
 
     def merge(self, facts: Facts, found: Facts) -> None:
         if (own := found["profiles"]) is not None:
-            known, before = facts["profiles"], ABSENT if facts.get("has_rows") else NOTHING
-            merged = {
-                k: _merged(Profile(*known.get(k, before)), own.get(k, ABSENT)) for k in known | own
-            }
-            facts.update(profiles=merged, has_rows=True)
+            known = facts["profiles"] if facts.get("has_rows") else None
+            facts.update(profiles=arrow_columns.widened(known, own, ABSENT, _merged), has_rows=True)
 
     def _piece(self, name: str, data: bytes, chunk: Chunk) -> Piece:
         """The chunk's `extra` is 1 if its lines have too many keys of their own for Arrow."""

@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO
 
 import google_crc32c
 import numpy as np
@@ -17,14 +17,6 @@ HEAD, TAIL = 12, 4
 _MASK = 0xA282EAD8
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
 _LENGTH_END = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")  # Its checksum follows, and is not zero.
-
-
-class Segment(NamedTuple):
-    """Whole records, or a stretch in which no record could be found."""
-
-    offset: int
-    data: bytes
-    lengths: list[int]  # of each record's data
 
 
 def checksum(data: bytes) -> int:
@@ -41,7 +33,11 @@ def is_head(data: bytes, at: int = 0) -> bool:
     return len(data) >= at + HEAD and _HEAD.unpack_from(data, at)[1] == checksum(data[at : at + 8])
 
 
-def segments(path: str, file: IO[bytes]) -> Iterator[Segment]:
+def segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int]]]:
+    """Yields the offset and the bytes of some whole records, and the length of each one's data.
+
+    A stretch in which no record can be found has only its offset.
+    """
     data, offset, wanted = b"", 0, 0
     heads: dict[bytes, int] = {}  # the length of each that has passed; many records share theirs
     while (more := file.read(max(CHUNK_BYTES, wanted - len(data)))) or data:
@@ -59,10 +55,10 @@ def segments(path: str, file: IO[bytes]) -> Iterator[Segment]:
             lengths.append(length)
             at += wanted
         if lengths:
-            yield Segment(offset, data[:at], lengths)
+            yield offset, data[:at], lengths
             data, offset = data[at:], offset + at
         if data and (lost or not more):
-            yield Segment(offset, b"", [])
+            yield offset, b"", []
             skipped, data = _next_head(file, data)
             offset, wanted = offset + skipped, 0
 

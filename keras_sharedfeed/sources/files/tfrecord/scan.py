@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.sources.files import records
-from keras_sharedfeed.sources.files.arrow_columns import NOTHING, VARIES, Profile
+from keras_sharedfeed.sources.files.arrow_columns import VARIES, Profile, widened
 from keras_sharedfeed.sources.files.examples import Features, Malformed
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.names import folded
@@ -16,10 +16,11 @@ from keras_sharedfeed.sources.files.unpacking import Content
 
 EMPTY = Profile("null", [0], False)
 _DTYPES = "null", "bytes", "float32", "int64"  # by kind
-_GOOD, _CHECKSUM, _MALFORMED = range(3)
+_GOOD, _CHECKSUM, _MALFORMED, _UNFRAMED = range(4)
 _REASONS = {
     _CHECKSUM: "the record fails its checksum",
     _MALFORMED: "the record is not a tf.train.Example like the others (raw=True reads any)",
+    _UNFRAMED: "the record is cut short, or its length fails its checksum",
 }
 
 
@@ -33,30 +34,28 @@ class RecordScan(Scan):
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         for segment in records.segments(content.name, content.stream):
-            yield functools.partial(self._piece, content.name, content.in_place, segment)
+            yield functools.partial(self._piece, content.name, content.in_place, *segment)
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        facts.update(found.get("flags", {}))
+        facts.update({flag: True for flag in ("has_sequences", "has_misfits") if found.get(flag)})
         if (own := found.get("features")) is not None and own != facts.get("latest"):
-            before, known = EMPTY if "profiles" in facts else NOTHING, facts.get("profiles", {})
             rows = zip(*own, strict=True)
             new = {key: Profile(_DTYPES[kind], [length], False) for key, kind, length in rows}
-            merged = {
-                k: Profile(*known.get(k, before)).merge(new.get(k, EMPTY)) for k in known | new
-            }
-            facts.update(profiles=merged, latest=own)
+            facts.update(
+                profiles=widened(facts.get("profiles"), new, EMPTY, Profile.merge), latest=own
+            )
 
-    def _piece(self, name: str, in_place: bool, segment: records.Segment) -> Piece:
-        offset, data, lengths = segment
-        if not lengths:
-            damage = _unframed(name, offset)
-            return Piece(Chunk(1, origin=offset, extra=-1), {"damage": damage})
-        notes = np.array([lengths, [_GOOD] * len(lengths)], np.int64)
+    def _piece(
+        self, name: str, in_place: bool, offset: int, data: bytes, lengths: list[int]
+    ) -> Piece:
+        """The notes hold each record's length and verdict. A stretch with none counts as one."""
+        notes = np.array([lengths or [0], [_GOOD] * len(lengths) or [_UNFRAMED]], np.int64)
         start, end = _bounds(notes[0])
-        notes[1, records.failing(data, start, end)] = _CHECKSUM
+        if lengths:
+            notes[1, records.failing(data, start, end)] = _CHECKSUM
         found = {} if self.raw else self._examine(data, start, end, notes[1])
         found["damage"] = next(iter(_damage(name, offset, start, notes[1])), None)
-        chunk = Chunk(len(lengths), offset, spooled=int(not in_place), origin=offset)
+        chunk = Chunk(len(start), offset, spooled=int(bool(data) and not in_place), origin=offset)
         return Piece(chunk, found, data, notes.tobytes())
 
     def _examine(self, data: bytes, start: Array, end: Array, verdicts: Array) -> Facts:
@@ -70,8 +69,7 @@ class RecordScan(Scan):
             order = sorted(range(len(least)), key=features.names.__getitem__)
             lengths = np.where(least == most, least, VARIES)[order].tolist()
             own = [sorted(features.names), features.kinds[order].tolist(), lengths]
-            flags = {"has_sequences": True} if features.has_sequences else {}
-            return {"features": own if len(some) else None, "flags": flags}
+            return {"features": own if len(some) else None, "has_sequences": features.has_sequences}
 
         def sift(taken: Array, rest: Array) -> Array:
             try:
@@ -87,18 +85,12 @@ class RecordScan(Scan):
         try:
             return read(good)
         except Malformed:
-            found = read(sift(good[:0], good))
-            found["flags"]["has_misfits"] = True
-            return found
+            return read(sift(good[:0], good)) | {"has_misfits": True}
 
 
 def good_records(index: Index, chunk: Chunk) -> tuple[Array, Array, list[str]]:
     """Where they lie, and what is wrong with the others. The chunk's checksum vouches for them."""
-    if chunk.extra < 0:
-        nowhere = np.zeros(0, np.int64)
-        return nowhere, nowhere, [_unframed(index.name, chunk.origin)]
-    notes = np.frombuffer(index.blob(chunk.extra), np.int64)
-    lengths, verdicts = notes.reshape(2, -1)
+    lengths, verdicts = np.frombuffer(index.blob(chunk.extra), np.int64).reshape(2, -1)
     start, end = _bounds(lengths)
     good = verdicts == _GOOD
     return start[good], end[good], _damage(index.name, chunk.origin, start, verdicts)
@@ -107,10 +99,6 @@ def good_records(index: Index, chunk: Chunk) -> tuple[Array, Array, list[str]]:
 def _bounds(lengths: Array) -> tuple[Array, Array]:
     end = np.cumsum(lengths + records.HEAD + records.TAIL) - records.TAIL
     return end - lengths, end
-
-
-def _unframed(path: str, offset: int) -> str:
-    return f"{path}, offset {offset}: the record is cut short, or its length fails its checksum"
 
 
 def _damage(path: str, origin: int, start: Array, verdicts: Array) -> list[str]:
