@@ -138,17 +138,13 @@ class Cached(Wrapper, Subscriptable):
     def sample(self, index: int) -> Foreign:
         use = self._current()
         usage.reads += 1
-        if not use.store.is_checked and (first := self._check(use, index)):
-            stamps, sample = first
-        elif found := _valid(use.store.get(index)):
-            usage.hits += 1
-            stamps, sample = found
-        else:
-            with use.store.claimed(index):
-                usage.hits += bool(found := _valid(use.store.get(index)))
-                stamps, sample = found or self._fill(use, index)
-        dependencies.report(stamps)
-        return sample
+        computed = None if use.store.is_checked else self._check(use, index)
+        if not (found := computed or _valid(use.store.get(index))):
+            with use.store.claimed(index):  # Another producer may have stored it meanwhile.
+                found = _valid(use.store.get(index)) or (computed := self._fill(use, index))
+        usage.hits += not computed
+        dependencies.report(found[0])
+        return found[1]
 
     def samples(self, indices: Array) -> list[Foreign] | None:
         """Read-only, so that each is copied once: into its batch, or for a transform."""
@@ -245,7 +241,7 @@ class Cached(Wrapper, Subscriptable):
             except Exception as error:  # It may be a passing one.
                 errors.append(error)
                 continue
-            is_same = _are_alike(_record(stored), _record(fresh[1]))
+            is_same = _are_alike(records.dump(stored), records.dump(fresh[1]))
             if index == probes[0][0] or not is_same:
                 self._check_is_repeated(use, index, fresh[1])
             if not is_same:
@@ -269,17 +265,17 @@ class Cached(Wrapper, Subscriptable):
         is_due = self._misses <= _REPEATS or self._misses.bit_count() == 1
         if is_due and self.user_code() is not None:
             self._check_is_repeated(use, index, computed[1])
-        if not use.store.put(index, record := _record(computed)):
+        if not use.store.put(index, record := records.dump(computed)):
             usage.refusals += 1
             usage.notices[str(self._name)] = use.store.shortage(len(record))
         return computed
 
     def _check_is_repeated(self, use: _Use, index: int, first: object) -> None:
         """Code that draws from a generator gets more tries, since its draws may rarely matter."""
-        expected, generators = _record(first), Randomness.of(self.user_code())
+        expected, generators = records.dump(first), Randomness.of(self.user_code())
         for _ in range(_TRIES):
             before, (_, again) = generators.save(), self._compute(use, index, is_repeat=True)
-            if not _are_alike(expected, _record(again)):
+            if not _are_alike(expected, records.dump(again)):
                 self._misses = 0
                 use.store.drop()
                 raise NotRepeatable(
@@ -305,13 +301,6 @@ class Cached(Wrapper, Subscriptable):
         # As a transform would get it: an array in two fields becomes two, and views are cut loose.
         is_new = source.traits.gives_copies and not transform
         return stamps, sample if is_new else Copier(whole=True).copy(sample)
-
-
-def _record(value: object) -> memoryview:
-    try:
-        return records.dump(value)
-    except Exception as error:
-        raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
 
 
 def _are_alike(one: memoryview, other: memoryview) -> bool:

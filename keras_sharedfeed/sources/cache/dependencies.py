@@ -12,9 +12,9 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import NamedTuple, TypeAlias
 
 import xxhash
@@ -89,7 +89,8 @@ def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named
     by_stem = (
         os.path.join(folder, name)
         for folder in (folders if data else ())
-        for name in _listed(folder)
+        for _, _, names in itertools.islice(os.walk(folder), 1)
+        for name in names
         if name in data or os.path.splitext(name)[0] in data
     )
     likely = [*filter(_LIKE_A_PATH.fullmatch, data)]
@@ -182,7 +183,10 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
     if not (isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int)):
         return
     path, own = os.fsdecode(file), _recordings.get(threading.get_ident())
-    is_code = path.endswith((".py", ".pyc")) or _is_importing(sys._getframe())
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    is_code = path.endswith((".py", ".pyc")) or "importlib._bootstrap" in callers
     if is_code or _OURS.search(path) or files.is_virtual(path):
         return
     is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
@@ -191,12 +195,6 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
             opened.written.add(os.path.abspath(path))
         elif opened.hears_all:
             opened.read.setdefault(path, stamp(path))
-
-
-def _is_importing(frame: FrameType | None) -> bool:
-    while frame and frame.f_globals.get("__name__") != "importlib._bootstrap":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _stamps(paths: Iterable[str]) -> Stamps:
@@ -208,10 +206,3 @@ def _within(folders: list[str], names: Collection[str]) -> Iterator[str]:
     return (
         os.path.join(top, name.lstrip("/") if top else name) for top in folders for name in names
     )
-
-
-def _listed(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

@@ -79,14 +79,12 @@ def are_alike(one: object, other: object) -> bool:
     walks = [_Walk(False, floats=[]) for _ in range(2)]
     if walks[0].of_whole(one) != walks[1].of_whole(other):
         return False
-    for first, second in zip(walks[0].floats or (), walks[1].floats or (), strict=True):
-        if not np.array_equal(first, second):
-            share, sizes = np.finfo(first.dtype).eps ** 0.75, abs(first[np.isfinite(first)])
-            if not np.allclose(
-                first, second, share, share * np.median(sizes if sizes.size else 0), True
-            ):
-                return False
-    return True
+    return all(map(_are_close, walks[0].floats or (), walks[1].floats or ()))
+
+
+def _are_close(first: Array, second: Array) -> bool:
+    share, sizes = np.finfo(first.dtype).eps ** 0.75, abs(first[np.isfinite(first)])
+    return np.allclose(first, second, share, share * np.median(sizes if sizes.size else 0), True)
 
 
 class _Field(NamedTuple):
@@ -215,9 +213,8 @@ class _Walk:
             return [str(os.fspath(value))]
         if kind is types.CodeType:
             self.found.names.extend(value.co_names)
-            names = "/".join(
-                (*value.co_varnames, *value.co_names)
-            ).encode()  # Text would name files.
+            # As text, these would be taken for the names of files.
+            names = "/".join((*value.co_varnames, *value.co_names)).encode()
             return [value.co_code, value.co_exceptiontable, names, *value.co_consts]
         if library == "argparse" and kind.__name__ == "Namespace":
             self.found.options.append(value)

@@ -3,6 +3,7 @@
 Loading copies nothing, so a record that was read into fresh memory gives a value of its own.
 """
 
+import contextlib
 import functools
 import io
 import itertools
@@ -10,12 +11,13 @@ import operator
 import pickle
 import struct
 import sys
-from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array
+from keras_sharedfeed.batches.composite import Foreign
+from keras_sharedfeed.errors import BadType
 
 _TAIL = struct.Struct("<Q?")  # where the pickle starts, and whether it holds only plain values
 _WHOLE = pickle.PickleBuffer(bytearray(1))  # stands for the record in its own pickle
@@ -24,12 +26,14 @@ _is_inline = functools.partial(operator.is_not, _WHOLE)
 
 def dump(value: object) -> memoryview:
     try:
-        return _Pickler().record(value)
-    except (pickle.PicklingError, AttributeError):  # its class has no name to be found by
-        return _ByValue().record(value)
+        with contextlib.suppress(pickle.PicklingError, AttributeError):
+            return _Pickler().record(value)
+        return _ByValue().record(value)  # Its class has no name to be found by.
+    except Exception as error:
+        raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
 
 
-def load(record: memoryview) -> Any:
+def load(record: memoryview) -> Foreign:
     start, _ = _TAIL.unpack_from(record, len(record) - _TAIL.size)
     return pickle.loads(record[start:], buffers=itertools.repeat(record))
 
@@ -54,33 +58,27 @@ class _Pickler(pickle.Pickler):
         tail = self._stream.getvalue() + _TAIL.pack(self._end, self._is_plain)
         record = empty(self._end + len(tail))
         for offset, array in self._arrays:
-            end = offset + array.nbytes
             np.ndarray(array.shape, array.dtype, record, offset)[...] = array
-            record[end : _aligned(end)] = bytes(_aligned(end) - end)
+            end, gap = offset + array.nbytes, -array.nbytes % ALIGNMENT
+            record[end : end + gap] = bytes(gap)
         record[self._end :] = tail
         return record
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Foreign) -> Foreign:
         """Numbers load several times as fast this way as by their libraries' own."""
         kind = type(value)
         if kind is np.ndarray and value.dtype.kind in "fiub":
             self._arrays.append((offset := self._end, value))
-            self._end = _aligned(offset + value.nbytes)
+            self._end += value.nbytes + -value.nbytes % ALIGNMENT
             return np.ndarray, (value.shape, value.dtype.str, _WHOLE, offset)
         if issubclass(kind, np.generic) and value.dtype.kind in "fiub" and value.itemsize <= 8:
             return kind, (value.item(),)
         self._is_plain = self._is_plain and kind is type  # such as that of an array
         if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
-            try:
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy may have no such array.
                 return torch.from_numpy, (value.numpy(),)
-            except (TypeError, RuntimeError):  # NumPy has no such array
-                pass
         return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
 
 
 class _ByValue(_Pickler, cloudpickle.Pickler):  # type: ignore[misc]
     pass
-
-
-def _aligned(offset: int) -> int:
-    return -(-offset // ALIGNMENT) * ALIGNMENT
