@@ -15,7 +15,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, cast
@@ -94,21 +93,15 @@ class Scan(ABC):
 class Indexer:
     """Runs the tasks of a build. This one runs each at once, and is never told to stop."""
 
-    lead = 1  # tasks that may be under way
+    lead = 1  # So many tasks may be under way.
+    stop = threading.Event()
 
-    def __init__(self) -> None:
-        self.stop = threading.Event()
+    def submit(self, task: Task) -> Task:
+        """The result waits for the task's end."""
+        return task
 
-    def submit(self, task: Task) -> Future[Piece]:
-        future = Future[Piece]()
-        future.set_result(task())
-        return future
-
-    def advance(self, nbytes: int) -> None:
-        """So many more of a file have been read."""
-
-    def downloaded(self, nbytes: int) -> None:
-        """So many more have been fetched of a file that is read only when it is whole."""
+    def advance(self, nbytes: int, *, is_download: bool = False) -> None:
+        """So many more bytes of a file have been read, or fetched to be read when it is whole."""
 
 
 class Index(MachineBound):
@@ -221,13 +214,13 @@ class Index(MachineBound):
 
     def _pieces(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[Piece]:
         scan, position = self._scan, 0
-        waiting = deque[Future[Piece]]()
+        waiting = deque[Task]()
         with opened(
             self.file,
             self.stamp,
             scan.is_plain,
             read_ahead=scan.reads_all,
-            downloaded=indexer.downloaded,
+            downloaded=functools.partial(indexer.advance, is_download=True),
         ) as content:
             for task in islice(scan.tasks(content, facts), done, None):
                 if indexer.stop.is_set():
@@ -236,8 +229,8 @@ class Index(MachineBound):
                 indexer.advance(-position + (position := content.stored.tell()))
                 waiting.append(indexer.submit(functools.partial(_packed, task)))
                 if len(waiting) >= indexer.lead:
-                    yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+                    yield waiting.popleft()()
+            yield from (result() for result in waiting)
         indexer.advance((self.stamp.size or position) - position)
 
     def _adopt(self, entry: Path, state: _State) -> None:

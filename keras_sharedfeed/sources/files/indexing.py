@@ -1,7 +1,8 @@
 """Indexes many files on all cores, with a progress bar."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pyarrow as pa
 
@@ -51,14 +52,14 @@ class _ParallelIndexer(Indexer):
     def __init__(self, indexes: list[Index], scan: Scan) -> None:
         from tqdm.auto import tqdm  # here, since producers import this module
 
-        super().__init__()
+        self.stop = threading.Event()
         cores = max(1, min(int(machine.cores()), _MOST_CORES))
         is_remote = any_remote(index.file for index in indexes)
         cutters = min(len(indexes), REQUESTS // 2 if is_remote else cores)
         self.lead = max(2, 4 * cores // cutters)
         self._indexes, self._lock = indexes, threading.Lock()
         total = sum(index.stamp.size or 0 for index in indexes)
-        self._own, self._helpers = threading.local(), list[HelperProcess]()
+        self._helpers = defaultdict[int, HelperProcess](HelperProcess)  # by thread
         self._is_spread = scan.reads_all and cores > 1 and total > _SPREAD_BYTES
         self._cutters = ThreadPoolExecutor(cutters)
         # Threads that take the GIL from each other are slower than one.
@@ -88,30 +89,20 @@ class _ParallelIndexer(Indexer):
             begin.set()
             self._cutters.shutdown(cancel_futures=True)
             self._examiners.shutdown()
-            for helper in self._helpers:
+            for helper in self._helpers.values():
                 helper.close()
             self._bar.close()
             pa.default_memory_pool().release_unused()
 
-    def submit(self, task: Task) -> Future[Piece]:
-        return self._examiners.submit(self._examine, task)
+    def submit(self, task: Task) -> Task:
+        return self._examiners.submit(self._examine, task).result
 
     def _examine(self, task: Task) -> Piece:
-        if not self._is_spread:
-            return task()
-        if not hasattr(self._own, "helper"):
-            self._own.helper = HelperProcess()
-            self._helpers.append(self._own.helper)
-        helper: HelperProcess = self._own.helper
-        return helper.run(task)
+        return self._helpers[threading.get_ident()].run(task) if self._is_spread else task()
 
-    def advance(self, nbytes: int) -> None:
-        with self._lock:
-            self._bar.update(nbytes)
-
-    def downloaded(self, nbytes: int) -> None:
-        if self.stop.is_set():
+    def advance(self, nbytes: int, *, is_download: bool = False) -> None:
+        if is_download and self.stop.is_set():
             raise FeedError("Indexing was stopped.")
         with self._lock:
-            self._bar.total += nbytes
+            self._bar.total += nbytes * is_download
             self._bar.update(nbytes)

@@ -25,7 +25,7 @@ from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, folded, wanted
 from keras_sharedfeed.sources.files.partitions import Value
 from keras_sharedfeed.sources.files.table import Decoded
-from keras_sharedfeed.sources.files.text import ROW_LIMIT, Text, count_lines
+from keras_sharedfeed.sources.files.text import ROW_LIMIT, as_utf8, count_lines
 from keras_sharedfeed.sources.files.unpacking import Content
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
@@ -121,9 +121,10 @@ class LineScan(Scan):
     wanted: list[str] | None
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        text, offset, line, rest = Text(content, None, "Save it as UTF-8"), 0, 1, b""
+        blocks, in_place = as_utf8(content, None, "Save it as UTF-8")
+        offset, line, rest = 0, 1, b""
         facts.setdefault("profiles", {})
-        for block in itertools.chain(filter(None, text.blocks()), [b""]):  # b"" marks the end
+        for block in itertools.chain(filter(None, blocks), [b""]):  # b"" marks the end
             rest += block
             if not offset and rest.startswith(codecs.BOM_UTF8):
                 offset, rest = len(codecs.BOM_UTF8), rest.removeprefix(codecs.BOM_UTF8)
@@ -141,7 +142,7 @@ class LineScan(Scan):
                 )
             is_few = block and end < ROW_LIMIT and data.count(b'":') > _KEYS_A_LINE * lines**2
             if data and not is_few:
-                chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
+                chunk = Chunk(0, offset, spooled=int(not in_place), origin=line)
                 yield functools.partial(self._piece, content.name, data, chunk)
                 offset, line, rest = offset + end, line + lines, rest[end:]
 

@@ -12,7 +12,7 @@ from keras_sharedfeed.sources.files.csv.rows import Dialect
 from keras_sharedfeed.sources.files.csv.separators import UNIT
 from keras_sharedfeed.sources.files.csv.values import Spelling
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
-from keras_sharedfeed.sources.files.text import Text
+from keras_sharedfeed.sources.files.text import as_utf8
 from keras_sharedfeed.sources.files.unpacking import Content
 
 _DOUBTS = {
@@ -32,10 +32,10 @@ class CsvScan(Scan):
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         remedy = 'Pass the file\'s encoding=, such as "cp1252" for Western Windows'
-        text = Text(content, self.options.encoding, remedy)
-        if body := find_body(content.name, text.blocks(), self.options):
+        blocks, in_place = as_utf8(content, self.options.encoding, remedy)
+        if body := find_body(content.name, blocks, self.options):
             facts["dialect"], offset = body.dialect, body.offset
-            spooled = int(not text.in_place or body.dialect.sep == UNIT)
+            spooled = int(not in_place or body.dialect.sep == UNIT)
             for data, line in rows.whole_rows(content.name, body.blocks, body.dialect, body.line):
                 chunk = Chunk(0, offset, spooled=spooled, origin=line)
                 yield functools.partial(self._piece, content.name, data, body.dialect, chunk)

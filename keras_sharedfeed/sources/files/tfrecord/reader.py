@@ -52,13 +52,11 @@ def read_tfrecord(
     if raw and (label or columns or features):
         raise BadValue("raw=True gives whole records. Drop label, columns and features.")
     files, declared = find_files(paths, storage_options, "tfrecord"), features or {}
-    indexes = index_files(files, RecordScan(raw))
-    if raw:
-        return RawRecords(indexes)
     if columns is None and not declared.keys() <= set(listed(label)):
         columns = list(declared)
-    if columns is not None and any(index.facts.get("has_misfits") for index in indexes):
-        indexes = index_files(files, RecordScan(raw, wanted(label, columns)))  # it may be in others
+    indexes = index_files(files, RecordScan(raw, wanted(label, columns)))
+    if raw:
+        return RawRecords(indexes)
     return Examples(indexes, label, columns, declared)
 
 

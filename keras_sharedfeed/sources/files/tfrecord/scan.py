@@ -27,7 +27,7 @@ _REASONS = {
 @dataclass
 class RecordScan(Scan):
     raw: bool
-    wanted: list[str] | None = None
+    wanted: list[str] | None
 
     def is_plain(self, start: bytes) -> bool:
         return records.is_head(start)
@@ -37,7 +37,7 @@ class RecordScan(Scan):
             yield functools.partial(self._piece, content.name, content.in_place, *segment)
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        facts.update({flag: True for flag in ("has_sequences", "has_misfits") if found.get(flag)})
+        facts["has_sequences"] = facts.get("has_sequences") or found.get("has_sequences")
         if (own := found.get("features")) is not None and own != facts.get("latest"):
             rows = zip(*own, strict=True)
             new = {key: Profile(_DTYPES[kind], [length], False) for key, kind, length in rows}
@@ -85,7 +85,7 @@ class RecordScan(Scan):
         try:
             return read(good)
         except Malformed:
-            return read(sift(good[:0], good)) | {"has_misfits": True}
+            return read(sift(good[:0], good))
 
 
 def good_records(index: Index, chunk: Chunk) -> tuple[Array, Array, list[str]]:
