@@ -212,15 +212,13 @@ def dtype_of(kind: pa.DataType) -> str:
     types = pa.types
     if types.is_dictionary(kind):
         return dtype_of(kind.value_type)
-    if types.is_null(kind):
-        return "null"
     if types.is_time(kind) or ("string" in str(kind) and not types.is_nested(kind)):
         return "str"
     if "binary" in str(kind) and not types.is_nested(kind):
         return "bytes"
     if types.is_decimal(kind):
         return "float64"
-    if types.is_integer(kind) or types.is_boolean(kind):
+    if types.is_null(kind) or types.is_integer(kind) or types.is_boolean(kind):
         return str(kind)
     if types.is_floating(kind):
         return f"float{kind.bit_width}"

@@ -2,35 +2,27 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
-from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, Profile
+from keras_sharedfeed.sources.files.arrow_columns import JSON, Profile
 from keras_sharedfeed.sources.files.index import Index
 from keras_sharedfeed.sources.files.names import Names, Selection
 from keras_sharedfeed.sources.files.partitions import Value, partitions
 from keras_sharedfeed.sources.files.table import Table
 
-
-class Constant(NamedTuple):
-    """A column that a file does not hold: a partition, or missing values."""
-
-    value: Value
-
-    def array(self, rows: int) -> pa.Array:
-        return pa.repeat(
-            pa.scalar(self.value, pa.int32() if type(self.value) is int else None), rows
-        )
+# A file's own key for a column, or the value of a column that it does not hold, as a partition is.
+Origin: TypeAlias = str | pa.Scalar
 
 
 class ColumnOrigins(NamedTuple):
     """Where the columns of each group come from, for one file."""
 
-    groups: list[list[str | Constant]]
+    groups: list[list[Origin]]
 
     def keys(self) -> list[str]:
         return [key for group in self.groups for key in group if isinstance(key, str)]
@@ -39,9 +31,9 @@ class ColumnOrigins(NamedTuple):
         """For each group, its columns joined."""
         held = dict(zip(table.column_names, table.combine_chunks().columns, strict=True))
 
-        def column(key: str | Constant) -> pa.Array:
-            if isinstance(key, Constant):
-                return key.array(rows)
+        def column(key: Origin) -> pa.Array:
+            if not isinstance(key, str):
+                return pa.repeat(key, rows)
             return held[key].chunk(0) if key in held and rows else pa.nulls(rows)
 
         return [arrow_columns.joined([*map(column, group)]) for group in self.groups]
@@ -54,10 +46,8 @@ class ArrowTable(Table):
         offered = [*map(self._offered, indexes, partitions(indexes))]
         files = [(i.name, _trimmed(own)) for i, own in zip(indexes, offered, strict=True)]
         selection = Selection(files, label, columns, may_differ=True)
-        sources = []
-        for own, places in zip(offered, selection.places, strict=True):
-            choices = [*own.values(), Constant(None)]
-            sources.append([choices[place] for place in places])
+        choices = zip(([*own.values(), pa.NA] for own in offered), selection.places, strict=True)
+        sources = [[own[place] for place in places] for own, places in choices]
         found = [
             functools.reduce(self.merged, map(_profile, indexes, c))
             for c in zip(*sources, strict=True)
@@ -76,9 +66,13 @@ class ArrowTable(Table):
             ColumnOrigins([[own[n] for n in g] for g in self._groups]) for own in sources
         ]
 
-    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
+    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, Origin]:
         keys = {key: key for key in index.facts["profiles"]}
-        return keys | {key: Constant(value) for key, value in folders.items() if key not in keys}
+        return keys | {
+            key: pa.scalar(value, pa.int32() if type(value) is int else None)
+            for key, value in folders.items()
+            if key not in keys
+        }
 
     def _settled(self, name: str, profile: Profile) -> Profile:
         """The profile that a selected column is read with."""
@@ -97,7 +91,7 @@ def _trimmed(keys: Mapping[str, object]) -> list[str]:
     return names if len({*names}) == len(names) else [*keys]
 
 
-def _profile(index: Index, source: str | Constant) -> Profile:
+def _profile(index: Index, source: Origin) -> Profile:
     if isinstance(source, str):
         return Profile(*index.facts["profiles"][source])
-    return ABSENT if source.value is None else arrow_columns.profile(source.array(1))
+    return Profile(arrow_columns.dtype_of(source.type), [], not source.is_valid)

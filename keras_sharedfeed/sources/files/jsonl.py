@@ -18,7 +18,7 @@ import pyarrow.json
 from keras_sharedfeed.errors import BadValue, megabytes, warn
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, NOTHING, Profile, is_huge
-from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Constant
+from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Origin
 from keras_sharedfeed.sources.files.folders import find_files
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
 from keras_sharedfeed.sources.files.indexing import index_files
@@ -88,7 +88,7 @@ class JsonLines(ArrowTable):
         self._indexes = indexes
         super().__init__(indexes, label, columns)
 
-    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
+    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, Origin]:
         """A null in the place of an object is no column."""
         own = index.facts["profiles"]
         nulls = {key for key in self._objects if key in own and Profile(*own[key]) == ABSENT}

@@ -18,16 +18,24 @@ def partitions(indexes: list[Index]) -> list[dict[str, Value]]:
     tops = [_parts(i.file.base) if i.file.base else _parts(i.file.bare_name)[:-1] for i in indexes]
     levels = (len({*names}) == 1 for names in zip(*tops, strict=False))
     depth = sum(itertools.takewhile(bool, levels))
-    found: list[dict[str, Value]] = []
-    for folders in (_parts(index.file.bare_name)[depth:-1] for index in indexes):
-        pairs = (map(unquote, f.split("=", 1)) for f in folders if "=" in f)
-        found.append({key: None if value == _NULL else value for key, value in pairs if key})
-    for key in {key for own in found for key in own}:
-        holders = [own for own in found if own.get(key) is not None]
-        if all(_is_int32(str(own[key])) for own in holders):
-            for own in holders:
-                own[key] = int(str(own[key]))
-    return found
+    folders = (
+        [f.partition("=") for f in _parts(i.file.bare_name)[depth:-1] if "=" in f] for i in indexes
+    )
+    found = [{unquote(key): unquote(value) for key, _, value in own} for own in folders]
+    texts = {
+        key
+        for own in found
+        for key, value in own.items()
+        if value != _NULL and not _is_int32(value)
+    }
+    return [
+        {
+            key: None if value == _NULL else value if key in texts else int(value)
+            for key, value in own.items()
+            if key
+        }
+        for own in found
+    ]
 
 
 def _parts(name: str) -> list[str]:
