@@ -1,5 +1,6 @@
 """The labels of image files and the names of their classes, numbered as Keras numbers them."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -66,11 +67,9 @@ def given(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
 
 
 def _as_numbers(labels: list[object]) -> Array:
-    try:
+    with contextlib.suppress(ValueError):
         if (values := np.array(labels)).dtype.kind in "fiub":
             return values
-    except ValueError:
-        pass
     odd = next((one for one in labels if type(one) is not type(labels[0])), labels[0])
     raise BadType(
         f"labels must be all names, or all numbers of one shape, but one is {odd!r:.80}. Fill it "

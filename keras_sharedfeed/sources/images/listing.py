@@ -39,15 +39,11 @@ class Finder(NamedTuple):
     is_labelled: bool = False  # The user has a label for each file, so a list keeps them all.
 
     def runs(self, paths: Path | Iterable[Path]) -> list[Run]:
+        is_one = isinstance(paths, str | os.PathLike)
         given = _as_texts(paths)
-        runs = (
-            [*self._expand(given, is_alone=True)] if type(given) is str else self._of_list([*given])
-        )
+        runs = [*self._expand(given[0], is_alone=True)] if is_one else self._of_list(given)
         if not any(run.files for run in runs):
-            names = [
-                self.stores.locate(one).name
-                for one in ([given] if type(given) is str else given[:9])
-            ]
+            names = [self.stores.locate(one).name for one in given[:9]]
             raise BadValue(
                 f"paths must lead to an image file, but there is none in {names!r:.200}. Check "
                 "the path."
@@ -98,7 +94,9 @@ class Finder(NamedTuple):
         return runs
 
     def _is_plain(self, path: str) -> bool:
-        return _is_named_as_image(bare := self.bare_name(path)) and not MAGIC.search(bare)
+        return (bare := self.bare_name(path))[-5:].lower().endswith(_IMAGES) and not MAGIC.search(
+            bare
+        )
 
     def _must_expand(self, path: str, kind: str | None) -> bool:
         """A URL that leads nowhere is a file that is gone, which the dataset may skip."""
@@ -180,10 +178,8 @@ def _unclear_classes(folders: set[str]) -> BadValue:
     )
 
 
-def _as_texts(paths: Path | Iterable[Path]) -> str | list[str]:
-    if isinstance(paths, str | os.PathLike):
-        return str(as_text(paths))
-    listed = list(paths) if isinstance(paths, Iterable) else [paths]
+def _as_texts(paths: Path | Iterable[Path]) -> list[str]:
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if odd := [path for path in listed if not isinstance(path, (str, os.PathLike))]:
         raise BadType(
             "paths must be a folder, a glob or a list of paths. Received: "
@@ -193,10 +189,6 @@ def _as_texts(paths: Path | Iterable[Path]) -> str | list[str]:
     if ":" in "".join(texts):  # It is a URL, a Windows drive, or a URL that a Path has spoilt.
         texts = [*map(as_text, listed)]
     return sorted(texts) if isinstance(paths, set | frozenset) else texts  # A set's order varies.
-
-
-def _is_named_as_image(path: str) -> bool:
-    return path[-5:].lower().endswith(_IMAGES)
 
 
 def _is_hidden(path: str) -> bool:

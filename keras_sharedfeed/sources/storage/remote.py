@@ -282,12 +282,9 @@ class Remote(Store):
         return self._ask(path, lambda: self._fs.invalidate_cache() or if_any(question))
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
-        def in_turn() -> T:
-            with turn if _SERIAL.search(self._url) else contextlib.nullcontext():
-                return request()
-
-        name = lambda: without_secrets(path) if path == self._url else self.name(path)  # noqa: E731
-        return retried(in_turn, name, self._url, path)
+        name = without_secrets if path == self._url else self.name
+        with turn if _SERIAL.search(self._url) else contextlib.nullcontext():
+            return retried(request, functools.partial(name, path), self._url, path)
 
 
 def origin(url: str) -> tuple[str, ...]:
