@@ -135,7 +135,9 @@ def _separator(path: str, read: Callable[[str], list[_Row]]) -> str:
         best = whole or best
     if not best:  # It has one column, or is aligned with spaces.
         rows, is_padded = read(SPACES), any("  " in row.cells[0].strip() for row in readings[","])
-        numbers = min(sum(map(_is_number, row.cells)) for row in rows[len(rows) // 2 :])
+        numbers = min(
+            sum(map(bool, map(_NUMBER.fullmatch, row.cells))) for row in rows[len(rows) // 2 :]
+        )
         is_even = len({len(row.cells) for row in rows[_top(rows) :]}) == 1
         if len(rows[-1].cells) > 1 and (numbers > 1 or (is_even and (numbers or is_padded))):
             best = [SPACES] if is_even and (is_padded or numbers > 1) else [",", SPACES]
@@ -165,7 +167,7 @@ def _header(path: str, rows: list[_Row], options: Options) -> int | None:
     is_numbered = cells[2:] and cells == [str(number) for number in range(len(cells))]
     if is_numbered and all(map(_DECIMAL.fullmatch, below.cells[-len(cells) :])):
         return top
-    if any(map(_is_number, cells)) or (
+    if any(map(_NUMBER.fullmatch, cells)) or (
         below is not row and any(map(_is_like, row.cells, below.cells))
     ):
         raise BadValue(
@@ -202,7 +204,7 @@ def _dialect(
                 f"The rows of {path} have a field more than the header in line {top.start + 1}, "
                 f"{cells!r:.200}. Pass skiprows={top.end} and names= with a name for each field."
             )
-    known = None if all(map(_is_number, filter(None, repeated))) else repeated
+    known = None if all(map(_NUMBER.fullmatch, filter(None, repeated))) else repeated
     keeps_blanks, is_strict = options.skip_blank_lines is False, not options.is_quotechar_given
     return Dialect(sep, options.quotechar, names, known, keeps_blanks, top.is_spaced, is_strict)
 
@@ -211,12 +213,8 @@ def _is_like(cell: str, below: str) -> bool:
     """Whether it may be a value of the same kind, such as a date, a flag or a missing number."""
     cell, below = cell.strip(), below.strip()
     are_flags = {cell.lower(), below.lower()} <= {"true", "false"}
-    is_gap = cell in MISSING[1:] and _is_number(below)
+    is_gap = cell in MISSING[1:] and bool(_NUMBER.fullmatch(below))
     return are_flags or is_gap or (cell[:1].isdigit() and below[:1].isdigit())
-
-
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
 
 
 def _width(rows: list[_Row]) -> int:
@@ -267,14 +265,9 @@ def _has_numbers(row: _Row) -> bool:
 def _is_header(rows: list[_Row]) -> bool:
     """Whether the first has a word above a column of numbers."""
     below = (row.cells for row in rows[1:20] if len(row.cells) >= len(rows[0].cells))
-    for name, *cells in zip(rows[0].cells, *below, strict=False):
-        values = [cell for cell in map(str.strip, cells) if cell not in MISSING]
-        is_word = re.search(r"[^\W\d]", name) and not _NUMBER.fullmatch(name.strip())
-        if (
-            is_word
-            and name.strip() not in MISSING
-            and values
-            and all(map(_NUMBER.fullmatch, values))
-        ):
+    for name, *cells in (map(str.strip, one) for one in zip(rows[0].cells, *below, strict=False)):
+        values = [cell for cell in cells if cell not in MISSING]
+        is_word = re.search(r"[^\W\d]", name) and not (_NUMBER.fullmatch(name) or name in MISSING)
+        if is_word and values and all(map(_NUMBER.fullmatch, values)):
             return True
     return False

@@ -65,7 +65,7 @@ def read_csv(
         label: The column to predict, or a list of them.
         columns: The features to read. None: all.
         sep: What stands between fields, or a regular expression such as `r"\\s+"`. None: a comma,
-            semicolon, tab, bar or run of spaces.
+            semicolon, tab, bar, `::` or run of spaces.
         header: Its number among the rows that are not blank; None if there is none. "infer"
             passes over titles.
         names: The columns' names, for a file with no header or in place of `header=0`.
