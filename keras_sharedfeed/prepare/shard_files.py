@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, nbytes
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.sources.files import examples, records
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES
@@ -18,25 +19,23 @@ VERSION = 1  # of how samples become columns
 
 
 class _Appender(io.RawIOBase):
+    """Holds what is written until `drain` appends it to the file."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._pending, self._size = path, bytearray(), 0
+        self._path, self._pending = path, list[bytes]()
         path.touch()
 
     def writable(self) -> bool:
         return True
 
-    def write(self, data: Any) -> int:
-        self._pending += data
-        self._size += len(data)
+    def write(self, data: Foreign) -> int:
+        self._pending.append(bytes(data))
         return len(data)
-
-    def tell(self) -> int:
-        return self._size
 
     def drain(self) -> None:
         with self._path.open("ab") as file:
-            file.write(self._pending)
-        self._pending = bytearray()
+            file.writelines(self._pending)
+        self._pending.clear()
 
 
 class TfRecordShard:
@@ -80,7 +79,7 @@ class ParquetShard:
         self._writer.close()
         self._file.drain()
 
-    def _table(self, block: Block) -> Any:
+    def _table(self, block: Block) -> pa.Table:
         return pa.table([_arrow(column) for column in block.columns], self._names)
 
 
@@ -103,7 +102,7 @@ def _is_ragged(column: Array) -> bool:
     return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
 
 
-def _arrow(column: Array) -> Any:
+def _arrow(column: Array) -> pa.Array:
     if _is_ragged(column):
         offsets = np.cumsum([0, *map(len, column)])
         return pa.ListArray.from_arrays(offsets, _arrow(np.concatenate(list(column))))

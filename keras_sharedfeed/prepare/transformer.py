@@ -68,8 +68,8 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
 
     dtypes = {} if blocks.is_transformed else dtypes_of(blocks.source)
     fitted = _with_nearest(dtypes, fit)
-    texts = {*pd.DataFrame(as_input(_features(sample), {})).select_dtypes(object)}
-    if not dtypes and (name := next(_empty_selections(fitted.transformer, texts), None)):
+    texts = () if dtypes else pd.DataFrame(as_input(_features(sample), {})).select_dtypes(object)
+    if name := next(_empty_selections(fitted.transformer, {*texts}), None):
         raise BadValue(
             f"The selector of {name!r} selects no column, and text is left over. Only a pandas "
             "frame that is read without a transform keeps its dtypes: here text is `object`, and "

@@ -5,8 +5,8 @@ import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.checks import check_choice
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan.order import key_of
@@ -27,7 +27,7 @@ from keras_sharedfeed.sources.source import (
 
 
 def interleave(
-    sources: Sequence[Any], weights: Sequence[float] | None = None, repeat: bool = False
+    sources: Sequence[Foreign], weights: Sequence[float] | None = None, repeat: bool = False
 ) -> Source:
     """Mix the items of several sources into one stream, until all are spent.
 
@@ -73,8 +73,9 @@ class Interleaved(Stream):
         live = any(source.traits.is_live or source.traits.has_live_part for source in sources)
         location = Location.ANYWHERE if portable else Location.TRAINER
         self.traits = Traits(division, location, has_live_part=live)
+        most = self.classes()
         for source in sources:
-            check_same_classes(self.classes(), source.classes(), "another interleaved source")
+            check_same_classes(most, source.classes(), "another interleaved source")
 
     def classes(self) -> Sequence[str]:
         return max((source.classes() for source in self.sources), key=len)
@@ -108,7 +109,7 @@ class Interleaved(Stream):
         repeat = {"repeat": True} if self._repeat else {}
         return {"interleave": {"weights": weights, "sources": parts, **repeat}}
 
-    def items(self, visit: Visit) -> Iterator[Any]:
+    def items(self, visit: Visit) -> Iterator[object]:
         sources = self.sources
         visits = [visit._replace(key=key_of(visit.key, n)) for n in range(len(sources))]
         if self._is_counted:

@@ -4,7 +4,6 @@ import copy
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from keras_sharedfeed.plan.randomness import leave_globals_alone
 
@@ -14,14 +13,14 @@ _READ_AHEAD = 4  # items of each source
 class _Reader:
     """A few items of one source, read ahead by a thread."""
 
-    def __init__(self, items: Iterator[Any], change: threading.Condition) -> None:
-        self.ready: deque[Any] = deque()
+    def __init__(self, items: Iterator[object], change: threading.Condition) -> None:
+        self.ready: deque[object] = deque()
         self.ended = False
         self._error: BaseException | None = None
         self._change = change
         threading.Thread(target=self._read, args=[items], name="interleave", daemon=True).start()
 
-    def take(self) -> list[Any]:
+    def take(self) -> list[object]:
         """Wait for the next item. The list is empty when the source is spent."""
         with self._change:
             self._change.wait_for(lambda: self.ready or self.ended)
@@ -35,7 +34,7 @@ class _Reader:
             self.ended = True
             self._change.notify_all()
 
-    def _read(self, items: Iterator[Any]) -> None:
+    def _read(self, items: Iterator[object]) -> None:
         leave_globals_alone()
         try:
             for item in items:
@@ -51,7 +50,7 @@ class _Reader:
         self.stop()
 
 
-def as_they_come(streams: list[Iterator[Any]]) -> Iterator[Any]:
+def as_they_come(streams: list[Iterator[object]]) -> Iterator[object]:
     change = threading.Condition()
     readers = [_Reader(items, change) for items in streams]
     turns = deque(readers)
