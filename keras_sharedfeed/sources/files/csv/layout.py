@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.files.csv.rows import Dialect, reader
+from keras_sharedfeed.sources.files.csv.rows import Dialect, reader, whole_rows
 from keras_sharedfeed.sources.files.csv.separators import SPACES, UNIT, replaced_in, replacer
 from keras_sharedfeed.sources.files.csv.values import MISSING
+from keras_sharedfeed.sources.files.index import Chunk
 from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
 
 _SEPARATORS = ",;\t|"
@@ -34,15 +35,6 @@ class Options(NamedTuple):
     is_quotechar_given: bool
 
 
-class Body(NamedTuple):
-    """What follows the header."""
-
-    dialect: Dialect
-    blocks: Iterator[bytes]
-    offset: int
-    line: int
-
-
 class _Row(NamedTuple):
     cells: list[str]
     start: int  # lines before it
@@ -54,8 +46,10 @@ class _Row(NamedTuple):
         return {cell[0] for cell in self.cells[1:] if cell} == {" "}
 
 
-def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | None:
-    """None if the file is blank."""
+def body_chunks(
+    path: str, blocks: Iterator[bytes], options: Options
+) -> Iterator[tuple[Dialect, bytes, Chunk]]:
+    """Yields the chunks that follow the header. A blank file has none."""
     offset, first = _skip(blocks, options.skiprows)
     held = [first]
     while (more := next(blocks, b"")) and sum(map(len, held)) <= 2 * ROW_LIMIT:
@@ -75,7 +69,7 @@ def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | No
     if not read(sep or ","):
         if more:
             raise BadValue(f"{path} has no whole row near its start. Is it CSV?")
-        return None
+        return
     rows = read(sep := sep or _separator(path, read))
     top = rows[(header := _header(path, rows, options)) or 0]
     if quote and top.is_spaced and any(f"{sep} {quote}" in line for line in lines):
@@ -89,7 +83,10 @@ def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | No
     blocks = itertools.chain(held, [more], blocks)
     if sep[1:]:
         blocks = replaced_in(blocks, replacer(sep, quote, "".join(lines)))
-    return Body(dialect, blocks, offset + size, shift + before + 1)
+    offset += size
+    for data, line in whole_rows(path, blocks, dialect, shift + before + 1):
+        yield dialect, data, Chunk(0, offset, origin=line)
+        offset += len(data)
 
 
 def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:

@@ -114,13 +114,8 @@ class Cells(NamedTuple):
         return Cells(self.flat.take(np.add.outer(starts, rows).ravel()), self.width)
 
 
-class Parsed(NamedTuple):
-    cells: Cells
-    damage: list[str]  # what is wrong with each row that does not fit
-    has_headers: bool  # Rows were left out for being like the header.
-
-
-def parse(path: str, data: bytes, dialect: Dialect, line: int) -> Parsed:
+def parse(path: str, data: bytes, dialect: Dialect, line: int) -> tuple[Cells, list[str], bool]:
+    """The cells, the fault of each row that does not fit, and whether headers were dropped."""
     width = len(dialect.names)
     has_blank_line = width == 1 and re.search(rb"^[\r\n]|\n[\r\n]|\r\r", data)
     cells = None if width > _NARROW or has_blank_line else _by_arrow(data, dialect)
@@ -128,7 +123,7 @@ def parse(path: str, data: bytes, dialect: Dialect, line: int) -> Parsed:
     # Spreadsheets save a blank row as its separators, and joined files repeat their header.
     filled = cells if dialect.keeps_blanks else _without(cells, [""] * width)
     kept = _without(filled, dialect.header) if dialect.header else filled
-    return Parsed(kept, damage, kept.rows < filled.rows)
+    return kept, damage, kept.rows < filled.rows
 
 
 def reader(lines: Iterable[str], sep: str, quote: str) -> "Reader":

@@ -4,10 +4,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.csv import rows, values
-from keras_sharedfeed.sources.files.csv.layout import Options, find_body
+from keras_sharedfeed.sources.files.csv.layout import Options, body_chunks
 from keras_sharedfeed.sources.files.csv.rows import Dialect
 from keras_sharedfeed.sources.files.csv.separators import UNIT
 from keras_sharedfeed.sources.files.csv.values import Spelling
@@ -33,13 +34,10 @@ class CsvScan(Scan):
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         remedy = 'Pass the file\'s encoding=, such as "cp1252" for Western Windows'
         blocks, in_place = as_utf8(content, self.options.encoding, remedy)
-        if body := find_body(content.name, blocks, self.options):
-            facts["dialect"], offset = body.dialect, body.offset
-            spooled = int(not in_place or body.dialect.sep == UNIT)
-            for data, line in rows.whole_rows(content.name, body.blocks, body.dialect, body.line):
-                chunk = Chunk(0, offset, spooled=spooled, origin=line)
-                yield functools.partial(self._piece, content.name, data, body.dialect, chunk)
-                offset += len(data)
+        for dialect, data, chunk in body_chunks(content.name, blocks, self.options):
+            facts["dialect"] = dialect
+            chunk = chunk._replace(spooled=int(not in_place or dialect.sep == UNIT))
+            yield functools.partial(self._piece, content.name, data, dialect, chunk)
 
     def merge(self, facts: Facts, found: Facts) -> None:
         found["kinds"].add_to(facts, found["origin"])
@@ -93,21 +91,21 @@ def check_rows_are_certain(index: Index, options: Options) -> None:
 def _doubtful_lines(data: bytes, dialect: Dialect, has_headers: bool) -> dict[str, int]:
     """The first of a chunk's lines of each kind, counted from 0."""
     sep, quote, width = dialect.sep.encode(), dialect.quote.encode(), len(dialect.names)
-    has_quotes = dialect.is_strict and width > 1 and quote in data
-    lines = data.splitlines() if has_quotes or has_headers or width == 1 else []
-    tests: dict[str, Callable[[bytes], object]] = {}
-    if has_quotes:
-        tests["quoted"] = lambda line: line and line.count(sep) != width - 1  # It needs its quotes.
-        tests["joined"] = lambda line: not rows.is_whole(line, dialect)
-    if has_headers:
-        tests["header"] = lambda line: all(name.encode() in line for name in dialect.names)
-    if width == 1:
-        tests["blank"] = lambda line: not line.strip()
     found: dict[str, int] = {}
-    for kind, test in tests.items():
-        numbers = () if kind == "joined" and "quoted" in found else range(len(lines))
-        if (first := next((n for n in numbers if test(lines[n])), None)) is not None:
-            found[kind] = first
-    if "blank" in found and not any(map(bytes.strip, lines[found["blank"] :])):
-        found["last blank"] = found.pop("blank")
+
+    def note(kind: str, test: Callable[[bytes], object]) -> bool:
+        found.update(
+            islice(((kind, n) for n, line in enumerate(data.splitlines()) if test(line)), 1)
+        )
+        return kind in found
+
+    # A line with another number of separators needs its quotes, which settles the doubt.
+    has_quotes = dialect.is_strict and width > 1 and quote in data
+    if has_quotes and not note("quoted", lambda line: line and line.count(sep) != width - 1):
+        note("joined", lambda line: not rows.is_whole(line, dialect))
+    if has_headers:
+        note("header", lambda line: all(name.encode() in line for name in dialect.names))
+    if width == 1 and note("blank", lambda line: not line.strip()):
+        is_last = not any(map(bytes.strip, data.splitlines()[found["blank"] :]))
+        found["last blank" if is_last else "blank"] = found.pop("blank")
     return found
