@@ -26,7 +26,7 @@ class Ranges(io.RawIOBase):
     """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._at = fetch, size, 0
+        self._fetch, self.size, self._at = fetch, size, 0
         self._failure: FeedError | None = None
 
     def __exit__(self, *_: object) -> None:
@@ -42,7 +42,7 @@ class Ranges(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if self._failure is not None:
             raise self._failure
-        if (place := offset + (0, self._at, self._size)[whence]) < 0:
+        if (place := offset + (0, self._at, self.size)[whence]) < 0:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._at = place
         return place
@@ -50,7 +50,7 @@ class Ranges(io.RawIOBase):
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer).cast("B")
         try:
-            data = self._fetch(self.tell(), max(0, min(len(view), self._size - self._at)))
+            data = self._fetch(self.tell(), max(0, min(len(view), self.size - self._at)))
         except FeedError as error:
             self._failure = error
             raise
@@ -58,11 +58,10 @@ class Ranges(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._at))
+        return self.read(max(0, self.size - self._at))
 
     def download(self, spans: list[range], target: IO[bytes]) -> None:
         """Writes them end to end, from parallel requests. `tell` follows, for a progress bar."""
-        spans = [range(span.start, min(span.stop, self._size)) for span in spans]
         parts = [s[n : n + _REQUEST_BYTES] for s in spans for n in range(0, len(s), _REQUEST_BYTES)]
         with ThreadPoolExecutor(_REQUESTS) as pool:
             for first in range(0, len(parts), _REQUESTS):

@@ -76,19 +76,19 @@ class Parquet(ArrowTable):
         self._make_spools({*filter(None, map(self._spool_of, files, chunks))})
 
     def _fetch(self, file: int, chunk: Chunk) -> bytes:
-        index, spans = self._indexes[file], self._spans(file, chunk)
-        store, path, _ = index.file
-        ends = (min(span.stop, index.stamp.size or 0) for span in spans)
-        return b"".join(
-            store.read(path, s.start, end - s.start) for s, end in zip(spans, ends, strict=True)
-        )
+        store, path, _ = self._indexes[file].file
+        return b"".join(store.read(path, s.start, len(s)) for s in self._spans(file, chunk))
 
     def _spans(self, file: int, chunk: Chunk) -> list[range]:
         """What is fetched ahead for a chunk."""
         index = self._indexes[file]
         if chunk.spooled or not index.file.store.is_remote:
             return []
-        return spans_of(_footer(index).row_group(chunk.offset), self._origins[file].keys())
+        return spans_of(
+            _footer(index).row_group(chunk.offset),
+            self._origins[file].keys(),
+            index.stamp.size or 0,
+        )
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index, origins = self._indexes[file], self._origins[file]

@@ -50,7 +50,7 @@ def with_footer(
         with contextlib.ExitStack() as stack:
             file = source
             if isinstance(file, Ranges):
-                spans = spans_of(footer.row_group(number), keys)
+                spans = spans_of(footer.row_group(number), keys, file.size)
                 file.download(spans, held := stack.enter_context(tempfile.TemporaryFile()))
                 file = excerpt(spans, held)
             yield from batches(file, footer, number, keys, rows)
@@ -134,12 +134,14 @@ def _size(group: pq.RowGroupMetaData) -> int:
     return int(max(group.total_byte_size, 8 * group.num_rows * group.num_columns, 1))
 
 
-def spans_of(group: pq.RowGroupMetaData, keys: list[str]) -> list[range]:
-    """The bytes in which those columns lie."""
+def spans_of(group: pq.RowGroupMetaData, keys: list[str], size: int) -> list[range]:
+    """The bytes in which those columns lie, in a file of that size."""
     tops, spans = {key.partition(".")[0] for key in keys}, []
     for column in map(group.column, range(group.num_columns)):
         if column.path_in_schema.partition(".")[0] in tops:
             offsets = column.dictionary_page_offset, column.data_page_offset
             start = min(filter(None, offsets), default=0)  # An empty row group has neither.
-            spans.append(range(start, start + column.total_compressed_size + _SLACK_BYTES))
+            spans.append(
+                range(start, min(size, start + column.total_compressed_size + _SLACK_BYTES))
+            )
     return merged(spans)
