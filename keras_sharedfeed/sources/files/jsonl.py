@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -166,13 +166,6 @@ class LineScan(Scan):
         return Piece(chunk._replace(rows=rows + len(damage)), found, data)
 
 
-class _Parsed(NamedTuple):
-    table: pa.Table
-    rows: int
-    damage: list[str]
-    mixed: dict[str, Profile]  # Arrow cannot hold these keys' values, so `table` has JSON text.
-
-
 def _profile(values: pa.ChunkedArray, data: bytes) -> Profile:
     """Arrow reads a whole number as a float if it is too long, or if it stands beside one."""
     profile = arrow_columns.profile(values)
@@ -188,14 +181,15 @@ def _parse(
     chunk: Chunk,
     is_read: Callable[[str], bool],
     as_text: Collection[object],
-) -> _Parsed:
+) -> tuple[pa.Table, int, list[str], dict[str, Profile]]:
+    """The good lines, their number, the others' faults, and the columns left as JSON text."""
     lines = data.splitlines()
     filled = [text for text in map(bytes.strip, lines) if text]
     # Arrow would take any number of objects on a line, and one across lines.
     is_regular = filled and all(text[:1] + text[-1:] == b"{}" for text in filled)
     may_fit = is_regular and not (as_text or chunk.extra)
     if may_fit and (table := _by_arrow(data)) and len(table) == len(filled):
-        return _Parsed(table, len(table), [], {})
+        return table, len(table), [], {}
     columns, damage, rows = defaultdict[str, dict[int, Json]](dict), [], 0
     for number, text in enumerate(lines, chunk.origin):
         try:
@@ -223,7 +217,7 @@ def _parse(
     arrays = {key: JSON if key in as_text else _array(values) for key, values in lists.items()}
     mixed = {key: array for key, array in arrays.items() if isinstance(array, Profile)}
     arrays |= {key: pa.array(map(_text, lists[key]), pa.large_string()) for key in mixed}
-    return _Parsed(pa.table(arrays), rows, damage, mixed)
+    return pa.table(arrays), rows, damage, mixed
 
 
 def _by_arrow(data: bytes) -> pa.Table | None:
@@ -281,27 +275,31 @@ def _array(values: list[Json]) -> pa.Array | Profile:
 
 def _two_types(name: str, indexes: list[Index]) -> str:
     """Describes the first two values of a column that differ in type, with their lines."""
-    firsts: dict[tuple[int, type], str] = {}  # by the depth in lists, and the type found there
-    for index in indexes:
-        for chunk in map(Chunk._make, index.chunks.tolist()):
-            for number, text in enumerate(index.read(chunk).splitlines(), chunk.origin):
-                for depth, value in _values(text, name):
-                    own = depth, float if type(value) is int else type(value)
-                    if own not in firsts:
-                        firsts[own] = f"{value!r:.40} in line {number} of {index.name}"
-                        if (pair := [firsts[key] for key in firsts if key[0] == depth])[1:]:
-                            return f"it holds {pair[0]} and {pair[1]}"
+    firsts = defaultdict[int, dict[type, str]](dict)  # They are kept by their depth in lists.
+    chunks = ((index, Chunk(*row)) for index in indexes for row in index.chunks.tolist())
+    for index, chunk in chunks:
+        for number, text in enumerate(index.read(chunk).splitlines(), chunk.origin):
+            with contextlib.suppress(ValueError, RecursionError):
+                own = [
+                    v
+                    for key, v in _flat(json.loads(text), "").items()
+                    if folded(key) == folded(name)
+                ]
+                for depth, value in _nested(own):
+                    kind = float if type(value) is int else type(value)
+                    firsts[depth].setdefault(
+                        kind, f"{value!r:.40} in line {number} of {index.name}"
+                    )
+                    if len(firsts[depth]) > 1:
+                        return "it holds " + " and ".join(firsts[depth].values())
     return "its files or folders give it several"
 
 
-def _values(line: bytes, name: str) -> Iterator[tuple[int, Json]]:
-    """Yields a line's value of a column and all that lies in its lists, each with its depth."""
-    with contextlib.suppress(ValueError, RecursionError):
-        flat = _flat(json.loads(line), "")
-        found = [(0, flat[key]) for key in flat if folded(key) == folded(name)]
-        for depth, value in found:
-            found += [(depth + 1, one) for one in value] if isinstance(value, list) else []
-        yield from (pair for pair in found if pair[1] is not None)
+def _nested(values: list[Json], depth: int = 0) -> Iterator[tuple[int, Json]]:
+    """Yields the values that are not null, and all that lies in their lists, with its depth."""
+    for value in (one for one in values if one is not None):
+        yield depth, value
+        yield from _nested(value, depth + 1) if isinstance(value, list) else ()
 
 
 def _text(value: Json) -> str:
