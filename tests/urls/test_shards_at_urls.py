@@ -67,7 +67,7 @@ def test_a_refused_write_to_a_url_leaves_a_whole_set(place, tmp_path, monkeypatc
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     if step != "source":
         real = getattr(place.fs, step)
-        monkeypatch.setattr(remote.Remote, "_fs", place.fs)
+        monkeypatch.setattr(remote.RemoteStore, "_fs", place.fs)
         monkeypatch.setattr(place.fs, step, all_but_the_second)
     with pytest.raises((sf.FeedError, PermissionError), match="refused") as failure:
         sf.write_shards(source, place.url, 3, overwrite=True, **options)

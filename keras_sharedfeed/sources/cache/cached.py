@@ -21,7 +21,7 @@ from keras_sharedfeed.sources.cache import dependencies, records
 from keras_sharedfeed.sources.cache.dependencies import Recorder, Stamps
 from keras_sharedfeed.sources.cache.fingerprint import Fingerprint, are_alike
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
-from keras_sharedfeed.sources.cache.store import VERSION, Store
+from keras_sharedfeed.sources.cache.store import VERSION, CacheFile
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
@@ -31,7 +31,7 @@ _PROBES = 4  # So many stored samples are computed again before a dataset gets a
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
 _TRIES = 8
 
-_in_memory: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_in_memory: "weakref.WeakSet[CacheFile]" = weakref.WeakSet()
 
 
 def cache(
@@ -94,7 +94,7 @@ def promised_memory() -> int:
 class _Use(NamedTuple):
     """The cache as it is from one dataset's start to the next one's."""
 
-    store: Store
+    store: CacheFile
     fingerprint: Fingerprint
     recorder: Recorder
 
@@ -205,11 +205,11 @@ class Cached(Wrapper, Subscriptable):
         self.source.refresh()
         now, before = Fingerprint.of(self, is_lasting=self._folder is not None), self._use
         if self._folder is not None:
-            store = Store(OnDisk(self._folder, now.digest, VERSION, self._max_bytes), len(self))
+            store = CacheFile(OnDisk(self._folder, now.digest, VERSION, self._max_bytes), len(self))
             store.place.file  # noqa: B018 (It is leased from now on.)
         else:
             kept = before and before.fingerprint.digest == now.digest and before.store.place
-            store = Store(kept or InMemory(self._max_bytes), len(self))
+            store = CacheFile(kept or InMemory(self._max_bytes), len(self))
             store.place.refusal = ""
             _in_memory.add(store)
         return _Use(store, now, Recorder(now.named, now.digest))

@@ -87,7 +87,7 @@ class OnDisk(Place):
 
     def __init__(self, folder: Path, fingerprint: str, version: int, max_bytes: int | None) -> None:
         self.key, self.medium = int(fingerprint[:16], 16), f"the disk at {folder}"
-        self._disk, self._name = disk.DiskStore(folder, _NAMES), (fingerprint, version)
+        self._disk, self._name = disk.CacheFolder(folder, _NAMES), (fingerprint, version)
         self._path = folder / f"{disk.digest(fingerprint)}.v{version}.cache"
         with contextlib.suppress(OSError):  # `file` tells of that.
             folder.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,7 @@ class _Header(NamedTuple):
     checked_by: int
 
 
-class Store:
+class CacheFile:
     def __init__(self, place: Place, length: int) -> None:
         self.place, self._length = place, length
         self.is_checked = False
@@ -45,8 +45,8 @@ class Store:
         self._size = 0  # The file had this size when it was last seen.
         self._shortage = ""
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[Place, int]]:
-        return Store, (self.place, self._length)
+    def __reduce__(self) -> tuple[type["CacheFile"], tuple[Place, int]]:
+        return CacheFile, (self.place, self._length)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[int]:

@@ -52,7 +52,7 @@ class Chunk(NamedTuple):
     checksum: int = 0
 
 
-class Piece(NamedTuple):
+class ScannedChunk(NamedTuple):
     """A chunk as it was examined."""
 
     chunk: Chunk
@@ -61,7 +61,7 @@ class Piece(NamedTuple):
     notes: bytes = b""
 
 
-Task: TypeAlias = Callable[[], Piece]
+Task: TypeAlias = Callable[[], ScannedChunk]
 
 
 class _State(TypedDict):
@@ -83,7 +83,7 @@ class Scan(ABC):
         """Cut the file up, quickly, and note what holds for all of it. Tasks must pickle."""
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        """Add what the next piece has shown."""
+        """Add what the next chunk has shown."""
 
     def is_plain(self, start: bytes) -> bool:
         """Whether a file that begins so is to be taken as not compressed."""
@@ -189,15 +189,15 @@ class Index(MachineBound):
         saved, blobs = time.monotonic(), None
         with self._writing():
             try:
-                for piece in self._pieces(indexer, state["facts"], len(state["chunks"])):
-                    chunk, end = piece.chunk, state["blob_bytes"]
-                    for field, blob in {"offset": piece.data, "extra": piece.notes}.items():
+                for scanned in self._scanned(indexer, state["facts"], len(state["chunks"])):
+                    chunk, end = scanned.chunk, state["blob_bytes"]
+                    for field, blob in {"offset": scanned.data, "extra": scanned.notes}.items():
                         if blob:
                             (blobs := blobs or self._open_blobs()).write(memoryview(blob), end)
                             chunk, end = chunk._replace(**{field: end}), end + len(blob)
-                    if damage := piece.found.get("damage"):
+                    if damage := scanned.found.get("damage"):
                         state["facts"].setdefault("damage", damage)
-                    self._scan.merge(state["facts"], piece.found)
+                    self._scan.merge(state["facts"], scanned.found)
                     state["chunks"].append(chunk)
                     state["blob_bytes"] = end
                     if resume and time.monotonic() > saved + _CHECKPOINT_SECONDS:
@@ -212,7 +212,7 @@ class Index(MachineBound):
             _write_state(entry, state)
         self._adopt(entry, json.loads(json.dumps(state)))
 
-    def _pieces(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[Piece]:
+    def _scanned(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[ScannedChunk]:
         scan, position = self._scan, 0
         waiting = deque[Task]()
         with opened(
@@ -266,14 +266,14 @@ class _Travelled(Index):
 _mending = threading.Lock()
 
 
-def _packed(task: Task) -> Piece:
+def _packed(task: Task) -> ScannedChunk:
     """With its data and notes as the blobs to write."""
     chunk, found, data, notes = task()
     if data:
         chunk = chunk._replace(checksum=checksum(data))
     if data and not chunk.spooled:
         chunk, data = chunk._replace(size=len(data)), b""
-    return Piece(chunk, found, data and _blob(data), notes and _blob(notes))
+    return ScannedChunk(chunk, found, data and _blob(data), notes and _blob(notes))
 
 
 def _blob(data: bytes) -> bytes:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced
-from keras_sharedfeed.sources.storage.disk import DiskStore, digest
+from keras_sharedfeed.sources.storage.disk import CacheFolder, digest
 from keras_sharedfeed.sources.storage.store import File
 from keras_sharedfeed.system.files import Stamp
 
@@ -31,7 +31,7 @@ class IndexCache(MachineBound):
         spare = Path(tempfile.gettempdir(), f"keras_sharedfeed-{digest('')[:24]}")
         for self.writable in (self.root, spare):  # noqa: B020
             try:
-                self.release = DiskStore(self.writable, _NAMES).lease(names, self)
+                self.release = CacheFolder(self.writable, _NAMES).lease(names, self)
             except OSError:
                 continue
             return
@@ -54,7 +54,7 @@ class IndexCache(MachineBound):
     def trim(self) -> None:
         """Removes the other versions of this reader's files, and what is over the limit."""
         files = {name.partition("-")[0] for name in self._names}
-        store = DiskStore(self.writable, _NAMES)
+        store = CacheFolder(self.writable, _NAMES)
         store.evict(self._limit, lambda name: name.partition("-")[0] in files)
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from keras_sharedfeed.errors import FeedError, empty_source, warn
 from keras_sharedfeed.measure.watchdog import TICK
-from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index import Index, Indexer, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
 from keras_sharedfeed.sources.storage.store import REQUESTS, File, any_remote, in_parallel
 from keras_sharedfeed.system import machine
@@ -44,7 +44,7 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
 
 
 class _ParallelIndexer(Indexer):
-    """Some threads cut files up, and one for each core examines the pieces.
+    """Some threads cut files up, and one for each core examines the chunks.
 
     Where there is enough to read, each of those has a process do so.
     """
@@ -97,7 +97,7 @@ class _ParallelIndexer(Indexer):
     def submit(self, task: Task) -> Task:
         return self._examiners.submit(self._examine, task).result
 
-    def _examine(self, task: Task) -> Piece:
+    def _examine(self, task: Task) -> ScannedChunk:
         return self._helpers[threading.get_ident()].run(task) if self._is_spread else task()
 
     def advance(self, nbytes: int, *, is_download: bool = False) -> None:

@@ -20,7 +20,7 @@ from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, NOTHING, Profile, is_huge
 from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Origin
 from keras_sharedfeed.sources.files.folders import find_files
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, folded, wanted
 from keras_sharedfeed.sources.files.partitions import Value
@@ -143,7 +143,7 @@ class LineScan(Scan):
             is_few = block and end < ROW_LIMIT and data.count(b'":') > _KEYS_A_LINE * lines**2
             if data and not is_few:
                 chunk = Chunk(0, offset, spooled=int(not in_place), origin=line)
-                yield functools.partial(self._piece, content.name, data, chunk)
+                yield functools.partial(self._scan_chunk, content.name, data, chunk)
                 offset, line, rest = offset + end, line + lines, rest[end:]
 
     def merge(self, facts: Facts, found: Facts) -> None:
@@ -151,7 +151,7 @@ class LineScan(Scan):
             known = facts["profiles"] if facts.get("has_rows") else None
             facts.update(profiles=arrow_columns.widened(known, own, ABSENT, _merged), has_rows=True)
 
-    def _piece(self, name: str, data: bytes, chunk: Chunk) -> Piece:
+    def _scan_chunk(self, name: str, data: bytes, chunk: Chunk) -> ScannedChunk:
         """The chunk's `extra` is 1 if its lines have too many keys of their own for Arrow."""
         lines, asked = data.splitlines(), {*(self.wanted or ())}
         keys = {*_KEY.findall(b"".join([max(lines, key=len), *lines[::_SAMPLED]]))}
@@ -163,7 +163,7 @@ class LineScan(Scan):
         for key in filter(is_read, table.column_names):
             profiles[key] = mixed.get(key) or _profile(table[key], data)
         found: Facts = {"profiles": profiles if rows else None, "damage": next(iter(damage), None)}
-        return Piece(chunk._replace(rows=rows + len(damage)), found, data)
+        return ScannedChunk(chunk._replace(rows=rows + len(damage)), found, data)
 
 
 def _profile(values: pa.ChunkedArray, data: bytes) -> Profile:

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.sources.images.listing import Run
+from keras_sharedfeed.sources.images.listing import ClassFiles
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -31,14 +31,16 @@ def checked_names(class_names: Iterable[str]) -> list[str]:
     return [*map(str, names)]
 
 
-def inferred(runs: Sequence[Run], names: list[str] | None) -> Labels:
+def inferred_labels(groups: Sequence[ClassFiles], names: list[str] | None) -> Labels:
     """An empty folder keeps its number, so that the parts of a data set agree on the others."""
-    names = names or sorted({run.class_name for run in runs})
-    numbers = _numbers([run.class_name for run in runs], names)
-    return Labels(np.repeat(numbers, [len(run.files) for run in runs]), names, are_places=True)
+    names = names or sorted({group.class_name for group in groups})
+    numbers = _numbers([group.class_name for group in groups], names)
+    return Labels(
+        np.repeat(numbers, [len(group.files) for group in groups]), names, are_places=True
+    )
 
 
-def given(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
+def given_labels(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
     """Text is numbered by its place in `names`, or else in sorted order."""
     try:
         values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)

@@ -21,7 +21,7 @@ _OTHER_IMAGES = ".heic", ".heif", ".jxl", ".dcm"
 _TRIED = 8  # If none of a list's first files is there, its paths are wrong.
 
 
-class Run(NamedTuple):
+class ClassFiles(NamedTuple):
     """Consecutive files of one class. A class's folder may have none."""
 
     folder: str
@@ -38,29 +38,29 @@ class Finder(NamedTuple):
     only: Sequence[str] | None = None  # A folder's other classes are not looked into.
     is_labelled: bool = False  # The user has a label for each file, so a list keeps them all.
 
-    def runs(self, paths: Path | Iterable[Path]) -> list[Run]:
+    def groups(self, paths: Path | Iterable[Path]) -> list[ClassFiles]:
         is_one = isinstance(paths, str | os.PathLike)
         given = _as_texts(paths)
-        runs = [*self._expand(given[0], is_alone=True)] if is_one else self._of_list(given)
-        if not any(run.files for run in runs):
+        groups = [*self._expand(given[0], is_alone=True)] if is_one else self._of_list(given)
+        if not any(group.files for group in groups):
             names = [self.stores.locate(one).name for one in given[:9]]
             raise BadValue(
                 f"paths must lead to an image file, but there is none in {names!r:.200}. Check "
                 "the path."
             )
-        holders = {run.folder for run in runs if run.files}
+        holders = {group.folder for group in groups if group.files}
         if (
             self.by_class
             and not self.only
-            and len(holders) > 1 == len({run.class_name for run in runs})
+            and len(holders) > 1 == len({group.class_name for group in groups})
         ):
             raise _unclear_classes(holders)
-        return runs
+        return groups
 
     def bare_name(self, path: str) -> str:
         return self.stores.locate(path).bare_name if "://" in path else path
 
-    def _of_list(self, paths: list[str]) -> list[Run]:
+    def _of_list(self, paths: list[str]) -> list[ClassFiles]:
         """A long list is taken at its word, without a look at more than its first files."""
         if len({*map(is_url, paths)}) > 1:
             raise BadValue(
@@ -78,20 +78,20 @@ class Finder(NamedTuple):
         expanded = {path for path in unsure if self._must_expand(path, kinds[path])}
         if paths and not (expanded or any(kinds.values())):
             raise no_match(places[paths[0]])
-        runs, found = list[Run](), list[str]()
+        groups, found = list[ClassFiles](), list[str]()
         for must_expand, some in itertools.groupby(paths, expanded.__contains__):
             if must_expand:
-                runs += (more := [r for path in some for r in self._expand(path, is_alone=False)])
-                found += (file for run in more for file in run.files)
+                groups += (more := [r for path in some for r in self._expand(path, is_alone=False)])
+                found += (file for group in more for file in group.files)
             else:
-                runs += self._by_folder(some)
-        counts = Counter(file for run in runs for file in run.files) if found else {}
+                groups += self._by_folder(some)
+        counts = Counter(file for group in groups for file in group.files) if found else {}
         if twice := next((file for file in found if counts[file] > 1), None):
             raise BadValue(
                 f"Each image comes once a pass, but paths leads to {self.stores.locate(twice)} "
                 "twice. Pass either folders or their files."
             )
-        return runs
+        return groups
 
     def _is_plain(self, path: str) -> bool:
         return (bare := self.bare_name(path))[-5:].lower().endswith(_IMAGES) and not MAGIC.search(
@@ -103,7 +103,7 @@ class Finder(NamedTuple):
         is_gone = (is_url(path) or self.is_labelled) and not MAGIC.search(self.bare_name(path))
         return kind == "folder" or not (kind or is_gone)
 
-    def _expand(self, given: str, *, is_alone: bool) -> Iterator[Run]:
+    def _expand(self, given: str, *, is_alone: bool) -> Iterator[ClassFiles]:
         store, path, _ = place = self.stores.locate(given)
         if (kind := store.kind(path)) == "folder":
             yield from self._of_folder(File(store, store.absolute(path)), is_alone=is_alone)
@@ -112,16 +112,16 @@ class Finder(NamedTuple):
         elif not any(matches := store.glob(path)):
             raise no_match(place)
         elif files := [file for file in matches.files if _is_image(store.bare_name(file))]:
-            runs = [*self._by_folder(map(store.url, files))]
-            holders = {run.folder for run in runs}
+            groups = [*self._by_folder(map(store.url, files))]
+            holders = {group.folder for group in groups}
             if self.by_class and "**" in path and len({*map(os.path.dirname, holders)}) > 1:
                 raise _unclear_classes(holders)
-            yield from runs
+            yield from groups
         else:
             for folder in matches.folders:
                 yield from self._of_folder(File(store, store.absolute(folder)), is_alone=False)
 
-    def _of_folder(self, top: File, *, is_alone: bool) -> Iterable[Run]:
+    def _of_folder(self, top: File, *, is_alone: bool) -> Iterable[ClassFiles]:
         """Among several, a folder with images and no folders is itself a class."""
         store, path, _ = top
         files, folders = store.walk(path, depth=1) if self.by_class else ([], [])
@@ -149,17 +149,17 @@ class Finder(NamedTuple):
             )
         return in_parallel(_below, [File(store, by_name[name]) for name in names], store.is_remote)
 
-    def _by_folder(self, files: Iterable[str]) -> Iterator[Run]:
+    def _by_folder(self, files: Iterable[str]) -> Iterator[ClassFiles]:
         absolute = functools.cache(lambda folder: os.path.abspath(os.path.expanduser(folder)))
         for folder, some in itertools.groupby(files, lambda f: os.path.dirname(self.bare_name(f))):
             if is_url(folder):
-                yield Run(folder, [*some])
+                yield ClassFiles(folder, [*some])
             else:
                 prefix = os.path.join(whole := absolute(folder), "")
-                yield Run(whole, [prefix + os.path.basename(file) for file in some])
+                yield ClassFiles(whole, [prefix + os.path.basename(file) for file in some])
 
 
-def _below(folder: File) -> Run:
+def _below(folder: File) -> ClassFiles:
     """Its images at any depth, a folder at a time."""
     store = folder.store
     files, folders = store.walk(folder.path)
@@ -167,7 +167,7 @@ def _below(folder: File) -> Run:
     names = sorted(filter(_is_image, paths))
     if folders:
         names.sort(key=os.path.dirname)
-    return Run(folder.bare_name, [store.url(paths[name]) for name in names])
+    return ClassFiles(folder.bare_name, [store.url(paths[name]) for name in names])
 
 
 def _unclear_classes(folders: set[str]) -> BadValue:

@@ -93,15 +93,15 @@ def read_images(
         if is_labelled or names:
             raise BadValue("masks take the place of labels. Drop labels and class_names.")
         return Images([_files(some, stores) for some in _pairs(paths, masks, stores)], decoder)
-    runs = Finder(stores, infers, names, is_labelled).runs(paths)
-    files = _files([file for run in runs for file in run.files], stores)
+    groups = Finder(stores, infers, names, is_labelled).groups(paths)
+    files = _files([file for group in groups for file in group.files], stores)
     if labels is None:
         if (color_mode, interpolation) == ("grayscale", "nearest"):
             _check_are_no_masks(files)
         return Images([files], decoder)
     if infers:
-        return Images([files], decoder, labelling.inferred(runs, names))
-    return Images([files], decoder, labelling.given(labels, files.size, names))
+        return Images([files], decoder, labelling.inferred_labels(groups, names))
+    return Images([files], decoder, labelling.given_labels(labels, files.size, names))
 
 
 class LocalFiles(Texts):
@@ -206,7 +206,9 @@ def _pairs(
 ) -> tuple[list[str], list[str]]:
     """The images, and the mask of each. Masks that lie among the images are no images."""
     finder = Finder(stores)
-    images, found = ([f for run in finder.runs(some) for f in run.files] for some in (paths, masks))
+    images, found = (
+        [f for group in finder.groups(some) for f in group.files] for some in (paths, masks)
+    )
     if not (images := [*itertools.filterfalse({*found}.__contains__, images)]):
         raise BadValue('masks leads to all of the images. Pass a glob such as "data/*_mask.png".')
     places = paired(*([*map(finder.bare_name, some)] for some in (images, found)))

@@ -61,7 +61,7 @@ def locked(file: RandomAccessFile, number: int, patience: float) -> Iterator[boo
             file.unlock(number)
 
 
-class DiskStore(NamedTuple):
+class CacheFolder(NamedTuple):
     folder: Path
     names: re.Pattern[str]  # Whatever else lies in the folder is left alone.
 

@@ -12,10 +12,10 @@ from keras_sharedfeed.sources.storage import remote
 
 T = TypeVar("T")
 
-URL = re.compile("hf://(?!buckets/)")
+HUB_URL = re.compile("hf://(?!buckets/)")
 
 
-class Hub(remote.Remote):
+class HubStore(remote.RemoteStore):
     can_change = False
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:

@@ -9,7 +9,7 @@ from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.sources.storage.store import File, Store
 
 if TYPE_CHECKING:
-    from keras_sharedfeed.sources.storage.remote import Remote
+    from keras_sharedfeed.sources.storage.remote import RemoteStore
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Sequence[Path]
@@ -27,7 +27,7 @@ class Stores:
         if options is not None and not isinstance(options, Mapping):
             raise BadType(f"storage_options must be a dict. Received: a {type(options).__name__}.")
         self._options = options or {}
-        self._remotes: dict[tuple[str, ...], Remote] = {}
+        self._remotes: dict[tuple[str, ...], RemoteStore] = {}
 
     def locate(self, path: Path) -> File:
         """It need not exist."""
@@ -35,11 +35,11 @@ class Stores:
             return File(*self.split(text))
         return File(LOCAL, os.path.expanduser(text))
 
-    def split(self, url: str) -> "tuple[Remote, str]":
+    def split(self, url: str) -> "tuple[RemoteStore, str]":
         from keras_sharedfeed.sources.storage import hub, remote  # fsspec takes a while
 
         if (store := self._remotes.get(origin := remote.origin(url))) is None:
-            kind = hub.Hub if hub.URL.match(url) else remote.Remote
+            kind = hub.HubStore if hub.HUB_URL.match(url) else remote.RemoteStore
             store = self._remotes.setdefault(origin, kind(url, self._options))
         return store, store.path(url)
 

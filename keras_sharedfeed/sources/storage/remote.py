@@ -40,7 +40,7 @@ _SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
 turn = threading.RLock()
 
 
-class Remote(Store):
+class RemoteStore(Store):
     is_remote, separator = True, "/"
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:

@@ -12,7 +12,7 @@ from keras_sharedfeed.sources.files.csv.layout import Options, body_chunks
 from keras_sharedfeed.sources.files.csv.rows import Dialect
 from keras_sharedfeed.sources.files.csv.separators import UNIT
 from keras_sharedfeed.sources.files.csv.values import Spelling
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.text import as_utf8
 from keras_sharedfeed.sources.files.unpacking import Content
 
@@ -37,7 +37,7 @@ class CsvScan(Scan):
         for dialect, data, chunk in body_chunks(content.name, blocks, self.options):
             facts["dialect"] = dialect
             chunk = chunk._replace(spooled=int(not in_place or dialect.sep == UNIT))
-            yield functools.partial(self._piece, content.name, data, dialect, chunk)
+            yield functools.partial(self._scan_chunk, content.name, data, dialect, chunk)
 
     def merge(self, facts: Facts, found: Facts) -> None:
         found["kinds"].add_to(facts, found["origin"])
@@ -46,7 +46,7 @@ class CsvScan(Scan):
             lines.setdefault("blank", lines["last blank"])
         facts["lines"] = found["lines"] | lines
 
-    def _piece(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> Piece:
+    def _scan_chunk(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> ScannedChunk:
         cells, damage, has_headers = rows.parse(name, data, dialect, chunk.origin)
         count = cells.rows + len(damage)
         lines = _doubtful_lines(data, dialect, has_headers)
@@ -55,7 +55,7 @@ class CsvScan(Scan):
             "lines": {doubt: chunk.origin + line for doubt, line in lines.items()},
         }
         found.update(origin=chunk.origin, has_rows=count > 0, damage=next(iter(damage), None))
-        return Piece(chunk._replace(rows=count), found, data)
+        return ScannedChunk(chunk._replace(rows=count), found, data)
 
 
 def named_columns(facts: Facts) -> dict[str, int]:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import NOTHING, Profile
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.names import folded
 from keras_sharedfeed.sources.files.parquet import row_groups
 from keras_sharedfeed.sources.files.parquet.row_groups import Damaged
@@ -33,7 +33,7 @@ class FooterScan(Scan):
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         with row_groups.with_footer(content) as (footer, read_group):
             footer.write_metadata_file(sink := pa.BufferOutputStream())
-            yield functools.partial(Piece, Chunk(0), {}, notes=sink.getvalue().to_pybytes())
+            yield functools.partial(ScannedChunk, Chunk(0), {}, notes=sink.getvalue().to_pybytes())
             empty = pa.Table.from_batches([], footer.schema.to_arrow_schema())
             # pandas stores an index that has no name in such a column.
             fields = [
@@ -61,21 +61,23 @@ class FooterScan(Scan):
                     chunk = Chunk(
                         min(rows, group.num_rows - first), number, 0, int(not is_direct), place
                     )
-                    yield functools.partial(Piece, chunk, {})
+                    yield functools.partial(ScannedChunk, chunk, {})
                 try:
                     for table in read_group(number, keys, rows * _CHUNKS_PROFILED) if keys else ():
-                        yield functools.partial(_piece, table, keys)
+                        yield functools.partial(_profiled, table, keys)
                 except Damaged as error:
                     damage = row_groups.damage_of(content.name, footer, number, error)
-                    yield functools.partial(Piece, Chunk(0), {"damage": damage})
+                    yield functools.partial(ScannedChunk, Chunk(0), {"damage": damage})
 
     def merge(self, facts: Facts, found: Facts) -> None:
         for key, profile in found.get("profiles", {}).items():
             facts["profiles"][key] = Profile(*facts["profiles"][key]).merge(profile)
 
 
-def _piece(table: pa.Table, keys: list[str]) -> Piece:
-    return Piece(Chunk(0), {"profiles": {key: arrow_columns.profile(table[key]) for key in keys}})
+def _profiled(table: pa.Table, keys: list[str]) -> ScannedChunk:
+    return ScannedChunk(
+        Chunk(0), {"profiles": {key: arrow_columns.profile(table[key]) for key in keys}}
+    )
 
 
 def _settled(

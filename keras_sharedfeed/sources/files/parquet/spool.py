@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from keras_sharedfeed.sources.files.arrow_columns import compacted
 from keras_sharedfeed.sources.files.arrow_table import ColumnOrigins
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.parquet import row_groups
 from keras_sharedfeed.sources.files.parquet.row_groups import Damaged
 from keras_sharedfeed.sources.files.unpacking import Content
@@ -34,11 +34,15 @@ class Spool(Scan):
                     for table in read_group(number, keys, rows * at_once):
                         runs = self.origins.runs(table, size := len(table))
                         for first in range(0, size, rows):
-                            yield functools.partial(_piece, runs, size, range(size)[first:][:rows])
+                            yield functools.partial(
+                                _spooled, runs, size, range(size)[first:][:rows]
+                            )
                         done += size
                 except Damaged as error:
                     for _ in range(done, group.num_rows, rows):
-                        yield functools.partial(Piece, Chunk(1), {}, notes=f"{error}.".encode())
+                        yield functools.partial(
+                            ScannedChunk, Chunk(1), {}, notes=f"{error}.".encode()
+                        )
                 made += len(range(0, group.num_rows, rows))
 
 
@@ -53,7 +57,7 @@ def unpacked(spool: Index, chunk: Chunk) -> list[list[pa.Array]]:
     return [*runs.values()]
 
 
-def _piece(runs: list[list[pa.Array]], size: int, rows: range) -> Piece:
+def _spooled(runs: list[list[pa.Array]], size: int, rows: range) -> ScannedChunk:
     """Those `rows` of columns of one `size`: a record with a list for each run."""
     names, lists = [], []
     for number, group in enumerate(runs):
@@ -65,4 +69,4 @@ def _piece(runs: list[list[pa.Array]], size: int, rows: range) -> Piece:
     batch, sink = pa.record_batch(lists, names), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
         stream.write_batch(batch)
-    return Piece(Chunk(len(rows), spooled=1), {}, sink.getvalue().to_pybytes())
+    return ScannedChunk(Chunk(len(rows), spooled=1), {}, sink.getvalue().to_pybytes())

@@ -10,7 +10,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.sources.files import records
 from keras_sharedfeed.sources.files.arrow_columns import VARIES, Profile, widened
 from keras_sharedfeed.sources.files.examples import Features, Malformed
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.names import folded
 from keras_sharedfeed.sources.files.unpacking import Content
 
@@ -34,7 +34,7 @@ class RecordScan(Scan):
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
         for segment in records.segments(content.name, content.stream):
-            yield functools.partial(self._piece, content.name, content.in_place, *segment)
+            yield functools.partial(self._scan_chunk, content.name, content.in_place, *segment)
 
     def merge(self, facts: Facts, found: Facts) -> None:
         facts["has_sequences"] = facts.get("has_sequences") or found.get("has_sequences")
@@ -45,9 +45,9 @@ class RecordScan(Scan):
                 profiles=widened(facts.get("profiles"), new, EMPTY, Profile.merge), latest=own
             )
 
-    def _piece(
+    def _scan_chunk(
         self, name: str, in_place: bool, offset: int, data: bytes, lengths: list[int]
-    ) -> Piece:
+    ) -> ScannedChunk:
         """The notes hold each record's length and verdict. A stretch with none counts as one."""
         notes = np.array([lengths or [0], [_GOOD] * len(lengths) or [_UNFRAMED]], np.int64)
         start, end = _bounds(notes[0])
@@ -56,7 +56,7 @@ class RecordScan(Scan):
         found = {} if self.raw else self._examine(data, start, end, notes[1])
         found["damage"] = next(iter(_damage(name, offset, start, notes[1])), None)
         chunk = Chunk(len(start), offset, spooled=int(bool(data) and not in_place), origin=offset)
-        return Piece(chunk, found, data, notes.tobytes())
+        return ScannedChunk(chunk, found, data, notes.tobytes())
 
     def _examine(self, data: bytes, start: Array, end: Array, verdicts: Array) -> Facts:
         """The good records. Those that cannot be read with them get their verdict."""
