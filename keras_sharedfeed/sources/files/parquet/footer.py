@@ -66,8 +66,7 @@ class FooterScan(Scan):
                     for table in read_group(number, keys, rows * _CHUNKS_PROFILED) if keys else ():
                         yield functools.partial(_profiled, table, keys)
                 except Damaged as error:
-                    damage = row_groups.damage_of(content.name, footer, number, error)
-                    yield functools.partial(ScannedChunk, Chunk(0), {"damage": damage})
+                    yield functools.partial(ScannedChunk, Chunk(0), {"damage": str(error)})
 
     def merge(self, facts: Facts, found: Facts) -> None:
         for key, profile in found.get("profiles", {}).items():

@@ -15,7 +15,7 @@ from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.indexing import index_files
 from keras_sharedfeed.sources.files.names import Names, wanted
 from keras_sharedfeed.sources.files.parquet.footer import FooterScan
-from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, damage_of, spans_of
+from keras_sharedfeed.sources.files.parquet.row_groups import Damaged, batches, spans_of
 from keras_sharedfeed.sources.files.parquet.spool import Spool, unpacked
 from keras_sharedfeed.sources.files.table import Decoded
 from keras_sharedfeed.sources.source import Source
@@ -91,24 +91,25 @@ class Parquet(ArrowTable):
         )
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
-        index, origins = self._indexes[file], self._origins[file]
         try:
-            if not (key := self._spool_of(file, chunk)):
-                store, path, _ = index.file
-                held = excerpt(self._spans(file, chunk), io.BytesIO(data))
-                with held if store.is_remote else store.open(path, None) as stored:
-                    (table,) = batches(
-                        stored, _footer(index), chunk.offset, origins.keys(), chunk.rows
-                    )
-                runs = origins.runs(table, chunk.rows)
-            else:
-                spool = self._spools[key]
-                place = spool.facts["firsts"][str(chunk.offset)] + chunk.origin
-                runs = unpacked(spool, Chunk(*spool.chunks[place].tolist()))
+            return Decoded(self._blocks(self._runs(file, chunk, data)), [])
         except Damaged as error:
-            damage = damage_of(index.name, _footer(index), chunk.offset, error)
-            return Decoded(self._blocks(origins.runs(pa.table({}), 0)), [damage] * chunk.rows)
-        return Decoded(self._blocks(runs), [])
+            nothing = self._origins[file].runs(pa.table({}), 0)
+            return Decoded(self._blocks(nothing), [str(error)] * chunk.rows)
+
+    def _runs(self, file: int, chunk: Chunk, data: bytes) -> list[list[pa.Array]]:
+        if key := self._spool_of(file, chunk):
+            spool = self._spools[key]
+            place = spool.facts["firsts"][str(chunk.offset)] + chunk.origin
+            return unpacked(spool, Chunk(*spool.chunks[place].tolist()))
+        index, origins = self._indexes[file], self._origins[file]
+        store, path, _ = index.file
+        held = excerpt(self._spans(file, chunk), io.BytesIO(data))
+        with held if store.is_remote else store.open(path, None) as stored:
+            (table,) = batches(
+                index.name, stored, _footer(index), chunk.offset, origins.keys(), chunk.rows
+            )
+        return origins.runs(table, chunk.rows)
 
     def _spool_of(self, file: int, chunk: Chunk) -> _SpoolKey | None:
         if not chunk.spooled:

@@ -21,8 +21,8 @@ _SHORT_BYTES = 64
 _SLACK_BYTES = 100  # by which old writers understate a column's size
 
 
-class Damaged(Exception):
-    pass
+class Damaged(BadValue):
+    """A footer or a row group cannot be read."""
 
 
 def is_small(group: pq.RowGroupMetaData) -> bool:
@@ -33,11 +33,6 @@ def chunk_rows(group: pq.RowGroupMetaData, *, is_packed: bool) -> int:
     """A small row group is one chunk. This decides the order of a shuffled pass."""
     rows: int = group.num_rows
     return max(1, rows if is_small(group) and not is_packed else rows * CHUNK_BYTES // _size(group))
-
-
-def damage_of(name: str, footer: pq.FileMetaData, number: int, error: Damaged) -> str:
-    offset = footer.row_group(number).column(0).data_page_offset
-    return f"{name}, offset {offset}: row group {number} is damaged ({error})"
 
 
 @contextlib.contextmanager
@@ -53,29 +48,30 @@ def with_footer(
                 spans = spans_of(footer.row_group(number), keys, file.size)
                 file.download(spans, held := stack.enter_context(tempfile.TemporaryFile()))
                 file = excerpt(spans, held)
-            yield from batches(file, footer, number, keys, rows)
+            yield from batches(content.name, file, footer, number, keys, rows)
 
     with contextlib.ExitStack() as stack:
         source: IO[bytes] | Ranges = content.stream
         if source is not content.stored:  # The footer is at the end, so it is unpacked whole.
             source = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(content.stream, source)
-        try:
-            with _telling_damage():
-                footer = pq.ParquetFile(source).metadata
-        except Damaged as error:
-            raise BadValue(
-                f"{content.name} is not a whole Parquet file ({error}). Write it again."
-            ) from None
+        with _telling_damage(f"{content.name} is not a whole Parquet file", ". Write it again."):
+            footer = pq.ParquetFile(source).metadata
         yield footer, read_group
 
 
 def batches(
-    source: IO[bytes] | Ranges, footer: pq.FileMetaData, number: int, keys: list[str], rows: int
+    name: str,
+    source: IO[bytes] | Ranges,
+    footer: pq.FileMetaData,
+    number: int,
+    keys: list[str],
+    rows: int,
 ) -> Iterator[pa.Table]:
     """Of so many `rows`, with those columns. Raises `Damaged`."""
     group = footer.row_group(number)
-    with _telling_damage():
+    offset = group.column(0).data_page_offset
+    with _telling_damage(f"{name}, offset {offset}: row group {number} is damaged"):
         file = pq.ParquetFile(
             source,
             metadata=footer,
@@ -93,7 +89,7 @@ def batches(
             columns = [*map(_expanded_if_short, table.columns)]
             yield pa.table(columns, table.column_names) if columns else table
         if left:
-            raise Damaged("it has fewer rows than its footer says")
+            raise OSError("it has fewer rows than its footer says")
 
 
 def _repeated_texts(group: pq.RowGroupMetaData, keys: list[str]) -> list[str]:
@@ -120,13 +116,13 @@ def _expanded_if_short(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 @contextlib.contextmanager
-def _telling_damage() -> Iterator[None]:
+def _telling_damage(what: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, FeedError | MemoryError) or getattr(error, "errno", None):
             raise
-        raise Damaged(str(error).strip()) from None
+        raise Damaged(f"{what} ({str(error).strip()}){remedy}") from None
 
 
 def _size(group: pq.RowGroupMetaData) -> int:

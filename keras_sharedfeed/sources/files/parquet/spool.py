@@ -41,7 +41,7 @@ class Spool(Scan):
                 except Damaged as error:
                     for _ in range(done, group.num_rows, rows):
                         yield functools.partial(
-                            ScannedChunk, Chunk(1), {}, notes=f"{error}.".encode()
+                            ScannedChunk, Chunk(1), {}, notes=str(error).encode()
                         )
                 made += len(range(0, group.num_rows, rows))
 
@@ -49,7 +49,7 @@ class Spool(Scan):
 def unpacked(spool: Index, chunk: Chunk) -> list[list[pa.Array]]:
     """Its runs. Raises `Damaged`."""
     if not chunk.spooled:
-        raise Damaged(spool.blob(chunk.extra).decode()[:-1])
+        raise Damaged(spool.blob(chunk.extra).decode())
     batch = pa.ipc.open_stream(spool.read(chunk)).read_next_batch()
     runs: dict[str, list[pa.Array]] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
