@@ -14,7 +14,7 @@ from stores import PETS, ROWS, Place, picture, save
 from support import library
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.storage import retries
+from keras_sharedfeed.sources.storage import remote
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +37,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_pauses_and_an_empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(retries, "TRIES", 4)
-    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.0005)
+    monkeypatch.setattr(remote, "TRIES", 4)
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.0005)
     monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path / "cache"))
 
 

@@ -17,10 +17,10 @@ from stores import PETS, READERS, ROWS, Place, batches, ids, read
 from support import room_for
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.storage import remote, retries
+from keras_sharedfeed.sources.storage import remote
 
 pytestmark = [pytest.mark.timeout(120), unwarned]
-TRIES = retries.TRIES
+TRIES = remote.TRIES
 SECRET = "madeup"  # a part of each key, password and token here
 
 
@@ -41,7 +41,7 @@ def test_a_short_page_in_the_place_of_a_range_is_not_taken_for_its_start(serve, 
 
 
 def test_the_pauses_between_tries_grow(folder, serve, monkeypatch):
-    monkeypatch.setattr(retries, "TRIES", TRIES)
+    monkeypatch.setattr(remote, "TRIES", TRIES)
     pauses, server = [], serve(folder)
     monkeypatch.setattr(tenacity.nap, "time", type("Clock", (), {"sleep": pauses.append}))
     server.fault = lambda request: 503

@@ -21,7 +21,7 @@ from keras_sharedfeed.sources.cache import dependencies, records
 from keras_sharedfeed.sources.cache.dependencies import Recorder, Stamps
 from keras_sharedfeed.sources.cache.fingerprint import Fingerprint, are_alike
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
-from keras_sharedfeed.sources.cache.store import VERSION, CacheFile
+from keras_sharedfeed.sources.cache.records import VERSION, CacheFile
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper

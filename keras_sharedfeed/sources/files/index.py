@@ -27,8 +27,7 @@ from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
 from keras_sharedfeed.sources.files.unpacking import Content, opened
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp
 from keras_sharedfeed.sources.storage.disk import checksum, digest, locked, open_for_writing
-from keras_sharedfeed.sources.storage.mirror import Mirror
-from keras_sharedfeed.sources.storage.store import File
+from keras_sharedfeed.sources.storage.store import File, Mirror
 from keras_sharedfeed.system.files import Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 

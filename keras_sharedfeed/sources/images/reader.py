@@ -1,19 +1,20 @@
-"""`read_images`, and the source that it returns."""
+"""`read_images`, and the source that it returns: its labels, and its files here or at URLs."""
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
+import xxhash
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.checks import check_choice, whole_number
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.cache.dependencies import report_file
-from keras_sharedfeed.sources.images import labels as labelling
 from keras_sharedfeed.sources.images.decoder import (
     CHANNELS,
     INTERPOLATIONS,
@@ -22,20 +23,152 @@ from keras_sharedfeed.sources.images.decoder import (
     UnreadableImage,
     may_be_mask,
 )
-from keras_sharedfeed.sources.images.downloads import Downloads
-from keras_sharedfeed.sources.images.labels import Labels
-from keras_sharedfeed.sources.images.listing import Finder
+from keras_sharedfeed.sources.images.listing import ClassFiles, Finder
 from keras_sharedfeed.sources.images.masks import paired
 from keras_sharedfeed.sources.needs import MachineBound, Needs, spot_checks
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, Texts
 from keras_sharedfeed.sources.source import Division, Subscriptable, Traits
 from keras_sharedfeed.sources.storage.paths import Path, StorageOptions, Stores, is_url
+from keras_sharedfeed.sources.storage.store import in_parallel
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 _PAIR, _ = trees.flatten((0, 0))
+
+
+class Labels(NamedTuple):
+    values: Array
+    names: list[str] | None
+    are_places: bool = False  # Each value is the place of its class among `names`.
+
+
+def checked_names(class_names: Iterable[str]) -> list[str]:
+    is_list = isinstance(class_names, Iterable) and not isinstance(class_names, str | set)
+    names = list(class_names) if is_list else []
+    if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
+        raise BadValue(
+            "class_names must be a list of names, each once, in the order of their labels. "
+            f"Received: class_names={class_names!r:.200}."
+        )
+    return [*map(str, names)]
+
+
+def inferred_labels(groups: Sequence[ClassFiles], names: list[str] | None) -> Labels:
+    """An empty folder keeps its number, so that the parts of a data set agree on the others."""
+    names = names or sorted({group.class_name for group in groups})
+    numbers = _numbers([group.class_name for group in groups], names)
+    return Labels(
+        np.repeat(numbers, [len(group.files) for group in groups]), names, are_places=True
+    )
+
+
+def given_labels(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
+    """Text is numbered by its place in `names`, or else in sorted order."""
+    try:
+        values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    except ValueError:
+        values = np.array(None)
+    if not values.ndim or len(values) != count:
+        found = f"{len(values):,} labels" if values.ndim else f"labels={labels!r:.80}"
+        raise BadValue(
+            f'labels must be "inferred", None, or a label for each of the {count:,} files, in the '
+            f"order of their paths. Received: {found}."
+        )
+    if values.dtype.kind in "OUT":
+        listed = values.tolist()
+        if all(isinstance(value, str) for value in listed):
+            names = names or sorted(set(map(str, listed)))
+            return Labels(_numbers(listed, names), names, are_places=True)
+        values = _as_numbers(listed)
+    if values.dtype.kind not in "iu" or values.ndim > 1:
+        return Labels(
+            values.astype(np.float32 if values.dtype.kind == "f" else values.dtype), names
+        )
+    fits = np.array_equal(narrow := values.astype(np.int32), values)
+    return Labels(
+        narrow if fits else values.copy(), names or [*map(str, np.unique(values).tolist())]
+    )
+
+
+def _as_numbers(labels: list[object]) -> Array:
+    with contextlib.suppress(ValueError):
+        if (values := np.array(labels)).dtype.kind in "fiub":
+            return values
+    odd = next((one for one in labels if type(one) is not type(labels[0])), labels[0])
+    raise BadType(
+        f"labels must be all names, or all numbers of one shape, but one is {odd!r:.80}. Fill it "
+        "in, or leave its file out."
+    )
+
+
+def _numbers(classes: Sequence[str], names: list[str]) -> Array:
+    number = {name: place for place, name in enumerate(names)}
+    if unknown := [name for name in classes if name not in number]:
+        raise BadValue(
+            f"class_names must hold the class of each file that is listed, but lacks "
+            f"{unknown[0]!r}. Add it, or leave those files out."
+        )
+    return np.array([number[name] for name in classes], np.int32)
+
+
+class Downloads:
+    """The files of a list of URLs. Each thread holds those that it is about to decode."""
+
+    def __init__(self, urls: list[str], stores: Stores) -> None:
+        self._urls, self._stores, self.size = Texts(urls, str), stores, len(urls)
+        self._held = _Held()
+        self._versions: str | None = None
+        # No producer process could fetch these, so they travel with the source.
+        self._carried = dict(self._fetch(n) for n, url in enumerate(urls) if "memory://" in url)
+
+    def item(self, index: int) -> str:
+        """Its name."""
+        return self._stores.locate(self._urls.item(index)).name
+
+    def preload(self, indices: list[int]) -> None:
+        wanted, held = dict.fromkeys(indices), self._held.files
+        for index in held.keys() - wanted:  # These go before the new ones come.
+            del held[index]
+        held |= in_parallel(
+            self._fetch, [n for n in wanted if n not in held and n not in self._carried]
+        )
+
+    def read(self, index: int) -> bytes:
+        known = self._carried if index in self._carried else self._held.files
+        if (data := known[index] if index in known else self._fetch(index)[1]) is None:
+            raise FileNotFoundError(f"{self.item(index)} does not exist")
+        return data
+
+    def cached_from(self, is_lasting: bool) -> object:
+        """For a cache that outlasts the run, the files' versions as they were at the first call."""
+        if is_lasting and self._versions is None:
+            versions = "".join(in_parallel(self._version, range(self.size)))
+            self._versions = xxhash.xxh3_128_hexdigest(versions.encode())
+        return self._versions if is_lasting else self._urls
+
+    def _version(self, index: int) -> str:
+        store, path = self._stores.split(self._urls.item(index))
+        if (stamp := store.listed_stamp(path)) and not stamp.version:
+            raise BadValue(
+                "A cache with a path must notice when a file changes, but the server of "
+                f"{store.name(path)} gives neither an ETag nor a time. Drop path, or download the "
+                "files."
+            )
+        return repr((store.key(path), stamp))
+
+    def _fetch(self, index: int) -> tuple[int, bytes | None]:
+        store, path = self._stores.split(self._urls.item(index))
+        return index, store.read_whole(path)
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.files: dict[int, bytes | None] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Held, ()
 
 
 def read_images(
@@ -86,7 +219,7 @@ def read_images(
     if labels is None and class_names is not None:
         raise BadValue("labels=None leaves class_names nothing to name. Drop one of them.")
     decoder = Decoder(_size(image_size), color_mode, interpolation, bool(crop_to_aspect_ratio))
-    names = None if class_names is None else labelling.checked_names(class_names)
+    names = None if class_names is None else checked_names(class_names)
     infers = isinstance(labels, str) and labels == "inferred"
     is_labelled, stores = not (infers or labels is None), Stores(storage_options)
     if masks is not None:
@@ -100,8 +233,8 @@ def read_images(
             _check_are_no_masks(files)
         return Images([files], decoder)
     if infers:
-        return Images([files], decoder, labelling.inferred_labels(groups, names))
-    return Images([files], decoder, labelling.given_labels(labels, files.size, names))
+        return Images([files], decoder, inferred_labels(groups, names))
+    return Images([files], decoder, given_labels(labels, files.size, names))
 
 
 class LocalFiles(Texts):

@@ -36,10 +36,10 @@ class Stores:
         return File(LOCAL, os.path.expanduser(text))
 
     def split(self, url: str) -> "tuple[RemoteStore, str]":
-        from keras_sharedfeed.sources.storage import hub, remote  # fsspec takes a while
+        from keras_sharedfeed.sources.storage import remote  # fsspec takes a while
 
         if (store := self._remotes.get(origin := remote.origin(url))) is None:
-            kind = hub.HubStore if hub.HUB_URL.match(url) else remote.RemoteStore
+            kind = remote.HubStore if remote.HUB_URL.match(url) else remote.RemoteStore
             store = self._remotes.setdefault(origin, kind(url, self._options))
         return store, store.path(url)
 

@@ -1,24 +1,30 @@
-"""Files behind a URL, through fsspec."""
+"""Files behind a URL, through fsspec, and on the Hugging Face Hub.
+
+A request is tried again if its failure may pass, and its error is worded without any secret.
+"""
 
 import contextlib
+import email.utils
 import functools
 import math
 import os
+import random
 import re
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO, TYPE_CHECKING, Literal, TypeAlias, TypeVar, cast
 from urllib.parse import parse_qsl, quote, unquote
 
 import fsspec
+import tenacity
 from fsspec.utils import glob_translate
 
-from keras_sharedfeed.errors import BadValue, writing
+from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
 from keras_sharedfeed.sources.storage.ranges import Ranges
-from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, without_secrets
-from keras_sharedfeed.sources.storage.retries import retried, status
+from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
 from keras_sharedfeed.sources.storage.store import Listing, Store, is_visible
 from keras_sharedfeed.system.files import Stamp
 
@@ -26,6 +32,14 @@ if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
 T = TypeVar("T")
+
+TRIES, FIRST_PAUSE = 8, 0.1  # Each pause is about twice as long as the one before.
+_LONGEST_PAUSE = 600  # seconds, whatever a server asks for
+_LASTING = (
+    *(FeedError, FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError),
+    *(ImportError, TypeError, ValueError, NotImplementedError),
+)
+
 Info: TypeAlias = dict[str, object]
 
 SILENCE = 30  # An HTTP server may send nothing for so many seconds.
@@ -38,6 +52,64 @@ _UNFIT_FOR_URLS = re.compile(r'[^!-~]|["<>]|%(?![0-9a-fA-F]{2})')
 _SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
 
 turn = threading.RLock()
+
+HUB_URL = re.compile("hf://(?!buckets/)")
+
+
+def retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T:
+    """`name` gives the file's name for an error, and `urls` hold the secrets to leave out."""
+    retrying = tenacity.Retrying(
+        stop=tenacity.stop_after_attempt(TRIES),
+        wait=_pause,
+        retry=tenacity.retry_if_exception(_may_pass),
+        reraise=True,
+    )
+    try:
+        return retrying(request)
+    except FeedError:
+        raise
+    except Exception as error:
+        cause = redacted(f"{type(error).__name__}: {error}", *urls)[:300]
+        may_pass, lacks_package = _may_pass(error), isinstance(error, ImportError)
+    # These are raised outside the handler, since the original error may hold secrets.
+    if may_pass:
+        raise HostUnreachable(
+            f"{name()} failed {TRIES} times in a row ({cause}). Check the server and the network."
+        )
+    if lacks_package:
+        raise BadValue(f"{name()} needs a package that is missing ({cause}). Install it.")
+    raise BadValue(
+        f"{name()} cannot be used ({cause}). Check the URL, your access to it, and storage_options."
+    )
+
+
+def status(error: BaseException) -> int:
+    """The HTTP status behind an error, which each service's client keeps elsewhere, or 0."""
+    if str(error).startswith("Forbidden: "):  # This is all that gcsfs tells.
+        return 403
+    holders = error, getattr(error, "response", None)
+    found = (getattr(one, name, 0) for one in holders for name in ("status", "status_code", "code"))
+    return next((code for code in found if isinstance(code, int) and 300 <= code < 600), 0)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if code := status(error):
+        return code >= 500 or code in (408, 429)
+    is_denied = re.search("Credential|Authentication|Certificate", type(error).__name__)
+    return isinstance(error, Exception) and not (isinstance(error, _LASTING) or is_denied)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """Tenacity's own jitter would draw from `random`, which producers seed for the user's code."""
+    own = FIRST_PAUSE * 2.0 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.5, 1.5)
+    error = state.outcome and state.outcome.exception()
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    asked = str(headers.get("Retry-After") or headers.get("RateLimit", "").partition("t=")[2])
+    if seconds := re.match(r"\d+(?! )", asked):
+        own += int(seconds[0])
+    with contextlib.suppress(ValueError):
+        own += max(0, email.utils.parsedate_to_datetime(asked).timestamp() - time.time())
+    return min(own, _LONGEST_PAUSE)
 
 
 class RemoteStore(Store):
@@ -329,3 +401,50 @@ def _stamp(info: Info | None) -> Stamp | None:
     size = None if info.get("contentEncoding") == "gzip" else info["size"]
     history = 0 if version else uuid.uuid4().int
     return Stamp(size if isinstance(size, int) else None, version.strip('"'), history)
+
+
+class HubStore(RemoteStore):
+    """Repositories of the Hugging Face Hub, which limits the calls of its API.
+
+    A reader keeps to the commit that it first saw. So each folder is listed once, no file can
+    change, and fetching a range needs no call.
+    """
+
+    can_change = False
+
+    def __init__(self, url: str, options: Mapping[str, object]) -> None:
+        self._commits: dict[tuple[str, str, str], str] = {}
+        super().__init__(url, {"skip_instance_cache": True, **options})
+        self._is_bucket = True
+
+    def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
+        """One thread asks at a time, so that the others find its listing."""
+        with turn:
+            is_there = self._ask(path, lambda: if_any(lambda: self._pinned_url(path)))
+            return self._ask(path, lambda: if_any(question)) if is_there else None
+
+    def _fetch(self, path: str, **span: int) -> bytes:
+        """The client's `cat_file` would list the folder, and read 5 MB beyond the range."""
+        from huggingface_hub import utils
+
+        headers = utils.build_hf_headers(token=self._fs.token)
+        if span:
+            headers["Range"] = f"bytes={span['start']}-{span['end'] - 1}"
+        url = self._pinned_url(path)
+        response = utils.get_session().get(url, headers=headers, timeout=SILENCE)
+        utils.hf_raise_for_status(response)
+        data = bytes(response.content)
+        return checked_range(data, response.status_code, **span) if span else data
+
+    def _pinned_url(self, path: str) -> str:
+        from huggingface_hub import HfApi, hf_hub_url
+
+        with turn:
+            fs = self._fs
+            at = fs.resolve_path(path)
+            options = {"repo_type": at.repo_type, "revision": at.revision}
+            if (key := (at.repo_id, at.repo_type, at.revision)) not in self._commits:
+                info = HfApi(fs.endpoint, fs.token).repo_info(at.repo_id, **options)
+                self._commits[key] = info.sha or at.revision
+        options |= {"revision": self._commits[key], "endpoint": fs.endpoint}
+        return str(hf_hub_url(at.repo_id, at.path_in_repo, **options))

@@ -1,4 +1,4 @@
-"""A place that holds files, and the one that is this machine's own disks."""
+"""A store is a place that holds files. `Store` itself stands for this machine's own disks."""
 
 import glob
 import math
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Literal, NamedTuple, TypeVar
 
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.needs import check_copy
 from keras_sharedfeed.system import files
 from keras_sharedfeed.system.files import Stamp
 
@@ -170,3 +171,28 @@ def _leads_back(link: Path) -> bool:
 
 def _unreadable(path: str, error: OSError) -> BadValue:
     return BadValue(f"{path} cannot be read ({error.strerror}). Check the file and its mode.")
+
+
+class Mirror(Store):
+    """For one file. It is checked at its first use, since a producer may read few of many.
+
+    While it is the trainer's file it has the trainer's stamp, by which its index knows it.
+    """
+
+    def __init__(self, path: str, portable: Stamp, stamp: Stamp) -> None:
+        self._path, self._portable, self._stamp = path, portable, stamp
+        self._checked: Stamp | None = None  # its own, at that time
+
+    def stamp(self, path: str) -> Stamp:
+        self._check()
+        own = super().stamp(path)
+        return self._stamp if self._checked and own.content == self._checked.content else own
+
+    def open(self, path: str, size: int | None) -> IO[bytes]:
+        self._check()
+        return super().open(path, size)
+
+    def _check(self) -> None:
+        if self._checked is None:
+            check_copy(self._path, self._portable)
+            self._checked = super().stamp(self._path)
