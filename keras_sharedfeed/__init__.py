@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from keras_sharedfeed.sources.cache.cached import cache as cache
     from keras_sharedfeed.sources.files.csv.reader import read_csv as read_csv
     from keras_sharedfeed.sources.files.jsonl import read_jsonl as read_jsonl
-    from keras_sharedfeed.sources.files.parquet.reader import read_parquet as read_parquet
-    from keras_sharedfeed.sources.files.tfrecord.reader import read_tfrecord as read_tfrecord
+    from keras_sharedfeed.sources.files.parquet import read_parquet as read_parquet
+    from keras_sharedfeed.sources.files.tfrecord import read_tfrecord as read_tfrecord
     from keras_sharedfeed.sources.images.reader import read_images as read_images
     from keras_sharedfeed.sources.mix.interleave import interleave as interleave
     from keras_sharedfeed.strategies.distribute import distribute as distribute
@@ -68,8 +68,8 @@ _EXPORTS = {
     "prepare.transformer": ["fit_transformer"],
     "queues.shared_queue": ["SharedQueue"],
     "sources.cache.cached": ["cache"],
-    **{f"sources.files.{kind}.reader": [f"read_{kind}"] for kind in ("csv", "parquet", "tfrecord")},
-    "sources.files.jsonl": ["read_jsonl"],
+    "sources.files.csv.reader": ["read_csv"],
+    **{f"sources.files.{kind}": [f"read_{kind}"] for kind in ("jsonl", "parquet", "tfrecord")},
     "sources.images.reader": ["read_images"],
     "sources.mix.interleave": ["interleave"],
     **{f"strategies.{name}": [name] for name in ("distribute", "serve", "shard")},

@@ -12,7 +12,7 @@ import pytest
 from support import columns_of, run_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.files.parquet import reader
+from keras_sharedfeed.sources.files import parquet
 
 pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning", "ignore:Skipped")
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning", "
 @pytest.fixture(params=["read at once", "by footers"])
 def either_way(request, monkeypatch):
     if request.param == "by footers":
-        monkeypatch.setattr(reader, "_CHECKED_BYTES", 0)
+        monkeypatch.setattr(parquet, "_CHECKED_BYTES", 0)
 
 
 @pytest.mark.parametrize("zipped", [False, True])

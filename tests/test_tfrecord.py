@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import columns_of
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.files import records
+from keras_sharedfeed.sources.files import tfrecord
 
 
 def example(**features):
@@ -105,7 +105,7 @@ def test_damage_after_indexing_is_found_as_well(tmp_path):
 
 def test_an_oversized_record_is_refused_without_reading_it(tmp_path):
     length = struct.pack("<Q", 10**12)
-    (tmp_path / "a").write_bytes(length + struct.pack("<I", records.checksum(length)))
+    (tmp_path / "a").write_bytes(length + struct.pack("<I", tfrecord.checksum(length)))
     with pytest.raises(sf.FeedError, match=r"256\.0 MB.*offset 0"):
         sf.read_tfrecord(tmp_path / "a")
 
@@ -189,12 +189,11 @@ def test_partitions_that_would_vanish_are_refused(tmp_path):
 
 
 def test_a_tail_of_zeros_is_refused_without_a_checksum_for_each_byte(tmp_path, monkeypatch):
-    from keras_sharedfeed.sources.files import records
 
     write_records(path := tmp_path / "a", [example(n=[1])])
     path.write_bytes(path.read_bytes() + bytes(4 * 10**6))
-    sums, checksum = [], records.checksum
-    monkeypatch.setattr(records, "checksum", lambda data: sums.append(1) or checksum(data))
+    sums, checksum = [], tfrecord.checksum
+    monkeypatch.setattr(tfrecord, "checksum", lambda data: sums.append(1) or checksum(data))
     with pytest.raises(sf.FeedError, match=r"a, offset \d+: the record is cut short"):
         columns_of(sf.read_tfrecord(path))
     assert len(sums) < 1000

@@ -12,8 +12,8 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, nbytes
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue, megabytes
-from keras_sharedfeed.sources.files import examples, records
-from keras_sharedfeed.sources.files.index import CHUNK_BYTES
+from keras_sharedfeed.sources.files import examples, tfrecord
+from keras_sharedfeed.sources.files.content import CHUNK_BYTES
 
 VERSION = 1  # of how samples become columns
 
@@ -46,12 +46,12 @@ class TfRecordShard:
         columns = [_features(name, c) for name, c in zip(self._names, block.columns, strict=True)]
         for row in zip(*columns, strict=True):
             record = examples.encode(dict(zip(self._names, row, strict=True)))
-            if len(record) > records.RECORD_LIMIT:
+            if len(record) > tfrecord.RECORD_LIMIT:
                 raise BadValue(
-                    f"A record may take {megabytes(records.RECORD_LIMIT)}, but a sample takes "
+                    f"A record may take {megabytes(tfrecord.RECORD_LIMIT)}, but a sample takes "
                     f"{megabytes(len(record))}. Cut it up."
                 )
-            self._file.write(records.frame(record))
+            self._file.write(tfrecord.frame(record))
         self._file.drain()
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard, check_float32_will_do
 from keras_sharedfeed.prepare.shard_folders import ShardFolder
-from keras_sharedfeed.sources.files.names import spelt
+from keras_sharedfeed.sources.files.table import spelt
 from keras_sharedfeed.sources.storage.paths import StorageOptions
 
 _FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}

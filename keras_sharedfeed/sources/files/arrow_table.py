@@ -10,10 +10,9 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import JSON, Profile
+from keras_sharedfeed.sources.files.folders import Value, partitions
 from keras_sharedfeed.sources.files.index import Index
-from keras_sharedfeed.sources.files.names import Names, Selection
-from keras_sharedfeed.sources.files.partitions import Value, partitions
-from keras_sharedfeed.sources.files.table import Table
+from keras_sharedfeed.sources.files.table import Names, Selection, Table
 
 # A file's own key for a column, or the value of a column that it does not hold, as a partition is.
 Origin: TypeAlias = str | pa.Scalar

@@ -1,11 +1,18 @@
-"""From paths, globs and folders to the files of one table. A folder is read whole, or refused."""
+"""From paths, globs and folders to the files of one table. A folder is read whole, or refused.
 
+Hive's partitions are columns whose values are in the names of folders, such as `year=2024`.
+"""
+
+import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeAlias
+from urllib.parse import unquote
 
 from keras_sharedfeed.errors import BadType, BadValue
+from keras_sharedfeed.sources.files.index import Index
 from keras_sharedfeed.sources.storage import staged_shards
 from keras_sharedfeed.sources.storage.paths import MAGIC, Paths, StorageOptions, Stores, no_match
 from keras_sharedfeed.sources.storage.staged_shards import STAGING
@@ -29,6 +36,10 @@ _DESCRIPTION = re.compile(
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)")
 _LOGS = re.compile(r"_delta_log|\.hoodie|.*\.metadata\.json")  # of Delta Lake, Hudi and Iceberg
+
+Value: TypeAlias = int | str | None
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def find_files(paths: Paths, options: StorageOptions, format: str) -> list[File]:
@@ -132,3 +143,36 @@ def _check_no_shard_is_missing(folder: str, paths: list[str]) -> None:
                 f"{folder} holds {present} of {int(count)} shards of {stem!r}. Write them again, "
                 "or pass a glob to read just these."
             )
+
+
+def partitions(indexes: list[Index]) -> list[dict[str, Value]]:
+    """Of each file, from the folders below the one that the user named, or that all share."""
+    tops = [_parts(i.file.base) if i.file.base else _parts(i.file.bare_name)[:-1] for i in indexes]
+    levels = (len({*names}) == 1 for names in zip(*tops, strict=False))
+    depth = sum(itertools.takewhile(bool, levels))
+    folders = (
+        [f.partition("=") for f in _parts(i.file.bare_name)[depth:-1] if "=" in f] for i in indexes
+    )
+    found = [{unquote(key): unquote(value) for key, _, value in own} for own in folders]
+    texts = {
+        key
+        for own in found
+        for key, value in own.items()
+        if value != _NULL and not _is_int32(value)
+    }
+    return [
+        {
+            key: None if value == _NULL else value if key in texts else int(value)
+            for key, value in own.items()
+            if key
+        }
+        for own in found
+    ]
+
+
+def _parts(name: str) -> list[str]:
+    return name.replace(os.sep, "/").rstrip("/").split("/")
+
+
+def _is_int32(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,10}", text)) and -(2**31) <= int(text) < 2**31

@@ -8,8 +8,15 @@ import pyarrow as pa
 
 from keras_sharedfeed.errors import FeedError, empty_source, warn
 from keras_sharedfeed.measure.watchdog import TICK
-from keras_sharedfeed.sources.files.index import Index, Indexer, Scan, ScannedChunk, Task
-from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
+from keras_sharedfeed.sources.files.index import (
+    Index,
+    IndexCache,
+    Indexer,
+    Scan,
+    ScannedChunk,
+    Task,
+    entry_name,
+)
 from keras_sharedfeed.sources.storage.store import REQUESTS, File, any_remote, in_parallel
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.helper import HelperProcess

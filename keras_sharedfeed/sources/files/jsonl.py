@@ -19,14 +19,11 @@ from keras_sharedfeed.errors import BadValue, megabytes, warn
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, NOTHING, Profile, is_huge
 from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Origin
-from keras_sharedfeed.sources.files.folders import find_files
+from keras_sharedfeed.sources.files.content import ROW_LIMIT, Content, as_utf8, count_lines
+from keras_sharedfeed.sources.files.folders import Value, find_files
 from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, folded, wanted
-from keras_sharedfeed.sources.files.partitions import Value
-from keras_sharedfeed.sources.files.table import Decoded
-from keras_sharedfeed.sources.files.text import ROW_LIMIT, as_utf8, count_lines
-from keras_sharedfeed.sources.files.unpacking import Content
+from keras_sharedfeed.sources.files.table import Decoded, Names, folded, wanted
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 

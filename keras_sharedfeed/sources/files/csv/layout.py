@@ -9,11 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.files.csv.rows import Dialect, reader, whole_rows
-from keras_sharedfeed.sources.files.csv.separators import SPACES, UNIT, replaced_in, replacer
+from keras_sharedfeed.sources.files.content import ROW_LIMIT, count_lines
+from keras_sharedfeed.sources.files.csv.rows import (
+    SPACES,
+    UNIT,
+    Dialect,
+    reader,
+    replaced_in,
+    replacer,
+    whole_rows,
+)
 from keras_sharedfeed.sources.files.csv.values import MISSING
 from keras_sharedfeed.sources.files.index import Chunk
-from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
 
 _SEPARATORS = ",;\t|"
 _ROWS_SAMPLED, _LINES_NEEDED = 200, 8

@@ -1,8 +1,17 @@
-"""CSV files, as people save them."""
+"""`read_csv`: CSV files, as people save them.
+
+Each file is indexed, and then each column gets one type over all files. A file whose rows or
+values can be read in two ways is refused, with the line at fault.
+"""
 
 import codecs
-from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias
+import functools
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,24 +19,204 @@ from numpy.typing import DTypeLike
 
 from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.sources.files.content import Content, as_utf8
 from keras_sharedfeed.sources.files.csv import rows, values
-from keras_sharedfeed.sources.files.csv.columns import FileColumns, column_kind, dtype_name
-from keras_sharedfeed.sources.files.csv.layout import Options
-from keras_sharedfeed.sources.files.csv.rows import Cells, Dialect
-from keras_sharedfeed.sources.files.csv.scan import CsvScan, check_rows_are_certain
-from keras_sharedfeed.sources.files.csv.values import Spelling
-from keras_sharedfeed.sources.files.folders import find_files
-from keras_sharedfeed.sources.files.index import Chunk, Index
+from keras_sharedfeed.sources.files.csv.layout import Options, body_chunks
+from keras_sharedfeed.sources.files.csv.rows import UNIT, Cells, Dialect
+from keras_sharedfeed.sources.files.csv.values import Evidence, Spelling
+from keras_sharedfeed.sources.files.folders import Value, find_files, partitions
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, Selection, listed, spelt
-from keras_sharedfeed.sources.files.partitions import partitions
-from keras_sharedfeed.sources.files.table import Decoded, Table
+from keras_sharedfeed.sources.files.table import Decoded, Names, Selection, Table, listed, spelt
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
+
+_DOUBTS = {
+    "blank": "is blank, which in a single column may be a missing value. Pass "
+    "skip_blank_lines=True to leave such lines out, or False to keep them",
+    "header": "repeats the first row, which may be a header or data. Pass header=0 to leave out "
+    "such repeats, or header=None",
+    "joined": "has a quote that joins several lines, though each would be a whole row. Pass "
+    "quotechar=None if quotes are plain text here, or quotechar='\"' if they enclose fields",
+}
 
 Dtypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike] | None
 
 _QUOTE = Default('"')
+
+
+@dataclass
+class CsvScan(Scan):
+    options: Options
+    spelling: Spelling
+
+    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+        remedy = 'Pass the file\'s encoding=, such as "cp1252" for Western Windows'
+        blocks, in_place = as_utf8(content, self.options.encoding, remedy)
+        for dialect, data, chunk in body_chunks(content.name, blocks, self.options):
+            facts["dialect"] = dialect
+            chunk = chunk._replace(spooled=int(not in_place or dialect.sep == UNIT))
+            yield functools.partial(self._scan_chunk, content.name, data, dialect, chunk)
+
+    def merge(self, facts: Facts, found: Facts) -> None:
+        found["kinds"].add_to(facts, found["origin"])
+        lines = facts.get("lines", {})
+        if found["has_rows"] and "last blank" in lines:  # It was not at the end of the file.
+            lines.setdefault("blank", lines["last blank"])
+        facts["lines"] = found["lines"] | lines
+
+    def _scan_chunk(self, name: str, data: bytes, dialect: Dialect, chunk: Chunk) -> ScannedChunk:
+        cells, damage, has_headers = rows.parse(name, data, dialect, chunk.origin)
+        count = cells.rows + len(damage)
+        lines = _doubtful_lines(data, dialect, has_headers)
+        found: Facts = {
+            "kinds": values.ColumnKinds.of(cells, values.examine(cells, self.spelling)),
+            "lines": {doubt: chunk.origin + line for doubt, line in lines.items()},
+        }
+        found.update(origin=chunk.origin, has_rows=count > 0, damage=next(iter(damage), None))
+        return ScannedChunk(chunk._replace(rows=count), found, data)
+
+
+def named_columns(facts: Facts) -> dict[str, int]:
+    """name -> place in the file. A column with neither name nor values is a stray separator."""
+    names = Dialect(*facts["dialect"]).names
+    named, taken, repeats = dict[str, int](), {*names}, defaultdict[str, int](int)
+    for place, (name, seen) in enumerate(zip(names, facts["evidence"], strict=True)):
+        if name or seen.keys() - {"missing", "absent"}:
+            key = name = name or f"Unnamed: {place}"
+            while key in named or (key != name and key in taken):
+                repeats[name] += 1
+                key = f"{name}.{repeats[name]}"
+            named[key] = place
+    return named
+
+
+def check_rows_are_certain(index: Index, options: Options) -> None:
+    lines, names = index.facts["lines"], Dialect(*index.facts["dialect"]).names
+    columns = zip(names, index.facts["evidence"], strict=True)
+    is_settled = {
+        "blank": options.skip_blank_lines is not None,
+        # A word among numbers is surely no data.
+        "header": options.header != "infer"
+        or options.names
+        or any(name[:1].isalpha() and values.is_numeric(seen) for name, seen in columns),
+        "joined": "quoted" in lines,
+    }
+    for doubt, message in _DOUBTS.items():
+        if doubt in lines and not is_settled[doubt]:
+            raise BadValue(f"Line {lines[doubt]} of {index.name} {message}.")
+
+
+def _doubtful_lines(data: bytes, dialect: Dialect, has_headers: bool) -> dict[str, int]:
+    """The first of a chunk's lines of each kind, counted from 0."""
+    sep, quote, width = dialect.sep.encode(), dialect.quote.encode(), len(dialect.names)
+    found: dict[str, int] = {}
+
+    def note(kind: str, test: Callable[[bytes], object]) -> bool:
+        found.update(
+            islice(((kind, n) for n, line in enumerate(data.splitlines()) if test(line)), 1)
+        )
+        return kind in found
+
+    # A line with another number of separators needs its quotes, which settles the doubt.
+    has_quotes = dialect.is_strict and width > 1 and quote in data
+    if has_quotes and not note("quoted", lambda line: line and line.count(sep) != width - 1):
+        note("joined", lambda line: not rows.is_whole(line, dialect))
+    if has_headers:
+        note("header", lambda line: all(name.encode() in line for name in dialect.names))
+    if width == 1 and note("blank", lambda line: not line.strip()):
+        is_last = not any(map(bytes.strip, data.splitlines()[found["blank"] :]))
+        found["last blank" if is_last else "blank"] = found.pop("blank")
+    return found
+
+
+class FileColumns(NamedTuple):
+    """The columns of one file, followed by those that the names of its folders give."""
+
+    indexed: Index
+    dialect: Dialect
+    places: dict[str, int]
+    evidence: list[Evidence]
+    constants: list[str]
+    has_commas: bool  # One of its columns surely has decimal commas.
+
+    @classmethod
+    def of(cls, index: Index, folders: Mapping[str, Value]) -> "FileColumns":
+        places, evidence, constants = named_columns(index.facts), [*index.facts["evidence"]], []
+        has_commas = any(
+            seen.keys() & {"comma", "german"} and "text" not in seen for seen in evidence
+        )
+        for key, value in folders.items():
+            if places.setdefault(key, len(evidence)) == len(evidence):
+                constants.append("" if value is None else str(value))
+                kind = {int: "int", str: "text"}.get(type(value), "missing")
+                evidence.append({kind: (constants[-1], 0)})
+        return cls(index, Dialect(*index.facts["dialect"]), places, evidence, constants, has_commas)
+
+    def cite(self, place: int, kind: str) -> str:
+        """A column's first value of that kind, and its line."""
+        (value, origin), index = self.evidence[place][kind], self.indexed
+        shown = f"{value.strip()!r:.40}"
+        for chunk in map(Chunk._make, index.chunks.tolist()):
+            text = index.read(chunk).decode("utf-8-sig") if chunk.origin == origin else ""
+            found = rows.reader(io.StringIO(text, newline=""), self.dialect.sep, self.dialect.quote)
+            if any(row[place][:80] == value for row in found if len(row) > place):
+                return f"{shown} in line {origin + found.line_num - 1} of {index.name}"
+        return f"{shown} for {index.name}"
+
+
+def column_kind(
+    name: str, places: list[tuple[FileColumns, int]], declared: str | None, spelling: Spelling
+) -> tuple[str, str | None, bool]:
+    """A column's dtype, its separator of thousands, and whether it is plain numbers.
+
+    Each file may have its own separator and decimal mark, but a column gets one dtype.
+    """
+    if declared == "str":
+        return declared, None, False
+    evidence = [file.evidence[place] for file, place in places]
+    verdicts = [
+        values.decide(own, spelling, file.dialect.sep, file.has_commas)
+        for own, (file, _) in zip(evidence, places, strict=True)
+    ]
+    seen = {kind: value for own in evidence for kind, value in own.items()}
+    is_mixed = "text" in seen and any(map(values.is_numeric, evidence))
+    if any(verdict.thousands for verdict in verdicts) or seen.keys() & {"big", "long"} or is_mixed:
+        whole = values.decide(seen, spelling, ";", True)
+        if whole.thousands and len({file.dialect.sep for file, _ in places}) > 1:
+            whole = values.UNEVEN._replace(doubt=min(seen.keys() & values.GROUPED))
+        verdicts = [values.MIXED if is_mixed else whole, *(verdicts if not whole.thousands else ())]
+
+    def refusal(kind: str, what: str, remedy: str) -> BadValue:
+        file, place = next(one for one in places if kind in one[0].evidence[one[1]])
+        return BadValue(
+            f"Column {name!r} {what}, since it holds {file.cite(place, kind)}. {remedy}; or pass "
+            f"dtype={{{name!r}: str}} to read it as text."
+        )
+
+    found = {verdict.dtype for verdict in verdicts}
+    dtype = declared or next(d for d in ("str", "float64", "int64", "bool") if d in found)
+    what = f"cannot be {declared}" if declared else "may be numbers or text"
+    if doubt := next((verdict for verdict in verdicts if verdict.doubt), None):
+        raise refusal(doubt.doubt, what, doubt.remedy)
+    if declared and (kind := values.misfit(declared, seen)):
+        raise refusal(kind, what, "Choose another dtype, or pass na_values= or thousands=")
+    if dtype == "float64" and not declared and (kinds := seen.keys() & {"big", "long"}):
+        raise refusal(min(kinds), what, "Pass its dtype as float, which rounds that number")
+    is_plain = values.is_numeric(seen) if dtype == "str" else values.is_plain(seen)
+    return dtype, verdicts[0].thousands or spelling.thousands, is_plain
+
+
+def dtype_name(declared: object) -> str | None:
+    if declared is None:
+        return None
+    try:
+        dtype = np.dtype(str if declared in ("string", "category") else cast(DTypeLike, declared))
+    except TypeError:
+        dtype = np.dtype("V")
+    if dtype.kind not in "OUSfiub":
+        raise BadValue(f"dtype must be a NumPy number type, bool or str. Received: {declared!r}.")
+    return "str" if dtype.kind in "OUS" else dtype.name
 
 
 def read_csv(

@@ -1,10 +1,14 @@
-"""A CSV file cut into chunks of whole rows, and a chunk as columns of text."""
+"""A CSV file cut into chunks of whole rows, and a chunk as columns of text.
+
+A separator of several characters is first replaced by one of one, which is all that Arrow takes.
+"""
 
 import csv
 import functools
 import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,14 +18,50 @@ import pyarrow.csv
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue, megabytes
-from keras_sharedfeed.sources.files.csv.separators import UNIT
-from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
+from keras_sharedfeed.sources.files.content import ROW_LIMIT, count_lines
 
 if TYPE_CHECKING:
     from _csv import Reader
 
+UNIT = "\x1f"  # This is ASCII's unit separator.
+SPACES = r"\s+"
+
 _NARROW = 256  # columns that are quicker to handle one by one
 _PADDING = " \t\xa0\ufeff"
+
+
+def replacer(sep: str, quote: str, sample: str) -> Callable[[str], str]:
+    """For one line. `sep` is a regular expression, unless the `sample` holds it as it is."""
+    q = re.escape(quote)
+    quoted = f"{q}(?:[^{q}]|{q}{q})*{q}" if quote else ""
+    try:
+        plain = re.compile(re.escape(sep) if sep in sample else sep)
+        careful = re.compile(f"(?:^|(?P<sep>{plain.pattern}))(?P<cell>{quoted})|{plain.pattern}")
+    except re.error as error:
+        raise BadValue(
+            f"sep must be text that the file holds, or a regular expression ({error}). Received: "
+            f"sep={sep!r}."
+        ) from None
+
+    def replaced(match: re.Match[str]) -> str:
+        return UNIT * bool(match["sep"] or not match["cell"]) + (match["cell"] or "")
+
+    def replace(line: str) -> str:
+        text = line.strip() if sep == SPACES else line.rstrip("\r\n")
+        has_quote = quote and quote in text
+        return (careful.sub(replaced, text) if has_quote else plain.sub(UNIT, text)) + "\n"
+
+    return replace
+
+
+def replaced_in(blocks: Iterator[bytes], replace: Callable[[str], str]) -> Iterator[bytes]:
+    rest = b""
+    for block in itertools.chain(filter(None, blocks), [b""]):
+        lines = (rest + block).splitlines(keepends=True)
+        # The last line may go on in the next block. One beyond the limit is refused later.
+        rest = lines.pop() if block and len(lines[-1]) <= ROW_LIMIT else b""
+        text = "".join(replace(line.decode(errors="replace")) for line in lines)
+        yield (text[:-1] if block and not rest else text).encode()
 
 
 class Dialect(NamedTuple):

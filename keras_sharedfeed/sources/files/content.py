@@ -1,9 +1,11 @@
-"""A file's content as a stream, whatever it is compressed with."""
+"""A file's content as a stream, whatever it is compressed with, and a text's as UTF-8."""
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import os
 import tempfile
@@ -19,8 +21,12 @@ from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.sources.storage.store import File
 from keras_sharedfeed.system.files import Stamp
 
+CHUNK_BYTES = 1 << 19
 _REQUEST_BYTES = 1 << 23
 _DAMAGE = EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid
+
+ROW_LIMIT = 16 * 10**6
+_NOT_TEXT = b"\xd0\xcf\x11\xe0", b"PAR1"
 
 
 class Content(NamedTuple):
@@ -84,3 +90,36 @@ def opened(
             what = "an unusable" if codec == "zip" else "a damaged"
             remedy = "Unpack it, or save a workbook as CSV" if codec == "zip" else "Fetch it again"
             raise BadValue(f"{file} is {what} {codec} file ({error}). {remedy}.") from error
+
+
+def as_utf8(content: Content, encoding: str | None, remedy: str) -> tuple[Iterator[bytes], bool]:
+    """The blocks of a text, and whether producers can read them from the file itself.
+
+    With no `encoding` it is UTF-8, UTF-16 or UTF-32. `remedy` is for any other file.
+    """
+    first = content.stream.read(CHUNK_BYTES)
+    codec = encoding or json.detect_encoding(first).removesuffix("-sig")
+    if first.startswith(_NOT_TEXT):
+        raise BadValue(f"{content.name} is a workbook or Parquet, not text. Save it as text.")
+
+    def blocks(block: bytes) -> Iterator[bytes]:
+        decoder, line = codecs.getincrementaldecoder(codec)(), 1
+        while block:
+            following = content.stream.read(CHUNK_BYTES)
+            try:
+                text = decoder.decode(block, final=not following)
+                if line == 1 and "\0" in text.partition("\n")[0]:
+                    raise UnicodeError("No header has a NUL character.")
+            except UnicodeError as error:
+                line += count_lines(getattr(error, "object", b"")[: getattr(error, "start", 0)])
+                raise BadValue(
+                    f"Line {line} of {content.name} is not {codec} text. {remedy}."
+                ) from None
+            yield (data := block if codec == "utf-8" else text.encode())
+            block, line = following, line + count_lines(data)
+
+    return blocks(first), content.in_place and codec == "utf-8"
+
+
+def count_lines(data: bytes) -> int:
+    return data.count(b"\n") or data.count(b"\r")

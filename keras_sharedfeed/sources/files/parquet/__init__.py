@@ -1,1 +1,0 @@
-"""Parquet files: their footers, their row groups, and large ones cut up."""

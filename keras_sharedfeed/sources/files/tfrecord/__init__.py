@@ -1,1 +1,0 @@
-"""TFRecord files: their index, and their features as declared."""
