@@ -1,17 +1,142 @@
-"""A fitted scikit-learn transformer, as a `batch_transform`."""
+"""A fitted scikit-learn transformer, as a `batch_transform`.
 
-from collections.abc import Mapping
-from typing import Any
+It gives the columns of a batch, which are plain arrays, the dtypes of the user's frame again, and
+turns text labels into class numbers.
+"""
+
+import contextlib
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.prepare.dtypes import Dtypes, restored, without_na
-from keras_sharedfeed.prepare.labels import Classes, encoded
+from keras_sharedfeed.sources.mix.interleave import Interleaved
+from keras_sharedfeed.sources.source import Source
+
+Dtypes: TypeAlias = Mapping[Hashable, Foreign]  # pandas's, by the column's name
+
+# A text label's sorted values, None for any other label, and for several labels a nest of those
+Classes: TypeAlias = "list[str | bytes] | Mapping[object, Classes] | tuple[Classes, ...] | None"
+
+_MOST_CLASSES = 100_000
 
 VERSION = 2
+
+
+def dtypes_of(source: Source) -> Dtypes:
+    """Of those of its features that come from pandas."""
+    if isinstance(source, Interleaved):
+        first, *others = map(dtypes_of, source.sources)
+        return {
+            name: dtype
+            for name, dtype in first.items()
+            if all(name in other and other[name] == dtype for other in others)
+        }
+    if (layout := source.layout()) is None:
+        return {}
+    nest = trees.unflatten(layout.tree, [*map(layout.dtypes.get, trees.paths(layout.tree))])
+    features = nest[0] if isinstance(nest, tuple) else nest
+    columns = features.items() if isinstance(features, Mapping) else ()
+    return {name: dtype for name, dtype in columns if hasattr(dtype, "kind")}
+
+
+def restored(column: Foreign, dtype: Foreign) -> Foreign:
+    """No value is lost: a column that does not fit the dtype stays as it is."""
+    if isinstance(dtype, pd.CategoricalDtype):
+        return _categorical(column, dtype)
+    if dtype is None or (isinstance(dtype, np.dtype) and dtype.kind != "O"):
+        return column
+    series = pd.Series(column, dtype=column.dtype, copy=False)
+    with contextlib.suppress(TypeError, ValueError):
+        return series.astype(dtype)
+    return column
+
+
+def without_na(dtypes: Dtypes) -> Dtypes | None:
+    """Many of scikit-learn's steps take NaN, but not `pd.NA`. None if no column can hold that."""
+    nullable = [name for name, dtype in dtypes.items() if getattr(dtype, "na_value", 0) is pd.NA]
+    text = np.dtype(object)
+    with contextlib.suppress(TypeError):  # before pandas 2.3
+        text = pd.StringDtype(na_value=np.nan)
+    changed = {name: text if dtypes[name].type is str else None for name in nullable}
+    return {**dtypes, **changed} if changed else None
+
+
+def _categorical(column: Foreign, dtype: Foreign) -> Foreign:
+    """A new value becomes a last category, so that an encoder does not take it for missing."""
+    codes, found = pd.factorize(column)
+    categories = dtype.categories
+    places = categories.get_indexer(found)
+    if (places < 0).any():
+        # In a batch an interval is text, and a missing value makes its ends float, and True 1.0.
+        with_gap = pd.Categorical.from_codes([*range(len(categories)), -1], dtype=dtype)
+        pairs = enumerate(zip(categories, np.asarray(with_gap), strict=False))
+        known = {key: n for n, (one, other) in pairs for key in (str(other), str(one), one)}
+        new = [value for value in pd.Index(found) if value not in known]
+        known |= {value: n for n, value in enumerate(new, len(categories))}
+        places = [known[value] for value in pd.Index(found)]
+        categories = categories.append(pd.Index(new)) if new else categories
+    dtype = dtype if categories is dtype.categories else type(dtype)(categories, dtype.ordered)
+    return pd.Categorical.from_codes(np.append(places, -1).astype(int)[codes], dtype=dtype)
+
+
+class ClassFinder:
+    def __init__(self) -> None:
+        self._tree: trees.Tree = None
+        self._found: list[set[str | bytes]] = []
+
+    def add(self, labels: object) -> None:
+        self._tree, columns = trees.flatten(labels)
+        self._found = self._found or [set() for _ in columns]
+        for found, column in zip(self._found, columns, strict=True):
+            if column.size and isinstance(column.flat[0], str | bytes):
+                found.update(column.flat)
+            if len(found) > _MOST_CLASSES:
+                raise BadValue(
+                    f"Text labels are classes, but one has over {_MOST_CLASSES:,} values. Make it "
+                    "a feature, or leave it out."
+                )
+
+    def classes(self) -> Classes:
+        each = [sorted(found) or None for found in self._found]
+        classes: Classes = trees.unflatten(self._tree, each) if any(each) else None
+        return classes
+
+
+def encoded(labels: object, classes: Classes) -> object:
+    if classes is None:
+        return labels
+    if isinstance(classes, list):
+        return _places(labels, classes)
+    if isinstance(labels, list):
+        labels = tuple(labels)
+    elif isinstance(labels, pd.DataFrame):
+        labels = dict(labels.items())
+    tree, columns = trees.flatten(labels, lists_are_leaves=True)
+    fitted, each = trees.flatten(classes, lists_are_leaves=True)
+    by_path, paths = dict(zip(trees.paths(fitted), each, strict=True)), trees.paths(tree)
+    if missing := [path for path in by_path if path not in paths]:
+        raise BadValue(
+            f"Labels must have the structure that was fitted, but {trees.sketch(tree)} has no "
+            f"{missing[0]}. Pass all of the labels, or features alone."
+        )
+    return trees.unflatten(tree, [*map(encoded, columns, map(by_path.get, paths))])
+
+
+def _places(labels: object, classes: list[str | bytes]) -> Array:
+    values = np.asarray(labels, object)
+    places: Array = pd.Index(classes).get_indexer(values.ravel()).reshape(values.shape)
+    if (places < 0).any():
+        raise BadValue(
+            f"The label {values[places < 0][0]!r} was not among those fitted, "
+            f"{classes!r:.300}. Fit on data that has it."
+        )
+    return places.astype(np.int64)
 
 
 class FittedTransformer:

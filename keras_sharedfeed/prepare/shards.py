@@ -1,9 +1,12 @@
-"""write_shards: any source to a folder of balanced files."""
+"""`write_shards`: any source to a folder of balanced files.
+
+Rows are dealt to shards in one pass, so that sizes and each class's counts differ by one at most.
+"""
 
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -15,16 +18,59 @@ from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue, empty_source
-from keras_sharedfeed.prepare import balance
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard, check_float32_will_do
 from keras_sharedfeed.prepare.shard_folders import ShardFolder
 from keras_sharedfeed.sources.files.table import spelt
 from keras_sharedfeed.sources.storage.paths import StorageOptions
 
+_MOST_CLASSES = 100_000
+
 _FORMATS: dict[str, type] = {"tfrecord": TfRecordShard, "parquet": ParquetShard}
 _TFRECORD = cast(Literal["tfrecord"], Default("tfrecord"))
 _BUFFER_BYTES = 1 << 25
+
+
+def deal(blocks: Iterable[Block], shards: int, column: int | None) -> Iterator[tuple[Block, Array]]:
+    """Blocks, and the shard of each of their rows. `column` holds the classes.
+
+    A class is dealt in whole rounds, one row to every shard. What is left of the classes waits for
+    more, and in the end goes round the shards class after class.
+    """
+    if column is None:
+        dealt = 0
+        for block in blocks:
+            yield block, np.arange(dealt, dealt := dealt + block.rows) % shards
+        return
+    ids: dict[Any, int] = {}
+    waiting: list[Block] = []
+    classes = np.zeros(0, np.int64)
+    for block in blocks:
+        classes = np.concatenate([classes, _class_ids(block.columns[column], ids)])
+        block = join([*waiting, block])
+        counts, order = np.bincount(classes), np.argsort(classes, kind="stable")
+        turn = np.empty_like(order)
+        turn[order] = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+        ready = turn < (counts - counts % shards)[classes]
+        yield block.take(ready), turn[ready] % shards
+        waiting, classes = [block.take(~ready)], classes[~ready]
+    for block in waiting:
+        yield block.take(np.argsort(classes, kind="stable")), np.arange(block.rows) % shards
+
+
+def _class_ids(labels: Array, ids: dict[Any, int]) -> Array:
+    """Labels may be one-hot, and all missing ones are one class."""
+    numeric = labels.dtype != object
+    axis = 0 if labels.ndim > 1 and numeric else None
+    values, places = np.unique(labels, return_inverse=True, axis=axis)
+    keys = [repr(value.tolist() if numeric else value) for value in values]
+    known = np.array([ids.setdefault(key, len(ids)) for key in keys])
+    if len(ids) > _MOST_CLASSES:
+        raise BadValue(
+            f"stratify needs classes, but found over {_MOST_CLASSES:,} values. Bin them."
+        )
+    found: Array = known[places.reshape(len(labels))]
+    return found
 
 
 def write_shards(
@@ -71,7 +117,7 @@ def write_shards(
         raise empty_source()
     names = _column_names(first.tree, blocks.source)
     column = _class_column(stratify, first.tree, names)
-    dealt = balance.deal(itertools.chain([first], rest), count, column)
+    dealt = deal(itertools.chain([first], rest), count, column)
     files = [f"shard-{number:05}-of-{count:05}.{format}" for number in range(count)]
     with target.staged(files) as partials, contextlib.ExitStack() as stack:
         opened = (_FORMATS[format](partial, names, first) for partial in partials)

@@ -17,9 +17,16 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, BadValue, FeedError, empty_source, warn
-from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, without_na
-from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input
-from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
+from keras_sharedfeed.prepare.fitted import (
+    Classes,
+    ClassFinder,
+    Dtypes,
+    FittedTransformer,
+    as_input,
+    dtypes_of,
+    encoded,
+    without_na,
+)
 from keras_sharedfeed.prepare.scan import Blocks
 
 _PART_BYTES = 1 << 22

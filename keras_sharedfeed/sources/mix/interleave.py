@@ -1,20 +1,25 @@
-"""`interleave`, and the stream that it returns."""
+"""`interleave`, and the stream that it returns.
+
+Sources in fixed proportions are mixed without threads, so timing decides nothing. Other streams are
+mixed as their items come, so that a slow one holds up no other.
+"""
 
 import copy
+import itertools
 import math
 import numbers
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.checks import check_choice
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.plan.order import key_of
-from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.plan.order import Shard, key_of
+from keras_sharedfeed.plan.randomness import Randomness, leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.mix import shares
-from keras_sharedfeed.sources.mix.read_ahead import as_they_come
 from keras_sharedfeed.sources.source import (
     Division,
     Location,
@@ -24,6 +29,144 @@ from keras_sharedfeed.sources.source import (
     Visit,
     check_same_classes,
 )
+
+_READ_AHEAD = 4  # items of each source
+
+
+def own_items(source: Source, visit: Visit) -> Iterator[object]:
+    """This shard's, whether or not the source can divide itself."""
+    index, count = visit.shard if source.traits.division is Division.NONE else (0, 1)
+    yield from itertools.islice(source.items(visit), index, None, count)
+
+
+def quotas(lengths: Sequence[int], weights: Sequence[float]) -> list[int]:
+    """How many items each source gives until all have been through once."""
+    pairs = list(zip(lengths, weights, strict=True))
+    longest = max(length / weight for length, weight in pairs)
+    return [length and max(length, round(longest * weight)) for length, weight in pairs]
+
+
+def counted(
+    sources: Sequence[Source], visits: Sequence[Visit], weights: Sequence[float], totals: list[int]
+) -> Iterator[object]:
+    """`totals` items of indexed sources, among all shards. Those before `start` are not read."""
+    shard, start = visits[0].shard, visits[0].start
+    turns = _turns([len(range(shard.index, total, shard.count)) for total in totals], weights)
+    passed = [0] * len(sources)
+    for number in itertools.islice(turns, start):
+        passed[number] += 1
+    streams = [*map(_endless, sources, visits, passed)]
+    for number in turns:
+        yield next(streams[number])
+
+
+def until_spent(
+    sources: Sequence[Source], visits: Sequence[Visit], weights: Sequence[float], repeat: bool
+) -> Iterator[object]:
+    """Any sources, whose ends show only when they come."""
+    streams, rounds = [*map(own_items, sources, visits)], [0] * len(sources)
+    left = [-1] * len(sources)
+    for number in _turns(left, weights):
+        if not (taken := [*itertools.islice(streams[number], 1)]):
+            rounds[number] += 1
+            if all(rounds):
+                return
+            if repeat:
+                streams[number] = own_items(sources[number], _round(visits[number], rounds[number]))
+                taken = [*itertools.islice(streams[number], 1)]
+        if taken:
+            yield taken[0]
+        else:
+            left[number] = 0
+
+
+def _turns(left: list[int], weights: Sequence[float]) -> Iterator[int]:
+    """Each goes to the source that is furthest behind its share, until none has any `left`."""
+    due = {number: 0.5 / weight for number, weight in enumerate(weights) if left[number]}
+    while due:
+        number = min(due, key=due.__getitem__)
+        due[number] += 1 / weights[number]
+        left[number] -= 1
+        yield number
+        if not left[number]:
+            del due[number]
+
+
+def _endless(source: Source, visit: Visit, passed: int) -> Iterator[object]:
+    """The rounds are laid end to end, and a shard takes one item in `count`."""
+    length, (index, count) = source.length() or 1, visit.shard
+    place = index + passed * count
+    while True:
+        round_, first = divmod(place, length)
+        own = _round(visit, round_)._replace(
+            shard=Shard(first % count, count), start=first // count
+        )
+        yield from source.items(own)
+        place += len(range(first, length, count)) * count
+
+
+def _round(visit: Visit, number: int) -> Visit:
+    return visit._replace(key=key_of(visit.key, "round", number)) if number else visit
+
+
+class _Reader:
+    """A few items of one source, read ahead by a thread."""
+
+    def __init__(self, items: Iterator[object], change: threading.Condition) -> None:
+        self.ready: deque[object] = deque()
+        self.ended = False
+        self._error: BaseException | None = None
+        self._change = change
+        threading.Thread(target=self._read, args=[items], name="interleave", daemon=True).start()
+
+    def take(self) -> list[object]:
+        """Wait for the next item. The list is empty when the source is spent."""
+        with self._change:
+            self._change.wait_for(lambda: self.ready or self.ended)
+            self._change.notify_all()
+            if not self.ready and self._error is not None:
+                raise self._error
+            return [self.ready.popleft()] if self.ready else []
+
+    def stop(self) -> None:
+        with self._change:
+            self.ended = True
+            self._change.notify_all()
+
+    def _read(self, items: Iterator[object]) -> None:
+        leave_globals_alone()
+        try:
+            for item in items:
+                item = copy.deepcopy(item)  # a generator may yield one buffer again and again
+                with self._change:
+                    self.ready.append(item)
+                    self._change.notify_all()
+                    self._change.wait_for(lambda: len(self.ready) < _READ_AHEAD or self.ended)
+                    if self.ended:
+                        return
+        except BaseException as error:
+            self._error = error
+        self.stop()
+
+
+def as_they_come(streams: list[Iterator[object]]) -> Iterator[object]:
+    change = threading.Condition()
+    readers = [_Reader(items, change) for items in streams]
+    turns = deque(readers)
+    try:
+        while turns:
+            with change:
+                reader = change.wait_for(
+                    lambda: next((t for t in turns if t.ready or t.ended), None)
+                )
+            assert reader is not None
+            turns.remove(reader)
+            for item in reader.take():
+                turns.append(reader)
+                yield item
+    finally:
+        for reader in readers:
+            reader.stop()
 
 
 def interleave(
@@ -113,11 +256,11 @@ class Interleaved(Stream):
         sources = self.sources
         visits = [visit._replace(key=key_of(visit.key, n)) for n in range(len(sources))]
         if self._is_counted:
-            return shares.counted(sources, visits, self._shares, self._totals())
+            return counted(sources, visits, self._shares, self._totals())
         if self._weights is None and not self._repeat:
-            return as_they_come([*map(shares.own_items, sources, visits)])
-        return shares.until_spent(sources, visits, self._shares, self._repeat)
+            return as_they_come([*map(own_items, sources, visits)])
+        return until_spent(sources, visits, self._shares, self._repeat)
 
     def _totals(self) -> list[int]:
         lengths = [source.length() or 0 for source in self.sources]
-        return shares.quotas(lengths, self._shares) if self._repeat else lengths
+        return quotas(lengths, self._shares) if self._repeat else lengths
