@@ -189,7 +189,6 @@ def test_partitions_that_would_vanish_are_refused(tmp_path):
 
 
 def test_a_tail_of_zeros_is_refused_without_a_checksum_for_each_byte(tmp_path, monkeypatch):
-
     write_records(path := tmp_path / "a", [example(n=[1])])
     path.write_bytes(path.read_bytes() + bytes(4 * 10**6))
     sums, checksum = [], tfrecord.checksum

@@ -56,30 +56,32 @@ class Damaged(BadValue):
     """A footer or a row group cannot be read."""
 
 
-def is_small(group: pq.RowGroupMetaData) -> bool:
+def _is_small(group: pq.RowGroupMetaData) -> bool:
     return _size(group) <= _SMALL_BYTES
 
 
-def chunk_rows(group: pq.RowGroupMetaData, *, is_packed: bool) -> int:
+def _chunk_rows(group: pq.RowGroupMetaData, *, is_packed: bool) -> int:
     """A small row group is one chunk. This decides the order of a shuffled pass."""
     rows: int = group.num_rows
-    return max(1, rows if is_small(group) and not is_packed else rows * CHUNK_BYTES // _size(group))
+    return max(
+        1, rows if _is_small(group) and not is_packed else rows * CHUNK_BYTES // _size(group)
+    )
 
 
 @contextlib.contextmanager
-def with_footer(
+def _with_footer(
     content: Content,
 ) -> Iterator[tuple[pq.FileMetaData, Callable[[int, list[str], int], Iterator[pa.Table]]]]:
-    """Gives the footer, and a function that gives the `batches` of a row group."""
+    """Gives the footer, and a function that gives the `_batches` of a row group."""
 
     def read_group(number: int, keys: list[str], rows: int) -> Iterator[pa.Table]:
         with contextlib.ExitStack() as stack:
             file = source
             if isinstance(file, Ranges):
-                spans = spans_of(footer.row_group(number), keys, file.size)
+                spans = _spans_of(footer.row_group(number), keys, file.size)
                 file.download(spans, held := stack.enter_context(tempfile.TemporaryFile()))
                 file = excerpt(spans, held)
-            yield from batches(content.name, file, footer, number, keys, rows)
+            yield from _batches(content.name, file, footer, number, keys, rows)
 
     with contextlib.ExitStack() as stack:
         source: IO[bytes] | Ranges = content.stream
@@ -91,7 +93,7 @@ def with_footer(
         yield footer, read_group
 
 
-def batches(
+def _batches(
     name: str,
     source: IO[bytes] | Ranges,
     footer: pq.FileMetaData,
@@ -108,7 +110,7 @@ def batches(
             metadata=footer,
             page_checksum_verification=True,
             read_dictionary=_repeated_texts(group, keys),
-            buffer_size=0 if is_small(group) else 1 << 16,
+            buffer_size=0 if _is_small(group) else 1 << 16,
             pre_buffer=False,
         )
         left = group.num_rows
@@ -161,7 +163,7 @@ def _size(group: pq.RowGroupMetaData) -> int:
     return int(max(group.total_byte_size, 8 * group.num_rows * group.num_columns, 1))
 
 
-def spans_of(group: pq.RowGroupMetaData, keys: list[str], size: int) -> list[range]:
+def _spans_of(group: pq.RowGroupMetaData, keys: list[str], size: int) -> list[range]:
     """The bytes in which those columns lie, in a file of that size."""
     tops, spans = {key.partition(".")[0] for key in keys}, []
     for column in map(group.column, range(group.num_columns)):
@@ -185,7 +187,7 @@ class FooterScan(Scan):
     reads_all: bool
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        with with_footer(content) as (footer, read_group):
+        with _with_footer(content) as (footer, read_group):
             footer.write_metadata_file(sink := pa.BufferOutputStream())
             yield functools.partial(ScannedChunk, Chunk(0), {}, notes=sink.getvalue().to_pybytes())
             empty = pa.Table.from_batches([], footer.schema.to_arrow_schema())
@@ -209,8 +211,8 @@ class FooterScan(Scan):
             facts.setdefault("profiles", {f.name: settled.get(f.name) or NOTHING for f in fields})
             keys = [key for key, profile in settled.items() if not profile or self.reads_all]
             for number, group in enumerate(groups):
-                rows = chunk_rows(group, is_packed=content.stream is not content.stored)
-                is_direct = content.in_place and is_small(group)
+                rows = _chunk_rows(group, is_packed=content.stream is not content.stored)
+                is_direct = content.in_place and _is_small(group)
                 for place, first in enumerate(range(0, group.num_rows, rows)):
                     chunk = Chunk(
                         min(rows, group.num_rows - first), number, 0, int(not is_direct), place
@@ -270,11 +272,11 @@ class Spool(Scan):
         keys, made = self.origins.keys(), 0
         # Many columns leave a chunk few rows, and each read costs something for each column.
         at_once = min(64, 1 + len(keys) // 32)
-        with with_footer(content) as (footer, read_group):
+        with _with_footer(content) as (footer, read_group):
             for number in range(footer.num_row_groups) if self.group is None else [self.group]:
                 facts.setdefault("firsts", {})[str(number)] = made
                 group, done = footer.row_group(number), 0
-                rows = chunk_rows(group, is_packed=content.stream is not content.stored)
+                rows = _chunk_rows(group, is_packed=content.stream is not content.stored)
                 try:
                     for table in read_group(number, keys, rows * at_once):
                         runs = self.origins.runs(table, size := len(table))
@@ -291,7 +293,7 @@ class Spool(Scan):
                 made += len(range(0, group.num_rows, rows))
 
 
-def unpacked(spool: Index, chunk: Chunk) -> list[list[pa.Array]]:
+def _unpacked(spool: Index, chunk: Chunk) -> list[list[pa.Array]]:
     """Its runs. Raises `Damaged`."""
     if not chunk.spooled:
         raise Damaged(spool.blob(chunk.extra).decode())
@@ -369,7 +371,7 @@ class Parquet(ArrowTable):
         index = self._indexes[file]
         if chunk.spooled or not index.file.store.is_remote:
             return []
-        return spans_of(
+        return _spans_of(
             _footer(index).row_group(chunk.offset),
             self._origins[file].keys(),
             index.stamp.size or 0,
@@ -386,12 +388,12 @@ class Parquet(ArrowTable):
         if key := self._spool_of(file, chunk):
             spool = self._spools[key]
             place = spool.facts["firsts"][str(chunk.offset)] + chunk.origin
-            return unpacked(spool, Chunk(*spool.chunks[place].tolist()))
+            return _unpacked(spool, Chunk(*spool.chunks[place].tolist()))
         index, origins = self._indexes[file], self._origins[file]
         store, path, _ = index.file
         held = excerpt(self._spans(file, chunk), io.BytesIO(data))
         with held if store.is_remote else store.open(path, None) as stored:
-            (table,) = batches(
+            (table,) = _batches(
                 index.name, stored, _footer(index), chunk.offset, origins.keys(), chunk.rows
             )
         return origins.runs(table, chunk.rows)

@@ -68,11 +68,11 @@ def frame(data: bytes) -> bytes:
     return b"".join([size, _TAIL.pack(checksum(size)), data, _TAIL.pack(checksum(data))])
 
 
-def is_head(data: bytes, at: int = 0) -> bool:
+def _is_head(data: bytes, at: int = 0) -> bool:
     return len(data) >= at + HEAD and _HEAD.unpack_from(data, at)[1] == checksum(data[at : at + 8])
 
 
-def segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int]]]:
+def _segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int]]]:
     """Yields the offset and the bytes of some whole records, and the length of each one's data.
 
     A stretch in which no record can be found has only its offset.
@@ -85,7 +85,7 @@ def segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int]
         at, lost = 0, False
         while (length := heads.get(head := data[at : at + HEAD])) is not None or len(head) == HEAD:
             if length is None:
-                if lost := not is_head(head):
+                if lost := not _is_head(head):
                     break
                 heads = heads if len(heads) < 4096 else {}
                 length = heads[head] = _length(path, offset + at, head)
@@ -102,7 +102,7 @@ def segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int]
             offset, wanted = offset + skipped, 0
 
 
-def failing(data: bytes, start: Array, end: Array) -> Array:
+def _failing(data: bytes, start: Array, end: Array) -> Array:
     """Which of these records' data fail their checksums."""
     parts = map(data.__getitem__, map(slice, start.tolist(), end.tolist()))
     crc = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(start))
@@ -124,7 +124,7 @@ def _next_head(file: IO[bytes], data: bytes) -> tuple[int, bytes]:
     skipped, at = 0, 5
     while True:
         while (end := _LENGTH_END.search(data, at)) and (at := end.start()) + 8 <= len(data):
-            if at >= 4 and is_head(data, at - 4):
+            if at >= 4 and _is_head(data, at - 4):
                 return skipped + at - 4, data[at - 4 :]
             at += 1
         if not (more := file.read(CHUNK_BYTES)):
@@ -139,10 +139,10 @@ class RecordScan(Scan):
     wanted: list[str] | None
 
     def is_plain(self, start: bytes) -> bool:
-        return is_head(start)
+        return _is_head(start)
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        for segment in segments(content.name, content.stream):
+        for segment in _segments(content.name, content.stream):
             yield functools.partial(self._scan_chunk, content.name, content.in_place, *segment)
 
     def merge(self, facts: Facts, found: Facts) -> None:
@@ -161,7 +161,7 @@ class RecordScan(Scan):
         notes = np.array([lengths or [0], [_GOOD] * len(lengths) or [_UNFRAMED]], np.int64)
         start, end = _bounds(notes[0])
         if lengths:
-            notes[1, failing(data, start, end)] = _CHECKSUM
+            notes[1, _failing(data, start, end)] = _CHECKSUM
         found = {} if self.raw else self._examine(data, start, end, notes[1])
         found["damage"] = next(iter(_damage(name, offset, start, notes[1])), None)
         chunk = Chunk(len(start), offset, spooled=int(bool(data) and not in_place), origin=offset)
@@ -197,7 +197,7 @@ class RecordScan(Scan):
             return read(sift(good[:0], good))
 
 
-def good_records(index: Index, chunk: Chunk) -> tuple[Array, Array, list[str]]:
+def _good_records(index: Index, chunk: Chunk) -> tuple[Array, Array, list[str]]:
     """Where they lie, and what is wrong with the others. The chunk's checksum vouches for them."""
     lengths, verdicts = np.frombuffer(index.blob(chunk.extra), np.int64).reshape(2, -1)
     start, end = _bounds(lengths)
@@ -256,7 +256,7 @@ def read_tfrecord(
 
 class RawRecords(Table):
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
-        start, end, damage = good_records(self._indexes[file], chunk)
+        start, end, damage = _good_records(self._indexes[file], chunk)
         return Decoded([as_objects([*map(data.__getitem__, map(slice, start, end))])[None]], damage)
 
 
@@ -301,7 +301,7 @@ class Examples(Table):
 
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         index = self._indexes[file]
-        start, end, damage = good_records(index, chunk)
+        start, end, damage = _good_records(index, chunk)
         found = Features(data, start, end, {k for keys in self._keys for k in keys}.__contains__)
         groups = zip(self._features, self._keys, strict=True)
         return Decoded(

@@ -44,7 +44,7 @@ class Labels(NamedTuple):
     are_places: bool = False  # Each value is the place of its class among `names`.
 
 
-def checked_names(class_names: Iterable[str]) -> list[str]:
+def _checked_names(class_names: Iterable[str]) -> list[str]:
     is_list = isinstance(class_names, Iterable) and not isinstance(class_names, str | set)
     names = list(class_names) if is_list else []
     if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
@@ -55,7 +55,7 @@ def checked_names(class_names: Iterable[str]) -> list[str]:
     return [*map(str, names)]
 
 
-def inferred_labels(groups: Sequence[ClassFiles], names: list[str] | None) -> Labels:
+def _inferred_labels(groups: Sequence[ClassFiles], names: list[str] | None) -> Labels:
     """An empty folder keeps its number, so that the parts of a data set agree on the others."""
     names = names or sorted({group.class_name for group in groups})
     numbers = _numbers([group.class_name for group in groups], names)
@@ -64,7 +64,7 @@ def inferred_labels(groups: Sequence[ClassFiles], names: list[str] | None) -> La
     )
 
 
-def given_labels(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
+def _given_labels(labels: "ArrayLike", count: int, names: list[str] | None) -> Labels:
     """Text is numbered by its place in `names`, or else in sorted order."""
     try:
         values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
@@ -219,7 +219,7 @@ def read_images(
     if labels is None and class_names is not None:
         raise BadValue("labels=None leaves class_names nothing to name. Drop one of them.")
     decoder = Decoder(_size(image_size), color_mode, interpolation, bool(crop_to_aspect_ratio))
-    names = None if class_names is None else checked_names(class_names)
+    names = None if class_names is None else _checked_names(class_names)
     infers = isinstance(labels, str) and labels == "inferred"
     is_labelled, stores = not (infers or labels is None), Stores(storage_options)
     if masks is not None:
@@ -233,8 +233,8 @@ def read_images(
             _check_are_no_masks(files)
         return Images([files], decoder)
     if infers:
-        return Images([files], decoder, inferred_labels(groups, names))
-    return Images([files], decoder, given_labels(labels, files.size, names))
+        return Images([files], decoder, _inferred_labels(groups, names))
+    return Images([files], decoder, _given_labels(labels, files.size, names))
 
 
 class LocalFiles(Texts):

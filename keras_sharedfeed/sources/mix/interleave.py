@@ -33,20 +33,20 @@ from keras_sharedfeed.sources.source import (
 _READ_AHEAD = 4  # items of each source
 
 
-def own_items(source: Source, visit: Visit) -> Iterator[object]:
+def _own_items(source: Source, visit: Visit) -> Iterator[object]:
     """This shard's, whether or not the source can divide itself."""
     index, count = visit.shard if source.traits.division is Division.NONE else (0, 1)
     yield from itertools.islice(source.items(visit), index, None, count)
 
 
-def quotas(lengths: Sequence[int], weights: Sequence[float]) -> list[int]:
+def _quotas(lengths: Sequence[int], weights: Sequence[float]) -> list[int]:
     """How many items each source gives until all have been through once."""
     pairs = list(zip(lengths, weights, strict=True))
     longest = max(length / weight for length, weight in pairs)
     return [length and max(length, round(longest * weight)) for length, weight in pairs]
 
 
-def counted(
+def _counted(
     sources: Sequence[Source], visits: Sequence[Visit], weights: Sequence[float], totals: list[int]
 ) -> Iterator[object]:
     """`totals` items of indexed sources, among all shards. Those before `start` are not read."""
@@ -60,11 +60,11 @@ def counted(
         yield next(streams[number])
 
 
-def until_spent(
+def _until_spent(
     sources: Sequence[Source], visits: Sequence[Visit], weights: Sequence[float], repeat: bool
 ) -> Iterator[object]:
     """Any sources, whose ends show only when they come."""
-    streams, rounds = [*map(own_items, sources, visits)], [0] * len(sources)
+    streams, rounds = [*map(_own_items, sources, visits)], [0] * len(sources)
     left = [-1] * len(sources)
     for number in _turns(left, weights):
         if not (taken := [*itertools.islice(streams[number], 1)]):
@@ -72,7 +72,9 @@ def until_spent(
             if all(rounds):
                 return
             if repeat:
-                streams[number] = own_items(sources[number], _round(visits[number], rounds[number]))
+                streams[number] = _own_items(
+                    sources[number], _round(visits[number], rounds[number])
+                )
                 taken = [*itertools.islice(streams[number], 1)]
         if taken:
             yield taken[0]
@@ -149,7 +151,7 @@ class _Reader:
         self.stop()
 
 
-def as_they_come(streams: list[Iterator[object]]) -> Iterator[object]:
+def _as_they_come(streams: list[Iterator[object]]) -> Iterator[object]:
     change = threading.Condition()
     readers = [_Reader(items, change) for items in streams]
     turns = deque(readers)
@@ -256,11 +258,11 @@ class Interleaved(Stream):
         sources = self.sources
         visits = [visit._replace(key=key_of(visit.key, n)) for n in range(len(sources))]
         if self._is_counted:
-            return counted(sources, visits, self._shares, self._totals())
+            return _counted(sources, visits, self._shares, self._totals())
         if self._weights is None and not self._repeat:
-            return as_they_come([*map(own_items, sources, visits)])
-        return until_spent(sources, visits, self._shares, self._repeat)
+            return _as_they_come([*map(_own_items, sources, visits)])
+        return _until_spent(sources, visits, self._shares, self._repeat)
 
     def _totals(self) -> list[int]:
         lengths = [source.length() or 0 for source in self.sources]
-        return quotas(lengths, self._shares) if self._repeat else lengths
+        return _quotas(lengths, self._shares) if self._repeat else lengths

@@ -51,12 +51,12 @@ _UNFIT_FOR_URLS = re.compile(r'[^!-~]|["<>]|%(?![0-9a-fA-F]{2})')
 # These backends have one connection or one file position, which threads cannot share.
 _SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
 
-turn = threading.RLock()
+_turn = threading.RLock()
 
 HUB_URL = re.compile("hf://(?!buckets/)")
 
 
-def retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T:
+def _retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T:
     """`name` gives the file's name for an error, and `urls` hold the secrets to leave out."""
     retrying = tenacity.Retrying(
         stop=tenacity.stop_after_attempt(TRIES),
@@ -83,7 +83,7 @@ def retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T:
     )
 
 
-def status(error: BaseException) -> int:
+def _status(error: BaseException) -> int:
     """The HTTP status behind an error, which each service's client keeps elsewhere, or 0."""
     if str(error).startswith("Forbidden: "):  # This is all that gcsfs tells.
         return 403
@@ -93,7 +93,7 @@ def status(error: BaseException) -> int:
 
 
 def _may_pass(error: BaseException) -> bool:
-    if code := status(error):
+    if code := _status(error):
         return code >= 500 or code in (408, 429)
     is_denied = re.search("Credential|Authentication|Certificate", type(error).__name__)
     return isinstance(error, Exception) and not (isinstance(error, _LASTING) or is_denied)
@@ -226,7 +226,7 @@ class RemoteStore(Store):
 
     def read_whole(self, path: str) -> bytes | None:
         """None if there is no such file."""
-        return self._ask(path, lambda: if_any(lambda: self._fetch(path)))
+        return self._ask(path, lambda: _if_any(lambda: self._fetch(path)))
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
         return Ranges(functools.partial(self.read, path), size or 0)  # type: ignore[return-value]
@@ -275,7 +275,7 @@ class RemoteStore(Store):
         self._ask(target, ask)
 
     def remove(self, path: str) -> None:
-        self._ask(path, lambda: if_any(lambda: self._fs.rm_file(path)))
+        self._ask(path, lambda: _if_any(lambda: self._fs.rm_file(path)))
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
@@ -324,7 +324,7 @@ class RemoteStore(Store):
             statuses.append(reply.status)
 
         data = self._fs.cat_file(path, raise_for_status=note, **span)
-        return checked_range(data, statuses[-1], **span)
+        return _checked_range(data, statuses[-1], **span)
 
     def _sorted_out(
         self, folder: str, entries: Iterable[Info], keep: Callable[[str], bool]
@@ -351,12 +351,12 @@ class RemoteStore(Store):
 
     def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
         """The server's answer, and not one that fsspec has kept. None if there is no such path."""
-        return self._ask(path, lambda: self._fs.invalidate_cache() or if_any(question))
+        return self._ask(path, lambda: self._fs.invalidate_cache() or _if_any(question))
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
         name = without_secrets if path == self._url else self.name
-        with turn if _SERIAL.search(self._url) else contextlib.nullcontext():
-            return retried(request, functools.partial(name, path), self._url, path)
+        with _turn if _SERIAL.search(self._url) else contextlib.nullcontext():
+            return _retried(request, functools.partial(name, path), self._url, path)
 
 
 def origin(url: str) -> tuple[str, ...]:
@@ -365,14 +365,14 @@ def origin(url: str) -> tuple[str, ...]:
     return () if _HTTP.match(url) else (*own.split("/")[: 1 if outer else 3], outer)
 
 
-def checked_range(data: bytes, status: int, start: int, end: int) -> bytes:
+def _checked_range(data: bytes, status: int, start: int, end: int) -> bytes:
     """Any reply but 206 is the whole file or some other page, such as a proxy's."""
     if status != 206 and (start or len(data) != end):
         raise OSError(f"a range was answered with status {status} and {len(data):,} bytes")
     return data
 
 
-def if_any(request: Callable[[], T]) -> T | None:
+def _if_any(request: Callable[[], T]) -> T | None:
     """None if the file is not there. Over HTTP, fsspec's `info` calls any failure that."""
     try:
         return request()
@@ -380,7 +380,7 @@ def if_any(request: Callable[[], T]) -> T | None:
         is_missing = isinstance(error, FileNotFoundError)
         is_http = is_missing and _HTTP.match(str(error))
         cause = error.__cause__ if is_http and error.__cause__ else error
-        if status(cause) in (404, 410) or isinstance(cause, FileNotFoundError):
+        if _status(cause) in (404, 410) or isinstance(cause, FileNotFoundError):
             return None
         raise cause from None
 
@@ -419,9 +419,9 @@ class HubStore(RemoteStore):
 
     def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
         """One thread asks at a time, so that the others find its listing."""
-        with turn:
-            is_there = self._ask(path, lambda: if_any(lambda: self._pinned_url(path)))
-            return self._ask(path, lambda: if_any(question)) if is_there else None
+        with _turn:
+            is_there = self._ask(path, lambda: _if_any(lambda: self._pinned_url(path)))
+            return self._ask(path, lambda: _if_any(question)) if is_there else None
 
     def _fetch(self, path: str, **span: int) -> bytes:
         """The client's `cat_file` would list the folder, and read 5 MB beyond the range."""
@@ -434,12 +434,12 @@ class HubStore(RemoteStore):
         response = utils.get_session().get(url, headers=headers, timeout=SILENCE)
         utils.hf_raise_for_status(response)
         data = bytes(response.content)
-        return checked_range(data, response.status_code, **span) if span else data
+        return _checked_range(data, response.status_code, **span) if span else data
 
     def _pinned_url(self, path: str) -> str:
         from huggingface_hub import HfApi, hf_hub_url
 
-        with turn:
+        with _turn:
             fs = self._fs
             at = fs.resolve_path(path)
             options = {"repo_type": at.repo_type, "revision": at.revision}

@@ -77,7 +77,7 @@ class CsvScan(Scan):
         return ScannedChunk(chunk._replace(rows=count), found, data)
 
 
-def named_columns(facts: Facts) -> dict[str, int]:
+def _named_columns(facts: Facts) -> dict[str, int]:
     """name -> place in the file. A column with neither name nor values is a stray separator."""
     names = Dialect(*facts["dialect"]).names
     named, taken, repeats = dict[str, int](), {*names}, defaultdict[str, int](int)
@@ -91,7 +91,7 @@ def named_columns(facts: Facts) -> dict[str, int]:
     return named
 
 
-def check_rows_are_certain(index: Index, options: Options) -> None:
+def _check_rows_are_certain(index: Index, options: Options) -> None:
     lines, names = index.facts["lines"], Dialect(*index.facts["dialect"]).names
     columns = zip(names, index.facts["evidence"], strict=True)
     is_settled = {
@@ -142,7 +142,7 @@ class FileColumns(NamedTuple):
 
     @classmethod
     def of(cls, index: Index, folders: Mapping[str, Value]) -> "FileColumns":
-        places, evidence, constants = named_columns(index.facts), [*index.facts["evidence"]], []
+        places, evidence, constants = _named_columns(index.facts), [*index.facts["evidence"]], []
         has_commas = any(
             seen.keys() & {"comma", "german"} and "text" not in seen for seen in evidence
         )
@@ -165,7 +165,7 @@ class FileColumns(NamedTuple):
         return f"{shown} for {index.name}"
 
 
-def column_kind(
+def _column_kind(
     name: str, places: list[tuple[FileColumns, int]], declared: str | None, spelling: Spelling
 ) -> tuple[str, str | None, bool]:
     """A column's dtype, its separator of thousands, and whether it is plain numbers.
@@ -207,7 +207,7 @@ def column_kind(
     return dtype, verdicts[0].thousands or spelling.thousands, is_plain
 
 
-def dtype_name(declared: object) -> str | None:
+def _dtype_name(declared: object) -> str | None:
     if declared is None:
         return None
     try:
@@ -300,7 +300,7 @@ def read_csv(
     files = find_files(paths, storage_options, "csv")
     indexes = index_files(files, CsvScan(options, spelling))
     for index in indexes:
-        check_rows_are_certain(index, options)
+        _check_rows_are_certain(index, options)
     return Csv(indexes, label, columns, dtype, spelling)
 
 
@@ -321,9 +321,9 @@ class Csv(Table):
         places = np.array([np.take([*file.places.values()], chosen) for file, chosen in pairs])
         given = dtype if isinstance(dtype, Mapping) else dict.fromkeys(selection.names, dtype)
         names = spelt(map(str, given), [*files[0].places], indexes[0].name)
-        declared = dict(zip(names, map(dtype_name, given.values()), strict=True))
+        declared = dict(zip(names, map(_dtype_name, given.values()), strict=True))
         kinds = [
-            column_kind(name, [*zip(files, own, strict=True)], declared.get(name), spelling)
+            _column_kind(name, [*zip(files, own, strict=True)], declared.get(name), spelling)
             for name, own in zip(selection.names, places.T.tolist(), strict=True)
         ]
         super().__init__(indexes, selection, kinds)
