@@ -17,9 +17,16 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.blocks import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, BadValue, FeedError, empty_source, warn
-from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, without_na
-from keras_sharedfeed.prepare.fitted import FittedTransformer, as_input
-from keras_sharedfeed.prepare.labels import Classes, ClassFinder, encoded
+from keras_sharedfeed.prepare.fitted import (
+    Classes,
+    ClassFinder,
+    Dtypes,
+    FittedTransformer,
+    as_input,
+    dtypes_of,
+    encoded,
+    without_na,
+)
 from keras_sharedfeed.prepare.scan import Blocks
 
 _PART_BYTES = 1 << 22
@@ -68,8 +75,8 @@ def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -
 
     dtypes = {} if blocks.is_transformed else dtypes_of(blocks.source)
     fitted = _with_nearest(dtypes, fit)
-    texts = {*pd.DataFrame(as_input(_features(sample), {})).select_dtypes(object)}
-    if not dtypes and (name := next(_empty_selections(fitted.transformer, texts), None)):
+    texts = () if dtypes else pd.DataFrame(as_input(_features(sample), {})).select_dtypes(object)
+    if name := next(_empty_selections(fitted.transformer, {*texts}), None):
         raise BadValue(
             f"The selector of {name!r} selects no column, and text is left over. Only a pandas "
             "frame that is read without a transform keeps its dtypes: here text is `object`, and "

@@ -17,10 +17,10 @@ from stores import PETS, READERS, ROWS, Place, batches, ids, read
 from support import room_for
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.storage import remote, retries
+from keras_sharedfeed.sources.storage import remote
 
 pytestmark = [pytest.mark.timeout(120), unwarned]
-TRIES = retries.TRIES
+TRIES = remote.TRIES
 SECRET = "madeup"  # a part of each key, password and token here
 
 
@@ -33,8 +33,15 @@ def test_passing_errors_change_nothing(folder, serve, kind, fault, ranges):
     assert ids(read(f"{server.url}/rows.{kind}")) == list(range(ROWS))
 
 
+def test_a_short_page_in_the_place_of_a_range_is_not_taken_for_its_start(serve, tmp_path):
+    (tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
+    server = serve(tmp_path)
+    server.fail("page", "page", when=lambda request: request.range == "bytes=0-8")
+    assert ids(read(f"{server.url}/a.csv")) == [1, 2, 3]
+
+
 def test_the_pauses_between_tries_grow(folder, serve, monkeypatch):
-    monkeypatch.setattr(retries, "TRIES", TRIES)
+    monkeypatch.setattr(remote, "TRIES", TRIES)
     pauses, server = [], serve(folder)
     monkeypatch.setattr(tenacity.nap, "time", type("Clock", (), {"sleep": pauses.append}))
     server.fault = lambda request: 503

@@ -21,7 +21,7 @@ from keras_sharedfeed.sources.cache import dependencies, records
 from keras_sharedfeed.sources.cache.dependencies import Recorder, Stamps
 from keras_sharedfeed.sources.cache.fingerprint import Fingerprint, are_alike
 from keras_sharedfeed.sources.cache.places import InMemory, OnDisk
-from keras_sharedfeed.sources.cache.store import VERSION, Store
+from keras_sharedfeed.sources.cache.records import VERSION, CacheFile
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
@@ -31,7 +31,7 @@ _PROBES = 4  # So many stored samples are computed again before a dataset gets a
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
 _TRIES = 8
 
-_in_memory: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_in_memory: "weakref.WeakSet[CacheFile]" = weakref.WeakSet()
 
 
 def cache(
@@ -86,13 +86,15 @@ def cache(
 
 def promised_memory() -> int:
     """Bytes that this process's caches have yet to take."""
-    return sum(max(0, min(s.place.limit, s.needed()) - s.size()) for s in list(_in_memory))
+    return sum(
+        max(0, min(s.place.limit, s.needed()) - s.place.file.size()) for s in list(_in_memory)
+    )
 
 
 class _Use(NamedTuple):
     """The cache as it is from one dataset's start to the next one's."""
 
-    store: Store
+    store: CacheFile
     fingerprint: Fingerprint
     recorder: Recorder
 
@@ -136,17 +138,13 @@ class Cached(Wrapper, Subscriptable):
     def sample(self, index: int) -> Foreign:
         use = self._current()
         usage.reads += 1
-        if not use.store.is_checked and (first := self._check(use, index)):
-            stamps, sample = first
-        elif found := _valid(use.store.get(index)):
-            usage.hits += 1
-            stamps, sample = found
-        else:
-            with use.store.claimed(index):
-                usage.hits += bool(found := _valid(use.store.get(index)))
-                stamps, sample = found or self._fill(use, index)
-        dependencies.report(stamps)
-        return sample
+        computed = None if use.store.is_checked else self._check(use, index)
+        if not (found := computed or _valid(use.store.get(index))):
+            with use.store.claimed(index):  # Another producer may have stored it meanwhile.
+                found = _valid(use.store.get(index)) or (computed := self._fill(use, index))
+        usage.hits += not computed
+        dependencies.report(found[0])
+        return found[1]
 
     def samples(self, indices: Array) -> list[Foreign] | None:
         """Read-only, so that each is copied once: into its batch, or for a transform."""
@@ -207,11 +205,11 @@ class Cached(Wrapper, Subscriptable):
         self.source.refresh()
         now, before = Fingerprint.of(self, is_lasting=self._folder is not None), self._use
         if self._folder is not None:
-            store = Store(OnDisk(self._folder, now.digest, VERSION, self._max_bytes), len(self))
+            store = CacheFile(OnDisk(self._folder, now.digest, VERSION, self._max_bytes), len(self))
             store.place.file  # noqa: B018 (It is leased from now on.)
         else:
             kept = before and before.fingerprint.digest == now.digest and before.store.place
-            store = Store(kept or InMemory(self._max_bytes), len(self))
+            store = CacheFile(kept or InMemory(self._max_bytes), len(self))
             store.place.refusal = ""
             _in_memory.add(store)
         return _Use(store, now, Recorder(now.named, now.digest))
@@ -243,7 +241,7 @@ class Cached(Wrapper, Subscriptable):
             except Exception as error:  # It may be a passing one.
                 errors.append(error)
                 continue
-            is_same = _are_alike(_record(stored), _record(fresh[1]))
+            is_same = _are_alike(records.dump(stored), records.dump(fresh[1]))
             if index == probes[0][0] or not is_same:
                 self._check_is_repeated(use, index, fresh[1])
             if not is_same:
@@ -267,17 +265,17 @@ class Cached(Wrapper, Subscriptable):
         is_due = self._misses <= _REPEATS or self._misses.bit_count() == 1
         if is_due and self.user_code() is not None:
             self._check_is_repeated(use, index, computed[1])
-        if not use.store.put(index, record := _record(computed)):
+        if not use.store.put(index, record := records.dump(computed)):
             usage.refusals += 1
             usage.notices[str(self._name)] = use.store.shortage(len(record))
         return computed
 
     def _check_is_repeated(self, use: _Use, index: int, first: object) -> None:
         """Code that draws from a generator gets more tries, since its draws may rarely matter."""
-        expected, generators = _record(first), Randomness.of(self.user_code())
+        expected, generators = records.dump(first), Randomness.of(self.user_code())
         for _ in range(_TRIES):
             before, (_, again) = generators.save(), self._compute(use, index, is_repeat=True)
-            if not _are_alike(expected, _record(again)):
+            if not _are_alike(expected, records.dump(again)):
                 self._misses = 0
                 use.store.drop()
                 raise NotRepeatable(
@@ -290,11 +288,11 @@ class Cached(Wrapper, Subscriptable):
 
     def _compute(self, use: _Use, index: int, *, is_repeat: bool = False) -> tuple[Stamps, Foreign]:
         source, transform, counts = self.source, self._transform, (usage.reads, usage.hits)
-        # A table's reader opens a file for many rows at once, and the fingerprint covers that.
-        is_covered = source.has_preload and source.user_code() is None
-        sample = source.sample(index) if is_covered else None
         with use.recorder.recording(is_repeat=is_repeat) as stamps:
-            sample = sample if is_covered else source.sample(index)
+            # The fingerprint covers the files that a reader opens for many samples at once.
+            dependencies.hear_all(not source.has_preload or source.user_code() is not None)
+            sample = source.sample(index)
+            dependencies.hear_all(True)
             if transform:
                 use.recorder.note_names_in(sample)
                 is_ours = source.traits.gives_copies
@@ -303,13 +301,6 @@ class Cached(Wrapper, Subscriptable):
         # As a transform would get it: an array in two fields becomes two, and views are cut loose.
         is_new = source.traits.gives_copies and not transform
         return stamps, sample if is_new else Copier(whole=True).copy(sample)
-
-
-def _record(value: object) -> memoryview:
-    try:
-        return records.dump(value)
-    except Exception as error:
-        raise BadType(f"a cached sample must be picklable, but is not: {error}") from error
 
 
 def _are_alike(one: memoryview, other: memoryview) -> bool:

@@ -12,8 +12,9 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Collection, Iterable, Iterator
-from types import FrameType
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import xxhash
@@ -34,11 +35,13 @@ _LIKE_A_PATH = re.compile(r"[^\n\0]{0,1000}\.\w{1,8}|[^\s\0]{0,1000}[/\\][^\s\0]
 _REMEMBERED = _MOST_NAMED = 64
 
 
-class _Opened(NamedTuple):
-    """While one sample is computed."""
+@dataclass
+class _Opened:
+    """The files that one sample comes from, and those that its code writes."""
 
     read: Stamps
     written: set[str]
+    hears_all: bool = True  # Otherwise only the files that a reader reports count.
 
 
 class Named(NamedTuple):
@@ -86,7 +89,8 @@ def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named
     by_stem = (
         os.path.join(folder, name)
         for folder in (folders if data else ())
-        for name in _listed(folder)
+        for _, _, names in itertools.islice(os.walk(folder), 1)
+        for name in names
         if name in data or os.path.splitext(name)[0] in data
     )
     likely = [*filter(_LIKE_A_PATH.fullmatch, data)]
@@ -102,6 +106,17 @@ def report(stamps: Stamps) -> None:
     """A cache around this one, if any, comes from these files too."""
     if outer := _recordings and _recordings.get(threading.get_ident()):
         outer.read.update(stamps)
+
+
+def report_file(path: str) -> None:
+    """A reader is about to read this file for one sample."""
+    if _recordings:
+        report({path: stamp(path)})
+
+
+def hear_all(hears_all: bool) -> None:
+    """Sets whether each file that this thread's sample opens from now on counts."""
+    _recordings[threading.get_ident()].hears_all = hears_all
 
 
 class Recorder:
@@ -123,7 +138,7 @@ class Recorder:
         """
         _listen()
         outer = _recordings.get(thread := threading.get_ident())
-        read, written = _recordings[thread] = _Opened({}, set())
+        _recordings[thread] = _Opened(read := Stamps(), written := set[str]())
         try:
             yield (stamps := Stamps())
         finally:
@@ -168,21 +183,18 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
     if not (isinstance(file, str | bytes | os.PathLike) and isinstance(flags, int)):
         return
     path, own = os.fsdecode(file), _recordings.get(threading.get_ident())
-    is_code = path.endswith((".py", ".pyc")) or _is_importing(sys._getframe())
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    is_code = path.endswith((".py", ".pyc")) or "importlib._bootstrap" in callers
     if is_code or _OURS.search(path) or files.is_virtual(path):
         return
     is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
-    for read, written in [own] if own else [*_recordings.values()] * is_helper:
+    for opened in [own] if own else [*_recordings.values()] * is_helper:
         if flags & _WRITES:
-            written.add(os.path.abspath(path))
-        else:
-            read.setdefault(path, stamp(path))
-
-
-def _is_importing(frame: FrameType | None) -> bool:
-    while frame and frame.f_globals.get("__name__") != "importlib._bootstrap":
-        frame = frame.f_back
-    return frame is not None
+            opened.written.add(os.path.abspath(path))
+        elif opened.hears_all:
+            opened.read.setdefault(path, stamp(path))
 
 
 def _stamps(paths: Iterable[str]) -> Stamps:
@@ -194,10 +206,3 @@ def _within(folders: list[str], names: Collection[str]) -> Iterator[str]:
     return (
         os.path.join(top, name.lstrip("/") if top else name) for top in folders for name in names
     )
-
-
-def _listed(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

@@ -1,46 +1,110 @@
 """What one reading of a file has learnt, kept in the cache until the file changes.
 
-An entry is two files: the index, as one blob of JSON, and the blobs of those parts of a file that
-cannot be read in place in small pieces. A blob is compressed, and has a checksum. Whoever builds
-an entry writes the same bytes to the same places, so any process may mend one at any time.
+Each version of a file has an entry of its own in the cache's folder. An entry is two files: the
+index, as one blob of JSON, and the blobs of those parts of a file that cannot be read in place in
+small pieces. A blob is compressed, and has a checksum. Whoever builds an entry writes the same
+bytes to the same places, so any process may mend one at any time.
 """
 
 import contextlib
 import functools
 import json
 import os
+import re
 import struct
+import tempfile
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
 
 from keras_sharedfeed.errors import BadValue, FileChanged, writing
-from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
-from keras_sharedfeed.sources.files.unpacking import Content, opened
+from keras_sharedfeed.sources.files.content import Content, opened
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp
-from keras_sharedfeed.sources.storage.disk import checksum, digest, open_for_writing
-from keras_sharedfeed.sources.storage.mirror import Mirror
-from keras_sharedfeed.sources.storage.store import File
+from keras_sharedfeed.sources.storage.disk import (
+    CacheFolder,
+    checksum,
+    digest,
+    locked,
+    open_for_writing,
+)
+from keras_sharedfeed.sources.storage.store import File, Mirror
 from keras_sharedfeed.system.files import Stamp
 from keras_sharedfeed.system.random_access import RandomAccessFile
 
-VERSION = 4
-CHUNK_BYTES = 1 << 19
+DEFAULT_GIGABYTES = 20
+_NAMES = re.compile(r"[0-9a-f]{24}(-[0-9a-f]{32})?")
+
+VERSION = 5
 _BLOB = struct.Struct("<QQQ")  # the checksum, and the sizes unpacked and packed
 _CHECKPOINT_SECONDS = 2.0
 _PATIENCE_SECONDS = 60.0
 
 # A format's own, fit for JSON. "damage" describes the first bad row, if any.
 Facts: TypeAlias = dict[str, Any]
+
+
+def entry_name(file: File, stamp: Stamp) -> str:
+    return f"{digest(file.store.key(file.path))[:24]}-{digest(stamp)}"
+
+
+class IndexCache(MachineBound):
+    """It leases the entries of one reader."""
+
+    def __init__(self, names: list[str]) -> None:
+        from platformdirs import user_cache_dir  # Producers import this module, and need none.
+
+        chosen = os.getenv("SHAREDFEED_CACHE") or user_cache_dir("keras_sharedfeed")
+        self._limit, self._names = _limit(), names
+        self.root = Path(chosen).expanduser().absolute()
+        spare = Path(tempfile.gettempdir(), f"keras_sharedfeed-{digest('')[:24]}")
+        for self.writable in (self.root, spare):  # noqa: B020
+            try:
+                self.release = CacheFolder(self.writable, _NAMES).lease(names, self)
+            except OSError:
+                continue
+            return
+        raise BadValue(
+            f"Files are indexed in a cache, but neither {self.root} nor {spare} takes private "
+            "files. Set SHAREDFEED_CACHE to another folder."
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "release"}
+
+    def reduce_elsewhere(self, needs: Needs) -> Reduced:
+        """That machine's own folder, and a lease on it."""
+        return _trimmed, (self._names,)
+
+    def entries(self, name: str) -> list[Path]:
+        """The places where an entry may be, the writable one first."""
+        return [root / name for root in dict.fromkeys([self.writable, self.root])]
+
+    def trim(self) -> None:
+        """Removes the other versions of this reader's files, and what is over the limit."""
+        files = {name.partition("-")[0] for name in self._names}
+        store = CacheFolder(self.writable, _NAMES)
+        store.evict(self._limit, lambda name: name.partition("-")[0] in files)
+
+
+def _trimmed(names: list[str]) -> IndexCache:
+    cache = IndexCache(names)
+    cache.trim()
+    return cache
+
+
+def _limit() -> float:
+    given = os.getenv("SHAREDFEED_CACHE_GB") or str(DEFAULT_GIGABYTES)
+    if not re.fullmatch(r"\d*\.?\d+", given):
+        raise BadValue(f"SHAREDFEED_CACHE_GB must be a number, such as 50. Received: {given!r}.")
+    return float(given) * 1e9
 
 
 class Chunk(NamedTuple):
@@ -53,7 +117,7 @@ class Chunk(NamedTuple):
     checksum: int = 0
 
 
-class Piece(NamedTuple):
+class ScannedChunk(NamedTuple):
     """A chunk as it was examined."""
 
     chunk: Chunk
@@ -62,7 +126,7 @@ class Piece(NamedTuple):
     notes: bytes = b""
 
 
-Task: TypeAlias = Callable[[], Piece]
+Task: TypeAlias = Callable[[], ScannedChunk]
 
 
 class _State(TypedDict):
@@ -84,7 +148,7 @@ class Scan(ABC):
         """Cut the file up, quickly, and note what holds for all of it. Tasks must pickle."""
 
     def merge(self, facts: Facts, found: Facts) -> None:
-        """Add what the next piece has shown."""
+        """Add what the next chunk has shown."""
 
     def is_plain(self, start: bytes) -> bool:
         """Whether a file that begins so is to be taken as not compressed."""
@@ -94,21 +158,15 @@ class Scan(ABC):
 class Indexer:
     """Runs the tasks of a build. This one runs each at once, and is never told to stop."""
 
-    lead = 1  # tasks that may be under way
+    lead = 1  # So many tasks may be under way.
+    stop = threading.Event()
 
-    def __init__(self) -> None:
-        self.stop = threading.Event()
+    def submit(self, task: Task) -> Task:
+        """The result waits for the task's end."""
+        return task
 
-    def submit(self, task: Task) -> Future[Piece]:
-        future = Future[Piece]()
-        future.set_result(task())
-        return future
-
-    def advance(self, nbytes: int) -> None:
-        """So many more of a file have been read."""
-
-    def downloaded(self, nbytes: int) -> None:
-        """So many more have been fetched of a file that is read only when it is whole."""
+    def advance(self, nbytes: int, *, is_download: bool = False) -> None:
+        """So many more bytes of a file have been read, or fetched to be read when it is whole."""
 
 
 class Index(MachineBound):
@@ -147,24 +205,15 @@ class Index(MachineBound):
 
     def part(self, scan: Scan) -> "Index":
         """Another index of the same file, built by whichever process needs it first."""
-        index = Index(self.file, self.stamp, scan, self._cache)
-        index.load_or_build()
-        return index
+        return Index(self.file, self.stamp, scan, self._cache).load_or_build()
 
-    def load_or_build(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self.load():
-            with self._writing():
-                blobs = self._open_blobs()
-            if (is_ours := blobs.try_lock(1)) or time.monotonic() > deadline:
-                try:
-                    if not self.load():
-                        self.build(Indexer())
-                finally:
-                    if is_ours:
-                        blobs.unlock(1)
-                return
-            time.sleep(0.02)
+    def load_or_build(self) -> Self:
+        """Of several processes that need it at once, one builds it and the others wait."""
+        if not self.load():
+            with self._writing(), locked(self._open_blobs(), 1, _PATIENCE_SECONDS):
+                if not self.load():
+                    self.build(Indexer())
+        return self
 
     def read(self, chunk: Chunk) -> bytes:
         store, path, _ = self.file
@@ -205,15 +254,15 @@ class Index(MachineBound):
         saved, blobs = time.monotonic(), None
         with self._writing():
             try:
-                for piece in self._pieces(indexer, state["facts"], len(state["chunks"])):
-                    chunk, end = piece.chunk, state["blob_bytes"]
-                    for field, blob in {"offset": piece.data, "extra": piece.notes}.items():
+                for scanned in self._scanned(indexer, state["facts"], len(state["chunks"])):
+                    chunk, end = scanned.chunk, state["blob_bytes"]
+                    for field, blob in {"offset": scanned.data, "extra": scanned.notes}.items():
                         if blob:
                             (blobs := blobs or self._open_blobs()).write(memoryview(blob), end)
                             chunk, end = chunk._replace(**{field: end}), end + len(blob)
-                    if damage := piece.found.get("damage"):
+                    if damage := scanned.found.get("damage"):
                         state["facts"].setdefault("damage", damage)
-                    self._scan.merge(state["facts"], piece.found)
+                    self._scan.merge(state["facts"], scanned.found)
                     state["chunks"].append(chunk)
                     state["blob_bytes"] = end
                     if resume and time.monotonic() > saved + _CHECKPOINT_SECONDS:
@@ -228,15 +277,15 @@ class Index(MachineBound):
             _write_state(entry, state)
         self._adopt(entry, json.loads(json.dumps(state)))
 
-    def _pieces(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[Piece]:
+    def _scanned(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[ScannedChunk]:
         scan, position = self._scan, 0
-        waiting = deque[Future[Piece]]()
+        waiting = deque[Task]()
         with opened(
             self.file,
             self.stamp,
             scan.is_plain,
             read_ahead=scan.reads_all,
-            downloaded=indexer.downloaded,
+            downloaded=functools.partial(indexer.advance, is_download=True),
         ) as content:
             for task in islice(scan.tasks(content, facts), done, None):
                 if indexer.stop.is_set():
@@ -245,8 +294,8 @@ class Index(MachineBound):
                 indexer.advance(-position + (position := content.stored.tell()))
                 waiting.append(indexer.submit(functools.partial(_packed, task)))
                 if len(waiting) >= indexer.lead:
-                    yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+                    yield waiting.popleft()()
+            yield from (result() for result in waiting)
         indexer.advance((self.stamp.size or position) - position)
 
     def _adopt(self, entry: Path, state: _State) -> None:
@@ -282,14 +331,14 @@ class _Travelled(Index):
 _mending = threading.Lock()
 
 
-def _packed(task: Task) -> Piece:
+def _packed(task: Task) -> ScannedChunk:
     """With its data and notes as the blobs to write."""
     chunk, found, data, notes = task()
     if data:
         chunk = chunk._replace(checksum=checksum(data))
     if data and not chunk.spooled:
         chunk, data = chunk._replace(size=len(data)), b""
-    return Piece(chunk, found, data and _blob(data), notes and _blob(notes))
+    return ScannedChunk(chunk, found, data and _blob(data), notes and _blob(notes))
 
 
 def _blob(data: bytes) -> bytes:

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,21 +18,19 @@ import pyarrow.json
 from keras_sharedfeed.errors import BadValue, megabytes, warn
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import ABSENT, JSON, NOTHING, Profile, is_huge
-from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Constant
-from keras_sharedfeed.sources.files.folders import find_files
-from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Piece, Scan, Task
+from keras_sharedfeed.sources.files.arrow_table import ArrowTable, Origin
+from keras_sharedfeed.sources.files.content import ROW_LIMIT, Content, as_utf8, count_lines
+from keras_sharedfeed.sources.files.folders import Value, find_files
+from keras_sharedfeed.sources.files.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
 from keras_sharedfeed.sources.files.indexing import index_files
-from keras_sharedfeed.sources.files.names import Names, folded, wanted
-from keras_sharedfeed.sources.files.partitions import Value
-from keras_sharedfeed.sources.files.table import Decoded
-from keras_sharedfeed.sources.files.text import ROW_LIMIT, Text, count_lines
-from keras_sharedfeed.sources.files.unpacking import Content
+from keras_sharedfeed.sources.files.table import Decoded, Names, folded, wanted
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.sources.storage.paths import Paths, StorageOptions
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
 _MIXED = Profile("!of several types", [], False)
+_BROKEN = Profile("!text with half of a surrogate pair", [], False)
 _KEY = re.compile(rb'"([^"]{0,200})"\s*:')
 _CELLS = 1 << 22  # Arrow may give a chunk so many, with one for each key in each line.
 _SAMPLED = 8  # The keys of one line in so many are counted.
@@ -84,19 +82,25 @@ class JsonLines(ArrowTable):
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         keys = {key for index in indexes for key in index.facts["profiles"]}
         self._objects = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
+        self._indexes = indexes
         super().__init__(indexes, label, columns)
 
-    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, str | Constant]:
+    def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, Origin]:
         """A null in the place of an object is no column."""
         own = index.facts["profiles"]
         nulls = {key for key in self._objects if key in own and Profile(*own[key]) == ABSENT}
         return {k: v for k, v in super()._offered(index, folders).items() if k not in nulls}
 
     def _settled(self, name: str, profile: Profile) -> Profile:
-        if profile.problem and not (profile.is_nested or profile.is_huge):
+        if profile.dtype == _BROKEN.dtype:
             warn(
                 f"Column {name!r} is {profile.problem}, so it is read as JSON text. Parse that in "
-                "a transform, give all lines one type, or leave it out with columns=."
+                "a transform, mend the text, or leave it out with columns=."
+            )
+        elif profile.problem and not (profile.is_nested or profile.is_huge):
+            raise BadValue(
+                f"Column {name!r} must have one type, but {_two_types(name, self._indexes)}. Give "
+                "all lines one type, with null for a missing value, or leave it out with columns=."
             )
         return JSON if profile.problem or profile.is_nested or profile.is_rounded else profile
 
@@ -114,9 +118,10 @@ class LineScan(Scan):
     wanted: list[str] | None
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
-        text, offset, line, rest = Text(content, None, "Save it as UTF-8"), 0, 1, b""
+        blocks, in_place = as_utf8(content, None, "Save it as UTF-8")
+        offset, line, rest = 0, 1, b""
         facts.setdefault("profiles", {})
-        for block in itertools.chain(filter(None, text.blocks()), [b""]):  # b"" marks the end
+        for block in itertools.chain(filter(None, blocks), [b""]):  # b"" marks the end
             rest += block
             if not offset and rest.startswith(codecs.BOM_UTF8):
                 offset, rest = len(codecs.BOM_UTF8), rest.removeprefix(codecs.BOM_UTF8)
@@ -134,19 +139,16 @@ class LineScan(Scan):
                 )
             is_few = block and end < ROW_LIMIT and data.count(b'":') > _KEYS_A_LINE * lines**2
             if data and not is_few:
-                chunk = Chunk(0, offset, spooled=int(not text.in_place), origin=line)
-                yield functools.partial(self._piece, content.name, data, chunk)
+                chunk = Chunk(0, offset, spooled=int(not in_place), origin=line)
+                yield functools.partial(self._scan_chunk, content.name, data, chunk)
                 offset, line, rest = offset + end, line + lines, rest[end:]
 
     def merge(self, facts: Facts, found: Facts) -> None:
         if (own := found["profiles"]) is not None:
-            known, before = facts["profiles"], ABSENT if facts.get("has_rows") else NOTHING
-            merged = {
-                k: _merged(Profile(*known.get(k, before)), own.get(k, ABSENT)) for k in known | own
-            }
-            facts.update(profiles=merged, has_rows=True)
+            known = facts["profiles"] if facts.get("has_rows") else None
+            facts.update(profiles=arrow_columns.widened(known, own, ABSENT, _merged), has_rows=True)
 
-    def _piece(self, name: str, data: bytes, chunk: Chunk) -> Piece:
+    def _scan_chunk(self, name: str, data: bytes, chunk: Chunk) -> ScannedChunk:
         """The chunk's `extra` is 1 if its lines have too many keys of their own for Arrow."""
         lines, asked = data.splitlines(), {*(self.wanted or ())}
         keys = {*_KEY.findall(b"".join([max(lines, key=len), *lines[::_SAMPLED]]))}
@@ -158,14 +160,7 @@ class LineScan(Scan):
         for key in filter(is_read, table.column_names):
             profiles[key] = mixed.get(key) or _profile(table[key], data)
         found: Facts = {"profiles": profiles if rows else None, "damage": next(iter(damage), None)}
-        return Piece(chunk._replace(rows=rows + len(damage)), found, data)
-
-
-class _Parsed(NamedTuple):
-    table: pa.Table
-    rows: int
-    damage: list[str]
-    mixed: dict[str, Profile]  # Arrow cannot hold these keys' values, so `table` has JSON text.
+        return ScannedChunk(chunk._replace(rows=rows + len(damage)), found, data)
 
 
 def _profile(values: pa.ChunkedArray, data: bytes) -> Profile:
@@ -183,14 +178,15 @@ def _parse(
     chunk: Chunk,
     is_read: Callable[[str], bool],
     as_text: Collection[object],
-) -> _Parsed:
+) -> tuple[pa.Table, int, list[str], dict[str, Profile]]:
+    """The good lines, their number, the others' faults, and the columns left as JSON text."""
     lines = data.splitlines()
     filled = [text for text in map(bytes.strip, lines) if text]
     # Arrow would take any number of objects on a line, and one across lines.
     is_regular = filled and all(text[:1] + text[-1:] == b"{}" for text in filled)
     may_fit = is_regular and not (as_text or chunk.extra)
     if may_fit and (table := _by_arrow(data)) and len(table) == len(filled):
-        return _Parsed(table, len(table), [], {})
+        return table, len(table), [], {}
     columns, damage, rows = defaultdict[str, dict[int, Json]](dict), [], 0
     for number, text in enumerate(lines, chunk.origin):
         try:
@@ -218,7 +214,7 @@ def _parse(
     arrays = {key: JSON if key in as_text else _array(values) for key, values in lists.items()}
     mixed = {key: array for key, array in arrays.items() if isinstance(array, Profile)}
     arrays |= {key: pa.array(map(_text, lists[key]), pa.large_string()) for key in mixed}
-    return _Parsed(pa.table(arrays), rows, damage, mixed)
+    return pa.table(arrays), rows, damage, mixed
 
 
 def _by_arrow(data: bytes) -> pa.Table | None:
@@ -269,7 +265,38 @@ def _array(values: list[Json]) -> pa.Array | Profile:
     with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
         if not kinds > {bool}:  # Arrow would make True 1.0.
             return pa.array(values)
+    if kinds == {str} and re.search("[\ud800-\udfff]", "".join(map(str, leaves))):
+        return _BROKEN
     return _MIXED._replace(is_huge=any(type(n) is int and is_huge(n) for n in leaves))
+
+
+def _two_types(name: str, indexes: list[Index]) -> str:
+    """Describes the first two values of a column that differ in type, with their lines."""
+    firsts = defaultdict[int, dict[type, str]](dict)  # They are kept by their depth in lists.
+    chunks = ((index, Chunk(*row)) for index in indexes for row in index.chunks.tolist())
+    for index, chunk in chunks:
+        for number, text in enumerate(index.read(chunk).splitlines(), chunk.origin):
+            with contextlib.suppress(ValueError, RecursionError):
+                own = [
+                    v
+                    for key, v in _flat(json.loads(text), "").items()
+                    if folded(key) == folded(name)
+                ]
+                for depth, value in _nested(own):
+                    kind = float if type(value) is int else type(value)
+                    firsts[depth].setdefault(
+                        kind, f"{value!r:.40} in line {number} of {index.name}"
+                    )
+                    if len(firsts[depth]) > 1:
+                        return "it holds " + " and ".join(firsts[depth].values())
+    return "its files or folders give it several"
+
+
+def _nested(values: list[Json], depth: int = 0) -> Iterator[tuple[int, Json]]:
+    """Yields the values that are not null, and all that lies in their lists, with its depth."""
+    for value in (one for one in values if one is not None):
+        yield depth, value
+        yield from _nested(value, depth + 1) if isinstance(value, list) else ()
 
 
 def _text(value: Json) -> str:

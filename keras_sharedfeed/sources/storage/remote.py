@@ -1,28 +1,45 @@
-"""Files behind a URL, through fsspec."""
+"""Files behind a URL, through fsspec, and on the Hugging Face Hub.
+
+A request is tried again if its failure may pass, and its error is worded without any secret.
+"""
 
 import contextlib
+import email.utils
 import functools
 import math
 import os
+import random
 import re
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from typing import IO, Literal, TypeAlias, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Literal, TypeAlias, TypeVar, cast
 from urllib.parse import parse_qsl, quote, unquote
 
 import fsspec
+import tenacity
 from fsspec.utils import glob_translate
 
-from keras_sharedfeed.errors import BadValue, writing
+from keras_sharedfeed.errors import BadValue, FeedError, HostUnreachable, writing
 from keras_sharedfeed.sources.storage.ranges import Ranges
-from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, without_secrets
-from keras_sharedfeed.sources.storage.retries import retried, status
+from keras_sharedfeed.sources.storage.redaction import LOGIN, hide, redacted, without_secrets
 from keras_sharedfeed.sources.storage.store import Listing, Store, is_visible
 from keras_sharedfeed.system.files import Stamp
 
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
 T = TypeVar("T")
+
+TRIES, FIRST_PAUSE = 8, 0.1  # Each pause is about twice as long as the one before.
+_LONGEST_PAUSE = 600  # seconds, whatever a server asks for
+_LASTING = (
+    *(FeedError, FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError),
+    *(ImportError, TypeError, ValueError, NotImplementedError),
+)
+
 Info: TypeAlias = dict[str, object]
 
 SILENCE = 30  # An HTTP server may send nothing for so many seconds.
@@ -33,22 +50,80 @@ _HTTP = re.compile("https?://[^/]*")
 _UNFIT_FOR_URLS = re.compile(r'[^!-~]|["<>]|%(?![0-9a-fA-F]{2})')
 # These backends have one connection or one file position, which threads cannot share.
 _SERIAL = re.compile(r"(?:^|::)(?:s?ftp|ssh|tar|memory)://")
-# With more than one request at a time, these ask for a file's size before they fetch it whole.
-_ONE_REQUEST: dict[str, Info] = {"s3": {"max_concurrency": 1}, "gs": {"concurrency": 1}}
 
-turn = threading.RLock()
+_turn = threading.RLock()
+
+HUB_URL = re.compile("hf://(?!buckets/)")
 
 
-class Remote(Store):
+def _retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T:
+    """`name` gives the file's name for an error, and `urls` hold the secrets to leave out."""
+    retrying = tenacity.Retrying(
+        stop=tenacity.stop_after_attempt(TRIES),
+        wait=_pause,
+        retry=tenacity.retry_if_exception(_may_pass),
+        reraise=True,
+    )
+    try:
+        return retrying(request)
+    except FeedError:
+        raise
+    except Exception as error:
+        cause = redacted(f"{type(error).__name__}: {error}", *urls)[:300]
+        may_pass, lacks_package = _may_pass(error), isinstance(error, ImportError)
+    # These are raised outside the handler, since the original error may hold secrets.
+    if may_pass:
+        raise HostUnreachable(
+            f"{name()} failed {TRIES} times in a row ({cause}). Check the server and the network."
+        )
+    if lacks_package:
+        raise BadValue(f"{name()} needs a package that is missing ({cause}). Install it.")
+    raise BadValue(
+        f"{name()} cannot be used ({cause}). Check the URL, your access to it, and storage_options."
+    )
+
+
+def _status(error: BaseException) -> int:
+    """The HTTP status behind an error, which each service's client keeps elsewhere, or 0."""
+    if str(error).startswith("Forbidden: "):  # This is all that gcsfs tells.
+        return 403
+    holders = error, getattr(error, "response", None)
+    found = (getattr(one, name, 0) for one in holders for name in ("status", "status_code", "code"))
+    return next((code for code in found if isinstance(code, int) and 300 <= code < 600), 0)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if code := _status(error):
+        return code >= 500 or code in (408, 429)
+    is_denied = re.search("Credential|Authentication|Certificate", type(error).__name__)
+    return isinstance(error, Exception) and not (isinstance(error, _LASTING) or is_denied)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """Tenacity's own jitter would draw from `random`, which producers seed for the user's code."""
+    own = FIRST_PAUSE * 2.0 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.5, 1.5)
+    error = state.outcome and state.outcome.exception()
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    asked = str(headers.get("Retry-After") or headers.get("RateLimit", "").partition("t=")[2])
+    if seconds := re.match(r"\d+(?! )", asked):
+        own += int(seconds[0])
+    with contextlib.suppress(ValueError):
+        own += max(0, email.utils.parsedate_to_datetime(asked).timestamp() - time.time())
+    return min(own, _LONGEST_PAUSE)
+
+
+class RemoteStore(Store):
     is_remote, separator = True, "/"
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self._url, self._options = url, dict(options)
         self._is_http = _HTTP.match(url) is not None
         self.is_shared = "memory://" not in url
-        self._connection: tuple[int, fsspec.AbstractFileSystem] | None = None
+        self._connection: tuple[int, fsspec.AbstractFileSystem] = 0, None  # of that process
         self._listed: dict[str, Info] = {}
         root = self._ask(url, self._connect).rstrip("/")
+        # The asynchronous backends are HTTP and the clouds' object stores.
+        self._is_bucket = not self._is_http and getattr(self._fs, "fs", self._fs).async_impl
         # A backend's paths may lack the scheme, the host or the account. These put them back.
         own, self._outer = _links(url)
         whole = own.rstrip("/")
@@ -57,16 +132,12 @@ class Remote(Store):
         self._path_start = root[: len(root) - shared]
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_connection": None, "_listed": {}}
+        return {**vars(self), "_connection": (0, None), "_listed": {}}
 
     def url(self, path: str) -> str:
-        """With its secrets."""
         if "://" in path:
             return path
         return self._url_start + path.removeprefix(self._path_start) + self._outer
-
-    def absolute(self, path: str) -> str:
-        return path
 
     def name(self, path: str) -> str:
         name = without_secrets(self.url(path))
@@ -116,14 +187,10 @@ class Remote(Store):
     def listing(self, folder: str) -> Listing:
         """Over HTTP, what it lists gets the folder's query, which may be its token."""
         bare, query = self._split(folder)
-
-        def ask() -> list[Info]:
-            # fsspec would put the names of the files after the query.
-            fs = type(self._fs)(**self._settings(query)) if query else self._fs
-            return [*fs.ls(bare, detail=True)]
-
-        is_own = lambda inner: not (self._is_http and re.search("[?#/]", inner))  # noqa: E731
-        return self._sorted_out(folder, self._fresh(folder, ask) or [], is_own)
+        # fsspec would put the names of the files after the query.
+        fs = type(self._fs)(**self._settings(query)) if query else self._fs
+        entries = self._fresh(folder, lambda: fs.ls(bare, detail=True))
+        return self._sorted_out(folder, entries or [], lambda _: True)
 
     def walk(
         self, folder: str, keep: Callable[[str], bool] = is_visible, depth: float = math.inf
@@ -132,18 +199,14 @@ class Remote(Store):
         if depth == 1 or not self._is_bucket:
             return super().walk(folder, keep, depth)
         found = self._fresh(folder, lambda: self._fs.find(folder, withdirs=True, detail=True))
-        is_kept = lambda inner: all(map(keep, filter(None, inner.split("/"))))  # noqa: E731
-        return self._sorted_out(folder, (found or {}).values(), is_kept)
+        return self._sorted_out(folder, (found or {}).values(), keep)
 
     def stamp(self, path: str) -> Stamp:
         if (stamp := _stamp(self._info(path))) is None:
             raise BadValue(f"{self.name(path)} does not exist. Check the URL.")
         return stamp
 
-    def listed_stamp(self, path: str) -> Stamp:
-        return _stamp(self._listed.get(path)) or self.stamp(path)
-
-    def stamp_if_any(self, path: str) -> Stamp | None:
+    def listed_stamp(self, path: str) -> Stamp | None:
         return _stamp(self._listed.get(path) or self._info(path))
 
     def read(self, path: str, offset: int, size: int) -> bytes:
@@ -163,7 +226,7 @@ class Remote(Store):
 
     def read_whole(self, path: str) -> bytes | None:
         """None if there is no such file."""
-        return self._ask(path, lambda: if_any(lambda: self._fetch(path)))
+        return self._ask(path, lambda: _if_any(lambda: self._fetch(path)))
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
         return Ranges(functools.partial(self.read, path), size or 0)  # type: ignore[return-value]
@@ -184,8 +247,10 @@ class Remote(Store):
         def ask() -> None:
             progress = fsspec.Callback()
             progress.relative_update = advance
+            # With more than one request at a time, gcsfs first asks for the file's size.
+            options = {"concurrency": 1} if self._url.startswith(("gs://", "gcs://")) else {}
             with writing(self.name(path), tempfile.gettempdir(), "set TMPDIR"):
-                self._fs.get_file(path, target, callback=progress, **self._whole)
+                self._fs.get_file(path, target, callback=progress, **options)
 
         self._ask(path, ask)
 
@@ -210,24 +275,13 @@ class Remote(Store):
         self._ask(target, ask)
 
     def remove(self, path: str) -> None:
-        self._ask(path, lambda: if_any(lambda: self._fs.rm_file(path)))
+        self._ask(path, lambda: _if_any(lambda: self._fs.rm_file(path)))
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
-        if self._connection is None or self._connection[0] != os.getpid():
+        if self._connection[0] != os.getpid():
             self._connect()
-        assert self._connection is not None
         return self._connection[1]
-
-    @property
-    def _is_bucket(self) -> bool:
-        """The asynchronous backends are HTTP and the clouds' object stores."""
-        return not self._is_http and getattr(self._fs, "fs", self._fs).async_impl
-
-    @property
-    def _whole(self) -> Info:
-        """The options for fetching a whole file."""
-        return _ONE_REQUEST["gs"] if self._url.startswith(("gs://", "gcs://")) else {}
 
     def _connect(self) -> str:
         for protocol in re.findall(r"(?:^|::)([a-zA-Z][\w+.-]+)(?=://|::)", self._url):
@@ -239,8 +293,9 @@ class Remote(Store):
 
     def _settings(self, query: str = "") -> Info:
         if not self._is_http:
+            # With more than one request at a time, s3fs first asks for a file's size.
             is_s3 = self._url.startswith(("s3://", "s3a://"))
-            return _ONE_REQUEST["s3"] | self._options if is_s3 else self._options
+            return {"max_concurrency": 1, **self._options} if is_s3 else self._options
         import aiohttp
 
         client = {"read_bufsize": 1 << 22, "requote_redirect_url": False, "trust_env": True}
@@ -260,12 +315,21 @@ class Remote(Store):
         return bare, path[len(bare) :]
 
     def _fetch(self, path: str, **span: int) -> bytes:
-        return bytes(self._fs.cat_file(path, **span))
+        if not (span and self._is_http):
+            return bytes(self._fs.cat_file(path, **span))
+        statuses = []
+
+        async def note(reply: "ClientResponse") -> None:
+            """aiohttp shows each reply to this hook. fsspec itself tells no status."""
+            statuses.append(reply.status)
+
+        data = self._fs.cat_file(path, raise_for_status=note, **span)
+        return _checked_range(data, statuses[-1], **span)
 
     def _sorted_out(
         self, folder: str, entries: Iterable[Info], keep: Callable[[str], bool]
     ) -> Listing:
-        """`keep` judges each path from `folder` on. The marks that stand for folders go."""
+        """`keep` judges each name below `folder`. Marks of folders and a page's other links go."""
         (bare, query), found = self._split(folder), Listing([], [])
         for entry in entries:
             path, is_folder = str(entry["name"]), entry["type"] == "directory"
@@ -275,7 +339,10 @@ class Remote(Store):
                 self._listed[path] = entry
             inner = path.strip("/").removeprefix(bare.strip("/")).strip("/")
             is_mark = inner.endswith("_$folder$") or (path.endswith("/") and not is_folder)
-            if inner not in ("", ".", "..") and not is_mark and keep(inner):
+            is_own = inner not in ("", ".", "..") and not (
+                self._is_http and re.search("[?#/]", inner)
+            )
+            if is_own and not is_mark and all(map(keep, filter(None, inner.split("/")))):
                 found[is_folder].append(path + query)
         return found
 
@@ -284,15 +351,12 @@ class Remote(Store):
 
     def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
         """The server's answer, and not one that fsspec has kept. None if there is no such path."""
-        return self._ask(path, lambda: self._fs.invalidate_cache() or if_any(question))
+        return self._ask(path, lambda: self._fs.invalidate_cache() or _if_any(question))
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
-        def in_turn() -> T:
-            with turn if _SERIAL.search(self._url) else contextlib.nullcontext():
-                return request()
-
-        name = lambda: without_secrets(path) if path == self._url else self.name(path)  # noqa: E731
-        return retried(in_turn, name, self._url, path)
+        name = without_secrets if path == self._url else self.name
+        with _turn if _SERIAL.search(self._url) else contextlib.nullcontext():
+            return _retried(request, functools.partial(name, path), self._url, path)
 
 
 def origin(url: str) -> tuple[str, ...]:
@@ -301,7 +365,14 @@ def origin(url: str) -> tuple[str, ...]:
     return () if _HTTP.match(url) else (*own.split("/")[: 1 if outer else 3], outer)
 
 
-def if_any(request: Callable[[], T]) -> T | None:
+def _checked_range(data: bytes, status: int, start: int, end: int) -> bytes:
+    """Any reply but 206 is the whole file or some other page, such as a proxy's."""
+    if status != 206 and (start or len(data) != end):
+        raise OSError(f"a range was answered with status {status} and {len(data):,} bytes")
+    return data
+
+
+def _if_any(request: Callable[[], T]) -> T | None:
     """None if the file is not there. Over HTTP, fsspec's `info` calls any failure that."""
     try:
         return request()
@@ -309,7 +380,7 @@ def if_any(request: Callable[[], T]) -> T | None:
         is_missing = isinstance(error, FileNotFoundError)
         is_http = is_missing and _HTTP.match(str(error))
         cause = error.__cause__ if is_http and error.__cause__ else error
-        if status(cause) in (404, 410) or isinstance(cause, FileNotFoundError):
+        if _status(cause) in (404, 410) or isinstance(cause, FileNotFoundError):
             return None
         raise cause from None
 
@@ -330,3 +401,50 @@ def _stamp(info: Info | None) -> Stamp | None:
     size = None if info.get("contentEncoding") == "gzip" else info["size"]
     history = 0 if version else uuid.uuid4().int
     return Stamp(size if isinstance(size, int) else None, version.strip('"'), history)
+
+
+class HubStore(RemoteStore):
+    """Repositories of the Hugging Face Hub, which limits the calls of its API.
+
+    A reader keeps to the commit that it first saw. So each folder is listed once, no file can
+    change, and fetching a range needs no call.
+    """
+
+    can_change = False
+
+    def __init__(self, url: str, options: Mapping[str, object]) -> None:
+        self._commits: dict[tuple[str, str, str], str] = {}
+        super().__init__(url, {"skip_instance_cache": True, **options})
+        self._is_bucket = True
+
+    def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
+        """One thread asks at a time, so that the others find its listing."""
+        with _turn:
+            is_there = self._ask(path, lambda: _if_any(lambda: self._pinned_url(path)))
+            return self._ask(path, lambda: _if_any(question)) if is_there else None
+
+    def _fetch(self, path: str, **span: int) -> bytes:
+        """The client's `cat_file` would list the folder, and read 5 MB beyond the range."""
+        from huggingface_hub import utils
+
+        headers = utils.build_hf_headers(token=self._fs.token)
+        if span:
+            headers["Range"] = f"bytes={span['start']}-{span['end'] - 1}"
+        url = self._pinned_url(path)
+        response = utils.get_session().get(url, headers=headers, timeout=SILENCE)
+        utils.hf_raise_for_status(response)
+        data = bytes(response.content)
+        return _checked_range(data, response.status_code, **span) if span else data
+
+    def _pinned_url(self, path: str) -> str:
+        from huggingface_hub import HfApi, hf_hub_url
+
+        with _turn:
+            fs = self._fs
+            at = fs.resolve_path(path)
+            options = {"repo_type": at.repo_type, "revision": at.revision}
+            if (key := (at.repo_id, at.repo_type, at.revision)) not in self._commits:
+                info = HfApi(fs.endpoint, fs.token).repo_info(at.repo_id, **options)
+                self._commits[key] = info.sha or at.revision
+        options |= {"revision": self._commits[key], "endpoint": fs.endpoint}
+        return str(hf_hub_url(at.repo_id, at.path_in_repo, **options))

@@ -9,10 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.files.csv.rows import Dialect, reader
-from keras_sharedfeed.sources.files.csv.separators import SPACES, UNIT, replaced_in, replacer
+from keras_sharedfeed.sources.files.content import ROW_LIMIT, count_lines
+from keras_sharedfeed.sources.files.csv.rows import (
+    SPACES,
+    UNIT,
+    Dialect,
+    reader,
+    replaced_in,
+    replacer,
+    whole_rows,
+)
 from keras_sharedfeed.sources.files.csv.values import MISSING
-from keras_sharedfeed.sources.files.text import ROW_LIMIT, count_lines
+from keras_sharedfeed.sources.files.index import Chunk
 
 _SEPARATORS = ",;\t|"
 _ROWS_SAMPLED, _LINES_NEEDED = 200, 8
@@ -34,15 +42,6 @@ class Options(NamedTuple):
     is_quotechar_given: bool
 
 
-class Body(NamedTuple):
-    """What follows the header."""
-
-    dialect: Dialect
-    blocks: Iterator[bytes]
-    offset: int
-    line: int
-
-
 class _Row(NamedTuple):
     cells: list[str]
     start: int  # lines before it
@@ -54,8 +53,10 @@ class _Row(NamedTuple):
         return {cell[0] for cell in self.cells[1:] if cell} == {" "}
 
 
-def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | None:
-    """None if the file is blank."""
+def body_chunks(
+    path: str, blocks: Iterator[bytes], options: Options
+) -> Iterator[tuple[Dialect, bytes, Chunk]]:
+    """Yields the chunks that follow the header. A blank file has none."""
     offset, first = _skip(blocks, options.skiprows)
     held = [first]
     while (more := next(blocks, b"")) and sum(map(len, held)) <= 2 * ROW_LIMIT:
@@ -75,7 +76,7 @@ def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | No
     if not read(sep or ","):
         if more:
             raise BadValue(f"{path} has no whole row near its start. Is it CSV?")
-        return None
+        return
     rows = read(sep := sep or _separator(path, read))
     top = rows[(header := _header(path, rows, options)) or 0]
     if quote and top.is_spaced and any(f"{sep} {quote}" in line for line in lines):
@@ -89,7 +90,10 @@ def find_body(path: str, blocks: Iterator[bytes], options: Options) -> Body | No
     blocks = itertools.chain(held, [more], blocks)
     if sep[1:]:
         blocks = replaced_in(blocks, replacer(sep, quote, "".join(lines)))
-    return Body(dialect, blocks, offset + size, shift + before + 1)
+    offset += size
+    for data, line in whole_rows(path, blocks, dialect, shift + before + 1):
+        yield dialect, data, Chunk(0, offset, origin=line)
+        offset += len(data)
 
 
 def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:
@@ -135,7 +139,9 @@ def _separator(path: str, read: Callable[[str], list[_Row]]) -> str:
         best = whole or best
     if not best:  # It has one column, or is aligned with spaces.
         rows, is_padded = read(SPACES), any("  " in row.cells[0].strip() for row in readings[","])
-        numbers = min(sum(map(_is_number, row.cells)) for row in rows[len(rows) // 2 :])
+        numbers = min(
+            sum(map(bool, map(_NUMBER.fullmatch, row.cells))) for row in rows[len(rows) // 2 :]
+        )
         is_even = len({len(row.cells) for row in rows[_top(rows) :]}) == 1
         if len(rows[-1].cells) > 1 and (numbers > 1 or (is_even and (numbers or is_padded))):
             best = [SPACES] if is_even and (is_padded or numbers > 1) else [",", SPACES]
@@ -165,7 +171,7 @@ def _header(path: str, rows: list[_Row], options: Options) -> int | None:
     is_numbered = cells[2:] and cells == [str(number) for number in range(len(cells))]
     if is_numbered and all(map(_DECIMAL.fullmatch, below.cells[-len(cells) :])):
         return top
-    if any(map(_is_number, cells)) or (
+    if any(map(_NUMBER.fullmatch, cells)) or (
         below is not row and any(map(_is_like, row.cells, below.cells))
     ):
         raise BadValue(
@@ -202,7 +208,7 @@ def _dialect(
                 f"The rows of {path} have a field more than the header in line {top.start + 1}, "
                 f"{cells!r:.200}. Pass skiprows={top.end} and names= with a name for each field."
             )
-    known = None if all(map(_is_number, filter(None, repeated))) else repeated
+    known = None if all(map(_NUMBER.fullmatch, filter(None, repeated))) else repeated
     keeps_blanks, is_strict = options.skip_blank_lines is False, not options.is_quotechar_given
     return Dialect(sep, options.quotechar, names, known, keeps_blanks, top.is_spaced, is_strict)
 
@@ -211,12 +217,8 @@ def _is_like(cell: str, below: str) -> bool:
     """Whether it may be a value of the same kind, such as a date, a flag or a missing number."""
     cell, below = cell.strip(), below.strip()
     are_flags = {cell.lower(), below.lower()} <= {"true", "false"}
-    is_gap = cell in MISSING[1:] and _is_number(below)
+    is_gap = cell in MISSING[1:] and bool(_NUMBER.fullmatch(below))
     return are_flags or is_gap or (cell[:1].isdigit() and below[:1].isdigit())
-
-
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
 
 
 def _width(rows: list[_Row]) -> int:
@@ -267,14 +269,9 @@ def _has_numbers(row: _Row) -> bool:
 def _is_header(rows: list[_Row]) -> bool:
     """Whether the first has a word above a column of numbers."""
     below = (row.cells for row in rows[1:20] if len(row.cells) >= len(rows[0].cells))
-    for name, *cells in zip(rows[0].cells, *below, strict=False):
-        values = [cell for cell in map(str.strip, cells) if cell not in MISSING]
-        is_word = re.search(r"[^\W\d]", name) and not _NUMBER.fullmatch(name.strip())
-        if (
-            is_word
-            and name.strip() not in MISSING
-            and values
-            and all(map(_NUMBER.fullmatch, values))
-        ):
+    for name, *cells in (map(str.strip, one) for one in zip(rows[0].cells, *below, strict=False)):
+        values = [cell for cell in cells if cell not in MISSING]
+        is_word = re.search(r"[^\W\d]", name) and not (_NUMBER.fullmatch(name) or name in MISSING)
+        if is_word and values and all(map(_NUMBER.fullmatch, values)):
             return True
     return False
