@@ -64,7 +64,7 @@ def test_the_engine_imports_a_framework_only_to_give_back_its_sparse_and_ragged_
     engine = {"system", "batches", "plan", "measure", "producers", "delivery"}
     frameworks = {"keras", "tensorflow", "jax", "torch"}
     using = {m for m in MODULES for name in imports(m) if name.split(".")[0] in frameworks}
-    assert {m for m in using if layer(m) in engine} == {"keras_sharedfeed.batches.native"}
+    assert {m for m in using if layer(m) in engine} == {"keras_sharedfeed.batches.composite"}
 
 
 @pytest.mark.parametrize("private", ["keras.src", "tensorflow.python"])

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from keras_sharedfeed.batches import native
+from keras_sharedfeed.batches import composite
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import numpy_dtype
 from keras_sharedfeed.batches.composite import Array as Array
 from keras_sharedfeed.batches.composite import Composite, as_composite, is_composite
-from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
@@ -85,7 +85,9 @@ class Batch:
 
     def value(self) -> Any:
         """The batch in the user's structure, as NumPy where it can be."""
-        leaves = [native.as_given(v) if type(v) is Composite else to_numpy(v) for v in self.leaves]
+        leaves = [
+            composite.as_given(v) if type(v) is Composite else to_numpy(v) for v in self.leaves
+        ]
         return trees.unflatten(self.tree, leaves)
 
     def slice(self, start: int, stop: int) -> "Batch":

@@ -1,20 +1,31 @@
-"""Puts samples together into a batch. No value is cast on the way: a misfit is an error."""
+"""Puts samples together into a batch. No value is cast on the way: a mismatch is an error.
 
+`Stacker` is the usual way, and `Padder` serves `pad_value`. `Sorter` wraps either of them under
+`on_error="skip"`. `RaggedStacker` makes the `Block`s that `write_shards` and `fit_transformer` work
+on.
+"""
+
+import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
-from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays
-from keras_sharedfeed.batches.blocks import Block, as_objects
-from keras_sharedfeed.batches.dtypes import dtype_name
+from keras_sharedfeed.batches.arrays import dtype_name
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays, on_heap
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
 Namer: TypeAlias = Callable[[int], str]  # from a sample's index to its name in messages
 
 _PLAIN = (np.ndarray, int, float, bool)
+
+Sizes: TypeAlias = dict[tuple[int, int], set[int]]  # These are by field and axis.
+
+
+_MOST_KINDS = 8  # in one batch
 
 
 class SampleChecker:
@@ -124,6 +135,237 @@ class Stacker:
         return True
 
 
+def differ(leaf: Array, other: Array) -> bool:
+    """In dtype, with str and bytes counted as two."""
+    if leaf.dtype != other.dtype:
+        return True
+    is_text = leaf.dtype.hasobject and leaf.size > 0 and other.size > 0
+    return is_text and dtype_name(leaf) != dtype_name(other)
+
+
+class Padder:
+    """Holds the samples until the largest is known, then pads each axis at its end."""
+
+    def __init__(
+        self,
+        allocate: Allocate,
+        name: Namer,
+        pad_value: Any,
+        multiple: int,
+        sizes: Sizes,
+    ) -> None:
+        """Only an axis that has had several `sizes` is rounded up. This batch adds its own."""
+        self._allocate, self._samples = allocate, SampleChecker(name)
+        self._pad_value, self._multiple = pad_value, multiple
+        self._sizes = sizes
+        self._fills: list[Any] = []
+        self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
+        self._rows: list[list[Array]] = []
+
+    def add(self, index: int, sample: Any) -> None:
+        # Copied, since a source may hand out one buffer again and again.
+        leaves = [leaf.copy() for leaf in self._samples.leaves(index, sample)]
+        if not self._rows:
+            with contextlib.suppress(BadBatch):  # no fault of this sample's: `finish` raises it
+                self._fills = pad_values(self._pad_value, self._samples.tree)
+        for number, (leaf, fill) in enumerate(zip(leaves, self._fills, strict=False)):
+            other, model = self._models.get(number, (index, leaf))
+            if fill is None:
+                fits = leaf.shape == model.shape
+            else:  # an empty list has no rank or dtype of its own
+                fits = leaf.ndim == model.ndim or _is_blank(leaf, model) or _is_blank(model, leaf)
+            if not fits or (leaf.size and model.size and differ(leaf, model)):
+                raise self._samples.misfit(number, index, leaf, other, model)
+        for number, leaf in enumerate(leaves):
+            _, model = self._models.setdefault(number, (index, leaf))
+            if not model.size and (leaf.size or leaf.ndim > model.ndim):
+                self._models[number] = index, leaf
+        self._rows.append(leaves)
+
+    def finish(self) -> Batch:
+        if not self._rows:
+            return Batch()
+        tree = self._samples.tree
+        fills = self._fills or pad_values(self._pad_value, tree)
+        columns = list(zip(*self._rows, strict=True))
+        padded = [self._pad(number, leaves, fills[number]) for number, leaves in enumerate(columns)]
+        return Batch.of(tree, padded)
+
+    def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
+        _, model = self._models[number]
+        blank = np.empty((0, *model.shape[1:]))
+        leaves = tuple(leaf if leaf.ndim == model.ndim else blank for leaf in leaves)
+        shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
+        for axis, size in enumerate(shape if fill is not None and self._multiple > 1 else ()):
+            seen = self._sizes.setdefault((number, axis), set())
+            if len(seen) < 2:
+                seen.update(leaf.shape[axis] for leaf in leaves)
+            if len(seen) > 1:
+                shape[axis] = -(-size // self._multiple) * self._multiple
+        column = self._allocate((len(leaves), *shape), model.dtype)
+        if any(list(leaf.shape) != shape for leaf in leaves):
+            column[...] = self._exact(fill, number, model)
+        for row, leaf in enumerate(leaves):
+            place: Any = (row, *map(slice, leaf.shape), ...)
+            column[place] = leaf
+        return column
+
+    def _exact(self, fill: Any, number: int, model: Array) -> Any:
+        if model.dtype == object:
+            fits = type(fill).__name__ == dtype_name(model)
+        elif isinstance(fill, str | bytes):
+            fits = False
+        else:
+            with np.errstate(all="ignore"):
+                stored = np.asarray(fill).astype(model.dtype)
+            rounds = model.dtype.kind not in "iub"
+            fits = np.isfinite(stored) == np.isfinite(fill) if rounds else stored.item() == fill
+        if not fits:
+            field = trees.field_name(self._samples.tree, number)
+            raise BadBatch(
+                f"A pad value must fit its field, but {field} is {dtype_name(model)} and its "
+                f"pad_value is {fill!r}. Give one for each field."
+            )
+        return fill
+
+
+def pad_values(pad_value: Any, samples: Tree) -> list[Any]:
+    """One for each leaf. A scalar serves all the leaves below it."""
+
+    def spread(value: Any, tree: Tree) -> list[Any]:
+        if not isinstance(value, tuple | list | dict):
+            return [value] * len(trees.paths(tree))
+        if isinstance(value, dict) and tree and tree[0] == "dict" and set(value) <= set(tree[2]):
+            value = [value.get(key) for key in tree[2]]
+        elif isinstance(value, dict) or not tree or tree[0] != "tuple":
+            value = None
+        if value is None or len(value) != len(tree[1]):
+            raise BadBatch(
+                f"pad_value must be a scalar or have the samples' structure, which is "
+                f"{trees.sketch(samples)}. Received: pad_value={pad_value!r}."
+            )
+        return [fill for v, t in zip(value, tree[1], strict=True) for fill in spread(v, t)]
+
+    return spread(pad_value, samples)
+
+
+def _is_blank(leaf: Array, other: Array) -> bool:
+    """Whether it is an empty list that can stand for an array like `other` with no rows."""
+    return leaf.shape == (0,) and other.ndim > 0
+
+
+Collator: TypeAlias = Stacker | Padder
+
+
+class _Kind(NamedTuple):
+    """Samples that fit together."""
+
+    collator: Collator
+    indices: list[int]
+
+
+class Sorter:
+    """It sorts samples by kind, and keeps the commonest. The first may be the odd one."""
+
+    def __init__(
+        self,
+        make: Callable[[Allocate], Collator],
+        allocate: Allocate,
+        name: Namer,
+        usual: Callable[[], Batch],
+    ) -> None:
+        """`usual` gives a batch of other samples, to decide between kinds that are as common."""
+        self._make, self._allocate, self._name, self._usual = make, allocate, name, usual
+        self._kinds: list[_Kind] = []
+        self._misfit: BadBatch | None = None
+        self._skipped: list[str] = []
+
+    def add(self, index: int, sample: object) -> None:
+        misfit = None
+        for kind in self._kinds:
+            try:
+                kind.collator.add(index, sample)
+                return kind.indices.append(index)
+            except BadBatch as error:
+                misfit = misfit or error
+        try:
+            (collator := self._make(on_heap if self._kinds else self._allocate)).add(index, sample)
+        except BadBatch as error:  # it fits no batch
+            return self._skipped.append(str(error))
+        self._kinds.append(_Kind(collator, [index]))
+        self._misfit = self._misfit or misfit
+        if self._misfit and len(self._kinds) > _MOST_KINDS:
+            raise self._misfit
+        return None
+
+    def finish(self) -> Batch:
+        batches = [kind.collator.finish() for kind in self._kinds] or [Batch()]
+        kept = self._commonest(batches, self._misfit) if self._misfit else batches[0]
+        for kind, batch in zip(self._kinds, batches, strict=False):
+            if batch is not kept:
+                why = f"is {_sketch(batch)}, where the others of its batch are {_sketch(kept)}."
+                self._skipped += (f"{self._name(index)} {why}" for index in kind.indices)
+        kept.skipped = tuple(self._skipped)
+        return kept
+
+    def _commonest(self, batches: list[Batch], misfit: BadBatch) -> Batch:
+        """If most of the samples would be lost, the fault is not theirs."""
+        total = sum(batch.rows for batch in batches)
+        largest = max(batches, key=lambda batch: batch.rows)
+        if 2 * largest.rows > total:
+            return largest
+        usual = self._usual()
+        for exact in (True, False) if isinstance(self._kinds[0].collator, Padder) else (True,):
+            alike = [b for b in batches if _sketch(b, exact) == _sketch(usual, exact)]
+            if len(alike) == 1 and 2 * alike[0].rows >= total:
+                return alike[0]
+        raise misfit
+
+
+def _sketch(batch: Batch, with_sizes: bool = True) -> str:
+    """Of one sample, such as `(uint8[32, 32, 3], int64[])`."""
+    fields = BatchSpec.of(batch).fields
+    sizes = ([*shape[1:]] if with_sizes else len(shape) for _, shape in fields)
+    names = [f"{dtype}{size}" for (dtype, _), size in zip(fields, sizes, strict=True)]
+    return str(trees.unflatten(batch.tree, names)).replace("'", "")
+
+
+class Block(NamedTuple):
+    tree: Tree
+    columns: list[Array]  # one whose rows differ in shape holds an array for each
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[0])
+
+    def take(self, rows: Array | slice) -> "Block":
+        return Block(self.tree, [column[rows] for column in self.columns])
+
+    def value(self) -> Any:
+        return trees.unflatten(self.tree, self.columns)
+
+
+def as_objects(parts: list[Any]) -> Array:
+    """One object for each, even if they happen to be arrays of one shape."""
+    return np.fromiter(parts, object, len(parts))
+
+
+def nbytes(block: Block) -> int:
+    """Roughly."""
+    objects = (v for column in block.columns if column.dtype == object for v in column.flat)
+    held = sum(getattr(value, "nbytes", None) or len(value) for value in objects)
+    return held + sum(column.nbytes for column in block.columns)
+
+
+def join(blocks: list[Block]) -> Block:
+    columns = []
+    for parts in zip(*(block.columns for block in blocks), strict=True):
+        alike = len({part.shape[1:] for part in parts}) == 1
+        rows = (row for part in parts for row in part)
+        columns.append(np.concatenate(parts) if alike else as_objects([*rows]))
+    return Block(blocks[0].tree, columns)
+
+
 class RaggedStacker:
     """Stacks samples whose shapes may differ. Its blocks all have one structure and dtypes."""
 
@@ -150,11 +392,3 @@ class RaggedStacker:
                 if leaf.dtype != model.dtype:
                     raise self._samples.misfit(number, index, leaf, other, model)
         return leaves
-
-
-def differ(leaf: Array, other: Array) -> bool:
-    """In dtype, with str and bytes counted as two."""
-    if leaf.dtype != other.dtype:
-        return True
-    is_text = leaf.dtype.hasobject and leaf.size > 0 and other.size > 0
-    return is_text and dtype_name(leaf) != dtype_name(other)

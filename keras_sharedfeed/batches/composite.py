@@ -1,5 +1,9 @@
-"""Sparse and ragged fields, as a few NumPy arrays that can be cut by row and lie in a slot."""
+"""Holds sparse and ragged fields as a few NumPy arrays, which can be cut by row and shared.
 
+TensorFlow, JAX or SciPy is imported only to give back a value that the user made with it.
+"""
+
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -136,3 +140,37 @@ def _splits(lengths: Array) -> Array:
     splits = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=splits[1:])
     return splits
+
+
+def as_given(field: Composite) -> Foreign:
+    if field.origin == "jax":
+        return to_jax(field, len(field.values))
+    if not field.origin.startswith("csr"):
+        return to_tensorflow(field)
+    make = getattr(importlib.import_module("scipy.sparse"), field.origin)
+    return make((field.values, field.coordinates[:, 0], field.splits[0]), shape=field.shape)
+
+
+def to_tensorflow(field: Composite) -> Foreign:
+    import tensorflow as tf
+
+    values = tf.constant(field.values, tf.string if field.dtype.hasobject else None)
+    if field.origin != RAGGED:
+        return tf.SparseTensor(field.indices(), values, field.shape)
+    for splits, size in reversed(list(zip(field.splits, field.shape[1:], strict=False))):
+        if size is None:
+            values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        else:
+            size, rows = (splits.dtype.type(n) for n in (size, len(splits) - 1))
+            values = tf.RaggedTensor.from_uniform_row_length(values, size, rows, False)
+    return values
+
+
+def to_jax(field: Composite, count: int) -> Foreign:
+    """A sparse one with room for `count` values. JAX ignores those that lie outside it."""
+    from jax.experimental.sparse import BCOO
+
+    spare = count - len(field.values)
+    values = np.concatenate([field.values, np.zeros(spare, field.dtype)])
+    indices = np.vstack([field.indices(), np.tile(field.shape, (spare, 1))])
+    return BCOO((values, indices), shape=field.shape)

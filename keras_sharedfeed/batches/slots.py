@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from keras_sharedfeed.batches.arrays import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
 from keras_sharedfeed.batches.composite import Composite
-from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import pinning
 from keras_sharedfeed.system.memory import (

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import dtype_name, numpy_dtype
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.dtypes import dtype_name, numpy_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 

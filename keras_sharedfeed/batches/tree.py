@@ -1,18 +1,29 @@
-"""Nested tuples and dicts, taken apart into leaves and a hashable description of their shape."""
+"""Takes nested tuples and dicts apart into leaves and a hashable description, the tree.
 
-from collections.abc import Iterator, Mapping, Sequence
+Keras treats named tuples, `OrderedDict` and `defaultdict` specially, so a tree records those types.
+It does so by name, which can travel as JSON. A class of the user's script would come back from a
+producer as a copy.
+"""
+
+import builtins
+import collections
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from keras_sharedfeed.batches import containers
-
-# LEAF, None, ("tuple", children) or ("dict", children, keys), which may end in a `containers.Kind`
+# LEAF, None, ("tuple", children) or ("dict", children, keys), which may end in a `Kind`
 Tree: TypeAlias = Any
 LEAF = "*"
 LABELS = "labels", "label", "target", "targets", "y"  # the keys under which a dict may hold one
 
 _SCALARS = (int, float, complex, str, bytes, np.generic)
+
+# ("OrderedDict",), ("defaultdict", factory) or ("namedtuple", module, name, *fields)
+Kind: TypeAlias = tuple[str, ...]
+
+_seen: "weakref.WeakValueDictionary[Kind, type]" = weakref.WeakValueDictionary()
 
 
 def flatten(value: Any, *, lists_are_leaves: bool = False) -> tuple[Tree, list[Any]]:
@@ -43,7 +54,7 @@ def is_mapping(value: object) -> bool:
 
 
 def _with_kind(node: Tree, container: object) -> Tree:
-    return (*node, kind) if (kind := containers.kind_of(container)) else node
+    return (*node, kind) if (kind := kind_of(container)) else node
 
 
 def _is_plain(values: list[Any]) -> bool:
@@ -54,14 +65,14 @@ def with_lists(batch: Any) -> Any:
     """A collator gives a field of text as a tuple, which would be read as a field for each row."""
     if is_mapping(batch):
         parts = {key: with_lists(part) for key, part in batch.items()}
-        kind = containers.kind_of(batch)
-        return containers.make_dict(kind, parts.items()) if kind else parts
+        kind = kind_of(batch)
+        return make_dict(kind, parts.items()) if kind else parts
     if not isinstance(batch, tuple | list) or not batch:
         return batch
     if all(isinstance(part, _SCALARS) for part in batch):
         return list(batch)
-    fields, kind = [*map(with_lists, batch)], containers.kind_of(batch)
-    return containers.make_tuple(kind, fields) if kind else type(batch)(fields)
+    fields, kind = [*map(with_lists, batch)], kind_of(batch)
+    return make_tuple(kind, fields) if kind else type(batch)(fields)
 
 
 def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
@@ -75,9 +86,9 @@ def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
         return None
     children = [_build(child, leaves) for child in tree[1]]
     if tree[0] == "tuple":
-        return tuple(children) if len(tree) == 2 else containers.make_tuple(tree[2], children)
+        return tuple(children) if len(tree) == 2 else make_tuple(tree[2], children)
     items = zip(tree[2], children, strict=True)
-    return dict(items) if len(tree) == 3 else containers.make_dict(tree[3], items)
+    return dict(items) if len(tree) == 3 else make_dict(tree[3], items)
 
 
 def paths(tree: Tree, prefix: str = "") -> list[str]:
@@ -116,3 +127,47 @@ def sketch(tree: Tree) -> str:
 def from_json(tree: Any) -> Tree:
     """JSON gives a tree's tuples back as lists."""
     return tuple(map(from_json, tree)) if isinstance(tree, list) else tree
+
+
+def kind_of(container: object) -> Kind | None:
+    """None for one that is read as a plain tuple or dict."""
+    if isinstance(container, collections.OrderedDict):  # Keras sorts any other by its keys
+        return ("OrderedDict",)
+    if isinstance(container, collections.defaultdict):
+        return "defaultdict", getattr(container.default_factory, "__name__", "")
+    if isinstance(container, tuple) and (kind := _name(type(container))):
+        _seen[kind] = type(container)
+        return kind
+    return None
+
+
+def make_dict(kind: Kind, items: Iterable[tuple[object, object]]) -> dict[object, object]:
+    if kind[0] == "OrderedDict":
+        return collections.OrderedDict(items)
+    return collections.defaultdict(getattr(builtins, kind[1], None), items)
+
+
+def make_tuple(kind: Kind, values: Sequence[object]) -> tuple[object, ...]:
+    """Of this process's class by that name. Another program may have none, and gets a like one."""
+    if (found := _seen.get(kind)) is None:
+        known = [one for one in _subclasses(tuple) if _name(one) == kind]
+        _, module, name, *fields = kind
+        if not known:
+            known = [collections.namedtuple(name, fields, rename=True, module=module)]
+        found = _seen[kind] = known[-1]
+    made: tuple[object, ...] = tuple.__new__(found, values)
+    return made
+
+
+def _name(cls: type) -> Kind | None:
+    fields = getattr(cls, "_fields", None)
+    is_named = isinstance(fields, tuple) and hasattr(cls, "_make")
+    return ("namedtuple", cls.__module__, cls.__name__, *(fields or ())) if is_named else None
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    """The newest come last."""
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
+        yield subclass
+        yield from _subclasses(subclass)

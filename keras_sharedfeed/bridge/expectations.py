@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import TEXT, dtype_name, numpy_dtype, tensorflow_dtype
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype, tensorflow_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import member

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import numpy_dtype
 from keras_sharedfeed.batches.batch import Array, Batch, on_heap, to_numpy
 from keras_sharedfeed.batches.composite import Composite
-from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.compat import find
 from keras_sharedfeed.errors import BadValue

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sharedfeed.batches import native
+from keras_sharedfeed.batches import composite
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
 from keras_sharedfeed.batches.composite import RAGGED, Composite
@@ -36,7 +36,7 @@ def tensorflow_leaf() -> Callable[[Any], Any]:
 
     def convert(leaf: Any) -> Any:
         if type(leaf) is not np.ndarray:
-            return native.to_tensorflow(leaf) if type(leaf) is Composite else leaf
+            return composite.to_tensorflow(leaf) if type(leaf) is Composite else leaf
         if leaf.dtype == object:
             return tf.constant(leaf, tf.string)
         flags = leaf.flags
@@ -70,7 +70,7 @@ def jax_host(batch: Batch) -> Any:
     def convert(leaf: Any) -> Any:
         if type(leaf) is Composite and leaf.origin != RAGGED:
             # The number of values is part of the shape, and each shape is compiled.
-            return native.to_jax(leaf, 1 << (len(leaf.values) - 1).bit_length())
+            return composite.to_jax(leaf, 1 << (len(leaf.values) - 1).bit_length())
         return _dense(leaf)
 
     return trees.unflatten(batch.tree, [convert(leaf) for leaf in batch.leaves])

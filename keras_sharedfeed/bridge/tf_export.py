@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_sharedfeed.batches import native
+from keras_sharedfeed.batches import composite
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import dtype_name, tensorflow_dtype
 from keras_sharedfeed.batches.batch import Batch, to_numpy
 from keras_sharedfeed.batches.composite import RAGGED, Composite
-from keras_sharedfeed.batches.dtypes import dtype_name, tensorflow_dtype
 from keras_sharedfeed.errors import BadBatch, empty_source
 
 
@@ -30,7 +30,7 @@ def to_tf_dataset(
     def checked() -> Iterator[Any]:
         for batch in batches():
             leaves = [
-                native.to_tensorflow(v) if type(v) is Composite else to_numpy(v)
+                composite.to_tensorflow(v) if type(v) is Composite else to_numpy(v)
                 for v in batch.leaves
             ]
             for number, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from keras_sharedfeed.batches.arrays import numpy_dtype
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.errors import BadValue, FeedError, warn, writing
 from keras_sharedfeed.system import files
 

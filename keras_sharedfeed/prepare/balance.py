@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import Block, join
+from keras_sharedfeed.batches.collate import Block, join
 from keras_sharedfeed.errors import BadValue
 
 _MOST_CLASSES = 100_000

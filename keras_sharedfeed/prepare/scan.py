@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array, on_heap, to_numpy
-from keras_sharedfeed.batches.blocks import Block, as_objects, nbytes
-from keras_sharedfeed.batches.collate import RaggedStacker
+from keras_sharedfeed.batches.collate import Block, RaggedStacker, as_objects, nbytes
 from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.pipeline import pipeline_of

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import Block, nbytes
+from keras_sharedfeed.batches.collate import Block, nbytes
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.sources.files import examples, records
 from keras_sharedfeed.sources.files.index import CHUNK_BYTES

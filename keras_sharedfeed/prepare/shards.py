@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import Block, join, nbytes
+from keras_sharedfeed.batches.collate import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue, empty_source

@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 from sklearn.utils import _safe_indexing  # documented, for all its underscore
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import Block, join, nbytes
+from keras_sharedfeed.batches.collate import Block, join, nbytes
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadType, BadValue, FeedError, empty_source, warn
 from keras_sharedfeed.prepare.dtypes import Dtypes, dtypes_of, without_na

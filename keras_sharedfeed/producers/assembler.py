@@ -12,9 +12,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Batch, nbytes_of, on_heap
-from keras_sharedfeed.batches.collate import Stacker
-from keras_sharedfeed.batches.misfits import Collator, Sorter
-from keras_sharedfeed.batches.padding import Padder, Sizes
+from keras_sharedfeed.batches.collate import Collator, Padder, Sizes, Sorter, Stacker
 from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import (
     BadBatch,

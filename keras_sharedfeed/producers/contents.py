@@ -19,8 +19,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import xxhash
 
+from keras_sharedfeed.batches.arrays import root_of
 from keras_sharedfeed.batches.composite import Foreign
-from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.generators import controls

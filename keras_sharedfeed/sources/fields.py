@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array, as_array, on_heap, packed, to_numpy
-from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.batches.composite import is_composite
 from keras_sharedfeed.batches.tree import LABELS, Tree
 from keras_sharedfeed.errors import BadType, BadValue, ProducerError

@@ -18,8 +18,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import tensorflow_dtype
 from keras_sharedfeed.batches.batch import Batch, Position
-from keras_sharedfeed.batches.dtypes import tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service, sharded

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from keras_sharedfeed.batches.arrays import numpy_dtype
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.dtypes import numpy_dtype
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.errors import BadValue, FeedError, warn
 from keras_sharedfeed.plan.order import Shard

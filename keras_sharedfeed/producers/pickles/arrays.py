@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_sharedfeed.batches.arrays import root_of
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.producers.pickles.destination import Destination, has_identity
 from keras_sharedfeed.system import files

@@ -15,7 +15,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from keras_sharedfeed.batches.dtypes import TEXT, numpy_dtype
+from keras_sharedfeed.batches.arrays import TEXT, numpy_dtype
 from keras_sharedfeed.batches.tree import from_json, paths
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.queues.endpoint import Options, Status

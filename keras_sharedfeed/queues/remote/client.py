@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_sharedfeed.batches.arrays import TEXT, tensorflow_dtype
 from keras_sharedfeed.batches.batch import Array, Batch
-from keras_sharedfeed.batches.dtypes import TEXT, tensorflow_dtype
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.errors import BadValue, FeedError, QueueFinished, warn
 from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, Options, Status, delete_command

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
 

@@ -18,9 +18,9 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 import xxhash
 
+from keras_sharedfeed.batches.arrays import root_of
 from keras_sharedfeed.batches.batch import Array, from_tensor
 from keras_sharedfeed.batches.composite import Foreign
-from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import FeedError, warn
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.generators import controls

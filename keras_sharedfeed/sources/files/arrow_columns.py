@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.errors import BadValue
 
 _ANY, VARIES = -2, -1  # of a list's length: no list has been seen, or they differ

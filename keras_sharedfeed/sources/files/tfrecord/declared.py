@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files import arrow_columns
 from keras_sharedfeed.sources.files.arrow_columns import Profile

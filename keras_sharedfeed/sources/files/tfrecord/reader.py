@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.files.arrow_columns import Profile
 from keras_sharedfeed.sources.files.examples import Features

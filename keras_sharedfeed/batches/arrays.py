@@ -1,8 +1,13 @@
-"""Dtypes by name, as they travel between processes. Text is "str" or "bytes", held as objects."""
+"""Names the dtypes of arrays for other processes, and finds the array that a view points into.
+
+Text is held in arrays of objects, and its dtype is named "str" or "bytes".
+"""
 
 from typing import Any
 
 import numpy as np
+
+from keras_sharedfeed.batches.composite import Array
 
 TEXT = ("str", "bytes")
 
@@ -27,3 +32,16 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def tensorflow_dtype(name: str) -> str:
     """What `tf.as_dtype` takes."""
     return "string" if name in TEXT else name
+
+
+def root_of(array: Array) -> Array:
+    """The last array among its bases. `as_strided` puts an object of its own between two."""
+    root, base = array, array.base
+    while base is not None:
+        root = base if type(base) in (np.ndarray, np.memmap) else root
+        base = (
+            base.base
+            if type(base).__module__.startswith("numpy") and hasattr(base, "base")
+            else None
+        )
+    return root
