@@ -15,7 +15,7 @@ from marks import linux
 from support import PIPES, ROOT, environment, finish, flat, kill, producers, require, write_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.plan import seeds
+from keras_sharedfeed.plan import randomness
 
 MODULE = """
     import collections, random
@@ -337,7 +337,7 @@ def test_a_generator_function_may_ask_for_epoch_and_rng(dataset):
 
 def test_generators_that_are_made_together_are_numpys_own():
     keys = [0, 1, 2**32 - 1, 2**32, 2**64 - 1, *np.random.default_rng(0).integers(2**63, size=60)]
-    for key, ours in zip(keys, seeds.generators([*map(int, keys)]), strict=True):
+    for key, ours in zip(keys, randomness.rngs_for([*map(int, keys)]), strict=True):
         theirs = np.random.default_rng(int(key))
         assert ours.bit_generator.state == theirs.bit_generator.state
         assert ours.bit_generator.seed_seq.entropy == key

@@ -1,7 +1,7 @@
-"""Which samples form which batch: arithmetic on (seed, pass, position), and nothing else.
+"""Decides which samples form which batch, by arithmetic on the seed, the pass and the position.
 
-The permutations are part of the saved state's format. They use no generator of NumPy's, whose
-streams may change between releases.
+The arithmetic is part of the saved state's format. It uses no generator of NumPy's, whose streams
+may change between releases.
 """
 
 import hashlib
@@ -18,6 +18,10 @@ Order: TypeAlias = Callable[[int, int], Array]
 _TABLE_LIMIT = 1 << 14
 _BLOCK = 1 << 12
 _ROUNDS = 8
+
+CHUNKS_A_WINDOW = 32
+_CHUNKS_FOR_LANES = 8  # with fewer, the one window is shuffled freely
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Shard(NamedTuple):
@@ -124,3 +128,81 @@ class Rows:
         draw = np.asarray if key is None else Permutation(len(self), key).at
         first = Rows(count, lambda places: self.resolve(draw(places)))
         return first, Rows(len(self) - count, lambda places: self.resolve(draw(places + count)))
+
+
+class ChunkedRows(Rows):
+    """Rows that lie in chunks. A shuffled pass is well mixed, yet reads each chunk about once.
+
+    The chunks are shuffled and laid end to end, and that sequence is cut into shuffle windows of
+    about 32 chunks. Think of a window as a table with a row for each batch. Its columns form
+    groups, and each group is filled, in random order, from its own stretch of the window. So every
+    batch draws on all chunks of its window, while a shard, which takes adjacent columns, reads only
+    its share of them.
+    """
+
+    def __init__(self, counts: Array, resolve: Callable[[Array], Array] = np.asarray) -> None:
+        super().__init__(int(counts.sum()), resolve)
+        self._counts = counts[counts > 0]
+        self._starts = np.cumsum(self._counts) - self._counts
+
+    def span(self, batch_size: int) -> int:
+        windows, batches = -(-len(self._counts) // CHUNKS_A_WINDOW), -(-len(self) // batch_size)
+        return -(-batches // windows)
+
+    def chunks_of(self, places: Array) -> Array:
+        return np.searchsorted(self._starts, places, "right") - 1
+
+    def shuffled(self, key: int, batch_size: int) -> Order:
+        chunks = shuffled_range(len(self._counts), key)
+        ends = np.cumsum(self._counts[chunks])
+        shifts = self._starts[chunks] - (ends - self._counts[chunks])
+        width = self.span(batch_size) * batch_size
+        lanes = min(CHUNKS_A_WINDOW, batch_size) if len(chunks) >= _CHUNKS_FOR_LANES else 1
+        latest: dict[int, Array] = {}
+
+        def window(number: int) -> Array:
+            if number not in latest:
+                sequence = np.arange(number * width, min(len(self), (number + 1) * width))
+                lane = (sequence % batch_size * lanes // batch_size).astype(np.uint64)
+                lots = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
+                ranks = lane << np.uint64(58) | lots
+                places = np.empty_like(sequence)
+                chunk = np.searchsorted(ends, sequence, "right")
+                places[np.argsort(ranks)] = sequence + shifts[chunk]
+                latest.clear()
+                latest[number] = places
+            return latest[number]
+
+        def order(start: int, stop: int) -> Array:
+            """Within one window, as every batch is."""
+            number, offset = divmod(start, width)
+            return window(number)[offset : offset + stop - start]
+
+        return order
+
+    def split(self, count: int, key: int | None) -> tuple[Rows, Rows]:
+        """Each chunk gives its share to both sides, evenly spread over its rows."""
+        counts, ends = self._counts, np.cumsum(self._counts)
+        if key is None:
+            taken, strides, offsets = np.minimum(ends, count), np.ones_like(counts), 0 * counts
+        else:
+            taken = np.array([end * count // len(self) for end in ends.tolist()])
+            lots = scramble(np.arange(len(counts)), key) >> np.uint64(1)
+            offsets = lots.astype(np.int64) % counts
+            strides = (counts * _GOLDEN).astype(np.int64)
+            while (shared := np.gcd(strides, counts) > 1).any():
+                strides[shared] += 1
+        firsts = np.diff(taken, prepend=0)
+
+        def side(own: Array, skipped: Array) -> Rows:
+            own_ends = np.cumsum(own)
+
+            def resolve(places: Array) -> Array:
+                chunk = np.searchsorted(own_ends, places, "right")
+                turn = places - own_ends[chunk] + own[chunk] + skipped[chunk]
+                row = (turn * strides[chunk] + offsets[chunk]) % counts[chunk]
+                return self.resolve(self._starts[chunk] + row)
+
+            return ChunkedRows(own, resolve)
+
+        return side(firsts, 0 * firsts), side(counts - firsts, firsts)

@@ -21,7 +21,7 @@ from keras_sharedfeed.errors import (
     NotRepeatable,
     ProducerError,
 )
-from keras_sharedfeed.plan import seeds
+from keras_sharedfeed.plan import randomness
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
@@ -288,4 +288,4 @@ class Assembler:
         return self._rngs.pop(key, None) or self._new_rngs([key])[0]
 
     def _new_rngs(self, keys: list[Key]) -> list[np.random.Generator]:
-        return seeds.generators([key_of(self.seed, *key) for key in keys])
+        return randomness.rngs_for([key_of(self.seed, *key) for key in keys])

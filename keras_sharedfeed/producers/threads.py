@@ -13,8 +13,8 @@ from keras_sharedfeed.batches.batch import Allocate
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
+from keras_sharedfeed.plan.generators import reachable
 from keras_sharedfeed.plan.randomness import leave_globals_alone
-from keras_sharedfeed.plan.search import reachable
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.contents import Watch
 from keras_sharedfeed.producers.failure import own_error

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from keras_sharedfeed.batches.batch import ALIGNMENT
 from keras_sharedfeed.batches.slots import Arena
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.plan.search import reachable
+from keras_sharedfeed.plan.generators import reachable
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
 from keras_sharedfeed.producers.pickles.pickler import dump, load

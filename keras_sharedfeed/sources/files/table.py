@@ -11,9 +11,8 @@ import numpy as np
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.order import Rows
+from keras_sharedfeed.plan.order import ChunkedRows, Rows
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.plan.windows import ChunkedRows
 from keras_sharedfeed.sources.files.index import Chunk, Index
 from keras_sharedfeed.sources.files.names import Selection
 from keras_sharedfeed.sources.source import Subscriptable
