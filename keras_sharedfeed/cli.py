@@ -9,9 +9,9 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues import admin
 from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
-from keras_sharedfeed.system import interfaces
+from keras_sharedfeed.system import sockets
+from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.sockets import checked_addresses
-from keras_sharedfeed.system.support import HAS_POSIX
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,8 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not HAS_POSIX:
         parser.error(f"{args.command} needs Linux, and this is Windows. Use WSL.")
     try:
-        if interface := interfaces.interface_of(args.host):
-            interfaces.require_confinement(interface, "pass --host 0.0.0.0")
+        if interface := sockets.interface_of(args.host):
+            sockets.require_confinement(interface, "pass --host 0.0.0.0")
     except BadValue as error:
         parser.error(str(error))
     if args.command == "queue-server":

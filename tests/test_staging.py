@@ -20,7 +20,7 @@ from support import eventually, filled_queue, regression
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.bridge.devices.device import Device
-from keras_sharedfeed.system import pinning
+from keras_sharedfeed.system import cuda
 
 X, Y = regression(12)
 WIDE = 1 << 15  # two such samples are worth a thread, and pinning
@@ -251,7 +251,7 @@ def test_closing_the_dataset_frees_nothing_that_a_copy_still_reads(gpu, fit_wide
 @linux
 @on_torch
 def test_pinning_stays_under_its_cap(gpu, fit_wide, monkeypatch):
-    monkeypatch.setattr(pinning, "cap", lambda: 600_000)
+    monkeypatch.setattr(cuda, "cap", lambda: 600_000)
     assert_same_weights(*fit_wide()[:2])
     assert gpu[1].registrations == 2
 

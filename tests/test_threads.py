@@ -223,6 +223,6 @@ def test_auto_adds_threads_for_work_that_waits_and_the_plots_show_them(dataset, 
 
 
 def test_a_fault_outside_the_users_code_is_an_error_and_no_hang(dataset, monkeypatch):
-    monkeypatch.setattr("keras_sharedfeed.system.clock.Clock.read", lambda self: 1 // 0)
+    monkeypatch.setattr("keras_sharedfeed.system.machine.Clock.read", lambda self: 1 // 0)
     with pytest.raises(sf.ProducerError, match="could not build a batch: ZeroDivisionError"):
         list(dataset(range(4), 2, **THREADS))

@@ -198,7 +198,7 @@ def test_torchs_default_dtype_reaches_the_producers(dataset):
 
 
 def test_where_threads_are_the_default_a_cursor_gets_only_one(dataset, monkeypatch):
-    monkeypatch.setattr("keras_sharedfeed.system.support.PREFERS_PROCESSES", False)
+    monkeypatch.setattr("keras_sharedfeed.system.machine.PREFERS_PROCESSES", False)
     data = dataset(
         Stateful("items"), 2, transform=lambda n: time.sleep(n % 3 / 500) or n, workers=4
     )

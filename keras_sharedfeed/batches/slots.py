@@ -19,7 +19,7 @@ from keras_sharedfeed.batches.arrays import TEXT, dtype_name, numpy_dtype
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
 from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.errors import OutOfMemory, megabytes
-from keras_sharedfeed.system import pinning
+from keras_sharedfeed.system import cuda
 from keras_sharedfeed.system.memory import (
     PAGE,
     Loans,
@@ -133,7 +133,7 @@ class Slots(Arena):
     def discard(self, slot: int) -> None:
         """Free a slot's memory."""
         self._in_use.discard(slot)
-        pinning.withdraw(self._mappings.pop(slot, None))
+        cuda.withdraw(self._mappings.pop(slot, None))
         with contextlib.suppress(OutOfMemory):  # it lies beyond the limit, and never had any
             self.file.discard(*self.extent(slot))
         heapq.heappush(self._discarded, slot)
@@ -150,7 +150,7 @@ class Slots(Arena):
         self.file.close()
 
     def _map(self, start: int, size: int) -> Any:
-        pinning.offer(mapping := super()._map(start, size))
+        cuda.offer(mapping := super()._map(start, size))
         return mapping
 
 

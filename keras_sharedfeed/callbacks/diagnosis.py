@@ -17,7 +17,7 @@ from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.throughput import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Location, Traits
-from keras_sharedfeed.system import support
+from keras_sharedfeed.system import machine
 
 _LEAST_STEPS = 5
 _WORTH_IT = 1.1  # the least gain to advise for
@@ -258,7 +258,7 @@ class _Analysis:
         return least < load.cpu / load.period and load.cores_used < most <= _BUSY * cores
 
     def _beyond_the_gil(self, cores: float, load: ThroughputModel) -> str:
-        if not (support.PREFERS_PROCESSES and self.settings.runs_in == "threads"):
+        if not (machine.PREFERS_PROCESSES and self.settings.runs_in == "threads"):
             return f"Python code runs in one thread at a time. {self.work.cheaper()}"
         freed = load._replace(build=load.cpu, queued=0.0)
         period = freed.period_with(freed.workers_needed(cores), cores)

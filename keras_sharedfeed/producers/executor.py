@@ -8,7 +8,7 @@ from keras_sharedfeed.producers.pickles.pickler import Dump, dump
 from keras_sharedfeed.producers.pickles.shared import lists_in
 from keras_sharedfeed.sources.shared_list import LONG
 from keras_sharedfeed.sources.source import AnySource, Location
-from keras_sharedfeed.system import support
+from keras_sharedfeed.system import machine
 
 _picklable: "weakref.WeakSet[AnySource]" = weakref.WeakSet()  # so that a split does not ask again
 
@@ -29,7 +29,7 @@ def choose(source: AnySource, settings: Settings) -> RunsIn:
     if executor == "threads":
         return executor
     if executor == "processes":
-        support.require_posix('executor="processes"', 'Pass executor="threads"')
+        machine.require_posix('executor="processes"', 'Pass executor="threads"')
     elif traits.has_hooks and not traits.is_indexed:  # which must act on the user's own object
         return "thread"
     # Also where threads are the default: what cannot be pickled is seldom safe in several.
@@ -40,7 +40,7 @@ def choose(source: AnySource, settings: Settings) -> RunsIn:
         try_pickling(settings.for_producers(), "transform")
     except Unpicklable as refusal:
         return fall_back(refusal, settings)
-    return "processes" if executor or support.PREFERS_PROCESSES else "threads"
+    return "processes" if executor or machine.PREFERS_PROCESSES else "threads"
 
 
 def _check_for_dask(source: AnySource, *, is_asynchronous: bool) -> None:

@@ -16,7 +16,7 @@ from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
 from keras_sharedfeed.producers.status import ProducerStatus, Stage
 from keras_sharedfeed.producers.streams import StreamBuilder, producer_count
 from keras_sharedfeed.sources.source import AnySource, Indexed, Location
-from keras_sharedfeed.system.clock import Clock
+from keras_sharedfeed.system.machine import Clock
 
 Keep: TypeAlias = Callable[[Batch], None]
 

@@ -15,7 +15,7 @@ from keras_sharedfeed.queues.endpoint import Endpoint, Options, QueueStats
 from keras_sharedfeed.queues.failover import Failover
 from keras_sharedfeed.queues.local.client import LocalEndpoint
 from keras_sharedfeed.queues.local.host import Host
-from keras_sharedfeed.system import launchers, machine, sockets, support
+from keras_sharedfeed.system import launchers, machine, sockets
 
 Address = str | Sequence[str] | None
 
@@ -176,7 +176,7 @@ class SharedQueue:
         self.name, self._address = name, address
         addresses = [] if address is None else sockets.checked_addresses(address)
         if not addresses:
-            support.require_posix(
+            machine.require_posix(
                 "A SharedQueue on this machine", "Pass the address of a queue server"
             )
         host = Host(name, options) if options and not addresses else None

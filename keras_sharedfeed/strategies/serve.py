@@ -13,7 +13,7 @@ from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.strategies.shard import as_dataset, served
-from keras_sharedfeed.system import interfaces
+from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.machine import allowed_cores
 from keras_sharedfeed.system.sockets import listens
 
@@ -67,7 +67,7 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
         from keras_sharedfeed.bridge.cluster import sharded
 
         if port:
-            interfaces.confine_when_started(port, interfaces.LOOPBACK)
+            sockets.confine_when_started(port, sockets.LOOPBACK)
         sharded.install()
         _await(tasks)
         atexit.register(_dismiss, tasks)
@@ -93,11 +93,11 @@ def _private_port(resolver: "tf.distribute.cluster_resolver.ClusterResolver") ->
     """This task's port, if the cluster names no other machine that would need to reach it."""
     spec = resolver.cluster_spec()
     addresses = (address for job in spec.jobs for address in spec.job_tasks(job) if address)
-    is_local = all(interfaces.is_loopback(address.rpartition(":")[0]) for address in addresses)
+    is_local = all(sockets.is_loopback(address.rpartition(":")[0]) for address in addresses)
     if not (is_local and resolver.task_type in spec.jobs):
         return None
     remedy = "give the tasks this machine's network address, or launch them with --host 0.0.0.0"
-    interfaces.require_confinement(interfaces.LOOPBACK, remedy)
+    sockets.require_confinement(sockets.LOOPBACK, remedy)
     return int(spec.task_address(resolver.task_type, resolver.task_id or 0).rpartition(":")[2])
 
 
@@ -111,7 +111,7 @@ def _stay(resolver: Any, pipelines: list[Pipeline], private_port: int | None) ->
     protocol = resolver.rpc_layer or "grpc"
     server = tf.distribute.Server(spec, *task, protocol, _server_config(), start=False)
     if private_port:
-        interfaces.confine(private_port, interfaces.LOOPBACK)
+        sockets.confine(private_port, sockets.LOOPBACK)
     server.start()
     (chief,) = spec.job_tasks("chief")
     try:

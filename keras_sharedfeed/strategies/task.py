@@ -10,13 +10,13 @@ import sys
 from types import ModuleType
 
 from keras_sharedfeed.producers.inherited import when_imported
-from keras_sharedfeed.system import interfaces
+from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.process import Barrier
 
 
 def main() -> None:
     _, port, interface, reading, writing, *sys.argv[:] = sys.argv
-    interfaces.confine_when_started(int(port), interface)
+    sockets.confine_when_started(int(port), interface)
     barrier = Barrier(int(reading), int(writing))
     when_imported("tensorflow", functools.partial(_meet_before_the_strategy, barrier))
     script = os.path.abspath(sys.argv[0])

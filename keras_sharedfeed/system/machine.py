@@ -1,14 +1,29 @@
-"""The cores and memory that this process may count on, inside a container too."""
+"""Tells what this machine offers: its operating system, cores, memory and clocks.
+
+The figures respect a container's limits, and the other trainers on the machine.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system.launchers import local_ranks, local_size_variable
 
+PREFERS_PROCESSES = sys.platform == "linux"
+HAS_POSIX = sys.platform != "win32"
+
 ROOT = Path("/")
+
+
+def require_posix(what: str, remedy: str) -> None:
+    if not HAS_POSIX:
+        raise BadValue(f"{what} needs Linux, and this is Windows. {remedy}, or use WSL.")
 
 
 def allowed_cores() -> set[int]:
@@ -124,3 +139,23 @@ def footprint() -> tuple[object, ...]:
     children = _read(ROOT / "proc/thread-self/children")
     writes = re.findall(r"syscw.*", _read(ROOT / "proc/self/io"))
     return faults_of_children, children, threads, writes
+
+
+class Clock:
+    """Belongs to the thread that makes it."""
+
+    def __init__(self, cpu: Callable[[], float]) -> None:
+        self._cpu = cpu
+        self._schedstat: int | None = None
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux":
+                self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+                weakref.finalize(self, os.close, self._schedstat).atexit = False
+
+    def read(self) -> tuple[float, float, float]:
+        """Seconds so far: on the wall, on a core, and in the queue for one."""
+        queued = 0
+        if self._schedstat is not None:
+            with contextlib.suppress(OSError):  # its thread has ended
+                queued = int(os.pread(self._schedstat, 96, 0).split()[1])
+        return time.perf_counter(), self._cpu(), queued / 1e9

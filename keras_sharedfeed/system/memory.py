@@ -13,7 +13,7 @@ from typing import Any
 
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import machine
-from keras_sharedfeed.system.support import HAS_POSIX
+from keras_sharedfeed.system.machine import HAS_POSIX
 
 if HAS_POSIX:
     import resource

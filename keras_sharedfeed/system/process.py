@@ -1,7 +1,8 @@
-"""A child Python that dies with its parent, and can show its stack however it is stuck.
+"""Starts child Pythons that end with their parent, and handles signals and forks.
 
-It is a fresh interpreter: forking is unsafe once TensorFlow runs, and multiprocessing's spawn would
-run the user's script again.
+A child is a fresh interpreter: forking is unsafe once TensorFlow runs, and multiprocessing's spawn
+would run the user's script again. `ChildProcess` is for producers, and needs POSIX. `HelperProcess`
+only calls functions of this package, and works everywhere.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import pickle
 import select
 import signal
 import socket
@@ -17,12 +19,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
+from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.memory import SharedFile
-from keras_sharedfeed.system.support import HAS_POSIX
 
 if HAS_POSIX:
     import fcntl
@@ -39,6 +41,20 @@ _PROGRAM = (
 is_child = False
 # Each has a `let_go`. A forked child that kept their descriptors would hide its parent's death.
 not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+T = TypeVar("T")
+
+_HELPER_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    f"from {__name__} import serve_calls; serve_calls()"
+)
+_PIPE_BYTES = 1 << 20
+# No idle threads, and memory is kept for the next call.
+_HELPER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+}
 
 
 class Descriptors(NamedTuple):
@@ -237,3 +253,58 @@ def _after_fork() -> None:
 
 if HAS_POSIX:
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class HelperProcess:
+    """For one thread. The child ends when its input does, so it cannot outlive this process."""
+
+    def __init__(self) -> None:
+        path = json.dumps(import_path())
+        pipe, command = subprocess.PIPE, [sys.executable, "-c", _HELPER_PROGRAM, path]
+        self._child = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            env=_HELPER_ENVIRONMENT | os.environ,
+        )
+        assert self._child.stdin and self._child.stdout
+        self._in, self._out = self._child.stdin, self._child.stdout
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def run(self, function: Callable[[], T]) -> T:
+        """If the child fails, for whatever reason, this process does the work and has the error."""
+        if not self._in.closed:
+            try:
+                self._in.write(pickle.dumps(function))
+                self._in.flush()
+                return cast(T, pickle.load(self._out))
+            except (OSError, EOFError, pickle.UnpicklingError):
+                self.close()
+        return function()
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._out.close()
+        with contextlib.suppress(OSError):
+            self._in.close()
+
+
+class _WithoutPandas:
+    """pyarrow imports it if it can, which would take longer than all the rest of the start."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def serve_calls() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.meta_path.insert(0, _WithoutPandas())
+    results, sys.stdout = sys.stdout.buffer, sys.stderr
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        results.write(pickle.dumps(pickle.load(sys.stdin.buffer)()))
+        results.flush()

@@ -1,11 +1,20 @@
-"""Sockets: the one framing of messages, servers' addresses, and the paths of local queues."""
+"""Frames messages, reaches servers, names local queues, and confines TensorFlow's servers.
+
+A TensorFlow server listens on every interface, whatever address it is given, and runs any graph
+that it is sent. TensorFlow has no setting for that, so `confine` binds its socket to one interface
+afterwards.
+"""
 
 import contextlib
 import hashlib
+import ipaddress
 import os
 import socket
 import stat
 import struct
+import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +23,10 @@ from keras_sharedfeed.errors import BadValue, FeedError
 _LENGTH = struct.Struct("<I")
 # What a client of HTTP/2, and so of gRPC, says first: the preface, and a frame of no settings.
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-_LOOPBACK = ("127.0.0.1", 0)
+_ANY_PORT = ("127.0.0.1", 0)
+
+LOOPBACK = "lo"
+_POLL_SECONDS = 0.02
 
 
 def frame(data: bytes) -> bytes:
@@ -76,7 +88,7 @@ def _connect(address: str, seconds: float) -> socket.socket:
 
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(_LOOPBACK)) for _ in range(count)]
+        listeners = [stack.enter_context(socket.create_server(_ANY_PORT)) for _ in range(count)]
         return [listener.getsockname()[1] for listener in listeners]
 
 
@@ -113,3 +125,69 @@ class Claim:
         self.path.unlink(missing_ok=True)
         Path(self._lock.lock_file).unlink(missing_ok=True)
         self._lock.release()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def interface_of(host: str) -> str | None:
+    """The interface that has this address, or None for an address that stands for all of them."""
+    if is_loopback(host):
+        return LOOPBACK
+    if host in ("0.0.0.0", "::"):
+        return None
+    import psutil  # It is imported late, since producers load this module.
+
+    owners = {one.address: name for name, some in psutil.net_if_addrs().items() for one in some}
+    if host not in owners:
+        raise BadValue(
+            f"--host must be an IP address of this machine, but is {host!r}. Pass one, or 0.0.0.0 "
+            "for all of them."
+        )
+    return str(owners[host])
+
+
+def require_confinement(interface: str, remedy: str) -> None:
+    """Call this before the server is made, so that none is started that cannot be confined."""
+    try:
+        with socket.socket() as trial:
+            _bind(trial, interface)
+    except OSError as error:
+        raise BadValue(
+            "TensorFlow's servers listen on every interface and run any graph that they are sent, "
+            f"and this system cannot confine them to {interface} ({error}). To accept that behind "
+            f"a firewall, {remedy}."
+        ) from None
+
+
+def confine(port: int, interface: str) -> bool:
+    """Confines what listens on this port in this process. The result is False if nothing does."""
+    import psutil
+
+    connections = psutil.Process().net_connections("tcp")
+    found = [one for one in connections if one.status == "LISTEN" and one.laddr.port == port]
+    for one in found:
+        with socket.fromfd(one.fd, one.family, one.type) as listener:
+            if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+                _bind(listener, interface)
+    return bool(found)
+
+
+def confine_when_started(port: int, interface: str) -> None:
+    """Confines a server that a strategy or the user's script is going to start."""
+
+    def watch() -> None:
+        while not confine(port, interface):
+            time.sleep(_POLL_SECONDS)
+
+    threading.Thread(target=watch, name="sharedfeed confinement", daemon=True).start()
+
+
+def _bind(listener: socket.socket, interface: str) -> None:
+    if sys.platform != "linux":
+        raise OSError("that needs Linux")
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())

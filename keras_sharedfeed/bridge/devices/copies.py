@@ -8,7 +8,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Transfer
 from keras_sharedfeed.bridge.staging import staging_mode
 from keras_sharedfeed.errors import warn
-from keras_sharedfeed.system import pinning
+from keras_sharedfeed.system import cuda
 from keras_sharedfeed.system.cuda import CudaError
 
 _LARGE = 1 << 18  # bytes. Less is copied sooner than a thread wakes, pinned or not
@@ -38,7 +38,7 @@ class BlockingCopies:
         try:
             for leaf in batch.leaves:
                 if self._pins_on is not None:
-                    pinning.pin(leaf, self._pins_on)
+                    cuda.pin(leaf, self._pins_on)
         except CudaError as error:
             self._pins_on, self._refusal = None, str(error)
         return copy(batch)

@@ -31,7 +31,7 @@ from keras_sharedfeed.producers.processes.transport import Report
 from keras_sharedfeed.producers.recycler import Recycler
 from keras_sharedfeed.producers.status import ProducerStatus
 from keras_sharedfeed.sources.needs import SAME_FILES
-from keras_sharedfeed.system.clock import Clock
+from keras_sharedfeed.system.machine import Clock
 
 # A worker that is closing drops its plugins, and may turn a few tasks away before it has left.
 _REFUSALS, _REFUSAL_SECONDS = 10, 0.3

@@ -31,7 +31,7 @@ from keras_sharedfeed.producers.processes.transport import (
     TicketQueue,
 )
 from keras_sharedfeed.sources.cache.places import InMemory
-from keras_sharedfeed.system import support
+from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.memory import finalizer
 from keras_sharedfeed.system.process import Descriptors
 
@@ -117,7 +117,7 @@ class _Host:
     """One dataset's producers on this worker. It is safe for threads."""
 
     def __init__(self, worker: Worker, first: Request) -> None:
-        support.require_posix("A Dask worker", "Run the workers on Linux")
+        machine.require_posix("A Dask worker", "Run the workers on Linux")
         self._worker, self._lock = worker, threading.RLock()
         self._slots, self._withdrawn = Slots(), deque[int]()
         self._numbers = itertools.count(1)

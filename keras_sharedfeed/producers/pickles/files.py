@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.producers.pickles.destination import Destination, has_identity
-from keras_sharedfeed.system import files, support
+from keras_sharedfeed.system import files, machine
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 
@@ -37,7 +37,7 @@ def reduce_hdf5(value: Any, destination: Destination) -> Any:
         raise pickle.PicklingError(f"the HDF5 file {file.filename!r} has no path to open it by")
     if (
         file.driver == "sec2"
-        and support.HAS_POSIX
+        and machine.HAS_POSIX
         and not files.is_same_file(file.id.get_vfd_handle(), path)
     ):
         raise _replaced(path)

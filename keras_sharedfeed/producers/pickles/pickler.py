@@ -19,7 +19,7 @@ from keras_sharedfeed.producers.inherited import when_imported
 from keras_sharedfeed.producers.pickles import files, modules, script
 from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
 from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
-from keras_sharedfeed.system.random_access import MemoryFile
+from keras_sharedfeed.system.files import MemoryFile
 
 _WORTH_SHARING = 512
 

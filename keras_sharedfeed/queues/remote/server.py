@@ -4,7 +4,7 @@ import sys
 import time
 
 from keras_sharedfeed.queues.endpoint import GRACE_SECONDS, HostLost, HostSilent
-from keras_sharedfeed.system import interfaces
+from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.memory import keep_freed_buffers
 from keras_sharedfeed.system.process import catch_stop_signals
 from keras_sharedfeed.system.sockets import greet
@@ -27,7 +27,7 @@ def serve_queues(port: int, interface: str | None) -> int:
     signals = catch_stop_signals()
     import tensorflow as tf
 
-    if interface != interfaces.LOOPBACK:
+    if interface != sockets.LOOPBACK:
         print(
             f"Warning: port {port} is open to the network, with no authentication, and runs any "
             "TensorFlow graph that it is sent. Keep it behind a firewall.",
@@ -41,7 +41,7 @@ def serve_queues(port: int, interface: str | None) -> int:
         print(f"sharedfeed: cannot listen on port {port}. Is it in use?", file=sys.stderr)
         return 1
     if interface:
-        interfaces.confine(port, interface)
+        sockets.confine(port, interface)
     server.start()
     print(f"Serving queues on port {port}.", flush=True)
     while not signals:

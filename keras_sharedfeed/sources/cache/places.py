@@ -13,8 +13,8 @@ from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced
 from keras_sharedfeed.sources.storage import disk
 from keras_sharedfeed.system import files, machine
+from keras_sharedfeed.system.files import MemoryFile, RandomAccessFile
 from keras_sharedfeed.system.launchers import local_ranks
-from keras_sharedfeed.system.random_access import MemoryFile, RandomAccessFile
 
 _SURVEY_BYTES = 1 << 25  # that the file may grow by between two looks at what is free
 _NAMES = re.compile(r"[0-9a-f]{32}\.v\d+\.cache")

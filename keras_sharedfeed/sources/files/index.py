@@ -30,8 +30,7 @@ from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portabl
 from keras_sharedfeed.sources.storage.disk import checksum, digest, open_for_writing
 from keras_sharedfeed.sources.storage.mirror import Mirror
 from keras_sharedfeed.sources.storage.store import File
-from keras_sharedfeed.system.files import Stamp
-from keras_sharedfeed.system.random_access import RandomAccessFile
+from keras_sharedfeed.system.files import RandomAccessFile, Stamp
 
 VERSION = 4
 CHUNK_BYTES = 1 << 19

@@ -11,7 +11,7 @@ from keras_sharedfeed.sources.files.index import Index, Indexer, Piece, Scan, Ta
 from keras_sharedfeed.sources.files.index_cache import IndexCache, entry_name
 from keras_sharedfeed.sources.storage.store import REQUESTS, File, in_parallel
 from keras_sharedfeed.system import machine
-from keras_sharedfeed.system.helper import HelperProcess
+from keras_sharedfeed.system.process import HelperProcess
 
 _QUIET_SECONDS = 1.0  # before the bar appears
 _SPREAD_BYTES = 32 * 10**6  # worth starting processes for

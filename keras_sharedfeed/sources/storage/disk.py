@@ -21,8 +21,8 @@ from typing import NamedTuple
 import xxhash
 
 from keras_sharedfeed.system import files
+from keras_sharedfeed.system.files import USER, RandomAccessFile
 from keras_sharedfeed.system.memory import finalizer
-from keras_sharedfeed.system.random_access import USER, RandomAccessFile
 
 # A process keeps one of each open, since closing a second would end the first one's locks.
 _lease_files: dict[Path, RandomAccessFile] = {}
