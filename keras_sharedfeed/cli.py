@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues import admin
-from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
 from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.machine import HAS_POSIX
@@ -60,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if args.command == "queue-server":
         if not 0 < args.port < 65536:
             server.error(f"--port must lie between 1 and 65535, not {args.port}")
-        return serve_queues(args.port, interface)
+        return admin.serve_queues(args.port, interface)
     if args.workers < 1 or args.ps < 0:
         launcher.error(
             f"--workers must be 1 or more and --ps 0 or more, not {args.workers} and {args.ps}"

@@ -17,7 +17,7 @@ from support import run_script, start_script
 import keras_sharedfeed as sf
 from keras_sharedfeed.batches.slots import SlotWriter
 from keras_sharedfeed.cli import main
-from keras_sharedfeed.queues.local.messages import encode
+from keras_sharedfeed.queues.local import encode
 from keras_sharedfeed.system.sockets import socket_path
 
 

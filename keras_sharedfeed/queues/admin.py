@@ -1,4 +1,7 @@
-"""`sharedfeed queue`: looks at a queue, or removes it. It never makes one, and takes no batch."""
+"""Implements the commands `sharedfeed queue` and `sharedfeed queue-server`.
+
+The first looks at a queue or deletes it. It never makes one, and takes no batch.
+"""
 
 import contextlib
 import sys
@@ -8,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from keras_sharedfeed.errors import FeedError, megabytes
-from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, HostSilent
-from keras_sharedfeed.queues.local.client import LocalEndpoint
-from keras_sharedfeed.queues.remote.server import reach
+from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, HostSilent, reach
+from keras_sharedfeed.queues.local import LocalEndpoint
+from keras_sharedfeed.system import sockets
+from keras_sharedfeed.system.memory import keep_freed_buffers
+from keras_sharedfeed.system.process import catch_stop_signals
 
 if TYPE_CHECKING:
-    from keras_sharedfeed.queues.remote.client import RemoteEndpoint
+    from keras_sharedfeed.queues.remote import RemoteEndpoint
 
 _WATCH_SECONDS = 1.0  # over which rates are measured
 _REACH_SECONDS = 3.0
@@ -64,7 +69,7 @@ def _local(name: str) -> LocalEndpoint:
 
 def _remote(name: str, address: str) -> "RemoteEndpoint":
     reach(address, _REACH_SECONDS)  # before the seconds that TensorFlow takes to load
-    from keras_sharedfeed.queues.remote.client import RemoteEndpoint
+    from keras_sharedfeed.queues.remote import RemoteEndpoint
 
     endpoint = RemoteEndpoint(name, address, None)
     endpoint.open()
@@ -92,3 +97,31 @@ def _figures(name: str, endpoint: Endpoint) -> str:
         f"Queue {name!r} on {where}: {state}, {options.order} order, when_full={options.when_full}"
     )
     return "\n".join([title, *(f"  {label:8} {text}" for label, text in rows.items())])
+
+
+def serve_queues(port: int, interface: str | None) -> int:
+    """Listens on `interface`, or on all, until SIGINT or SIGTERM. The result is the exit status."""
+    signals = catch_stop_signals()
+    import tensorflow as tf
+
+    if interface != sockets.LOOPBACK:
+        print(
+            f"Warning: port {port} is open to the network, with no authentication, and runs any "
+            "TensorFlow graph that it is sent. Keep it behind a firewall.",
+            file=sys.stderr,
+        )
+    keep_freed_buffers()
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    try:
+        server = tf.distribute.Server({"queue": [f"localhost:{port}"]}, config=config, start=False)
+    except tf.errors.OpError:
+        print(f"sharedfeed: cannot listen on port {port}. Is it in use?", file=sys.stderr)
+        return 1
+    if interface:
+        sockets.confine(port, interface)
+    server.start()
+    print(f"Serving queues on port {port}.", flush=True)
+    while not signals:
+        time.sleep(0.1)
+    del server
+    return 0

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadValue, megabytes
+from keras_sharedfeed.system.sockets import greet
 
 GRACE_SECONDS = 1.0  # that a host may take to answer, beyond the wait that was asked for
 ASK_SECONDS = 1.5  # the wait of a call that has no time-out, and needs no batch or room
@@ -72,6 +73,18 @@ class HostSilent(Exception):
 
     def __init__(self) -> None:
         super().__init__("it does not answer")
+
+
+def reach(address: str, seconds: float = GRACE_SECONDS) -> None:
+    """Raises unless a server answers there. This needs no TensorFlow."""
+    try:
+        greet(address, seconds)
+    except TimeoutError:
+        raise HostSilent from None
+    except ConnectionRefusedError:
+        raise HostLost("nothing listens there") from None
+    except OSError as error:
+        raise HostLost(error.strerror or str(error)) from None
 
 
 def delete_command(name: str, *addresses: str) -> str:

@@ -1,1 +1,0 @@
-"""A queue on a TensorFlow server."""
