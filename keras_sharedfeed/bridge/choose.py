@@ -19,8 +19,7 @@ from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.arrays.columns import Columns
-from keras_sharedfeed.sources.arrays.nest import is_table
+from keras_sharedfeed.sources.arrays.columns import Columns, is_table
 from keras_sharedfeed.sources.source import check_same_classes
 
 distributed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the models given to `distribute`

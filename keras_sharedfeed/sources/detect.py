@@ -9,17 +9,16 @@ from typing import Any
 from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.queues.shared_queue import SharedQueue
-from keras_sharedfeed.sources.arrays.columns import Columns
-from keras_sharedfeed.sources.arrays.nest import is_table
+from keras_sharedfeed.sources.arrays.columns import Columns, is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
-from keras_sharedfeed.sources.hugging_face import (
+from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
+from keras_sharedfeed.sources.py_dataset import from_py_dataset
+from keras_sharedfeed.sources.sequence import (
     HuggingFaceRows,
+    Samples,
     check_is_one_split,
     is_hugging_face,
 )
-from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
-from keras_sharedfeed.sources.py_dataset import from_py_dataset
-from keras_sharedfeed.sources.sequence import Samples
 from keras_sharedfeed.sources.shared_queue import QueueSource
 from keras_sharedfeed.sources.source import AnySource
 from keras_sharedfeed.sources.tf_data import TFData

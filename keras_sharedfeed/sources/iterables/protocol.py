@@ -1,11 +1,26 @@
-"""What iterables and samplers of other libraries have in common. None of those is imported."""
+"""Follows the conventions of other libraries' iterables and samplers, and imports none of them.
 
+That is how they are told the epoch, and how they divide their items among producers.
+"""
+
+import contextlib
+import copy
 import itertools
+import re
 import sys
+import types
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sized
+from typing import Any
 
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import AlreadySplit
+from keras_sharedfeed.plan import ownership
+from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.sources.source import Visit
+
+_FUNCTIONS_SEARCHED = 200
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -58,3 +73,125 @@ def _parts(iterable: object) -> Iterator[Foreign]:
         for one in [*inner, *(chained if isinstance(chained, list | tuple) else ())]:
             if one is not None and not any(one is known for known in found):
                 found.append(one)
+
+
+class Divider(ABC):
+    pieces: int | None = None  # the most parts that all get some items
+    needs_process = False  # it works through a global
+
+    def __init__(self, iterable: Foreign) -> None:
+        self._iterable = iterable
+
+    @abstractmethod
+    def part(self, visit: Visit) -> Iterable[object]:
+        """The items of `visit.shard`."""
+
+
+def divider_of(iterable: Foreign) -> Divider | None:
+    """None if its parts together would not be the whole."""
+    if is_a(iterable, "datasets", "IterableDataset"):
+        stages = _stages(getattr(iterable, "_ex_iterable", None))
+        return None if any(map(_counts_items, stages)) else ByShardMethod(iterable)
+    if is_a(iterable, "webdataset", "DataPipeline"):
+        is_whole = iterable.repetitions == 1 and "islice" not in repr(iterable.pipeline)
+        has_list = type(iterable.pipeline[0]).__name__ == "SimpleShardList"
+        return ByFile(iterable) if is_whole and has_list else None
+    return ByWorkerInfo(iterable) if _asks_for_worker_info(iterable) else None
+
+
+class ByShardMethod(Divider):
+    """Hugging Face's."""
+
+    def __init__(self, iterable: Foreign) -> None:
+        super().__init__(iterable)
+        self.pieces = iterable.num_shards if hasattr(iterable, "shard") else 1
+
+    def part(self, visit: Visit) -> Iterable[object]:
+        part: Iterable[object] = self._iterable.shard(visit.shard.count, visit.shard.index, False)
+        set_epoch(part, visit.pass_)
+        return part
+
+
+class ByFile(Divider):
+    """WebDataset's."""
+
+    def __init__(self, iterable: Foreign) -> None:
+        super().__init__(iterable)
+        self.pieces = len(iterable.pipeline[0].urls)
+
+    def part(self, visit: Visit) -> Iterable[object]:
+        part, files = copy.copy(self._iterable), copy.copy(self._iterable.pipeline[0])
+        files.urls = files.urls[visit.shard.index :: visit.shard.count]
+        part.pipeline = [files, *part.pipeline[1:]]
+        yield from part
+
+
+class ByWorkerInfo(Divider):
+    """torch's: the dataset asks `get_worker_info` which worker of how many it is in."""
+
+    needs_process = True
+
+    def part(self, visit: Visit) -> Iterator[object]:
+        set_epoch(self._iterable, visit.pass_)
+        # Alike in all parts, as in a DataLoader's copies: each may shuffle, then take its share.
+        Randomness.held_by(self._iterable).seed(visit.key)
+        with _as_worker(self._iterable, visit) as info:
+            items = begun(self._iterable)
+            # One that has asked only for a seed gives every worker all of its items.
+            if info.was_divided or not visit.shard.index:
+                yield from items
+
+
+class _WorkerInfo:
+    def __init__(self, dataset: object, shard: Shard, key: int) -> None:
+        self.dataset, self.id, self.seed = dataset, shard.index, (key >> 2) + shard.index
+        self.was_divided, self._count = False, shard.count
+
+    @property
+    def num_workers(self) -> int:
+        self.was_divided = True
+        return self._count
+
+
+@contextlib.contextmanager
+def _as_worker(dataset: object, visit: Visit) -> Iterator[_WorkerInfo]:
+    home = sys.modules["torch.utils.data"].get_worker_info.__globals__
+    home["_worker_info"] = info = _WorkerInfo(dataset, visit.shard, visit.key)
+    try:
+        yield info
+    finally:
+        if home["_worker_info"] is info:  # the next visit may have begun
+            home["_worker_info"] = None
+
+
+def _asks_for_worker_info(dataset: Foreign) -> bool:
+    if not is_a(dataset, "torch.utils.data", "IterableDataset"):
+        return False
+    if is_a(dataset, "torch.utils.data", "ChainDataset"):
+        return isinstance(dataset.datasets, list | tuple) and all(
+            map(_asks_for_worker_info, dataset.datasets)
+        )
+    own = (kind for kind in type(dataset).__mro__ if ownership.is_users(kind.__module__))
+    members: list[Any] = [member for kind in own for member in vars(kind).values()]
+    found = [getattr(member, "__func__", member) for member in members]
+    for function in itertools.islice(found, _FUNCTIONS_SEARCHED):
+        if type(function) is types.FunctionType and ownership.is_users(function.__module__):
+            if "get_worker_info" in ownership.names(function.__code__):
+                return True
+            found += (value for _, _, value in ownership.mentioned(function))
+    return False
+
+
+def _stages(stage: object) -> Iterator[object]:
+    """Of a Hugging Face dataset."""
+    yield stage
+    for inner in getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]:
+        if inner is not None:
+            yield from _stages(inner)
+
+
+def _counts_items(stage: object) -> bool:
+    """Such a stage keeps other items of the parts than it would of the whole."""
+    stops = getattr(stage, "stopping_strategy", "all_exhausted_without_replacement")
+    is_counting = re.match("Take|Skip|Step|NoneType", type(stage).__name__)
+    return bool(is_counting) or stops != "all_exhausted_without_replacement"

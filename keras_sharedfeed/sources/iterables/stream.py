@@ -9,8 +9,7 @@ from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.iterables import protocol
-from keras_sharedfeed.sources.iterables.dividers import Divider, divider_of
-from keras_sharedfeed.sources.iterables.protocol import is_a
+from keras_sharedfeed.sources.iterables.protocol import Divider, divider_of, is_a
 from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
 
 
