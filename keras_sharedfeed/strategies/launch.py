@@ -1,22 +1,37 @@
-"""Runs a cluster on this machine: one process for each task, on free ports."""
+"""Implements `sharedfeed launch`, which runs a TensorFlow cluster on this machine.
+
+Each task is a process with a free port and its share of the GPUs. It runs this module as a program,
+which confines that port and then runs the user's script.
+"""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
+import runpy
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import IO
 
-from keras_sharedfeed.strategies import task as task_program
-from keras_sharedfeed.strategies.gpus import VISIBLE, divide_gpus
+from keras_sharedfeed.producers.inherited import when_imported
+from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
-from keras_sharedfeed.system.process import catch_stop_signals, die_with_this_thread, kill_group
+from keras_sharedfeed.system.process import (
+    Barrier,
+    catch_stop_signals,
+    die_with_this_thread,
+    kill_group,
+)
 from keras_sharedfeed.system.sockets import free_ports
 
 _GRACE_SECONDS = 10
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def launch(command: list[str], workers: int, servers: int, host: str, interface: str | None) -> int:
@@ -37,7 +52,7 @@ def launch(command: list[str], workers: int, servers: int, host: str, interface:
                 config = {"cluster": cluster, "task": {"type": job, "index": index}}
                 place = {"TF_CONFIG": json.dumps(config), LOCAL_SIZE: str(workers)}
                 devices = gpus[index] if job == "worker" else {VISIBLE: ""}
-                confined = ["-m", task_program.__name__, ports[job][index], interface, *barrier]
+                confined = ["-m", __name__, ports[job][index], interface, *barrier]
                 arguments = [*map(str, confined), *command] if interface else command
                 tasks[f"{job} {index}"] = _start(arguments, place | devices, barrier)
         for end in barrier:
@@ -101,3 +116,84 @@ def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
     for task in tasks:
         kill_group(task.pid)
         task.wait()
+
+
+def divide_gpus(workers: int) -> tuple[list[dict[str, str]], str | None]:
+    """The variables for each worker, and what the user should know about them."""
+    gpus = _visible()
+    if not gpus:
+        return [{}] * workers, None
+    if len(gpus) < workers:
+        # Otherwise the first worker on a GPU would take all of its memory.
+        growth = {"TF_FORCE_GPU_ALLOW_GROWTH": os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "true")}
+        shared = [{VISIBLE: gpus[index % len(gpus)], **growth} for index in range(workers)]
+        return shared, (
+            f"{workers} workers share GPU {','.join(gpus)}. NCCL refuses that, so give "
+            "MultiWorkerMirroredStrategy the RING implementation, or start fewer workers."
+        )
+    each, spare = divmod(len(gpus), workers)
+    own = [{VISIBLE: ",".join(gpus[index * each :][:each])} for index in range(workers)]
+    if not spare:
+        return own, None
+    return own, (
+        f"GPU {','.join(gpus[-spare:])} stays unused: TensorFlow needs as many on each worker, "
+        f"and {len(gpus)} do not divide by {workers}."
+    )
+
+
+def _visible() -> list[str]:
+    """As CUDA reads its variable: numbers or UUIDs, up to the first that names no GPU."""
+    count = _installed()
+    if VISIBLE not in os.environ:
+        return [*map(str, range(count or 0))]
+
+    def exists(name: str) -> bool:
+        if name.isdecimal():
+            return count is None or int(name) < count
+        return name.startswith(("GPU-", "MIG-"))
+
+    return [*itertools.takewhile(exists, map(str.strip, os.environ[VISIBLE].split(",")))]
+
+
+def _installed() -> int | None:
+    from keras_sharedfeed.system.nvml import Nvml
+
+    with contextlib.suppress(Exception), contextlib.closing(Nvml()) as nvml:
+        return nvml.count()
+    return None
+
+
+def _run_task() -> None:
+    """Runs the user's script as one task, with its port confined.
+
+    The arguments are the port, the interface, the two ends of the barrier's pipe, and the script's
+    own.
+    """
+    _, port, interface, reading, writing, *sys.argv[:] = sys.argv
+    sockets.confine_when_started(int(port), interface)
+    barrier = Barrier(int(reading), int(writing))
+    when_imported("tensorflow", functools.partial(_meet_before_the_strategy, barrier))
+    script = os.path.abspath(sys.argv[0])
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(script, run_name="__main__")
+
+
+def _meet_before_the_strategy(barrier: Barrier, tf: ModuleType) -> None:
+    """Makes the workers wait for each other before any of them listens.
+
+    The strategy's constructor starts a server, and then holds the GIL until every worker has come.
+    That server could not be confined for as long as the slowest worker takes.
+    """
+    strategy = tf.distribute.MultiWorkerMirroredStrategy
+    stock = strategy.__init__
+
+    @functools.wraps(stock)
+    def construct(*args: object, **kwargs: object) -> None:
+        barrier.wait()
+        stock(*args, **kwargs)
+
+    strategy.__init__ = construct
+
+
+if __name__ == "__main__":
+    _run_task()
