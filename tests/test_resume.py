@@ -17,7 +17,7 @@ from models import assert_same_weights, linear
 from support import ROOT, finish, flat, ids, regression, run_script, start_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.callbacks.backup_file import BackupFolder
+from keras_sharedfeed.callbacks.backup import BackupFolder
 
 X, Y = regression()
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.summary.writer import event_file_writer
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.callbacks.events import Run
+from keras_sharedfeed.callbacks.runs import Run
 
 X, Y = regression(8)
 

@@ -18,10 +18,9 @@ from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
-from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.recording import Recording, RunWriter, Trainer, UpdateFreq
-from keras_sharedfeed.callbacks.runs import History
+from keras_sharedfeed.callbacks.runs import History, Run, folder_name
 from keras_sharedfeed.callbacks.watch import Loop
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset

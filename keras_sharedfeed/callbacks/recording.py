@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from keras_sharedfeed.callbacks import figures
-from keras_sharedfeed.callbacks.events import Run
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.runs import Note
+from keras_sharedfeed.callbacks.runs import Note, Run
 from keras_sharedfeed.measure.counters import GpuTimes
 from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer

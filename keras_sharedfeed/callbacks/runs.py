@@ -1,22 +1,179 @@
-"""Which run a model's points go to, and at which steps, so that no curve doubles back.
+"""Writes TensorBoard runs, and decides which run and which steps a model's points get.
 
 A new model gets the first free one of `train`, `train_2` and so on. One that has trained before
-goes back to its own. Between programs, a note in the run's event file says which that is.
+goes back to its own, so that no curve doubles back. Between programs, a note in the run's event
+file says which run that is. The writer is TensorBoard's own, which works under any backend.
 """
 
+import contextlib
+import functools
+import hashlib
 import json
 import os
 import re
 import sys
+import time
 import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from types import FrameType
+from typing import Any
 
-from keras_sharedfeed.callbacks import events
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat import tf
+from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import metadata as layout_metadata
+from tensorboard.plugins.scalar import metadata as scalar_metadata
+from tensorboard.plugins.text import metadata as text_metadata
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from keras_sharedfeed.callbacks import tags
+from keras_sharedfeed.errors import warn
+
+_FLUSH_SECONDS = 1
+_NAME_LENGTH = 60  # characters, which may take four bytes each
+
+_runs: "weakref.WeakValueDictionary[str, Run]" = weakref.WeakValueDictionary()
 
 _VERSION = 1  # of a note
 
 _histories: "weakref.WeakKeyDictionary[object, dict[str, History]]" = weakref.WeakKeyDictionary()
+
+
+def folder_name(name: str) -> str:
+    """A dataset's name as one harmless part of a path. Different names stay different."""
+    safe = re.sub(r"[^\w\- .]|^[. ]|[. ]$", "_", name)[:_NAME_LENGTH]
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return safe if safe == name else f"{safe}-{digest}"
+
+
+def canonical(folder: str) -> str:
+    return folder if "://" in folder else os.path.realpath(folder)
+
+
+def listing(folder: str) -> list[str]:
+    with contextlib.suppress(Exception):  # it is not there, or a `Run` will say what is wrong
+        return list(tf.io.gfile.listdir(folder))
+    return []
+
+
+def event_files(folder: str) -> list[str]:
+    return sorted(name for name in listing(folder) if "tfevents" in name)
+
+
+def ending(folder: str) -> tuple[int, str]:
+    """The step of a run's last point, and its last note."""
+    step, note = 0, ""
+    for name in event_files(folder):
+        with contextlib.suppress(Exception):  # a run that was killed may end in half a record
+            for record in RawEventFileLoader(os.path.join(folder, name)).Load():
+                event = event_pb2.Event.FromString(record)
+                step = event.step if event.summary.value and event.step else step
+                note = event.session_log.msg or note
+    return step, note
+
+
+class Run:
+    """TensorBoard follows only the newest file of a run, so all callbacks share one."""
+
+    @classmethod
+    def at(cls, folder: str) -> "Run":
+        key = canonical(folder)
+        run = _runs.get(key)
+        if run is None or run.failed or not ("://" in key or os.path.isdir(key)):
+            run = _runs[key] = cls(key)
+        return run
+
+    def __init__(self, folder: str) -> None:
+        self.failed = False  # then it writes no more
+        self._folder = folder
+        self._described: set[str] = set()
+        with self._guarded():
+            self._writer = _last_file(folder)
+            weakref.finalize(self, _close, self._writer)
+        tag = layout_metadata.CONFIG_SUMMARY_TAG
+        metadata = layout_metadata.create_summary_metadata()
+        self._write(0, [_string(tag, _layout().SerializeToString(), metadata)])
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        points = []
+        for tag, value in values.items():
+            tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_FLOAT, float_val=[value])
+            metadata = self._metadata(tag, scalar_metadata)
+            points.append(summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata))
+        self._write(step, points)
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._write(step, [_string(tag, text.encode(), self._metadata(tag, text_metadata))])
+
+    def note(self, step: int, text: str, *, restarts: bool = False) -> None:
+        """TensorBoard shows no notes. After one that `restarts`, it drops the later points."""
+        kind = event_pb2.SessionLog
+        log = kind(status=kind.START if restarts else kind.CHECKPOINT, msg=text)
+        self._add(step=step + restarts, session_log=log)
+
+    def flush(self) -> None:
+        if not self.failed:
+            with self._guarded():
+                self._writer.flush()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Plots are not worth a training run. TensorFlow's file errors are not `OSError`s."""
+        try:
+            yield
+        except Exception as error:
+            self.failed = True
+            warn(
+                f"Training goes on, but its figures cannot be written to {self._folder}: {error}. "
+                "Make room there, or pass another log_dir. The next `fit` will try again."
+            )
+
+    def _metadata(self, tag: str, plugin: Any) -> Any:
+        if tag in self._described:
+            return None
+        self._described.add(tag)
+        return plugin.create_summary_metadata(None, tags.describe(tag))
+
+    def _write(self, step: int, values: list[Any]) -> None:
+        if values:
+            self._add(step=step, summary=summary_pb2.Summary(value=values))
+
+    def _add(self, **fields: object) -> None:
+        if not self.failed:
+            with self._guarded():
+                self._writer.add_event(event_pb2.Event(wall_time=time.time(), **fields))
+
+
+def _last_file(folder: str) -> EventFileWriter:
+    """TensorBoard reads files in the order of their names, which within a second is arbitrary."""
+    open_file = functools.partial(EventFileWriter, folder, 1000, _FLUSH_SECONDS)
+    before, writer = event_files(folder), open_file()
+    if before and before[-1:] == event_files(folder)[-1:]:
+        writer.close()
+        time.sleep(1 - time.time() % 1)
+        writer = open_file()
+    return writer
+
+
+def _close(writer: EventFileWriter) -> None:
+    with contextlib.suppress(Exception):  # `flush` has warned of it
+        writer.close()
+
+
+def _string(tag: str, data: bytes, metadata: Any) -> Any:
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[data])
+    return summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata)
+
+
+def _layout() -> Any:
+    layout = layout_pb2.Layout()
+    for category_title, charts in tags.LAYOUT.items():
+        category = layout.category.add(title=category_title)
+        for title, patterns in charts.items():
+            category.chart.add(title=title).multiline.tag.extend(patterns)
+    return layout
 
 
 @dataclass
@@ -35,7 +192,7 @@ class Note:
     @classmethod
     def in_run(cls, folder: str) -> "Note":
         """A run of release 0.1.0 has none, and may have failed for all that we know."""
-        step, text = events.ending(folder)
+        step, text = ending(folder)
         fields = json.loads(text) if text.startswith(f'{{"version": {_VERSION},') else {}
         fields.pop("version", None)
         return cls(**{"is_finished": False, **fields, "step": max(step, fields.get("step", 0))})
@@ -52,7 +209,7 @@ class History:
     @classmethod
     def of(cls, model: object, log_dir: str) -> "History":
         new = cls(log_dir)
-        return _histories.setdefault(model, {}).setdefault(events.canonical(new._root), new)
+        return _histories.setdefault(model, {}).setdefault(canonical(new._root), new)
 
     def begin(self, name: str, worker: int | None, iterations: int, *, resumes: bool) -> None:
         """Training begins. `resumes`: it says so, whatever its optimizer has counted."""
@@ -70,14 +227,14 @@ class History:
     def folder(self, name: str, worker: int | None) -> str:
         """A validation run has the number of its training run, if that is free."""
         numbers, number = self.note.numbers, self._trained
-        while name not in numbers and events.event_files(self._path(name, number, worker)):
+        while name not in numbers and event_files(self._path(name, number, worker)):
             number += 1
         return self._path(name, numbers.setdefault(name, number), worker)
 
     def _find_own_run(self, name: str, worker: int | None, iterations: int) -> None:
         """The signs of it: its last whole epoch ended where this model stands, and it failed."""
         pattern = re.compile(rf"{re.escape(name)}(?:_([1-9]\d*))?/?")
-        matches = filter(None, map(pattern.fullmatch, events.listing(self._root)))
+        matches = filter(None, map(pattern.fullmatch, listing(self._root)))
         numbers = sorted((int(match[1] or 1) for match in matches), reverse=True)
         notes = [(number, Note.in_run(self._path(name, number, worker))) for number in numbers]
         notes = [(number, note) for number, note in notes if note.step]
@@ -99,6 +256,6 @@ def _tuner_trial() -> list[str]:
     while frame:
         trial = frame.f_locals.get("trial") if frame.f_code.co_name == "run_trial" else None
         if (trial_id := getattr(trial, "trial_id", None)) is not None:
-            return [events.folder_name(f"trial_{trial_id}")]
+            return [folder_name(f"trial_{trial_id}")]
         frame = frame.f_back
     return []
