@@ -42,7 +42,7 @@ from keras_sharedfeed.queues.endpoint import (
 )
 from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.memory import SharedFile
-from keras_sharedfeed.system.process import not_for_forks
+from keras_sharedfeed.system.process import close_in_forks
 from keras_sharedfeed.system.sockets import Claim, socket_path
 
 Message: TypeAlias = dict[str, Any]
@@ -181,8 +181,8 @@ class Host:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._alarm, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._serve, name="sharedfeed host", daemon=True)
+        close_in_forks(self._listener, self._alarm, self._bell)
         self._thread.start()
-        not_for_forks.add(self)
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -196,11 +196,6 @@ class Host:
                 f"The host of the queue {self._name!r} has closed with {status.size} batches "
                 "unread. Keep it open until size() is 0, or make the queue in the reader."
             )
-
-    def let_go(self) -> None:
-        channels = [client.channel for client in list(self._clients)]
-        for channel in (self._listener, self._alarm, self._bell, *channels):
-            channel.close()
 
     def _serve(self) -> None:
         try:
@@ -216,7 +211,9 @@ class Host:
                 self._serve_waiters()
         finally:
             self._claim.release()
-            self.let_go()
+            channels = [client.channel for client in self._clients]
+            for channel in (self._listener, self._alarm, self._bell, *channels):
+                channel.close()
             self._selector.close()
             self._buffer.slots.close()
 
@@ -236,6 +233,7 @@ class Host:
         except OSError:
             channel.close()
             return
+        close_in_forks(channel)
         client = _Client(channel)
         self._clients.add(client)
         self._selector.register(channel, selectors.EVENT_READ, client)
@@ -412,8 +410,7 @@ class _Connection(Arena):
         self._received = bytearray(data)
         self.hello = self._answer()
         self.answered, self.limit = True, self.hello.get("limit")
-        self.let_go = self.channel.close
-        not_for_forks.add(self)
+        close_in_forks(self.channel)
 
     def ask(self, seconds: float = 0.0, **request: object) -> Message:
         self.channel.settimeout(seconds + GRACE_SECONDS)

@@ -21,7 +21,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar, cast
 
 from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.memory import SharedFile
@@ -38,9 +38,10 @@ _PROGRAM = (
     "from {} import main; main(*fds)"
 )
 
+Closable: TypeAlias = socket.socket | BinaryIO | SharedFile
+
 is_child = False
-# Each has a `let_go`. A forked child that kept their descriptors would hide its parent's death.
-not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_closed_in_forks: "weakref.WeakSet[Closable]" = weakref.WeakSet()
 
 T = TypeVar("T")
 
@@ -72,8 +73,12 @@ class ChildProcess:
         self.page = memoryview(self._page_file.map(0, PAGE_SIZE)).cast("B")
         self.channel, theirs = socket.socketpair()
         lifeline, held = os.pipe()
-        self._lifeline = os.fdopen(held, "wb", buffering=0)
-        not_for_forks.add(self)
+        self._ends: list[Closable] = [
+            os.fdopen(held, "wb", buffering=0),
+            self.channel,
+            self._page_file,
+        ]
+        close_in_forks(*self._ends)
         passed = [lifeline, theirs.fileno(), self._page_file.fd, *fds.passed]
         program = _PROGRAM.format(module), json.dumps([import_path(), passed, sys.argv[:1]])
         try:
@@ -119,7 +124,8 @@ class ChildProcess:
         """End it if it has not ended after `grace` seconds, and say how it ended."""
         lingered = not self.has_exited(grace)
         self.kill()
-        self.let_go()
+        for end in self._ends:
+            end.close()
         self.has_exited(5)  # unless it is stuck in the kernel
         status = self._popen.returncode
         if lingered and status == -signal.SIGKILL and grace:
@@ -127,11 +133,6 @@ class ChildProcess:
         if status is None or status >= 0:
             return f"exit status {status}"
         return signal.Signals(-status).name if -status in [*signal.Signals] else f"signal {-status}"
-
-    def let_go(self) -> None:
-        self._lifeline.close()
-        self.channel.close()
-        self._page_file.close()
 
 
 class Barrier:
@@ -143,14 +144,11 @@ class Barrier:
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = reading, os.fdopen(writing, "wb")
         os.set_inheritable(writing, False)
-        not_for_forks.add(self)
+        close_in_forks(self._writing)
 
     def wait(self) -> None:
-        self.let_go()
-        os.read(self._reading, 1)
-
-    def let_go(self) -> None:
         self._writing.close()
+        os.read(self._reading, 1)
 
 
 def import_path() -> list[str]:
@@ -180,9 +178,9 @@ def join_parent(
     return socket.socket(fileno=channel), memoryview(file.map(0, PAGE_SIZE)).cast("B"), fds
 
 
-def close_in_forks(*sockets: socket.socket) -> None:
-    for one in sockets:
-        os.register_at_fork(after_in_child=one.close)
+def close_in_forks(*ends: Closable) -> None:
+    """Makes each forked child close these. If it kept them, it would hide this process's death."""
+    _closed_in_forks.update(ends)
 
 
 def _outlast(numbers: set[signal.Signals]) -> None:
@@ -247,8 +245,8 @@ def catch_stop_signals() -> list[int]:
 
 
 def _after_fork() -> None:
-    for holder in list(not_for_forks):
-        holder.let_go()
+    for end in list(_closed_in_forks):
+        end.close()
 
 
 if HAS_POSIX:
