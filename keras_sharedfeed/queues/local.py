@@ -159,7 +159,6 @@ class _Client:
 
 
 class _Waiter(NamedTuple):
-    client: _Client
     deadline: float
     found: Status
     nbytes: int = 0
@@ -170,8 +169,8 @@ class Host:
         self._name, self._claim, self._pid = name, Claim(name), os.getpid()
         self._buffer, self._id = Buffer(options), uuid.uuid4().hex
         self._schema: list[object] | None = None
-        self._readers: deque[_Waiter] = deque()
-        self._writers: deque[_Waiter] = deque()
+        self._readers: dict[_Client, _Waiter] = {}
+        self._writers: dict[_Client, _Waiter] = {}
         self._clients: set[_Client] = set()
         path = str(self._claim.path)
         self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=1024)
@@ -200,7 +199,8 @@ class Host:
     def _serve(self) -> None:
         try:
             while True:
-                deadline = min((w.deadline for w in (*self._readers, *self._writers)), default=None)
+                waiters = (self._readers | self._writers).values()
+                deadline = min((waiter.deadline for waiter in waiters), default=None)
                 for key, _ in self._selector.select(deadline and deadline - time.perf_counter()):
                     if key.fileobj is self._alarm:
                         return
@@ -259,18 +259,17 @@ class Host:
     def _handle(self, client: _Client, request: Message) -> None:
         buffer, do = self._buffer, request["do"]
         if do == "abandon":  # the client stopped waiting, but still holds batches
-            if client.unconfirmed and not request["answered"]:
-                client.loans.remove(client.unconfirmed.slot)
-                buffer.put_back(client.unconfirmed)
+            if not request["answered"]:
+                self._take_back(client)
             self._withdraw(client)
         client.unconfirmed = None
         for slot in request.get("free", ()):
             client.loans.remove(slot)
             buffer.free(slot)
-        if any(waiter.client is client for waiter in (*self._readers, *self._writers)):
+        if client in self._readers or client in self._writers:
             raise ValueError("a request must be answered before the next")
         if do == "get":
-            self._readers.append(_Waiter(client, _deadline(request), buffer.status))
+            self._readers[client] = _Waiter(_deadline(request), buffer.status)
         elif do == "reserve":
             self._reserve(client, request)
         elif do == "commit":
@@ -293,7 +292,7 @@ class Host:
             self._answer(client, slot=client.reserved)
         elif self._schema in (None, request["schema"]):
             self._schema = self._schema or _checked_schema(request["schema"])
-            self._writers.append(_Waiter(client, _deadline(request), self._buffer.status, nbytes))
+            self._writers[client] = _Waiter(_deadline(request), self._buffer.status, nbytes)
         else:
             self._answer(client, schema=self._schema)
 
@@ -321,32 +320,29 @@ class Host:
         """First come, first served, on both sides."""
         buffer = self._buffer
         while self._readers and (item := buffer.take()):
-            client, _, found, _ = self._readers.popleft()
+            found = self._readers.pop(client := next(iter(self._readers))).found
             client.loans.add(item.slot)
             buffer.slots.lent.add(item.slot)
             client.unconfirmed = item
             self._answer(client, slot=item.slot, batch=item.described, found=found)
-        while self._writers and not buffer.finished:
-            if (slot := buffer.reserve(self._writers[0].nbytes)) is None:
+        for client, waiter in list(self._writers.items()):
+            if buffer.finished or (slot := buffer.reserve(waiter.nbytes)) is None:
                 break
-            client = self._writers.popleft().client
+            del self._writers[client]
             client.reserved = slot
             self._answer(client, slot=slot)
         now = time.perf_counter()
         sides = (self._readers, buffer.status.finished), (self._writers, buffer.finished)
         for waiters, over in sides:
-            for waiter in [waiter for waiter in waiters if over or waiter.deadline <= now]:
-                waiters.remove(waiter)
-                self._answer(waiter.client, found=waiter.found, over=over)
+            for client in [one for one in waiters if over or waiters[one].deadline <= now]:
+                self._answer(client, found=waiters.pop(client).found, over=over)
 
     def _answer(self, client: _Client, **answer: object) -> None:
         client.unsent += encode({**answer, "status": self._buffer.status})
         try:
             self._flush(client)
         except OSError:
-            if client.unconfirmed:  # it never got there
-                client.loans.remove(client.unconfirmed.slot)
-                self._buffer.put_back(client.unconfirmed)
+            self._take_back(client)
             self._dismiss(client)
 
     def _flush(self, client: _Client) -> None:
@@ -356,10 +352,15 @@ class Host:
         events = selectors.EVENT_WRITE if client.unsent else selectors.EVENT_READ
         self._selector.modify(client.channel, events, client)
 
+    def _take_back(self, client: _Client) -> None:
+        """Returns a batch to the queue, if the answer that announced it never arrived."""
+        if client.unconfirmed:
+            client.loans.remove(client.unconfirmed.slot)
+            self._buffer.put_back(client.unconfirmed)
+
     def _withdraw(self, client: _Client) -> None:
-        for waiters in (self._readers, self._writers):
-            for waiter in [waiter for waiter in waiters if waiter.client is client]:
-                waiters.remove(waiter)
+        self._readers.pop(client, None)
+        self._writers.pop(client, None)
         if client.reserved is not None:
             self._buffer.free(client.reserved)
             client.reserved = None
@@ -483,21 +484,21 @@ class LocalEndpoint(Endpoint):
         return batch, Status(*answer["found"])
 
     def status(self) -> Status:
-        with self._connection() as connection:
-            self._ask(connection, ASK_SECONDS, do="status")
-        return self.seen
+        return Status(*self._request("status")["status"])
 
     def oldest_age(self) -> float | None:
-        with self._connection() as connection:
-            oldest: float | None = self._ask(connection, ASK_SECONDS, do="oldest")["oldest"]
+        oldest: float | None = self._request("oldest")["oldest"]
         return None if oldest is None else time.perf_counter() - oldest
 
     def finish(self) -> None:
-        with self._connection() as connection:
-            self._ask(connection, ASK_SECONDS, do="finish")
+        self._request("finish")
 
     def close(self) -> None:
         self._idle = []
+
+    def _request(self, do: str) -> Message:
+        with self._connection() as connection:
+            return self._ask(connection, ASK_SECONDS, do=do)
 
     def _commit(self, connection: _Connection, described: Message) -> None:
         try:
@@ -519,7 +520,7 @@ class LocalEndpoint(Endpoint):
     def _connection(self) -> Iterator[_Connection]:
         connection = None
         try:
-            connection = self._idle_connection() or self._connect()
+            connection = self._connect()
             yield connection
         except BaseException as error:
             if connection is not None:
@@ -534,14 +535,12 @@ class LocalEndpoint(Endpoint):
         else:
             connection.abandon()
 
-    def _idle_connection(self) -> _Connection | None:
-        with contextlib.suppress(IndexError):
-            while (connection := self._idle.pop()).channel.fileno() < 0:
-                pass  # it was our parent's, before a fork
-            return connection
-        return None
-
     def _connect(self) -> _Connection:
+        """Returns an idle connection, or makes one. Those from before a fork have been closed."""
+        with contextlib.suppress(IndexError):
+            while True:
+                if (connection := self._idle.pop()).channel.fileno() >= 0:
+                    return connection
         connection = _Connection(self._name)
         hello = connection.hello
         if hello["version"] not in (VERSION, LIMITED_VERSION):
