@@ -80,7 +80,7 @@ def _queue(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             "--delete removes a queue from a server, and needs --address. A queue on this machine "
             "lives in the program that made it, and goes when that closes it or exits."
         )
-    return admin.delete(args.name, addresses) if args.delete else admin.show(args.name, addresses)
+    return admin.run_command(args.name, addresses, delete=args.delete)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,8 @@ The first looks at a queue or deletes it. It never makes one, and takes no batch
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from keras_sharedfeed.errors import FeedError, megabytes
 from keras_sharedfeed.queues.endpoint import Endpoint, HostLost, HostSilent, reach
@@ -17,63 +16,49 @@ from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.memory import keep_freed_buffers
 from keras_sharedfeed.system.process import catch_stop_signals
 
-if TYPE_CHECKING:
-    from keras_sharedfeed.queues.remote import RemoteEndpoint
-
 _WATCH_SECONDS = 1.0  # over which rates are measured
 _REACH_SECONDS = 3.0
 
 
-def show(name: str, addresses: Sequence[str]) -> int:
-    """With no address it is a queue on this machine. The result is the exit status."""
+def run_command(name: str, addresses: Sequence[str], *, delete: bool) -> int:
+    """Shows or deletes the queue on each server, or shows the one on this machine.
 
-    def on(address: str | None) -> str:
-        with contextlib.closing(_remote(name, address) if address else _local(name)) as endpoint:
-            return _figures(name, endpoint)
-
-    return _on_each(name, addresses or [None], on)
-
-
-def delete(name: str, addresses: Sequence[str]) -> int:
-    def on(address: str | None) -> str:
-        assert address is not None
-        with contextlib.closing(_remote(name, address)) as endpoint:
-            return f"Deleted {name!r} from {endpoint.host}. Batches dropped: {endpoint.delete():,}."
-
-    return _on_each(name, addresses, on)
-
-
-def _on_each(name: str, addresses: Sequence[str | None], do: Callable[[str | None], str]) -> int:
-    """All at once, so that their rates are of the same second. One that fails stops no other."""
+    The servers are asked at once, so that their rates cover the same second. One that fails stops
+    no other. The result is the exit status.
+    """
     status = 0
-    with ThreadPoolExecutor(len(addresses)) as pool:
-        for address, future in [(address, pool.submit(do, address)) for address in addresses]:
+    with ThreadPoolExecutor(len(addresses) or 1) as pool:
+        reports = {f"at {one}": pool.submit(_on_server, name, one, delete) for one in addresses}
+        reports = reports or {"on this machine": pool.submit(_on_this_machine, name)}
+        for where, report in reports.items():
             try:
-                print(future.result())
+                print(report.result())
             except (FeedError, HostLost, HostSilent) as reason:
-                where = f"at {address}" if address else "on this machine"
                 print(f"sharedfeed: cannot reach {name!r} {where}: {reason}", file=sys.stderr)
                 status = 1
     return status
 
 
-def _local(name: str) -> LocalEndpoint:
-    endpoint = LocalEndpoint(name)
-    try:
-        endpoint.open()
-    except HostLost:
-        reason = "no program of yours hosts a queue of that name. For a server's, pass --address"
-        raise HostLost(reason) from None
-    return endpoint
+def _on_this_machine(name: str) -> str:
+    with contextlib.closing(LocalEndpoint(name)) as endpoint:
+        try:
+            endpoint.open()
+        except HostLost:
+            raise HostLost(
+                "no program of yours hosts a queue of that name. For a server's, pass --address"
+            ) from None
+        return _figures(name, endpoint)
 
 
-def _remote(name: str, address: str) -> "RemoteEndpoint":
-    reach(address, _REACH_SECONDS)  # before the seconds that TensorFlow takes to load
+def _on_server(name: str, address: str, delete: bool) -> str:
+    reach(address, _REACH_SECONDS)  # A wrong address fails before TensorFlow is slowly imported.
     from keras_sharedfeed.queues.remote import RemoteEndpoint
 
-    endpoint = RemoteEndpoint(name, address, None)
-    endpoint.open()
-    return endpoint
+    with contextlib.closing(RemoteEndpoint(name, address, None)) as endpoint:
+        endpoint.open()
+        if delete:
+            return f"Deleted {name!r} from {endpoint.host}. Batches dropped: {endpoint.delete():,}."
+        return _figures(name, endpoint)
 
 
 def _figures(name: str, endpoint: Endpoint) -> str:
