@@ -183,18 +183,13 @@ class Transfer:
 
         return _locked(self._control.name, body)
 
-    def _size(self) -> Any:
-        return tf.cast(_ops.QueueSizeV2(handle=self._queue), tf.int64)
-
-    def _enqueue(self, element: Sequence[Any]) -> Any:
-        return _ops.QueueEnqueueV2(handle=self._queue, components=element)
-
     def _dequeue(self) -> Any:
         return _ops.QueueDequeueV2(handle=self._queue, component_types=self._types)
 
     def _look(self) -> tuple[Any, list[Any]]:
         """The size and the counts, mended if a client died between moving and counting a batch."""
-        size, counts = self._size(), tf.unstack(_read(self._control.counts, tf.int64), 5)
+        size = tf.cast(_ops.QueueSizeV2(handle=self._queue), tf.int64)
+        counts = tf.unstack(_read(self._control.counts, tf.int64), 5)
         missing = counts[_PUT] - counts[_TAKEN] - counts[_DROPPED] - size
         counts[_TAKEN] += tf.maximum(missing, 0)
         counts[_PUT] += tf.maximum(-missing, 0)
@@ -238,7 +233,8 @@ class Transfer:
             stamps = self._control.read_stamps()
         fits, stamp = is_open & ~is_full(size, counts[_BYTES]), tf.reshape(now - age, [])
         fits |= self.returned & (counts[_FINISHED] < DELETED)
-        moved = _when(fits, lambda: self._enqueue([stamp, nbytes, *leaves]))
+        element = [stamp, nbytes, *leaves]
+        moved = _when(fits, lambda: _ops.QueueEnqueueV2(handle=self._queue, components=element))
         count = tf.cast(moved, tf.int64)
         returned = count * tf.cast(self.returned, tf.int64)
         counts[_PUT] += count - returned

@@ -362,9 +362,6 @@ class RemoteEndpoint(Endpoint):
             raise HostLost("the connection was closed")
         return link
 
-    def _delete_command(self) -> str:
-        return delete_command(self._name, self.address)
-
     def _note(self, status: Array, *, may_be_deleted: bool = False) -> Status:
         *_, ending, microseconds = status.tolist()
         self.seen, self._clock = _parsed(status), microseconds / 1e6 - time.perf_counter()
@@ -438,7 +435,7 @@ class RemoteEndpoint(Endpoint):
             raise BadValue(
                 f"The server at {self.address} has a queue {self._name!r} with "
                 f"{link.control.options}{left}. Join it with SharedQueue.connect, choose another "
-                f"name, or remove it with {self._delete_command()}."
+                f"name, or remove it with {delete_command(self._name, self.address)}."
             )
         self.options, self.life = link.control.options, link.control.name
         return link

@@ -101,8 +101,16 @@ class SharedQueue:
         capacity = checks.whole_number("capacity", capacity, 1)
         nbytes = checks.auto_number("max_bytes", max_bytes, 1) or auto_bytes
         kept = checks.whole_number("min_after_dequeue", min_after_dequeue, 0)
+        checks.check_choice("order", order, ("fifo", "random"))
+        checks.check_choice("when_full", when_full, ("block", "drop_oldest"))
+        if kept and order != "random":
+            raise BadValue('min_after_dequeue is for mixing. Pass order="random", or drop it.')
+        if kept >= capacity:
+            raise BadValue(
+                "min_after_dequeue must be below capacity, or nothing could be read. Received: "
+                f"min_after_dequeue={kept}, capacity={capacity}."
+            )
         options = Options(capacity, nbytes, order, kept, when_full)
-        _check_options(options)
         self._join(name, address, _CONNECT_SECONDS, options)
 
     @classmethod
@@ -139,13 +147,7 @@ class SharedQueue:
             raise BadBatch(
                 "A SharedQueue holds dense arrays only. Make the batch dense, or pad it."
             )
-
-        def attempt(endpoint: Endpoint, seconds: float) -> bool | None:
-            assert endpoint.options is not None
-            endpoint.options.check_size(item.nbytes)
-            return endpoint.put(item, seconds) or None
-
-        if not self._failover.first(attempt, timeout):
+        if not self._failover.put(item, timeout):
             if self._failover.is_silent():
                 raise _NoRoomOnHost(self._failover.explain())
             raise queue.Full(f"The queue {self.name!r} stayed full for {timeout} seconds.")
@@ -216,8 +218,8 @@ class SharedQueue:
             from keras_sharedfeed.queues.remote import RemoteEndpoint
 
             endpoints = [RemoteEndpoint(name, one, options) for one in addresses]
-        self._failover = Failover(name, endpoints, connect_seconds)
-        self._close = weakref.finalize(self, _close, self._failover, host)
+        self._failover = Failover(name, endpoints, connect_seconds, host)
+        self._close = weakref.finalize(self, self._failover.close)
         # Every task of a cluster runs this line, and the ps starts its server only later.
         if not addresses or not set(addresses) <= launchers.cluster_addresses():
             self._failover.await_any(connect_seconds)
@@ -236,29 +238,7 @@ def give_back(shared: SharedQueue, batches: Sequence[Batch]) -> None:
         if batches and shared._failover.closed:
             shared = stack.enter_context(SharedQueue.connect(shared.name, shared._address, 0))
         for batch in reversed(batches):
-
-            def attempt(endpoint: Endpoint, seconds: float, batch: Batch = batch) -> bool | None:
-                return endpoint.put(batch, seconds, returned=True) or None
-
-            shared._failover.first(attempt, _GIVE_BACK_SECONDS)
-
-
-def _check_options(options: Options) -> None:
-    checks.check_choice("order", options.order, ("fifo", "random"))
-    checks.check_choice("when_full", options.when_full, ("block", "drop_oldest"))
-    if options.min_after_dequeue and options.order != "random":
-        raise BadValue('min_after_dequeue is for mixing. Pass order="random", or drop it.')
-    if options.min_after_dequeue >= options.capacity:
-        raise BadValue(
-            "min_after_dequeue must be below capacity, or nothing could be read. Received: "
-            f"min_after_dequeue={options.min_after_dequeue}, capacity={options.capacity}."
-        )
-
-
-def _close(failover: "Failover", host: Host | None) -> None:
-    failover.close()
-    if host is not None:
-        host.close()
+            shared._failover.put(batch, _GIVE_BACK_SECONDS, returned=True)
 
 
 class _Outage(NamedTuple):
@@ -268,7 +248,10 @@ class _Outage(NamedTuple):
 
 
 class Failover:
-    def __init__(self, name: str, endpoints: list[Endpoint], connect_seconds: float) -> None:
+    def __init__(
+        self, name: str, endpoints: list[Endpoint], connect_seconds: float, host: Host | None
+    ) -> None:
+        self._own_host = host
         self.name, self.endpoints, self.connect_seconds = name, endpoints, connect_seconds
         self.lost = 0  # batches
         self.closed = False
@@ -358,6 +341,16 @@ class Failover:
         options = next((e.options for e in self.endpoints if e.options), None)
         return options.capacity * max(1, len(self.endpoints) - len(self._down)) if options else 0
 
+    def put(self, batch: Batch, timeout: float | None, *, returned: bool = False) -> bool:
+        """Returns whether any host has taken the batch in time."""
+
+        def attempt(endpoint: Endpoint, seconds: float) -> bool | None:
+            assert endpoint.options is not None
+            endpoint.options.check_size(batch.nbytes)
+            return endpoint.put(batch, seconds, returned=returned) or None
+
+        return bool(self.first(attempt, timeout))
+
     def take(self, timeout: float | None) -> tuple[Batch | None, QueueFill]:
         """A batch, and how full the queue was when it was first asked."""
         found: dict[Endpoint, Status] = {}
@@ -376,6 +369,8 @@ class Failover:
         self.closed = True
         for endpoint in self.endpoints:
             endpoint.close()
+        if self._own_host:
+            self._own_host.close()
 
     def _unreachable(self) -> HostUnreachable:
         return HostUnreachable(f"{self.explain()} Start its host, and calls will connect to it.")
