@@ -3,14 +3,14 @@
 That is how they are told the epoch, and how they divide their items among producers.
 """
 
-import contextlib
 import copy
+import functools
 import itertools
 import re
 import sys
 import types
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any
 
 from keras_sharedfeed.batches.composite import Foreign
@@ -75,71 +75,59 @@ def _parts(iterable: object) -> Iterator[Foreign]:
                 found.append(one)
 
 
-class Divider(ABC):
-    pieces: int | None = None  # the most parts that all get some items
-    needs_process = False  # it works through a global
+@dataclass(frozen=True)
+class Divider:
+    """The way in which one iterable divides its items, used as its own library would use it."""
 
-    def __init__(self, iterable: Foreign) -> None:
-        self._iterable = iterable
-
-    @abstractmethod
-    def part(self, visit: Visit) -> Iterable[object]:
-        """The items of `visit.shard`."""
+    part: Callable[[Visit], Iterable[object]]  # It gives the items of `visit.shard`.
+    pieces: int | None = None  # With more parts than this, some would get no items.
+    needs_process: bool = False  # It works through a global, so threads cannot share it.
 
 
 def divider_of(iterable: Foreign) -> Divider | None:
-    """None if its parts together would not be the whole."""
+    """Returns None if the iterable has no such way, or if its parts would not add up to it."""
     if is_a(iterable, "datasets", "IterableDataset"):
-        stages = _stages(getattr(iterable, "_ex_iterable", None))
-        return None if any(map(_counts_items, stages)) else ByShardMethod(iterable)
+        if any(map(_counts_items, _stages(getattr(iterable, "_ex_iterable", None)))):
+            return None
+        shards = iterable.num_shards if hasattr(iterable, "shard") else 1
+        return Divider(functools.partial(_hugging_face_part, iterable), shards)
     if is_a(iterable, "webdataset", "DataPipeline"):
         is_whole = iterable.repetitions == 1 and "islice" not in repr(iterable.pipeline)
-        has_list = type(iterable.pipeline[0]).__name__ == "SimpleShardList"
-        return ByFile(iterable) if is_whole and has_list else None
-    return ByWorkerInfo(iterable) if _asks_for_worker_info(iterable) else None
+        if is_whole and type(files := iterable.pipeline[0]).__name__ == "SimpleShardList":
+            return Divider(functools.partial(_webdataset_part, iterable), len(files.urls))
+    elif _asks_for_worker_info(iterable):
+        return Divider(functools.partial(_torch_part, iterable), needs_process=True)
+    return None
 
 
-class ByShardMethod(Divider):
-    """Hugging Face's."""
-
-    def __init__(self, iterable: Foreign) -> None:
-        super().__init__(iterable)
-        self.pieces = iterable.num_shards if hasattr(iterable, "shard") else 1
-
-    def part(self, visit: Visit) -> Iterable[object]:
-        part: Iterable[object] = self._iterable.shard(visit.shard.count, visit.shard.index, False)
-        set_epoch(part, visit.pass_)
-        return part
+def _hugging_face_part(dataset: Foreign, visit: Visit) -> Iterable[object]:
+    part: Iterable[object] = dataset.shard(visit.shard.count, visit.shard.index, False)
+    set_epoch(part, visit.pass_)
+    return part
 
 
-class ByFile(Divider):
-    """WebDataset's."""
-
-    def __init__(self, iterable: Foreign) -> None:
-        super().__init__(iterable)
-        self.pieces = len(iterable.pipeline[0].urls)
-
-    def part(self, visit: Visit) -> Iterable[object]:
-        part, files = copy.copy(self._iterable), copy.copy(self._iterable.pipeline[0])
-        files.urls = files.urls[visit.shard.index :: visit.shard.count]
-        part.pipeline = [files, *part.pipeline[1:]]
-        yield from part
+def _webdataset_part(dataset: Foreign, visit: Visit) -> Iterator[object]:
+    part, files = copy.copy(dataset), copy.copy(dataset.pipeline[0])
+    files.urls = files.urls[visit.shard.index :: visit.shard.count]
+    part.pipeline = [files, *part.pipeline[1:]]
+    yield from part
 
 
-class ByWorkerInfo(Divider):
-    """torch's: the dataset asks `get_worker_info` which worker of how many it is in."""
-
-    needs_process = True
-
-    def part(self, visit: Visit) -> Iterator[object]:
-        set_epoch(self._iterable, visit.pass_)
-        # Alike in all parts, as in a DataLoader's copies: each may shuffle, then take its share.
-        Randomness.held_by(self._iterable).seed(visit.key)
-        with _as_worker(self._iterable, visit) as info:
-            items = begun(self._iterable)
-            # One that has asked only for a seed gives every worker all of its items.
-            if info.was_divided or not visit.shard.index:
-                yield from items
+def _torch_part(dataset: Iterable[object], visit: Visit) -> Iterator[object]:
+    """Poses as a DataLoader's worker, to a dataset that asks `get_worker_info` which one it is."""
+    set_epoch(dataset, visit.pass_)
+    # All parts get one seed, as a DataLoader's copies do. Each may shuffle before it divides.
+    Randomness.held_by(dataset).seed(visit.key)
+    home = sys.modules["torch.utils.data"].get_worker_info.__globals__
+    home["_worker_info"] = info = _WorkerInfo(dataset, visit.shard, visit.key)
+    try:
+        items = begun(dataset)
+        # A dataset that has asked only for a seed would give every worker all of its items.
+        if info.was_divided or not visit.shard.index:
+            yield from items
+    finally:
+        if home["_worker_info"] is info:  # The next pass may have set its own by now.
+            home["_worker_info"] = None
 
 
 class _WorkerInfo:
@@ -151,17 +139,6 @@ class _WorkerInfo:
     def num_workers(self) -> int:
         self.was_divided = True
         return self._count
-
-
-@contextlib.contextmanager
-def _as_worker(dataset: object, visit: Visit) -> Iterator[_WorkerInfo]:
-    home = sys.modules["torch.utils.data"].get_worker_info.__globals__
-    home["_worker_info"] = info = _WorkerInfo(dataset, visit.shard, visit.key)
-    try:
-        yield info
-    finally:
-        if home["_worker_info"] is info:  # the next visit may have begun
-            home["_worker_info"] = None
 
 
 def _asks_for_worker_info(dataset: Foreign) -> bool:
