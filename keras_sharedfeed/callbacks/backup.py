@@ -14,6 +14,7 @@ import threading
 import uuid
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -77,11 +78,6 @@ class Backup:
         optional = head.get("optimizers"), head.get("callbacks")
         return cls(head["epoch"], head["step"], head["dataset"], variables, *optional)
 
-    def to_bytes(self) -> bytes:
-        file = io.BytesIO()
-        self.write(file)
-        return file.getvalue()
-
 
 class BackupFolder:
     """Processes that cannot elect a writer may share one, and each write the same backup."""
@@ -91,44 +87,43 @@ class BackupFolder:
         self.path = str(self._path)
 
     def save(self, backup: Backup, *, keep_previous: bool) -> None:
-        with self._writing():
-            self._save(backup, keep_previous)
-
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return writing("The backup", self._path, "pass another backup_dir")
-
-    def _save(self, backup: Backup, keep_previous: bool) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        partial = self._path / _PARTIAL.format(uuid.uuid4().hex)
-        try:
+        with self._writing(), self._partial_file() as partial:
             with partial.open("wb") as file:
                 backup.write(file)
             files.sync(partial)
             if keep_previous:
                 self._keep_previous(backup)
             partial.replace(self._path / _LATEST)
+            files.sync(self._path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with writing("The backup", self._path, "pass another backup_dir"):
+            self._path.mkdir(parents=True, exist_ok=True)
+            yield
+
+    @contextlib.contextmanager
+    def _partial_file(self) -> Iterator[Path]:
+        """Gives a new path in the folder, and removes whatever is left there afterwards."""
+        path = self._path / _PARTIAL.format(uuid.uuid4().hex)
+        try:
+            yield path
         finally:
-            partial.unlink(missing_ok=True)
-        files.sync(self._path)
+            path.unlink(missing_ok=True)
 
     def _keep_previous(self, backup: Backup) -> None:
-        """By a second name, so that the file which is looked at is the file which is kept."""
-        held = self._path / _PARTIAL.format(uuid.uuid4().hex)
-        try:
-            with contextlib.suppress(FileNotFoundError, *_DAMAGE):
-                files.link_or_copy(self._path / _LATEST, held)
-                with zipfile.ZipFile(held) as archive:
-                    head = json.loads(archive.read("backup.json"))
-                if (head["epoch"], head["step"]) != (backup.epoch, backup.step):
-                    held.replace(self._path / _PREVIOUS)
-        finally:
-            held.unlink(missing_ok=True)
+        """Links the latest backup first, so that the file that is checked is the one kept."""
+        with self._partial_file() as held, contextlib.suppress(FileNotFoundError, *_DAMAGE):
+            files.link_or_copy(self._path / _LATEST, held)
+            with zipfile.ZipFile(held) as archive:
+                head = json.loads(archive.read("backup.json"))
+            if (head["epoch"], head["step"]) != (backup.epoch, backup.step):
+                held.replace(self._path / _PREVIOUS)
 
     def load(self) -> Backup | None:
-        with self._writing():
-            self._path.mkdir(parents=True, exist_ok=True)  # fail now, not after an epoch
-        for partial in self._path.glob(_PARTIAL.format("*")):
-            partial.unlink(missing_ok=True)
+        with self._writing():  # A folder that cannot be made fails now, and not after an epoch.
+            for partial in self._path.glob(_PARTIAL.format("*")):
+                partial.unlink(missing_ok=True)
         damage = None
         for path in (self._path / _LATEST, self._path / _PREVIOUS):
             try:
@@ -326,6 +321,8 @@ def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
     if min(reached) == max(reached):
         return backup
     sender = reached.index(max(reached))
-    sends = backup is not None and feed.peers.index == sender
-    data = feed.peers.exchange(backup.to_bytes() if backup and sends else b"")[sender]
+    file = io.BytesIO()
+    if backup and feed.peers.index == sender:
+        backup.write(file)
+    data = feed.peers.exchange(file.getvalue())[sender]
     return Backup.read(io.BytesIO(data))

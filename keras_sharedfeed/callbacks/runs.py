@@ -16,8 +16,8 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, TypeAlias
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat import tf
@@ -30,6 +30,8 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from keras_sharedfeed.callbacks import tags
 from keras_sharedfeed.errors import warn
+
+Proto: TypeAlias = Any  # TensorBoard's protocol buffers come without type stubs.
 
 _FLUSH_SECONDS = 1
 _NAME_LENGTH = 60  # characters, which may take four bytes each
@@ -94,18 +96,14 @@ class Run:
             weakref.finalize(self, _close, self._writer)
         tag = layout_metadata.CONFIG_SUMMARY_TAG
         metadata = layout_metadata.create_summary_metadata()
-        self._write(0, [_string(tag, _layout().SerializeToString(), metadata)])
+        self._write(0, [_value(tag, _layout().SerializeToString(), metadata)])
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        points = []
-        for tag, value in values.items():
-            tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_FLOAT, float_val=[value])
-            metadata = self._metadata(tag, scalar_metadata)
-            points.append(summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata))
+        points = [_value(tag, v, self._metadata(tag, scalar_metadata)) for tag, v in values.items()]
         self._write(step, points)
 
     def text(self, step: int, tag: str, text: str) -> None:
-        self._write(step, [_string(tag, text.encode(), self._metadata(tag, text_metadata))])
+        self._write(step, [_value(tag, text.encode(), self._metadata(tag, text_metadata))])
 
     def note(self, step: int, text: str, *, restarts: bool = False) -> None:
         """TensorBoard shows no notes. After one that `restarts`, it drops the later points."""
@@ -130,13 +128,13 @@ class Run:
                 "Make room there, or pass another log_dir. The next `fit` will try again."
             )
 
-    def _metadata(self, tag: str, plugin: Any) -> Any:
+    def _metadata(self, tag: str, plugin: ModuleType) -> Proto | None:
         if tag in self._described:
             return None
         self._described.add(tag)
         return plugin.create_summary_metadata(None, tags.describe(tag))
 
-    def _write(self, step: int, values: list[Any]) -> None:
+    def _write(self, step: int, values: list[Proto]) -> None:
         if values:
             self._add(step=step, summary=summary_pb2.Summary(value=values))
 
@@ -162,12 +160,15 @@ def _close(writer: EventFileWriter) -> None:
         writer.close()
 
 
-def _string(tag: str, data: bytes, metadata: Any) -> Any:
-    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[data])
+def _value(tag: str, content: float | bytes, metadata: Proto | None) -> Proto:
+    if isinstance(content, bytes):
+        tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[content])
+    else:
+        tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_FLOAT, float_val=[content])
     return summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata)
 
 
-def _layout() -> Any:
+def _layout() -> Proto:
     layout = layout_pb2.Layout()
     for category_title, charts in tags.LAYOUT.items():
         category = layout.category.add(title=category_title)

@@ -16,6 +16,7 @@ _LIBRARIES = {
     *("PIL", "cv2", "h5py", "jax", "jaxlib", "keras", "keras_sharedfeed", "numpy", "pandas"),
     *("pyarrow", "scipy", "sklearn", "tensorflow", "tf_keras", "torch"),
 }
+_EMPTY_CELL = types.CellType()  # Comparing a cell with it does not touch the cell's contents.
 _STANDARD = sysconfig.get_path("stdlib")
 _SITE = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
@@ -28,13 +29,9 @@ def is_users(module: object) -> bool:
     return top not in sys.stdlib_module_names or bool(shadows)
 
 
-def is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names
-
-
 def is_local(module: object) -> bool:
     """The user's, and not among the interpreter's own packages."""
-    if not is_users(module) or is_standard(str(module)):
+    if not is_users(module) or str(module).partition(".")[0] in sys.stdlib_module_names:
         return False
     return module == "__main__" or not _file(str(module)).startswith((_STANDARD, *_SITE))
 
@@ -86,7 +83,7 @@ def mentioned(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
 def closure(function: types.FunctionType) -> dict[str, Any]:
     """By name, the variables that have been assigned."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
+    return {name: cell.cell_contents for name, cell in cells if cell != _EMPTY_CELL}
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -99,14 +96,6 @@ def attributes(value: object) -> dict[str, Any]:
             if type(slot) is types.MemberDescriptorType and hasattr(value, name):
                 found[name] = slot.__get__(value)
     return found
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
 
 
 @functools.lru_cache(1 << 12)

@@ -61,9 +61,9 @@ def free_memory(root: Path = ROOT) -> int:
         limit = _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes")
         used = _numbers(folder / "memory.current") or _numbers(folder / "memory.usage_in_bytes")
         if limit and used:
-            stat = _table(folder / "memory.stat")
+            stat = dict(re.findall(r"(\w+) (\d+)", _read(folder / "memory.stat")))
             lists = ("inactive_file", "active_file")
-            cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in lists)
+            cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in lists)
             limits.append(max(0, limit[0] - used[0] + cache))
     return min(limits)
 
@@ -118,11 +118,6 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 def _numbers(path: Path) -> list[int]:
     """The positive numbers in a file. "max" and -1 mean that there is no limit."""
     return [int(word) for word in _read(path).split() if word.isdecimal()]
-
-
-def _table(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
 def _read(path: Path) -> str:
