@@ -23,6 +23,7 @@ from keras_sharedfeed.system import cuda
 from keras_sharedfeed.system.memory import (
     PAGE,
     Loans,
+    MemoryMap,
     SharedFile,
     file_size_limit,
     finalizer,
@@ -51,7 +52,7 @@ class Arena:
         self.lent: set[int] = set()
         self._loans = Loans()  # those that are lent to this process
         self.free: deque[int] = deque()  # given back, to be written again
-        self._mappings: dict[int, Any] = {}
+        self._mappings: dict[int, MemoryMap] = {}
 
     def extent(self, slot: int) -> tuple[int, int]:
         """Where a slot starts, and how large it may grow.
@@ -110,7 +111,7 @@ class Arena:
         self._loans.pop(slot, None)
         self.free.append(slot)
 
-    def _map(self, start: int, size: int) -> Any:
+    def _map(self, start: int, size: int) -> MemoryMap:
         return self.file.map(start, size)
 
 
@@ -149,7 +150,7 @@ class Slots(Arena):
         self._mappings.clear()
         self.file.close()
 
-    def _map(self, start: int, size: int) -> Any:
+    def _map(self, start: int, size: int) -> MemoryMap:
         cuda.offer(mapping := super()._map(start, size))
         return mapping
 

@@ -11,11 +11,11 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.launchers import local_ranks
-from keras_sharedfeed.system.memory import finalizer
+from keras_sharedfeed.system.memory import MemoryMap, finalizer
 
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every GPU
 
@@ -32,16 +32,6 @@ def bus_id(gpu: int) -> str:
     text = ctypes.create_string_buffer(32)
     _call("cuDeviceGetPCIBusId", text, len(text), _device(gpu))
     return text.value.decode()
-
-
-def register(address: int, size: int, gpu: int) -> None:
-    with _current(gpu):
-        _call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), _PORTABLE)
-
-
-def unregister(address: int, gpu: int) -> None:
-    with _current(gpu):
-        _call("cuMemHostUnregister", ctypes.c_void_p(address))
 
 
 @contextlib.contextmanager
@@ -83,43 +73,45 @@ def driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-class _Pin:
-    def __init__(self, address: int, size: int) -> None:
-        self.address, self.size = address, size
-        self.gpu: int | None = None  # through which it is pinned
-        self._pid = os.getpid()
-
-    def release(self) -> None:
-        """Safe in a finalizer. A forked child must not touch its parent's CUDA."""
-        gpu, self.gpu = self.gpu, None
-        if gpu is not None and self._pid == os.getpid():
-            with contextlib.suppress(CudaError):  # the context is gone, and its pins with it
-                unregister(self.address, gpu)
-            _pinned.pop(self.address, None)
+# Both are keyed by the id of a mapping. A pinned one has its size, and the call that unpins it.
+_offered: "weakref.WeakValueDictionary[int, MemoryMap]" = weakref.WeakValueDictionary()
+_pinned: dict[int, tuple[int, Callable[[], object]]] = {}
 
 
-_offered: "weakref.WeakValueDictionary[int, _Pin]" = weakref.WeakValueDictionary()
-_pinned: dict[int, int] = {}  # sizes, by address
+def offer(mapping: MemoryMap) -> None:
+    """Allows `pin` to pin this mapping."""
+    _offered[id(mapping)] = mapping
 
 
-def offer(mapping: "ctypes.Array[ctypes.c_ubyte]") -> None:
-    entry = _offered[id(mapping)] = _Pin(ctypes.addressof(mapping), len(mapping))
-    finalizer(mapping, entry.release)  # the newest runs first: this, and then munmap
-
-
-def withdraw(mapping: object) -> None:
-    if entry := _offered.pop(id(mapping), None):
-        entry.release()
+def withdraw(mapping: MemoryMap | None) -> None:
+    """Unpins a mapping if it is pinned, and keeps it from being pinned again."""
+    _offered.pop(id(mapping), None)
+    if pinned := _pinned.get(id(mapping)):
+        pinned[1]()
 
 
 def pin(array: object, gpu: int) -> None:
-    """Pin the mapping that an array lies in, once, if it was offered and fits under the cap."""
+    """Pins the mapping that an array lies in, once, if it was offered and fits under the cap."""
     while (base := getattr(array, "base", getattr(array, "obj", None))) is not None:
         array = base
-    entry = _offered.get(id(array))
-    if entry and entry.gpu is None and sum(_pinned.copy().values()) + entry.size <= cap():
-        register(entry.address, entry.size, gpu)
-        entry.gpu, _pinned[entry.address] = gpu, entry.size
+    if (key := id(array)) in _pinned or (mapping := _offered.get(key)) is None:
+        return
+    address, size = ctypes.addressof(mapping), len(mapping)
+    if size + sum(other for other, _ in _pinned.copy().values()) <= cap():
+        with _current(gpu):
+            _call(
+                "cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), _PORTABLE
+            )
+        # The newest finalizer runs first, so the mapping is unpinned before it is unmapped.
+        _pinned[key] = size, finalizer(mapping, _unpin, key, address, gpu, os.getpid())
+
+
+def _unpin(key: int, address: int, gpu: int, pid: int) -> None:
+    del _pinned[key]
+    if pid == os.getpid():  # A forked child must not touch its parent's CUDA.
+        # If the context is gone, so are its pins.
+        with contextlib.suppress(CudaError), _current(gpu):
+            _call("cuMemHostUnregister", ctypes.c_void_p(address))
 
 
 @functools.cache

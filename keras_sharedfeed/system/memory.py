@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import machine
@@ -24,6 +25,8 @@ if HAS_POSIX:
     _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     _libc.malloc.restype = ctypes.c_void_p
     _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+MemoryMap: TypeAlias = ctypes.Array[ctypes.c_ubyte]
 
 PAGE = mmap.ALLOCATIONGRANULARITY
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
@@ -73,7 +76,7 @@ class SharedFile:
             written = os.pwrite(self.fd, data, offset)
             offset, data = offset + written, data[written:]
 
-    def map(self, offset: int, size: int, *, private: bool = False) -> Any:
+    def map(self, offset: int, size: int, *, private: bool = False) -> MemoryMap:
         """A writable buffer, unmapped when it is collected. `private` is copy-on-write."""
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         try:
@@ -91,7 +94,7 @@ def map_for_reading(fd: int, size: int) -> memoryview:
     return memoryview(b"")
 
 
-def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> Any:
+def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> MemoryMap:
     address = _libc.mmap(None, size, protection, flags, fd, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -100,7 +103,7 @@ def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> Any:
     return buffer
 
 
-class Loans(dict[int, tuple[Any, int]]):
+class Loans(dict[int, tuple[MemoryMap, int]]):
     """Mappings, each with the bytes of it that are on loan. A forked child gets copies of those.
 
     The parent writes to them again as soon as it has let go, and it cannot know of the child.
@@ -144,7 +147,9 @@ def keep_freed_buffers() -> None:
         _libc.free(ctypes.c_void_p(_libc.malloc(31 << 20)))
 
 
-def finalizer(owner: Any, function: Any, *args: Any) -> "weakref.finalize[Any, Any]":
+def finalizer(
+    owner: object, function: Callable[..., object], *args: object
+) -> "weakref.finalize[Any, Any]":
     """Call `function` when `owner` is collected, but not at exit, when it may still be in use."""
     finalize = weakref.finalize(owner, function, *args)
     finalize.atexit = False
