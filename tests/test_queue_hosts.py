@@ -57,7 +57,7 @@ def check_calls_on_a_frozen(host, shared):
 
 @pytest.mark.parametrize("kind", [LocalHost, Server])
 def test_a_frozen_host_costs_no_batch_and_a_dead_one_is_counted_and_rejoined(kind, monkeypatch):
-    monkeypatch.setattr("keras_sharedfeed.queues.shared_queue._NEWS_SECONDS", 0.5)
+    monkeypatch.setattr("keras_sharedfeed.queues.shared_queue._RECONNECT_SECONDS", 0.5)
     with kind() as host, host.queue() as shared:
         check_calls_on_a_frozen(host, shared)
         fill(shared, range(3))

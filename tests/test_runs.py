@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.summary.writer import event_file_writer
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.callbacks.runs import Run
+from keras_sharedfeed.callbacks.runs import EventWriter
 
 X, Y = regression(8)
 
@@ -109,7 +109,7 @@ def test_a_runs_files_stay_in_order_when_their_counter_gains_a_digit(tmp_path, m
     monkeypatch.setattr(event_file_writer._global_uid, "_value", 8)
     time.sleep(1 - time.time() % 1)
     for step in (1, 2, 3, 4):
-        (run := Run(str(tmp_path / "logs/feed/train"))).scalars(step, {"queue/fill": 0.0})
+        (run := EventWriter(str(tmp_path / "logs/feed/train"))).scalars(step, {"queue/fill": 0.0})
         run.flush()
     assert shown(tmp_path) == {"train": [1, 2, 3, 4]}
 

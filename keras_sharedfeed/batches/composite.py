@@ -101,8 +101,8 @@ class Composite:
 
 
 def is_composite(value: object) -> bool:
-    marks = "tocsr", "dense_shape", "nested_row_splits", "nse"
-    return type(value) is Composite or any(hasattr(type(value), mark) for mark in marks)
+    telltales = "tocsr", "dense_shape", "nested_row_splits", "nse"
+    return type(value) is Composite or any(hasattr(type(value), name) for name in telltales)
 
 
 def as_composite(value: Foreign) -> Composite:

@@ -20,7 +20,7 @@ from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.recording import Recording, RunWriter, Trainer, UpdateFreq
-from keras_sharedfeed.callbacks.runs import History, Run, folder_name
+from keras_sharedfeed.callbacks.runs import EventWriter, History, folder_name
 from keras_sharedfeed.callbacks.watch import Loop
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset
@@ -49,7 +49,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._recording: Recording | None = None
         self._timer: StepTimer | None = None
         self._test_writers: list[RunWriter] = []
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, EventWriter] = {}
         self._loops: weakref.WeakKeyDictionary[SharedQueueDataset, Loop] | None = None
         self._told_of_gpus = self._in_epoch = False
         self._batch: int | None = None  # the last that began in this epoch
@@ -185,7 +185,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         for timer in timers:
             folder = history.folder(name, timer.worker if timer else None)
             if (run := self._runs.get(folder)) is None or not (run.failed and self._recording):
-                run = self._runs[folder] = Run.at(folder)
+                run = self._runs[folder] = EventWriter.at(folder)
             trainers.append(Trainer(timer, run))
         return trainers
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.runs import Note, Run
+from keras_sharedfeed.callbacks.runs import EventWriter, Note
 from keras_sharedfeed.measure.counters import GpuTimes
 from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer
@@ -26,7 +26,7 @@ class Trainer(NamedTuple):
     """One of those that take steps, and its run. Without a timer, its input is not ours."""
 
     timer: StepTimer | None
-    run: Run
+    run: EventWriter
 
 
 class RunWriter:

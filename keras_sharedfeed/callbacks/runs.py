@@ -36,7 +36,7 @@ Proto: TypeAlias = Any  # TensorBoard's protocol buffers come without type stubs
 _FLUSH_SECONDS = 1
 _NAME_LENGTH = 60  # characters, which may take four bytes each
 
-_runs: "weakref.WeakValueDictionary[str, Run]" = weakref.WeakValueDictionary()
+_writers: "weakref.WeakValueDictionary[str, EventWriter]" = weakref.WeakValueDictionary()
 
 _VERSION = 1  # of a note
 
@@ -55,7 +55,8 @@ def canonical(folder: str) -> str:
 
 
 def listing(folder: str) -> list[str]:
-    with contextlib.suppress(Exception):  # it is not there, or a `Run` will say what is wrong
+    # it is not there, or a `EventWriter` will say what is wrong
+    with contextlib.suppress(Exception):
         return list(tf.io.gfile.listdir(folder))
     return []
 
@@ -64,7 +65,7 @@ def event_files(folder: str) -> list[str]:
     return sorted(name for name in listing(folder) if "tfevents" in name)
 
 
-def ending(folder: str) -> tuple[int, str]:
+def last_step_and_note(folder: str) -> tuple[int, str]:
     """The step of a run's last point, and its last note."""
     step, note = 0, ""
     for name in event_files(folder):
@@ -76,15 +77,15 @@ def ending(folder: str) -> tuple[int, str]:
     return step, note
 
 
-class Run:
+class EventWriter:
     """TensorBoard follows only the newest file of a run, so all callbacks share one."""
 
     @classmethod
-    def at(cls, folder: str) -> "Run":
+    def at(cls, folder: str) -> "EventWriter":
         key = canonical(folder)
-        run = _runs.get(key)
+        run = _writers.get(key)
         if run is None or run.failed or not ("://" in key or os.path.isdir(key)):
-            run = _runs[key] = cls(key)
+            run = _writers[key] = cls(key)
         return run
 
     def __init__(self, folder: str) -> None:
@@ -193,7 +194,7 @@ class Note:
     @classmethod
     def in_run(cls, folder: str) -> "Note":
         """A run of release 0.1.0 has none, and may have failed for all that we know."""
-        step, text = ending(folder)
+        step, text = last_step_and_note(folder)
         fields = json.loads(text) if text.startswith(f'{{"version": {_VERSION},') else {}
         fields.pop("version", None)
         return cls(**{"is_finished": False, **fields, "step": max(step, fields.get("step", 0))})

@@ -20,7 +20,7 @@ _BLOCK = 1 << 12
 _ROUNDS = 8
 
 CHUNKS_A_WINDOW = 32
-_CHUNKS_FOR_LANES = 8  # with fewer, the one window is shuffled freely
+_CHUNKS_FOR_GROUPS = 8  # with fewer, the one window is shuffled freely
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -157,15 +157,15 @@ class ChunkedRows(Rows):
         ends = np.cumsum(self._counts[chunks])
         shifts = self._starts[chunks] - (ends - self._counts[chunks])
         width = self.span(batch_size) * batch_size
-        lanes = min(CHUNKS_A_WINDOW, batch_size) if len(chunks) >= _CHUNKS_FOR_LANES else 1
+        groups = min(CHUNKS_A_WINDOW, batch_size) if len(chunks) >= _CHUNKS_FOR_GROUPS else 1
         latest: dict[int, Array] = {}
 
         def window(number: int) -> Array:
             if number not in latest:
                 sequence = np.arange(number * width, min(len(self), (number + 1) * width))
-                lane = (sequence % batch_size * lanes // batch_size).astype(np.uint64)
-                lots = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
-                ranks = lane << np.uint64(58) | lots
+                group = (sequence % batch_size * groups // batch_size).astype(np.uint64)
+                hashes = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
+                ranks = group << np.uint64(58) | hashes
                 places = np.empty_like(sequence)
                 chunk = np.searchsorted(ends, sequence, "right")
                 places[np.argsort(ranks)] = sequence + shifts[chunk]
@@ -187,8 +187,8 @@ class ChunkedRows(Rows):
             taken, strides, offsets = np.minimum(ends, count), np.ones_like(counts), 0 * counts
         else:
             taken = np.array([end * count // len(self) for end in ends.tolist()])
-            lots = scramble(np.arange(len(counts)), key) >> np.uint64(1)
-            offsets = lots.astype(np.int64) % counts
+            hashes = scramble(np.arange(len(counts)), key) >> np.uint64(1)
+            offsets = hashes.astype(np.int64) % counts
             strides = (counts * _GOLDEN).astype(np.int64)
             while (shared := np.gcd(strides, counts) > 1).any():
                 strides[shared] += 1

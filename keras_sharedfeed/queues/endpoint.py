@@ -99,7 +99,7 @@ class Endpoint(ABC):
 
     host: str  # as messages name it
     address: str | None = None  # of a server
-    life: str | None = None  # the queue's id, which changes when it is made anew
+    queue_id: str | None = None  # the queue's id, which changes when it is made anew
     options: Options | None = None  # known once it is open
     seen = Status()  # as of the last answer
 

@@ -2,7 +2,7 @@
 
 A step that is cancelled by a time-out may have had its effect all the same. So batches move only in
 steps that never wait: under a mutex, they look first. Waiting is done on two queues of tokens, the
-bells, where a lost or a spare token costs a moment and nothing else.
+semaphores, where a lost or a spare token costs a moment and nothing else.
 
 A step that moves a batch has a time by which it must begin, on the server's clock. So one that lay
 unread in a frozen server does nothing when that goes on, and its client may give it up.
@@ -84,12 +84,12 @@ class Register:
         return {self.expected: expected, self.proposed: proposed}
 
 
-class Bell:
+class Semaphore:
     def __init__(self, name: str, most: int) -> None:
         self._most = most
         self.tokens = _ops.FIFOQueueV2(component_types=[tf.bool], **_named(name))
 
-    def ring(self) -> Any:
+    def release(self) -> Any:
         quiet = _ops.QueueSizeV2(handle=self.tokens) < self._most
         return _when(quiet, lambda: _ops.QueueEnqueueV2(handle=self.tokens, components=[True]))
 
@@ -113,14 +113,14 @@ class Control:
         self.counts = _variable(f"{name}/counts", tf.int64, [5])
         # These say when each batch was put, since a TensorFlow queue cannot be looked into.
         self.stamps = _variable(f"{name}/stamps", tf.float64, [None])
-        self.data_bell = Bell(f"{name}/data", options.capacity)
-        self.room_bell = Bell(f"{name}/room", 1)
+        self.data_signal = Semaphore(f"{name}/data", options.capacity)
+        self.room_signal = Semaphore(f"{name}/room", 1)
         self.create = _locked(name, self._create)
         self.status = self.read_status()
         # As it was before waiting for data, and as it is after waiting for room.
-        with _after(self.status), _after(self.data_bell.wait()):
+        with _after(self.status), _after(self.data_signal.wait()):
             self.await_data = tf.identity(self.status)
-        with _after(self.room_bell.wait()):
+        with _after(self.room_signal.wait()):
             self.await_room = self.read_status()
         self.ending = tf.compat.v1.placeholder_with_default(tf.constant(1, tf.int64), [])
         self.finish = _locked(name, self._finish)
@@ -153,8 +153,8 @@ class Control:
         counts = _read(self.counts, tf.int64)
         ended = tf.tensor_scatter_nd_max(counts, [[_FINISHED]], [self.ending])
         with _after(_assign(self.counts, ended)):
-            bells = self.data_bell, self.room_bell
-            close = lambda: [_ops.QueueCloseV2(handle=bell.tokens) for bell in bells]  # noqa: E731
+            semaphores = self.data_signal, self.room_signal
+            close = lambda: [_ops.QueueCloseV2(handle=one.tokens) for one in semaphores]  # noqa: E731
             with _after(_when(tf.equal(counts[_FINISHED], 0), close)):
                 return self.read_status()
 
@@ -179,7 +179,7 @@ class Transfer:
         def body() -> Any:
             size, counts = self._look()
             _, stamps = self._drop_while(lambda left, _: left > 0, size, counts)
-            return self._settle(counts, stamps, self._control.room_bell, tf.constant(False))
+            return self._settle(counts, stamps, self._control.room_signal, tf.constant(False))
 
         return _locked(self._control.name, body)
 
@@ -211,10 +211,13 @@ class Transfer:
         counts[_DROPPED] += size - left
         return left, stamps
 
-    def _settle(self, counts: list[Any], stamps: Any, bell: Bell, moved: Any) -> Any:
+    def _settle(self, counts: list[Any], stamps: Any, semaphore: Semaphore, moved: Any) -> Any:
         control = self._control
         counted = _assign(control.counts, tf.stack(counts)), _assign(control.stamps, stamps)
-        with _after(counted), _after(_when(moved & tf.equal(counts[_FINISHED], 0), bell.ring)):
+        with (
+            _after(counted),
+            _after(_when(moved & tf.equal(counts[_FINISHED], 0), semaphore.release)),
+        ):
             return control.read_status()
 
     def _put(self) -> Any:
@@ -241,7 +244,7 @@ class Transfer:
         counts[_TAKEN] -= returned
         counts[_BYTES] += count * nbytes
         stamps = tf.concat([stamps, tf.fill([count], stamp)], 0)
-        return moved, self._settle(counts, stamps, self._control.data_bell, moved)
+        return moved, self._settle(counts, stamps, self._control.data_signal, moved)
 
     def _get(self) -> Any:
         options = self._options
@@ -258,4 +261,4 @@ class Transfer:
         counts[_BYTES] -= tf.reshape(nbytes, [])
         with _after(stamp):
             age = tf.timestamp() - stamp
-        return moved, self._settle(counts, stamps, self._control.room_bell, moved), age, leaves
+        return moved, self._settle(counts, stamps, self._control.room_signal, moved), age, leaves

@@ -43,7 +43,7 @@ from keras_sharedfeed.queues.endpoint import (
 from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.memory import SharedFile
 from keras_sharedfeed.system.process import close_in_forks
-from keras_sharedfeed.system.sockets import Claim, socket_path
+from keras_sharedfeed.system.sockets import NameLock, socket_path
 
 Message: TypeAlias = dict[str, Any]
 
@@ -154,7 +154,7 @@ class _Client:
     received: bytearray = field(default_factory=bytearray)
     unsent: bytearray = field(default_factory=bytearray)
     reserved: int | None = None
-    loans: set[int] = field(default_factory=set)
+    borrowed: set[int] = field(default_factory=set)
     unconfirmed: Item | None = None  # sent, but the client has not spoken since
 
 
@@ -166,27 +166,27 @@ class _Waiter(NamedTuple):
 
 class Host:
     def __init__(self, name: str, options: Options) -> None:
-        self._name, self._claim, self._pid = name, Claim(name), os.getpid()
+        self._name, self._name_lock, self._pid = name, NameLock(name), os.getpid()
         self._buffer, self._id = Buffer(options), uuid.uuid4().hex
         self._schema: list[object] | None = None
         self._readers: dict[_Client, _Waiter] = {}
         self._writers: dict[_Client, _Waiter] = {}
         self._clients: set[_Client] = set()
-        path = str(self._claim.path)
+        path = str(self._name_lock.path)
         self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=1024)
         self._listener.setblocking(False)
-        self._alarm, self._bell = socket.socketpair()
+        self._stop_receiver, self._stop_sender = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._selector.register(self._stop_receiver, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._serve, name="sharedfeed host", daemon=True)
-        close_in_forks(self._listener, self._alarm, self._bell)
+        close_in_forks(self._listener, self._stop_receiver, self._stop_sender)
         self._thread.start()
 
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        self._bell.close()
+        self._stop_sender.close()
         with contextlib.suppress(RuntimeError):  # collected in that very thread
             self._thread.join(5)
         status = self._buffer.status
@@ -202,17 +202,17 @@ class Host:
                 waiters = (self._readers | self._writers).values()
                 deadline = min((waiter.deadline for waiter in waiters), default=None)
                 for key, _ in self._selector.select(deadline and deadline - time.perf_counter()):
-                    if key.fileobj is self._alarm:
+                    if key.fileobj is self._stop_receiver:
                         return
                     if key.fileobj is self._listener:
                         self._accept()
                     elif key.data in self._clients:
-                        self._hear(key.data)
+                        self._read_requests(key.data)
                 self._serve_waiters()
         finally:
-            self._claim.release()
+            self._name_lock.release()
             channels = [client.channel for client in self._clients]
-            for channel in (self._listener, self._alarm, self._bell, *channels):
+            for channel in (self._listener, self._stop_receiver, self._stop_sender, *channels):
                 channel.close()
             self._selector.close()
             self._buffer.slots.close()
@@ -238,7 +238,7 @@ class Host:
         self._clients.add(client)
         self._selector.register(channel, selectors.EVENT_READ, client)
 
-    def _hear(self, client: _Client) -> None:
+    def _read_requests(self, client: _Client) -> None:
         try:
             if client.unsent:
                 self._flush(client)
@@ -251,10 +251,10 @@ class Host:
         except BlockingIOError:
             pass
         except OSError:
-            self._dismiss(client)
+            self._disconnect(client)
         except Exception as error:  # whatever is wrong with it, it is this client's alone
             self._answer(client, refused=f"Malformed message: {error!r:.200}")
-            self._dismiss(client)
+            self._disconnect(client)
 
     def _handle(self, client: _Client, request: Message) -> None:
         buffer, do = self._buffer, request["do"]
@@ -264,7 +264,7 @@ class Host:
             self._withdraw(client)
         client.unconfirmed = None
         for slot in request.get("free", ()):
-            client.loans.remove(slot)
+            client.borrowed.remove(slot)
             buffer.free(slot)
         if client in self._readers or client in self._writers:
             raise ValueError("a request must be answered before the next")
@@ -321,7 +321,7 @@ class Host:
         buffer = self._buffer
         while self._readers and (item := buffer.take()):
             found = self._readers.pop(client := next(iter(self._readers))).found
-            client.loans.add(item.slot)
+            client.borrowed.add(item.slot)
             buffer.slots.lent.add(item.slot)
             client.unconfirmed = item
             self._answer(client, slot=item.slot, batch=item.described, found=found)
@@ -343,7 +343,7 @@ class Host:
             self._flush(client)
         except OSError:
             self._take_back(client)
-            self._dismiss(client)
+            self._disconnect(client)
 
     def _flush(self, client: _Client) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -355,7 +355,7 @@ class Host:
     def _take_back(self, client: _Client) -> None:
         """Returns a batch to the queue, if the answer that announced it never arrived."""
         if client.unconfirmed:
-            client.loans.remove(client.unconfirmed.slot)
+            client.borrowed.remove(client.unconfirmed.slot)
             self._buffer.put_back(client.unconfirmed)
 
     def _withdraw(self, client: _Client) -> None:
@@ -365,11 +365,11 @@ class Host:
             self._buffer.free(client.reserved)
             client.reserved = None
 
-    def _dismiss(self, client: _Client) -> None:
+    def _disconnect(self, client: _Client) -> None:
         if client in self._clients:
             self._clients.remove(client)
             self._withdraw(client)
-            for slot in client.loans:
+            for slot in client.borrowed:
                 self._buffer.free(slot)
             self._selector.unregister(client.channel)
             client.channel.close()
@@ -447,7 +447,7 @@ class LocalEndpoint(Endpoint):
         self._idle: list[_Connection] = []
 
     def open(self) -> None:
-        self._idle, self.life = [], None
+        self._idle, self.queue_id = [], None
         with self._connection():
             pass
 
@@ -548,8 +548,8 @@ class LocalEndpoint(Endpoint):
                 f"The queue {self._name!r} speaks version {hello['version']}, and this program "
                 f"{VERSION}. Use one release of keras_sharedfeed for both."
             )
-        if self.life not in (None, hello["id"]):
+        if self.queue_id not in (None, hello["id"]):
             raise HostLost("it has been started anew")
-        self.life, self.options = hello["id"], Options(*hello["options"])
+        self.queue_id, self.options = hello["id"], Options(*hello["options"])
         self.seen = Status(*hello["status"])
         return connection

@@ -39,13 +39,13 @@ from keras_sharedfeed.queues.endpoint import (
 from keras_sharedfeed.queues.graph import DELETED, Control, Register, Transfer
 from keras_sharedfeed.system.memory import keep_freed_buffers
 
-_BELL_SECONDS = 2.0  # how long a lost token can hold a client up
-_GLANCE_SECONDS = 0.02
-_TRAVEL_SECONDS = 0.5  # that a step is allowed for reaching the server, at least
+_SIGNAL_SECONDS = 2.0  # how long a lost token can hold a client up
+_FIRST_WAIT_SECONDS = 0.02
+_LATENCY_SECONDS = 0.5  # that a step is allowed for reaching the server, at least
 _TRANSFER_LIMIT = 2**31 - 2**24  # a protocol buffer's
 
 _THREADS = "sharedfeed rpc"
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _PROBE_SECONDS = 0.01
 STEP_SECONDS = 60  # for a step that does not wait; after that the server counts as hung
 _GONE = (
@@ -131,7 +131,7 @@ class Session:
         closer = threading.Thread(target=self._close, name=_THREADS, daemon=True)
         with contextlib.suppress(RuntimeError):  # Python is exiting
             closer.start()
-            closer.join(2 * _LOOK_SECONDS)
+            closer.join(2 * _POLL_SECONDS)
 
     def _close(self) -> None:
         with contextlib.suppress(tf.errors.OpError):
@@ -150,10 +150,10 @@ class Session:
         future = self._in_thread(lambda: self._session.run(fetches, feeds, options))
         deadline = time.perf_counter() + seconds + STEP_SECONDS
         try:
-            while not wait([future], _LOOK_SECONDS).done:
+            while not wait([future], _POLL_SECONDS).done:
                 if time.perf_counter() > deadline:
                     raise HostLost("it does not answer")
-                answers = self._answers(GRACE_SECONDS - _LOOK_SECONDS)
+                answers = self._answers(GRACE_SECONDS - _POLL_SECONDS)
                 if not (answers or future.done()) and time.perf_counter() >= until:
                     self._overdue = future
                     raise HostSilent
@@ -169,16 +169,16 @@ class Session:
             raise HostLost("the connection was closed")
         while (overdue := self._overdue) is not None:
             left = until - time.perf_counter()
-            if wait([overdue], min(max(0.0, left), _LOOK_SECONDS)).done:
+            if wait([overdue], min(max(0.0, left), _POLL_SECONDS)).done:
                 self._overdue = None
             elif self._has_woken():
-                wait([overdue], _LOOK_SECONDS)  # it has only just woken up
+                wait([overdue], _POLL_SECONDS)  # it has only just woken up
                 self._overdue = None
             elif left <= 0:
                 raise HostSilent
 
     def _has_woken(self) -> bool:
-        is_due = time.perf_counter() - self._looked > _LOOK_SECONDS
+        is_due = time.perf_counter() - self._looked > _POLL_SECONDS
         return is_due and self._answers(_PROBE_SECONDS)
 
     def _answers(self, seconds: float) -> bool:
@@ -216,13 +216,13 @@ class Session:
 
 
 @dataclass
-class _Link:
-    """One connection to one life of the queue."""
+class _Connection:
+    """One connection to one queue_id of the queue."""
 
     session: Session
     control: Control
     register: Register
-    entry: bytes  # what the register says of this life
+    entry: bytes  # what the register says of this queue_id
     spec: BatchSpec | None = None
     transfer: Transfer | None = None
 
@@ -233,17 +233,18 @@ class RemoteEndpoint(Endpoint):
     def __init__(self, name: str, address: str, options: Options | None) -> None:
         """With `options`, it makes the queue if the server does not have it."""
         self.host = f"the server at {address}"
-        self.options, self._insists = options, options is not None
+        self.options, self._is_creating = options, options is not None
         self._name, self.address = name, address
         self._key = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
-        self._link: _Link | None = None
+        self._connection: _Connection | None = None
         self._is_deleted, self._may_be_old = False, True
-        self._clock = 0.0  # the server's time less ours. It errs low, so a step expires early
-        self._travel = 0.0  # seconds that the latest step to move a batch took
+        # the server's time less ours. It errs low, so a step expires early
+        self._clock_offset = 0.0
+        self._latency = 0.0  # seconds that the latest step to move a batch took
         self._late: deque[Batch] = deque()  # that came after their `get` had given up
 
     def open(self) -> None:
-        self._unlink()
+        self._disconnect()
         try:
             reach(self.address)
         except HostLost:
@@ -251,29 +252,29 @@ class RemoteEndpoint(Endpoint):
             raise
         session = Session(self.address)
         try:
-            self._link = self._join(session)
+            self._connection = self._join(session)
         except BaseException:
             session.close()
             raise
         # From now on, a server that comes back empty gets the queue anew.
-        self._insists = False
+        self._is_creating = False
 
     def put(self, batch: Batch, seconds: float, *, returned: bool = False) -> bool:
-        link, deadline = self._linked(), time.perf_counter() + seconds
+        connection, deadline = self._connected(), time.perf_counter() + seconds
         if batch.nbytes > _TRANSFER_LIMIT:
             raise BadValue("A batch must take under 2 GB to reach a server. Put smaller ones.")
-        transfer = self._transfer(link, BatchSpec.of(batch), deadline)
-        assert transfer is not None and link.spec is not None
-        link.spec.check(batch)
+        transfer = self._transfer(connection, BatchSpec.of(batch), deadline)
+        assert transfer is not None and connection.spec is not None
+        connection.spec.check(batch)
         leaves = [_encoded(leaf) for leaf in batch.leaves]
         fresh = False  # whether `seen` is
         while True:
             # A batch is sent only when there seems to be room, since sending is what takes time.
-            if returned or self._has_room(link, batch) or self.seen.finished:
+            if returned or self._has_room(connection, batch) or self.seen.finished:
                 values = [time.perf_counter() - batch.finished, batch.nbytes, *leaves]
                 feeds = dict(zip(transfer.inputs, values, strict=True))
                 feeds[transfer.returned] = returned
-                if self._move(link, transfer.put, feeds, deadline, self._note_late_put)[0]:
+                if self._move(connection, transfer.put, feeds, deadline, self._note_late_put)[0]:
                     return True
                 if self.seen.finished:
                     raise QueueFinished
@@ -282,69 +283,79 @@ class RemoteEndpoint(Endpoint):
             if left <= 0 and fresh:
                 return False
             # There may be room by now, and another client may have taken the token for it.
-            patience = min(left, _BELL_SECONDS if fresh else _GLANCE_SECONDS)
-            status = link.session.wait_for(link.control.await_room, patience) if left > 0 else None
+            patience = min(left, _SIGNAL_SECONDS if fresh else _FIRST_WAIT_SECONDS)
+            status = (
+                connection.session.wait_for(connection.control.await_room, patience)
+                if left > 0
+                else None
+            )
             if status is None:
-                status = link.session.run(link.control.status, until=deadline)
-            self._note(status)
+                status = connection.session.run(connection.control.status, until=deadline)
+            self._update(status)
             fresh = True
 
     def get(self, seconds: float) -> tuple[Batch | None, Status]:
-        link, deadline = self._linked(), time.perf_counter() + seconds
-        options, found = link.control.options, None
+        connection, deadline = self._connected(), time.perf_counter() + seconds
+        options, found = connection.control.options, None
         # The bell is where readers stand in line. At a well-filled queue there is none.
         in_line = 2 * self.seen.size <= options.capacity + options.min_after_dequeue
         while True:
-            link.session.catch_up(deadline)
+            connection.session.catch_up(deadline)
             with contextlib.suppress(IndexError):
                 return self._late.popleft(), self.seen
             left, status = deadline - time.perf_counter(), None
             if in_line and left > 0 and not self.seen.finished:
-                status = link.session.wait_for(link.control.await_data, min(left, _BELL_SECONDS))
+                status = connection.session.wait_for(
+                    connection.control.await_data, min(left, _SIGNAL_SECONDS)
+                )
                 found = found or (Status() if status is None else _parsed(status))
             in_line = True
-            if transfer := self._transfer(link, None, deadline):
-                keep = functools.partial(self._keep_late_batch, link)
-                moved, _, age, leaves = self._move(link, transfer.get, {}, deadline, keep)
+            if transfer := self._transfer(connection, None, deadline):
+                keep = functools.partial(self._keep_late_batch, connection)
+                moved, _, age, leaves = self._move(connection, transfer.get, {}, deadline, keep)
                 if moved:
-                    batch = _decoded(link, leaves, age)
+                    batch = _decoded(connection, leaves, age)
                     found = found or Status(self.seen.size + 1, self.seen.nbytes + batch.nbytes)
                     return batch, found
             else:
-                self._note(link.session.run(link.control.status, until=deadline))
+                self._update(connection.session.run(connection.control.status, until=deadline))
             if self.seen.finished and not self.seen.size:
                 raise QueueFinished
             if time.perf_counter() >= deadline:
                 return None, self.seen
 
     def status(self) -> Status:
-        link = self._linked()
-        return self._note(link.session.run(link.control.status))
+        connection = self._connected()
+        return self._update(connection.session.run(connection.control.status))
 
     def oldest_age(self) -> float | None:
-        link = self._linked()
-        with link.session.building():
-            step = link.control.ages()
-        status, ages = link.session.run(step)
-        return float(ages.max(initial=0.0)) if self._note(status).size else None
+        connection = self._connected()
+        with connection.session.building():
+            step = connection.control.ages()
+        status, ages = connection.session.run(step)
+        return float(ages.max(initial=0.0)) if self._update(status).size else None
 
     def delete(self) -> int:
         """Clients are told first, so that none adds a batch. The result is how many are dropped."""
-        link = self._linked()
-        status = link.session.run(link.control.finish, {link.control.ending: DELETED})
-        if transfer := self._transfer(link, None, None):
-            with link.session.building():
+        connection = self._connected()
+        status = connection.session.run(
+            connection.control.finish, {connection.control.ending: DELETED}
+        )
+        if transfer := self._transfer(connection, None, None):
+            with connection.session.building():
                 clear = transfer.clear()
-            link.session.run(clear)
-        link.session.run(link.register.swap, link.register.feeds(link.entry, ""))
+            connection.session.run(clear)
+        connection.session.run(
+            connection.register.swap, connection.register.feeds(connection.entry, "")
+        )
         return _parsed(status).size
 
     def finish(self) -> None:
-        link = self._linked()
-        self._note(link.session.run(link.control.finish))
+        connection = self._connected()
+        self._update(connection.session.run(connection.control.finish))
 
     def close(self) -> None:
-        self._unlink()
+        self._disconnect()
         late, self._late = len(self._late), deque()
         if late:
             warn(
@@ -352,19 +363,19 @@ class RemoteEndpoint(Endpoint):
                 "after `get` had timed out, and this end has been closed."
             )
 
-    def _unlink(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.session.close()
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.session.close()
 
-    def _linked(self) -> _Link:
-        if (link := self._link) is None:
+    def _connected(self) -> _Connection:
+        if (connection := self._connection) is None:
             raise HostLost("the connection was closed")
-        return link
+        return connection
 
-    def _note(self, status: Array, *, may_be_deleted: bool = False) -> Status:
+    def _update(self, status: Array, *, may_be_deleted: bool = False) -> Status:
         *_, ending, microseconds = status.tolist()
-        self.seen, self._clock = _parsed(status), microseconds / 1e6 - time.perf_counter()
+        self.seen, self._clock_offset = _parsed(status), microseconds / 1e6 - time.perf_counter()
         self._is_deleted = ending == DELETED
         if self._is_deleted and not may_be_deleted:
             raise FeedError(
@@ -375,32 +386,34 @@ class RemoteEndpoint(Endpoint):
 
     def _move(
         self,
-        link: _Link,
+        connection: _Connection,
         step: Any,
         feeds: dict[Any, Any],
         deadline: float,
         late: Callable[[Any], None],
     ) -> Any:
         """Run `Transfer.put` or `get`. It is given up only once it has expired."""
-        assert link.transfer is not None
-        link.session.catch_up(deadline)
+        assert connection.transfer is not None
+        connection.session.catch_up(deadline)
         while True:
             began = time.perf_counter()
-            allowed = max(0.0, deadline - began) + _TRAVEL_SECONDS + 2 * self._travel
+            allowed = max(0.0, deadline - began) + _LATENCY_SECONDS + 2 * self._latency
             until = began + min(allowed, STEP_SECONDS)
-            expiry = until + self._clock
-            result = link.session.run(step, feeds | {link.transfer.expiry: expiry}, until, late)
+            expiry = until + self._clock_offset
+            result = connection.session.run(
+                step, feeds | {connection.transfer.expiry: expiry}, until, late
+            )
             moved, status = result[:2]
-            self._note(status, may_be_deleted=moved)
+            self._update(status, may_be_deleted=moved)
             has_expired = not moved and status[-1] / 1e6 >= expiry
-            self._travel = min(time.perf_counter() - began, _TRAVEL_SECONDS + 2 * self._travel)
+            self._latency = min(time.perf_counter() - began, _LATENCY_SECONDS + 2 * self._latency)
             if not has_expired:
                 return result
 
-    def _keep_late_batch(self, link: _Link, result: Any) -> None:
+    def _keep_late_batch(self, connection: _Connection, result: Any) -> None:
         moved, _, age, leaves = result
         if moved:
-            self._late.append(_decoded(link, leaves, age))
+            self._late.append(_decoded(connection, leaves, age))
 
     def _note_late_put(self, result: Any) -> None:
         if result[0]:
@@ -409,62 +422,63 @@ class RemoteEndpoint(Endpoint):
                 "the batch before it fell silent. If it has been put again, it is there twice."
             )
 
-    def _has_room(self, link: _Link, batch: Batch) -> bool:
-        options, seen = link.control.options, self.seen
+    def _has_room(self, connection: _Connection, batch: Batch) -> bool:
+        options, seen = connection.control.options, self.seen
         fits = seen.size < options.capacity and seen.nbytes + batch.nbytes <= options.max_bytes
         return fits or not seen.size or options.when_full == "drop_oldest"
 
-    def _join(self, session: Session) -> _Link:
+    def _join(self, session: Session) -> _Connection:
         """The name holds the options and an id, since a queue once closed cannot be reopened."""
         with session.building():
             register = Register(self._key)
         entry = session.run(register.read)
-        link = self._attach(session, register, entry) if entry else None
-        is_spent = self._insists and self.seen.finished and not self.seen.size
-        if link is None or self._is_deleted or is_spent:
+        connection = self._attach(session, register, entry) if entry else None
+        is_spent = self._is_creating and self.seen.finished and not self.seen.size
+        if connection is None or self._is_deleted or is_spent:
             if self.options is None:
                 raise HostLost("it has no queue of that name")
             proposed = json.dumps({"id": uuid.uuid4().hex, "options": self.options})
             entry = session.run(register.swap, register.feeds(entry, proposed))
             if not entry:  # it has been deleted meanwhile
                 return self._join(session)
-            link = self._attach(session, register, entry)
+            connection = self._attach(session, register, entry)
         is_left_over = self._may_be_old and self.seen.finished
-        if self._insists and (is_left_over or link.control.options != self.options):
+        if self._is_creating and (is_left_over or connection.control.options != self.options):
             left = f", finished with {self.seen.size} batches left" * self.seen.finished
             raise BadValue(
                 f"The server at {self.address} has a queue {self._name!r} with "
-                f"{link.control.options}{left}. Join it with SharedQueue.connect, choose another "
-                f"name, or remove it with {delete_command(self._name, self.address)}."
+                f"{connection.control.options}{left}. Join it with SharedQueue.connect, "
+                "choose another name, or remove it with "
+                f"{delete_command(self._name, self.address)}."
             )
-        self.options, self.life = link.control.options, link.control.name
-        return link
+        self.options, self.queue_id = connection.control.options, connection.control.name
+        return connection
 
-    def _attach(self, session: Session, register: Register, entry: bytes) -> _Link:
+    def _attach(self, session: Session, register: Register, entry: bytes) -> _Connection:
         described = json.loads(entry)
         with session.building():
             control = Control(f"{self._key}/{described['id']}", Options(*described["options"]))
         session.run(control.create)
-        self._note(session.run(control.status), may_be_deleted=True)
-        return _Link(session, control, register, entry)
+        self._update(session.run(control.status), may_be_deleted=True)
+        return _Connection(session, control, register, entry)
 
     def _transfer(
-        self, link: _Link, proposed: BatchSpec | None, until: float | None
+        self, connection: _Connection, proposed: BatchSpec | None, until: float | None
     ) -> Transfer | None:
         """None until the first `put` of any client has set the schema."""
-        if link.transfer is None:
-            register = link.control.schema
+        if connection.transfer is None:
+            register = connection.control.schema
             if proposed is None:
-                text = link.session.run(register.read, until=until)
+                text = connection.session.run(register.read, until=until)
             else:
                 _dtypes(proposed)
                 feeds = register.feeds("", json.dumps(proposed.ranks_to_json()))
-                text = link.session.run(register.swap, feeds, until)
-            with link.session.building():
-                if text and link.transfer is None:
-                    link.spec = BatchSpec.from_json(json.loads(text))
-                    link.transfer = Transfer(link.control, _dtypes(link.spec))
-        return link.transfer
+                text = connection.session.run(register.swap, feeds, until)
+            with connection.session.building():
+                if text and connection.transfer is None:
+                    connection.spec = BatchSpec.from_json(json.loads(text))
+                    connection.transfer = Transfer(connection.control, _dtypes(connection.spec))
+        return connection.transfer
 
 
 def _parsed(status: Array) -> Status:
@@ -488,15 +502,15 @@ def _encoded(leaf: Any) -> Any:
     return np.array([*map(encode, leaf.flat)], object).reshape(leaf.shape)
 
 
-def _decoded(link: _Link, leaves: list[Any], age: float) -> Batch:
-    assert link.spec is not None
+def _decoded(connection: _Connection, leaves: list[Any], age: float) -> Batch:
+    assert connection.spec is not None
     arrays = []
-    for leaf, (name, _) in zip(leaves, link.spec.fields, strict=True):
+    for leaf, (name, _) in zip(leaves, connection.spec.fields, strict=True):
         array = np.asarray(leaf, object if name in TEXT else None)
         if name == "str":
             text = [value.decode(errors="surrogatepass") for value in array.flat]
             array = np.array(text, object).reshape(array.shape)
         arrays.append(array)
-    batch = Batch.of(link.spec.tree, arrays)
+    batch = Batch.of(connection.spec.tree, arrays)
     batch.finished -= max(0.0, float(age))
     return batch

@@ -49,7 +49,7 @@ T = TypeVar("T")
 _ALONE_SECONDS = 3600.0  # one wait on the only host
 _SHARED_SECONDS = 0.05  # one wait on one of several
 _RETRY_SECONDS = (0.05, 1.0)  # for a lost host, when there is no other and when there is
-_NEWS_SECONDS = 5.0  # how long a call with no time-out hopes for a host that has just died
+_RECONNECT_SECONDS = 5.0  # how long a call with no time-out hopes for a host that has just died
 _SILENT_SECONDS = 60.0  # after which a host that does not answer counts as lost
 _RETRY_COST = 0.05  # the most of its time that a client spends on one lost host of several
 
@@ -257,7 +257,7 @@ class Failover:
         self.closed = False
         self._down = dict.fromkeys(endpoints, _Outage("not connected yet"))
         self._silent: dict[Endpoint, float] = {}  # since when
-        self._written_off: dict[Endpoint, tuple[str | None, int]] = {}  # its life, and batches
+        self._written_off: dict[Endpoint, tuple[str | None, int]] = {}  # its queue_id, and batches
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
@@ -290,7 +290,7 @@ class Failover:
             up = self.await_any(
                 connect_seconds if timeout is None else deadline - time.perf_counter()
             )
-            turn, spent = next(self._turns) % len(up), 0
+            turn, finished = next(self._turns) % len(up), 0
             for endpoint in up[turn:] + up[:turn]:
                 longest = _ALONE_SECONDS if len(self.endpoints) == 1 else _SHARED_SECONDS
                 is_avoided = len(up) > 1 and endpoint in self._silent and not self.is_silent()
@@ -300,16 +300,16 @@ class Failover:
                         if result is not None:
                             return result
                 except QueueFinished:
-                    spent += 1
-            if spent == len(up):
+                    finished += 1
+            if finished == len(up):
                 raise QueueFinished(self._finished_message())
             if self._down.keys() & up:
-                connect_seconds = min(connect_seconds, _NEWS_SECONDS)
-            if spent:  # the others were down when it was finished
+                connect_seconds = min(connect_seconds, _RECONNECT_SECONDS)
+            if finished:  # the others were down when it was finished
                 self.each(lambda endpoint: None if endpoint.seen.finished else endpoint.finish())
             if time.perf_counter() >= deadline and self.await_any(0):
                 return None
-            if spent + len(self._silent) >= len(up):  # none of those calls has waited
+            if finished + len(self._silent) >= len(up):  # none of those calls has waited
                 time.sleep(_RETRY_SECONDS[0])
             may_wait = True
 
@@ -318,7 +318,7 @@ class Failover:
 
     def all_that_answer(self, call: Callable[[Endpoint], T]) -> list[T]:
         """Like `each`, but at least one must."""
-        deadline = time.perf_counter() + min(self.connect_seconds, _NEWS_SECONDS)
+        deadline = time.perf_counter() + min(self.connect_seconds, _RECONNECT_SECONDS)
         while not (results := self.each(call)):
             if self.is_silent() and time.perf_counter() >= deadline - GRACE_SECONDS:
                 raise self._unreachable()
@@ -411,8 +411,8 @@ class Failover:
             self._down[endpoint] = _Outage(str(reason), now, now - began)
         else:
             del self._down[endpoint]
-            life, batches = self._written_off.pop(endpoint, (None, 0))
-            self.lost -= batches * (life == endpoint.life)  # it has kept them after all
+            queue_id, batches = self._written_off.pop(endpoint, (None, 0))
+            self.lost -= batches * (queue_id == endpoint.queue_id)  # it has kept them after all
 
     def _lose(self, endpoint: Endpoint, reason: Exception) -> None:
         with self._lock:
@@ -420,7 +420,7 @@ class Failover:
                 return
             size = endpoint.seen.size
             self.lost += size
-            self._written_off[endpoint] = endpoint.life, size
+            self._written_off[endpoint] = endpoint.queue_id, size
             self._silent.pop(endpoint, None)
             self._down[endpoint] = _Outage(str(reason))
         warn(f"Queue {self.name!r} has lost {endpoint.host} ({reason}), and about {size} batches.")

@@ -72,14 +72,14 @@ class ChildProcess:
         self._page_file.reserve(0, PAGE_SIZE, "a producer's status")
         self.page = memoryview(self._page_file.map(0, PAGE_SIZE)).cast("B")
         self.channel, theirs = socket.socketpair()
-        lifeline, held = os.pipe()
+        sentinel, held = os.pipe()
         self._ends: list[Closable] = [
             os.fdopen(held, "wb", buffering=0),
             self.channel,
             self._page_file,
         ]
         close_in_forks(*self._ends)
-        passed = [lifeline, theirs.fileno(), self._page_file.fd, *fds.passed]
+        passed = [sentinel, theirs.fileno(), self._page_file.fd, *fds.passed]
         program = _PROGRAM.format(module), json.dumps([import_path(), passed, sys.argv[:1]])
         try:
             # Its own session: Ctrl-C is for the parent, and its children die with it.
@@ -93,7 +93,7 @@ class ChildProcess:
             )
         finally:
             theirs.close()
-            os.close(lifeline)
+            os.close(sentinel)
         self.pid, self._is_killed = self._popen.pid, False
 
     def has_exited(self, within: float = 0.0) -> bool:
@@ -162,16 +162,16 @@ def poller() -> "select.poll":
 
 
 def join_parent(
-    lifeline: int, channel: int, page: int, *fds: int
+    sentinel: int, channel: int, page: int, *fds: int
 ) -> tuple[socket.socket, memoryview, tuple[int, ...]]:
     """In the child: its ends of the channel and the page, and the descriptors that it was given."""
     global is_child
     is_child = True
-    _die_with_parent(lifeline)
+    _die_with_parent(sentinel)
     # Pre-emption signals every process of a job. The parent needs us until it has saved.
-    _outlast({signal.SIGTERM, signal.SIGINT})
+    _ignore_signals({signal.SIGTERM, signal.SIGINT})
     faulthandler.register(_STACK_SIGNAL, page, all_threads=True)
-    for fd in (lifeline, channel, page, *fds):
+    for fd in (sentinel, channel, page, *fds):
         os.set_inheritable(fd, False)
     file = SharedFile(page)
     file.close.detach()  # the stack is written to it
@@ -183,7 +183,7 @@ def close_in_forks(*ends: Closable) -> None:
     _closed_in_forks.update(ends)
 
 
-def _outlast(numbers: set[signal.Signals]) -> None:
+def _ignore_signals(numbers: set[signal.Signals]) -> None:
     """Take no notice of these signals, but let forked children act on them as usual."""
 
     def idle(*_: object) -> None:
@@ -206,27 +206,27 @@ def _outlast(numbers: set[signal.Signals]) -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
-def _die_with_parent(lifeline: int) -> None:
+def _die_with_parent(sentinel: int) -> None:
     """Have the kernel kill this process group when the pipe's other end closes.
 
     That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not
     do: it fires when the thread that started us ends.
     """
     if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(sentinel, fcntl.F_SETSIG, signal.SIGKILL)
     else:
         signal.signal(signal.SIGIO, lambda *_: os._exit(1))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    fcntl.fcntl(sentinel, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     try:
-        os.read(lifeline, 1)
+        os.read(sentinel, 1)
     except BlockingIOError:
         return
     os._exit(1)  # it had closed already
 
 
 def die_with_this_thread() -> None:
-    """A `preexec_fn`, for a child that is not ours to give a lifeline."""
+    """A `preexec_fn`, for a child that is not ours to give a sentinel."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 

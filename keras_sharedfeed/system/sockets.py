@@ -104,7 +104,7 @@ def socket_path(name: str) -> Path:
     return folder / hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-class Claim:
+class NameLock:
     """A lock on a name. The kernel lets go of it when its host dies, however that happens."""
 
     def __init__(self, name: str) -> None:

@@ -79,10 +79,10 @@ def is_list_of_arrays(value: object) -> bool:
 
 
 def take_apart(table: object) -> tuple[Layout, list[Column]]:
-    nest = _Nest()
-    tree, given = trees.flatten(nest.unpacked(_with_tuples(table), ""), lists_are_leaves=True)
+    builder = _LayoutBuilder()
+    tree, given = trees.flatten(builder.unpacked(_with_tuples(table), ""), lists_are_leaves=True)
     paths = trees.paths(tree)
-    columns = [*map(nest.column, given, paths)]
+    columns = [*map(builder.column, given, paths)]
     if len(set(map(len, columns))) > 1:
         found = ", ".join(f"{path} has {len(c)}" for path, c in zip(paths, columns, strict=True))
         raise BadValue(
@@ -95,11 +95,17 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
         check_paired_in_order(*pair)
     dtypes = {p: v.dtype for p, v in zip(paths, given, strict=True) if frames.is_pandas(v)}
     return Layout(
-        tree, nest.frames, nest.series, nest.lists, nest.lacking_text, nest.label_name, dtypes
+        tree,
+        builder.frames,
+        builder.series,
+        builder.lists,
+        builder.lacking_text,
+        builder.label_name,
+        dtypes,
     ), columns
 
 
-class _Nest:
+class _LayoutBuilder:
     """Collects a `Layout`."""
 
     def __init__(self) -> None:
