@@ -1,1 +1,1 @@
-"""SharedQueue, and its transports: a Unix socket with shared memory, and a TensorFlow server."""
+"""This folder has `SharedQueue`, which lives in shared memory or on TensorFlow servers."""

@@ -16,7 +16,7 @@ from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.memory import keep_freed_buffers
 from keras_sharedfeed.system.process import catch_stop_signals
 
-_WATCH_SECONDS = 1.0  # over which rates are measured
+_WATCH_SECONDS = 1.0  # Rates are measured over this time.
 _REACH_SECONDS = 3.0
 
 
@@ -62,6 +62,7 @@ def _on_server(name: str, address: str, delete: bool) -> str:
 
 
 def _figures(name: str, endpoint: Endpoint) -> str:
+    """Watches the queue for a moment, and returns the text that the command prints."""
     before, began = endpoint.status(), time.perf_counter()
     time.sleep(_WATCH_SECONDS)
     age = endpoint.oldest_age()
@@ -85,7 +86,7 @@ def _figures(name: str, endpoint: Endpoint) -> str:
 
 
 def serve_queues(port: int, interface: str | None) -> int:
-    """Listens on `interface`, or on all, until SIGINT or SIGTERM. The result is the exit status."""
+    """Runs a server on `interface`, or on all, until a stop signal. Returns the exit status."""
     signals = catch_stop_signals()
     import tensorflow as tf
 

@@ -1,4 +1,4 @@
-"""What both transports offer: one queue on one host."""
+"""Defines what the local and the remote transport both offer: one queue on one host."""
 
 import shlex
 from abc import ABC, abstractmethod
@@ -9,11 +9,13 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.system.sockets import greet
 
-GRACE_SECONDS = 1.0  # that a host may take to answer, beyond the wait that was asked for
-ASK_SECONDS = 1.5  # the wait of a call that has no time-out, and needs no batch or room
+GRACE_SECONDS = 1.0  # A host may take this much longer to answer than it was asked to wait.
+ASK_SECONDS = 1.5  # This is the time-out of calls that wait for neither a batch nor room.
 
 
 class Options(NamedTuple):
+    """The checked arguments of `SharedQueue`, which the host tells each client."""
+
     capacity: int
     max_bytes: int
     order: str
@@ -29,6 +31,8 @@ class Options(NamedTuple):
 
 
 class Status(NamedTuple):
+    """The counts of one host's queue at one moment."""
+
     size: int = 0
     nbytes: int = 0
     put: int = 0
@@ -76,7 +80,7 @@ class HostSilent(Exception):
 
 
 def reach(address: str, seconds: float = GRACE_SECONDS) -> None:
-    """Raises unless a server answers there. This needs no TensorFlow."""
+    """Raises `HostLost` or `HostSilent` unless a server answers there. It needs no TensorFlow."""
     try:
         greet(address, seconds)
     except TimeoutError:
@@ -92,35 +96,40 @@ def delete_command(name: str, *addresses: str) -> str:
 
 
 class Endpoint(ABC):
-    """Safe for threads. A call that runs out of `seconds` has changed nothing.
+    """One client's end of the queue on one host. Several threads may use it at once.
 
-    That holds for one that raises `HostSilent` too, also when the host goes on.
+    A call that runs out of `seconds` has changed nothing. Neither has one that raises `HostSilent`,
+    even if the host wakes up later.
     """
 
-    host: str  # as messages name it
-    address: str | None = None  # of a server
-    queue_id: str | None = None  # the queue's id, which changes when it is made anew
-    options: Options | None = None  # known once it is open
-    seen = Status()  # as of the last answer
+    host: str  # This is how messages name the host.
+    address: str | None = None  # Only a server has one.
+    queue_id: str | None = None  # It changes when the queue is made anew.
+    options: Options | None = None  # They are known once the endpoint is open.
+    seen = Status()  # It comes from the host's latest answer.
 
     @abstractmethod
     def open(self) -> None:
-        """Connect, or connect again after `HostLost`."""
+        """Connects, or connects again after `HostLost`."""
 
     @abstractmethod
     def put(self, batch: Batch, seconds: float, *, returned: bool = False) -> bool:
-        """A `returned` batch was taken and not used. Even a full or finished queue takes it."""
+        """Returns whether the batch was added within `seconds`.
+
+        A `returned` batch is one that was taken and not used. Even a full or finished queue takes
+        it.
+        """
 
     @abstractmethod
     def get(self, seconds: float) -> tuple[Batch | None, Status]:
-        """With how the queue stood when it was asked."""
+        """Returns a batch if one comes in time, and the queue's status when it was asked."""
 
     @abstractmethod
     def status(self) -> Status: ...
 
     @abstractmethod
     def oldest_age(self) -> float | None:
-        """Seconds since the oldest batch was put. None if there is none, or that is not known."""
+        """Returns the seconds since the oldest batch was put, or None if the queue is empty."""
 
     @abstractmethod
     def finish(self) -> None: ...

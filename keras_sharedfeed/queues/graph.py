@@ -1,19 +1,21 @@
-"""A queue on a TensorFlow server, made of TensorFlow's own ops. Every client builds this graph.
+"""Builds a queue on a TensorFlow server from TensorFlow's own ops. Each client builds this graph.
 
 A step that is cancelled by a time-out may have had its effect all the same. So batches move only in
-steps that never wait: under a mutex, they look first. Waiting is done on two queues of tokens, the
-semaphores, where a lost or a spare token costs a moment and nothing else.
+steps that never wait: they take a mutex, and look before they act. Clients wait on two semaphores
+instead, where a lost or a spare signal costs a moment and nothing else.
 
 A step that moves a batch has a time by which it must begin, on the server's clock. So one that lay
-unread in a frozen server does nothing when that goes on, and its client may give it up.
+unread in a frozen server does nothing when that wakes up, and its client may give it up.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from keras_sharedfeed.queues.endpoint import Options
+
+Node: TypeAlias = Any  # It is a tensor or an op of the graph, or a nest of them.
 
 VERSION = 1
 _CONTAINER = f"keras-sharedfeed-{VERSION}"
@@ -22,7 +24,7 @@ DELETED = 2  # It stands in the counts in place of 1, which means finished.
 _ops = tf.raw_ops
 
 
-def _after(*before: Any) -> Any:
+def _after(*before: Node) -> Node:
     return tf.control_dependencies(tf.nest.flatten(before))
 
 
@@ -30,28 +32,31 @@ def _named(name: str) -> dict[str, str]:
     return {"container": _CONTAINER, "shared_name": name}
 
 
-def _variable(name: str, dtype: Any, shape: Sequence[int | None]) -> Any:
+def _variable(name: str, dtype: tf.DType, shape: Sequence[int | None]) -> Node:
     return _ops.VarHandleOp(dtype=dtype, shape=shape, **_named(name))
 
 
-def _read(variable: Any, dtype: Any) -> Any:
+def _read(variable: Node, dtype: tf.DType) -> Node:
     return _ops.ReadVariableOp(resource=variable, dtype=dtype)
 
 
-def _assign(variable: Any, value: Any) -> Any:
+def _assign(variable: Node, value: Node) -> Node:
     return _ops.AssignVariableOp(resource=variable, value=value)
 
 
-def _when(condition: Any, action: Callable[[], Any]) -> Any:
-    def act() -> Any:
+def _when(condition: Node, action: Callable[[], Node]) -> Node:
+    def act() -> Node:
         with _after(action()):
             return tf.constant(True)
 
     return tf.cond(condition, act, lambda: tf.constant(False))
 
 
-def _locked(name: str, body: Callable[[], Any], inputs: Sequence[Any] = ()) -> Any:
-    """The lock is taken once `inputs` have arrived, and goes with the step if its client dies."""
+def _locked(name: str, body: Callable[[], Node], inputs: Sequence[Node] = ()) -> Node:
+    """Runs `body` under a mutex, which is taken once `inputs` have arrived.
+
+    If the client dies, the mutex is released with its step.
+    """
     with _after(*inputs):
         lock = _ops.MutexLock(mutex=_ops.MutexV2(**_named(f"{name}/lock")))
     with _after(lock):
@@ -63,48 +68,50 @@ def _locked(name: str, body: Callable[[], Any], inputs: Sequence[Any] = ()) -> A
 
 
 class Register:
-    """A text on the server, which is replaced only by a client that knows what it says now."""
+    """A text on the server, with an atomic compare-and-swap."""
 
     def __init__(self, name: str) -> None:
         variable = _variable(name, tf.string, [])
         self.expected, self.proposed = (tf.compat.v1.placeholder(tf.string, []) for _ in range(2))
 
-        def read() -> Any:
+        def read() -> Node:
             is_set = _ops.VarIsInitializedOp(resource=variable)
             return tf.cond(is_set, lambda: _read(variable, tf.string), lambda: tf.constant(""))
 
-        def swap() -> Any:
+        def swap() -> Node:
             expected = tf.equal(read(), self.expected)
             with _after(_when(expected, lambda: _assign(variable, self.proposed))):
                 return read()
 
         self.read, self.swap = read(), _locked(name, swap)
 
-    def feeds(self, expected: str | bytes, proposed: str) -> dict[Any, str | bytes]:
+    def feeds(self, expected: str | bytes, proposed: str) -> dict[Node, str | bytes]:
         return {self.expected: expected, self.proposed: proposed}
 
 
 class Semaphore:
+    """A counting semaphore that holds `most` signals at most. It is a queue of booleans."""
+
     def __init__(self, name: str, most: int) -> None:
         self._most = most
         self.tokens = _ops.FIFOQueueV2(component_types=[tf.bool], **_named(name))
 
-    def release(self) -> Any:
+    def release(self) -> Node:
         quiet = _ops.QueueSizeV2(handle=self.tokens) < self._most
         return _when(quiet, lambda: _ops.QueueEnqueueV2(handle=self.tokens, components=[True]))
 
-    def wait(self) -> Any:
+    def wait(self) -> Node:
         return _ops.QueueDequeueV2(handle=self.tokens, component_types=[tf.bool])
 
 
-def _without(stamps: Any, stamp: Any) -> Any:
+def _without(stamps: Node, stamp: Node) -> Node:
     return _ops.ListDiff(x=stamps, y=tf.reshape(stamp, [1])).out
 
 
 class Control:
-    """What needs no knowledge of the batches.
+    """The ops that need no knowledge of the batches: counts, waiting and finishing.
 
-    A status is a vector in the order of `Status`, and then the server's time in microseconds.
+    A status is a vector in the order of `Status`, followed by the server's time in microseconds.
     """
 
     def __init__(self, name: str, options: Options) -> None:
@@ -117,7 +124,7 @@ class Control:
         self.room_signal = Semaphore(f"{name}/room", 1)
         self.create = _locked(name, self._create)
         self.status = self.read_status()
-        # As it was before waiting for data, and as it is after waiting for room.
+        # `await_data` gives the status from before its wait, and `await_room` that from after.
         with _after(self.status), _after(self.data_signal.wait()):
             self.await_data = tf.identity(self.status)
         with _after(self.room_signal.wait()):
@@ -125,7 +132,7 @@ class Control:
         self.ending = tf.compat.v1.placeholder_with_default(tf.constant(1, tf.int64), [])
         self.finish = _locked(name, self._finish)
 
-    def read_status(self) -> Any:
+    def read_status(self) -> Node:
         nbytes, put, taken, dropped, finished = tf.unstack(_read(self.counts, tf.int64), 5)
         now = tf.cast(tf.timestamp() * 1e6, tf.int64)
         return tf.stack([put - taken - dropped, nbytes, put, taken, dropped, finished, now])
@@ -133,23 +140,23 @@ class Control:
     def read_stamps(self) -> "tf.Tensor":
         return tf.reshape(_read(self.stamps, tf.float64), [-1])
 
-    def ages(self) -> Any:
-        """A status, and the seconds since each batch was put."""
+    def ages(self) -> Node:
+        """Builds a step that gives a status, and the seconds since each batch was put."""
 
-        def body() -> Any:
+        def body() -> Node:
             return self.read_status(), tf.timestamp() - self.read_stamps()
 
         return _locked(self.name, body)
 
-    def _create(self) -> Any:
-        def ensure(variable: Any, blank: Any) -> Any:
+    def _create(self) -> Node:
+        def ensure(variable: Node, blank: Node) -> Node:
             is_new = ~_ops.VarIsInitializedOp(resource=variable)
             return _when(is_new, lambda: _assign(variable, blank))
 
         counts, stamps = tf.zeros(5, tf.int64), tf.zeros(0, tf.float64)
         return ensure(self.counts, counts), ensure(self.stamps, stamps)
 
-    def _finish(self) -> Any:
+    def _finish(self) -> Node:
         counts = _read(self.counts, tf.int64)
         ended = tf.tensor_scatter_nd_max(counts, [[_FINISHED]], [self.ending])
         with _after(_assign(self.counts, ended)):
@@ -160,9 +167,12 @@ class Control:
 
 
 class Transfer:
-    """Moves batches of one schema. An element is when it was put, its bytes, then its leaves."""
+    """The ops that move batches of one schema.
 
-    def __init__(self, control: Control, dtypes: list[Any]) -> None:
+    An element of the queue is the time at which the batch was put, its bytes, and its leaves.
+    """
+
+    def __init__(self, control: Control, dtypes: list[tf.DType]) -> None:
         self._control, self._options = control, control.options
         self._types = [tf.float64, tf.int64, *dtypes]
         kind = _ops.RandomShuffleQueueV2 if control.options.order == "random" else _ops.FIFOQueueV2
@@ -173,21 +183,21 @@ class Transfer:
         self.put = _locked(control.name, self._put, self.inputs)
         self.get = _locked(control.name, self._get)
 
-    def clear(self) -> Any:
-        """Drops all batches."""
+    def clear(self) -> Node:
+        """Builds a step that drops all batches."""
 
-        def body() -> Any:
+        def body() -> Node:
             size, counts = self._look()
             _, stamps = self._drop_while(lambda left, _: left > 0, size, counts)
             return self._settle(counts, stamps, self._control.room_signal, tf.constant(False))
 
         return _locked(self._control.name, body)
 
-    def _dequeue(self) -> Any:
+    def _dequeue(self) -> Node:
         return _ops.QueueDequeueV2(handle=self._queue, component_types=self._types)
 
-    def _look(self) -> tuple[Any, list[Any]]:
-        """The size and the counts, mended if a client died between moving and counting a batch."""
+    def _look(self) -> tuple[Node, list[Node]]:
+        """Reads the size and the counts. It mends them if a client died before counting a batch."""
         size = tf.cast(_ops.QueueSizeV2(handle=self._queue), tf.int64)
         counts = tf.unstack(_read(self._control.counts, tf.int64), 5)
         missing = counts[_PUT] - counts[_TAKEN] - counts[_DROPPED] - size
@@ -196,10 +206,12 @@ class Transfer:
         counts[_BYTES] = tf.maximum(counts[_BYTES], 0) * tf.minimum(size, 1)
         return size, counts
 
-    def _drop_while(self, must: Callable[[Any, Any], Any], size: Any, counts: list[Any]) -> Any:
-        """`must` is given the size and the bytes. The result is the size and the stamps left."""
+    def _drop_while(
+        self, must: Callable[[Node, Node], Node], size: Node, counts: list[Node]
+    ) -> Node:
+        """Drops batches while `must(size, bytes)` holds. Returns the size and the stamps left."""
 
-        def drop(size: Any, held: Any, stamps: Any) -> Any:
+        def drop(size: Node, held: Node, stamps: Node) -> Node:
             stamp, nbytes, *_ = self._dequeue()
             return size - 1, held - tf.reshape(nbytes, []), _without(stamps, stamp)
 
@@ -211,7 +223,8 @@ class Transfer:
         counts[_DROPPED] += size - left
         return left, stamps
 
-    def _settle(self, counts: list[Any], stamps: Any, semaphore: Semaphore, moved: Any) -> Any:
+    def _settle(self, counts: list[Node], stamps: Node, semaphore: Semaphore, moved: Node) -> Node:
+        """Stores the counts and stamps, signals a waiter if a batch moved, and gives the status."""
         control = self._control
         counted = _assign(control.counts, tf.stack(counts)), _assign(control.stamps, stamps)
         with (
@@ -220,14 +233,14 @@ class Transfer:
         ):
             return control.read_status()
 
-    def _put(self) -> Any:
+    def _put(self) -> Node:
         options, (age, nbytes, *leaves) = self._options, self.inputs
         nbytes = tf.reshape(nbytes, [])
         size, counts = self._look()
         now = tf.timestamp()
         is_open = tf.equal(counts[_FINISHED], 0) & (now < self.expiry) & ~self.returned
 
-        def is_full(size: Any, held: Any) -> Any:
+        def is_full(size: Node, held: Node) -> Node:
             return (size >= options.capacity) | ((held + nbytes > options.max_bytes) & (size > 0))
 
         if options.when_full == "drop_oldest":
@@ -246,7 +259,7 @@ class Transfer:
         stamps = tf.concat([stamps, tf.fill([count], stamp)], 0)
         return moved, self._settle(counts, stamps, self._control.data_signal, moved)
 
-    def _get(self) -> Any:
+    def _get(self) -> Node:
         options = self._options
         size, counts = self._look()
         held = counts[_BYTES]

@@ -48,8 +48,8 @@ from keras_sharedfeed.system.sockets import NameLock, socket_path
 Message: TypeAlias = dict[str, Any]
 
 VERSION = 1
-LIMITED_VERSION = 2  # the same, from a host whose slots lie within a `limit` on the size of files
-LIMIT = 1 << 20  # batches are not in messages, only their specs
+LIMITED_VERSION = 2  # It is the same, but the host's slots lie within a limit on file sizes.
+LIMIT = 1 << 20  # A message needs few bytes, since it only describes a batch.
 
 _SPARE_SLOTS = 16
 
@@ -59,7 +59,7 @@ def encode(message: Message) -> bytes:
 
 
 def pop(received: bytearray) -> Message | None:
-    """Take the first message out, if it is all there. Raises `ValueError` if it is malformed."""
+    """Takes the first message out, if it is all there. A malformed one is a `ValueError`."""
     if (data := sockets.pop(received, LIMIT)) is None:
         return None
     message = json.loads(data.decode())
@@ -69,20 +69,25 @@ def pop(received: bytearray) -> Message | None:
 
 
 class Item(NamedTuple):
+    """One batch in the queue."""
+
     slot: int
     nbytes: int
-    described: Message  # what a reader needs to find the batch in the slot
+    described: Message  # It tells a reader where the fields lie in the slot.
 
 
 class Buffer:
-    """A batch is written into a reserved slot, and only then committed: none is ever partial."""
+    """Holds the queue's batches and applies its rules. It knows nothing of sockets.
+
+    A batch is written into a reserved slot and only then committed, so none is ever partial.
+    """
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.slots = Slots()
         self.finished = False
         self._items: deque[Item] = deque()
-        self._reserved: dict[int, tuple[int, bool]] = {}  # by slot, its bytes and `returned`
+        self._reserved: dict[int, tuple[int, bool]] = {}  # Each slot has (nbytes, returned).
         self._nbytes = self._put = self._taken = self._dropped = 0
 
     @property
@@ -92,7 +97,7 @@ class Buffer:
 
     @property
     def oldest(self) -> float | None:
-        """When that batch was put."""
+        """The time at which the oldest batch was put."""
         return min((item.described["finished"] for item in self._items), default=None)
 
     def reserve(self, nbytes: int, *, returned: bool = False) -> int | None:
@@ -150,21 +155,27 @@ class Buffer:
 
 @dataclass(eq=False)
 class _Client:
+    """What the host knows about one connection."""
+
     channel: socket.socket
     received: bytearray = field(default_factory=bytearray)
     unsent: bytearray = field(default_factory=bytearray)
     reserved: int | None = None
     borrowed: set[int] = field(default_factory=set)
-    unconfirmed: Item | None = None  # sent, but the client has not spoken since
+    unconfirmed: Item | None = None  # It was sent, but the client may not have received it.
 
 
 class _Waiter(NamedTuple):
+    """A request that waits for a batch, or for room for `nbytes`."""
+
     deadline: float
-    found: Status
+    found: Status  # This is how the queue stood when the request came.
     nbytes: int = 0
 
 
 class Host:
+    """Serves a local queue from one thread. It copies no batch, and waits for no client."""
+
     def __init__(self, name: str, options: Options) -> None:
         self._name, self._name_lock, self._pid = name, NameLock(name), os.getpid()
         self._buffer, self._id = Buffer(options), uuid.uuid4().hex
@@ -187,7 +198,7 @@ class Host:
         if self._pid != os.getpid():
             return
         self._stop_sender.close()
-        with contextlib.suppress(RuntimeError):  # collected in that very thread
+        with contextlib.suppress(RuntimeError):  # The garbage collector may run in that thread.
             self._thread.join(5)
         status = self._buffer.status
         if status.size and status.finished:
@@ -220,7 +231,7 @@ class Host:
     def _accept(self) -> None:
         try:
             channel, _ = self._listener.accept()
-        except OSError:  # out of descriptors, perhaps
+        except OSError:  # This process may have run out of descriptors.
             time.sleep(0.01)
             return
         hello = {"version": VERSION, "id": self._id, "options": self._buffer.options}
@@ -252,13 +263,13 @@ class Host:
             pass
         except OSError:
             self._disconnect(client)
-        except Exception as error:  # whatever is wrong with it, it is this client's alone
+        except Exception as error:  # A bad request must harm no other client.
             self._answer(client, refused=f"Malformed message: {error!r:.200}")
             self._disconnect(client)
 
     def _handle(self, client: _Client, request: Message) -> None:
         buffer, do = self._buffer, request["do"]
-        if do == "abandon":  # the client stopped waiting, but still holds batches
+        if do == "abandon":  # The client has stopped waiting, but may still hold batches.
             if not request["answered"]:
                 self._take_back(client)
             self._withdraw(client)
@@ -317,7 +328,7 @@ class Host:
         self._answer(client)
 
     def _serve_waiters(self) -> None:
-        """First come, first served, on both sides."""
+        """Answers the readers and writers that can be answered, each in the order of arrival."""
         buffer = self._buffer
         while self._readers and (item := buffer.take()):
             found = self._readers.pop(client := next(iter(self._readers))).found
@@ -359,6 +370,7 @@ class Host:
             self._buffer.put_back(client.unconfirmed)
 
     def _withdraw(self, client: _Client) -> None:
+        """Cancels the client's waiting request and its reservation."""
         self._readers.pop(client, None)
         self._writers.pop(client, None)
         if client.reserved is not None:
@@ -396,7 +408,10 @@ def _plain_itemsize(name: str) -> int:
 
 
 class _Connection(Arena):
-    """The host's slots, over a connection for one call at a time. Lent batches keep it open."""
+    """A client's socket and its view of the host's slots. It serves one call at a time.
+
+    Batches that point into the slots keep it open.
+    """
 
     def __init__(self, name: str) -> None:
         self.channel = socket.socket(socket.AF_UNIX)
@@ -429,6 +444,7 @@ class _Connection(Arena):
         self.channel.sendall(data)
 
     def abandon(self) -> None:
+        """Tells the host that the current call was given up, so that it undoes it."""
         with contextlib.suppress(OSError):
             self.tell(do="abandon", answered=self.answered)
 
@@ -441,6 +457,8 @@ class _Connection(Arena):
 
 
 class LocalEndpoint(Endpoint):
+    """A client of a queue on this machine. Each concurrent call gets a connection of its own."""
+
     def __init__(self, name: str) -> None:
         self.host = "its host program on this machine"
         self._name = name
@@ -457,7 +475,7 @@ class LocalEndpoint(Endpoint):
             answer = self._ask(
                 connection, seconds, **request, schema=BatchSpec.of(batch).ranks_to_json()
             )
-            if "schema" in answer:  # the queue's: this raises, or puts the keys in its order
+            if "schema" in answer:  # The queue has another. This raises, or reorders the keys.
                 BatchSpec.from_json(answer["schema"]).check(batch)
                 answer = self._ask(connection, seconds, **request, schema=answer["schema"])
             if "slot" in answer:
@@ -504,7 +522,7 @@ class LocalEndpoint(Endpoint):
         try:
             self._ask(connection, do="commit", batch=described)
         except TimeoutError:
-            if connection.answered:  # it was not sent
+            if connection.answered:  # The request was not sent.
                 raise
             # The host reads it when it goes on, so the batch counts as put.
             self.seen = self.seen._replace(size=self.seen.size + 1)
@@ -518,6 +536,7 @@ class LocalEndpoint(Endpoint):
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[_Connection]:
+        """Gives a connection for one call, and turns its errors into `HostLost` or `HostSilent`."""
         connection = None
         try:
             connection = self._connect()
@@ -525,7 +544,7 @@ class LocalEndpoint(Endpoint):
         except BaseException as error:
             if connection is not None:
                 connection.abandon()
-            if isinstance(error, TimeoutError | BlockingIOError):  # the latter: a full backlog
+            if isinstance(error, TimeoutError | BlockingIOError):  # The latter is a full backlog.
                 raise HostSilent from error
             if isinstance(error, OSError):
                 raise HostLost(str(error)) from error

@@ -39,20 +39,20 @@ from keras_sharedfeed.queues.endpoint import (
 from keras_sharedfeed.queues.graph import DELETED, Control, Register, Transfer
 from keras_sharedfeed.system.memory import keep_freed_buffers
 
-_SIGNAL_SECONDS = 2.0  # how long a lost token can hold a client up
+_SIGNAL_SECONDS = 2.0  # A lost signal holds a client up for this long at most.
 _FIRST_WAIT_SECONDS = 0.02
-_LATENCY_SECONDS = 0.5  # that a step is allowed for reaching the server, at least
-_TRANSFER_LIMIT = 2**31 - 2**24  # a protocol buffer's
+_LATENCY_SECONDS = 0.5  # A step gets at least this long to reach the server.
+_TRANSFER_LIMIT = 2**31 - 2**24  # A protocol buffer can hold no more bytes.
 
 _THREADS = "sharedfeed rpc"
 _POLL_SECONDS = 0.25
 _PROBE_SECONDS = 0.01
-STEP_SECONDS = 60  # for a step that does not wait; after that the server counts as hung
+STEP_SECONDS = 60  # If a step that does not wait takes longer, the server counts as hung.
 _GONE = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
     tf.errors.CancelledError,
-    tf.errors.AbortedError,  # it has been started anew, and does not know this session
+    tf.errors.AbortedError,  # The server has been restarted, and does not know this session.
 )
 
 _building = threading.Lock()
@@ -74,7 +74,7 @@ class Session:
         # Without a filter, a session needs every other task of the server's cluster to be up.
         config = tf.compat.v1.ConfigProto(device_filters=["/job:none"])
         config.operation_timeout_in_ms = 10_000
-        config.graph_options.rewrite_options.disable_meta_optimizer = True  # the order is ours
+        config.graph_options.rewrite_options.disable_meta_optimizer = True  # It may reorder ops.
         self._session = tf.compat.v1.Session(f"grpc://{address}", self._graph, config)
         self._closed = False
         self._overdue: Future[Any] | None = None
@@ -82,7 +82,7 @@ class Session:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Ops that are made meanwhile go into this session's graph.
+        """Makes ops go into this session's graph, with TensorFlow 1's control flow.
 
         The newer control flow would start TensorFlow's runtime in this process, which takes the
         memory of every GPU. The switch does not affect a `tf.function` in another thread.
@@ -103,9 +103,9 @@ class Session:
         until: float | None = None,
         late: Callable[[Any], None] | None = None,
     ) -> Any:
-        """After `until`, it raises `HostSilent` unless the server shows that it is at work.
+        """Runs a step. After `until`, it raises `HostSilent` unless the server still answers.
 
-        `late` is given the result, if that still comes.
+        If the step is given up and ends later, `late` is called with its result.
         """
         if until is None:
             self.catch_up(0.0)
@@ -118,18 +118,18 @@ class Session:
             raise FeedError(f"The server at {self._address} failed: {error.message}") from error
 
     def wait_for(self, fetches: Any, seconds: float) -> Any:
-        """For steps that wait on a bell. None if the time ran out, or the bell has been closed."""
+        """Runs a step that waits on a semaphore. Returns None if that times out or is closed."""
         try:
             return self._run(fetches, None, seconds, time.perf_counter() + seconds, None)
         except tf.errors.OpError:
-            return None  # the step after this one finds out if anything is wrong
+            return None  # The next step finds out whether anything is wrong.
 
     def close(self) -> None:
         self._closed = True
         while self._idle:
             self._idle.pop().put(None)
         closer = threading.Thread(target=self._close, name=_THREADS, daemon=True)
-        with contextlib.suppress(RuntimeError):  # Python is exiting
+        with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
             closer.start()
             closer.join(2 * _POLL_SECONDS)
 
@@ -164,7 +164,7 @@ class Session:
         return future.result()
 
     def catch_up(self, until: float) -> None:
-        """Wait for the step that was given up, if there is one."""
+        """Waits for the step that was given up, if there is one."""
         if self._closed:
             raise HostLost("the connection was closed")
         while (overdue := self._overdue) is not None:
@@ -172,7 +172,7 @@ class Session:
             if wait([overdue], min(max(0.0, left), _POLL_SECONDS)).done:
                 self._overdue = None
             elif self._has_woken():
-                wait([overdue], _POLL_SECONDS)  # it has only just woken up
+                wait([overdue], _POLL_SECONDS)  # The server has only just woken up.
                 self._overdue = None
             elif left <= 0:
                 raise HostSilent
@@ -193,7 +193,7 @@ class Session:
         return True
 
     def _in_thread(self, step: Callable[[], Any]) -> "Future[Any]":
-        # Not an executor's: Python would wait for those threads at exit.
+        # A ThreadPoolExecutor would not do: Python waits for its threads at exit.
         try:
             steps = self._idle.pop()
         except IndexError:
@@ -217,17 +217,19 @@ class Session:
 
 @dataclass
 class _Connection:
-    """One connection to one queue_id of the queue."""
+    """A session, and the ops for one queue. A queue that is made anew needs another."""
 
     session: Session
     control: Control
     register: Register
-    entry: bytes  # what the register says of this queue_id
+    entry: bytes  # This is what the register says about this queue.
     spec: BatchSpec | None = None
     transfer: Transfer | None = None
 
 
 class RemoteEndpoint(Endpoint):
+    """A client of a queue on one TensorFlow server."""
+
     address: str
 
     def __init__(self, name: str, address: str, options: Options | None) -> None:
@@ -238,10 +240,10 @@ class RemoteEndpoint(Endpoint):
         self._key = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
         self._connection: _Connection | None = None
         self._is_deleted, self._may_be_old = False, True
-        # the server's time less ours. It errs low, so a step expires early
+        # It is the server's time less ours, erring low.
         self._clock_offset = 0.0
-        self._latency = 0.0  # seconds that the latest step to move a batch took
-        self._late: deque[Batch] = deque()  # that came after their `get` had given up
+        self._latency = 0.0  # The latest step that moved a batch took so many seconds.
+        self._late: deque[Batch] = deque()  # These came after their `get` had given up.
 
     def open(self) -> None:
         self._disconnect()
@@ -267,7 +269,7 @@ class RemoteEndpoint(Endpoint):
         assert transfer is not None and connection.spec is not None
         connection.spec.check(batch)
         leaves = [_encoded(leaf) for leaf in batch.leaves]
-        fresh = False  # whether `seen` is
+        fresh = False  # It says whether `seen` was updated during this call.
         while True:
             # A batch is sent only when there seems to be room, since sending is what takes time.
             if returned or self._has_room(connection, batch) or self.seen.finished:
@@ -282,7 +284,7 @@ class RemoteEndpoint(Endpoint):
             left = deadline - time.perf_counter()
             if left <= 0 and fresh:
                 return False
-            # There may be room by now, and another client may have taken the token for it.
+            # There may be room by now, and another client may have taken the signal for it.
             patience = min(left, _SIGNAL_SECONDS if fresh else _FIRST_WAIT_SECONDS)
             status = (
                 connection.session.wait_for(connection.control.await_room, patience)
@@ -297,7 +299,7 @@ class RemoteEndpoint(Endpoint):
     def get(self, seconds: float) -> tuple[Batch | None, Status]:
         connection, deadline = self._connected(), time.perf_counter() + seconds
         options, found = connection.control.options, None
-        # The bell is where readers stand in line. At a well-filled queue there is none.
+        # Waiting on the semaphore serves readers in turn. A well-filled queue needs no turns.
         in_line = 2 * self.seen.size <= options.capacity + options.min_after_dequeue
         while True:
             connection.session.catch_up(deadline)
@@ -336,7 +338,10 @@ class RemoteEndpoint(Endpoint):
         return float(ages.max(initial=0.0)) if self._update(status).size else None
 
     def delete(self) -> int:
-        """Clients are told first, so that none adds a batch. The result is how many are dropped."""
+        """Deletes the queue, and returns how many batches it held.
+
+        Clients are told first, so that none adds a batch meanwhile.
+        """
         connection = self._connected()
         status = connection.session.run(
             connection.control.finish, {connection.control.ending: DELETED}
@@ -374,6 +379,7 @@ class RemoteEndpoint(Endpoint):
         return connection
 
     def _update(self, status: Array, *, may_be_deleted: bool = False) -> Status:
+        """Takes in a status from the server, and raises if the queue has been deleted."""
         *_, ending, microseconds = status.tolist()
         self.seen, self._clock_offset = _parsed(status), microseconds / 1e6 - time.perf_counter()
         self._is_deleted = ending == DELETED
@@ -392,7 +398,7 @@ class RemoteEndpoint(Endpoint):
         deadline: float,
         late: Callable[[Any], None],
     ) -> Any:
-        """Run `Transfer.put` or `get`. It is given up only once it has expired."""
+        """Runs `Transfer.put` or `Transfer.get`. The step is given up only once it has expired."""
         assert connection.transfer is not None
         connection.session.catch_up(deadline)
         while True:
@@ -428,7 +434,11 @@ class RemoteEndpoint(Endpoint):
         return fits or not seen.size or options.when_full == "drop_oldest"
 
     def _join(self, session: Session) -> _Connection:
-        """The name holds the options and an id, since a queue once closed cannot be reopened."""
+        """Attaches to the queue that the name stands for, or makes it.
+
+        A TensorFlow queue cannot be reopened once it is closed. So the name only leads to a
+        register, which holds the options and the id of the current queue.
+        """
         with session.building():
             register = Register(self._key)
         entry = session.run(register.read)
@@ -439,7 +449,7 @@ class RemoteEndpoint(Endpoint):
                 raise HostLost("it has no queue of that name")
             proposed = json.dumps({"id": uuid.uuid4().hex, "options": self.options})
             entry = session.run(register.swap, register.feeds(entry, proposed))
-            if not entry:  # it has been deleted meanwhile
+            if not entry:  # The queue has been deleted meanwhile.
                 return self._join(session)
             connection = self._attach(session, register, entry)
         is_left_over = self._may_be_old and self.seen.finished
@@ -465,7 +475,7 @@ class RemoteEndpoint(Endpoint):
     def _transfer(
         self, connection: _Connection, proposed: BatchSpec | None, until: float | None
     ) -> Transfer | None:
-        """None until the first `put` of any client has set the schema."""
+        """Returns the ops that move batches, or None until some client's `put` sets the schema."""
         if connection.transfer is None:
             register = connection.control.schema
             if proposed is None:
@@ -486,7 +496,7 @@ def _parsed(status: Array) -> Status:
     return Status(*counts)._replace(finished=bool(ending))
 
 
-def _dtypes(spec: BatchSpec) -> list[Any]:
+def _dtypes(spec: BatchSpec) -> list[tf.DType]:
     try:
         return [tf.as_dtype(tensorflow_dtype(name)) for name, _ in spec.fields]
     except TypeError as error:
@@ -495,14 +505,14 @@ def _dtypes(spec: BatchSpec) -> list[Any]:
         ) from None
 
 
-def _encoded(leaf: Any) -> Any:
+def _encoded(leaf: Array) -> Array:
     if leaf.dtype != object:
         return leaf
     encode = lambda v: v if isinstance(v, bytes) else v.encode(errors="surrogatepass")  # noqa: E731
     return np.array([*map(encode, leaf.flat)], object).reshape(leaf.shape)
 
 
-def _decoded(connection: _Connection, leaves: list[Any], age: float) -> Batch:
+def _decoded(connection: _Connection, leaves: list[Array], age: float) -> Batch:
     assert connection.spec is not None
     arrays = []
     for leaf, (name, _) in zip(leaves, connection.spec.fields, strict=True):

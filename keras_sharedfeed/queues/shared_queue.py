@@ -42,24 +42,24 @@ from keras_sharedfeed.system import launchers, machine, sockets
 Address = str | Sequence[str] | None
 
 _CONNECT_SECONDS, _GIVE_BACK_SECONDS = 30.0, 2.0
-_REMOTE_MAX_BYTES = 4 * 10**9  # a client cannot ask a server how much memory it has
+_REMOTE_MAX_BYTES = 4 * 10**9  # A client cannot ask a server how much memory it has.
 
 T = TypeVar("T")
 
-_ALONE_SECONDS = 3600.0  # one wait on the only host
-_SHARED_SECONDS = 0.05  # one wait on one of several
-_RETRY_SECONDS = (0.05, 1.0)  # for a lost host, when there is no other and when there is
-_RECONNECT_SECONDS = 5.0  # how long a call with no time-out hopes for a host that has just died
-_SILENT_SECONDS = 60.0  # after which a host that does not answer counts as lost
-_RETRY_COST = 0.05  # the most of its time that a client spends on one lost host of several
+_ALONE_SECONDS = 3600.0  # One wait on the only host lasts this long at most.
+_SHARED_SECONDS = 0.05  # With several hosts, the next is asked after this long.
+_RETRY_SECONDS = (0.05, 1.0)  # The pause before a lost host is tried: alone, and beside others.
+_RECONNECT_SECONDS = 5.0  # A call with no time-out waits this long for a host that just died.
+_SILENT_SECONDS = 60.0  # A host that does not answer for this long counts as lost.
+_RETRY_COST = 0.05  # A client spends at most this share of its time on one lost host of several.
 
 
 class _NoBatchFromHost(HostUnreachable, queue.Empty):
-    """A time-out on a host that is frozen. A loop that tries again goes on when the host does."""
+    """`get` has timed out on a frozen host. A loop that catches `queue.Empty` keeps trying."""
 
 
 class _NoRoomOnHost(HostUnreachable, queue.Full):
-    """The same for `put`."""
+    """`put` has timed out on a frozen host. A loop that catches `queue.Full` keeps trying."""
 
 
 class SharedQueue:
@@ -228,7 +228,7 @@ class SharedQueue:
 
 
 def failover_of(shared: SharedQueue) -> "Failover":
-    """For the source that reads a queue, which needs more than `get` gives."""
+    """Gives the source that reads a queue more than `get` does, such as the queue's fill."""
     return shared._failover
 
 
@@ -242,27 +242,37 @@ def give_back(shared: SharedQueue, batches: Sequence[Batch]) -> None:
 
 
 class _Outage(NamedTuple):
+    """Why a host cannot be used, and when it was last tried."""
+
     reason: str
-    tried: float = -math.inf  # when the latest attempt to connect ended
-    cost: float = 0.0  # the seconds that it took
+    tried: float = -math.inf  # The latest attempt to connect ended then.
+    cost: float = 0.0  # That attempt took so many seconds.
 
 
 class Failover:
+    """Spreads calls over a queue's hosts, carries on without those that die, and takes them back.
+
+    A host is *down* if it cannot be connected to, and *silent* if its latest call got no answer.
+    One that stays silent for a minute counts as down.
+    """
+
     def __init__(
         self, name: str, endpoints: list[Endpoint], connect_seconds: float, host: Host | None
     ) -> None:
+        """`host` is this process's own, if it hosts the queue. It is closed with the endpoints."""
         self._own_host = host
         self.name, self.endpoints, self.connect_seconds = name, endpoints, connect_seconds
-        self.lost = 0  # batches
+        self.lost = 0  # This counts the batches that were on hosts when they died.
         self.closed = False
         self._down = dict.fromkeys(endpoints, _Outage("not connected yet"))
-        self._silent: dict[Endpoint, float] = {}  # since when
-        self._written_off: dict[Endpoint, tuple[str | None, int]] = {}  # its queue_id, and batches
+        self._silent: dict[Endpoint, float] = {}  # It has the time at which each fell silent.
+        # For each lost host, this has its queue's id and the batches that were added to `lost`.
+        self._written_off: dict[Endpoint, tuple[str | None, int]] = {}
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
     def up(self) -> list[Endpoint]:
-        """The hosts that are not lost, after another try at those that are due one."""
+        """Returns the hosts that are not down, after trying again those whose pause is over."""
         if self.closed:
             raise FeedError(f"This end of the queue {self.name!r} is closed. Connect again.")
         if self._down:
@@ -275,6 +285,7 @@ class Failover:
         return [endpoint for endpoint in self.endpoints if endpoint not in self._down]
 
     def await_any(self, seconds: float) -> list[Endpoint]:
+        """Returns the hosts that are up as soon as there is one, or raises `HostUnreachable`."""
         deadline = time.perf_counter() + seconds
         while not (up := self.up()):
             if time.perf_counter() >= deadline:
@@ -283,7 +294,7 @@ class Failover:
         return up
 
     def first(self, call: Callable[[Endpoint, float], T | None], timeout: float | None) -> T | None:
-        """The first result that any host gives in time. They take turns at being asked first."""
+        """Returns the first result that any host gives in time. Hosts take turns at going first."""
         deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         connect_seconds, may_wait = self.connect_seconds, len(self.endpoints) == 1
         while True:
@@ -305,19 +316,20 @@ class Failover:
                 raise QueueFinished(self._finished_message())
             if self._down.keys() & up:
                 connect_seconds = min(connect_seconds, _RECONNECT_SECONDS)
-            if finished:  # the others were down when it was finished
+            if finished:  # Hosts that were down during `finish` are told now.
                 self.each(lambda endpoint: None if endpoint.seen.finished else endpoint.finish())
             if time.perf_counter() >= deadline and self.await_any(0):
                 return None
-            if finished + len(self._silent) >= len(up):  # none of those calls has waited
+            if finished + len(self._silent) >= len(up):  # None of those calls has waited.
                 time.sleep(_RETRY_SECONDS[0])
             may_wait = True
 
     def each(self, call: Callable[[Endpoint], T]) -> list[T]:
+        """Returns the result of the call on each host that answers."""
         return [result for endpoint in self.up() for result in self._answer(call, endpoint)]
 
     def all_that_answer(self, call: Callable[[Endpoint], T]) -> list[T]:
-        """Like `each`, but at least one must."""
+        """Works like `each`, but waits a little for one host, and raises if none answers."""
         deadline = time.perf_counter() + min(self.connect_seconds, _RECONNECT_SECONDS)
         while not (results := self.each(call)):
             if self.is_silent() and time.perf_counter() >= deadline - GRACE_SECONDS:
@@ -327,11 +339,11 @@ class Failover:
         return results
 
     def is_silent(self) -> bool:
-        """Whether no host has answered its latest call."""
+        """Returns whether no host has answered its latest call."""
         return all(e in self._silent or e in self._down for e in self.endpoints)
 
     def explain(self) -> str:
-        """Why hosts cannot be used."""
+        """Says why hosts cannot be used."""
         reasons = {endpoint: outage.reason for endpoint, outage in self._down.copy().items()}
         reasons |= dict.fromkeys(self._silent.copy(), str(HostSilent()))
         listed = "; ".join(f"{endpoint.host}: {why}" for endpoint, why in reasons.items())
@@ -352,7 +364,7 @@ class Failover:
         return bool(self.first(attempt, timeout))
 
     def take(self, timeout: float | None) -> tuple[Batch | None, QueueFill]:
-        """A batch, and how full the queue was when it was first asked."""
+        """Returns a batch if one comes in time, and how full the queue was when first asked."""
         found: dict[Endpoint, Status] = {}
 
         def attempt(endpoint: Endpoint, seconds: float) -> Batch | None:
@@ -383,7 +395,7 @@ class Failover:
         return message
 
     def _answer(self, call: Callable[..., T], endpoint: Endpoint, *seconds: float) -> list[T]:
-        """The result of the call, in a list that is empty if the host is lost or silent."""
+        """Returns the call's result in a list, which is empty if the host is lost or silent."""
         asked = time.perf_counter()
         try:
             result = call(endpoint, *seconds)
@@ -412,7 +424,8 @@ class Failover:
         else:
             del self._down[endpoint]
             queue_id, batches = self._written_off.pop(endpoint, (None, 0))
-            self.lost -= batches * (queue_id == endpoint.queue_id)  # it has kept them after all
+            if queue_id == endpoint.queue_id:  # The host was only cut off, and has its batches.
+                self.lost -= batches
 
     def _lose(self, endpoint: Endpoint, reason: Exception) -> None:
         with self._lock:
