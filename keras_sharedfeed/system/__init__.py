@@ -1,1 +1,1 @@
-"""All that depends on the operating system: memory, processes, sockets and cores."""
+"""This folder has all that depends on the operating system: memory, processes, files, sockets."""

@@ -17,18 +17,18 @@ from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.launchers import local_ranks
 from keras_sharedfeed.system.memory import MemoryMap, finalizer
 
-_PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every GPU
+_PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE pins the memory for every GPU.
 
 _MOST_BYTES = 1 << 32
 _SHARE_OF_FREE = 1 / 8
 
 
 class CudaError(Exception):
-    pass
+    """NVIDIA's driver is missing, or a call to it has failed."""
 
 
 def bus_id(gpu: int) -> str:
-    """Where a GPU is plugged in. NVML knows it by that too, though by another number."""
+    """Returns a GPU's PCI address. NVML knows it by that too, though by another number."""
     text = ctypes.create_string_buffer(32)
     _call("cuDeviceGetPCIBusId", text, len(text), _device(gpu))
     return text.value.decode()
@@ -36,7 +36,7 @@ def bus_id(gpu: int) -> str:
 
 @contextlib.contextmanager
 def _current(gpu: int) -> Iterator[None]:
-    """Any thread may call, and keeps the context that it had."""
+    """Makes the GPU's context current in this thread, and puts the former one back afterwards."""
     _call("cuCtxPushCurrent_v2", _context(gpu))
     try:
         yield
@@ -46,7 +46,7 @@ def _current(gpu: int) -> Iterator[None]:
 
 @functools.cache
 def _context(gpu: int) -> ctypes.c_void_p:
-    """The one that the backend uses, so it takes no more of the GPU's memory."""
+    """Returns the context that the backend uses too, so it takes no more of the GPU's memory."""
     context = ctypes.c_void_p()
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu))
     return context
@@ -116,5 +116,5 @@ def _unpin(key: int, address: int, gpu: int, pid: int) -> None:
 
 @functools.cache
 def cap() -> int:
-    """Pinned memory cannot be swapped out, so the rest of the machine must keep enough."""
+    """Returns the most bytes to pin. They cannot be swapped out, so others must keep enough."""
     return min(_MOST_BYTES, int(machine.free_memory() * _SHARE_OF_FREE) // local_ranks())

@@ -25,17 +25,17 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-_LOCKS = 1 << 60  # where they lie: beyond all data, which Windows would bar others from reading
+_LOCKS = 1 << 60  # Locks lie beyond all data, since Windows lets no other read a locked byte.
 _TAKEN = errno.EACCES, errno.EAGAIN, errno.EDEADLK
 _TOKEN_BYTES = 16
 _NO_LINKS = getattr(os, "O_NOFOLLOW", 0)
 USER = 0 if sys.platform == "win32" else os.geteuid()
 
-_held: dict[tuple[int, int], object] = {}  # the kernel's locks do not keep threads apart
+_held: dict[tuple[int, int], object] = {}  # The kernel's locks do not keep threads apart.
 
 
 class Stamp(NamedTuple):
-    """What a file is known by, on a disk or behind a URL."""
+    """The metadata by which we tell whether a file has changed, on a disk or behind a URL."""
 
     size: int | None
     version: int | str  # It changes when the content does. It is empty if a server tells none.
@@ -59,12 +59,12 @@ def is_same_file(fd: int, path: str) -> bool:
 
 
 def is_virtual(path: str) -> bool:
-    """Whether the kernel makes it up."""
+    """Returns whether the kernel makes the file up, as it does those in /proc."""
     return path.startswith(("/proc/", "/sys/"))
 
 
 def is_replaced(address: int, size: int, path: str) -> bool:
-    """Whether a mapping is known to be of another file than the one now at `path`."""
+    """Returns whether a mapping is known to be of another file than the one now at `path`."""
     end = address + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     try:
         mapped = os.readlink(f"/proc/self/map_files/{address:x}-{end:x}")
@@ -74,8 +74,8 @@ def is_replaced(address: int, size: int, path: str) -> bool:
 
 
 def sync(path: str | os.PathLike[str]) -> None:
-    """Wait until a file, or the list of a folder's files, is on the disk."""
-    if HAS_POSIX or not os.path.isdir(path):  # Windows cannot open a folder
+    """Waits until a file, or the list of a folder's files, is on the disk."""
+    if HAS_POSIX or not os.path.isdir(path):  # Windows cannot open a folder.
         fd = os.open(path, os.O_RDONLY if HAS_POSIX else os.O_RDWR)
         try:
             os.fsync(fd)
@@ -84,7 +84,7 @@ def sync(path: str | os.PathLike[str]) -> None:
 
 
 def link_or_copy(path: Path, new: Path) -> None:
-    """Some file systems have no hard links."""
+    """Makes a hard link, or a copy on a file system that has none."""
     try:
         os.link(path, new)
     except OSError:
@@ -92,6 +92,8 @@ def link_or_copy(path: Path, new: Path) -> None:
 
 
 class RandomAccessFile:
+    """A file that several threads and processes read and write in place, with numbered locks."""
+
     def __init__(self, fd: int) -> None:
         self.fd, self._inode = fd, os.fstat(fd).st_ino
         self.close = finalizer(self, os.close, fd)
@@ -99,7 +101,7 @@ class RandomAccessFile:
 
     @classmethod
     def open_private(cls, path: Path, flags: int) -> Self:
-        """Only this user can read a new one. One that others could have written is refused."""
+        """Opens a file that only this user can read. One that others can write is refused."""
         flags |= getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
         file = None if path.is_symlink() else cls(os.open(path, flags | _NO_LINKS, 0o600))
         if not (file and file.is_private()):
@@ -114,7 +116,7 @@ class RandomAccessFile:
         return os.fstat(self.fd).st_size
 
     def read_into(self, buffer: memoryview, offset: int) -> bool:
-        """False if the file ends first."""
+        """Fills the buffer, or returns False if the file ends first."""
         while count := self._read(buffer, offset):
             if count == len(buffer):
                 return True
@@ -122,7 +124,7 @@ class RandomAccessFile:
         return False
 
     def mapped(self, size: int) -> memoryview | None:
-        """The file itself, read-only, if `size` bytes of it can be touched safely."""
+        """Returns a read-only view of the file, if `size` bytes of it can be touched safely."""
         return None
 
     def write(self, data: memoryview, offset: int) -> None:
@@ -131,7 +133,10 @@ class RandomAccessFile:
             data, offset = data[count:], offset + count
 
     def try_lock(self, number: int) -> bool:
-        """From 1. On a file system that has no locks, it keeps only threads apart."""
+        """Takes the lock with this number, from 1, and returns False if another holds it.
+
+        On a file system that has no locks, it keeps only threads apart.
+        """
         if _held.setdefault((self._inode, number), mine := object()) is not mine:
             return False
         try:
@@ -186,10 +191,14 @@ class RandomAccessFile:
 
 
 class MemoryFile(RandomAccessFile):
-    """Unpickled, it is the same file where `fd` was inherited, and elsewhere an empty one."""
+    """A `RandomAccessFile` in shared memory.
+
+    When it is unpickled, it is the same file in a process that has inherited `fd`, and an empty one
+    in any other.
+    """
 
     def __init__(self, most_bytes: int, fd: int = -1, token: bytes = b"") -> None:
-        """It starts with a `token`, which tells it from whatever else has that descriptor."""
+        """The file starts with `token`, which tells it from another with that descriptor."""
         is_here = fd >= 0 and _starts_with(fd, token)
         super().__init__(os.dup(fd) if is_here else anonymous_file())
         self._token = token if is_here else os.urandom(_TOKEN_BYTES)

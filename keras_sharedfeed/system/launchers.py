@@ -1,4 +1,4 @@
-"""What the launcher of a cluster has told this process through its environment."""
+"""Reads what a cluster's launcher, such as torchrun or Slurm, has set in the environment."""
 
 import json
 import os
@@ -6,9 +6,9 @@ import re
 
 from keras_sharedfeed.errors import BadValue, warn
 
-LOCAL_SIZE = "SHAREDFEED_LOCAL_SIZE"  # from `sharedfeed launch`, whose ranks are in TF_CONFIG
+LOCAL_SIZE = "SHAREDFEED_LOCAL_SIZE"  # `sharedfeed launch` sets it, beside TF_CONFIG.
 
-# The rank, the number of ranks, and the number of them on this machine. The innermost launcher
+# Each row names the rank, the number of ranks, and those on this machine. The innermost launcher
 # comes first: torchrun or mpirun may itself run under Slurm.
 _VARIABLES = (
     ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
@@ -17,11 +17,11 @@ _VARIABLES = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
 )
 _SLURM_LOCAL_SIZE = "SLURM_STEP_TASKS_PER_NODE"
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, and the shell of salloc, have such numbers
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here.
 
 
 def rank() -> tuple[int, int] | None:
-    """This process's rank, and the number of ranks."""
+    """Returns this process's rank and the number of ranks, or None if no launcher has set them."""
     for index, count, _ in _VARIABLES:
         if index in os.environ and count in os.environ:
             return _checked_rank(index, count)
@@ -29,7 +29,7 @@ def rank() -> tuple[int, int] | None:
 
 
 def local_ranks() -> int:
-    """How many trainers the launcher put on this machine."""
+    """Returns how many trainers the launcher has put on this machine."""
     name = local_size_variable()
     if name is None:
         return 1
@@ -40,14 +40,14 @@ def local_ranks() -> int:
 
 
 def local_size_variable() -> str | None:
-    """The one that `local_ranks` goes by. The launcher has set it, and does not have it itself."""
+    """Names the variable that `local_ranks` reads. The launcher's own environment lacks it."""
     slurm = [_SLURM_LOCAL_SIZE] if _step() < _FIRST_SPECIAL_STEP else []
     names = LOCAL_SIZE, *(local for *_, local in _VARIABLES), *slurm
     return next((name for name in names if os.environ.get(name, "")[:1].isdecimal()), None)
 
 
 def cluster_addresses() -> set[str]:
-    """Those of the tasks in TF_CONFIG."""
+    """Returns the addresses of the tasks in TF_CONFIG."""
     jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
     listed = (tasks.values() if isinstance(tasks, dict) else tasks for tasks in jobs.values())
     return {address for addresses in listed for address in addresses}

@@ -22,30 +22,31 @@ ROOT = Path("/")
 
 
 def require_posix(what: str, remedy: str) -> None:
+    """Raises on Windows, where `what` cannot work."""
     if not HAS_POSIX:
         raise BadValue(f"{what} needs Linux, and this is Windows. {remedy}, or use WSL.")
 
 
 def allowed_cores() -> set[int]:
-    """Those that this process may run on, whoever else does."""
+    """Returns the cores that this process may run on, whoever else uses them."""
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
 
 def cores(root: Path = ROOT) -> float:
-    """This trainer's share of the cores. Ranks that are pinned have their share already."""
+    """Returns this trainer's share of the cores. A rank that is pinned has its share already."""
     ranks, own = local_ranks(), allowed_cores()
     limits = [float(len(own))]
     if ranks > 1:
         launcher, siblings = _affinities_of_launch()
-        if own != launcher and own in siblings:  # pinned, alone or with others to one socket
+        if own != launcher and own in siblings:  # It is pinned, alone or with other ranks.
             limits.append(len(own) / min(ranks, siblings.count(own)))
         else:
             common = [pool for pool in (launcher, *_cpusets(root)) if own <= pool]
             limits.append(min([os.cpu_count() or 1, *map(len, common)]) / ranks)
     for folder in _cgroups(root, "cpu"):
-        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # v2 has one, v1 the others
+        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # v2 has the first, v1 the rest.
         quota = [number for name in files for number in _numbers(folder / name)]
         if len(quota) == 2:
             limits.append(quota[0] / quota[1] / ranks)
@@ -53,8 +54,8 @@ def cores(root: Path = ROOT) -> float:
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Bytes that can still be taken. The page cache counts as free."""
-    import psutil  # here, since most producers never ask
+    """Returns the bytes that can still be allocated. The page cache counts as free."""
+    import psutil  # It is imported late, since most producers never ask.
 
     limits: list[int] = [psutil.virtual_memory().available]
     for folder in _cgroups(root, "memory"):
@@ -69,7 +70,7 @@ def free_memory(root: Path = ROOT) -> int:
 
 
 def private_memory(pid: int) -> int:
-    """Bytes that a process holds for itself alone; 0 if it is gone."""
+    """Returns the bytes that a process holds for itself alone, or 0 if it is gone."""
     import psutil
 
     try:
@@ -80,20 +81,20 @@ def private_memory(pid: int) -> int:
 
 
 def _affinities_of_launch() -> tuple[set[int], list[set[int]]]:
-    """The cores of the launcher, and of each process that it has started. Empty where unknown."""
+    """Returns the cores of the launcher and of each of its children, empty where unknown."""
     import psutil
 
     def affinity(process: psutil.Process) -> set[int]:
-        with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity
+        with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no affinity.
             return set(process.cpu_affinity())
         return set()
 
     name = local_size_variable() or ""
     with contextlib.suppress(psutil.Error):
         for parent in psutil.Process().parents():
-            with contextlib.suppress(psutil.AccessDenied):  # Slurm's daemon is root's
+            with contextlib.suppress(psutil.AccessDenied):  # Slurm's daemon belongs to root.
                 if parent.environ().get(name) == os.environ[name]:
-                    continue  # a wrapper script
+                    continue  # This parent is a wrapper script, and not the launcher.
             return affinity(parent), [*map(affinity, parent.children())]
     return set(), []
 
@@ -101,12 +102,12 @@ def _affinities_of_launch() -> tuple[set[int], list[set[int]]]:
 def _cpusets(root: Path) -> Iterator[set[int]]:
     for folder in _cgroups(root, "cpuset"):
         listed = _read(folder / "cpuset.cpus.effective") or _read(folder / "cpuset.cpus")
-        runs = re.findall(r"(\d+)(?:-(\d+))?", listed)  # such as 0-7,16
+        runs = re.findall(r"(\d+)(?:-(\d+))?", listed)  # An example is "0-7,16".
         yield {core for first, last in runs for core in range(int(first), int(last or first) + 1)}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, v1 or v2: a limit may stand on any of them."""
+    """Yields this process's cgroup and its ancestors, v1 or v2. Any of them may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -116,7 +117,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """The positive numbers in a file. "max" and -1 mean that there is no limit."""
+    """Returns the positive numbers in a file. "max" and -1 mean that there is no limit."""
     return [int(word) for word in _read(path).split() if word.isdecimal()]
 
 
@@ -128,7 +129,7 @@ def _read(path: Path) -> str:
 
 
 def footprint() -> tuple[object, ...]:
-    """It changes when this process writes anything, or starts a thread or a child."""
+    """Returns a value that changes when this process writes, or starts a thread or a child."""
     fields = _read(ROOT / "proc/self/stat").rpartition(")")[2].split()
     faults_of_children, threads = fields[8:9], fields[17:18]
     children = _read(ROOT / "proc/thread-self/children")
@@ -137,7 +138,10 @@ def footprint() -> tuple[object, ...]:
 
 
 class Clock:
-    """Belongs to the thread that makes it."""
+    """Tells apart a thread's time on a core, waiting for a core, and waiting for anything else.
+
+    It measures the thread that made it.
+    """
 
     def __init__(self, cpu: Callable[[], float]) -> None:
         self._cpu = cpu
@@ -148,9 +152,9 @@ class Clock:
                 weakref.finalize(self, os.close, self._schedstat).atexit = False
 
     def read(self) -> tuple[float, float, float]:
-        """Seconds so far: on the wall, on a core, and in the queue for one."""
+        """Returns the seconds so far: in all, on a core, and in the queue for one."""
         queued = 0
         if self._schedstat is not None:
-            with contextlib.suppress(OSError):  # its thread has ended
+            with contextlib.suppress(OSError):  # The measured thread may have ended.
                 queued = int(os.pread(self._schedstat, 96, 0).split()[1])
         return time.perf_counter(), self._cpu(), queued / 1e9

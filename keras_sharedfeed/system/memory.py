@@ -1,4 +1,4 @@
-"""Shared memory with no name: it lies outside /dev/shm and goes with its last holder."""
+"""Provides shared memory that has no name, lies outside /dev/shm, and goes with its last holder."""
 
 import contextlib
 import ctypes
@@ -46,7 +46,9 @@ class SharedFile:
         self.close = finalizer(self, os.close, self.fd)
 
     def reserve(self, offset: int, size: int, purpose: str) -> None:
-        """Take the pages now. Left until they are touched, a shortage would be a SIGBUS."""
+        """Allocates the pages now. If that waited until they are touched, a shortage would be a
+        SIGBUS.
+        """
         check_room(size, purpose)
         try:
             if sys.platform == "linux":
@@ -64,7 +66,7 @@ class SharedFile:
             raise
 
     def discard(self, offset: int, size: int) -> None:
-        """Give these pages back, whoever has them mapped."""
+        """Frees these pages, whoever has them mapped."""
         if sys.platform == "linux" and self.close.alive:
             _libc.fallocate(self.fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
@@ -77,7 +79,7 @@ class SharedFile:
             offset, data = offset + written, data[written:]
 
     def map(self, offset: int, size: int, *, private: bool = False) -> MemoryMap:
-        """A writable buffer, unmapped when it is collected. `private` is copy-on-write."""
+        """Returns a writable buffer that is unmapped when collected. `private` is copy-on-write."""
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         try:
             return _map(self.fd, offset, size, mmap.PROT_READ | mmap.PROT_WRITE, flags)
@@ -86,7 +88,7 @@ class SharedFile:
 
 
 def map_for_reading(fd: int, size: int) -> memoryview:
-    """Of a file that may yet grow to `size`. It is empty if the system has no room or no way."""
+    """Maps a file that may yet grow to `size`. The view is empty if the system cannot map it."""
     if HAS_POSIX:
         with contextlib.suppress(OSError, OverflowError):
             mapping = _map(fd, 0, size, mmap.PROT_READ, mmap.MAP_SHARED)
@@ -126,7 +128,7 @@ def _detach_loans() -> None:
 
 
 def file_size_limit() -> int | None:
-    """That of `ulimit -f`, which holds for files in memory too."""
+    """Returns the limit that `ulimit -f` sets, which holds for files in memory too."""
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return None if limit == resource.RLIM_INFINITY else limit
 
@@ -139,9 +141,9 @@ def over_file_limit(what: str, limit: int | None) -> OutOfMemory:
 
 
 def keep_freed_buffers() -> None:
-    """Stop glibc from handing back, and so paging in anew, the copies that each RPC makes.
+    """Stops glibc from freeing, and so paging in anew, the copies that each RPC makes.
 
-    It keeps twice the size of the largest block, up to 32 MB, that it has seen freed.
+    glibc keeps twice the size of the largest block, up to 32 MB, that it has seen freed.
     """
     if sys.platform == "linux":
         _libc.free(ctypes.c_void_p(_libc.malloc(31 << 20)))
@@ -150,7 +152,7 @@ def keep_freed_buffers() -> None:
 def finalizer(
     owner: object, function: Callable[..., object], *args: object
 ) -> "weakref.finalize[Any, Any]":
-    """Call `function` when `owner` is collected, but not at exit, when it may still be in use."""
+    """Calls `function` when `owner` is collected, but not at exit, when it may still be in use."""
     finalize = weakref.finalize(owner, function, *args)
     finalize.atexit = False
     return finalize
@@ -166,7 +168,7 @@ def anonymous_file() -> int:
 
 
 def check_room(size: int, purpose: str) -> None:
-    """A container's limit is enforced by killing, so ask before taking much."""
+    """Raises if a large allocation would not fit. A container enforces its limit by killing."""
     if size >= _WORTH_CHECKING and size > machine.free_memory():
         raise shortage(size, purpose)
 

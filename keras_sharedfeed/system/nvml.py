@@ -9,21 +9,21 @@ import pynvml
 
 from keras_sharedfeed.system.cuda import CudaError
 
-LONGEST_WINDOW = 1.0  # seconds that a reading looks back. It is 1/6 s on some GPUs
-_STALE_SECONDS = 3.0  # without a timestamped sample, after which we poll
+LONGEST_WINDOW = 1.0  # A reading covers at most so many seconds. On some GPUs it covers 1/6.
+_STALE_SECONDS = 3.0  # After this long without a timestamped sample, we poll.
 
 
 class Sample(NamedTuple):
-    """A reading of the window from `start` to `end`, on the clock of `time.perf_counter`."""
+    """One reading of the time from `start` to `end`, on the clock of `time.perf_counter`."""
 
     start: float
     end: float
-    busy: float  # the share of it in which a kernel ran
-    seconds: float  # that it stands for: fewer than its window has, if windows overlap
+    busy: float  # This is the share of the time in which a kernel ran.
+    seconds: float  # This is its weight, which is less than its length if readings overlap.
 
 
 class Nvml:
-    """The library stays open for as long as this does. Its bindings may raise anything."""
+    """Keeps NVIDIA's management library open. Its bindings may raise any exception."""
 
     def __init__(self) -> None:
         pynvml.nvmlInit()
@@ -37,14 +37,16 @@ class Nvml:
 
 
 class Gpu:
+    """Reads one GPU's utilisation: from timestamped samples if it has them, or else by polling."""
+
     def __init__(self, handle: object) -> None:
-        self.index: int = pynvml.nvmlDeviceGetIndex(handle)  # as in nvidia-smi
+        self.index: int = pynvml.nvmlDeviceGetIndex(handle)  # nvidia-smi shows this number.
         self._handle = handle
-        self._stamp = 0  # of the latest sample, in microseconds since 1970
+        self._stamp = 0  # It is the latest sample's time, in microseconds since 1970.
         self._read_until = self._sampled_at = time.perf_counter()
 
     def read(self) -> list[Sample]:
-        """What is new since the last call."""
+        """Returns the readings that are new since the last call."""
         with contextlib.suppress(pynvml.NVMLError):  # Polling may work where samples do not.
             samples = self._timestamped()
             if time.perf_counter() - self._sampled_at < _STALE_SECONDS:
@@ -58,7 +60,7 @@ class Gpu:
         try:
             kind = pynvml.NVML_GPU_UTILIZATION_SAMPLES
             _, found = pynvml.nvmlDeviceGetSamples(self._handle, kind, self._stamp)
-        except pynvml.NVMLError_NotFound:  # there is no new one
+        except pynvml.NVMLError_NotFound:  # There is no new sample.
             return []
         samples, wall, now = [], time.time(), time.perf_counter()
         for stamp, percent in sorted((one.timeStamp, one.sampleValue.uiVal) for one in found):
@@ -72,11 +74,13 @@ class Gpu:
 
 
 def is_lasting(error: Exception) -> bool:
+    """Returns whether it is useless to try again after this error."""
     lasting = pynvml.NVMLError_NotSupported, pynvml.NVMLError_GpuIsLost
     return isinstance(error, (*lasting, pynvml.NVMLError_NoPermission))
 
 
 def reason(error: Exception) -> str:
+    """Describes an error for a message to the user."""
     if isinstance(error, pynvml.NVMLError_NotSupported):
         return "it does not report its utilisation, as is the case under MIG"
     if isinstance(error, pynvml.NVMLError_LibraryNotFound):

@@ -31,7 +31,7 @@ if HAS_POSIX:
 
     READABLE, _STACK_SIGNAL = select.POLLIN, signal.SIGUSR1
 
-PAGE_SIZE = 256  # bytes that parent and child share. After them is room for a dump of the stack
+PAGE_SIZE = 256  # Parent and child share so many bytes. A dump of the stack follows them.
 _STACK_SECONDS = 0.5
 _PROGRAM = (
     "import json, sys; sys.path[:], fds, sys.argv[:] = json.loads(sys.argv[1]); "
@@ -50,7 +50,7 @@ _HELPER_PROGRAM = (
     f"from {__name__} import serve_calls; serve_calls()"
 )
 _PIPE_BYTES = 1 << 20
-# No idle threads, and memory is kept for the next call.
+# A helper starts no idle threads, and keeps its memory for the next call.
 _HELPER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_MMAP_MAX_": "0",
@@ -59,13 +59,18 @@ _HELPER_ENVIRONMENT = {
 
 
 class Descriptors(NamedTuple):
-    """What a child inherits. Each keeps its number."""
+    """The file descriptors that a child inherits. Each keeps its number."""
 
-    passed: Sequence[int]  # to its `main`
+    passed: Sequence[int]  # These are arguments of the child's `main`.
     others: Sequence[int] = ()
 
 
 class ChildProcess:
+    """A child Python that dies with its parent, and can show its stack however it is stuck.
+
+    The two share a socket, `channel`, and a few bytes of memory, `page`.
+    """
+
     def __init__(self, module: str, fds: Descriptors, cwd: str, env: Mapping[str, str]) -> None:
         """Runs `module.main`, which must pass all its arguments to `join_parent`."""
         self._page_file = SharedFile()
@@ -82,7 +87,7 @@ class ChildProcess:
         passed = [sentinel, theirs.fileno(), self._page_file.fd, *fds.passed]
         program = _PROGRAM.format(module), json.dumps([import_path(), passed, sys.argv[:1]])
         try:
-            # Its own session: Ctrl-C is for the parent, and its children die with it.
+            # In a session of its own, it gets no Ctrl-C and can be killed with its children.
             self._popen = subprocess.Popen(
                 [sys.executable, "-u", "-c", *program],
                 stdin=subprocess.DEVNULL,
@@ -102,6 +107,7 @@ class ChildProcess:
         return self._popen.returncode is not None
 
     def stack(self) -> str:
+        """Asks the child for the stacks of its threads, and returns them as text."""
         fd = self._page_file.fd
         os.ftruncate(fd, PAGE_SIZE)
         os.lseek(fd, PAGE_SIZE, os.SEEK_SET)
@@ -115,18 +121,18 @@ class ChildProcess:
         return text.decode(errors="replace").rstrip() or "(it did not answer)"
 
     def kill(self) -> None:
-        """With all that it has started, which may have outlived it."""
+        """Kills the child and all processes that it has started, which may have outlived it."""
         if not self._is_killed:
-            self._is_killed = True  # once only: the group's number is free when it is empty
+            self._is_killed = True  # A second kill might hit another group with this number.
             kill_group(self.pid)
 
     def stop(self, grace: float = 0.0) -> str:
-        """End it if it has not ended after `grace` seconds, and say how it ended."""
+        """Kills the child if it has not ended after `grace` seconds, and says how it ended."""
         lingered = not self.has_exited(grace)
         self.kill()
         for end in self._ends:
             end.close()
-        self.has_exited(5)  # unless it is stuck in the kernel
+        self.has_exited(5)  # It ends at once, unless it is stuck in the kernel.
         status = self._popen.returncode
         if lingered and status == -signal.SIGKILL and grace:
             return "it closed its connection to the trainer"
@@ -152,19 +158,19 @@ class Barrier:
 
 
 def import_path() -> list[str]:
-    """A child's `sys.path`. It finds this package however the parent did."""
+    """Returns a `sys.path` with which a child finds this package however the parent did."""
     return [*map(str, sys.path), str(Path(__file__).parents[2])]
 
 
 def poller() -> "select.poll":
-    """For the children's channels."""
+    """Returns a poller for the children's channels."""
     return select.poll()
 
 
 def join_parent(
     sentinel: int, channel: int, page: int, *fds: int
 ) -> tuple[socket.socket, memoryview, tuple[int, ...]]:
-    """In the child: its ends of the channel and the page, and the descriptors that it was given."""
+    """Sets up a child. Returns its channel, its page, and the descriptors that it was passed."""
     global is_child
     is_child = True
     _die_with_parent(sentinel)
@@ -174,7 +180,7 @@ def join_parent(
     for fd in (sentinel, channel, page, *fds):
         os.set_inheritable(fd, False)
     file = SharedFile(page)
-    file.close.detach()  # the stack is written to it
+    file.close.detach()  # It stays open, since the stack is written to it.
     return socket.socket(fileno=channel), memoryview(file.map(0, PAGE_SIZE)).cast("B"), fds
 
 
@@ -184,14 +190,14 @@ def close_in_forks(*ends: Closable) -> None:
 
 
 def _ignore_signals(numbers: set[signal.Signals]) -> None:
-    """Take no notice of these signals, but let forked children act on them as usual."""
+    """Ignores these signals, but lets forked children act on them as usual."""
 
     def idle(*_: object) -> None:
         pass
 
     usual, masks = {number: signal.signal(number, idle) for number in numbers}, threading.local()
 
-    def hold() -> None:  # one that comes before the child has its handlers back would be lost
+    def hold() -> None:  # A signal would be lost until the child has its handlers back.
         masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def release() -> None:
@@ -207,10 +213,10 @@ def _ignore_signals(numbers: set[signal.Signals]) -> None:
 
 
 def _die_with_parent(sentinel: int) -> None:
-    """Have the kernel kill this process group when the pipe's other end closes.
+    """Has the kernel kill this process group when the parent's end of the pipe closes.
 
-    That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not
-    do: it fires when the thread that started us ends.
+    That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not do:
+    it fires when the thread that started us ends.
     """
     if sys.platform == "linux":
         fcntl.fcntl(sentinel, fcntl.F_SETSIG, signal.SIGKILL)
@@ -222,11 +228,11 @@ def _die_with_parent(sentinel: int) -> None:
         os.read(sentinel, 1)
     except BlockingIOError:
         return
-    os._exit(1)  # it had closed already
+    os._exit(1)  # The parent had died already.
 
 
 def die_with_this_thread() -> None:
-    """A `preexec_fn`, for a child that is not ours to give a sentinel."""
+    """Serves as the `preexec_fn` of a child that does not call `join_parent`."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
@@ -254,7 +260,11 @@ if HAS_POSIX:
 
 
 class HelperProcess:
-    """For one thread. The child ends when its input does, so it cannot outlive this process."""
+    """Runs functions of this package in a child Python, where they do not hold our GIL.
+
+    Only one thread may use it. The child ends when its input does, so it cannot outlive this
+    process.
+    """
 
     def __init__(self) -> None:
         path = json.dumps(import_path())
@@ -273,7 +283,7 @@ class HelperProcess:
                 fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def run(self, function: Callable[[], T]) -> T:
-        """If the child fails, for whatever reason, this process does the work and has the error."""
+        """Returns the function's result. If the child fails in any way, the function runs here."""
         if not self._in.closed:
             try:
                 self._in.write(pickle.dumps(function))
@@ -292,7 +302,7 @@ class HelperProcess:
 
 
 class _WithoutPandas:
-    """pyarrow imports it if it can, which would take longer than all the rest of the start."""
+    """Hides pandas from pyarrow, whose import of it would take most of a helper's start."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         if name == "pandas":
@@ -300,6 +310,7 @@ class _WithoutPandas:
 
 
 def serve_calls() -> None:
+    """Runs in a `HelperProcess`, and answers each pickled function with its pickled result."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.meta_path.insert(0, _WithoutPandas())
     results, sys.stdout = sys.stdout.buffer, sys.stderr

@@ -16,12 +16,11 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 from keras_sharedfeed.errors import BadValue, FeedError
 
 _LENGTH = struct.Struct("<I")
-# What a client of HTTP/2, and so of gRPC, says first: the preface, and a frame of no settings.
+# A client of HTTP/2, and so of gRPC, first sends this preface and an empty frame of settings.
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _ANY_PORT = ("127.0.0.1", 0)
 
@@ -30,12 +29,12 @@ _POLL_SECONDS = 0.02
 
 
 def frame(data: bytes) -> bytes:
-    """A message for a stream socket: its length, then its bytes."""
+    """Returns a message for a stream socket: its length, then its bytes."""
     return _LENGTH.pack(len(data)) + data
 
 
 def pop(received: bytearray, limit: int = 1 << 32) -> bytearray | None:
-    """Take the first message out, if it is all there. One over `limit` is a `ValueError`."""
+    """Takes the first message out, if it is all there. One over `limit` is a `ValueError`."""
     if len(received) < _LENGTH.size:
         return None
     (size,) = _LENGTH.unpack_from(received)
@@ -49,8 +48,8 @@ def pop(received: bytearray, limit: int = 1 << 32) -> bytearray | None:
     return message
 
 
-def checked_addresses(given: Any) -> list[str]:
-    """One "host:port" or a list of them, as a list with no repeats."""
+def checked_addresses(given: object) -> list[str]:
+    """Turns one "host:port", or a list of them, into a list with no repeats."""
     addresses = list(given) if isinstance(given, list | tuple) else [given]
     plain = [str(address).removeprefix("grpc://") for address in addresses]
     parts = [address.rpartition(":") for address in plain]
@@ -77,7 +76,7 @@ def greet(address: str, seconds: float) -> None:
     """
     with _connect(address, seconds) as connection:
         connection.sendall(_HTTP2_GREETING)
-        if connection.recv(1 << 10)[3:4] != b"\x04":  # the type of a frame of settings
+        if connection.recv(1 << 10)[3:4] != b"\x04":  # A gRPC server answers with its settings.
             raise ConnectionError("it is no TensorFlow server")
 
 
@@ -93,7 +92,10 @@ def free_ports(count: int) -> list[int]:
 
 
 def socket_path(name: str) -> Path:
-    """Not under TMPDIR, which two programs need not share. The name never becomes a path."""
+    """Returns the path of a local queue's socket. The name is hashed, so it may be any text.
+
+    It is not under TMPDIR, which two programs need not share.
+    """
     folder = Path(f"/tmp/keras_sharedfeed-{os.geteuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     info = folder.lstat()
@@ -105,10 +107,10 @@ def socket_path(name: str) -> Path:
 
 
 class NameLock:
-    """A lock on a name. The kernel lets go of it when its host dies, however that happens."""
+    """A lock on a local queue's name. The kernel releases it when the host dies in any way."""
 
     def __init__(self, name: str) -> None:
-        import filelock  # here, since only a host needs it
+        import filelock  # It is imported late, since only a host needs it.
 
         self.path = socket_path(name)
         self._lock = filelock.FileLock(self.path.with_suffix(".lock"), thread_local=False)
@@ -135,7 +137,7 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_of(host: str) -> str | None:
-    """The interface that has this address, or None for an address that stands for all of them."""
+    """Returns the interface that has this address, or None if it stands for all of them."""
     if is_loopback(host):
         return LOOPBACK
     if host in ("0.0.0.0", "::"):
@@ -152,7 +154,7 @@ def interface_of(host: str) -> str | None:
 
 
 def require_confinement(interface: str, remedy: str) -> None:
-    """Call this before the server is made, so that none is started that cannot be confined."""
+    """Raises if this system cannot confine a server. Call it before the server is made."""
     try:
         with socket.socket() as trial:
             _bind(trial, interface)
