@@ -1,1 +1,1 @@
-"""What a batch is: its structure, its spec, collation, and its bytes in a slot."""
+"""This folder says what a batch is, how samples become one, and how it lies in shared memory."""

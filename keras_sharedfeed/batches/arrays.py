@@ -13,7 +13,7 @@ TEXT = ("str", "bytes")
 
 
 def dtype_name(leaf: Any) -> str:
-    """Of an array, a `Composite` or a tensor."""
+    """Names the dtype of an array, a `Composite` or a tensor."""
     leaf = getattr(leaf, "values", leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype == object:
         return "bytes" if leaf.size and isinstance(leaf.flat[0], bytes) else "str"
@@ -24,18 +24,18 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(object if name in TEXT else name)
     except TypeError:
-        import ml_dtypes  # noqa: F401 (registers bfloat16 and the 8-bit floats)
+        import ml_dtypes  # noqa: F401 (It registers bfloat16 and the 8-bit floats.)
 
         return np.dtype(name)
 
 
 def tensorflow_dtype(name: str) -> str:
-    """What `tf.as_dtype` takes."""
+    """Returns the name that `tf.as_dtype` takes."""
     return "string" if name in TEXT else name
 
 
 def root_of(array: Array) -> Array:
-    """The last array among its bases. `as_strided` puts an object of its own between two."""
+    """Returns the last array among the bases. `as_strided` puts another object between two."""
     root, base = array, array.base
     while base is not None:
         root = base if type(base) in (np.ndarray, np.memmap) else root

@@ -18,23 +18,23 @@ from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
 
-Namer: TypeAlias = Callable[[int], str]  # from a sample's index to its name in messages
+Namer: TypeAlias = Callable[[int], str]  # It turns a sample's index into its name in messages.
 
 _PLAIN = (np.ndarray, int, float, bool)
 
-Sizes: TypeAlias = dict[tuple[int, int], set[int]]  # These are by field and axis.
+Sizes: TypeAlias = dict[tuple[int, int], set[int]]  # It has the sizes seen, by field and axis.
 
 
-_MOST_KINDS = 8  # in one batch
+_MOST_KINDS = 8  # A batch with more groups of samples than this is an error.
 
 
 class SampleChecker:
-    """Takes samples apart, and holds each to the structure of the first."""
+    """Takes samples apart into arrays, and checks that each has the structure of the first."""
 
     def __init__(self, name: Namer) -> None:
         self._name = name
         self.tree: Tree = None
-        self.first = 0  # the index of the sample that gave `tree`
+        self.first = 0  # This is the index of the sample that gave `tree`.
 
     def leaves(self, index: int, sample: Any) -> list[Array]:
         tree, leaves = trees.flatten(sample)
@@ -59,6 +59,7 @@ class SampleChecker:
         return as_arrays(self.tree, aligned, f"sample {index}")
 
     def misfit(self, number: int, index: int, leaf: Array, other: int, model: Array) -> BadBatch:
+        """Returns the error for a field that differs from `model`, its value in sample `other`."""
         if differ(leaf, model):
             what, found, wanted = "dtype", dtype_name(leaf), dtype_name(model)
             remedy = "Cast it in the source or in a transform."
@@ -77,13 +78,13 @@ class SampleChecker:
 
 
 class Stacker:
-    """Writes each sample straight into its row, so that none is held or copied twice."""
+    """Stacks samples of one shape. Each is written straight into its row, so it is copied once."""
 
     def __init__(self, rows: int, allocate: Allocate, name: Namer) -> None:
         self._limit, self._allocate, self._samples = rows, allocate, SampleChecker(name)
         self._rows = 0
         self._columns: list[Array] = []
-        # For the quick way: the first sample's type and keys, and each field's type and shape.
+        # The fast path needs the first sample's type and keys, and each field's type and shape.
         self._form: tuple[type, tuple[Any, ...]] | None = None
         self._fields: list[tuple[Array, Any, tuple[int, ...], np.dtype[Any]]] = []
 
@@ -105,7 +106,7 @@ class Stacker:
         return Batch.of(self._samples.tree, [c if full else c[: self._rows] for c in self._columns])
 
     def _learn(self, sample: Any) -> None:
-        """Most samples are numbers and arrays, alone or in one tuple or dict."""
+        """Prepares the fast path for numbers and arrays, alone or in one tuple or dict."""
         kind = type(sample)
         values = sample if kind is tuple else sample.values() if kind is dict else (sample,)
         plain = all(type(v) in _PLAIN or isinstance(v, np.generic) for v in values)
@@ -115,7 +116,7 @@ class Stacker:
             self._fields = [(c, type(value), c.shape[1:], c.dtype) for c, value in pairs]
 
     def _add_alike(self, sample: Any, kind: Any, keys: tuple[Any, ...]) -> bool:
-        """False if the sample differs from the first in any way. Its row is then written again."""
+        """Adds a sample quickly, or returns False if it differs from the first in any way."""
         if type(sample) is not kind or (keys and tuple(sample) != keys):
             return False
         values = sample if kind is tuple else sample.values() if keys else (sample,)
@@ -136,7 +137,7 @@ class Stacker:
 
 
 def differ(leaf: Array, other: Array) -> bool:
-    """In dtype, with str and bytes counted as two."""
+    """Returns whether two arrays differ in dtype. str and bytes count as two dtypes."""
     if leaf.dtype != other.dtype:
         return True
     is_text = leaf.dtype.hasobject and leaf.size > 0 and other.size > 0
@@ -144,7 +145,7 @@ def differ(leaf: Array, other: Array) -> bool:
 
 
 class Padder:
-    """Holds the samples until the largest is known, then pads each axis at its end."""
+    """Stacks samples of unequal shapes. It holds them all, then pads each axis at its end."""
 
     def __init__(
         self,
@@ -154,25 +155,30 @@ class Padder:
         multiple: int,
         sizes: Sizes,
     ) -> None:
-        """Only an axis that has had several `sizes` is rounded up. This batch adds its own."""
+        """An axis is rounded up to `multiple` only if it has had several `sizes`.
+
+        This batch adds its own sizes to them.
+        """
         self._allocate, self._samples = allocate, SampleChecker(name)
         self._pad_value, self._multiple = pad_value, multiple
         self._sizes = sizes
         self._fills: list[Any] = []
-        self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
+        # For each field, this has the first sample in which it is not empty, and its value there.
+        self._models: dict[int, tuple[int, Array]] = {}
         self._rows: list[list[Array]] = []
 
     def add(self, index: int, sample: Any) -> None:
-        # Copied, since a source may hand out one buffer again and again.
+        # The leaves are copied, since a source may hand out one buffer again and again.
         leaves = [leaf.copy() for leaf in self._samples.leaves(index, sample)]
         if not self._rows:
-            with contextlib.suppress(BadBatch):  # no fault of this sample's: `finish` raises it
+            # It is not this sample's fault. `finish` raises it.
+            with contextlib.suppress(BadBatch):
                 self._fills = pad_values(self._pad_value, self._samples.tree)
         for number, (leaf, fill) in enumerate(zip(leaves, self._fills, strict=False)):
             other, model = self._models.get(number, (index, leaf))
             if fill is None:
                 fits = leaf.shape == model.shape
-            else:  # an empty list has no rank or dtype of its own
+            else:  # An empty list has no rank or dtype of its own.
                 fits = leaf.ndim == model.ndim or _is_blank(leaf, model) or _is_blank(model, leaf)
             if not fits or (leaf.size and model.size and differ(leaf, model)):
                 raise self._samples.misfit(number, index, leaf, other, model)
@@ -211,6 +217,7 @@ class Padder:
         return column
 
     def _exact(self, fill: Any, number: int, model: Array) -> Any:
+        """Returns `fill`, or raises if the field's dtype would change it."""
         if model.dtype == object:
             fits = type(fill).__name__ == dtype_name(model)
         elif isinstance(fill, str | bytes):
@@ -230,7 +237,7 @@ class Padder:
 
 
 def pad_values(pad_value: Any, samples: Tree) -> list[Any]:
-    """One for each leaf. A scalar serves all the leaves below it."""
+    """Returns a pad value for each leaf. A scalar serves all the leaves below it."""
 
     def spread(value: Any, tree: Tree) -> list[Any]:
         if not isinstance(value, tuple | list | dict):
@@ -250,7 +257,7 @@ def pad_values(pad_value: Any, samples: Tree) -> list[Any]:
 
 
 def _is_blank(leaf: Array, other: Array) -> bool:
-    """Whether it is an empty list that can stand for an array like `other` with no rows."""
+    """Returns whether `leaf` is an empty list that can stand for `other` with no rows."""
     return leaf.shape == (0,) and other.ndim > 0
 
 
@@ -258,14 +265,18 @@ Collator: TypeAlias = Stacker | Padder
 
 
 class _Kind(NamedTuple):
-    """Samples that fit together."""
+    """A group of samples that fit together."""
 
     collator: Collator
     indices: list[int]
 
 
 class Sorter:
-    """It sorts samples by kind, and keeps the commonest. The first may be the odd one."""
+    """Leaves out the samples that do not fit the rest of their batch.
+
+    The first sample may be the odd one. So it sorts samples into groups that fit together, and
+    keeps the largest.
+    """
 
     def __init__(
         self,
@@ -290,7 +301,7 @@ class Sorter:
                 misfit = misfit or error
         try:
             (collator := self._make(on_heap if self._kinds else self._allocate)).add(index, sample)
-        except BadBatch as error:  # it fits no batch
+        except BadBatch as error:  # This sample would fit no batch.
             return self._skipped.append(str(error))
         self._kinds.append(_Kind(collator, [index]))
         self._misfit = self._misfit or misfit
@@ -309,7 +320,7 @@ class Sorter:
         return kept
 
     def _commonest(self, batches: list[Batch], misfit: BadBatch) -> Batch:
-        """If most of the samples would be lost, the fault is not theirs."""
+        """Picks the batch to keep. If most samples would be lost, it raises `misfit` instead."""
         total = sum(batch.rows for batch in batches)
         largest = max(batches, key=lambda batch: batch.rows)
         if 2 * largest.rows > total:
@@ -323,7 +334,7 @@ class Sorter:
 
 
 def _sketch(batch: Batch, with_sizes: bool = True) -> str:
-    """Of one sample, such as `(uint8[32, 32, 3], int64[])`."""
+    """Describes one sample of the batch, such as `(uint8[32, 32, 3], int64[])`."""
     fields = BatchSpec.of(batch).fields
     sizes = ([*shape[1:]] if with_sizes else len(shape) for _, shape in fields)
     names = [f"{dtype}{size}" for (dtype, _), size in zip(fields, sizes, strict=True)]
@@ -331,8 +342,10 @@ def _sketch(batch: Batch, with_sizes: bool = True) -> str:
 
 
 class Block(NamedTuple):
+    """Rows that are written to a file or fitted on. Unlike a batch's, they may differ in shape."""
+
     tree: Tree
-    columns: list[Array]  # one whose rows differ in shape holds an array for each
+    columns: list[Array]  # If a column's rows differ in shape, it holds an array for each.
 
     @property
     def rows(self) -> int:
@@ -346,12 +359,12 @@ class Block(NamedTuple):
 
 
 def as_objects(parts: list[Any]) -> Array:
-    """One object for each, even if they happen to be arrays of one shape."""
+    """Returns an array with one object for each part, even if they are arrays of one shape."""
     return np.fromiter(parts, object, len(parts))
 
 
 def nbytes(block: Block) -> int:
-    """Roughly."""
+    """Estimates the bytes that a block holds."""
     objects = (v for column in block.columns if column.dtype == object for v in column.flat)
     held = sum(getattr(value, "nbytes", None) or len(value) for value in objects)
     return held + sum(column.nbytes for column in block.columns)
@@ -371,10 +384,11 @@ class RaggedStacker:
 
     def __init__(self, name: Namer) -> None:
         self._samples = SampleChecker(name)
-        self._models: dict[int, tuple[int, Array]] = {}  # each field's first sample with values
+        # For each field, this has the first sample in which it is not empty, and its value there.
+        self._models: dict[int, tuple[int, Array]] = {}
 
     def stack(self, samples: Iterable[Any], first: int) -> Block | None:
-        """`first` is the index of the first sample. None if there is none."""
+        """Returns a block, or None if there are no samples. `first` is the first one's index."""
         rows = [self._row(index, sample) for index, sample in enumerate(samples, first)]
         columns = []
         for number, leaves in enumerate(zip(*rows, strict=True)):

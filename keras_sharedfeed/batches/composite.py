@@ -11,21 +11,22 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Foreign: TypeAlias = Any  # of a library that is not imported here: a sparse matrix, a frame
+Foreign: TypeAlias = Any  # It is an object of a library that we do not import, such as a frame.
 
 RAGGED = "ragged"
 
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """Row `n` owns the places from `splits[0][n]` to `splits[0][n + 1]` of the next array.
+    """A sparse or ragged field of a batch, in the manner of a CSR matrix.
 
-    A ragged field has splits for each ragged axis. A sparse one has one array of them, and for
-    each value its `coordinates` within the row.
+    Row `n` owns the places from `splits[0][n]` to `splits[0][n + 1]` of the next array. A ragged
+    field has splits for each ragged axis. A sparse one has one array of them, and for each value
+    its `coordinates` within the row.
     """
 
-    origin: str  # RAGGED, "tensorflow", "jax", "csr_matrix" or "csr_array"
-    shape: tuple[Any, ...]  # None stands for a ragged axis
+    origin: str  # It is RAGGED, "tensorflow", "jax", "csr_matrix" or "csr_array".
+    shape: tuple[Any, ...]  # None stands for a ragged axis.
     splits: Sequence[Array]
     values: Array
     coordinates: Array
@@ -34,7 +35,7 @@ class Composite:
         return int(self.shape[0])
 
     def __getitem__(self, index: int) -> Array | list[object]:
-        """A row as an array, or as lists if it is ragged itself."""
+        """Returns a row as an array, or as lists if the row is ragged itself."""
         row = self.take(np.array([index]))
         if self.origin != RAGGED or len(self.splits) == 1:
             dense: Array = row.dense()[0]
@@ -78,7 +79,7 @@ class Composite:
         return self.from_parts(self.origin, (len(rows), *self.shape[1:]), parts)
 
     def indices(self) -> Array:
-        """Where each value stands in the dense array."""
+        """Returns where each value stands in the dense array."""
         found = np.arange(len(self))[:, None]
         for splits in self.splits:
             lengths = np.diff(splits)
@@ -89,7 +90,7 @@ class Composite:
         return found
 
     def dense(self) -> Array:
-        """With zeros or empty text where there is no value."""
+        """Returns an array with zeros or empty text where there is no value."""
         shape = list(self.shape)
         for axis, splits in enumerate(self.splits, 1):
             shape[axis] = shape[axis] or np.diff(splits).max(initial=0)
@@ -106,7 +107,7 @@ def is_composite(value: object) -> bool:
 
 
 def as_composite(value: Foreign) -> Composite:
-    """It may share the value's memory."""
+    """Converts a library's sparse or ragged value. The result may share its memory."""
     if type(value) is Composite:
         return value
     if hasattr(value, "nested_row_splits"):
@@ -143,6 +144,7 @@ def _splits(lengths: Array) -> Array:
 
 
 def as_given(field: Composite) -> Foreign:
+    """Converts a field back to the library's type that the user gave."""
     if field.origin == "jax":
         return to_jax(field, len(field.values))
     if not field.origin.startswith("csr"):
@@ -167,7 +169,7 @@ def to_tensorflow(field: Composite) -> Foreign:
 
 
 def to_jax(field: Composite, count: int) -> Foreign:
-    """A sparse one with room for `count` values. JAX ignores those that lie outside it."""
+    """Returns a sparse array padded to `count` values. JAX ignores those that lie outside it."""
     from jax.experimental.sparse import BCOO
 
     spare = count - len(field.values)

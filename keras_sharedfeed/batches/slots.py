@@ -1,7 +1,7 @@
-"""Reused slots of shared memory, in which batches are written once and read in place.
+"""Keeps batches in reused slots of shared memory, where they are written once and read in place.
 
-A slot is only a number: a far-apart offset in one sparse file, which its writer grows to fit.
-A slot is written again only when no array that points into it is left.
+A slot is only a number, which stands for an offset in one sparse file. The offsets are far apart,
+so a slot's writer can grow it to fit. A slot is written again only when no array points into it.
 """
 
 import contextlib
@@ -32,30 +32,30 @@ from keras_sharedfeed.system.memory import (
 )
 
 _STRIDE = 1 << 38
-_LEVELS, _FIRST_LEVEL = 8, 16  # under a limit on the size of files: see `Arena.extent`
+_LEVELS, _FIRST_LEVEL = 8, 16  # `Arena.extent` uses these under a limit on the size of files.
 LOANS = 8  # slots that a consumer may hold before its batches become copies
 _MAPPINGS_KEPT = 1024
 _SIZES = struct.Struct("qq")
 
-# (dtype, shape, offset). Text is stored as its size, where each string ends, and their bytes.
+# A field is (dtype, shape, offset). Text is stored as its size, each string's end, and the bytes.
 # A `Composite` is (origin, shape, its parts).
 Field: TypeAlias = tuple[str, tuple[int, ...], "int | list[Field]"]
 
 
 class Arena:
-    """One process's view of the slots."""
+    """One process's view of the slots. It maps each slot when that is first used."""
 
     def __init__(self, file: SharedFile, limit: int | None) -> None:
-        """`limit` is the size that the owner's files may have."""
+        """`limit` is the largest size that the owner's files may have, if there is one."""
         self.file, self.limit = file, limit
-        self.mapping_seconds = 0.0  # so far
+        self.mapping_seconds = 0.0  # This adds up the time spent on mapping slots.
         self.lent: set[int] = set()
-        self._loans = Loans()  # those that are lent to this process
-        self.free: deque[int] = deque()  # given back, to be written again
+        self._loans = Loans()  # It has the slots that are lent to this process.
+        self.free: deque[int] = deque()  # These were given back, and can be written again.
         self._mappings: dict[int, MemoryMap] = {}
 
     def extent(self, slot: int) -> tuple[int, int]:
-        """Where a slot starts, and how large it may grow.
+        """Returns where a slot starts, and how large it may grow.
 
         A limited file is cut into equal levels, each with twice the slots of the one before. So a
         few slots may be large, or many small.
@@ -65,12 +65,12 @@ class Arena:
         level = (slot // _FIRST_LEVEL + 1).bit_length() - 1
         if level >= _LEVELS:
             raise over_file_limit(f"a queue of over {slot} batches", self.limit)
-        span = self.limit // _LEVELS // PAGE * PAGE
-        room = span // (_FIRST_LEVEL << level) // PAGE * PAGE
-        return level * span + (slot + _FIRST_LEVEL - (_FIRST_LEVEL << level)) * room, room
+        level_size = self.limit // _LEVELS // PAGE * PAGE
+        room = level_size // (_FIRST_LEVEL << level) // PAGE * PAGE
+        return level * level_size + (slot + _FIRST_LEVEL - (_FIRST_LEVEL << level)) * room, room
 
     def buffer(self, slot: int, size: int, *, grow: bool = False) -> Any:
-        """At least `size` bytes of a slot. Only its writer may `grow` it."""
+        """Maps at least `size` bytes of a slot. Only the slot's writer may `grow` it."""
         mapped = self._mappings.get(slot)
         if mapped is None or len(mapped) < size:
             size, began = max(size, 1), time.perf_counter()
@@ -106,7 +106,7 @@ class Arena:
         return memory
 
     def give_back(self, slot: int) -> None:
-        """Safe in a finalizer."""
+        """Marks a slot as free to be written again. It is safe to call in a finalizer."""
         self.lent.discard(slot)
         self._loans.pop(slot, None)
         self.free.append(slot)
@@ -116,13 +116,13 @@ class Arena:
 
 
 class Slots(Arena):
-    """The owner's view, which hands slots out to be written."""
+    """The view of the process that owns the slots, and hands them out to be written."""
 
     def __init__(self) -> None:
         super().__init__(SharedFile(), file_size_limit())
         self._numbers = itertools.count()
         self._discarded: list[int] = []  # It is a heap, so that offsets stay low.
-        self._in_use: set[int] = set()  # all that hold memory
+        self._in_use: set[int] = set()  # These are all the slots that hold memory.
 
     def take(self, *, fresh: bool = False) -> int:
         if self.free and not fresh:
@@ -132,10 +132,10 @@ class Slots(Arena):
         return slot
 
     def discard(self, slot: int) -> None:
-        """Free a slot's memory."""
+        """Frees a slot's memory."""
         self._in_use.discard(slot)
         cuda.withdraw(self._mappings.pop(slot, None))
-        with contextlib.suppress(OutOfMemory):  # it lies beyond the limit, and never had any
+        with contextlib.suppress(OutOfMemory):  # A slot beyond the limit never had memory.
             self.file.discard(*self.extent(slot))
         heapq.heappush(self._discarded, slot)
 
@@ -174,7 +174,7 @@ class SlotWriter:
         return array
 
     def store(self, array: Array | Composite) -> Field:
-        """Say where `array` lies, after copying it in if it was made elsewhere."""
+        """Says where `array` lies in the slot, after copying it in if it was made elsewhere."""
         if isinstance(array, Composite):
             return array.origin, array.shape, [*map(self.store, array.parts)]
         if array.dtype.hasobject:
@@ -188,6 +188,7 @@ class SlotWriter:
 
 
 def load(buffer: Array, field: Field) -> Any:
+    """Returns the field that `SlotWriter.store` described. Numbers are not copied."""
     name, shape, offset = field
     if isinstance(offset, list):
         return Composite.from_parts(name, shape, [load(buffer, part) for part in offset])
@@ -197,7 +198,7 @@ def load(buffer: Array, field: Field) -> Any:
 
 
 def _encode(text: Array) -> Array:
-    """Strings that hold no NUL are joined by one, with no ends: that takes no loop in Python."""
+    """Turns text into bytes. Strings without NUL are joined by it, which needs no Python loop."""
     values = text.ravel().tolist()
     if dtype_name(text) == "str":
         joined = "\0".join(values)

@@ -1,4 +1,4 @@
-"""A batch described without its data: its structure, and each field's dtype and shape."""
+"""Describes a batch without its data: its structure, and each field's dtype and shape."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from keras_sharedfeed.errors import BadBatch
 
 
 class FieldSpec(NamedTuple):
+    """The dtype and the shape of one field."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -22,11 +24,14 @@ class FieldSpec(NamedTuple):
 
 
 class BatchSpec:
-    """One without fields takes on those of the first batch that it checks."""
+    """The structure and fields of a batch, against which later batches are checked.
+
+    One that has no fields takes on those of the first batch that it checks.
+    """
 
     def __init__(self, tree: Tree = None, fields: Sequence[FieldSpec] = ()) -> None:
         self.tree, self.fields = tree, fields
-        self.empty: Batch | None = None  # that first batch, without its rows
+        self.empty: Batch | None = None  # This is the first batch, without its rows.
         self._accepted: object = None
 
     @classmethod
@@ -43,7 +48,7 @@ class BatchSpec:
         return [self.tree, self.fields]
 
     def ranks_to_json(self) -> list[Any]:
-        """With ranks in place of shapes: what all batches of a SharedQueue have in common."""
+        """Gives ranks in place of shapes, which is what all batches of a SharedQueue share."""
         if not all(isinstance(key, str | int) for key in trees.flatten(self.tree)[1]):
             raise BadBatch(
                 f"Between programs, a batch's keys must be text or whole numbers, but this one is "
@@ -52,7 +57,7 @@ class BatchSpec:
         return [self.tree, [(name, len(shape)) for name, shape in self.fields]]
 
     def zeros(self, rows: int) -> Batch:
-        """A batch of this spec, in which text is empty."""
+        """Returns a batch of this spec that holds zeros and empty text."""
         leaves = []
         for name, shape in self.fields:
             zero = {"str": "", "bytes": b""}.get(name, 0)
@@ -60,7 +65,7 @@ class BatchSpec:
         return Batch.of(self.tree, leaves)
 
     def check(self, batch: Batch) -> None:
-        """Raise if more than the sizes of `batch` differ. Put its dict keys in this order."""
+        """Raises if `batch` differs in more than its sizes. Puts its dict keys in this order."""
         summary = batch.tree, [(leaf.dtype, len(leaf.shape)) for leaf in batch.leaves]
         if summary == self._accepted:
             return

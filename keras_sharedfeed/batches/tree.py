@@ -13,21 +13,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-# LEAF, None, ("tuple", children) or ("dict", children, keys), which may end in a `Kind`
+# A tree is LEAF, None, ("tuple", children) or ("dict", children, keys). A `Kind` may follow.
 Tree: TypeAlias = Any
 LEAF = "*"
-LABELS = "labels", "label", "target", "targets", "y"  # the keys under which a dict may hold one
+LABELS = "labels", "label", "target", "targets", "y"  # A dict may hold its label under these.
 
 _SCALARS = (int, float, complex, str, bytes, np.generic)
 
-# ("OrderedDict",), ("defaultdict", factory) or ("namedtuple", module, name, *fields)
+# A kind is ("OrderedDict",), ("defaultdict", factory) or ("namedtuple", module, name, *fields).
 Kind: TypeAlias = tuple[str, ...]
 
 _seen: "weakref.WeakValueDictionary[Kind, type]" = weakref.WeakValueDictionary()
 
 
 def flatten(value: Any, *, lists_are_leaves: bool = False) -> tuple[Tree, list[Any]]:
-    """A list of plain values is one leaf (token ids); a list of arrays is read as a tuple."""
+    """Returns the tree and the leaves of a value.
+
+    A list of plain values, such as token ids, is one leaf. A list of arrays is read as a tuple.
+    """
     leaves: list[Any] = []
     return _describe(value, leaves, lists_are_leaves), leaves
 
@@ -49,7 +52,7 @@ def _describe(value: Any, leaves: list[Any], lists_are_leaves: bool) -> Tree:
 
 
 def is_mapping(value: object) -> bool:
-    """One of SciPy's sparse matrices is a dict, too."""
+    """Returns whether it is a mapping. SciPy's `dok_matrix` is a dict, but does not count."""
     return isinstance(value, Mapping) and not hasattr(value, "tocsr")
 
 
@@ -62,7 +65,10 @@ def _is_plain(values: list[Any]) -> bool:
 
 
 def with_lists(batch: Any) -> Any:
-    """A collator gives a field of text as a tuple, which would be read as a field for each row."""
+    """Turns tuples of plain values into lists, so that each counts as one leaf.
+
+    torch's collator gives a field of text as a tuple, which would be read as a field for each row.
+    """
     if is_mapping(batch):
         parts = {key: with_lists(part) for key, part in batch.items()}
         kind = kind_of(batch)
@@ -92,7 +98,7 @@ def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
 
 
 def paths(tree: Tree, prefix: str = "") -> list[str]:
-    """How a user would index each leaf, such as `[0]['image']`."""
+    """Returns how a user would index each leaf, such as `[0]['image']`."""
     if tree == LEAF:
         return [prefix]
     if tree is None:
@@ -101,7 +107,7 @@ def paths(tree: Tree, prefix: str = "") -> list[str]:
 
 
 def children(tree: Tree, prefix: str = "") -> list[tuple[Tree, str]]:
-    """Of a tuple or a dict, each with its path."""
+    """Returns the subtrees of a tuple or a dict, each with its path."""
     keys = tree[2] if tree[0] == "dict" else range(len(tree[1]))
     return [(child, f"{prefix}[{key!r}]") for key, child in zip(keys, tree[1], strict=True)]
 
@@ -112,7 +118,7 @@ def field_name(tree: Tree, leaf: int) -> str:
 
 
 def align(tree: Tree, other: Tree, leaves: list[Any]) -> list[Any] | None:
-    """The leaves of `other` in the order of `tree`; None if they differ in their paths."""
+    """Returns the leaves of `other` in the order of `tree`, or None if their paths differ."""
     if tree == other:
         return leaves
     by_path, wanted = dict(zip(paths(other), leaves, strict=True)), paths(tree)
@@ -120,18 +126,18 @@ def align(tree: Tree, other: Tree, leaves: list[Any]) -> list[Any] | None:
 
 
 def sketch(tree: Tree) -> str:
-    """The structure as messages show it, such as `({'image': *}, *)`."""
+    """Returns the structure as messages show it, such as `({'image': *}, *)`."""
     return repr(unflatten(tree, [LEAF] * len(paths(tree)))).replace(repr(LEAF), LEAF)
 
 
 def from_json(tree: Any) -> Tree:
-    """JSON gives a tree's tuples back as lists."""
+    """Restores a tree that has been through JSON, which turns its tuples into lists."""
     return tuple(map(from_json, tree)) if isinstance(tree, list) else tree
 
 
 def kind_of(container: object) -> Kind | None:
-    """None for one that is read as a plain tuple or dict."""
-    if isinstance(container, collections.OrderedDict):  # Keras sorts any other by its keys
+    """Names a special tuple or dict. The result is None for one that is read as a plain one."""
+    if isinstance(container, collections.OrderedDict):  # Keras sorts any other dict by its keys.
         return ("OrderedDict",)
     if isinstance(container, collections.defaultdict):
         return "defaultdict", getattr(container.default_factory, "__name__", "")
@@ -148,7 +154,7 @@ def make_dict(kind: Kind, items: Iterable[tuple[object, object]]) -> dict[object
 
 
 def make_tuple(kind: Kind, values: Sequence[object]) -> tuple[object, ...]:
-    """Of this process's class by that name. Another program may have none, and gets a like one."""
+    """Makes a named tuple of this process's class by that name, or of a new class like it."""
     if (found := _seen.get(kind)) is None:
         known = [one for one in _subclasses(tuple) if _name(one) == kind]
         _, module, name, *fields = kind
@@ -166,7 +172,7 @@ def _name(cls: type) -> Kind | None:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    """The newest come last."""
+    """Yields all subclasses, the newest last."""
     subclasses: list[type] = type.__subclasses__(cls)
     for subclass in subclasses:
         yield subclass

@@ -1,1 +1,1 @@
-"""Which samples and which random draws: arithmetic, with no I/O."""
+"""This folder decides which samples and which random draws a batch gets. It does no I/O."""

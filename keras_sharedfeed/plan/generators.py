@@ -20,20 +20,20 @@ import numpy as np
 
 from keras_sharedfeed.plan import ownership
 
-# What its draws follow from. "used entropy" has been drawn from already.
+# An origin is what a generator's draws follow from. "used entropy" has been drawn from already.
 Origin: TypeAlias = Literal["seed", "entropy", "used entropy", "unknown"]
 
-_LARGEST_SEED = 1 << 96  # of those that people choose. The system's entropy has 128 bits
+_LARGEST_SEED = 1 << 96  # People choose smaller seeds. The system's entropy has 128 bits.
 
 Parts: TypeAlias = Callable[[Any], Iterator[Any]]
 
-_ITEMS_SEARCHED = 256  # of each container: beyond that it holds data
-_OBJECTS_SEARCHED = 50_000, 3_000  # in each round
+_ITEMS_SEARCHED = 256  # A container with more items than this holds data.
+_OBJECTS_SEARCHED = 50_000, 3_000  # These are the limits of the two stages.
 _OPAQUE = (str, bytes, int, float, np.ndarray, np.generic, type(None))
 
 
 class SeededGenerator(NamedTuple):
-    """One generator's controls."""
+    """The functions that seed, read and set one random generator of any library."""
 
     target: object
     seed: Callable[[int], Any]
@@ -48,7 +48,9 @@ class SeededGenerator(NamedTuple):
 
     @property
     def is_global(self) -> bool:
-        """Code may hold one of these too, as it does after `from random import shuffle`."""
+        """Whether it is a library's global one, which code holds after `from random import
+        shuffle`.
+        """
         return any(self.target is one for one in global_targets())
 
     def to_json(self) -> Any:
@@ -59,14 +61,14 @@ class SeededGenerator(NamedTuple):
 
 
 def global_targets() -> list[object]:
-    """Python's, NumPy's, and torch's if it is loaded."""
+    """Returns the global generators of Python and NumPy, and torch's if it is loaded."""
     bound: list[Any] = [random.random, np.random.get_state]
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     return [method.__self__ for method in bound] + [torch] * (torch is not None)
 
 
 def controls(value: Any) -> SeededGenerator | None:
-    """None for anything else, and for a generator whose state cannot be read."""
+    """Wraps a generator. The result is None for anything else, or if its state cannot be read."""
     with contextlib.suppress(Exception):
         if generator := _controls(value):
             generator.get()
@@ -75,7 +77,7 @@ def controls(value: Any) -> SeededGenerator | None:
 
 
 def _controls(value: Any) -> SeededGenerator | None:
-    kind = type(value)  # not isinstance, which asks a proxy
+    kind = type(value)  # `isinstance` would run the code of a proxy.
     if issubclass(kind, np.random.Generator):
         bits = value.bit_generator
         put = functools.partial(setattr, bits, "state")
@@ -96,7 +98,7 @@ def _controls(value: Any) -> SeededGenerator | None:
         state = value.state
         reset = _narrow(lambda key: state.assign([key, 0]))
         return SeededGenerator(value, reset, state.numpy, state.assign)
-    if name == ("torch", "Generator"):  # a new one has a fixed seed, of 46 bits
+    if name == ("torch", "Generator"):  # A new one has a fixed seed, of 46 bits.
         origin = "seed" if value.initial_seed() < 1 << 48 else "entropy"
         return SeededGenerator(value, value.manual_seed, value.get_state, value.set_state, origin)
     if name == ("tensorflow", "Generator"):
@@ -134,7 +136,7 @@ def _plain(state: Any) -> Any:
 
 
 def _like(model: Any, plain: Any) -> Any:
-    """Undoes `_plain`, with the types of another state."""
+    """Undoes `_plain`, with the types that another state, `model`, has."""
     if isinstance(model, dict):
         return {key: _like(part, plain[key]) for key, part in model.items()}
     if isinstance(model, tuple):
@@ -145,7 +147,7 @@ def _like(model: Any, plain: Any) -> Any:
 
 
 def search(roots: Iterable[Any]) -> tuple[list[SeededGenerator], list[SeededGenerator]]:
-    """What each round finds."""
+    """Returns the generators that the first stage finds, and those that the second adds."""
     seen: dict[int, Any] = {}
     first = [*_walk(list(roots), seen, [_parts], _OBJECTS_SEARCHED[0])]
     further = [part for value in list(seen.values()) for part in _taken(_more_parts, value)]
@@ -155,7 +157,7 @@ def search(roots: Iterable[Any]) -> tuple[list[SeededGenerator], list[SeededGene
 
 
 def reachable(roots: Iterable[Any]) -> list[Any]:
-    """The objects that the first round meets, the nearest first."""
+    """Returns the objects that the first stage meets, the nearest first."""
     seen: dict[int, Any] = {}
     collections.deque(_walk(list(roots), seen, [_parts], _OBJECTS_SEARCHED[1]), maxlen=0)
     return list(seen.values())
@@ -176,12 +178,13 @@ def _walk(
 
 def _taken(parts: Parts, value: Any) -> list[Any]:
     taken: list[Any] = []
-    with contextlib.suppress(Exception):  # a proxy may raise anything
+    with contextlib.suppress(Exception):  # A proxy may raise anything.
         taken.extend(itertools.islice(parts(value), _ITEMS_SEARCHED))
     return [part for part in taken if not issubclass(type(part), _OPAQUE)]
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """Yields the objects that the first stage reaches from `value`."""
     kind = type(value)
     if issubclass(kind, dict):
         yield from dict.values(value)
@@ -207,7 +210,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _more_parts(value: Any) -> Iterator[Any]:
-    """Installed code, imports inside functions, and the rarer ways to hold an object."""
+    """Yields what the second stage adds: installed code, late imports, slots and properties."""
     kind = type(value)
     if kind is types.FunctionType:
         yield from vars(value).values()

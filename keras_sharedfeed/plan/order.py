@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 
-# (start, stop) -> what stands at those places of a pass
+# Given a start and a stop, an order returns the rows that stand at those places of a pass.
 Order: TypeAlias = Callable[[int, int], Array]
 
 _TABLE_LIMIT = 1 << 14
@@ -20,35 +20,38 @@ _BLOCK = 1 << 12
 _ROUNDS = 8
 
 CHUNKS_A_WINDOW = 32
-_CHUNKS_FOR_GROUPS = 8  # with fewer, the one window is shuffled freely
+_CHUNKS_FOR_GROUPS = 8  # With fewer chunks, the only window is shuffled freely.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 class Shard(NamedTuple):
-    """Part `index` of `count`."""
+    """One of `count` parts into which workers or producers divide a dataset."""
 
     index: int = 0  # type: ignore[assignment]
     count: int = 1  # type: ignore[assignment]
 
     def bounds(self, rows: int) -> tuple[int, int]:
-        """This part's run of `rows` rows. Parts differ by one row at most, the longer first."""
+        """Returns this part's range of `rows` rows. Parts differ by one at most, longest first."""
         size, extra = divmod(rows, self.count)
         start = self.index * size + min(self.index, extra)
         return start, start + size + (self.index < extra)
 
     def batch_size(self, whole: int) -> int:
-        """Of a stream that is this part's alone. One row at least, or it would never be read."""
+        """Returns this part's share of a batch, for a stream that it reads alone.
+
+        It is one row at least, or the stream would never be read.
+        """
         return max(1, len(range(*self.bounds(whole))))
 
 
 def key_of(*parts: int | str) -> int:
-    """A 64-bit key. Different parts give unrelated keys."""
+    """Returns a 64-bit key. Different parts give unrelated keys."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
 def scramble(values: Array, key: int) -> Array:
-    """A keyed hash of each value (the SplitMix64 finaliser), one-to-one on 64 bits."""
+    """Returns a keyed hash of each value (the SplitMix64 finaliser), one-to-one on 64 bits."""
     x: Array = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
@@ -83,7 +86,7 @@ class Permutation:
         return values.astype(np.int64)
 
     def between(self, start: int, stop: int) -> Array:
-        """An `Order`. It works a block ahead, since NumPy's cost is for each call."""
+        """Serves as an `Order`. It works a block ahead, since each NumPy call has a fixed cost."""
         if start < self._start or stop > self._start + len(self._block):
             end = min(self._length, max(stop, start + _BLOCK))
             self._start, self._block = start, self.at(np.arange(start, end))
@@ -107,7 +110,7 @@ class Rows:
 
     def __init__(self, length: int, resolve: Callable[[Array], Array] = np.asarray) -> None:
         self._length = length
-        self.resolve = resolve  # places among these rows -> indices in the source
+        self.resolve = resolve  # It turns places among these rows into indices in the source.
 
     def __len__(self) -> int:
         return self._length
@@ -116,15 +119,15 @@ class Rows:
         return Permutation(len(self), key).between
 
     def span(self, batch_size: int) -> int:
-        """How many consecutive batches are cheaper to build together."""
+        """Returns how many consecutive batches are cheaper to build together."""
         return 1
 
     def chunks_of(self, places: Array) -> Array | None:
-        """The chunk that each lies in, if rows are read in chunks."""
+        """Returns the chunk that each place lies in, if rows are read in chunks."""
         return None
 
     def split(self, count: int, key: int | None) -> tuple["Rows", "Rows"]:
-        """`count` rows and the rest: drawn by `key`, or the first ones if there is none."""
+        """Returns `count` rows and the rest. They are drawn by `key`, or else come first."""
         draw = np.asarray if key is None else Permutation(len(self), key).at
         first = Rows(count, lambda places: self.resolve(draw(places)))
         return first, Rows(len(self) - count, lambda places: self.resolve(draw(places + count)))
@@ -174,7 +177,7 @@ class ChunkedRows(Rows):
             return latest[number]
 
         def order(start: int, stop: int) -> Array:
-            """Within one window, as every batch is."""
+            """The range must lie within one window, as every batch does."""
             number, offset = divmod(start, width)
             return window(number)[offset : offset + stop - start]
 

@@ -10,8 +10,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-# Their globals are their own business, wherever they are installed. So are the standard library's:
-# tempfile's generator must not be seeded.
+# We leave the globals of these libraries alone, wherever they are installed, and those of the
+# standard library too. For example, tempfile's generator must not be seeded.
 _LIBRARIES = {
     *("PIL", "cv2", "h5py", "jax", "jaxlib", "keras", "keras_sharedfeed", "numpy", "pandas"),
     *("pyarrow", "scipy", "sklearn", "tensorflow", "tf_keras", "torch"),
@@ -22,7 +22,7 @@ _SITE = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
 
 def is_users(module: object) -> bool:
-    """Of a module's name. An installed package counts, since it may well be the user's."""
+    """Returns whether a module's name may be the user's. Most installed packages count."""
     if not isinstance(module, str) or (top := module.partition(".")[0]) in _LIBRARIES:
         return False
     shadows = (file := _file(top)) and not file.startswith(_STANDARD)
@@ -30,14 +30,14 @@ def is_users(module: object) -> bool:
 
 
 def is_local(module: object) -> bool:
-    """The user's, and not among the interpreter's own packages."""
+    """Returns whether a module is the user's, and not among the interpreter's own packages."""
     if not is_users(module) or str(module).partition(".")[0] in sys.stdlib_module_names:
         return False
     return module == "__main__" or not _file(str(module)).startswith((_STANDARD, *_SITE))
 
 
 def is_own(module: object) -> bool:
-    """Local, and not in any other folder that packages were installed to."""
+    """Returns whether a module is local, and not in any folder that packages were installed to."""
     top = str(module).partition(".")[0]
     return is_local(module) and (top == "__main__" or not _is_installed(_file(top)))
 
@@ -49,19 +49,19 @@ def _is_installed(file: str) -> bool:
 
 
 def codes(code: types.CodeType) -> list[types.CodeType]:
-    """That of a function, and of all that is defined inside it."""
+    """Returns a function's code, and that of everything defined inside it."""
     inner = (codes(one) for one in code.co_consts if isinstance(one, types.CodeType))
     return [code, *itertools.chain.from_iterable(inner)]
 
 
 @functools.lru_cache(1 << 12)
 def names(code: types.CodeType) -> list[str]:
-    """The globals and attributes that it mentions."""
+    """Returns the globals and attributes that the code mentions."""
     return [name for one in codes(code) for name in one.co_names]
 
 
 def mentioned(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
-    """(module, name, value) for its globals, and for what it may take from the user's modules."""
+    """Yields (module, name, value) for the globals it reads, also in the user's other modules."""
     code, package = function.__code__, function.__globals__.get("__package__")
     imports = operands(code, "IMPORT_NAME")
     imported = (sys.modules.get(name) or sys.modules.get(f"{package}.{name}") for name in imports)
@@ -81,13 +81,13 @@ def mentioned(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
 
 
 def closure(function: types.FunctionType) -> dict[str, Any]:
-    """By name, the variables that have been assigned."""
+    """Returns by name the closure's variables that have been assigned."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != _EMPTY_CELL}
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """An object's own, in its `__dict__` or its slots. No property is run."""
+    """Returns what an object holds in its `__dict__` and its slots. No property is run."""
     kind = type(value)
     found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     for base in kind.__mro__:
@@ -100,7 +100,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 @functools.lru_cache(1 << 12)
 def operands(code: types.CodeType, operation: str) -> list[str]:
-    """The names on which it, or anything defined inside it, does such an operation."""
+    """Returns the names on which the code, or code inside it, does this bytecode operation."""
     using = (one for one in codes(code) if dis.opmap[operation] in one.co_code[::2])
     steps = itertools.chain.from_iterable(map(dis.get_instructions, using))
     return [step.argval for step in steps if step.opname == operation]

@@ -1,11 +1,11 @@
-"""Keys the random generators that user code can reach to the batch or the pass being made.
+"""Seeds the random generators that user code can reach, by the batch or the pass being made.
 
 Without this, a generator that travels inside a transform would repeat the same draws in every
 producer, and which batch got which draws would depend on timing.
 
-Code that builds any batch at any time has all its generators seeded. Code that runs in order (a
-stream, a sampler, epoch hooks) has the global ones seeded, and its own run on: a dataset's state
-carries theirs.
+Code that may build any batch at any time has all its generators seeded. Code that runs in order,
+such as a stream or a sampler, has only the global ones seeded. Its own generators keep running, and
+a dataset's state saves theirs.
 """
 
 import contextlib
@@ -32,20 +32,23 @@ _STARTS_KEPT = 256
 
 _thread = threading.local()
 
-_WORTH_IT = 16  # keys
-_POOL = 4  # words of 32 bits
-_MIXING, _OUTPUT = (0x43B0D7E5, 0x931E8875), (0x8B51F9DD, 0x58F38DED)  # a start, and its factor
+_WORTH_IT = 16  # With fewer keys than this, NumPy's own way is faster.
+_POOL = 4  # This and the constants below are those of NumPy's `SeedSequence`.
+_MIXING, _OUTPUT = (0x43B0D7E5, 0x931E8875), (0x8B51F9DD, 0x58F38DED)  # Each is (start, factor).
 _KEPT, _TAKEN = np.uint32(0xCA01F9DD), np.uint32(0x4973F715)
 _HALF = np.uint32(16)
 
 
 def leave_globals_alone() -> None:
-    """In this thread, from now on: another thread draws from them meanwhile."""
+    """Stops this thread from seeding the global generators, which another thread draws from."""
     _thread.shares_globals = True
 
 
 class Randomness:
-    """Some generators, each with the number that its seeds are keyed to."""
+    """A set of generators that are seeded, saved and restored together.
+
+    Each has a number, which goes into its seeds so that no two draw alike.
+    """
 
     def __init__(self, numbered: list[tuple[int, SeededGenerator]]) -> None:
         shares = getattr(_thread, "shares_globals", False)
@@ -53,7 +56,7 @@ class Randomness:
 
     @classmethod
     def of(cls, *roots: Any) -> Self:
-        """The global generators, and those found inside `roots`."""
+        """Collects the global generators, and those found inside `roots`."""
         python, numpy, *torch = filter(None, map(controls, global_targets()))
         first, second = search(roots)
         numbered = [*enumerate([python, numpy, *first])]
@@ -64,18 +67,18 @@ class Randomness:
 
     @classmethod
     def held_by(cls, *roots: Any) -> Self:
-        """Without the global ones."""
+        """Collects the generators inside `roots`, without the global ones."""
         return cls([(n, one) for n, one in cls.of(*roots).numbered if not one.is_global])
 
     def __len__(self) -> int:
         return len(self.numbered)
 
     def unseeded(self) -> "Randomness":
-        """Those that may differ among the workers of a cluster."""
+        """Returns those that the user has not seeded, which may differ among workers."""
         return Randomness([(n, one) for n, one in self.numbered if one.origin != "seed"])
 
     def add_new(self, later: "Randomness") -> bool:
-        """Take on what a later search has found besides. The result is whether there is any."""
+        """Adds what a later search has found besides, and returns whether it found more."""
         if len(later) <= len(self):
             return False
         known = {id(one.target) for _, one in self.numbered}
@@ -105,12 +108,12 @@ class Randomness:
             yield
 
     def save(self) -> str | None:
-        """Their states as text, since many readers of JSON round a number of 128 bits."""
+        """Returns the states as text, since many readers of JSON round a number of 128 bits."""
         states = [[one.kind, one.to_json()] for _, one in self.numbered]
         return json.dumps(states, separators=(",", ":")) if states else None
 
     def load(self, saved: str | None) -> bool:
-        """False, with nothing changed, if these are not the generators that were saved."""
+        """Restores the states. It returns False and changes nothing if the generators differ."""
         generators = [generator for _, generator in self.numbered]
         before = [generator.get() for generator in generators]
         try:
@@ -126,7 +129,10 @@ class Randomness:
 
 
 class PassStarts(dict[int, str]):
-    """By pass, what `Randomness.save` gave as it began. Pass 0 stays, since validation reads it."""
+    """The result of `Randomness.save` at the start of each recent pass.
+
+    Pass 0 is always kept, since validation reads it.
+    """
 
     def note(self, pass_: int, saved: str | None) -> None:
         if saved is not None:
@@ -136,7 +142,10 @@ class PassStarts(dict[int, str]):
 
 
 def _following(start: int, generators: list[SeededGenerator]) -> list[tuple[int, SeededGenerator]]:
-    """Numbers from `start`, which torch's has too: a twister like it would repeat its draws."""
+    """Numbers generators from `start`, which is also the number of torch's global one.
+
+    A Mersenne Twister with that number would repeat torch's draws, so it gets the next.
+    """
     twister = bool(generators) and generators[0].kind in ("numpy.RandomState", "torch.Generator")
     return [*enumerate(generators, start + twister)]
 
@@ -178,7 +187,7 @@ class _Seed(ISpawnableSeedSequence):
 
 
 def _states(keys: Sequence[int]) -> Array:
-    """For each key, what `SeedSequence(key).generate_state(4, np.uint64)` gives."""
+    """Returns for each key what `SeedSequence(key).generate_state(4, np.uint64)` gives."""
     pool = np.zeros((_POOL, len(keys)), np.uint32)
     pool[:2] = np.array(keys, "<u8").view("<u4").reshape(-1, 2).T
     first, *rounds = _constants(*_MIXING, (_POOL, *[_POOL - 1] * _POOL))
@@ -192,7 +201,7 @@ def _states(keys: Sequence[int]) -> Array:
 
 @functools.cache
 def _constants(start: int, factor: int, counts: tuple[int, ...]) -> list[Array]:
-    """For each run of hashes, two columns: the running constant before each hash, and after it."""
+    """Returns for each count two columns: the running constant before each hash, and after it."""
     running: Iterator[int] = itertools.accumulate(
         itertools.repeat(factor), lambda value, by: value * by & 0xFFFFFFFF, initial=start
     )

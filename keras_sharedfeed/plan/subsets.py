@@ -16,7 +16,10 @@ from keras_sharedfeed.plan.order import ChunkedRows, Order, Rows, shuffled_range
 
 
 class Subset(Rows):
-    """If the rows lie in chunks, a shuffled pass still reads each chunk about once."""
+    """Rows that the user has picked, in the user's order.
+
+    If the rows lie in chunks, a shuffled pass still reads each chunk about once.
+    """
 
     def __init__(self, whole: Rows, places: Array) -> None:
         super().__init__(len(places), whole.resolve(places).take)
@@ -46,7 +49,7 @@ class Subset(Rows):
 
 
 def places_in(indices: object, length: int) -> Array:
-    """What the user gave to `subset`, among `length` samples."""
+    """Checks what the user gave to `subset`, and returns it as places among `length` samples."""
     places = as_array(range(length)[indices] if isinstance(indices, slice) else indices)
     if places is None or places.ndim != 1 or (places.size and places.dtype.kind not in "iub"):
         raise BadType(
@@ -76,11 +79,14 @@ def digest(places: Array) -> str:
 
 
 def first_side(count: int, key: int | None, classes: Array | None, groups: Array | None) -> Array:
-    """A mask of `count` samples, or as near to that as groups allow. No `key`: the first ones."""
+    """Returns a mask of `count` samples, or of as near to that as the groups allow.
+
+    They are drawn by `key`. If there is none, they are the first ones.
+    """
     if groups is None:
         assert classes is not None
         return _by_class(count, key, classes)
-    groups = np.argsort(_order(groups.max() + 1, key))[groups]  # each one's turn
+    groups = np.argsort(_order(groups.max() + 1, key))[groups]  # This numbers them in drawn order.
     if classes is None:
         ends = np.cumsum(np.bincount(groups))[:-1]
         side: Array = groups <= np.argmin(abs(ends - count))
@@ -118,7 +124,7 @@ def _by_class_and_group(fraction: float, classes: Array, groups: Array) -> Array
             surplus[label] += n * ((gain > 0) - fraction)
         gains.append(gain)
     taken = np.array(gains) > 0
-    if taken.all() or not taken.any():  # each side must have a group
+    if taken.all() or not taken.any():  # Each side must have a group.
         taken[np.argmin(np.abs(gains))] ^= True
     side: Array = taken[groups]
     return side
