@@ -1,4 +1,4 @@
-"""Checks of the arguments that users give. An error names the rule and the value."""
+"""Checks the arguments that users give. An error names the rule and the value."""
 
 import functools
 import inspect
@@ -53,12 +53,12 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def parameters(function: Callable[..., Any] | None) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(function).parameters) if function is not None else {}
-    except (TypeError, ValueError):  # a built-in
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
         return {}
 
 
 def asks_for(function: Callable[..., Any] | None, name: str, after: int = 0) -> bool:
-    """Whether it has that parameter after its first `after`, and no `partial` has bound it."""
+    """Returns whether it has that parameter after its first `after`, not bound by a `partial`."""
     later = [*parameters(function).values()][after:]
     is_bound = isinstance(function, functools.partial) and name in function.keywords
     takes = (p.name == name and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in later)
@@ -66,12 +66,12 @@ def asks_for(function: Callable[..., Any] | None, name: str, after: int = 0) -> 
 
 
 def supplied(function: Callable[..., Any] | None) -> list[str]:
-    """Which of `rng` and `epoch` a transform gets after its sample or batch."""
+    """Returns which of `rng` and `epoch` a transform gets after its sample or batch."""
     return [name for name in ("rng", "epoch") if asks_for(function, name, after=1)]
 
 
 def required(function: Callable[..., Any], *but: str) -> list[str]:
-    """The parameters that a call must fill, except those named in `but`."""
+    """Returns the parameters that a call must fill, except those named in `but`."""
     named = (p for p in parameters(function).values() if not str(p).startswith("*"))
     return [p.name for p in named if p.name not in but and p.default is p.empty]
 

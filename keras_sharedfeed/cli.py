@@ -1,4 +1,4 @@
-"""The `sharedfeed` command."""
+"""Parses the arguments of the `sharedfeed` command, and runs its subcommands."""
 
 import argparse
 import os

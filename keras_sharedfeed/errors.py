@@ -1,4 +1,4 @@
-"""What the package raises and warns with. Every error is a `FeedError`."""
+"""Defines the package's errors and its warning. Every error is a `FeedError`."""
 
 import contextlib
 import errno
@@ -39,7 +39,7 @@ class Unpicklable(BadType):
     """A source or a transform cannot travel to a producer process."""
 
     what, reason = "source", ""
-    is_bound_to_thread = False  # nor may another thread use it
+    is_bound_to_thread = False  # If it is, no other thread may use it either.
 
 
 class OutOfMemory(FeedError, MemoryError):
@@ -73,7 +73,7 @@ class ProducerError(FeedError):
     # Keras re-raises whatever leaves `fit` with `from None`, which erases an ordinary cause.
     @property
     def __cause__(self) -> BaseException | None:
-        return self.original or _PRINTED_CAUSE.__get__(self)  # which `raise ... from` sets
+        return self.original or _PRINTED_CAUSE.__get__(self)  # `raise ... from` sets the latter.
 
     @__cause__.setter
     def __cause__(self, cause: BaseException | None) -> None:
@@ -101,7 +101,7 @@ def empty_source(finding: str = "is empty. Check where it came from") -> BadValu
 
 
 def warn(message: str) -> None:
-    """Issue a `FeedWarning` at the nearest line outside this package and Keras."""
+    """Issues a `FeedWarning` at the nearest line outside this package and Keras."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("keras.", __package__)):
@@ -122,5 +122,5 @@ def writing(what: str, path: str | os.PathLike[str], remedy: str) -> Iterator[No
 
 
 def megabytes(nbytes: float) -> str:
-    """A size as messages give it."""
+    """Formats a size for a message."""
     return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes:,.0f} bytes"

@@ -44,11 +44,13 @@ Logs = dict[str, Any] | None
 
 @dataclass
 class Backup:
-    epoch: int  # the one to go on with
-    step: int  # steps of it that are done
+    """Everything that is saved at one step, and its form as a zip archive."""
+
+    epoch: int  # Training goes on with this epoch.
+    step: int  # So many steps of that epoch are done.
     dataset: dict[str, Any] | None
     variables: dict[str, list[Array]]
-    optimizers: list[list[int] | None] | None = None  # see `model_state.Targets`. 0.1.0 has none
+    optimizers: list[list[int] | None] | None = None  # See `model_state.Targets`. 0.1.0 has none.
     callbacks: dict[str, dict[str, float | None]] | None = None  # See `CallbackState`.
 
     def write(self, file: IO[bytes]) -> None:
@@ -80,7 +82,10 @@ class Backup:
 
 
 class BackupFolder:
-    """Processes that cannot elect a writer may share one, and each write the same backup."""
+    """Saves and loads the backups in one folder.
+
+    Processes that cannot elect a writer may share a folder, and each write the same backup.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser().absolute()
@@ -148,7 +153,7 @@ class BackupFolder:
         return None
 
     def delete(self) -> None:
-        """Only what we wrote: the folder may hold other things."""
+        """Deletes only what we wrote, since the folder may hold other things."""
         for name in (_PREVIOUS, _LATEST):
             (self._path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
@@ -254,7 +259,7 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
             self._save(epoch_done=True)
         model_state.start_at(self.model, None)
         feed = self._feed()
-        # Also a barrier: no worker deletes the backup while another is still writing it.
+        # The exchange is also a barrier: no worker deletes a backup that another still writes.
         if any(feed.peers.exchange(b"stop" * self._terminated)) if feed else self._terminated:
             self._exit()
         self._release_signal()
@@ -307,7 +312,7 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
 
     def _exit(self) -> None:
         if feed := self._feed():
-            feed.peers.exchange(b"")  # nobody leaves before all have saved
+            feed.peers.exchange(b"")  # No worker leaves before all have saved.
         print(f"\nStopped by SIGTERM, and saved in {self.backup_dir}.", file=sys.stderr)
         if callable(handler := self._release_signal()):
             handler(signal.SIGTERM, None)
@@ -315,7 +320,7 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
 
 
 def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
-    """The same backup on every worker, even if they share no disk or one of them is new."""
+    """Returns the same backup on every worker, even if they share no disk or one is new."""
     mine = [backup.epoch, backup.step] if backup else [-1, -1]
     reached = feed.peers.exchange_json(mine)
     if min(reached) == max(reached):

@@ -34,17 +34,17 @@ from keras_sharedfeed.errors import warn
 Proto: TypeAlias = Any  # TensorBoard's protocol buffers come without type stubs.
 
 _FLUSH_SECONDS = 1
-_NAME_LENGTH = 60  # characters, which may take four bytes each
+_NAME_LENGTH = 60  # This counts characters, which may take four bytes each.
 
 _writers: "weakref.WeakValueDictionary[str, EventWriter]" = weakref.WeakValueDictionary()
 
-_VERSION = 1  # of a note
+_VERSION = 1  # This is the version of a note's format.
 
 _histories: "weakref.WeakKeyDictionary[object, dict[str, History]]" = weakref.WeakKeyDictionary()
 
 
 def folder_name(name: str) -> str:
-    """A dataset's name as one harmless part of a path. Different names stay different."""
+    """Makes a dataset's name one harmless part of a path. Different names stay different."""
     safe = re.sub(r"[^\w\- .]|^[. ]|[. ]$", "_", name)[:_NAME_LENGTH]
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
     return safe if safe == name else f"{safe}-{digest}"
@@ -55,7 +55,7 @@ def canonical(folder: str) -> str:
 
 
 def listing(folder: str) -> list[str]:
-    # it is not there, or a `EventWriter` will say what is wrong
+    # It is missing, or a `EventWriter` will report the error.
     with contextlib.suppress(Exception):
         return list(tf.io.gfile.listdir(folder))
     return []
@@ -66,10 +66,10 @@ def event_files(folder: str) -> list[str]:
 
 
 def last_step_and_note(folder: str) -> tuple[int, str]:
-    """The step of a run's last point, and its last note."""
+    """Reads a run's event files for the step of its last point, and its last note."""
     step, note = 0, ""
     for name in event_files(folder):
-        with contextlib.suppress(Exception):  # a run that was killed may end in half a record
+        with contextlib.suppress(Exception):  # A run that was killed may end in half a record.
             for record in RawEventFileLoader(os.path.join(folder, name)).Load():
                 event = event_pb2.Event.FromString(record)
                 step = event.step if event.summary.value and event.step else step
@@ -78,7 +78,10 @@ def last_step_and_note(folder: str) -> tuple[int, str]:
 
 
 class EventWriter:
-    """TensorBoard follows only the newest file of a run, so all callbacks share one."""
+    """Writes the points of one TensorBoard run.
+
+    TensorBoard follows only the newest file of a run, so all callbacks share a writer through `at`.
+    """
 
     @classmethod
     def at(cls, folder: str) -> "EventWriter":
@@ -89,7 +92,7 @@ class EventWriter:
         return run
 
     def __init__(self, folder: str) -> None:
-        self.failed = False  # then it writes no more
+        self.failed = False  # After a failure it writes no more.
         self._folder = folder
         self._described: set[str] = set()
         with self._guarded():
@@ -107,7 +110,7 @@ class EventWriter:
         self._write(step, [_value(tag, text.encode(), self._metadata(tag, text_metadata))])
 
     def note(self, step: int, text: str, *, restarts: bool = False) -> None:
-        """TensorBoard shows no notes. After one that `restarts`, it drops the later points."""
+        """Writes text that TensorBoard does not show. With `restarts`, it drops later points."""
         kind = event_pb2.SessionLog
         log = kind(status=kind.START if restarts else kind.CHECKPOINT, msg=text)
         self._add(step=step + restarts, session_log=log)
@@ -119,7 +122,10 @@ class EventWriter:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Plots are not worth a training run. TensorFlow's file errors are not `OSError`s."""
+        """Turns any error into a warning, since plots are not worth a training run.
+
+        TensorFlow's file errors are not `OSError`s, so it catches every kind.
+        """
         try:
             yield
         except Exception as error:
@@ -146,7 +152,10 @@ class EventWriter:
 
 
 def _last_file(folder: str) -> EventFileWriter:
-    """TensorBoard reads files in the order of their names, which within a second is arbitrary."""
+    """Opens an event file whose name sorts last, since TensorBoard reads them in that order.
+
+    Names made within one second sort arbitrarily, so it may have to wait for the next.
+    """
     open_file = functools.partial(EventFileWriter, folder, 1000, _FLUSH_SECONDS)
     before, writer = event_files(folder), open_file()
     if before and before[-1:] == event_files(folder)[-1:]:
@@ -157,7 +166,7 @@ def _last_file(folder: str) -> EventFileWriter:
 
 
 def _close(writer: EventFileWriter) -> None:
-    with contextlib.suppress(Exception):  # `flush` has warned of it
+    with contextlib.suppress(Exception):  # `flush` has warned of the error.
         writer.close()
 
 
@@ -180,20 +189,20 @@ def _layout() -> Proto:
 
 @dataclass
 class Note:
-    """Where a model stands in TensorBoard."""
+    """A model's runs and its latest step, as stored in the event files."""
 
-    numbers: dict[str, int] = field(default_factory=dict)  # of its runs, by their names
+    numbers: dict[str, int] = field(default_factory=dict)  # Each run's name has its number.
     step: int = 0
-    offset: int = 0  # steps that its optimizer has not counted: those before a new `compile`
-    iterations: int = 0  # the optimizer's, at the end of the latest epoch
-    is_finished: bool = True  # False: a `fit` is running, or has failed
+    offset: int = 0  # The optimizer has not counted these steps, from before a new `compile`.
+    iterations: int = 0  # This is the optimizer's count at the end of the latest epoch.
+    is_finished: bool = True  # It is False while a `fit` runs, and after one has failed.
 
     def to_json(self) -> str:
         return json.dumps({"version": _VERSION, **asdict(self)})
 
     @classmethod
     def in_run(cls, folder: str) -> "Note":
-        """A run of release 0.1.0 has none, and may have failed for all that we know."""
+        """Reads a run's last note. A run of release 0.1.0 has none, and counts as failed."""
         step, text = last_step_and_note(folder)
         fields = json.loads(text) if text.startswith(f'{{"version": {_VERSION},') else {}
         fields.pop("version", None)
@@ -201,12 +210,12 @@ class Note:
 
 
 class History:
-    """One model's runs in one folder."""
+    """Keeps track of one model's runs in one log folder."""
 
     def __init__(self, log_dir: str) -> None:
         self.note = Note()
         self._root = os.path.join(log_dir, "feed", *_tuner_trial())
-        self._trained = 1  # the number of its latest training run
+        self._trained = 1  # This is the number of the model's latest training run.
 
     @classmethod
     def of(cls, model: object, log_dir: str) -> "History":
@@ -214,7 +223,10 @@ class History:
         return _histories.setdefault(model, {}).setdefault(canonical(new._root), new)
 
     def begin(self, name: str, worker: int | None, iterations: int, *, resumes: bool) -> None:
-        """Training begins. `resumes`: it says so, whatever its optimizer has counted."""
+        """Chooses the run and the step at which training begins.
+
+        `resumes` says that this `fit` continues another, whatever its optimizer has counted.
+        """
         if name not in self.note.numbers and not self.note.step and (iterations or resumes):
             self._find_own_run(name, worker, iterations)
         note = self.note
@@ -227,14 +239,18 @@ class History:
         self._trained = note.numbers[name]
 
     def folder(self, name: str, worker: int | None) -> str:
-        """A validation run has the number of its training run, if that is free."""
+        """Returns a run's folder. A validation run takes its training run's number if it can."""
         numbers, number = self.note.numbers, self._trained
         while name not in numbers and event_files(self._path(name, number, worker)):
             number += 1
         return self._path(name, numbers.setdefault(name, number), worker)
 
     def _find_own_run(self, name: str, worker: int | None, iterations: int) -> None:
-        """The signs of it: its last whole epoch ended where this model stands, and it failed."""
+        """Looks for the run that this model wrote in an earlier program.
+
+        There are two signs: the run's last whole epoch ended where this model stands, and the run
+        failed. One with both is preferred.
+        """
         pattern = re.compile(rf"{re.escape(name)}(?:_([1-9]\d*))?/?")
         matches = filter(None, map(pattern.fullmatch, listing(self._root)))
         numbers = sorted((int(match[1] or 1) for match in matches), reverse=True)
@@ -253,7 +269,10 @@ class History:
 
 
 def _tuner_trial() -> list[str]:
-    """KerasTuner names a trial only to Keras's own TensorBoard callback, but it is our caller."""
+    """Returns the folder of the KerasTuner trial that is calling us, if there is one.
+
+    KerasTuner names a trial only to Keras's own TensorBoard callback, so we look at the stack.
+    """
     frame: FrameType | None = sys._getframe()
     while frame:
         trial = frame.f_locals.get("trial") if frame.f_code.co_name == "run_trial" else None

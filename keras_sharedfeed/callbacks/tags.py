@@ -1,4 +1,4 @@
-"""The TensorBoard tags, what each means, and how the Custom Scalars page groups them."""
+"""Lists the TensorBoard tags, what each means, and how the Custom Scalars page groups them."""
 
 import re
 
@@ -30,7 +30,7 @@ _DESCRIPTIONS = {
     "diagnosis": "What limited this epoch, the evidence, and what to change.",
 }
 
-# category -> chart -> the tags on it
+# Each category has charts, and each chart has patterns for the tags on it.
 LAYOUT = {
     "Is the input the bottleneck?": {
         "Queue fill": ["queue/fill$"],

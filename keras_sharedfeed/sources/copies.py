@@ -10,13 +10,13 @@ import numpy as np
 
 from keras_sharedfeed.plan import ownership
 
-LARGE = 1 << 23  # bytes. A transform may want only a small part of such an array
-_LONG = 1 << 14  # items
+LARGE = 1 << 23  # A transform may want only a small part of an array with more bytes.
+_LONG = 1 << 14  # An object's list or dict with more items, such as a vocabulary, is not copied.
 _FIXED = {int, float, bool, complex, str, bytes, type(None)}
 
 
 class Copier:
-    """For one sample. Its large arrays are only made read-only, unless `whole`."""
+    """Copies one sample. Unless `whole` is set, its large arrays are only made read-only."""
 
     __slots__ = ("_whole", "has_spared")
 
@@ -35,7 +35,7 @@ class Copier:
                 return tuple(parts)
             return value._make(parts) if hasattr(kind, "_make") else value
         if issubclass(kind, list | dict):
-            is_shared = in_record and len(value) > _LONG  # such as a vocabulary
+            is_shared = in_record and len(value) > _LONG
             return value if is_shared else self._container(value, in_record)
         if kind in (set, bytearray):
             return value.copy()
@@ -68,7 +68,7 @@ class Copier:
             return value.clone()
         if library in ("pandas", "scipy") and hasattr(kind, "copy"):
             return value.copy()
-        if hasattr(kind, "putpixel"):  # Pillow's. Loading one here would forestall its `draft`
+        if hasattr(kind, "putpixel"):  # It is a Pillow image. Loading it here would defeat `draft`.
             if getattr(value, "fp", None) is not None:
                 return value
             image = value.copy()
@@ -85,19 +85,20 @@ class Copier:
             copied = copy.copy(value)
             for name, part in fields.items():
                 object.__setattr__(copied, name, self.copy(part, in_record=True))
-        except Exception:  # its class does not allow copies
+        except Exception:  # Its class does not allow copies.
             return value
         return copied
 
 
 def call_on_copy(function: Callable[[Any], Any], sample: Any) -> Any:
+    """Calls the function on a copy. If it fails on a read-only array, it gets a whole copy."""
     copier = Copier()
     try:
         return function(copier.copy(sample))
     except Exception:
         if not copier.has_spared:
             raise
-    return function(Copier(whole=True).copy(sample))  # it may have tried to write to a large array
+    return function(Copier(whole=True).copy(sample))
 
 
 def _is_flat(value: Any) -> bool:

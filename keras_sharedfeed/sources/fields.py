@@ -1,4 +1,4 @@
-"""One field of many samples, such as the label, for a split that goes by it."""
+"""Reads one field of many samples, such as the label, for a split that goes by it."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
@@ -19,15 +19,17 @@ _BLOCK = 256
 
 
 class Fields:
+    """Finds a value for each of a dataset's samples, by the cheapest way that the source has."""
+
     def __init__(self, source: Indexed, indices: Array, *, skips: bool) -> None:
-        """`skips`: a sample that cannot be read will be left out, so its value does not matter."""
+        """With `skips`, a sample that cannot be read will be left out, so it needs no value."""
         self._source, self._indices, self._skips = source, indices, skips
 
     def values(self, argument: str, given: Any) -> Array:
         """`given` is a value for each sample, a column's name, or True for the label."""
         if given is True or isinstance(given, str):
             if (plain := self._source.untransformed()) is not self._source:
-                with contextlib.suppress(BadValue):  # it is the function that makes the field
+                with contextlib.suppress(BadValue):  # The source's function may make the field.
                     return Fields(plain, self._indices, skips=self._skips).values(argument, given)
             path = self._path(argument, given)
             column = self._source.column(path)
@@ -92,7 +94,7 @@ class Fields:
 
 
 def numbered(values: Array) -> tuple[Array, list[object]]:
-    """A number for each value, and what each number stands for, in the order of first appearance.
+    """Returns a number for each value, and what each stands for, in order of first appearance.
 
     A value may be a row, such as a one-hot label. All missing ones count as one.
     """

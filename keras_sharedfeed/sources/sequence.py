@@ -16,10 +16,12 @@ from keras_sharedfeed.sources.iterables.protocol import is_a
 from keras_sharedfeed.sources.shared_list import SharedList
 from keras_sharedfeed.sources.source import Indexed
 
-_FORMATS = None, "numpy", "torch"  # which change nothing of a value but its dtype
+_FORMATS = None, "numpy", "torch"  # These change nothing of a value but its dtype.
 
 
 class Samples(Indexed):
+    """The indexed source whose sample `n` is `items[n]`."""
+
     def __init__(self, items: Any) -> None:
         self._items, self._length = items, len(items)
 
@@ -54,18 +56,18 @@ class Samples(Indexed):
 
 
 def label_among(values: Sequence[Any]) -> str | None:
-    """The first value that reads as a name or a path."""
+    """Returns the first value that reads as a name or a path, shortened for a message."""
     names = (str(value) for value in values if isinstance(value, str | os.PathLike))
     return next((repr(name if len(name) <= 120 else f"...{name[-117:]}") for name in names), None)
 
 
 def is_hugging_face(value: object) -> bool:
-    """Not a subclass, which may read in a way of its own."""
+    """Returns whether it is a `datasets.Dataset`. A subclass may read otherwise, so it is not."""
     return is_a(value, "datasets", "Dataset") and type(value).__module__.startswith("datasets.")
 
 
 def check_is_one_split(value: Foreign) -> None:
-    """`load_dataset` gives a dict of splits, which would pass for a dict of columns."""
+    """Refuses the dict of splits that `load_dataset` gives, which would pass for columns."""
     if any(is_a(value, "datasets", name) for name in ("DatasetDict", "IterableDatasetDict")):
         raise BadValue(
             f"A source must be one dataset, but this {type(value).__name__} holds the splits "
@@ -74,6 +76,8 @@ def check_is_one_split(value: Foreign) -> None:
 
 
 class HuggingFaceRows(Samples):
+    """A Hugging Face dataset, whose plain columns are read from its Arrow table a batch at once."""
+
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_table"}
 
@@ -95,7 +99,7 @@ class HuggingFaceRows(Samples):
         return Batch.of(trees.flatten(first)[0], leaves)
 
     def column(self, path: str) -> Iterable[object] | None:
-        """Reading samples instead would decode each one's image."""
+        """Reads one column alone. Reading whole samples would decode each one's image."""
         if self._items.format["type"] == "custom":
             return None
         name = next((name for name in self._items.column_names if path == f"[{name!r}]"), None)
@@ -111,8 +115,8 @@ class HuggingFaceRows(Samples):
 
 
 def _is_plain(feature: Foreign) -> bool:
-    """Whether it is numbers or text that need no decoding, and get one dtype whatever they are."""
-    if hasattr(feature, "feature"):  # a list
+    """Returns whether a feature is numbers or text that need no decoding and have one dtype."""
+    if hasattr(feature, "feature"):  # It is a list of another feature.
         return _is_plain(feature.feature)
     kinds = "bool", "int", "uint8", "uint16", "uint32", "float", "string", "large_string"
     return type(feature).__name__ in ("Value", "ClassLabel") and feature.dtype.startswith(kinds)

@@ -35,7 +35,10 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def launch(command: list[str], workers: int, servers: int, host: str, interface: str | None) -> int:
-    """The status of the first task that fails, or 0. Tasks listen on `interface`, or on all."""
+    """Runs the cluster, and returns the status of the first task that fails, or 0.
+
+    Tasks listen on `interface`, or on all if it is None.
+    """
     counts = {"chief": 1, "worker": workers, "ps": servers} if servers else {"worker": workers}
     free, host = iter(free_ports(sum(counts.values()))), f"[{host}]" if ":" in host else host
     ports = {job: [next(free) for _ in range(count)] for job, count in counts.items()}
@@ -79,14 +82,15 @@ def _start(
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         pass_fds=fds,
-        start_new_session=True,  # so that Ctrl-C does not print a traceback for each
+        start_new_session=True,  # Otherwise Ctrl-C would print a traceback for each task.
         preexec_fn=die_with_this_thread,
     )
 
 
 def _relay(name: str, lines: Iterable[bytes], sink: IO[bytes]) -> None:
+    """Copies a task's output to ours, with the task's name before each line."""
     for line in lines:
-        with contextlib.suppress(BrokenPipeError):  # keep reading, or the task would block
+        with contextlib.suppress(BrokenPipeError):  # We keep reading, or the task would block.
             sink.write(f"[{name}] ".encode() + line.removesuffix(b"\n") + b"\n")
             sink.flush()
 
@@ -107,7 +111,7 @@ def _watch(tasks: dict[str, "subprocess.Popen[bytes]"], signals: list[int]) -> i
 
 
 def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
-    """SIGTERM lets sf.BackupAndRestore save. A second Ctrl-C does not wait for that."""
+    """Ends the tasks. SIGTERM lets sf.BackupAndRestore save, unless a second Ctrl-C comes."""
     deadline = time.perf_counter() + _GRACE_SECONDS
     for task in tasks:
         task.terminate()
@@ -119,7 +123,7 @@ def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
 
 
 def divide_gpus(workers: int) -> tuple[list[dict[str, str]], str | None]:
-    """The variables for each worker, and what the user should know about them."""
+    """Returns the environment variables for each worker, and a notice for the user, if any."""
     gpus = _visible()
     if not gpus:
         return [{}] * workers, None
@@ -142,7 +146,7 @@ def divide_gpus(workers: int) -> tuple[list[dict[str, str]], str | None]:
 
 
 def _visible() -> list[str]:
-    """As CUDA reads its variable: numbers or UUIDs, up to the first that names no GPU."""
+    """Lists the GPUs as CUDA reads its variable: up to the first entry that names none."""
     count = _installed()
     if VISIBLE not in os.environ:
         return [*map(str, range(count or 0))]

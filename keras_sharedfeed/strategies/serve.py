@@ -53,7 +53,7 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
     jobs = resolver.cluster_spec().as_dict()
     if not jobs.get("ps"):
         return
-    os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")  # or a call to a dead worker waits
+    os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")  # Else a call to a dead worker waits.
     spec = resolver.cluster_spec()
     names = [(job, n) for job in ("worker", "ps") if job in jobs for n in spec.task_indices(job)]
     tasks = {f"/job:{job}/task:{n}": spec.task_address(job, n) for job, n in names}
@@ -74,7 +74,7 @@ def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
 
 
 def _check_jobs(jobs: Mapping[str, Sized]) -> None:
-    """Every task has the same description, so all of them raise."""
+    """Raises if the cluster lacks a chief or a worker. Every task sees that, so all raise."""
     counts = {job: len(addresses) for job, addresses in jobs.items()}
     if counts.get("chief") != 1:
         raise BadValue(
@@ -90,7 +90,7 @@ def _check_jobs(jobs: Mapping[str, Sized]) -> None:
 
 
 def _private_port(resolver: "tf.distribute.cluster_resolver.ClusterResolver") -> int | None:
-    """This task's port, if the cluster names no other machine that would need to reach it."""
+    """Returns this task's port, if the cluster names no other machine that must reach it."""
     spec = resolver.cluster_spec()
     addresses = (address for job in spec.jobs for address in spec.job_tasks(job) if address)
     is_local = all(sockets.is_loopback(address.rpartition(":")[0]) for address in addresses)
@@ -102,6 +102,7 @@ def _private_port(resolver: "tf.distribute.cluster_resolver.ClusterResolver") ->
 
 
 def _stay(resolver: Any, pipelines: list[Pipeline], private_port: int | None) -> None:
+    """Runs this ps or worker task's server until the chief is done, and then exits."""
     import tensorflow as tf
 
     from keras_sharedfeed.bridge.cluster import service
@@ -118,7 +119,7 @@ def _stay(resolver: Any, pipelines: list[Pipeline], private_port: int | None) ->
         while not service.finished.wait(_NOTICE_SECONDS):
             if not listens(chief):
                 warn(f"Still waiting for the chief at {chief} to start and make its strategy.")
-        time.sleep(1)  # for the answer to reach the chief
+        time.sleep(1)  # This lets the answer reach the chief.
     finally:
         service.close()
     del server
@@ -126,7 +127,7 @@ def _stay(resolver: Any, pipelines: list[Pipeline], private_port: int | None) ->
 
 
 def _server_config() -> object:
-    """All that has been set through `tf.config`, which a server does not look at by itself."""
+    """Returns what has been set through `tf.config`, which a server does not read by itself."""
     config = member(find("context")(), "config")
     asked = str(config.inter_op_parallelism_threads or os.environ.get("TF_NUM_INTEROP_THREADS", ""))
     if asked == "1":
@@ -140,7 +141,7 @@ def _server_config() -> object:
 
 
 def _await(tasks: dict[str, str]) -> None:
-    """The strategy's constructor can stall, saying nothing, on a task that is not up yet."""
+    """Waits until all tasks listen. The strategy's constructor can stall silently otherwise."""
     notice = time.perf_counter() + _NOTICE_SECONDS
     while tasks := {task: address for task, address in tasks.items() if not listens(address)}:
         if time.perf_counter() > notice:
@@ -150,7 +151,7 @@ def _await(tasks: dict[str, str]) -> None:
 
 
 def _dismiss(tasks: dict[str, str]) -> None:
-    """By sessions of their own, which also reach a worker that restarted and has not rejoined."""
+    """Tells the tasks to exit. A new session for each also reaches one that has restarted."""
     import tensorflow as tf
 
     from keras_sharedfeed.bridge.cluster.service import ask_op

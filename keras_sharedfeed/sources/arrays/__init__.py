@@ -1,1 +1,1 @@
-"""Arrays and data frames of any library, as columns with a row for each sample."""
+"""This folder reads arrays and data frames of any library, with a row for each sample."""

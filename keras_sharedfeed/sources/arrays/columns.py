@@ -23,7 +23,7 @@ from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, shared
 from keras_sharedfeed.sources.source import Indexed, Layout, Source
 
-# An array, a `Composite`, a `Sliced`, or anything of the user's with `__len__` and `__getitem__`.
+# A column is an array, a `Composite`, a `Sliced`, or anything with `__len__` and `__getitem__`.
 Column: TypeAlias = Any
 
 FEW = 8  # So many arrays in a list are likelier a model's inputs than its samples.
@@ -33,7 +33,10 @@ _LOOKS_FOR_NAN = {"isna", "isnull", "notna", "notnull", "isnan", "isinstance", "
 
 
 class Sliced:
-    """It needs only a `shape` and slices of rows."""
+    """Wraps an array that lies on disk and is read in parts, as those of HDF5 and zarr are.
+
+    The array needs only a `shape`, and slices of rows.
+    """
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -51,14 +54,14 @@ class Sliced:
         return self._between(index, index + 1)[0]
 
     def read(self, indices: Array) -> tuple[Array, Array]:
-        """Some rows, and where those at `indices` are among them."""
+        """Reads rows that include those at `indices`. Returns them, and where each of those is."""
         wanted, places = np.unique(indices, return_inverse=True)
         first, last = wanted[[0, -1]].tolist()
         if last - first < 2 * len(wanted):
             return self._between(first, last + 1), indices - first
-        if hasattr(self.array, "oindex"):  # which decodes each chunk once
+        if hasattr(self.array, "oindex"):  # With this, zarr decodes each chunk once.
             return np.asarray(self.array.oindex[wanted]), places
-        if hasattr(self.array, "read_direct"):  # HDF5 takes indices if they rise
+        if hasattr(self.array, "read_direct"):  # HDF5 takes indices in rising order.
             return self.array[wanted], places
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
         return np.concatenate([self._between(int(r[0]), int(r[-1]) + 1) for r in runs]), places
@@ -68,17 +71,18 @@ class Sliced:
 
 
 def is_table(value: object) -> bool:
-    """Whether it is one column or several, and not an object that gives samples."""
+    """Returns whether it is one column or several, and not an object that gives samples."""
     is_array = isinstance(value, np.ndarray) or is_composite(value) or _is_array_like(value)
     return is_array or frames.is_frame(value) or frames.is_series(value) or frames.is_unread(value)
 
 
 def is_list_of_arrays(value: object) -> bool:
-    """It may be Keras's way to pass several inputs."""
+    """Returns whether it is a list that may be Keras's way to pass several inputs."""
     return isinstance(value, list) and bool(value) and _common_length(value) is not None
 
 
 def take_apart(table: object) -> tuple[Layout, list[Column]]:
+    """Returns how the user gave the data, and its columns in the order of the tree's leaves."""
     builder = _LayoutBuilder()
     tree, given = trees.flatten(builder.unpacked(_with_tuples(table), ""), lists_are_leaves=True)
     paths = trees.paths(tree)
@@ -106,7 +110,7 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
 
 
 class _LayoutBuilder:
-    """Collects a `Layout`."""
+    """Converts the user's values to columns, and notes their forms for a `Layout`."""
 
     def __init__(self) -> None:
         self.frames: list[str] = []
@@ -179,7 +183,7 @@ def _can_slice(value: object) -> bool:
 
 
 def _is_one_type(values: list[object]) -> bool:
-    """Whether all are numbers of one type. Ints among floats count, if exact as floats."""
+    """Returns whether all are numbers of one type. Ints among floats count, if they are exact."""
     kinds = set(map(type, values))
     if kinds == {int, float}:
         return all(abs(value) <= 2**53 for value in values if type(value) is int)
@@ -187,7 +191,7 @@ def _is_one_type(values: list[object]) -> bool:
 
 
 def _length(value: Any) -> int | None:
-    """None for what is no column."""
+    """Returns the number of rows, or None if the value is no column."""
     if is_table(value) and (shape := getattr(value, "shape", ())):
         return int(shape[0])
     if isinstance(value, str | bytes) or not hasattr(value, "__getitem__"):
@@ -199,7 +203,7 @@ def _length(value: Any) -> int | None:
 
 
 def _common_length(value: Any) -> int | None:
-    """Of the arrays in a nest that holds nothing else."""
+    """Returns the length of the arrays in a nest, if they agree and it holds nothing else."""
     if isinstance(value, list | tuple) or trees.is_mapping(value):
         parts = value if isinstance(value, list | tuple) else value.values()
         lengths = (_common_length(part) for part in parts if part is not None)
@@ -209,7 +213,7 @@ def _common_length(value: Any) -> int | None:
 
 
 def _with_tuples(table: object) -> object:
-    """A list of arrays is a column, if it can be one. Otherwise it is read as Keras reads it."""
+    """Turns lists of arrays into tuples, as Keras reads them, where they cannot be columns."""
     tree, parts = trees.flatten(table, lists_are_leaves=True)
     outer = [*map(_length, parts)]
     if len(set(outer)) < 2:
@@ -227,6 +231,8 @@ def _as_tuple(inputs: list[object]) -> object:
 
 
 class Columns(Indexed):
+    """The indexed source whose sample `n` is row `n` of each column."""
+
     def __init__(self, table: Any) -> None:
         # A query's result may be readable only once. Anything else is read again if it changes.
         parts = trees.flatten(table, lists_are_leaves=True)[1]
@@ -245,7 +251,7 @@ class Columns(Indexed):
         return self._length
 
     def __getstate__(self) -> dict[str, Any]:
-        layout = self._layout._replace(dtypes={})  # or every producer would import pandas
+        layout = self._layout._replace(dtypes={})  # They would make each producer import pandas.
         columns = [*map(_shareable, self._columns)]
         return {**vars(self), "_table": None, "_layout": layout, "_columns": columns}
 
@@ -337,14 +343,14 @@ def _names_in(function: object) -> set[str]:
 
 
 def _is_users(column: Column) -> bool:
-    """Whether reading it runs the user's code."""
+    """Returns whether reading the column runs the user's code."""
     if type(column) is Sliced:
         return ownership.is_local(type(column.array).__module__)
     return not isinstance(column, np.ndarray | list | Composite)
 
 
 def _shareable(column: Column) -> Column:
-    """Text in an array of objects, as a frame has it, is read as a list would be."""
+    """Moves an array of text objects, as a frame has, into a list that producers can share."""
     if type(column) is np.ndarray and column.dtype == object and column.ndim == 1:
         return shared(column.tolist()) or column
     return column
@@ -358,7 +364,7 @@ def _row(column: Column, index: int) -> Any:
 
 
 def _take(column: Column, indices: Array) -> Array | Composite | None:
-    """Those rows, if they are sparse or ragged, or each is a string."""
+    """Returns those rows if they are sparse, ragged or single strings, and otherwise None."""
     if type(column) is Composite:
         return column.take(indices)
     if isinstance(column, np.ndarray):
@@ -375,7 +381,7 @@ def _gather(column: Column, indices: Array, allocate: Allocate) -> Array:
     if type(column) is Sliced:
         column, indices = column.read(indices)
     if column.flags.c_contiguous and column.flags.aligned and column.dtype.isnative:
-        np.take(column, indices, axis=0, out=rows, mode="clip")  # "raise" would buffer `out`
+        np.take(column, indices, axis=0, out=rows, mode="clip")  # "raise" would buffer `out`.
     else:
-        rows[...] = column[indices]  # `take` would first copy the whole column
+        rows[...] = column[indices]  # `take` would first copy the whole column.
     return rows

@@ -1,4 +1,4 @@
-"""Data frames and series as NumPy arrays. Missing values become what the file readers give."""
+"""Turns data frames and series into NumPy arrays. Missing values become what file readers give."""
 
 import decimal
 import numbers
@@ -29,14 +29,14 @@ def is_series(value: object) -> bool:
 
 
 def is_unread(value: object) -> bool:
-    """Whether Arrow's C interface is the only way to its values, as for a query's result."""
+    """Returns whether only Arrow's C interface leads to its values, as for a query's result."""
     kind = type(value)
     has_other_ways = hasattr(kind, "__array__") or hasattr(kind, "__getitems__")
     return any(hasattr(kind, name) for name in _ARROW) and not has_other_ways
 
 
 def read(value: Foreign) -> Foreign:
-    """A frame or a series with all of its values."""
+    """Reads such a value whole, into an Arrow table or column."""
     import pyarrow as pa
 
     column = pa.chunked_array(value if hasattr(value, _ARROW[0]) else [pa.array(value)])
@@ -51,12 +51,15 @@ def columns_of(frame: Foreign) -> dict[Hashable, Foreign]:
 
 
 def values_of(series: Foreign, name: str) -> Array:
-    """Missing numbers are NaN, which makes their column float. Missing text and lists are empty."""
+    """Returns a series as an array.
+
+    Missing numbers are NaN, which makes their column float. Missing text and lists are empty.
+    """
     kind = str(series.dtype if hasattr(type(series), "dtype") else series.type).lower()
     values: Array
     if is_pandas(series):
         values = series.to_numpy()
-    elif kind.startswith("dictionary"):  # Arrow would give a missing one some other row's value
+    elif kind.startswith("dictionary"):  # Arrow would give a missing value that of another row.
         return values_of(series.cast(series.type.value_type), name)
     else:
         values = np.asarray(series, object if kind.startswith("str") else None)
@@ -72,12 +75,12 @@ def values_of(series: Foreign, name: str) -> Array:
 
 
 def lacks_text(series: Foreign, values: Array) -> bool:
-    """Whether `values_of` has put empty text where pandas has a missing value."""
+    """Returns whether `values_of` has put empty text where pandas has a missing value."""
     return values.dtype == object and is_pandas(series) and bool(series.isna().any())
 
 
 def holds_pandas_values(dtype: Foreign) -> bool:
-    """Intervals, periods or times with a zone, which NumPy can hold only as objects."""
+    """Returns whether it is of intervals, periods or zoned times, which NumPy holds as objects."""
     dtype = dtype.categories.dtype if hasattr(dtype, "categories") else dtype
     return type(dtype).__name__ in ("IntervalDtype", "PeriodDtype", "DatetimeTZDtype")
 

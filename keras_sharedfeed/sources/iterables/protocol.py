@@ -24,21 +24,22 @@ _FUNCTIONS_SEARCHED = 200
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """A library that has not been imported cannot have made the value."""
+    """Works like `isinstance`, for a class whose library need not be imported."""
     kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and kind in type(value).__mro__  # torch's would take any iterable
+    # torch's own check accepts any iterable.
+    return kind is not None and kind in type(value).__mro__
 
 
 def length_of(iterable: object) -> int | None:
     try:
         return len(iterable) if isinstance(iterable, Sized) else None
-    except (TypeError, NotImplementedError):  # a DataLoader whose dataset has none
+    except (TypeError, NotImplementedError):  # A DataLoader raises if its dataset has no length.
         return None
 
 
 def begun(iterable: Iterable[object]) -> Iterator[object]:
-    """Its items, of which the first has been read."""
-    items = (item for item in iterable)  # which calls `iter` only once: that may rewind it
+    """Returns an iterator over the items, of which the first has been read already."""
+    items = (item for item in iterable)  # A second call of `iter` might rewind the iterable.
     return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
@@ -49,7 +50,7 @@ def set_epoch(iterable: object, epoch: int) -> None:
 
 
 def refuse_second_split(iterable: object) -> None:
-    """For one that is about to be sharded."""
+    """Raises if an iterable that is about to be sharded divides itself among workers already."""
     for part in _parts(iterable):
         by_stage = is_a(part, "webdataset", "DataPipeline") and "split_by_node" in repr(
             part.pipeline
@@ -62,12 +63,12 @@ def refuse_second_split(iterable: object) -> None:
 
 
 def _parts(iterable: object) -> Iterator[Foreign]:
-    """It, and the datasets and samplers inside it, each once."""
+    """Yields the iterable, and the datasets and samplers inside it, each once."""
     found = [iterable]
     for part in found:
         yield part
         if hasattr(part, "set_epoch") and not is_a(part, "torch.utils.data", "DataLoader"):
-            continue  # it answers for what it holds
+            continue  # This part passes the epoch on to what it holds.
         chained = getattr(part, "datasets", None)
         inner = [getattr(part, name, None) for name in ("dataset", "sampler", "batch_sampler")]
         for one in [*inner, *(chained if isinstance(chained, list | tuple) else ())]:
@@ -131,6 +132,8 @@ def _torch_part(dataset: Iterable[object], visit: Visit) -> Iterator[object]:
 
 
 class _WorkerInfo:
+    """Stands in for torch's `WorkerInfo`, and notes whether the dataset asks for the count."""
+
     def __init__(self, dataset: object, shard: Shard, key: int) -> None:
         self.dataset, self.id, self.seed = dataset, shard.index, (key >> 2) + shard.index
         self.was_divided, self._count = False, shard.count
@@ -160,7 +163,7 @@ def _asks_for_worker_info(dataset: Foreign) -> bool:
 
 
 def _stages(stage: object) -> Iterator[object]:
-    """Of a Hugging Face dataset."""
+    """Yields the stages of a Hugging Face `IterableDataset`."""
     yield stage
     for inner in getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]:
         if inner is not None:
@@ -168,7 +171,7 @@ def _stages(stage: object) -> Iterator[object]:
 
 
 def _counts_items(stage: object) -> bool:
-    """Such a stage keeps other items of the parts than it would of the whole."""
+    """Returns whether a stage keeps other items of a part than of the whole, as `take` does."""
     stops = getattr(stage, "stopping_strategy", "all_exhausted_without_replacement")
     is_counting = re.match("Take|Skip|Step|NoneType", type(stage).__name__)
     return bool(is_counting) or stops != "all_exhausted_without_replacement"
