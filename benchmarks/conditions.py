@@ -11,11 +11,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from matplotlib.figure import Figure
-from queues import server
-from readings import series
-from timing import trivial_model
-from workloads import Bursty, Python, Small, Waiting
+from harness.readings import series
+from harness.servers import queue_server
+from harness.timing import trivial_model
+from harness.workloads import Bursty, Python, Small, Waiting
 
 import keras_sharedfeed as sf
 
@@ -42,7 +41,7 @@ def endless():
 
 def remote(logs):
     batch = np.zeros((32, 40_000), "float32"), np.zeros(32)
-    with server() as address, sf.SharedQueue("plots", 128, address=address) as queue:
+    with queue_server() as address, sf.SharedQueue("plots", 128, address=address) as queue:
         for _ in range(128):
             queue.put(batch)
         fit(logs, sf.SharedQueueDataset(queue), trivial_model((40_000,)), steps=50)
@@ -75,6 +74,8 @@ CONDITIONS = {
 
 
 def draw(logs, path):
+    from matplotlib.figure import Figure
+
     figure = Figure((10, 1.9), layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(1, len(PANELS), sharex=True), strict=True))
     for file in sorted(Path(logs).rglob("events.*")):

@@ -16,7 +16,7 @@ import warnings
 import dask
 import numpy as np
 from distributed import Client, LocalCluster
-from rounds import alternate, spread
+from harness.rounds import alternate, spread
 
 import keras_sharedfeed as sf
 

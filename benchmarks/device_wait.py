@@ -10,8 +10,8 @@ import warnings
 os.environ["KERAS_BACKEND"] = "jax"
 
 import numpy as np
-from readings import last_points
-from simulated import Truth, slow_model
+from harness.readings import last_points
+from harness.simulated import Truth, slow_model
 
 import keras_sharedfeed as sf
 

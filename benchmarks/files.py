@@ -5,7 +5,6 @@ Both sides shuffle, and give batches of 1,024 rows of 16 floats, 3 integers and 
 
 import argparse
 import contextlib
-import itertools
 import os
 import shutil
 import statistics
@@ -14,30 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import psutil
-from rounds import alternate, spread
+from harness.rounds import alternate, spread
+from harness.tables import BATCH, FLOATS, INTS, make_files
 
 import keras_sharedfeed as sf
 
-ROWS, BATCH = 100_000, 1024
 PARTS, SUFFIXES = ["speed", "memory"], ["csv", "tfrecord"]
-FLOATS, INTS = [f"f{n}" for n in range(16)], ["i0", "i1", "i2", "label"]
-
-
-def make_files(folder, megabytes):
-    """One file of each format, of the same rows over and over."""
-    rng = np.random.default_rng(0)
-    frame = pd.DataFrame(rng.normal(size=(ROWS, 16)).round(5), columns=FLOATS)
-    frame[INTS] = rng.integers(0, 1000, (ROWS, 4))
-    header, body = frame.to_csv(index=False).encode().split(b"\n", 1)
-    records = Path(sf.write_shards(frame, folder / "unit", 1, overwrite=True)[0]).read_bytes()
-    for size, (suffix, head, unit) in itertools.product(
-        megabytes, [("csv", header + b"\n", body), ("tfrecord", b"", records)]
-    ):
-        with open(folder / f"{size}.{suffix}", "wb") as file:
-            file.writelines([head, *[unit] * round(size * 1e6 / len(unit))])
 
 
 def ours(path):

@@ -21,8 +21,8 @@ BACKEND = os.environ.setdefault("KERAS_BACKEND", INSTALLED[0])
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
-from readings import last_points  # noqa: E402
-from rounds import alternate, spread  # noqa: E402
+from harness.readings import last_points  # noqa: E402
+from harness.rounds import alternate, spread  # noqa: E402
 
 import keras_sharedfeed as sf  # noqa: E402
 from keras_sharedfeed.bridge.devices.detect import current_device  # noqa: E402

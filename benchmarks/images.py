@@ -15,15 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import photos
-from heats import Track, never_closed
-from limits import on_all_cores
-from loaders import CORES
-from photos import BATCH, SIDE
-from race import best_of, label, speed
-from rounds import alternate, spread
+from harness import photos
+from harness.heats import Track, never_closed
+from harness.limits import on_all_cores
+from harness.loaders import CORES, OURS
+from harness.photos import BATCH, SIDE
+from harness.rounds import alternate, best_of, label, speed, spread
 
-OURS = "sharedfeed"
 FILES = 8192
 LOADERS = {
     OURS: photos.ours,
@@ -48,7 +46,7 @@ CACHED = {
 
 
 def heat(folder, name, settings, is_first_pass=False):
-    from timing import time_fit, trivial_model
+    from harness.timing import time_fit, trivial_model
 
     if settings.get("path"):
         settings = {**settings, "path": Path(folder).with_name("cache")}
@@ -132,7 +130,7 @@ def first_pass(folder):
 
 
 def job(folder, path, seed):
-    from timing import trivial_model
+    from harness.timing import trivial_model
 
     with photos.ours(folder, augments=True, cached=True, path=path, seed=seed) as data:
         trivial_model((SIDE, SIDE, 3), "uint8").fit(data, verbose=0)
@@ -154,7 +152,7 @@ def sweep(folder):
 
 
 def listing(folder):
-    from timing import pss
+    from harness.timing import pss
 
     import keras_sharedfeed as sf
 

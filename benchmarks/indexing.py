@@ -19,8 +19,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from files import BATCH, make_files
-from rounds import alternate, spread
+from harness.rounds import alternate, spread
+from harness.servers import http_server
+from harness.tables import BATCH, make_files
 
 import keras_sharedfeed as sf
 
@@ -109,11 +110,8 @@ def first_batch(folder, args):
 
 
 def over_http(folder, args):
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from servers import HttpServer
-
     heading("500 MB of Parquet, seconds", "local", "HTTP, 30 ms a request")
-    with HttpServer(folder, delay=0.03) as server:
+    with http_server(folder, delay=0.03) as server:
         for rows in 8192, 1 << 20:
             path = write_parquet(folder / f"http{rows}.parquet", 500, rows)
             sides = [functools.partial(measure, p) for p in (path, f"{server.url}/{path.name}")]

@@ -16,8 +16,8 @@ import datasets
 import numpy as np
 import scipy.sparse
 import torch
+from harness.rounds import alternate, spread
 from PIL import Image
-from rounds import alternate, spread
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import keras_sharedfeed as sf

@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 import psutil
-from rounds import alternate, spread
-from timing import pss, time_fit, trivial_model
-from workloads import Small, Waiting
+from harness.rounds import alternate, spread
+from harness.timing import pss, time_fit, trivial_model
+from harness.workloads import Small, Waiting
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.producers.contents import Contents

@@ -4,7 +4,6 @@
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import os
 import statistics
@@ -15,11 +14,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from rounds import alternate, spread
+from harness.rounds import alternate, spread
+from harness.servers import queue_server
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.system.memory import keep_freed_buffers
-from keras_sharedfeed.system.sockets import free_ports
 
 SHAPE, CAPACITY = (8, 224, 224, 3), 8
 SPAWN = multiprocessing.get_context("spawn")
@@ -73,20 +72,6 @@ def megabytes_a_second(queue, count, threads=1):
     return count * 4 * np.prod(SHAPE) / 1e6 / seconds
 
 
-@contextlib.contextmanager
-def server(**env):
-    (port,) = free_ports(1)
-    command = [sys.executable, "-m", "keras_sharedfeed.cli", "queue-server", f"--port={port}"]
-    with subprocess.Popen(
-        command, env=os.environ | env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
-        process.stdout.readline()
-        try:
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
-
-
 def ours(address=None):
     return sf.SharedQueue(uuid.uuid4().hex, CAPACITY, address=address)
 
@@ -100,7 +85,7 @@ def compare(entrants, rounds):
 
 def with_settings(on_server=(), on_clients=(), threads=1):
     def measure():
-        with server(**dict(on_server)) as address:
+        with queue_server(**dict(on_server)) as address:
             command = [sys.executable, __file__, "--once", address, str(threads)]
             return float(subprocess.check_output(command, env=os.environ | dict(on_clients)))
 
@@ -131,7 +116,7 @@ if __name__ == "__main__":
         "SharedQueue, local": lambda: megabytes_a_second(ours(), 3000),
     }
     compare(local, args.rounds)
-    with server() as address:
+    with queue_server() as address:
         remote = {
             "bare TensorFlow queue ops": lambda: megabytes_a_second(
                 BareOps(uuid.uuid4().hex, address), 200

@@ -11,16 +11,15 @@ import functools
 import itertools
 import math
 import mmap
-import statistics
 
 import numpy as np
-from heats import Track
-from limits import on_all_cores
-from loaders import LOADERS, PEERS
-from rounds import alternate, spread
-from workloads import RACED
+from harness.heats import Track
+from harness.limits import on_all_cores
+from harness.loaders import LOADERS, OURS, PEERS
+from harness.rounds import best_of, label, median, speed, spread
+from harness.workloads import RACED
 
-OURS, OPS, COPY = "sharedfeed", "tf.data ops", "bare copy"
+OPS, COPY = "tf.data ops", "bare copy"
 
 
 def race(tracks, workload, names, rounds):
@@ -39,19 +38,6 @@ def race(tracks, workload, names, rounds):
     return best_of(tries, rounds)
 
 
-def best_of(tries, rounds):
-    """`tries` has each entrant's (settings, heat). The first round picks one for the others."""
-    table, heats = {}, {}
-    for entrant, ways in tries.items():
-        tried = [(settings, [heat()], heat) for settings, heat in ways]
-        *table[entrant], heats[entrant] = max(tried, key=lambda one: speed(one[1]))
-    entrants = [*reversed(table)]
-    later = alternate([heats[entrant] for entrant in entrants], rounds - 1)
-    for entrant, results in zip(entrants, later, strict=True):
-        table[entrant][1].extend(results)
-    return table
-
-
 def copying(workload):
     """For `on_all_cores`: each sample is copied once, into batches that are reused."""
     work, rng = RACED[workload](), np.random.default_rng()
@@ -67,18 +53,6 @@ def copying(workload):
         return work.batch_size
 
     return batch
-
-
-def speed(results):
-    return median(results, "samples_per_second")
-
-
-def median(results, key):
-    return statistics.median(result.get(key, math.nan) for result in results)
-
-
-def label(name, tuned):
-    return f"{name}, tuned allocator" if tuned else name
 
 
 def report(workload, table):

@@ -15,10 +15,10 @@ import tempfile
 import time
 
 import keras
-from loaders import CORES
-from rounds import alternate, spread
-from timing import time_fit
-from workloads import RACED, Bursty, Jumping, Python, Waiting
+from harness.loaders import CORES
+from harness.rounds import alternate, spread
+from harness.timing import time_fit
+from harness.workloads import RACED, Bursty, Jumping, Python, Waiting
 
 import keras_sharedfeed as sf
 

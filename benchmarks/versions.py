@@ -8,10 +8,10 @@ import functools
 import os
 import statistics
 
-from heats import Track
-from race import OURS
-from rounds import alternate, spread
-from workloads import RACED
+from harness.heats import Track
+from harness.loaders import OURS
+from harness.rounds import alternate, spread
+from harness.workloads import RACED
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

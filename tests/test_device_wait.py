@@ -21,7 +21,7 @@ def simulated():
         pytest.skip("needs a C++ compiler")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "benchmarks")
-        import simulated
+        from harness import simulated
     return simulated
 
 

@@ -17,11 +17,17 @@ import traceback
 from pathlib import Path
 
 import numpy as np
-from loaders import LOADERS
-from workloads import RACED
+
+from harness.loaders import LOADERS
+from harness.workloads import RACED
 
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 LIMIT_SECONDS = 60
+# The benchmarks' folder replaces the current one, so that PYTHONPATH decides which package is run.
+PROGRAM = (
+    f"import sys; sys.path[0] = {str(Path(__file__).resolve().parents[1])!r}; "
+    f"from {__name__} import serve; serve()"
+)
 
 never_closed = contextlib.ExitStack()  # some peers hang when they are stopped early
 
@@ -32,7 +38,7 @@ class Track:
     def __init__(self, tuned, **variables):
         env = {**os.environ, **(TUNED if tuned else {}), "TF_CPP_MIN_LOG_LEVEL": "3", **variables}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._parent = subprocess.Popen([sys.executable, "-u", __file__], env=env, **pipes)
+        self._parent = subprocess.Popen([sys.executable, "-u", "-c", PROGRAM], env=env, **pipes)
         self._parent.stdout.readline()
 
     def run(self, workload, name, settings):
@@ -40,7 +46,8 @@ class Track:
 
     def call(self, function, *arguments):
         """In a process of its own. The arguments and the result travel as JSON."""
-        module = Path(function.__code__.co_filename).stem
+        script = Path(function.__code__.co_filename).stem
+        module = script if function.__module__ == "__main__" else function.__module__
         with tempfile.NamedTemporaryFile("r") as result, tempfile.NamedTemporaryFile("r") as log:
             order = [log.name, result.name, module, function.__name__, arguments]
             print(json.dumps(order), file=self._parent.stdin, flush=True)
@@ -55,7 +62,7 @@ class Track:
 
 
 def heat(workload, name, settings):
-    from timing import time_fit
+    from harness.timing import time_fit
 
     work = RACED[workload]()
     data = never_closed.enter_context(LOADERS[name][0](work, **settings))
@@ -69,7 +76,7 @@ def heat(workload, name, settings):
 
 
 def serve():
-    import timing  # noqa: F401 (and Keras with it)
+    from harness import timing  # noqa: F401 (and Keras with it)
 
     print("ready")
     for line in sys.stdin:
@@ -91,7 +98,3 @@ def serve():
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
         print(os.waitpid(pid, 0)[1])
-
-
-if __name__ == "__main__":
-    serve()

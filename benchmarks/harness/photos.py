@@ -9,7 +9,8 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from loaders import CORES
+
+from harness.loaders import CORES
 
 BATCH, SIDE, STORED_SIDE = 64, 224, 256
 CLASSES, DISTINCT = 8, 128

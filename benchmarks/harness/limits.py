@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-from loaders import CORES
+from harness.loaders import CORES
 
 SECONDS = 3.0
 # As in our producers.

@@ -7,6 +7,7 @@ import numpy as np
 
 CORES = len(os.sched_getaffinity(0))
 LOADERS = {}  # name -> (a context manager that gives the input of fit, its settings)
+OURS = "sharedfeed"
 PEERS = ["PyDataset", "from_generator", "DataLoader", "Grain", "SPDL"]
 
 
@@ -40,7 +41,7 @@ def prefetched(work, batches):
     return dataset.apply(tf.data.experimental.assert_cardinality(work.batches)).prefetch(4)
 
 
-@loader("sharedfeed")
+@loader(OURS)
 def ours(work, **settings):
     import keras_sharedfeed as sf
 

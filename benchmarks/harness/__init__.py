@@ -1,0 +1,1 @@
+"""This folder has what the benchmarks share. None of its modules is run as a program."""
