@@ -48,21 +48,30 @@ def kill_producers(kills):
             kills -= 1
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--kills", type=int, default=200)
-kills = parser.parse_args().kills
-warnings.filterwarnings("ignore", "A producer died")
+def compare(kills):
+    """Returns whether the disturbed run got the calm run's batches and weights."""
+    warnings.filterwarnings("ignore", "A producer died")
 
-threading.Thread(target=kill_producers, args=[kills], daemon=True).start()
-keras.utils.set_random_seed(0)
-disturbed, weights, restarts = train(3, lambda dataset, _: dataset.stats().restarts >= kills)
-keras.utils.set_random_seed(0)
-calm, calm_weights, _ = train(4, lambda _, steps: steps == len(disturbed))
+    def disturb(dataset, steps):
+        if steps == 1:  # Any sooner, it might kill a child that is no producer and never counts.
+            threading.Thread(target=kill_producers, args=[kills], daemon=True).start()
+        return dataset.stats().restarts >= kills
 
-differing = sum(ours != theirs for ours, theirs in zip(disturbed, calm, strict=True))
-same_weights = np.array_equal(weights, calm_weights)
-print(
-    f"{restarts} producers killed; {differing} of {len(calm)} batches differ; "
-    f"same weights: {same_weights}"
-)
-sys.exit(bool(differing or not same_weights))
+    keras.utils.set_random_seed(0)
+    disturbed, weights, restarts = train(3, disturb)
+    keras.utils.set_random_seed(0)
+    calm, calm_weights, _ = train(4, lambda _, steps: steps == len(disturbed))
+
+    differing = sum(ours != theirs for ours, theirs in zip(disturbed, calm, strict=True))
+    same_weights = np.array_equal(weights, calm_weights)
+    print(
+        f"{restarts} producers killed; {differing} of {len(calm)} batches differ; "
+        f"same weights: {same_weights}"
+    )
+    return same_weights and not differing
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    sys.exit(not compare(parser.parse_args().kills))

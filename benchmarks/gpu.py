@@ -32,6 +32,7 @@ BATCH, SIDE, STEPS, WIDTH = (64, 224, 60, 64) if HAS_GPU else (16, 96, 40, 16)
 WORKERS = min(8, os.cpu_count())
 TOLERANCE = 0.01  # of the distance that training moves the weights. A GPU's sums vary
 IDLE_SECONDS = 4
+PACES = 0.5, 1.25, 2, 4  # A batch takes so many steps' time to build.
 MODES = "on", "unpinned", "off"
 
 
@@ -140,7 +141,7 @@ def idle_figures():
     print(f"\n| a batch, for a step of {step * 1000:.1f} ms | idle by timing | input wait | NVML |")
     print("| --: | --: | --: | --: |")
     model = convnet("uint8", depth=12)
-    for pace in (0.5, 1.25, 2, 4):
+    for pace in PACES:
         pause = lambda batch, seconds=pace * step: time.sleep(seconds) or batch  # noqa: E731
         data = sf.SharedQueueDataset((x, y), BATCH, batch_transform=pause, workers=1)
         steps = round(IDLE_SECONDS / max(1, pace) / step) + 5

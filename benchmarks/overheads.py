@@ -17,6 +17,8 @@ import keras_sharedfeed as sf
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.sources.detect import as_source
 
+ROWS = 250_000  # With 1,000 floats in each, they take 1 GB.
+
 
 def row(what, ours, reference, unit, digits=0):
     ratio = np.median(ours) / np.median(reference)
@@ -45,7 +47,7 @@ def first_batch(source):
 
 
 def start_up(rounds):
-    large = np.ones((250_000, 1000), "float32")
+    large = np.ones((ROWS, 1000), "float32")
 
     def copy():
         with open(os.memfd_create("copy"), "wb") as memory:
@@ -86,7 +88,7 @@ def executions(rounds):
 
 def changes(rounds):
     """A trivial model makes the shortest epochs, beside which a look for changes costs most."""
-    x, y = np.ones((250_000, 1000), "float32"), np.ones(250_000, "float32")
+    x, y = np.ones((ROWS, 1000), "float32"), np.ones(ROWS, "float32")
     model, source = trivial_model((1000,)), as_source((x, y))
 
     def milliseconds(function, *args, **kwargs):
@@ -116,7 +118,7 @@ def memory(rounds):
             sum(1 for _ in data)
             return pss() - before
 
-    large = np.ones((250_000, 1000), "float32")
+    large = np.ones((ROWS, 1000), "float32")
     own, added = alternate([producer, array], rounds)
     print(f"| a NumPy-only producer's own memory | {spread(own)} MB | | |")
     row("memory added by 4 producers over a 1 GB array, and its size", added, [1000], "MB")
