@@ -1,5 +1,6 @@
 """Each model has a run of its own in a folder, and stays in it. No curve doubles back."""
 
+import sys
 import time
 
 import keras
@@ -116,12 +117,17 @@ def test_a_runs_files_stay_in_order_when_their_counter_gains_a_digit(tmp_path, m
 
 @all_backends
 def test_steps_are_updates_and_the_optimizer_is_not_read_between_them(fit, tmp_path, monkeypatch):
-    reads, stock = [], sf.FeedMonitor._iterations
-    monkeypatch.setattr(sf.FeedMonitor, "_iterations", lambda self: reads.append(1) or stock(self))
+    readers, stock = [], keras.optimizers.SGD.iterations
+
+    def iterations(optimizer):
+        readers.append(sys._getframe(1).f_globals["__name__"].partition(".")[0])
+        return stock.fget(optimizer)
+
+    monkeypatch.setattr(keras.optimizers.SGD, "iterations", property(iterations))
     model = linear(optimizer=keras.optimizers.SGD(gradient_accumulation_steps=3))
     fit(model, update_freq=1, steps_per_epoch=20, epochs=2, validation_data=None)
     assert shown(tmp_path) == {"train": list(range(1, 14))}
-    assert (int(model.optimizer.iterations), len(reads)) == (13, 3)
+    assert (int(model.optimizer.iterations), readers.count(sf.__name__)) == (13, 3)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
