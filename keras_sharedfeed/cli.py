@@ -1,4 +1,4 @@
-"""The `sharedfeed` command."""
+"""Parses the arguments of the `sharedfeed` command, and runs its subcommands."""
 
 import argparse
 import os
@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues import admin
-from keras_sharedfeed.queues.remote.server import serve_queues
 from keras_sharedfeed.strategies.launch import launch
-from keras_sharedfeed.system import interfaces
+from keras_sharedfeed.system import sockets
+from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.sockets import checked_addresses
-from keras_sharedfeed.system.support import HAS_POSIX
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,14 +52,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not HAS_POSIX:
         parser.error(f"{args.command} needs Linux, and this is Windows. Use WSL.")
     try:
-        if interface := interfaces.interface_of(args.host):
-            interfaces.require_confinement(interface, "pass --host 0.0.0.0")
+        if interface := sockets.interface_of(args.host):
+            sockets.require_confinement(interface, "pass --host 0.0.0.0")
     except BadValue as error:
         parser.error(str(error))
     if args.command == "queue-server":
         if not 0 < args.port < 65536:
             server.error(f"--port must lie between 1 and 65535, not {args.port}")
-        return serve_queues(args.port, interface)
+        return admin.serve_queues(args.port, interface)
     if args.workers < 1 or args.ps < 0:
         launcher.error(
             f"--workers must be 1 or more and --ps 0 or more, not {args.workers} and {args.ps}"
@@ -81,7 +80,7 @@ def _queue(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             "--delete removes a queue from a server, and needs --address. A queue on this machine "
             "lives in the program that made it, and goes when that closes it or exits."
         )
-    return admin.delete(args.name, addresses) if args.delete else admin.show(args.name, addresses)
+    return admin.run_command(args.name, addresses, delete=args.delete)
 
 
 if __name__ == "__main__":

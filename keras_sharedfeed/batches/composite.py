@@ -1,5 +1,9 @@
-"""Sparse and ragged fields, as a few NumPy arrays that can be cut by row and lie in a slot."""
+"""Holds sparse and ragged fields as a few NumPy arrays, which can be cut by row and shared.
 
+TensorFlow, JAX or SciPy is imported only to give back a value that the user made with it.
+"""
+
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -7,21 +11,22 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Foreign: TypeAlias = Any  # of a library that is not imported here: a sparse matrix, a frame
+Foreign: TypeAlias = Any  # It is an object of a library that we do not import, such as a frame.
 
 RAGGED = "ragged"
 
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """Row `n` owns the places from `splits[0][n]` to `splits[0][n + 1]` of the next array.
+    """A sparse or ragged field of a batch, in the manner of a CSR matrix.
 
-    A ragged field has splits for each ragged axis. A sparse one has one array of them, and for
-    each value its `coordinates` within the row.
+    Row `n` owns the places from `splits[0][n]` to `splits[0][n + 1]` of the next array. A ragged
+    field has splits for each ragged axis. A sparse one has one array of them, and for each value
+    its `coordinates` within the row.
     """
 
-    origin: str  # RAGGED, "tensorflow", "jax", "csr_matrix" or "csr_array"
-    shape: tuple[Any, ...]  # None stands for a ragged axis
+    origin: str  # It is RAGGED, "tensorflow", "jax", "csr_matrix" or "csr_array".
+    shape: tuple[Any, ...]  # None stands for a ragged axis.
     splits: Sequence[Array]
     values: Array
     coordinates: Array
@@ -30,7 +35,7 @@ class Composite:
         return int(self.shape[0])
 
     def __getitem__(self, index: int) -> Array | list[object]:
-        """A row as an array, or as lists if it is ragged itself."""
+        """Returns a row as an array, or as lists if the row is ragged itself."""
         row = self.take(np.array([index]))
         if self.origin != RAGGED or len(self.splits) == 1:
             dense: Array = row.dense()[0]
@@ -74,7 +79,7 @@ class Composite:
         return self.from_parts(self.origin, (len(rows), *self.shape[1:]), parts)
 
     def indices(self) -> Array:
-        """Where each value stands in the dense array."""
+        """Returns where each value stands in the dense array."""
         found = np.arange(len(self))[:, None]
         for splits in self.splits:
             lengths = np.diff(splits)
@@ -85,7 +90,7 @@ class Composite:
         return found
 
     def dense(self) -> Array:
-        """With zeros or empty text where there is no value."""
+        """Returns an array with zeros or empty text where there is no value."""
         shape = list(self.shape)
         for axis, splits in enumerate(self.splits, 1):
             shape[axis] = shape[axis] or np.diff(splits).max(initial=0)
@@ -97,12 +102,12 @@ class Composite:
 
 
 def is_composite(value: object) -> bool:
-    marks = "tocsr", "dense_shape", "nested_row_splits", "nse"
-    return type(value) is Composite or any(hasattr(type(value), mark) for mark in marks)
+    telltales = "tocsr", "dense_shape", "nested_row_splits", "nse"
+    return type(value) is Composite or any(hasattr(type(value), name) for name in telltales)
 
 
 def as_composite(value: Foreign) -> Composite:
-    """It may share the value's memory."""
+    """Converts a library's sparse or ragged value. The result may share its memory."""
     if type(value) is Composite:
         return value
     if hasattr(value, "nested_row_splits"):
@@ -136,3 +141,38 @@ def _splits(lengths: Array) -> Array:
     splits = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=splits[1:])
     return splits
+
+
+def as_given(field: Composite) -> Foreign:
+    """Converts a field back to the library's type that the user gave."""
+    if field.origin == "jax":
+        return to_jax(field, len(field.values))
+    if not field.origin.startswith("csr"):
+        return to_tensorflow(field)
+    make = getattr(importlib.import_module("scipy.sparse"), field.origin)
+    return make((field.values, field.coordinates[:, 0], field.splits[0]), shape=field.shape)
+
+
+def to_tensorflow(field: Composite) -> Foreign:
+    import tensorflow as tf
+
+    values = tf.constant(field.values, tf.string if field.dtype.hasobject else None)
+    if field.origin != RAGGED:
+        return tf.SparseTensor(field.indices(), values, field.shape)
+    for splits, size in reversed(list(zip(field.splits, field.shape[1:], strict=False))):
+        if size is None:
+            values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        else:
+            size, rows = (splits.dtype.type(n) for n in (size, len(splits) - 1))
+            values = tf.RaggedTensor.from_uniform_row_length(values, size, rows, False)
+    return values
+
+
+def to_jax(field: Composite, count: int) -> Foreign:
+    """Returns a sparse array padded to `count` values. JAX ignores those that lie outside it."""
+    from jax.experimental.sparse import BCOO
+
+    spare = count - len(field.values)
+    values = np.concatenate([field.values, np.zeros(spare, field.dtype)])
+    indices = np.vstack([field.indices(), np.tile(field.shape, (spare, 1))])
+    return BCOO((values, indices), shape=field.shape)

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_sharedfeed.batches import tree as trees
+from keras_sharedfeed.batches.arrays import TEXT, dtype_name, numpy_dtype, tensorflow_dtype
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.batches.dtypes import TEXT, dtype_name, numpy_dtype, tensorflow_dtype
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import member
@@ -22,7 +22,7 @@ from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.bridge.step_function import KINDS, is_own, trace_step
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.arrays.nest import AS_TUPLES, FEW
+from keras_sharedfeed.sources.arrays.columns import AS_TUPLES, FEW
 from keras_sharedfeed.sources.source import Layout
 
 Model: TypeAlias = Any

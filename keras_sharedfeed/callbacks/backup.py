@@ -1,25 +1,163 @@
-"""BackupAndRestore: a killed run goes on from the very step at which it was saved."""
+"""`BackupAndRestore` lets a killed run go on from the very step at which it was saved.
 
+A backup is one file, so that weights and position are replaced together or not at all. Format 1 is
+a zip archive that holds `backup.json`, and the bytes of each variable as `<kind>/<number>`.
+"""
+
+import contextlib
 import io
+import json
 import os
 import signal
 import sys
 import threading
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import keras
+import numpy as np
 
+from keras_sharedfeed.batches.arrays import numpy_dtype
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import model_state
 from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.callback_state import SavesCallbacks
 from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.feed import Feed, feed_of
-from keras_sharedfeed.callbacks.backup_file import Backup, BackupFolder
 from keras_sharedfeed.checks import whole_number
-from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.errors import BadValue, FeedError, warn, writing
+from keras_sharedfeed.system import files
+
+VERSION = 1
+_LATEST, _PREVIOUS, _PARTIAL = "backup.zip", "backup.previous.zip", ".backup-{}.partial"
+# zipfile takes a flipped bit for a password, or for a compression that it lacks or cannot undo.
+_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError
 
 Logs = dict[str, Any] | None
+
+
+@dataclass
+class Backup:
+    """Everything that is saved at one step, and its form as a zip archive."""
+
+    epoch: int  # Training goes on with this epoch.
+    step: int  # So many steps of that epoch are done.
+    dataset: dict[str, Any] | None
+    variables: dict[str, list[Array]]
+    optimizers: list[list[int] | None] | None = None  # See `model_state.Targets`. 0.1.0 has none.
+    callbacks: dict[str, dict[str, float | None]] | None = None  # See `CallbackState`.
+
+    def write(self, file: IO[bytes]) -> None:
+        specs = {k: [[a.dtype.name, a.shape] for a in v] for k, v in self.variables.items()}
+        head = {"version": VERSION, "epoch": self.epoch, "step": self.step, "dataset": self.dataset}
+        contents = {"variables": specs, "optimizers": self.optimizers, "callbacks": self.callbacks}
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("backup.json", json.dumps({**head, **contents}))
+            for kind, arrays in self.variables.items():
+                for number, array in enumerate(arrays):
+                    archive.writestr(f"{kind}/{number}", array.tobytes())
+
+    @classmethod
+    def read(cls, file: IO[bytes] | Path) -> "Backup":
+        with zipfile.ZipFile(file) as archive:
+            head = json.loads(archive.read("backup.json"))
+            if head["version"] != VERSION:
+                raise BadValue(
+                    f"This release reads backups of version {VERSION}, but {file} is of version "
+                    f"{head['version']}. Upgrade keras_sharedfeed."
+                )
+            variables: dict[str, list[Array]] = {kind: [] for kind in head["variables"]}
+            for kind, specs in head["variables"].items():
+                for number, (dtype, shape) in enumerate(specs):
+                    flat = np.frombuffer(archive.read(f"{kind}/{number}"), numpy_dtype(dtype))
+                    variables[kind].append(flat.reshape(shape).copy())
+        optional = head.get("optimizers"), head.get("callbacks")
+        return cls(head["epoch"], head["step"], head["dataset"], variables, *optional)
+
+
+class BackupFolder:
+    """Saves and loads the backups in one folder.
+
+    Processes that cannot elect a writer may share a folder, and each write the same backup.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).expanduser().absolute()
+        self.path = str(self._path)
+
+    def save(self, backup: Backup, *, keep_previous: bool) -> None:
+        with self._writing(), self._partial_file() as partial:
+            with partial.open("wb") as file:
+                backup.write(file)
+            files.sync(partial)
+            if keep_previous:
+                self._keep_previous(backup)
+            partial.replace(self._path / _LATEST)
+            files.sync(self._path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with writing("The backup", self._path, "pass another backup_dir"):
+            self._path.mkdir(parents=True, exist_ok=True)
+            yield
+
+    @contextlib.contextmanager
+    def _partial_file(self) -> Iterator[Path]:
+        """Gives a new path in the folder, and removes whatever is left there afterwards."""
+        path = self._path / _PARTIAL.format(uuid.uuid4().hex)
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _keep_previous(self, backup: Backup) -> None:
+        """Links the latest backup first, so that the file that is checked is the one kept."""
+        with self._partial_file() as held, contextlib.suppress(FileNotFoundError, *_DAMAGE):
+            files.link_or_copy(self._path / _LATEST, held)
+            with zipfile.ZipFile(held) as archive:
+                head = json.loads(archive.read("backup.json"))
+            if (head["epoch"], head["step"]) != (backup.epoch, backup.step):
+                held.replace(self._path / _PREVIOUS)
+
+    def load(self) -> Backup | None:
+        with self._writing():  # A folder that cannot be made fails now, and not after an epoch.
+            for partial in self._path.glob(_PARTIAL.format("*")):
+                partial.unlink(missing_ok=True)
+        damage = None
+        for path in (self._path / _LATEST, self._path / _PREVIOUS):
+            try:
+                backup = Backup.read(path)
+            except FileNotFoundError:
+                continue
+            except FeedError:
+                raise
+            except (OSError, *_DAMAGE) as error:
+                damage = damage or f"The backup {path} is damaged ({error})."
+                continue
+            if damage:
+                warn(f"{damage} Going on from the one before it.")
+            return backup
+        if damage:
+            raise BadValue(f"{damage} Put a copy in its place, or delete it to start afresh.")
+        if (self._path / "latest.weights.h5").exists():
+            raise BadValue(
+                f"{self._path} holds a backup of Keras's own callback, which this one cannot read. "
+                "Finish that run with keras.callbacks.BackupAndRestore, or pass another backup_dir."
+            )
+        return None
+
+    def delete(self) -> None:
+        """Deletes only what we wrote, since the folder may hold other things."""
+        for name in (_PREVIOUS, _LATEST):
+            (self._path / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._path.rmdir()
 
 
 class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignore[misc]
@@ -121,7 +259,7 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
             self._save(epoch_done=True)
         model_state.start_at(self.model, None)
         feed = self._feed()
-        # Also a barrier: no worker deletes the backup while another is still writing it.
+        # The exchange is also a barrier: no worker deletes a backup that another still writes.
         if any(feed.peers.exchange(b"stop" * self._terminated)) if feed else self._terminated:
             self._exit()
         self._release_signal()
@@ -174,7 +312,7 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
 
     def _exit(self) -> None:
         if feed := self._feed():
-            feed.peers.exchange(b"")  # nobody leaves before all have saved
+            feed.peers.exchange(b"")  # No worker leaves before all have saved.
         print(f"\nStopped by SIGTERM, and saved in {self.backup_dir}.", file=sys.stderr)
         if callable(handler := self._release_signal()):
             handler(signal.SIGTERM, None)
@@ -182,12 +320,14 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
 
 
 def _newest(backup: Backup | None, feed: Feed) -> Backup | None:
-    """The same backup on every worker, even if they share no disk or one of them is new."""
+    """Returns the same backup on every worker, even if they share no disk or one is new."""
     mine = [backup.epoch, backup.step] if backup else [-1, -1]
     reached = feed.peers.exchange_json(mine)
     if min(reached) == max(reached):
         return backup
     sender = reached.index(max(reached))
-    sends = backup is not None and feed.peers.index == sender
-    data = feed.peers.exchange(backup.to_bytes() if backup and sends else b"")[sender]
+    file = io.BytesIO()
+    if backup and feed.peers.index == sender:
+        backup.write(file)
+    data = feed.peers.exchange(file.getvalue())[sender]
     return Backup.read(io.BytesIO(data))

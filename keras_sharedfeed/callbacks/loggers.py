@@ -18,10 +18,9 @@ from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
-from keras_sharedfeed.callbacks.events import Run, folder_name
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.recording import Recording, RunWriter, Trainer, UpdateFreq
-from keras_sharedfeed.callbacks.runs import History
+from keras_sharedfeed.callbacks.runs import EventWriter, History, folder_name
 from keras_sharedfeed.callbacks.watch import Loop
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset
@@ -52,7 +51,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._recording: Recording | None = None
         self._timer: StepTimer | None = None
         self._test_writers: list[RunWriter] = []
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, EventWriter] = {}
         self._loops: weakref.WeakKeyDictionary[SharedQueueDataset, Loop] | None = None
         self._told_of_gpus = self._in_epoch = False
         self._batch: int | None = None  # This is the last batch that began in this epoch.
@@ -189,7 +188,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         for timer in timers:
             folder = history.folder(name, timer.worker if timer else None)
             if (run := self._runs.get(folder)) is None or not (run.failed and self._recording):
-                run = self._runs[folder] = Run.at(folder)
+                run = self._runs[folder] = EventWriter.at(folder)
             trainers.append(Trainer(timer, run))
         return trainers
 

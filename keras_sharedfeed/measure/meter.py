@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from keras_sharedfeed.batches.batch import Batch, Cost, nbytes_of
 from keras_sharedfeed.measure.cache_usage import usage
-from keras_sharedfeed.system.clock import Clock
+from keras_sharedfeed.system.machine import Clock
 
 T = TypeVar("T")
 

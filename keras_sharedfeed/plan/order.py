@@ -1,7 +1,7 @@
-"""Which samples form which batch: arithmetic on (seed, pass, position), and nothing else.
+"""Decides which samples form which batch, by arithmetic on the seed, the pass and the position.
 
-The permutations are part of the saved state's format. They use no generator of NumPy's, whose
-streams may change between releases.
+The arithmetic is part of the saved state's format. It uses no generator of NumPy's, whose streams
+may change between releases.
 """
 
 import hashlib
@@ -12,39 +12,46 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 
-# (start, stop) -> what stands at those places of a pass
+# Given a start and a stop, an order returns the rows that stand at those places of a pass.
 Order: TypeAlias = Callable[[int, int], Array]
 
 _TABLE_LIMIT = 1 << 14
 _BLOCK = 1 << 12
 _ROUNDS = 8
 
+CHUNKS_A_WINDOW = 32
+_CHUNKS_FOR_GROUPS = 8  # With fewer chunks, the only window is shuffled freely.
+_GOLDEN = (5**0.5 - 1) / 2
+
 
 class Shard(NamedTuple):
-    """Part `index` of `count`."""
+    """One of `count` parts into which workers or producers divide a dataset."""
 
     index: int = 0  # type: ignore[assignment]
     count: int = 1  # type: ignore[assignment]
 
     def bounds(self, rows: int) -> tuple[int, int]:
-        """This part's run of `rows` rows. Parts differ by one row at most, the longer first."""
+        """Returns this part's range of `rows` rows. Parts differ by one at most, longest first."""
         size, extra = divmod(rows, self.count)
         start = self.index * size + min(self.index, extra)
         return start, start + size + (self.index < extra)
 
     def batch_size(self, whole: int) -> int:
-        """Of a stream that is this part's alone. One row at least, or it would never be read."""
+        """Returns this part's share of a batch, for a stream that it reads alone.
+
+        It is one row at least, or the stream would never be read.
+        """
         return max(1, len(range(*self.bounds(whole))))
 
 
 def key_of(*parts: int | str) -> int:
-    """A 64-bit key. Different parts give unrelated keys."""
+    """Returns a 64-bit key. Different parts give unrelated keys."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
 def scramble(values: Array, key: int) -> Array:
-    """A keyed hash of each value (the SplitMix64 finaliser), one-to-one on 64 bits."""
+    """Returns a keyed hash of each value (the SplitMix64 finaliser), one-to-one on 64 bits."""
     x: Array = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
@@ -79,7 +86,7 @@ class Permutation:
         return values.astype(np.int64)
 
     def between(self, start: int, stop: int) -> Array:
-        """An `Order`. It works a block ahead, since NumPy's cost is for each call."""
+        """Serves as an `Order`. It works a block ahead, since each NumPy call has a fixed cost."""
         if start < self._start or stop > self._start + len(self._block):
             end = min(self._length, max(stop, start + _BLOCK))
             self._start, self._block = start, self.at(np.arange(start, end))
@@ -103,7 +110,7 @@ class Rows:
 
     def __init__(self, length: int, resolve: Callable[[Array], Array] = np.asarray) -> None:
         self._length = length
-        self.resolve = resolve  # places among these rows -> indices in the source
+        self.resolve = resolve  # It turns places among these rows into indices in the source.
 
     def __len__(self) -> int:
         return self._length
@@ -112,15 +119,93 @@ class Rows:
         return Permutation(len(self), key).between
 
     def span(self, batch_size: int) -> int:
-        """How many consecutive batches are cheaper to build together."""
+        """Returns how many consecutive batches are cheaper to build together."""
         return 1
 
     def chunks_of(self, places: Array) -> Array | None:
-        """The chunk that each lies in, if rows are read in chunks."""
+        """Returns the chunk that each place lies in, if rows are read in chunks."""
         return None
 
     def split(self, count: int, key: int | None) -> tuple["Rows", "Rows"]:
-        """`count` rows and the rest: drawn by `key`, or the first ones if there is none."""
+        """Returns `count` rows and the rest. They are drawn by `key`, or else come first."""
         draw = np.asarray if key is None else Permutation(len(self), key).at
         first = Rows(count, lambda places: self.resolve(draw(places)))
         return first, Rows(len(self) - count, lambda places: self.resolve(draw(places + count)))
+
+
+class ChunkedRows(Rows):
+    """Rows that lie in chunks. A shuffled pass is well mixed, yet reads each chunk about once.
+
+    The chunks are shuffled and laid end to end, and that sequence is cut into shuffle windows of
+    about 32 chunks. Think of a window as a table with a row for each batch. Its columns form
+    groups, and each group is filled, in random order, from its own stretch of the window. So every
+    batch draws on all chunks of its window, while a shard, which takes adjacent columns, reads only
+    its share of them.
+    """
+
+    def __init__(self, counts: Array, resolve: Callable[[Array], Array] = np.asarray) -> None:
+        super().__init__(int(counts.sum()), resolve)
+        self._counts = counts[counts > 0]
+        self._starts = np.cumsum(self._counts) - self._counts
+
+    def span(self, batch_size: int) -> int:
+        windows, batches = -(-len(self._counts) // CHUNKS_A_WINDOW), -(-len(self) // batch_size)
+        return -(-batches // windows)
+
+    def chunks_of(self, places: Array) -> Array:
+        return np.searchsorted(self._starts, places, "right") - 1
+
+    def shuffled(self, key: int, batch_size: int) -> Order:
+        chunks = shuffled_range(len(self._counts), key)
+        ends = np.cumsum(self._counts[chunks])
+        shifts = self._starts[chunks] - (ends - self._counts[chunks])
+        width = self.span(batch_size) * batch_size
+        groups = min(CHUNKS_A_WINDOW, batch_size) if len(chunks) >= _CHUNKS_FOR_GROUPS else 1
+        latest: dict[int, Array] = {}
+
+        def window(number: int) -> Array:
+            if number not in latest:
+                sequence = np.arange(number * width, min(len(self), (number + 1) * width))
+                group = (sequence % batch_size * groups // batch_size).astype(np.uint64)
+                hashes = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
+                ranks = group << np.uint64(58) | hashes
+                places = np.empty_like(sequence)
+                chunk = np.searchsorted(ends, sequence, "right")
+                places[np.argsort(ranks)] = sequence + shifts[chunk]
+                latest.clear()
+                latest[number] = places
+            return latest[number]
+
+        def order(start: int, stop: int) -> Array:
+            """The range must lie within one window, as every batch does."""
+            number, offset = divmod(start, width)
+            return window(number)[offset : offset + stop - start]
+
+        return order
+
+    def split(self, count: int, key: int | None) -> tuple[Rows, Rows]:
+        """Each chunk gives its share to both sides, evenly spread over its rows."""
+        counts, ends = self._counts, np.cumsum(self._counts)
+        if key is None:
+            taken, strides, offsets = np.minimum(ends, count), np.ones_like(counts), 0 * counts
+        else:
+            taken = np.array([end * count // len(self) for end in ends.tolist()])
+            hashes = scramble(np.arange(len(counts)), key) >> np.uint64(1)
+            offsets = hashes.astype(np.int64) % counts
+            strides = (counts * _GOLDEN).astype(np.int64)
+            while (shared := np.gcd(strides, counts) > 1).any():
+                strides[shared] += 1
+        firsts = np.diff(taken, prepend=0)
+
+        def side(own: Array, skipped: Array) -> Rows:
+            own_ends = np.cumsum(own)
+
+            def resolve(places: Array) -> Array:
+                chunk = np.searchsorted(own_ends, places, "right")
+                turn = places - own_ends[chunk] + own[chunk] + skipped[chunk]
+                row = (turn * strides[chunk] + offsets[chunk]) % counts[chunk]
+                return self.resolve(self._starts[chunk] + row)
+
+            return ChunkedRows(own, resolve)
+
+        return side(firsts, 0 * firsts), side(counts - firsts, firsts)

@@ -13,8 +13,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array, on_heap, to_numpy
-from keras_sharedfeed.batches.blocks import Block, as_objects, nbytes
-from keras_sharedfeed.batches.collate import RaggedStacker
+from keras_sharedfeed.batches.collate import Block, RaggedStacker, as_objects, nbytes
 from keras_sharedfeed.batches.composite import RAGGED, Composite, Foreign
 from keras_sharedfeed.bridge import compat
 from keras_sharedfeed.dataset import SharedQueueDataset

@@ -11,9 +11,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
-from keras_sharedfeed.batches.collate import Stacker
-from keras_sharedfeed.batches.misfits import Collator, Sorter
-from keras_sharedfeed.batches.padding import Padder, Sizes
+from keras_sharedfeed.batches.collate import Collator, Padder, Sizes, Sorter, Stacker
 from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import (
     BadBatch,
@@ -23,7 +21,7 @@ from keras_sharedfeed.errors import (
     ProducerError,
 )
 from keras_sharedfeed.measure.meter import Meter, Phase
-from keras_sharedfeed.plan import seeds
+from keras_sharedfeed.plan import randomness
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
@@ -279,4 +277,4 @@ class Assembler:
         return self._rngs.pop(key, None) or self._new_rngs([key])[0]
 
     def _new_rngs(self, keys: list[Key]) -> list[np.random.Generator]:
-        return seeds.generators([key_of(self._seed, *key) for key in keys])
+        return randomness.rngs_for([key_of(self._seed, *key) for key in keys])

@@ -19,7 +19,7 @@ from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.processes.pool import Processes, try_pickling
 from keras_sharedfeed.producers.threads import OneThread, Threads
 from keras_sharedfeed.sources.source import AnySource, Location
-from keras_sharedfeed.system import support
+from keras_sharedfeed.system import machine
 
 _DEFAULTS = "float32", 1e-7, "channels_last"  # These are the values of Keras's settings at first.
 
@@ -49,11 +49,11 @@ def choose_executor(
     if asked == "threads":
         return Threads
     if asked == "processes":
-        support.require_posix('executor="processes"', 'Pass executor="threads"')
+        machine.require_posix('executor="processes"', 'Pass executor="threads"')
     elif traits.has_hooks and not traits.is_indexed:  # They must act on the user's own object.
         return OneThread
     # Threads are tried too where they are the default: what cannot be pickled is seldom safe there.
-    kind = Processes if asked or support.PREFERS_PROCESSES else Threads
+    kind = Processes if asked or machine.PREFERS_PROCESSES else Threads
     return _if_picklable(kind, source, settings, before)
 
 

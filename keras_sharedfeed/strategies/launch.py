@@ -1,26 +1,44 @@
-"""Runs a cluster on this machine: one process for each task, on free ports."""
+"""Implements `sharedfeed launch`, which runs a TensorFlow cluster on this machine.
+
+Each task is a process with a free port and its share of the GPUs. It runs this module as a program,
+which confines that port and then runs the user's script.
+"""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
+import runpy
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import IO
 
-from keras_sharedfeed.strategies import task as task_program
-from keras_sharedfeed.strategies.gpus import VISIBLE, divide_gpus
+from keras_sharedfeed.producers.inherited import when_imported
+from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
-from keras_sharedfeed.system.process import catch_stop_signals, die_with_this_thread, kill_group
+from keras_sharedfeed.system.process import (
+    Barrier,
+    catch_stop_signals,
+    die_with_this_thread,
+    kill_group,
+)
 from keras_sharedfeed.system.sockets import free_ports
 
 _GRACE_SECONDS = 10
 
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
 
 def launch(command: list[str], workers: int, servers: int, host: str, interface: str | None) -> int:
-    """The status of the first task that fails, or 0. Tasks listen on `interface`, or on all."""
+    """Runs the cluster, and returns the status of the first task that fails, or 0.
+
+    Tasks listen on `interface`, or on all if it is None.
+    """
     counts = {"chief": 1, "worker": workers, "ps": servers} if servers else {"worker": workers}
     free, host = iter(free_ports(sum(counts.values()))), f"[{host}]" if ":" in host else host
     ports = {job: [next(free) for _ in range(count)] for job, count in counts.items()}
@@ -37,7 +55,7 @@ def launch(command: list[str], workers: int, servers: int, host: str, interface:
                 config = {"cluster": cluster, "task": {"type": job, "index": index}}
                 place = {"TF_CONFIG": json.dumps(config), LOCAL_SIZE: str(workers)}
                 devices = gpus[index] if job == "worker" else {VISIBLE: ""}
-                confined = ["-m", task_program.__name__, ports[job][index], interface, *barrier]
+                confined = ["-m", __name__, ports[job][index], interface, *barrier]
                 arguments = [*map(str, confined), *command] if interface else command
                 tasks[f"{job} {index}"] = _start(arguments, place | devices, barrier)
         for end in barrier:
@@ -64,14 +82,15 @@ def _start(
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         pass_fds=fds,
-        start_new_session=True,  # so that Ctrl-C does not print a traceback for each
+        start_new_session=True,  # Otherwise Ctrl-C would print a traceback for each task.
         preexec_fn=die_with_this_thread,
     )
 
 
 def _relay(name: str, lines: Iterable[bytes], sink: IO[bytes]) -> None:
+    """Copies a task's output to ours, with the task's name before each line."""
     for line in lines:
-        with contextlib.suppress(BrokenPipeError):  # keep reading, or the task would block
+        with contextlib.suppress(BrokenPipeError):  # We keep reading, or the task would block.
             sink.write(f"[{name}] ".encode() + line.removesuffix(b"\n") + b"\n")
             sink.flush()
 
@@ -92,7 +111,7 @@ def _watch(tasks: dict[str, "subprocess.Popen[bytes]"], signals: list[int]) -> i
 
 
 def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
-    """SIGTERM lets sf.BackupAndRestore save. A second Ctrl-C does not wait for that."""
+    """Ends the tasks. SIGTERM lets sf.BackupAndRestore save, unless a second Ctrl-C comes."""
     deadline = time.perf_counter() + _GRACE_SECONDS
     for task in tasks:
         task.terminate()
@@ -101,3 +120,84 @@ def _stop(tasks: list["subprocess.Popen[bytes]"], signals: list[int]) -> None:
     for task in tasks:
         kill_group(task.pid)
         task.wait()
+
+
+def divide_gpus(workers: int) -> tuple[list[dict[str, str]], str | None]:
+    """Returns the environment variables for each worker, and a notice for the user, if any."""
+    gpus = _visible()
+    if not gpus:
+        return [{}] * workers, None
+    if len(gpus) < workers:
+        # Otherwise the first worker on a GPU would take all of its memory.
+        growth = {"TF_FORCE_GPU_ALLOW_GROWTH": os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "true")}
+        shared = [{VISIBLE: gpus[index % len(gpus)], **growth} for index in range(workers)]
+        return shared, (
+            f"{workers} workers share GPU {','.join(gpus)}. NCCL refuses that, so give "
+            "MultiWorkerMirroredStrategy the RING implementation, or start fewer workers."
+        )
+    each, spare = divmod(len(gpus), workers)
+    own = [{VISIBLE: ",".join(gpus[index * each :][:each])} for index in range(workers)]
+    if not spare:
+        return own, None
+    return own, (
+        f"GPU {','.join(gpus[-spare:])} stays unused: TensorFlow needs as many on each worker, "
+        f"and {len(gpus)} do not divide by {workers}."
+    )
+
+
+def _visible() -> list[str]:
+    """Lists the GPUs as CUDA reads its variable: up to the first entry that names none."""
+    count = _installed()
+    if VISIBLE not in os.environ:
+        return [*map(str, range(count or 0))]
+
+    def exists(name: str) -> bool:
+        if name.isdecimal():
+            return count is None or int(name) < count
+        return name.startswith(("GPU-", "MIG-"))
+
+    return [*itertools.takewhile(exists, map(str.strip, os.environ[VISIBLE].split(",")))]
+
+
+def _installed() -> int | None:
+    from keras_sharedfeed.system.nvml import Nvml
+
+    with contextlib.suppress(Exception), contextlib.closing(Nvml()) as nvml:
+        return nvml.count()
+    return None
+
+
+def _run_task() -> None:
+    """Runs the user's script as one task, with its port confined.
+
+    The arguments are the port, the interface, the two ends of the barrier's pipe, and the script's
+    own.
+    """
+    _, port, interface, reading, writing, *sys.argv[:] = sys.argv
+    sockets.confine_when_started(int(port), interface)
+    barrier = Barrier(int(reading), int(writing))
+    when_imported("tensorflow", functools.partial(_meet_before_the_strategy, barrier))
+    script = os.path.abspath(sys.argv[0])
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(script, run_name="__main__")
+
+
+def _meet_before_the_strategy(barrier: Barrier, tf: ModuleType) -> None:
+    """Makes the workers wait for each other before any of them listens.
+
+    The strategy's constructor starts a server, and then holds the GIL until every worker has come.
+    That server could not be confined for as long as the slowest worker takes.
+    """
+    strategy = tf.distribute.MultiWorkerMirroredStrategy
+    stock = strategy.__init__
+
+    @functools.wraps(stock)
+    def construct(*args: object, **kwargs: object) -> None:
+        barrier.wait()
+        stock(*args, **kwargs)
+
+    strategy.__init__ = construct
+
+
+if __name__ == "__main__":
+    _run_task()

@@ -1,7 +1,8 @@
-"""A child Python that dies with its parent, and can show its stack however it is stuck.
+"""Starts child Pythons that end with their parent, and handles signals and forks.
 
-It is a fresh interpreter: forking is unsafe once TensorFlow runs, and multiprocessing's spawn would
-run the user's script again.
+A child is a fresh interpreter: forking is unsafe once TensorFlow runs, and multiprocessing's spawn
+would run the user's script again. `ChildProcess` is for producers, and needs POSIX. `HelperProcess`
+only calls functions of this package, and works everywhere.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import pickle
 import select
 import signal
 import socket
@@ -17,51 +19,75 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar, cast
 
+from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.memory import SharedFile
-from keras_sharedfeed.system.support import HAS_POSIX
 
 if HAS_POSIX:
     import fcntl
 
     READABLE, _STACK_SIGNAL = select.POLLIN, signal.SIGUSR1
 
-PAGE_SIZE = 1024  # bytes that parent and child share. After them is room for a dump of the stack
+PAGE_SIZE = 1024  # Parent and child share so many bytes. A dump of the stack follows them.
 _STACK_SECONDS = 0.5
 _PROGRAM = (
     "import json, sys; sys.path[:], fds, sys.argv[:] = json.loads(sys.argv[1]); "
     "from {} import main; main(*fds)"
 )
 
+Closable: TypeAlias = socket.socket | BinaryIO | SharedFile
+
 is_child = False
-# Each has a `let_go`. A forked child that kept their descriptors would hide its parent's death.
-not_for_forks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_closed_in_forks: "weakref.WeakSet[Closable]" = weakref.WeakSet()
+
+T = TypeVar("T")
+
+_HELPER_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    f"from {__name__} import serve_calls; serve_calls()"
+)
+_PIPE_BYTES = 1 << 20
+# A helper starts no idle threads, and keeps its memory for the next call.
+_HELPER_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+}
 
 
 class Descriptors(NamedTuple):
-    """What a child inherits. Each keeps its number."""
+    """The file descriptors that a child inherits. Each keeps its number."""
 
-    passed: Sequence[int]  # to its `main`
+    passed: Sequence[int]  # These are arguments of the child's `main`.
     others: Sequence[int] = ()
 
 
 class ChildProcess:
+    """A child Python that dies with its parent, and can show its stack however it is stuck.
+
+    The two share a socket, `channel`, and a few bytes of memory, `page`.
+    """
+
     def __init__(self, module: str, fds: Descriptors, cwd: str, env: Mapping[str, str]) -> None:
         """Runs `module.main`, which must pass all its arguments to `join_parent`."""
         self._page_file = SharedFile()
         self._page_file.reserve(0, PAGE_SIZE, "a producer's status")
         self.page = memoryview(self._page_file.map(0, PAGE_SIZE)).cast("B")
         self.channel, theirs = socket.socketpair()
-        lifeline, held = os.pipe()
-        self._lifeline = os.fdopen(held, "wb", buffering=0)
-        not_for_forks.add(self)
-        passed = [lifeline, theirs.fileno(), self._page_file.fd, *fds.passed]
+        sentinel, held = os.pipe()
+        self._ends: list[Closable] = [
+            os.fdopen(held, "wb", buffering=0),
+            self.channel,
+            self._page_file,
+        ]
+        close_in_forks(*self._ends)
+        passed = [sentinel, theirs.fileno(), self._page_file.fd, *fds.passed]
         program = _PROGRAM.format(module), json.dumps([import_path(), passed, sys.argv[:1]])
         try:
-            # Its own session: Ctrl-C is for the parent, and its children die with it.
+            # In a session of its own, it gets no Ctrl-C and can be killed with its children.
             self._popen = subprocess.Popen(
                 [sys.executable, "-u", "-c", *program],
                 stdin=subprocess.DEVNULL,
@@ -72,7 +98,7 @@ class ChildProcess:
             )
         finally:
             theirs.close()
-            os.close(lifeline)
+            os.close(sentinel)
         self.pid, self._is_killed = self._popen.pid, False
 
     def has_exited(self, within: float = 0.0) -> bool:
@@ -81,6 +107,7 @@ class ChildProcess:
         return self._popen.returncode is not None
 
     def stack(self) -> str:
+        """Asks the child for the stacks of its threads, and returns them as text."""
         fd = self._page_file.fd
         os.ftruncate(fd, PAGE_SIZE)
         os.lseek(fd, PAGE_SIZE, os.SEEK_SET)
@@ -94,28 +121,24 @@ class ChildProcess:
         return text.decode(errors="replace").rstrip() or "(it did not answer)"
 
     def kill(self) -> None:
-        """With all that it has started, which may have outlived it."""
+        """Kills the child and all processes that it has started, which may have outlived it."""
         if not self._is_killed:
-            self._is_killed = True  # once only: the group's number is free when it is empty
+            self._is_killed = True  # A second kill might hit another group with this number.
             kill_group(self.pid)
 
     def stop(self, grace: float = 0.0) -> str:
-        """End it if it has not ended after `grace` seconds, and say how it ended."""
+        """Kills the child if it has not ended after `grace` seconds, and says how it ended."""
         lingered = not self.has_exited(grace)
         self.kill()
-        self.let_go()
-        self.has_exited(5)  # unless it is stuck in the kernel
+        for end in self._ends:
+            end.close()
+        self.has_exited(5)  # It ends at once, unless it is stuck in the kernel.
         status = self._popen.returncode
         if lingered and status == -signal.SIGKILL and grace:
             return "it closed its connection to the trainer"
         if status is None or status >= 0:
             return f"exit status {status}"
         return signal.Signals(-status).name if -status in [*signal.Signals] else f"signal {-status}"
-
-    def let_go(self) -> None:
-        self._lifeline.close()
-        self.channel.close()
-        self._page_file.close()
 
 
 class Barrier:
@@ -127,57 +150,54 @@ class Barrier:
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = reading, os.fdopen(writing, "wb")
         os.set_inheritable(writing, False)
-        not_for_forks.add(self)
+        close_in_forks(self._writing)
 
     def wait(self) -> None:
-        self.let_go()
-        os.read(self._reading, 1)
-
-    def let_go(self) -> None:
         self._writing.close()
+        os.read(self._reading, 1)
 
 
 def import_path() -> list[str]:
-    """A child's `sys.path`. It finds this package however the parent did."""
+    """Returns a `sys.path` with which a child finds this package however the parent did."""
     return [*map(str, sys.path), str(Path(__file__).parents[2])]
 
 
 def poller() -> "select.poll":
-    """For the children's channels."""
+    """Returns a poller for the children's channels."""
     return select.poll()
 
 
 def join_parent(
-    lifeline: int, channel: int, page: int, *fds: int
+    sentinel: int, channel: int, page: int, *fds: int
 ) -> tuple[socket.socket, memoryview, tuple[int, ...]]:
-    """In the child: its ends of the channel and the page, and the descriptors that it was given."""
+    """Sets up a child. Returns its channel, its page, and the descriptors that it was passed."""
     global is_child
     is_child = True
-    _die_with_parent(lifeline)
+    _die_with_parent(sentinel)
     # Pre-emption signals every process of a job. The parent needs us until it has saved.
-    _outlast({signal.SIGTERM, signal.SIGINT})
+    _ignore_signals({signal.SIGTERM, signal.SIGINT})
     faulthandler.register(_STACK_SIGNAL, page, all_threads=True)
-    for fd in (lifeline, channel, page, *fds):
+    for fd in (sentinel, channel, page, *fds):
         os.set_inheritable(fd, False)
     file = SharedFile(page)
-    file.close.detach()  # the stack is written to it
+    file.close.detach()  # It stays open, since the stack is written to it.
     return socket.socket(fileno=channel), memoryview(file.map(0, PAGE_SIZE)).cast("B"), fds
 
 
-def close_in_forks(*sockets: socket.socket) -> None:
-    for one in sockets:
-        os.register_at_fork(after_in_child=one.close)
+def close_in_forks(*ends: Closable) -> None:
+    """Makes each forked child close these. If it kept them, it would hide this process's death."""
+    _closed_in_forks.update(ends)
 
 
-def _outlast(numbers: set[signal.Signals]) -> None:
-    """Take no notice of these signals, but let forked children act on them as usual."""
+def _ignore_signals(numbers: set[signal.Signals]) -> None:
+    """Ignores these signals, but lets forked children act on them as usual."""
 
     def idle(*_: object) -> None:
         pass
 
     usual, masks = {number: signal.signal(number, idle) for number in numbers}, threading.local()
 
-    def hold() -> None:  # one that comes before the child has its handlers back would be lost
+    def hold() -> None:  # A signal would be lost until the child has its handlers back.
         masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def release() -> None:
@@ -192,27 +212,27 @@ def _outlast(numbers: set[signal.Signals]) -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """Have the kernel kill this process group when the pipe's other end closes.
+def _die_with_parent(sentinel: int) -> None:
+    """Has the kernel kill this process group when the parent's end of the pipe closes.
 
-    That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not
-    do: it fires when the thread that started us ends.
+    That takes no thread, so it works while user code holds the GIL. PR_SET_PDEATHSIG would not do:
+    it fires when the thread that started us ends.
     """
     if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(sentinel, fcntl.F_SETSIG, signal.SIGKILL)
     else:
         signal.signal(signal.SIGIO, lambda *_: os._exit(1))
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    fcntl.fcntl(sentinel, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     try:
-        os.read(lifeline, 1)
+        os.read(sentinel, 1)
     except BlockingIOError:
         return
-    os._exit(1)  # it had closed already
+    os._exit(1)  # The parent had died already.
 
 
 def die_with_this_thread() -> None:
-    """A `preexec_fn`, for a child that is not ours to give a lifeline."""
+    """Serves as the `preexec_fn` of a child that does not call `join_parent`."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
@@ -231,9 +251,69 @@ def catch_stop_signals() -> list[int]:
 
 
 def _after_fork() -> None:
-    for holder in list(not_for_forks):
-        holder.let_go()
+    for end in list(_closed_in_forks):
+        end.close()
 
 
 if HAS_POSIX:
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class HelperProcess:
+    """Runs functions of this package in a child Python, where they do not hold our GIL.
+
+    Only one thread may use it. The child ends when its input does, so it cannot outlive this
+    process.
+    """
+
+    def __init__(self) -> None:
+        path = json.dumps(import_path())
+        pipe, command = subprocess.PIPE, [sys.executable, "-c", _HELPER_PROGRAM, path]
+        self._child = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            env=_HELPER_ENVIRONMENT | os.environ,
+        )
+        assert self._child.stdin and self._child.stdout
+        self._in, self._out = self._child.stdin, self._child.stdout
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Returns the function's result. If the child fails in any way, the function runs here."""
+        if not self._in.closed:
+            try:
+                self._in.write(pickle.dumps(function))
+                self._in.flush()
+                return cast(T, pickle.load(self._out))
+            except (OSError, EOFError, pickle.UnpicklingError):
+                self.close()
+        return function()
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._out.close()
+        with contextlib.suppress(OSError):
+            self._in.close()
+
+
+class _WithoutPandas:
+    """Hides pandas from pyarrow, whose import of it would take most of a helper's start."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def serve_calls() -> None:
+    """Runs in a `HelperProcess`, and answers each pickled function with its pickled result."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.meta_path.insert(0, _WithoutPandas())
+    results, sys.stdout = sys.stdout.buffer, sys.stderr
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        results.write(pickle.dumps(pickle.load(sys.stdin.buffer)()))
+        results.flush()

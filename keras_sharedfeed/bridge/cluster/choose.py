@@ -15,8 +15,7 @@ from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.arrays.columns import Columns
-from keras_sharedfeed.sources.arrays.nest import is_table
+from keras_sharedfeed.sources.arrays.columns import Columns, is_table
 
 
 def distributed_feed(pipeline: Pipeline | None, call: Call, *, is_prepared: bool) -> Feed | None:

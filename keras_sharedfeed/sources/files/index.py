@@ -36,8 +36,7 @@ from keras_sharedfeed.sources.storage.disk import (
     open_for_writing,
 )
 from keras_sharedfeed.sources.storage.store import File, Mirror
-from keras_sharedfeed.system.files import Stamp
-from keras_sharedfeed.system.random_access import RandomAccessFile
+from keras_sharedfeed.system.files import RandomAccessFile, Stamp
 
 DEFAULT_GIGABYTES = 20
 _NAMES = re.compile(r"[0-9a-f]{24}(-[0-9a-f]{32})?")

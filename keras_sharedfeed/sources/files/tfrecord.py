@@ -15,7 +15,7 @@ import google_crc32c
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.batches.blocks import as_objects
+from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.sources.files.arrow_columns import VARIES, Profile, widened
 from keras_sharedfeed.sources.files.content import CHUNK_BYTES, Content

@@ -1,29 +1,45 @@
-"""What iterables and samplers of other libraries have in common. None of those is imported."""
+"""Follows the conventions of other libraries' iterables and samplers, and imports none of them.
 
+That is how they are told the epoch, and how they divide their items among producers.
+"""
+
+import copy
+import functools
 import itertools
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sized
+import types
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
 
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import AlreadySplit
+from keras_sharedfeed.plan import ownership
+from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.randomness import Randomness
+from keras_sharedfeed.sources.source import Visit
+
+_FUNCTIONS_SEARCHED = 200
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """A library that has not been imported cannot have made the value."""
+    """Works like `isinstance`, for a class whose library need not be imported."""
     kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and kind in type(value).__mro__  # torch's would take any iterable
+    # torch's own check accepts any iterable.
+    return kind is not None and kind in type(value).__mro__
 
 
 def length_of(iterable: object) -> int | None:
     try:
         return len(iterable) if isinstance(iterable, Sized) else None
-    except (TypeError, NotImplementedError):  # a DataLoader whose dataset has none
+    except (TypeError, NotImplementedError):  # A DataLoader raises if its dataset has no length.
         return None
 
 
 def begun(iterable: Iterable[object]) -> Iterator[object]:
-    """Its items, of which the first has been read."""
-    items = (item for item in iterable)  # which calls `iter` only once: that may rewind it
+    """Returns an iterator over the items, of which the first has been read already."""
+    items = (item for item in iterable)  # A second call of `iter` might rewind the iterable.
     return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
@@ -34,7 +50,7 @@ def set_epoch(iterable: object, epoch: int) -> None:
 
 
 def refuse_second_split(iterable: object) -> None:
-    """For one that is about to be sharded."""
+    """Raises if an iterable that is about to be sharded divides itself among workers already."""
     for part in _parts(iterable):
         by_stage = is_a(part, "webdataset", "DataPipeline") and "split_by_node" in repr(
             part.pipeline
@@ -47,14 +63,115 @@ def refuse_second_split(iterable: object) -> None:
 
 
 def _parts(iterable: object) -> Iterator[Foreign]:
-    """It, and the datasets and samplers inside it, each once."""
+    """Yields the iterable, and the datasets and samplers inside it, each once."""
     found = [iterable]
     for part in found:
         yield part
         if hasattr(part, "set_epoch") and not is_a(part, "torch.utils.data", "DataLoader"):
-            continue  # it answers for what it holds
+            continue  # This part passes the epoch on to what it holds.
         chained = getattr(part, "datasets", None)
         inner = [getattr(part, name, None) for name in ("dataset", "sampler", "batch_sampler")]
         for one in [*inner, *(chained if isinstance(chained, list | tuple) else ())]:
             if one is not None and not any(one is known for known in found):
                 found.append(one)
+
+
+@dataclass(frozen=True)
+class Divider:
+    """The way in which one iterable divides its items, used as its own library would use it."""
+
+    part: Callable[[Visit], Iterable[object]]  # It gives the items of `visit.shard`.
+    pieces: int | None = None  # With more parts than this, some would get no items.
+    needs_process: bool = False  # It works through a global, so threads cannot share it.
+
+
+def divider_of(iterable: Foreign) -> Divider | None:
+    """Returns None if the iterable has no such way, or if its parts would not add up to it."""
+    if is_a(iterable, "datasets", "IterableDataset"):
+        if any(map(_counts_items, _stages(getattr(iterable, "_ex_iterable", None)))):
+            return None
+        shards = iterable.num_shards if hasattr(iterable, "shard") else 1
+        return Divider(functools.partial(_hugging_face_part, iterable), shards)
+    if is_a(iterable, "webdataset", "DataPipeline"):
+        is_whole = iterable.repetitions == 1 and "islice" not in repr(iterable.pipeline)
+        if is_whole and type(files := iterable.pipeline[0]).__name__ == "SimpleShardList":
+            return Divider(functools.partial(_webdataset_part, iterable), len(files.urls))
+    elif _asks_for_worker_info(iterable):
+        return Divider(functools.partial(_torch_part, iterable), needs_process=True)
+    return None
+
+
+def _hugging_face_part(dataset: Foreign, visit: Visit) -> Iterable[object]:
+    part: Iterable[object] = dataset.shard(visit.shard.count, visit.shard.index, False)
+    set_epoch(part, visit.pass_)
+    return part
+
+
+def _webdataset_part(dataset: Foreign, visit: Visit) -> Iterator[object]:
+    part, files = copy.copy(dataset), copy.copy(dataset.pipeline[0])
+    files.urls = files.urls[visit.shard.index :: visit.shard.count]
+    part.pipeline = [files, *part.pipeline[1:]]
+    yield from part
+
+
+def _torch_part(dataset: Iterable[object], visit: Visit) -> Iterator[object]:
+    """Poses as a DataLoader's worker, to a dataset that asks `get_worker_info` which one it is."""
+    set_epoch(dataset, visit.pass_)
+    # All parts get one seed, as a DataLoader's copies do. Each may shuffle before it divides.
+    Randomness.held_by(dataset).seed(visit.key)
+    home = sys.modules["torch.utils.data"].get_worker_info.__globals__
+    home["_worker_info"] = info = _WorkerInfo(dataset, visit.shard, visit.key)
+    try:
+        items = begun(dataset)
+        # A dataset that has asked only for a seed would give every worker all of its items.
+        if info.was_divided or not visit.shard.index:
+            yield from items
+    finally:
+        if home["_worker_info"] is info:  # The next pass may have set its own by now.
+            home["_worker_info"] = None
+
+
+class _WorkerInfo:
+    """Stands in for torch's `WorkerInfo`, and notes whether the dataset asks for the count."""
+
+    def __init__(self, dataset: object, shard: Shard, key: int) -> None:
+        self.dataset, self.id, self.seed = dataset, shard.index, (key >> 2) + shard.index
+        self.was_divided, self._count = False, shard.count
+
+    @property
+    def num_workers(self) -> int:
+        self.was_divided = True
+        return self._count
+
+
+def _asks_for_worker_info(dataset: Foreign) -> bool:
+    if not is_a(dataset, "torch.utils.data", "IterableDataset"):
+        return False
+    if is_a(dataset, "torch.utils.data", "ChainDataset"):
+        return isinstance(dataset.datasets, list | tuple) and all(
+            map(_asks_for_worker_info, dataset.datasets)
+        )
+    own = (kind for kind in type(dataset).__mro__ if ownership.is_users(kind.__module__))
+    members: list[Any] = [member for kind in own for member in vars(kind).values()]
+    found = [getattr(member, "__func__", member) for member in members]
+    for function in itertools.islice(found, _FUNCTIONS_SEARCHED):
+        if type(function) is types.FunctionType and ownership.is_users(function.__module__):
+            if "get_worker_info" in ownership.names(function.__code__):
+                return True
+            found += (value for _, _, value in ownership.mentioned(function))
+    return False
+
+
+def _stages(stage: object) -> Iterator[object]:
+    """Yields the stages of a Hugging Face `IterableDataset`."""
+    yield stage
+    for inner in getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]:
+        if inner is not None:
+            yield from _stages(inner)
+
+
+def _counts_items(stage: object) -> bool:
+    """Returns whether a stage keeps other items of a part than of the whole, as `take` does."""
+    stops = getattr(stage, "stopping_strategy", "all_exhausted_without_replacement")
+    is_counting = re.match("Take|Skip|Step|NoneType", type(stage).__name__)
+    return bool(is_counting) or stops != "all_exhausted_without_replacement"
