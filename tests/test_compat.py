@@ -131,7 +131,7 @@ def test_keras_caller(spied):
         assert scope["self"] is model
         assert scope["x"] is keywords["x"] is X
         assert not arguments
-    assert {"epochs", "initial_epoch", "validation_batch_size"} <= set(made[0][1])
+    assert {"epochs", "initial_epoch", "validation_batch_size", "callbacks"} <= set(made[0][1])
 
 
 def test_keras_order(spied):

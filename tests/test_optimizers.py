@@ -7,7 +7,7 @@ import zipfile
 import keras
 import pytest
 from marks import unwarned
-from models import assert_same_weights
+from models import assert_same_weights, linear
 from support import regression
 
 import keras_sharedfeed as sf
@@ -115,6 +115,16 @@ def test_a_gan_resumes_exactly(whole, tmp_path, keeps, late_layers, is_old):
     resumed = fit(tmp_path, Gan(keeps, late_layers))
     assert_same_weights(resumed, whole(late_layers), tolerance=0)
     assert [int(optimizer.iterations) for optimizer in resumed.pair()] == [8, 8]
+
+
+def test_a_backup_holds_the_state_of_callbacks_that_fit_gets_as_a_callback_list(tmp_path):
+    model, stopper = linear(run_eagerly=True), keras.callbacks.EarlyStopping("loss")
+    backup = sf.BackupAndRestore(tmp_path, delete_checkpoint=False)
+    callbacks = keras.callbacks.CallbackList([stopper, backup], add_history=True, model=model)
+    model.fit(sf.SharedQueueDataset((X, X[:, 0]), 16, workers=0), callbacks=callbacks, verbose=0)
+    with zipfile.ZipFile(tmp_path / "backup.zip") as archive:
+        (saved,) = json.loads(archive.read("backup.json"))["callbacks"].values()
+    assert saved["best"] == model.history.history["loss"][0]
 
 
 @pytest.mark.backends("torch")

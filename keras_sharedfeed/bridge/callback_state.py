@@ -59,7 +59,11 @@ class SavesCallbacks:
     _others = CallbackState()
 
 
-def introduce(callbacks: Sequence[object]) -> None:
+def introduce(given: "keras.callbacks.CallbackList | Sequence[object] | None") -> None:
+    """Tells each `SavesCallbacks` among the `callbacks` argument of `fit` about the others."""
+    if isinstance(given, keras.callbacks.CallbackList):
+        given = given.callbacks
+    callbacks = keras.tree.flatten(given)
     for callback in callbacks:
         if isinstance(callback, SavesCallbacks):
             callback._others = CallbackState(callbacks, callback)  # noqa: SLF001

@@ -9,15 +9,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import wrapt
 
 from keras_sharedfeed.bridge import callback_state, hub
 from keras_sharedfeed.bridge.call import Call, refusal_of_split
 from keras_sharedfeed.bridge.choose import feed_for
-from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.compat import HUB, find, home, unsupported
-from keras_sharedfeed.bridge.feed import Feed, feed_of, register
+from keras_sharedfeed.bridge.feed import Feed, register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
 
@@ -28,18 +26,21 @@ def install() -> None:
     guards = {"get_data_adapter": _guard_adapter, "train_validation_split": _guard_split}
     for name, guard in guards.items():
         setattr(home(name), name, guard(find(name)))
-    callbacks = keras.callbacks.CallbackList
-    callbacks.on_train_begin = _guard_writers(callbacks.on_train_begin)
     wrapt.register_post_import_hook(hub.install, HUB)
 
 
 def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
-    call = Call.seen_from(sys._getframe(1), arguments, _is_training)
-    if call is not None:
-        register(call, feed := feed_for(call))
-        if feed is not None:
-            return feed
-    return object.__new__(cls)
+    caller = sys._getframe(1)
+    if (call := Call.seen_from(caller, arguments, _is_training)) is None:
+        return object.__new__(cls)
+    register(call, feed := feed_for(call))
+    if call.role == "train":
+        callback_state.introduce(caller.f_locals.get("callbacks"))
+        if feed and feed.peers.count > 1:
+            from keras_sharedfeed.bridge.cluster import writers
+
+            writers.install()
+    return feed or object.__new__(cls)
 
 
 def _is_training(value: object) -> bool:
@@ -66,17 +67,5 @@ def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(arrays, tuple) and (pipeline := pipeline_of(arrays[0])):
             raise refusal_of_split(validation_split, pipeline)
         return split(arrays, validation_split)
-
-    return guarded
-
-
-def _guard_writers(on_train_begin: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(on_train_begin)
-    def guarded(callbacks: "keras.callbacks.CallbackList", logs: object = None) -> None:
-        callback_state.introduce(callbacks.callbacks)
-        feed = None if callbacks.model is None else feed_of(callbacks.model, training=True)
-        if feed and feed.peers.count > 1:
-            writers.share_out(callbacks, feed.peers)
-        on_train_begin(callbacks, logs)
 
     return guarded

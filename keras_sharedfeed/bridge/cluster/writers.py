@@ -17,6 +17,7 @@ from pathlib import Path
 import keras
 
 from keras_sharedfeed.bridge.cluster.peers import Peers
+from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.bridge.step_function import replaced
 from keras_sharedfeed.plan.order import key_of
 
@@ -63,7 +64,23 @@ def _is_first_to_make(marker: Path) -> bool:
     return True
 
 
-def share_out(callbacks: "keras.callbacks.CallbackList", peers: Peers) -> None:
+@functools.cache
+def install() -> None:
+    """Makes every later `fit` of several workers elect the writers for its callbacks."""
+    stock = keras.callbacks.CallbackList.on_train_begin
+    keras.callbacks.CallbackList.on_train_begin = functools.partialmethod(_on_train_begin, stock)
+
+
+def _on_train_begin(
+    callbacks: "keras.callbacks.CallbackList", stock: Callable[..., None], logs: object = None
+) -> None:
+    feed = None if callbacks.model is None else feed_of(callbacks.model, training=True)
+    if feed and feed.peers.count > 1:
+        _share_out(callbacks, feed.peers)
+    stock(callbacks, logs)
+
+
+def _share_out(callbacks: "keras.callbacks.CallbackList", peers: Peers) -> None:
     """As a `fit` begins. The list is put back as it was when that ends."""
     if callbacks.callbacks and isinstance(last := callbacks.callbacks[-1], _Barrier):
         callbacks.callbacks = last.originals  # the list's last `fit` has failed
