@@ -1,8 +1,11 @@
 """The installed Keras and TensorFlow have every private name and behaviour that we rely on."""
 
 import contextlib
+import gc
 import importlib
 import json
+import operator
+import pathlib
 import sys
 import tomllib
 
@@ -15,6 +18,7 @@ from support import ROOT, regression, require, run_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.bridge import compat, tensors
+from keras_sharedfeed.sources import shared_list
 from keras_sharedfeed.system.sockets import free_ports
 
 X, Y = regression(8)
@@ -81,8 +85,90 @@ def test_every_member_is_there(tmp_path):
     assert {kind: missing[kind] for kind in compat.MEMBERS} == {kind: [] for kind in compat.MEMBERS}
 
 
-def test_every_behaviour_has_a_test():
+def test_every_behaviour_and_workaround_has_a_test():
     assert {f"test_keras_{key}" for key in compat.BEHAVIOURS} <= set(globals())
+    assert {f"test_workaround_{key}" for key in compat.WORKAROUNDS} <= set(globals())
+
+
+# tests/test_keras_hub.py goes through the patches of KerasHub, which needs releases of its own.
+@pytest.mark.parametrize("name", [n for n, (m, _) in compat.PATCHES.items() if m != compat.HUB])
+def test_all_that_we_patch_is_there(name):
+    module, _ = compat.PATCHES[name]
+    require(module.partition(".")[0])
+    *path, attribute = name.split(".")
+    owner = importlib.import_module(module)
+    assert hasattr(operator.attrgetter(".".join(path))(owner) if path else owner, attribute)
+
+
+def test_all_that_we_override_is_there():
+    owners = {
+        "Model": linear(),
+        "SeedGenerator": keras.random.SeedGenerator(0),
+        "BatchNormalization": keras.layers.BatchNormalization(),
+        "Optimizer": keras.optimizers.SGD(),
+        "Metric": keras.metrics.Mean(),
+        "keras.Variable": keras.Variable(0),
+        "ModelCheckpoint": keras.callbacks.ModelCheckpoint("model.keras"),
+        "CSVLogger": keras.callbacks.CSVLogger("log.csv"),
+        "TensorBoard": keras.callbacks.TensorBoard(),
+        "BackupAndRestore": keras.callbacks.BackupAndRestore("backup"),
+    }
+    for entry in compat.OVERRIDES:
+        kind, _, name = entry.rpartition(".")
+        assert name in compat.MEMBERS.get(kind, ()) or hasattr(owners[kind], name), entry
+
+
+def test_a_fit_in_one_process_patches_three_functions_of_keras_and_none_of_tensorflow(tmp_path):
+    script = """
+        import sys, types
+        import keras, numpy as np, tensorflow as tf
+        import keras_sharedfeed as sf
+
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse", run_eagerly=True)
+        data = sf.SharedQueueDataset((np.ones((2, 1)), np.ones(2)), 2, workers=0)
+        model.fit(data, callbacks=[sf.BackupAndRestore("backup")], verbose=0)
+
+        def patched(scope, prefix=""):
+            for name, value in list(vars(scope).items()):
+                value = value.__func__ if type(value) is staticmethod else value
+                if type(value) is types.FunctionType:
+                    if value.__globals__.get("__name__", "").startswith(sf.__name__):
+                        yield prefix + name
+                elif issubclass(type(value), type) and not prefix:
+                    yield from patched(value, f"{value.__name__}.")
+
+        theirs = [m for n, m in sys.modules.items() if n.startswith(("keras.", "tensorflow."))]
+        print(*sorted({name for module in theirs for name in patched(module)}))
+    """
+    found = run_script(tmp_path, script, forked=True).split()
+    assert found == ["EpochIterator.__new__", "get_data_adapter", "train_validation_split"]
+    assert set(found) <= set(compat.PATCHES)
+
+
+def test_the_ddp_method_tells_whether_keras_uses_distributed_data_parallel():
+    trainer = (pathlib.Path(keras.__file__).parent / "src/backend/torch/trainer.py").read_text()
+    assert (f"def {compat.DDP_METHOD}(" in trainer) == ("DistributedDataParallel" in trainer)
+
+
+def test_workaround_false_class():
+    values = [*map(str, range(shared_list.LONG))]
+    shared = shared_list.shared(values)
+    assert isinstance(shared, list)
+    assert ",".join(shared) == ",".join(values)  # `join` reads the items of a subclass directly.
+
+
+@pytest.mark.parametrize("newline", ["", "\n", "\r", "\r\n"])
+def test_workaround_newline(newline):
+    with open(__file__, encoding="utf-8", newline=newline) as file:
+        assert [one for one in gc.get_referents(file) if type(one) is str][:2] == ["utf-8", newline]
+
+
+def test_workaround_trial_trace():
+    (model := keras.Sequential([keras.layers.Dense(1)])).compile("sgd", "mse")
+    tf.function(model.train_step).get_concrete_function((tf.constant(X), tf.constant(Y)))
+    assert model.built and model.optimizer.built
+    assert int(model.optimizer.iterations) == 0
 
 
 class Spy:

@@ -14,7 +14,7 @@ import wrapt
 from keras_sharedfeed.bridge import callback_state, hub
 from keras_sharedfeed.bridge.call import Call, refusal_of_split
 from keras_sharedfeed.bridge.choose import feed_for
-from keras_sharedfeed.bridge.compat import HUB, find, home, unsupported
+from keras_sharedfeed.bridge.compat import HUB, find, patch, unsupported
 from keras_sharedfeed.bridge.feed import Feed, register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
@@ -23,9 +23,8 @@ from keras_sharedfeed.errors import BadValue
 @functools.cache
 def install() -> None:
     find("EpochIterator").__new__ = staticmethod(_new_iterator)
-    guards = {"get_data_adapter": _guard_adapter, "train_validation_split": _guard_split}
-    for name, guard in guards.items():
-        setattr(home(name), name, guard(find(name)))
+    patch("get_data_adapter", _get_data_adapter)
+    patch("train_validation_split", _split)
     wrapt.register_post_import_hook(hub.install, HUB)
 
 
@@ -49,23 +48,17 @@ def _is_training(value: object) -> bool:
     return is_ours or isinstance(value, find("EpochIterator"))
 
 
-def _guard_adapter(get_data_adapter: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(get_data_adapter)
-    def guarded(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if pipeline_of(x):
-            raise unsupported("the dataset reached a data adapter outside fit, evaluate or predict")
-        if isinstance(x, tuple | list) and x and pipeline_of(x[0]):
-            raise BadValue("Pass one SharedQueueDataset as it is, with all inputs in its source.")
-        return get_data_adapter(x, *args, **kwargs)
-
-    return guarded
+def _get_data_adapter(
+    stock: Callable[..., object], x: object, *args: object, **kwargs: object
+) -> object:
+    if pipeline_of(x):
+        raise unsupported("the dataset reached a data adapter outside fit, evaluate or predict")
+    if isinstance(x, tuple | list) and x and pipeline_of(x[0]):
+        raise BadValue("Pass one SharedQueueDataset as it is, with all inputs in its source.")
+    return stock(x, *args, **kwargs)
 
 
-def _guard_split(split: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(split)
-    def guarded(arrays: Any, validation_split: float) -> Any:
-        if isinstance(arrays, tuple) and (pipeline := pipeline_of(arrays[0])):
-            raise refusal_of_split(validation_split, pipeline)
-        return split(arrays, validation_split)
-
-    return guarded
+def _split(stock: Callable[..., object], arrays: object, validation_split: float) -> object:
+    if isinstance(arrays, tuple) and (pipeline := pipeline_of(arrays[0])):
+        raise refusal_of_split(validation_split, pipeline)
+    return stock(arrays, validation_split)

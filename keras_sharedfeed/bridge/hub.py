@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import keras
 import numpy as np
@@ -13,23 +12,22 @@ import numpy as np
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.call import Call, refusal, refusal_of_split
-from keras_sharedfeed.bridge.compat import HUB, HUB_BUILDER
+from keras_sharedfeed.bridge.compat import HUB, patch
 from keras_sharedfeed.bridge.expectations import check_targets
 from keras_sharedfeed.bridge.step_function import is_own
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.plan.settings import Settings
 
-Function = Callable[..., Any]
+_BUILDER = "_build_dataset"  # Releases before 0.32 lack it.
 
 
 def install(module: ModuleType) -> None:
     """Let our datasets pass through `module`, which is `HUB`, as they are."""
-    if build := getattr(module, HUB_BUILDER, None):
-        setattr(module, HUB_BUILDER, lambda x, *rest: x if pipeline_of(x) else build(x, *rest))
+    if hasattr(module, _BUILDER):
+        patch(_BUILDER, lambda stock, x, *rest: x if pipeline_of(x) else stock(x, *rest))
     for name in ("fit", "evaluate", "predict"):
-        method = getattr(module.PipelineModel, name)
-        setattr(module.PipelineModel, name, _guarded(method, is_supported=build is not None))
+        patch(f"PipelineModel.{name}", _check_arguments)
 
 
 def preprocessor_of(call: Call, settings: Settings) -> Callable[[Batch], Batch] | None:
@@ -42,22 +40,18 @@ def preprocessor_of(call: Call, settings: Settings) -> Callable[[Batch], Batch] 
     return functools.partial(_preprocess, call, settings)
 
 
-def _guarded(method: Function, *, is_supported: bool) -> Function:
-    """KerasHub would drop these arguments before we could refuse them."""
-
-    @functools.wraps(method)
-    def guarded(*args: object, **kwargs: object) -> object:
-        given = inspect.signature(method).bind(*args, **kwargs).arguments
-        if not is_supported and any(pipeline_of(given.get(n)) for n in ("x", "validation_data")):
-            raise FeedError("A SharedQueueDataset needs KerasHub 0.32. Install that release.")
-        if (pipeline := pipeline_of(given.get("x"))) and given.get("validation_split"):
-            raise refusal_of_split(given["validation_split"], pipeline)
-        for name in ("y", "sample_weight", "batch_size"):
-            if pipeline and given.get(name) is not None:
-                raise refusal(name, given[name])
-        return method(*args, **kwargs)
-
-    return guarded
+def _check_arguments(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Refuses the arguments that KerasHub would drop before Keras sees them."""
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    is_ours = any(pipeline_of(given.get(name)) for name in ("x", "validation_data"))
+    if is_ours and not hasattr(sys.modules[HUB], _BUILDER):
+        raise FeedError("A SharedQueueDataset needs KerasHub 0.32. Install that release.")
+    if (pipeline := pipeline_of(given.get("x"))) and given.get("validation_split"):
+        raise refusal_of_split(given["validation_split"], pipeline)
+    for name in ("y", "sample_weight", "batch_size"):
+        if pipeline and given.get(name) is not None:
+            raise refusal(name, given[name])
+    return stock(*args, **kwargs)
 
 
 def _preprocess(call: Call, settings: Settings, batch: Batch) -> Batch:

@@ -9,17 +9,15 @@ Nothing changes for any other variable.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-import wrapt
 
-from keras_sharedfeed.bridge.compat import find, member
+from keras_sharedfeed.bridge.compat import find, member, patch
 
-Method: TypeAlias = Callable[..., object]
-Keywords: TypeAlias = Mapping[str, object]
+Method: TypeAlias = Callable[..., Any]
 
 
 @functools.cache
@@ -28,10 +26,9 @@ def install() -> None:
     for name in ("_unique_id", "_distribute_strategy"):
         setattr(kind, name, _from_first_shard(name))
     kind.__array__ = lambda variable, dtype=None, copy=None: np.asarray(variable.numpy(), dtype)
-    extended = find("ParameterServerStrategyV2Extended")
-    wrapt.wrap_function_wrapper(extended, "colocate_vars_with", _colocate)
-    wrapt.wrap_function_wrapper(extended, "update", _update)
-    wrapt.wrap_function_wrapper(tf.GradientTape, "gradient", _gradient)
+    patch("ParameterServerStrategyV2Extended.colocate_vars_with", _colocate)
+    patch("ParameterServerStrategyV2Extended.update", _update)
+    patch("GradientTape.gradient", _gradient)
 
 
 def _shards(variable: object) -> list[tf.Variable]:
@@ -46,37 +43,34 @@ def _from_first_shard(name: str) -> property:
     return property(lambda variable: member(variable.variables[0], name))
 
 
-def _colocate(stock: Method, _: object, args: Sequence[object], kwargs: Keywords) -> object:
-    is_sharded = any(map(_shards, [*args, *kwargs.values()]))
-    return contextlib.nullcontext() if is_sharded else stock(*args, **kwargs)
+def _colocate(stock: Method, extended: object, colocate_with_variable: object) -> object:
+    if _shards(colocate_with_variable):
+        return contextlib.nullcontext()
+    return stock(extended, colocate_with_variable)
 
 
-def _update(stock: Method, _: object, args: Sequence[object], kwargs: Keywords) -> object:
-    def update(var: object, fn: Method, *rest: object, **options: object) -> object:
-        def on_whole(first: object, *values: object, **named: object) -> object:
-            # The stock call has placed all ops beside the first shard.
-            with tf.compat.v1.get_default_graph().colocate_with(None, ignore_existing=True):
-                return fn(var, *values, **named)
+def _update(
+    stock: Method, extended: object, var: object, fn: Method, *rest: object, **options: object
+) -> object:
+    def on_whole(first: object, *values: object, **named: object) -> object:
+        # The stock call has placed all ops beside the first shard.
+        with tf.compat.v1.get_default_graph().colocate_with(None, ignore_existing=True):
+            return fn(var, *values, **named)
 
-        if shards := _shards(var):
-            return stock(shards[0], on_whole, *rest, **options)
-        return stock(var, fn, *rest, **options)
-
-    call: Callable[..., object] = update
-    return call(*args, **kwargs)
+    if shards := _shards(var):
+        return stock(extended, shards[0], on_whole, *rest, **options)
+    return stock(extended, var, fn, *rest, **options)
 
 
-def _gradient(stock: Method, _: object, args: Sequence[object], kwargs: Keywords) -> object:
-    def gradient(target: object, sources: object, *rest: object, **options: object) -> object:
-        flat = tf.nest.flatten(sources)
-        if not any(map(_shards, flat)):
-            return stock(target, sources, *rest, **options)
-        pieces = [_shards(source) or [source] for source in flat]
-        found: Any = stock(target, pieces, *rest, **options)
-        return tf.nest.pack_sequence_as(sources, [*map(_joined, found, pieces)])
-
-    call: Callable[..., object] = gradient
-    return call(*args, **kwargs)
+def _gradient(
+    stock: Method, tape: object, target: object, sources: object, *rest: object, **options: object
+) -> object:
+    flat = tf.nest.flatten(sources)
+    if not any(map(_shards, flat)):
+        return stock(tape, target, sources, *rest, **options)
+    shards = [_shards(source) or [source] for source in flat]
+    gradients = stock(tape, target, shards, *rest, **options)
+    return tf.nest.pack_sequence_as(sources, [*map(_joined, gradients, shards)])
 
 
 def _joined(gradients: list[tf.Tensor | None], shards: list[tf.Variable]) -> tf.Tensor | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 import keras
 
 from keras_sharedfeed.bridge.cluster.peers import Peers
+from keras_sharedfeed.bridge.compat import patch
 from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.bridge.step_function import replaced
 from keras_sharedfeed.plan.order import key_of
@@ -67,12 +68,11 @@ def _is_first_to_make(marker: Path) -> bool:
 @functools.cache
 def install() -> None:
     """Makes every later `fit` of several workers elect the writers for its callbacks."""
-    stock = keras.callbacks.CallbackList.on_train_begin
-    keras.callbacks.CallbackList.on_train_begin = functools.partialmethod(_on_train_begin, stock)
+    patch("CallbackList.on_train_begin", _on_train_begin)
 
 
 def _on_train_begin(
-    callbacks: "keras.callbacks.CallbackList", stock: Callable[..., None], logs: object = None
+    stock: Callable[..., None], callbacks: "keras.callbacks.CallbackList", logs: object = None
 ) -> None:
     feed = None if callbacks.model is None else feed_of(callbacks.model, training=True)
     if feed and feed.peers.count > 1:

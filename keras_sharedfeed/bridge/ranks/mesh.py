@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.bridge.compat import DDP_METHOD
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import Shard
 
@@ -51,7 +52,7 @@ def ranks_of(distribution: "keras.distribution.DataParallel | None") -> Ranks | 
 
 def torch_ranks() -> Ranks | None:
     """With a process group and no distribution, Keras trains with DistributedDataParallel too."""
-    if not (place := _torch_place()) or not hasattr(keras.Model, "_initialize_ddp"):
+    if not (place := _torch_place()) or not hasattr(keras.Model, DDP_METHOD):
         return None
     return Ranks(place.index, [*range(place.count)], place.count, auto_shard=False)
 
