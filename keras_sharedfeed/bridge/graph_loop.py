@@ -4,11 +4,13 @@ Each field of all the batches goes in as one flat tensor, from which each step c
 So one graph serves any number of batches, of any sizes.
 """
 
+import functools
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -25,12 +27,32 @@ Step: TypeAlias = Callable[[Tree, list[Any]], Any]  # from one batch's tensors t
 _MOST_BYTES = 1 << 20  # of a batch. Copying a larger one costs more than calling its step
 
 
-class _Graph(NamedTuple):
-    shapes: list[Shape]  # of each field. A size that has varied is left open
-    function: Callable[..., Any]
+Trace: TypeAlias = Callable[[list["tf.TypeSpec"]], Callable[..., Any]]
+
+_graphs: "weakref.WeakKeyDictionary[object, Graphs]" = weakref.WeakKeyDictionary()
 
 
-_graphs: "weakref.WeakKeyDictionary[object, dict[Hashable, _Graph]]" = weakref.WeakKeyDictionary()
+class Graphs:
+    """Keeps one traced function for each form of input, and leaves open the sizes that have varied.
+
+    `reduce_retracing` does the same, but only for a function that is called with the tensors.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, form: Hashable, specs: list["tf.TypeSpec"], trace: Trace) -> Callable[..., Any]:
+        """Returns a function that takes fields of these specs, from `trace` if there is none."""
+        key = form, *[(type(spec), spec.dtype, spec.shape.rank) for spec in specs]
+        with self._lock:
+            known, function = self._known.get(key, (specs, None))
+            pairs = list(zip(specs, known, strict=True))
+            if function is None or not all(new.is_subtype_of(old) for new, old in pairs):
+                specs = [new.most_specific_common_supertype([old]) for new, old in pairs]
+                function = trace(specs)
+                self._known[key] = specs, function
+            return function
 
 
 def can_loop(batch: Batch) -> bool:
@@ -41,7 +63,7 @@ def can_loop(batch: Batch) -> bool:
 class GraphLoop:
     def __init__(self, step: Step, lifetime: object) -> None:
         """Its graphs are kept for as long as `lifetime` is."""
-        self._step, self._graphs = step, _graphs.setdefault(lifetime, {})
+        self._step, self._graphs = step, _graphs.setdefault(lifetime, Graphs())
 
     def run(self, values: Iterator[Any], run_one: Callable[[Any], Any]) -> Any:
         """Loop over those values that are `Batch`es. The result is the last step's logs."""
@@ -56,26 +78,23 @@ class GraphLoop:
                 for batch in group:
                     batches.append(batch)
             finally:  # those before a failure count as trained on already
-                logs = self._loop(form, batches)
+                logs = self._loop(batches)
         return logs
 
-    def _loop(self, form: Hashable, batches: list[Batch]) -> Any:
+    def _loop(self, batches: list[Batch]) -> Any:
         fields = [list(map(_array, f)) for f in zip(*(b.leaves for b in batches), strict=True)]
         flat = [tensorflow_leaf()(_joined(field)) for field in fields]
         seen = [[array.shape for array in field] for field in fields]
-        graph = self._graphs.get(form)
-        known = graph.shapes if graph else [shapes[0] for shapes in seen]
-        shapes = [_common({first, *rest}) for first, rest in zip(known, seen, strict=True)]
-        if graph is None or shapes != known:
-            function = self._trace(batches[0].tree, shapes, [tensor.dtype for tensor in flat])
-            graph = self._graphs[form] = _Graph(shapes, function)
+        specs = [tf.TensorSpec(_common(set(s)), t.dtype) for s, t in zip(seen, flat, strict=True)]
+        tree = batches[0].tree
+        function = self._graphs.get(tree, specs, functools.partial(self._trace, tree))
         # A row for each step: where each field starts, and its shape.
         starts = [np.cumsum([0, *(array.size for array in field[:-1])]) for field in fields]
         columns = [np.column_stack(pair) for pair in zip(starts, seen, strict=True)]
-        return graph.function(tf.constant(np.hstack(columns).astype(np.int32)), *flat)
+        return function(tf.constant(np.hstack(columns).astype(np.int32)), *flat)
 
-    def _trace(self, tree: Tree, shapes: list[Shape], dtypes: list[Any]) -> Any:
-        specs = list(map(tf.TensorSpec, shapes, dtypes))
+    def _trace(self, tree: Tree, specs: list["tf.TensorSpec"]) -> Any:
+        shapes = [tuple(spec.shape.as_list()) for spec in specs]
         traced = tf.function(lambda *leaves: self._step(tree, list(leaves)), autograph=False)
         step = traced.get_concrete_function(*specs)
         logs = keras.tree.map_structure(tf.type_spec_from_value, step.structured_outputs)
@@ -95,7 +114,7 @@ class GraphLoop:
             )[1]
 
         layout = tf.TensorSpec((None, sum(1 + len(shape) for shape in shapes)), tf.int32)
-        flat = [tf.TensorSpec((None,), dtype) for dtype in dtypes]
+        flat = [tf.TensorSpec((None,), spec.dtype) for spec in specs]
         return tf.function(loop, autograph=False).get_concrete_function(layout, *flat)
 
 

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -18,6 +18,7 @@ import tensorflow as tf
 from keras_sharedfeed.bridge.call import Role
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.graph_loop import Graphs, Trace
 from keras_sharedfeed.bridge.model_state import optimizers
 from keras_sharedfeed.bridge.step_function import KINDS, has_summed_loss, own_draws, replaced
 from keras_sharedfeed.errors import BadValue
@@ -32,8 +33,7 @@ class ReplicaStep:
         self._weak_model, self._kind = weakref.ref(model), KINDS[role]
         self._strategy = model.distribute_strategy
         self._replica = threading.local()  # each replica is traced in a thread of its own
-        self._traced: dict[Any, tuple[list[Any], Any]] = {}
-        self._tracing = threading.Lock()
+        self._graphs = Graphs()
 
     @classmethod
     def of(cls, model: Any, role: Role) -> "ReplicaStep":
@@ -60,18 +60,9 @@ class ReplicaStep:
             return results[-1]
         return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
-    def traced(self, form: object, specs: list[Any], make: Callable[[list[Any]], Any]) -> Any:
-        """The function that `make` gives for these leaves. Sizes that have varied are left open."""
-        key = form, tuple((type(spec), spec.dtype, spec.shape.rank) for spec in specs)
-        with self._tracing:
-            known, function = self._traced.get(key, (None, None))
-            specs = [_with_open_rows(spec) for spec in specs]
-            if known is None or not all(map(_fits, specs, known)):
-                pairs = zip(specs, known or specs, strict=True)
-                specs = [spec.most_specific_common_supertype([other]) for spec, other in pairs]
-                function = make(specs)
-                self._traced[key] = specs, function
-            return function
+    def traced(self, form: Hashable, specs: list["tf.TypeSpec"], trace: Trace) -> Any:
+        """Returns the function that `trace` makes for fields of these specs and any rows."""
+        return self._graphs.get(form, [*map(_with_open_rows, specs)], trace)
 
     def __call__(self, *data: Any, all_rows: Any = None) -> Any:
         """`data` is this worker's batch, whole or in a part for each replica.
@@ -246,7 +237,3 @@ def _with_open_rows(spec: Any) -> Any:
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)
-
-
-def _fits(spec: Any, known: Any) -> bool:
-    return bool(spec.is_subtype_of(known))
