@@ -32,6 +32,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
                 del attributes[name]
 
 
+def wrapped(
+    owner: object, name: str, wrapper: Callable[..., object]
+) -> contextlib.AbstractContextManager[None]:
+    """Makes a method of one object call `wrapper` for a while, with the stock method first."""
+    stock = (member if name.startswith("_") else getattr)(owner, name)
+    return replaced(owner, name, functools.partial(wrapper, stock))
+
+
 @contextlib.contextmanager
 def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[None]:
     """Meanwhile, the model's seed generators give each replica other seeds, from one state."""
@@ -44,7 +52,7 @@ def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[N
     layers = member(model, "_flatten_layers")()
     with contextlib.ExitStack() as stack:
         for one in {one for layer in layers for one in member(layer, "_seed_generators")}:
-            stack.enter_context(replaced(one, "next", functools.partial(shifted, one.next)))
+            stack.enter_context(wrapped(one, "next", shifted))
         yield
 
 

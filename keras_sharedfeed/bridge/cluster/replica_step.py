@@ -20,17 +20,23 @@ from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.graph_loop import Graphs, Trace
 from keras_sharedfeed.bridge.model_state import optimizers
-from keras_sharedfeed.bridge.step_function import KINDS, has_summed_loss, own_draws, replaced
+from keras_sharedfeed.bridge.step_function import (
+    KINDS,
+    has_summed_loss,
+    own_draws,
+    replaced,
+    wrapped,
+)
 from keras_sharedfeed.errors import BadValue
 
-Gradients: TypeAlias = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+Method: TypeAlias = Callable[..., Any]
 
 _steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictionary()
 
 
 class ReplicaStep:
     def __init__(self, model: Any, role: Role) -> None:
-        self._weak_model, self._kind = weakref.ref(model), KINDS[role]
+        self._model, self._kind = weakref.proxy(model), KINDS[role]
         self._strategy = model.distribute_strategy
         self._replica = threading.local()  # each replica is traced in a thread of its own
         self._graphs = Graphs()
@@ -40,16 +46,7 @@ class ReplicaStep:
         """It lasts as long as Keras's own step function, which is until the next `compile`."""
         if role != "predict":
             _check_made_in_scope(model)
-        step = cls(model, role)
-        return _steps.setdefault(step.keras_function, step)
-
-    @property
-    def keras_function(self) -> Any:
-        return getattr(self._model, f"{self._kind}_function")
-
-    @property
-    def _model(self) -> Any:
-        return self._weak_model()
+        return _steps.setdefault(getattr(model, f"{KINDS[role]}_function"), cls(model, role))
 
     def installed(self, function: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
         return replaced(self._model, f"{self._kind}_function", function)
@@ -85,7 +82,9 @@ class ReplicaStep:
                 own = keras.tree.map_structure(cut, data[0])
             return own, tf.cast(count, tf.float32) / all_rows
 
-        with self._mended():
+        with contextlib.ExitStack() as stack:
+            for override in self._overrides():
+                stack.enter_context(override)
             distribute = strategy.experimental_distribute_values_from_function
             parts = (
                 distribute(part) if local > 1 else part(SimpleNamespace(replica_id_in_sync_group=0))
@@ -118,50 +117,38 @@ class ReplicaStep:
             return strategy.gather(outputs, axis=0)
         return tf.concat(strategy.experimental_local_results(outputs), axis=0)
 
-    @contextlib.contextmanager
-    def _mended(self) -> Iterator[None]:
-        model, extended = self._model, self._strategy.extended
-        with contextlib.ExitStack() as stack:
+    def _overrides(self) -> Iterator[contextlib.AbstractContextManager[None]]:
+        """Yields what must differ from stock Keras while the step is traced."""
+        model, strategy = self._model, self._strategy
+        yield wrapped(model, "compute_loss", self._weighted_loss)
+        for layer in member(model, "_flatten_layers")():
+            if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
+                yield wrapped(layer, "_moments", functools.partial(_moments_of_no_rows, layer))
+        if strategy.num_replicas_in_sync > 1:
+            context = tf.distribute.get_replica_context
+            yield own_draws(model, lambda: context().replica_id_in_sync_group)
+            for optimizer in filter(_clips, set(map(_inner, optimizers(model)))):
+                # Keras clips each replica's gradients and then adds them up. We add them first.
+                add_up = member(optimizer, "_all_reduce_sum_gradients")
+                yield wrapped(optimizer, "_clip_gradients", functools.partial(_clip_sum, add_up))
+                yield replaced(optimizer, "_all_reduce_sum_gradients", list)
+        if is_parameter_server(strategy):
+            yield replaced(strategy.extended, "_allow_run_without_coordinator", True)
+            for metric in _outermost(model.metrics):
+                yield wrapped(metric, "update_state", functools.partial(_atomic_update, metric))
+            if self._kind == "train":
+                iterations = member(_inner(model.optimizer), "_iterations")
+                yield replaced(iterations, "assign_add", iterations.value.assign_add)
 
-            def wrap(owner: Any, name: str, wrapper: Callable[[Any, Any], Any]) -> None:
-                stock = (member if name[0] == "_" else getattr)(owner, name)
-                stack.enter_context(replaced(owner, name, wrapper(owner, stock)))
-
-            wrap(model, "compute_loss", self._weighted_loss)
-            for layer in member(model, "_flatten_layers")():
-                if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
-                    wrap(layer, "_moments", _moments_of_no_rows)
-            if self._strategy.num_replicas_in_sync > 1:
-                replica = lambda: tf.distribute.get_replica_context().replica_id_in_sync_group  # noqa: E731
-                stack.enter_context(own_draws(model, replica))
-                held = {getattr(one, "inner_optimizer", one) for one in optimizers(model)}
-                for optimizer in filter(_clips, held):
-                    wrap(optimizer, "_clip_gradients", _clip_the_sum)
-                    wrap(optimizer, "_all_reduce_sum_gradients", lambda *_: list)
-            if is_parameter_server(self._strategy):
-                wrap(extended, "_allow_run_without_coordinator", lambda *_: True)
-                for metric in _outermost(model.metrics):
-                    wrap(metric, "update_state", _atomic_update)
-                if self._kind == "train":
-                    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-                    iterations = member(inner, "_iterations")
-                    wrap(iterations, "assign_add", lambda variable, _: variable.value.assign_add)
-            yield
-
-    def _weighted_loss(self, model: Any, compute_loss: Any) -> Any:
-        summed = has_summed_loss(model)
-
-        def weighted(*args: Any, **kwargs: Any) -> Any:
-            loss, share = compute_loss(*args, **kwargs), self._replica.share
-            loss = tf.where(share > 0, loss, tf.zeros_like(loss))
-            if summed:
-                return loss
-            # Only the gradient is scaled, so the loss that is tracked stays true. The shares add
-            # up to one, which leaves the regularisers' gradient as it was.
-            scale = tf.cast(share * self._strategy.num_replicas_in_sync, loss.dtype)
-            return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
-
-        return weighted
+    def _weighted_loss(self, stock: Method, *args: object, **kwargs: object) -> "tf.Tensor":
+        loss, share = stock(*args, **kwargs), self._replica.share
+        loss = tf.where(share > 0, loss, tf.zeros_like(loss))
+        if has_summed_loss(self._model):
+            return loss
+        # Only the gradient is scaled, so the loss that is tracked stays true. The shares add up to
+        # one, which leaves the regularisers' gradient as it was.
+        scale = tf.cast(share * self._strategy.num_replicas_in_sync, loss.dtype)
+        return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
 
 
 def _check_made_in_scope(model: Any) -> None:
@@ -178,21 +165,22 @@ def _clips(optimizer: "keras.Optimizer") -> bool:
     return any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))
 
 
-def _clip_the_sum(optimizer: "keras.Optimizer", clip: Gradients) -> Gradients:
-    """Keras clips each replica's gradients, and then adds them up."""
-    add_up = member(optimizer, "_all_reduce_sum_gradients")
-    return lambda gradients: clip([total for total, _ in add_up([(g, g) for g in gradients])])
+def _inner(optimizer: "keras.Optimizer") -> "keras.Optimizer":
+    """Returns the optimizer inside a `LossScaleOptimizer`, or any other one as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def _moments_of_no_rows(layer: Any, moments: Any) -> Any:
-    """They would be NaN, and spoil the moving statistics and the gradients of all replicas."""
+def _clip_sum(add_up: Method, clip: Method, gradients: list["tf.Tensor"]) -> object:
+    return clip([total for total, _ in add_up([(g, g) for g in gradients])])
 
-    def safe(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        moving = layer.moving_mean, layer.moving_variance
-        pairs = zip(moments(inputs, *args, **kwargs), moving, strict=True)
-        return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
 
-    return safe
+def _moments_of_no_rows(
+    layer: "keras.Layer", stock: Method, inputs: "tf.Tensor", *args: object, **kwargs: object
+) -> list["tf.Tensor"]:
+    """Gives a replica with no rows the moving statistics, since its own would be NaN."""
+    moving = layer.moving_mean, layer.moving_variance
+    pairs = zip(stock(inputs, *args, **kwargs), moving, strict=True)
+    return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
 
 
 def _outermost(metrics: list[Any]) -> list[Any]:
@@ -200,17 +188,13 @@ def _outermost(metrics: list[Any]) -> list[Any]:
     return list({id(m): m for m in metrics if id(m) not in inner}.values())
 
 
-def _atomic_update(metric: Any, update_state: Any) -> Any:
-    """Keras reads, adds and writes back, which loses the updates of workers that overlap."""
-
-    def update(*args: Any, **kwargs: Any) -> None:
-        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in metric.variables]
-        with keras.StatelessScope(zeros) as scope:
-            update_state(*args, **kwargs)
-        for variable, _ in zeros:
-            variable.value.assign_add(scope.get_current_value(variable))
-
-    return update
+def _atomic_update(metric: "keras.Metric", stock: Method, *args: object, **kwargs: object) -> None:
+    """Adds a metric's update in one operation. Keras reads, adds and writes back, which races."""
+    zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in metric.variables]
+    with keras.StatelessScope(zeros) as scope:
+        stock(*args, **kwargs)
+    for variable, _ in zeros:
+        variable.value.assign_add(scope.get_current_value(variable))
 
 
 def _rows(data: Any) -> Any:

@@ -19,7 +19,7 @@ from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
 from keras_sharedfeed.bridge.feed import Execution
-from keras_sharedfeed.bridge.step_function import has_summed_loss, own_draws, replaced
+from keras_sharedfeed.bridge.step_function import has_summed_loss, own_draws, replaced, wrapped
 from keras_sharedfeed.measure.timeline import Event
 from keras_sharedfeed.plan.order import key_of
 
@@ -131,8 +131,8 @@ class DataParallelRank(TorchRank):
         if not share:
             stack.enter_context(_without_effect(model))
         elif has_summed_loss(model):
-            whole = functools.partial(_as_if_of_all_rows, model, model.compute_loss, share)
-            stack.enter_context(replaced(model, "compute_loss", whole))
+            whole = functools.partial(_as_if_of_all_rows, model, share)
+            stack.enter_context(wrapped(model, "compute_loss", whole))
         if self._call.role == "train" and abs(scale - 1) > 1e-9:
             scaled = (lambda gradient: gradient * scale) if share else torch.zeros_like
             for weight in model.trainable_weights:
@@ -190,7 +190,7 @@ def _average_statistics(model: "keras.Model", share: float) -> None:
 
 
 def _as_if_of_all_rows(
-    model: "keras.Model", compute_loss: StepFunction, share: float, *args: object, **kwargs: object
+    model: "keras.Model", share: float, compute_loss: StepFunction, *args: object, **kwargs: object
 ) -> "torch.Tensor":
     """A loss that is summed over the rows, scaled up so that it can be averaged like any other."""
     loss, added = compute_loss(*args, **kwargs), sum(map(keras.ops.sum, model.losses))
