@@ -114,7 +114,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.main: dict[str, Any] = {}  # what it has met of the main script's
         self.files: list[MemoryFile] = []
         self._destination = destination
-        self._arrays, self._code = ArrayReducer(destination), script.CodeReducer()
+        self._arrays = ArrayReducer(destination)
 
     def dump_members(self, left_out: set[modules.Path]) -> modules.Path | None:
         """The result is the path of a member that cannot be pickled, which spoils the stream."""
@@ -155,7 +155,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._arrays.reduce(value)
         if kind is types.CodeType:
-            return self._code.reduce(value, self.dispatch_table[kind](value))
+            return script.reduce_code(value, self.dispatch_table[kind](value)[1])
         if kind is MemoryFile:
             self.files.append(value)
         if kind is io.TextIOWrapper:

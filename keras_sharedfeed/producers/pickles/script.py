@@ -11,24 +11,18 @@ from typing import Any
 _CACHE = type(functools.cache(len))
 
 
-class CodeReducer:
+def reduce_code(code: types.CodeType, fields: tuple[object, ...]) -> tuple[object, ...]:
     """Puts back the file name that cloudpickle takes out, so that tracebacks show the lines."""
-
-    def __init__(self) -> None:
-        self._lines: dict[str, list[str] | None] = {}  # so that each file's are pickled once
-
-    def reduce(self, code: types.CodeType, reduced: Any) -> Any:
-        name = code.co_filename
-        if name not in self._lines:  # a notebook's cell is in no file
-            self._lines[name] = None if os.path.isfile(name) else linecache.getlines(name)
-        return _code, (reduced[1], name, self._lines[name])
+    name = code.co_filename
+    # A notebook's cell is in no file. Its lines are one list, and so are pickled only once.
+    return _code, (fields, name, None if os.path.isfile(name) else linecache.getlines(name))
 
 
 def reduce_wrapper(value: Any) -> Any:
     """For what a decorator has made of a function, which pickle would look for by its name."""
     kind = type(value)
     if kind is functools.cached_property:  # it holds a lock
-        return _cached_property, (value.func, value.attrname)
+        return kind, (value.func,), {"attrname": value.attrname}
     if kind is _CACHE and not _is_importable(value):
         return _cached, (value.__wrapped__, value.cache_parameters())
     is_wrapper = callable(value) and not isinstance(value, type | types.FunctionType)
@@ -52,12 +46,6 @@ def _is_importable(value: Any) -> bool:
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
-
-
-def _cached_property(function: Any, name: str) -> Any:
-    made = functools.cached_property(function)
-    made.attrname = name
-    return made
 
 
 def _code(fields: tuple[Any, ...], name: str, lines: list[str] | None) -> types.CodeType:
