@@ -54,10 +54,6 @@ class Contents(NamedTuple):
             first.positions,
         )
 
-    def differs(self, other: Self) -> bool:
-        is_known = self.large is not None and other.large is not None
-        return self.small != other.small or (is_known and self.large != other.large)
-
 
 class Watch:
     """Reports whether some of the user's objects have changed since the last look."""
@@ -69,7 +65,9 @@ class Watch:
         """Without `large`, a change inside large data is left for a later look to find."""
         before, now = self.seen, Contents.of(self._value, large=large)
         self.seen = now if large or now.small != before.small else now._replace(large=before.large)
-        return now.differs(before) or (large and before.large is None and now.large != _NO_DATA)
+        # Large data that has not been hashed before may have changed, unless there is none.
+        known = _NO_DATA if before.large is None else before.large
+        return now.small != before.small or (large and now.large != known)
 
 
 class _Hasher(pickle.Pickler):
