@@ -200,6 +200,22 @@ def test_a_series_of_targets_reaches_the_users_own_code_as_under_stock_keras(dat
     assert model.evaluate(dataset((X, y), 4, workers=0), verbose=0) == pytest.approx(stock)
 
 
+@pytest.mark.parametrize("own", ["call", "predict_step"])
+def test_a_series_of_inputs_reaches_the_users_own_code_as_under_stock_keras(dataset, own):
+    class Calling(keras.Model):
+        def call(self, x):
+            return x * 2
+
+    class Stepping(keras.Sequential):
+        def predict_step(self, data):
+            return data[:, 0]
+
+    model = Calling() if own == "call" else Stepping([keras.Input((1,)), keras.layers.Identity()])
+    x = pd.Series(X[:, 0])
+    ours = model.predict(dataset(x, 4, workers=0), verbose=0)
+    np.testing.assert_array_equal(ours, model.predict(x, 4, verbose=0), strict=True)
+
+
 def test_a_float64_model_keeps_its_precision(dataset):
     class Exact(keras.Model):
         def predict_step(self, data):

@@ -1,8 +1,8 @@
 """Finds out what a model expects of a batch, and so which `Handover` its batches need.
 
-Stock Keras makes a frame one matrix, and a series a matrix of one column. Our batches hold a dict
-and a vector. A model that can take those as its input gets them, and any other gets what Keras
-would give it. A series of targets always comes as Keras gives it.
+Stock Keras makes a data frame one matrix, but our batches hold it as a dict of columns. A model
+that can take the dict gets it, and any other gets the matrix. A pandas series always comes as Keras
+gives it, as a matrix of one column. A batch that no step could take is refused with its cause.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from keras_sharedfeed.sources.source import Layout
 
 Model: TypeAlias = Any
 Nest: TypeAlias = Any  # of KerasTensors
+Frames: TypeAlias = dict[str, dict[Hashable, str]]  # These are dtypes, by path and column.
 
 _BACKEND = keras.backend.backend()
 
@@ -35,8 +36,9 @@ def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: B
     """`batch` stands for all: only its structure, dtypes and ranks count."""
     model, handover = call.model, Handover(floatx=keras.config.floatx())
     if layout is not None:
-        if layout.tree == batch.tree and (layout.frames or layout.series):
-            handover = _reshaping(call, layout, batch, handover)
+        if layout.tree == batch.tree:
+            handover = handover._replace(columns=layout.series)
+            handover = handover._replace(matrices=_matrices(call, layout, handover(batch)))
         handover = handover._replace(casts=_casts(call, settings, handover(batch)))
     if not is_own(model, f"{KINDS[call.role]}_step"):
         handed = handover(batch)
@@ -62,46 +64,46 @@ def _casts(call: Call, settings: Settings, batch: Batch) -> list[int]:
     ]
 
 
-def _reshaping(call: Call, layout: Layout, batch: Batch, plain: Handover) -> Handover:
-    model, kind, x = call.model, KINDS[call.role], _x_of(batch.tree)[1]
+def _matrices(call: Call, layout: Layout, batch: Batch) -> list[str]:
+    """Returns the paths of the frames that the model must get as matrices."""
+    model, x = call.model, _x_of(batch.tree)[1]
     frames = {path: _columns(batch, path) for path in layout.frames}
-    uniform = [path for path, columns in frames.items() if _is_uniform(columns)]
-    stock = plain._replace(matrices=uniform, columns=layout.series)
-    for_x = plain._replace(
-        matrices=[path for path in uniform if path.startswith(x)],
-        columns=[path for path in layout.series if path.startswith(x)],
-    )
-    needs_asking = frames or for_x.columns
-    if needs_asking and is_own(model, f"{kind}_step") and trace_step(model, kind, batch):
-        for_x = plain
-    elif inputs := _declared(model, "input"):
-        unnamed = [p for p in frames if p.startswith(x) and not frames[p].keys() & _names(inputs)]
-        if mixed := [path for path in unnamed if path not in uniform]:
-            raise _not_a_matrix(frames[mixed[0]])
-        is_seen = is_own(model, f"{kind}_step")  # the model itself takes either rank
-        for_x = plain._replace(matrices=unnamed, columns=() if is_seen else for_x.columns)
-    elif for_x.matrices or for_x.columns:
-        for_x = for_x if _needs(model, for_x, batch, frames) else plain
-    if call.role == "predict" or not x:
-        return for_x
-    if _has_own_code(call) and for_x.matrices:  # so that code was written for stock input
-        return stock
-    series = [path for path in layout.series if not path.startswith(x)]
+    inputs = {path: columns for path, columns in frames.items() if path.startswith(x)}
+    chosen = _input_matrices(call, batch, inputs) if inputs else []
+    targets = [path for path in frames if path not in inputs and _is_uniform(frames[path])]
+    if call.role == "predict" or not targets:
+        return chosen
     if _has_own_code(call):
-        return for_x._replace(columns=[*for_x.columns, *series])
-    if targets := [path for path in uniform if not path.startswith(x)]:
-        named = _names(_outputs(model, for_x(batch))) | set(getattr(model, "output_names", ()))
-        targets = [path for path in targets if not frames[path].keys() & named]
-    return plain._replace(matrices=[*for_x.matrices, *targets], columns=[*for_x.columns, *series])
+        # Code that takes its input as a matrix was written for all that stock Keras gives it.
+        return chosen and [*chosen, *targets]
+    named = _names(_outputs(model, _as_matrices(batch, chosen)))
+    named.update(getattr(model, "output_names", ()))
+    return [*chosen, *(path for path in targets if not frames[path].keys() & named)]
 
 
-def _needs(
-    model: Model, change: Handover, batch: Batch, frames: dict[str, dict[Hashable, str]]
-) -> bool:
-    """For a model that does not declare its inputs."""
+def _input_matrices(call: Call, batch: Batch, frames: Frames) -> list[str]:
+    """Returns the paths of those frames in the model's input that it cannot take as dicts."""
+    model, kind = call.model, KINDS[call.role]
+    if is_own(model, f"{kind}_step") and trace_step(model, kind, batch):
+        return []
+    if inputs := _declared(model, "input"):
+        unnamed = [path for path, columns in frames.items() if not columns.keys() & _names(inputs)]
+        if mixed := [path for path in unnamed if not _is_uniform(frames[path])]:
+            raise _not_a_matrix(frames[mixed[0]])
+        return unnamed
+    uniform = [path for path, columns in frames.items() if _is_uniform(columns)]
+    return uniform if uniform and _needs_matrices(model, batch, uniform, frames) else []
+
+
+def _as_matrices(batch: Batch, paths: list[str]) -> Batch:
+    return Handover(matrices=paths, floatx=keras.config.floatx())(batch)
+
+
+def _needs_matrices(model: Model, batch: Batch, paths: list[str], frames: Frames) -> bool:
+    """Tries both forms, symbolically, on a model that does not declare its inputs."""
     if _outputs(model, batch) is not None:
         return False
-    if _outputs(model, change(batch)) is not None:
+    if _outputs(model, _as_matrices(batch, paths)) is not None:
         return True
     # It may have no `call`, as a GAN has none. Then the models inside it tell.
     inner = (_declared(layer, "input") for layer in member(model, "_flatten_layers")())
