@@ -159,7 +159,7 @@ def test_the_backends_own_transfers_give_the_same_results(dataset, monkeypatch):
     from keras_sharedfeed.bridge.devices.detect import current_device
 
     monkeypatch.setattr(type(current_device()), "stages", lambda *_: True)
-    monkeypatch.setattr("keras_sharedfeed.bridge.devices.copies._LARGE", 0)
+    monkeypatch.setattr("keras_sharedfeed.bridge.staging._LARGE", 0)
     data = dataset(source, 16, seed=0, executor="threads")
     assert_same_outcome(outcome(classifier(), data, **weights), expected)
 

@@ -5,20 +5,24 @@ when its own step takes it.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device, Transfer
 from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.system import pinning
+from keras_sharedfeed.system.cuda import CudaError
 
 Prepare: TypeAlias = Callable[[Batch], Batch]
 
 _MODES = ("on", "unpinned", "off")
+_LARGE = 1 << 18  # bytes. Less is copied sooner than a thread wakes, pinned or not
 
 
-def staging_mode() -> str:
+def _mode() -> str:
     mode = os.environ.get("SHAREDFEED_STAGING") or "on"
     if mode not in _MODES:
         raise BadValue(f"SHAREDFEED_STAGING must be one of {_MODES}, or unset. Received: {mode!r}.")
@@ -30,7 +34,7 @@ class Stager:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._is_on = staging_mode() != "off"
+        self._is_on = _mode() != "off"
         self._staged: tuple[object, Batch, Transfer] | None = None
 
     def follows(self, batch: Batch) -> bool:
@@ -68,3 +72,33 @@ class Stager:
 
     def clear(self) -> None:
         self._staged = None
+
+
+class BlockingCopies:
+    """`copy` returns when the device has all of a batch. Until then its caller holds the slot."""
+
+    def __init__(self, gpus: Sequence[int]) -> None:
+        self._pins_on = gpus[0] if gpus and _mode() == "on" else None
+        self._helper = ThreadPoolExecutor(1, "sharedfeed copies")
+        self._refusal: str | None = None
+
+    def start(self, copy: Callable[[Batch], Any], batch: Batch) -> Transfer:
+        if refusal := self._refusal:  # in the trainer's thread, where the user's line is
+            self._refusal = None
+            warn(
+                f"Batches cannot be pinned ({refusal}). Training goes on, with slower copies to "
+                "the GPU. SHAREDFEED_STAGING=unpinned does not try."
+            )
+        if batch.nbytes >= _LARGE:
+            return self._helper.submit(self._pin_and_copy, copy, batch).result
+        value = copy(batch)
+        return lambda: value
+
+    def _pin_and_copy(self, copy: Callable[[Batch], Any], batch: Batch) -> Any:
+        try:
+            for leaf in batch.leaves:
+                if self._pins_on is not None:
+                    pinning.pin(leaf, self._pins_on)
+        except CudaError as error:
+            self._pins_on, self._refusal = None, str(error)
+        return copy(batch)

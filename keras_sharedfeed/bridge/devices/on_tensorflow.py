@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge.devices.copies import BlockingCopies
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.graph_loop import GraphLoop, can_loop
+from keras_sharedfeed.bridge.staging import BlockingCopies
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 

@@ -5,8 +5,8 @@ import torch
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge.devices.copies import BlockingCopies
 from keras_sharedfeed.bridge.devices.device import Device, Transfer
+from keras_sharedfeed.bridge.staging import BlockingCopies
 from keras_sharedfeed.bridge.tensors import torch_leaf
 from keras_sharedfeed.measure.timeline import Event
 
