@@ -9,11 +9,13 @@ import enum
 import functools
 import importlib
 import inspect
+import linecache
 import os
+import pickle
 import sys
 import types
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -117,3 +119,49 @@ def _was_assigned(method: object, kind: type) -> bool:
 def _is_public_setting(name: str, value: object) -> bool:
     """Only these are taken from an installed package, which fills its registries as it runs."""
     return type(value) in (bool, int, float, str) and not name.startswith("_")
+
+
+# What the script or the notebook defines travels by value, since no producer runs the script.
+
+
+def reduce_code(code: types.CodeType, fields: tuple[object, ...]) -> tuple[object, ...]:
+    """Puts back the file name that cloudpickle takes out, so that tracebacks show the lines."""
+    name = code.co_filename
+    # A notebook's cell is in no file. Its lines are one list, and so are pickled only once.
+    return _code, (fields, name, None if os.path.isfile(name) else linecache.getlines(name))
+
+
+def reduce_wrapper(value: Any) -> Any:
+    """For what a decorator has made of a function, which pickle would look for by its name."""
+    kind = type(value)
+    if kind is functools.cached_property:  # it holds a lock
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is _CACHE and not _is_importable(value):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    is_wrapper = callable(value) and not isinstance(value, type | types.FunctionType)
+    if is_wrapper and is_named_in_main(value) and isinstance(value.__reduce_ex__(5), str):
+        raise pickle.PicklingError(f"{value.__qualname__} exists only in the main script")
+    return NotImplemented
+
+
+def is_named_in_main(value: Any) -> bool:
+    name = getattr(value, "__qualname__", None)
+    return (
+        isinstance(name, str)
+        and vars(sys.modules["__main__"]).get(name) is value
+        and value.__module__ == "__main__"
+    )
+
+
+def _is_importable(value: Any) -> bool:
+    return value.__module__ != "__main__" and "<" not in value.__qualname__
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _code(fields: tuple[Any, ...], name: str, lines: list[str] | None) -> types.CodeType:
+    if lines:
+        linecache.cache[name] = sum(map(len, lines)), None, lines, name
+    return types.CodeType(*fields).replace(co_filename=name)

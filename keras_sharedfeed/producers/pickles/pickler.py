@@ -16,7 +16,7 @@ from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.plan.generators import global_targets
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.inherited import when_imported
-from keras_sharedfeed.producers.pickles import files, modules, script
+from keras_sharedfeed.producers.pickles import files, modules
 from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
 from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
 from keras_sharedfeed.system.random_access import MemoryFile
@@ -155,16 +155,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._arrays.reduce(value)
         if kind is types.CodeType:
-            return script.reduce_code(value, self.dispatch_table[kind](value)[1])
+            return modules.reduce_code(value, self.dispatch_table[kind](value)[1])
         if kind is MemoryFile:
             self.files.append(value)
         if kind is io.TextIOWrapper:
             return files.reduce_text(value, self._destination)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
             return files.reduce_hdf5(value, self._destination)
-        if callable(value) and script.is_named_in_main(value):
+        if callable(value) and modules.is_named_in_main(value):
             self.main[value.__qualname__] = value
-        if (reduced := script.reduce_wrapper(value)) is not NotImplemented:
+        if (reduced := modules.reduce_wrapper(value)) is not NotImplemented:
             return reduced
         return super().reducer_override(value)
 
