@@ -25,8 +25,7 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.generators import controls
 from keras_sharedfeed.producers.pickles import modules
-from keras_sharedfeed.producers.pickles.arrays import ArrayReducer, mapped_file
-from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE
+from keras_sharedfeed.producers.pickles.data import THIS_MACHINE, ArrayReducer, mapped_file
 from keras_sharedfeed.sources.source import Source
 
 _SMALL_BYTES = 1 << 20  # So much is hashed at every look. What does not fit is large data.

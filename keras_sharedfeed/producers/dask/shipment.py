@@ -18,9 +18,9 @@ from distributed import Client
 
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.dask import stubs
+from keras_sharedfeed.producers.dask.destination import OtherMachine
 from keras_sharedfeed.producers.dask.environment import Environment
 from keras_sharedfeed.producers.dask.messages import Manifest
-from keras_sharedfeed.producers.pickles.destination import OtherMachine
 from keras_sharedfeed.producers.pickles.shared import Image
 from keras_sharedfeed.sources.source import Source
 

@@ -16,9 +16,14 @@ from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.plan.generators import global_targets
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.inherited import when_imported
-from keras_sharedfeed.producers.pickles import files, modules
-from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
-from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
+from keras_sharedfeed.producers.pickles import modules
+from keras_sharedfeed.producers.pickles.data import (
+    THIS_MACHINE,
+    ArrayReducer,
+    Destination,
+    reduce_hdf5,
+    reduce_text,
+)
 from keras_sharedfeed.system.random_access import MemoryFile
 
 _WORTH_SHARING = 512
@@ -159,9 +164,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is MemoryFile:
             self.files.append(value)
         if kind is io.TextIOWrapper:
-            return files.reduce_text(value, self._destination)
+            return reduce_text(value, self._destination)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
-            return files.reduce_hdf5(value, self._destination)
+            return reduce_hdf5(value, self._destination)
         if callable(value) and modules.is_named_in_main(value):
             self.main[value.__qualname__] = value
         if (reduced := modules.reduce_wrapper(value)) is not NotImplemented:

@@ -18,7 +18,7 @@ from keras_sharedfeed.batches.slots import Arena
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.plan.search import reachable
 from keras_sharedfeed.producers.contents import Contents
-from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
+from keras_sharedfeed.producers.pickles.data import THIS_MACHINE, Destination
 from keras_sharedfeed.producers.pickles.pickler import dump, load
 from keras_sharedfeed.sources.shared_list import shared
 from keras_sharedfeed.sources.source import Source

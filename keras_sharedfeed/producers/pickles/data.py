@@ -1,7 +1,11 @@
 """Arrays travel as one shared buffer, memmaps as their paths, and views as views."""
 
+import gc
+import io
 import mmap
 import os
+import pickle
+import sys
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -10,10 +14,32 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.producers.pickles.destination import Destination, has_identity
-from keras_sharedfeed.system import files
+from keras_sharedfeed.system import files, support
 
 _NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
+_NEWLINES = ("", "\n", "\r", "\r\n")
+
+
+class Destination:
+    """A process on this machine."""
+
+    is_far = False  # it does not share this machine's page cache
+
+    def identity(self, path: str) -> int | None:
+        """What tells there whether `path` leads to the same file. None: that is checked before."""
+        return files.Stamp.of(path).inode
+
+    def reduce(self, value: object) -> tuple[object, ...] | None:
+        """None for what is pickled as usual."""
+        return None
+
+
+THIS_MACHINE = Destination()
+
+
+def _has_identity(path: str, identity: int | None) -> bool:
+    """Where the pickle is loaded."""
+    return identity is None or files.Stamp.of(path).inode == identity
 
 
 class MappedFile(NamedTuple):
@@ -47,7 +73,7 @@ class MappedFile(NamedTuple):
         )
 
     def open(self) -> Array:
-        if not has_identity(self.path, self.identity):
+        if not _has_identity(self.path, self.identity):
             raise self.replaced()
         self.check()
         return np.memmap(self.path, np.uint8, "r")
@@ -121,3 +147,63 @@ def _view(
     view: Array = np.ndarray(shape, dtype, base, offset, strides)
     view.flags.writeable &= writeable
     return view
+
+
+def reduce_text(file: io.TextIOWrapper, destination: Destination) -> Any:
+    """cloudpickle would make it a `StringIO`, whose offsets count characters and not bytes."""
+    if file in (sys.stdout, sys.stderr):
+        return NotImplemented
+    is_plain = type(file.buffer) is io.BufferedReader and isinstance(file.name, str | os.PathLike)
+    # Its `newline` has no attribute, but stands after its encoding among what it refers to.
+    encoding, newline, *_ = [part for part in gc.get_referents(file) if isinstance(part, str)]
+    if not (
+        is_plain and files.is_same_file(file.fileno(), file.name) and encoding == file.encoding
+    ):
+        raise pickle.PicklingError(f"{file.name!r} is open, and cannot be opened again as it is")
+    path = os.path.abspath(file.name)
+    options = {"encoding": encoding, "errors": file.errors}
+    options["newline"] = newline if newline in _NEWLINES else None
+    return _open_text, (path, destination.identity(path), file.tell(), options)
+
+
+def reduce_hdf5(value: Any, destination: Destination) -> Any:
+    file, path = value.file, os.path.abspath(value.file.filename)
+    if file.driver in ("core", "fileobj"):
+        raise pickle.PicklingError(f"the HDF5 file {file.filename!r} has no path to open it by")
+    if (
+        file.driver == "sec2"
+        and support.HAS_POSIX
+        and not files.is_same_file(file.id.get_vfd_handle(), path)
+    ):
+        raise _replaced(path)
+    if file.mode != "r":
+        file.flush()
+    return _open_hdf5, (path, destination.identity(path), value.name, type(value))
+
+
+def _open_text(path: str, identity: int | None, position: int, options: dict[str, Any]) -> Any:
+    _check(path, identity)
+    file = open(path, **options)  # noqa: SIM115 (the user's code keeps it)
+    file.seek(position)
+    return file
+
+
+def _open_hdf5(path: str, identity: int | None, name: str, kind: type) -> Any:
+    import h5py
+
+    _check(path, identity)
+    # No lock, since the trainer may hold the file open for writing.
+    file = h5py.File(path, "r", locking=False)
+    return file if kind is h5py.File else file[name]
+
+
+def _check(path: str, identity: int | None) -> None:
+    if not _has_identity(path, identity):
+        raise _replaced(path)
+
+
+def _replaced(path: str) -> BadValue:
+    return BadValue(
+        f"A source's file must stay the same, but {path} has been removed or replaced since it "
+        "was opened. Open it again, and make a new dataset."
+    )

@@ -7,26 +7,12 @@ from typing import cast
 
 import numpy as np
 
+from keras_sharedfeed.producers.pickles.data import Destination
 from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp, spot_checks
 from keras_sharedfeed.sources.shared_list import Texts
-from keras_sharedfeed.system.files import Stamp
 
 _COLUMNS_SEARCHED = 64
 _LIST_OF_FILES = 4  # of the items that are looked at. Fewer may be a log's name, or chance
-
-
-class Destination:
-    """A process on this machine."""
-
-    is_far = False  # it does not share this machine's page cache
-
-    def identity(self, path: str) -> int | None:
-        """What tells there whether `path` leads to the same file. None: that is checked before."""
-        return Stamp.of(path).inode
-
-    def reduce(self, value: object) -> Reduced | None:
-        """None for what is pickled as usual."""
-        return None
 
 
 class OtherMachine(Destination):
@@ -55,11 +41,3 @@ class OtherMachine(Destination):
         self._searched += length >= _LIST_OF_FILES
         found = spot_checks(item, length) if self._searched <= _COLUMNS_SEARCHED else {}
         self.needs.named |= found if len(found) >= _LIST_OF_FILES else {}
-
-
-def has_identity(path: str, identity: int | None) -> bool:
-    """Where the pickle is loaded."""
-    return identity is None or Stamp.of(path).inode == identity
-
-
-THIS_MACHINE = Destination()
