@@ -1,4 +1,4 @@
-"""What Keras's own callbacks remember from epoch to epoch, for a backup to hold."""
+"""Saves and restores what Keras's own callbacks remember from one epoch to the next."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -17,11 +17,11 @@ _ATTRIBUTES = {
 
 
 class CallbackState:
-    """It covers the callbacks of one `fit`, as seen from the `saver` among them."""
+    """Reads and sets the state of the callbacks of one `fit`, for the `saver` among them."""
 
     def __init__(self, callbacks: Sequence[object] = (), saver: object = None) -> None:
         self._callbacks: dict[str, tuple[keras.callbacks.Callback, tuple[str, ...]]] = {}
-        self.changes_later = False  # Some of them end an epoch after the saver does.
+        self.changes_later = False  # It is True if one of them ends an epoch after the saver.
         is_after = False
         for callback in callbacks:
             is_after |= callback is saver
@@ -33,7 +33,7 @@ class CallbackState:
                     self.changes_later |= is_after
 
     def take(self) -> tuple[Figures, Values]:
-        """The values are the best weights that `EarlyStopping` keeps."""
+        """Returns the callbacks' counters and best scores, and `EarlyStopping`'s best weights."""
         figures: Figures = {}
         weights: Values = {}
         for key, (callback, names) in self._callbacks.items():
@@ -46,7 +46,7 @@ class CallbackState:
         return figures, weights
 
     def restore(self, figures: Figures, weights: Values) -> None:
-        """Call it after their `on_train_begin`, in which they start afresh."""
+        """Sets what `take` gave. Call it after `on_train_begin`, in which callbacks reset."""
         for key, (callback, _) in self._callbacks.items():
             vars(callback).update(figures.get(key, {}))
             if key in weights:
@@ -54,7 +54,7 @@ class CallbackState:
 
 
 class SavesCallbacks:
-    """A callback of this class is told of the others as each `fit` begins."""
+    """A base for a callback that must know the other callbacks of its `fit`."""
 
     _others = CallbackState()
 

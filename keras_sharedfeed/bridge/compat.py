@@ -13,7 +13,8 @@ from typing import Any
 
 from keras_sharedfeed.errors import FeedError, warn
 
-TESTED = {"keras": ((3, 12), (3, 16)), "tensorflow": ((2, 16), (2, 22))}  # from and to
+# These are the oldest and the newest releases that the tests have passed with.
+TESTED = {"keras": ((3, 12), (3, 16)), "tensorflow": ((2, 16), (2, 22))}
 
 _ADAPTERS = "keras.src.trainers.data_adapters"
 _EPOCHS = "keras.src.trainers.epoch_iterator"

@@ -26,14 +26,14 @@ from keras_sharedfeed.sources.arrays.nest import AS_TUPLES, FEW
 from keras_sharedfeed.sources.source import Layout
 
 Model: TypeAlias = Any
-Nest: TypeAlias = Any  # of KerasTensors
+Nest: TypeAlias = Any  # Its leaves are KerasTensors.
 Frames: TypeAlias = dict[str, dict[Hashable, str]]  # These are dtypes, by path and column.
 
 _BACKEND = keras.backend.backend()
 
 
 def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: Batch) -> Handover:
-    """`batch` stands for all: only its structure, dtypes and ranks count."""
+    """Returns the `Handover` for a call. Only the structure, dtypes and ranks of `batch` count."""
     model, handover = call.model, Handover(floatx=keras.config.floatx())
     if layout is not None:
         if layout.tree == batch.tree:
@@ -49,6 +49,7 @@ def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: B
 
 
 def _casts(call: Call, settings: Settings, batch: Batch) -> list[int]:
+    """Returns the numbers of the fields that must be cast to `floatx`, as stock Keras does."""
     model, floatx = call.model, numpy_dtype(keras.config.floatx())
     if "float64" in {model.dtype, *(weight.dtype for weight in model.weights)} - {floatx.name}:
         return []
@@ -105,14 +106,14 @@ def _needs_matrices(model: Model, batch: Batch, paths: list[str], frames: Frames
         return False
     if _outputs(model, _as_matrices(batch, paths)) is not None:
         return True
-    # It may have no `call`, as a GAN has none. Then the models inside it tell.
+    # The model may have no `call`, as a GAN has none. Then we go by the models inside it.
     inner = (_declared(layer, "input") for layer in member(model, "_flatten_layers")())
     names = _names([inputs for inputs in inner if inputs is not None])
     return bool(names) and not any(columns.keys() & names for columns in frames.values())
 
 
 def _outputs(model: Model, batch: Batch) -> Nest:
-    """What the model would make of the batch's input. None if it fails on it."""
+    """Returns the model's symbolic outputs for the batch's input, or None if it fails on that."""
     if outputs := _declared(model, "output"):
         return outputs
     tree = _x_of(batch.tree)[0]
@@ -131,7 +132,7 @@ def _outputs(model: Model, batch: Batch) -> Nest:
 
 
 def _declared(model: Model, side: str) -> Nest:
-    """The inputs or outputs of a functional model, or of a sequential one that has an `Input`."""
+    """Returns the "input" or "output" of a model that declares them, as a functional one does."""
     if not isinstance(model, keras.Model) or is_own(model, "call"):
         return None
     tensors = getattr(model, f"{side}s", None)
@@ -139,19 +140,19 @@ def _declared(model: Model, side: str) -> Nest:
 
 
 def _names(nest: Nest) -> set[Hashable]:
-    """By which its tensors could be given in a dict."""
+    """Returns the keys under which these tensors could be given in a dict."""
     found = [(path, one) for path, one in keras.tree.flatten_with_path(nest) if one is not None]
     keys = {key for path, _ in found for key in path if isinstance(key, str)}
     return keys | {getattr(one, "name", None) for _, one in found}
 
 
 def _x_of(tree: Tree) -> tuple[Tree, str]:
-    """With its path."""
+    """Returns the part of a batch's tree that is the model's input, and the path to it."""
     return trees.children(tree)[0] if tree[0] == "tuple" else (tree, "")
 
 
 def _columns(batch: Batch, frame: str) -> dict[Hashable, str]:
-    """Their dtypes, by name."""
+    """Returns the dtypes of the columns of the frame at this path, by their names."""
     nodes = [(batch.tree, "")]
     for node, path in nodes:
         if path != frame and node not in (None, trees.LEAF):
@@ -163,13 +164,13 @@ def _columns(batch: Batch, frame: str) -> dict[Hashable, str]:
 
 
 def _is_uniform(columns: dict[Hashable, str]) -> bool:
-    """Whether all hold numbers, or all text."""
+    """Tells whether the columns can form one matrix: all hold numbers, or all have one dtype."""
     dtypes = set(columns.values())
     return len(dtypes) == 1 or not any(d in TEXT or "time" in d for d in dtypes)
 
 
 def _has_own_code(call: Call, *others: str) -> bool:
-    """Whether code of the user's gets the batch before the model or the loss does."""
+    """Tells whether the user's own code gets the batch before the model or the loss does."""
     methods = ["compute_loss", *others] if call.role != "predict" else []
     return is_own(call.model, f"{KINDS[call.role]}_step", *methods)
 
@@ -183,7 +184,10 @@ def _not_a_matrix(columns: dict[Hashable, str]) -> BadValue:
 
 
 def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = False) -> None:
-    """`is_raw`: the batch has yet to go through the model's preprocessor."""
+    """Refuses a batch that is one dict if the model's loss needs targets.
+
+    With `is_raw`, the batch has yet to go through the model's preprocessor.
+    """
     needs_targets = call.role != "predict" and call.model.loss and not _has_own_code(call)
     if not needs_targets or tree[0] != "dict":
         return
@@ -201,6 +205,7 @@ def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = 
 
 
 def _check_inputs(model: Model, settings: Settings, layout: Layout | None, batch: Batch) -> None:
+    """Refuses an input whose structure or rank shows that the source was misread."""
     x, path = _x_of(batch.tree)
     inputs = keras.tree.flatten(_declared(model, "input") or [])
     if len(inputs) > 1 and x == trees.LEAF:
@@ -222,7 +227,7 @@ def _check_inputs(model: Model, settings: Settings, layout: Layout | None, batch
 
 
 def _check_dtypes(call: Call, batch: Batch) -> None:
-    """Every field goes to the step, also one that the model does not use."""
+    """Refuses times and text. Every field goes to the step, even if the model does not use it."""
     is_own_step = is_own(call.model, f"{KINDS[call.role]}_step")
     takes_text = {"tensorflow": not call.is_jitted, "torch": is_own_step}.get(_BACKEND)
     for number, dtype in enumerate(map(dtype_name, batch.leaves)):

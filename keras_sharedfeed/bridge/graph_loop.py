@@ -22,9 +22,9 @@ from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 Shape: TypeAlias = tuple[int | None, ...]
-Step: TypeAlias = Callable[[Tree, list[Any]], Any]  # from one batch's tensors to its logs
+Step: TypeAlias = Callable[[Tree, list[Any]], Any]  # It takes a batch's tensors, and gives logs.
 
-_MOST_BYTES = 1 << 20  # of a batch. Copying a larger one costs more than calling its step
+_MOST_BYTES = 1 << 20  # Copying a larger batch costs more than a call for its step does.
 
 
 Trace: TypeAlias = Callable[[list["tf.TypeSpec"]], Callable[..., Any]]
@@ -56,17 +56,19 @@ class Graphs:
 
 
 def can_loop(batch: Batch) -> bool:
-    """Ragged and sparse tensors have no flat form."""
+    """Tells whether a batch may go into a loop. Ragged and sparse tensors have no flat form."""
     return batch.nbytes <= _MOST_BYTES and Composite not in map(type, batch.leaves)
 
 
 class GraphLoop:
+    """Runs `step` on several batches with one call into TensorFlow."""
+
     def __init__(self, step: Step, lifetime: object) -> None:
-        """Its graphs are kept for as long as `lifetime` is."""
+        """The traced graphs are kept for as long as the object `lifetime` lives."""
         self._step, self._graphs = step, _graphs.setdefault(lifetime, Graphs())
 
     def run(self, values: Iterator[Any], run_one: Callable[[Any], Any]) -> Any:
-        """Loop over those values that are `Batch`es. The result is the last step's logs."""
+        """Loops over the `Batch`es, gives other values to `run_one`, and returns the last logs."""
         logs = None
         for form, group in itertools.groupby(values, _form):
             if form is None:
@@ -77,7 +79,7 @@ class GraphLoop:
             try:
                 for batch in group:
                     batches.append(batch)
-            finally:  # those before a failure count as trained on already
+            finally:  # The position has moved past the batches before a failure, so they run.
                 logs = self._loop(batches)
         return logs
 
@@ -88,7 +90,7 @@ class GraphLoop:
         specs = [tf.TensorSpec(_common(set(s)), t.dtype) for s, t in zip(seen, flat, strict=True)]
         tree = batches[0].tree
         function = self._graphs.get(tree, specs, functools.partial(self._trace, tree))
-        # A row for each step: where each field starts, and its shape.
+        # The layout has a row for each step, with each field's start and shape.
         starts = [np.cumsum([0, *(array.size for array in field[:-1])]) for field in fields]
         columns = [np.column_stack(pair) for pair in zip(starts, seen, strict=True)]
         return function(tf.constant(np.hstack(columns).astype(np.int32)), *flat)
@@ -119,13 +121,14 @@ class GraphLoop:
 
 
 def _form(value: Any) -> Hashable:
+    """Returns what the batches of one loop must have in common, or None if this is no batch."""
     if type(value) is not Batch:
         return None
     return value.tree, *[(leaf.dtype, len(leaf.shape)) for leaf in value.leaves]
 
 
 def _array(leaf: Any) -> Array:
-    """A tensor that holds one string gives bytes."""
+    """Returns a field as an array, also for a tensor of one string, whose value is `bytes`."""
     value = to_numpy(leaf)
     return np.asarray(value, object if isinstance(value, bytes) else None)
 
@@ -136,10 +139,12 @@ def _joined(arrays: list[Array]) -> Array:
 
 
 def _common(shapes: set[Shape]) -> Shape:
+    """Returns the shape that fits all of these, with None for a size that varies."""
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
 def _cut(flat: Any, shape: Shape, numbers: Iterator[Any]) -> Any:
+    """Cuts one step's part from a flat field. `numbers` gives its start, and then its sizes."""
     start = next(numbers)
     sizes = [given if size is None else size for size, given in zip(shape, numbers, strict=False)]
     return tf.reshape(tf.slice(flat, [start], [math.prod(sizes)]), sizes)

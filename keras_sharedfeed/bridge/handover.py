@@ -1,4 +1,4 @@
-"""What stock Keras does to arrays before a step, done to each batch as it is handed over."""
+"""Does to each batch what stock Keras does to its input arrays before training."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,11 +17,14 @@ from keras_sharedfeed.errors import BadValue
 
 
 class Handover(NamedTuple):
-    """It can travel as JSON. Fields are named by their `trees.paths`."""
+    """Reshapes, casts and weights a batch, so that the model gets what stock Keras would give it.
 
-    matrices: Sequence[str] = ()  # frames whose columns become one array
-    columns: Sequence[str] = ()  # series that get a second axis
-    casts: Sequence[int] = ()  # by number, the fields that then become `floatx`
+    It can travel to a worker as JSON. Fields are named by their `trees.paths`.
+    """
+
+    matrices: Sequence[str] = ()  # The columns of each of these frames become one array.
+    columns: Sequence[str] = ()  # These series get a second axis.
+    casts: Sequence[int] = ()  # The fields with these numbers then become `floatx`.
     floatx: str = "float32"
     class_weight: Sequence[tuple[int, float]] = ()
 
@@ -37,6 +40,7 @@ class Handover(NamedTuple):
         return _weighted(batch, dict(self.class_weight)) if self.class_weight else batch
 
     def _reshaped(self, tree: Tree, path: str, given: Iterator[Array], made: list[Array]) -> Tree:
+        """Returns the new tree. It takes leaves from `given`, and adds new ones to `made`."""
         if tree is None:
             return None
         if path in self.matrices:
@@ -67,7 +71,7 @@ def _cast(leaf: Array | Composite, dtype: str) -> Array | Composite:
 
 
 def _weighted(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
-    """The batch with `class_weight` applied, as Keras would apply it to arrays."""
+    """Returns the batch with `class_weight` as its sample weights, as Keras would apply it."""
     tree = batch.tree
     if tree == trees.LEAF or tree[0] != "tuple" or tree[1][1:] != (trees.LEAF,):
         raise BadValue(
@@ -79,9 +83,10 @@ def _weighted(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
 
 
 def _weights(y: Array, class_weight: Mapping[int, float]) -> Any:
+    """Returns a weight for each row, faster than Keras's function does for plain labels."""
     if y.ndim > 2:
         convert = find("class_weight_to_sample_weights")
-        return convert(y, class_weight)  # which explains what is wrong, or knows better
+        return convert(y, class_weight)  # It handles these, or raises its own error.
     if y.ndim == 2:
         y = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
     labels = np.rint(y.astype(float)).astype(int).tolist()

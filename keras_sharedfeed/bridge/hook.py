@@ -1,7 +1,7 @@
 """Puts a `Feed` in the place of Keras's epoch iterator, for our datasets and nothing else.
 
-A data adapter would not do. The iterator cuts every epoch to the length of the first, ends passes
-that were never begun, and draws batches that it throws away.
+A data adapter would not be enough. Keras's iterator cuts every epoch to the length of the first,
+ends passes that were never begun, and draws batches that it throws away.
 """
 
 import functools
@@ -22,6 +22,7 @@ from keras_sharedfeed.errors import BadValue
 
 @functools.cache
 def install() -> None:
+    """Patches Keras, once in a process. `compat.PATCHES` gives the reason for each patch."""
     find("EpochIterator").__new__ = staticmethod(_new_iterator)
     patch("get_data_adapter", _get_data_adapter)
     patch("train_validation_split", _split)
@@ -29,6 +30,7 @@ def install() -> None:
 
 
 def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
+    """Returns a `Feed` if the input is ours, or else a new iterator of Keras's."""
     caller = sys._getframe(1)
     if (call := Call.seen_from(caller, arguments, _is_training)) is None:
         return object.__new__(cls)
@@ -43,7 +45,7 @@ def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
 
 
 def _is_training(value: object) -> bool:
-    """Whether one of `fit`'s variables holds its iterator for training already."""
+    """Tells whether this local variable of `fit` is its iterator for training."""
     is_ours = isinstance(value, Feed) and value.call.role == "train"
     return is_ours or isinstance(value, find("EpochIterator"))
 

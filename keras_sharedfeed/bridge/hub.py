@@ -1,4 +1,4 @@
-"""KerasHub's tasks, which turn their input into a dataset of their own before Keras sees it."""
+"""Feeds KerasHub's tasks, which would turn their input into tf.data before Keras sees it."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ _BUILDER = "_build_dataset"  # Releases before 0.32 lack it.
 
 
 def install(module: ModuleType) -> None:
-    """Let our datasets pass through `module`, which is `HUB`, as they are."""
+    """Lets our datasets pass unchanged through `module`, which is `compat.HUB`."""
     if hasattr(module, _BUILDER):
         patch(_BUILDER, lambda stock, x, *rest: x if pipeline_of(x) else stock(x, *rest))
     for name in ("fit", "evaluate", "predict"):
@@ -31,7 +31,7 @@ def install(module: ModuleType) -> None:
 
 
 def preprocessor_of(call: Call, settings: Settings) -> Callable[[Batch], Batch] | None:
-    """What the model would have done to each batch of stock input."""
+    """Returns the function that a task applies to each batch, or None if there is none."""
     model = call.model
     if HUB not in sys.modules or not isinstance(model, sys.modules[HUB].PipelineModel):
         return None
@@ -70,7 +70,7 @@ def _preprocess(call: Call, settings: Settings, batch: Batch) -> Batch:
 
 
 def _listed(leaf: object) -> object:
-    """Its layers take text as lists of `str`."""
+    """Turns an array of text into lists of `str`, which is how KerasHub's layers take text."""
     if not isinstance(leaf, np.ndarray) or leaf.dtype != object:
         return leaf
     texts = [text.decode() if isinstance(text, bytes) else text for text in leaf.flat]

@@ -1,4 +1,7 @@
-"""Everything in a model that training changes, and the parts of `fit` that a resume must set."""
+"""Saves and restores all that training changes in a model, and tells `fit` where to resume.
+
+The order in which optimizers and variables are found here is part of the backup's format.
+"""
 
 import contextlib
 import io
@@ -21,15 +24,18 @@ if TYPE_CHECKING:
     import torch
 
 _TORCH = "torch optimizers"  # Each is stored as the bytes of its state dict.
-_MOST = 256  # items of a list or dict. Beyond that it holds data
+_MOST = 256  # So many items of a list or dict are searched. A longer one holds data.
 
-Values: TypeAlias = dict[str, list[Array]]  # by kind
-# For each optimizer, the numbers of the model's variables that it trains. None: it is not built.
+Values: TypeAlias = dict[str, list[Array]]  # These are the values of variables, by their kind.
+# These number the model's variables that each optimizer trains. An unbuilt optimizer has None.
 Targets: TypeAlias = list[list[int] | None]
 
 
 def _held(model: Any, *, nested: bool) -> list[Any]:
-    """A GAN keeps its optimizers as attributes, in lists or dicts, or on the models inside it."""
+    """Returns the attributes of all layers, and with `nested` what their lists and dicts hold.
+
+    A GAN keeps its optimizers in such places.
+    """
     held = [value for layer in member(model, "_flatten_layers")() for value in vars(layer).values()]
     seen: dict[int, object] = {}
     for value in held:
@@ -40,11 +46,12 @@ def _held(model: Any, *, nested: bool) -> list[Any]:
 
 
 def optimizers(model: Any, *, nested: bool = True) -> list[Any]:
+    """Returns every Keras optimizer that the model holds, and not only the compiled one."""
     return [o for o in _held(model, nested=nested) if isinstance(o, keras.optimizers.Optimizer)]
 
 
 def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
-    """By kind. The model's own include the seed state of layers such as Dropout."""
+    """Returns the variables by kind. The model's include the seed state of layers like Dropout."""
     metrics = list(model.metrics_variables)
     of_metrics = set(map(id, metrics))
     return {
@@ -56,7 +63,11 @@ def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
 
 
 def _global_seed() -> "keras.Variable":
-    """Keras makes it at first use. JAX would refuse to spread a value that differs by process."""
+    """Returns the state of Keras's global seed generator, which is made at its first use.
+
+    It is made outside the distribution, since JAX refuses to spread a value that differs by
+    process.
+    """
     distribution = keras.distribution.distribution()
     if distribution is None or keras.backend.backend() != "jax":
         return find("global_seed_generator")().state
@@ -68,6 +79,7 @@ def _global_seed() -> "keras.Variable":
 
 
 def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
+    """Returns the values of all variables, and which variables each optimizer trains."""
     variables = _variables(model)
     numbers = {id(variable): number for number, variable in enumerate(variables["model"])}
     targets: Targets = [
@@ -84,7 +96,7 @@ def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
 
 
 def _whole(variable: "keras.Variable") -> Array:
-    """A collective, if its parts lie in several processes."""
+    """Returns a variable's value. If several processes hold its parts, all must call this."""
     value = variable.value
     if not getattr(value, "is_fully_addressable", True) and not value.is_fully_replicated:
         from jax.experimental import multihost_utils
@@ -107,9 +119,10 @@ def _torch_state(optimizer: "torch.optim.Optimizer") -> Array:
 
 
 def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> str | None:
-    """The result says why `values` do not fit, if they do not.
+    """Sets all variables but the metrics. If `values` do not fit the model, it returns the reason.
 
-    A backup without `targets` holds only the optimizers that are attributes of their own.
+    A backup without `targets`, as 0.1.0 wrote them, lacks the optimizers that are in lists or
+    dicts.
     """
     nested, values = targets is not None, dict(values)
     states, of_torch = values.pop(_TORCH, []), _torch_optimizers(model)
@@ -129,12 +142,14 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
     for optimizer, state in zip(of_torch, states, strict=False):
         load = sys.modules["torch"].load
         optimizer.load_state_dict(load(io.BytesIO(state.tobytes()), "cpu", weights_only=True))
-    for kind in sorted(values.keys() - {"metrics"}):  # among JAX processes each is a collective
+    # Among JAX processes an assignment is a collective, so all must go in the same order.
+    for kind in sorted(values.keys() - {"metrics"}):
         _assign(own[kind], values[kind])
     return None
 
 
 def restore_metrics(model: Any, feed: Feed | None, arrays: list[Array]) -> None:
+    """Sets the metrics. Where each rank counts for itself, only the first gets the saved sums."""
     if not (feed and _counts_apart(feed) and feed.peers.index):
         _assign(model.metrics_variables, arrays)
 
@@ -145,7 +160,7 @@ def _assign(variables: list[Any], arrays: list[Array]) -> None:
 
 
 def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> None:
-    """Create the variables that would otherwise appear only with the first step."""
+    """Creates the variables that would otherwise appear only with the first step."""
 
     def lacks(*kinds: str) -> bool:
         own = _variables(model, nested=targets is not None)
@@ -165,7 +180,7 @@ def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | Non
                 optimizer.build([variables[number] for number in numbers])
     if feed is not None and has_own_step and lacks("model", "optimizer", "metrics"):
         if _steps_eagerly(model):
-            model.train_step(batch)  # all that it changes is about to be set
+            model.train_step(batch)  # The backup then overwrites all that this changes.
         else:
             trace_step(model, "train", feed.peek())
     if lacks("optimizer") and model.built and model.optimizer and not model.optimizer.built:
@@ -178,13 +193,13 @@ def _steps_eagerly(model: Any) -> bool:
 
 
 def start_at(model: Any, epoch: int | None) -> None:
-    """Set the epoch that the running `fit` starts with. It must be unset once that has begun."""
+    """Sets the epoch that the running `fit` starts with. Pass None once that epoch has begun."""
     member(model, "_initial_epoch")
     vars(model)["_initial_epoch"] = epoch
 
 
 def is_fitting(model: Any, frame: FrameType | None) -> bool:
-    """Keras tells its callbacks nothing when `fit` raises, so ask the stack."""
+    """Tells by the stack whether `fit` still runs, since callbacks are not told when it raises."""
     while frame is not None:
         if frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model:
             return True

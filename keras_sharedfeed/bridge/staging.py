@@ -19,7 +19,7 @@ from keras_sharedfeed.system.cuda import CudaError
 Prepare: TypeAlias = Callable[[Batch], Batch]
 
 _MODES = ("on", "unpinned", "off")
-_LARGE = 1 << 18  # bytes. Less is copied sooner than a thread wakes, pinned or not
+_LARGE = 1 << 18  # A batch of fewer bytes is copied before a thread would wake.
 
 
 def _mode() -> str:
@@ -30,7 +30,10 @@ def _mode() -> str:
 
 
 class Stager:
-    """If staging fails in any way, batches are converted in their own steps from then on."""
+    """Sends the next batch to the device, and hands it over when its step comes.
+
+    If staging fails in any way, each batch is converted in its own step from then on.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -38,20 +41,21 @@ class Stager:
         self._staged: tuple[object, Batch, Transfer] | None = None
 
     def follows(self, batch: Batch) -> bool:
-        """Whether it is worth looking for the batch after this one."""
+        """Tells whether it is worth looking for the batch after this one, to stage it."""
         return self._is_on and self._device.stages(batch)
 
     def stage(self, batch: Batch | None, prepare: Prepare) -> None:
+        """Begins to send the batch that is expected next, if there is one."""
         if batch is not None and self.follows(batch):
             try:
                 prepared = prepare(batch)
                 self._staged = batch.leaves, prepared, self._device.send(prepared)
-            except Exception:  # `receive` will try again, and so fail in the batch's own step
+            except Exception:  # `receive` tries again, and so fails in the batch's own step.
                 self._staged = None
 
     def receive(self, batch: Batch, prepare: Prepare) -> Any:
-        """The batch as the step function takes it."""
-        # Another may have been staged, and then dropped for its age.
+        """Returns the batch as the step function takes it, whether or not it was staged."""
+        # Another batch may have been staged, and then dropped for its age.
         staged = self._staged if self._staged and self._staged[0] is batch.leaves else None
         device, self._staged = self._device, None
         prepared = replace(staged[1], part_rows=batch.part_rows) if staged else prepare(batch)
@@ -62,7 +66,7 @@ class Stager:
             return device.arrive(transfer(), prepared)
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
-        value = device.convert(prepared)  # which raises if the batch is at fault
+        value = device.convert(prepared)  # This raises if the batch itself is at fault.
         self._is_on = False
         warn(
             f"Batches could not be sent to the device ahead of their steps ({failure}). Training "
@@ -71,11 +75,12 @@ class Stager:
         return value
 
     def clear(self) -> None:
+        """Drops the staged batch, so that its slot can be used again."""
         self._staged = None
 
 
 class BlockingCopies:
-    """`copy` returns when the device has all of a batch. Until then its caller holds the slot."""
+    """Runs copies that block their caller in a thread, and pins the memory that they read."""
 
     def __init__(self, gpus: Sequence[int]) -> None:
         self._pins_on = gpus[0] if gpus and _mode() == "on" else None
@@ -83,7 +88,8 @@ class BlockingCopies:
         self._refusal: str | None = None
 
     def start(self, copy: Callable[[Batch], Any], batch: Batch) -> Transfer:
-        if refusal := self._refusal:  # in the trainer's thread, where the user's line is
+        """Begins `copy`, which must hold the batch until the device has all of it."""
+        if refusal := self._refusal:  # Only this thread's warning can name the user's line.
             self._refusal = None
             warn(
                 f"Batches cannot be pinned ({refusal}). Training goes on, with slower copies to "

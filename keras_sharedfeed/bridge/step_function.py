@@ -1,4 +1,9 @@
-"""Keras's function for one execution: `train_function`, `test_function` or `predict_function`."""
+"""Inspects a model's steps, and overrides parts of the model while they run.
+
+A step function is Keras's `train_function`, `test_function` or `predict_function`. One call of it
+is an execution, which takes `steps_per_execution` steps. `compat.OVERRIDES` lists what is
+overridden.
+"""
 
 import contextlib
 import functools
@@ -19,15 +24,15 @@ _SEEDS_APART = 104_729  # It is large, since people number their layers' seeds i
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one object for a while, past Keras's tracking."""
+    """Sets an attribute of one object for a while, without Keras's tracking of attributes."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
     try:
         yield
     finally:
-        if attributes.get(name) is value:  # unless `compile` has been called meanwhile
-            attributes.update(before)  # in its old place: a backup goes by their order
+        if attributes.get(name) is value:  # If not, `compile` has been called meanwhile.
+            attributes.update(before)  # This keeps the attributes' order, which backups go by.
             if not before:
                 del attributes[name]
 
@@ -42,7 +47,7 @@ def wrapped(
 
 @contextlib.contextmanager
 def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[None]:
-    """Meanwhile, the model's seed generators give each replica other seeds, from one state."""
+    """Makes the model's seed generators give each replica other seeds, from their one state."""
 
     def shifted(stock: Callable[..., Foreign], *args: object, **kwargs: object) -> object:
         seed = stock(*args, **kwargs)
@@ -57,20 +62,22 @@ def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[N
 
 
 def is_own(model: Any, *methods: str) -> bool:
-    """Whether the user has written any of these."""
+    """Tells whether the user has written any of these methods of the model."""
     homes = (getattr(getattr(model, name), "__module__", None) or "" for name in methods)
     return not all(home.startswith(("keras.", "keras_hub.")) for home in homes)
 
 
 def has_summed_loss(model: "keras.Model") -> bool:
+    """Tells whether the model's losses are sums over the rows, and not means."""
     losses = keras.tree.flatten(model.loss)
     return all(getattr(loss, "reduction", None) == "sum" for loss in losses)
 
 
 def trace_step(model: Any, kind: str, batch: Batch) -> bool:
-    """Make the variables that the model's step would make, without a step. False if it fails.
+    """Traces the model's step on a batch, and tells whether that has worked.
 
-    Only TensorFlow can, and only outside a strategy.
+    This makes the variables that the step would make, and changes none. Only TensorFlow can do it,
+    and only outside a strategy, so anywhere else the result is False.
     """
     if keras.backend.backend() != "tensorflow":
         return False

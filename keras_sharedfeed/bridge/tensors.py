@@ -1,4 +1,4 @@
-"""Hands a batch to each backend, without a copy where the backend allows it."""
+"""Turns a batch into each backend's tensors, without a copy where the backend allows that."""
 
 import functools
 import inspect
@@ -14,11 +14,12 @@ from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
 from keras_sharedfeed.batches.composite import RAGGED, Composite
 from keras_sharedfeed.bridge.compat import find, unsupported
 
-# Those that Keras gives to torch as they are.
+# Keras gives arrays of these dtypes to torch without casting them.
 _TORCH_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32"}
 
 
 def converter() -> Callable[[Batch], Any]:
+    """Returns the function that turns a batch into the current backend's tensors."""
     backend = keras.backend.backend()
     if backend == "jax":
         return lambda batch: jax_place(jax_host(batch))
@@ -30,6 +31,7 @@ def converter() -> Callable[[Batch], Any]:
 
 @functools.cache
 def tensorflow_leaf() -> Callable[[Any], Any]:
+    """Returns the function that turns one field into a TensorFlow tensor, by DLPack if it can."""
     import tensorflow as tf
 
     from_dlpack = tf.experimental.dlpack.from_dlpack
@@ -41,7 +43,7 @@ def tensorflow_leaf() -> Callable[[Any], Any]:
             return tf.constant(leaf, tf.string)
         flags = leaf.flags
         fit = leaf.size and leaf.dtype.kind in "fiub" and flags.c_contiguous and flags.writeable
-        # Anything less aligned would abort the process.
+        # TensorFlow aborts the process if DLPack hands it a pointer that is not aligned.
         if fit and leaf.__array_interface__["data"][0] % ALIGNMENT == 0:
             return from_dlpack(leaf.__dlpack__())
         return tf.convert_to_tensor(leaf)
@@ -54,12 +56,13 @@ def _dense(leaf: Any) -> Any:
 
 
 def torch_leaf(leaf: Any) -> Any:
+    """Returns one field as a tensor on Keras's device. Text stays an array."""
     import torch
 
     array = _dense(leaf)
     if array.dtype == object:
         return array
-    if array.dtype == np.float64:  # as Keras does with arrays; Apple's GPUs have no float64
+    if array.dtype == np.float64:  # Keras casts it too, since Apple's GPUs have no float64.
         array = array.astype(keras.config.floatx(), copy=False)
     # Keras would copy an array, but leaves a tensor where it lies.
     shares = array.dtype.name in _TORCH_DTYPES and array.flags.carray
@@ -67,6 +70,8 @@ def torch_leaf(leaf: Any) -> Any:
 
 
 def jax_host(batch: Batch) -> Any:
+    """Returns the batch as JAX takes it, while it is still in the host's memory."""
+
     def convert(leaf: Any) -> Any:
         if type(leaf) is Composite and leaf.origin != RAGGED:
             # The number of values is part of the shape, and each shape is compiled.
@@ -77,6 +82,7 @@ def jax_host(batch: Batch) -> Any:
 
 
 def jax_place(value: Any, *, stacked: bool = False) -> Any:
+    """Puts the result of `jax_host` on the devices. With `stacked`, its first axis counts steps."""
     distribution = keras.distribution.distribution()
     if distribution is not None:
         import jax
@@ -85,7 +91,7 @@ def jax_place(value: Any, *, stacked: bool = False) -> Any:
         replicas = mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
         uneven = any(leaf.shape[stacked] % replicas for leaf in jax.tree.leaves(value))
         if uneven and jax.process_count() == 1:
-            # JAX cannot cut a short batch unevenly. Every device taking all of it is exact.
+            # JAX cannot cut a short batch unevenly, so every device takes all of it.
             everywhere = jax.sharding.NamedSharding(mesh.backend_mesh, jax.sharding.PartitionSpec())
             return jax.device_put(value, everywhere)
     place = find("_data_to_jax_arrays_on_devices")
@@ -93,7 +99,7 @@ def jax_place(value: Any, *, stacked: bool = False) -> Any:
 
 
 def jax_execution(batches: Iterable[Batch], steps_per_execution: int) -> Iterator[Any]:
-    """What one call of JAX's step function reads. Later releases of Keras want it stacked."""
+    """Returns what one call of JAX's step function reads. Newer Keras wants the batches stacked."""
     values = map(jax_host, batches)
     if not _jax_stacks():
         return iter([jax_place(value) for value in values])
@@ -105,13 +111,14 @@ def jax_execution(batches: Iterable[Batch], steps_per_execution: int) -> Iterato
 
 
 def jax_unstacked(value: object, steps_per_execution: int) -> Iterator[object]:
-    """What JAX's step function reads to take one step, on a batch that is on the devices."""
+    """Returns what JAX's step function reads for one step, on a batch that is on the devices."""
     stacks = steps_per_execution > 1 and _jax_stacks()
     return iter([find("PartialBatchList")([value]) if stacks else value])
 
 
 @functools.cache
 def _jax_stacks() -> bool:
+    """Tells whether this release of Keras stacks the batches of an execution."""
     adapter = find("DataAdapter")
     extra = set(inspect.signature(adapter.get_jax_iterator).parameters) - {"self"}
     if extra - {"super_batch"}:

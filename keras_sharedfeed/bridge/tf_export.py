@@ -1,4 +1,4 @@
-"""The other way round: batches as a `tf.data.Dataset`."""
+"""Turns our batches into a `tf.data.Dataset`, for `as_tf_dataset`."""
 
 import contextlib
 import os
@@ -17,7 +17,11 @@ from keras_sharedfeed.errors import BadBatch, empty_source
 def to_tf_dataset(
     batches: Callable[[], Iterator[Batch]], examples: list[Batch], length: int | None, padded: bool
 ) -> Any:
-    """An axis has a fixed size if `examples` agree on it, since `layer.adapt` needs to know it."""
+    """Returns a dataset over `batches`, whose signature is worked out from `examples`.
+
+    An axis has a fixed size if the examples agree on it, since `layer.adapt` needs to know the
+    size.
+    """
     import tensorflow as tf
 
     _leave_gpus_to_the_backend(tf)
@@ -47,11 +51,11 @@ def to_tf_dataset(
 
 
 def _leave_gpus_to_the_backend(tf: Any) -> None:
-    """When TensorFlow starts, it takes the memory of every GPU that it can see."""
+    """Hides the GPUs from TensorFlow under another backend, since it takes all their memory."""
     keras = sys.modules.get("keras")
     backend = keras.backend.backend() if keras else os.environ.get("KERAS_BACKEND")
     if backend and backend != "tensorflow":
-        with contextlib.suppress(RuntimeError):  # the program has started it already
+        with contextlib.suppress(RuntimeError):  # The program has started TensorFlow already.
             tf.config.set_visible_devices([], "GPU")
 
 
@@ -60,7 +64,8 @@ def _spec(tf: Any, column: tuple[Any, ...], padded: bool) -> Any:
     dtype = tf.as_dtype(tensorflow_dtype(dtype_name(first)))
     sizes = zip(*(leaf.shape for leaf in column), strict=True)
     shape = [axis[0] if len(set(axis)) == 1 else None for axis in sizes]
-    free = 2 if padded and (not dtype.is_floating or len(shape) > 2) else 1  # a sequence's length
+    # The number of rows is always left open, and so is the length of a padded sequence.
+    free = 2 if padded and (not dtype.is_floating or len(shape) > 2) else 1
     shape = [None if axis < free else size for axis, size in enumerate(shape)]
     if type(first) is not Composite:
         return tf.TensorSpec(shape, dtype)

@@ -36,6 +36,8 @@ _PLAIN = {type(None), bool, int, float, str}
 
 
 class Contents(NamedTuple):
+    """The hashes of an object and of all that it refers to, at one moment."""
+
     small: int  # This covers the sizes of the large data too.
     large: int | None  # It is None if the large data has not been read.
     outputs: int  # These files are open for writing, and count as None in the hashes.
@@ -43,7 +45,11 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, value: object, *, large: bool, generators: bool = False) -> Self:
-        """Raises if a memmap's file has been written over."""
+        """Hashes a value, and with `large` its large data too.
+
+        With `generators`, the states of random generators count. It raises if a memmap's file has
+        been written over.
+        """
         first, second = _Budgeted(generators), _Hasher(generators)
         small = first.hash(value)
         return cls(
@@ -70,7 +76,10 @@ class Watch:
 
 
 class _Hasher(pickle.Pickler):
-    """What it writes cannot be loaded: each object stands for itself as a tuple of its parts."""
+    """Hashes what a pickler writes. Each object stands for itself as a tuple of its parts.
+
+    The pickle cannot be loaded, so this works for objects that cannot be pickled too.
+    """
 
     def __init__(self, generators: bool) -> None:
         state = self._state = xxhash.xxh3_64()
@@ -107,7 +116,7 @@ class _Hasher(pickle.Pickler):
         return tuple, (), parts
 
     def _parts(self, value: Foreign) -> object:
-        """`NotImplemented` stands for the parts that pickle would take."""
+        """Returns what to hash of a value, or `NotImplemented` for what pickle would take."""
         kind = type(value)  # `isinstance` would ask a proxy.
         if issubclass(kind, modules.CODE):
             return _code_parts(value)
@@ -131,7 +140,7 @@ class _Hasher(pickle.Pickler):
 
 
 class _Budgeted(_Hasher):
-    """It sets large data aside, and hashes only its size."""
+    """A hasher that sets large data aside, and hashes only its size."""
 
     def __init__(self, generators: bool) -> None:
         super().__init__(generators)
@@ -178,7 +187,7 @@ def _is_output(file: io.IOBase) -> bool:
 
 
 def _library_parts(foreign: Foreign) -> object:
-    """These have no pickle, or another one each time."""
+    """Returns the parts of Keras's and h5py's objects, whose pickles are missing or vary."""
     kind, keras, h5py = type(foreign), sys.modules.get("keras"), sys.modules.get("h5py")
     if issubclass(kind, getattr(keras, "Layer", ())):
         return kind, foreign.get_config(), foreign.get_weights()

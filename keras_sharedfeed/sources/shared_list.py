@@ -1,6 +1,6 @@
-"""A long list of strings, numbers or tuples of them, in arrays that processes can share.
+"""Packs a long list of strings, numbers or tuples of them into arrays that processes can share.
 
-As Python objects each producer would need its own, at over a hundred bytes a path.
+As Python objects, each producer would need its own copy, at over a hundred bytes a path.
 """
 
 import functools
@@ -14,14 +14,18 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 
-LONG = 20_000  # items. A shorter list costs a producer little
+LONG = 20_000  # A list of fewer items costs a producer little memory.
 
 
 class _Column(Protocol):
+    """Gives the list's items by index, as a NumPy array, `Texts` and `_Tuples` do."""
+
     def item(self, index: int, /) -> Any: ...
 
 
 class Texts:
+    """Holds strings, bytes or paths as one array of bytes, and one array of where each ends."""
+
     def __init__(self, values: list[Any], kind: type) -> None:
         texts: list[Any] = values if kind in (str, bytes) else [*map(str, values)]
         if kind is not bytes and (joined := "".join(texts)).isascii():
@@ -45,6 +49,8 @@ class Texts:
 
 
 class _Tuples:
+    """Holds tuples of one length, as a column for each of their places."""
+
     def __init__(self, columns: list[_Column]) -> None:
         self._columns = columns
 
@@ -53,14 +59,15 @@ class _Tuples:
 
 
 class SharedList(UserList[Any]):
-    """It reads like the list. Any other use, such as changing it, makes the list itself."""
+    """Reads like the list that was packed. Any other use, such as a change, unpacks it for good."""
 
     def __init__(self, column: _Column, length: int) -> None:
         self._column, self._length = column, length
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return list  # for `isinstance`, and as the type of what its methods return
+        # This makes `isinstance` hold, and makes the methods of `UserList` return real lists.
+        return list
 
     @functools.cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
@@ -94,7 +101,7 @@ class SharedList(UserList[Any]):
 
 
 def shared(values: list[Any]) -> SharedList | None:
-    """None unless the list is long, and all of one kind that cannot change."""
+    """Returns the list packed, or None unless it is long and all of one kind that cannot change."""
     column = _column(values) if len(values) >= LONG else None
     return None if column is None else SharedList(column, len(values))
 

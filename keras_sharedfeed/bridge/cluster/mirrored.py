@@ -1,4 +1,4 @@
-"""The step function under MirroredStrategy and MultiWorkerMirroredStrategy."""
+"""Runs steps under MirroredStrategy and MultiWorkerMirroredStrategy."""
 
 import functools
 import itertools
@@ -22,15 +22,15 @@ _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Ca
 
 
 class Parts(NamedTuple):
-    """A batch as tensors: whole, or in a part for each replica, on that replica's device."""
+    """A batch as tensors. It is whole, or in a part for each replica on that replica's device."""
 
     tree: Tree
-    leaves: list[list[Any]]  # of each part
-    all_rows: int  # of the whole step, if other workers hold some of them, or else 0
+    leaves: list[list[Any]]  # There is a list of fields for each part.
+    all_rows: int  # These are the rows of all workers together, or 0 if there are no others.
 
 
 class Replicas(TensorFlowDevice):
-    """This process's. Their step function takes `Parts`."""
+    """The replicas of this process. Their step function takes `Parts`."""
 
     def __init__(self, call: Call, place: Shard) -> None:
         # Workers vote before each step, which a graph cannot do for them.
@@ -43,7 +43,7 @@ class Replicas(TensorFlowDevice):
         return Parts(batch.tree, [host_leaves(batch)], sum(batch.part_rows))
 
     def arrive(self, copied: Parts, batch: Batch) -> Parts:
-        return copied._replace(all_rows=sum(batch.part_rows))  # the workers have voted since
+        return copied._replace(all_rows=sum(batch.part_rows))  # It was staged before the vote.
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         model = self._call.model
@@ -58,7 +58,7 @@ class Replicas(TensorFlowDevice):
                 return loop.run(given.raw(), run)
             if isinstance(given, Execution) or (type(given) is list and type(given[0]) is Parts):
                 return step.combined(list(map(run, given)))
-            return stock(given)  # a callback has called train_on_batch or its like
+            return stock(given)  # A callback has called `train_on_batch` or the like.
 
         return function
 
@@ -69,6 +69,7 @@ class Replicas(TensorFlowDevice):
 
 
 def _run(model: Any, step: ReplicaStep, parts: Parts) -> Any:
+    """Takes one step on all replicas, and returns its logs or predictions."""
     tree, count = parts.tree, len(parts.leaves)
     is_alone = not parts.all_rows
     leaves = list(itertools.chain.from_iterable(parts.leaves))

@@ -1,4 +1,4 @@
-"""The chief's line to one parameter-server worker."""
+"""Connects the chief to one worker of a parameter-server cluster."""
 
 import functools
 import json
@@ -17,11 +17,11 @@ _reconnecting = threading.Lock()
 
 
 class WorkerLost(Exception):
-    pass
+    """The worker has died or cannot be reached. The others can take over its batches."""
 
 
 class Remote:
-    """Each thread needs its own."""
+    """Sends requests and steps to one worker. Each thread needs an instance of its own."""
 
     def __init__(self, index: int, servers: int) -> None:
         self.index, self._servers = index, servers
@@ -32,16 +32,20 @@ class Remote:
         self._scope = find("executor_scope")
 
     def ask(self, request: Message) -> Message:
+        """Returns the worker's answer to a request, or raises the error that it reports."""
         answer: Message = json.loads(self.run(_ask(), tf.constant(json.dumps(request))))
         if "failure" in answer:
-            kind, message, *cause, _ = answer["failure"]  # and never a pickle
+            kind, message, *cause, _ = answer["failure"]  # We never load a worker's pickle.
             error = Failure(kind, f"On worker {self.index}: {message}", *cause).rebuild()
             show_cause(error)
             raise error
         return answer
 
     def run(self, function: Any, *args: Any) -> Any:
-        """The results as NumPy. Raises `WorkerLost` if the worker itself is at fault."""
+        """Runs a traced function on the worker, and returns its results as NumPy.
+
+        It raises `WorkerLost` if the fault lies with the worker, and not with the function.
+        """
         try:
             return self._call(function, *args)
         except tf.errors.OpError as error:
@@ -62,7 +66,7 @@ class Remote:
             raise
 
     def reconnect(self) -> bool:
-        """Take the worker back into the cluster, if it runs again."""
+        """Takes the worker back into the cluster if it runs again, and tells whether it does."""
         if not self._is_alive(self._task):
             return False
         with _reconnecting:

@@ -1,7 +1,8 @@
-"""One step of a model on all replicas of a strategy, exact however unevenly the rows divide.
+"""Runs one step on all replicas of a strategy, exactly, however unevenly the rows divide.
 
 Keras's own step function fails under both cluster strategies, and averages the replicas' mean
-losses as if each had as many rows. The model is mended only while this step is being traced.
+losses as if each had as many rows. Parts of the model are overridden, but only while the step is
+traced.
 """
 
 import contextlib
@@ -35,24 +36,30 @@ _steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictio
 
 
 class ReplicaStep:
+    """A model's step under its strategy, with the graphs that have been traced for it.
+
+    It does not keep the model alive.
+    """
+
     def __init__(self, model: Any, role: Role) -> None:
         self._model, self._kind = weakref.proxy(model), KINDS[role]
         self._strategy = model.distribute_strategy
-        self._replica = threading.local()  # each replica is traced in a thread of its own
+        self._replica = threading.local()  # Each replica is traced in a thread of its own.
         self._graphs = Graphs()
 
     @classmethod
     def of(cls, model: Any, role: Role) -> "ReplicaStep":
-        """It lasts as long as Keras's own step function, which is until the next `compile`."""
+        """Returns the model's step. Like Keras's function, it lasts until the next `compile`."""
         if role != "predict":
             _check_made_in_scope(model)
         return _steps.setdefault(getattr(model, f"{KINDS[role]}_function"), cls(model, role))
 
     def installed(self, function: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+        """Makes Keras call `function` for a while, in place of its own step function."""
         return replaced(self._model, f"{self._kind}_function", function)
 
     def combined(self, results: list[Any]) -> Any:
-        """Those of several steps, as one call of Keras's function would return them."""
+        """Joins the results of several steps, as one call of Keras's function would return them."""
         if self._kind != "predict":
             return results[-1]
         return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
@@ -62,9 +69,10 @@ class ReplicaStep:
         return self._graphs.get(form, [*map(_with_open_rows, specs)], trace)
 
     def __call__(self, *data: Any, all_rows: Any = None) -> Any:
-        """`data` is this worker's batch, whole or in a part for each replica.
+        """Steps on `data`, which is this worker's batch, whole or in a part for each replica.
 
-        `all_rows` are those of all workers together; None if this is the only one in the step.
+        `all_rows` counts the rows of all workers together. It is None if no other takes part in the
+        step.
         """
         strategy, rows = self._strategy, tf.add_n([_rows(one) for one in data])
         local = len(strategy.extended.worker_devices)
@@ -105,7 +113,7 @@ class ReplicaStep:
         return result, tf.math.multiply_no_nan(values, share)
 
     def _averaged(self, logs: dict[str, Any], weighted: Any) -> dict[str, Any]:
-        """The running figures, alike on every worker. Keras reads exact ones after the epoch."""
+        """Returns running logs that are alike on all workers. Keras reads exact ones at the end."""
         total = self._strategy.reduce("SUM", weighted, axis=None)
         means = tf.unstack(total, len(self._scalars) + 1)
         own = self._strategy.experimental_local_results(logs)[0]
@@ -184,6 +192,7 @@ def _moments_of_no_rows(
 
 
 def _outermost(metrics: list[Any]) -> list[Any]:
+    """Leaves out the metrics that are parts of other metrics."""
     inner = {id(part) for metric in metrics for part in member(metric, "_metrics")}
     return list({id(m): m for m in metrics if id(m) not in inner}.values())
 
@@ -214,7 +223,7 @@ def _cut(leaf: Any, start: Any, count: Any) -> Any:
 
 
 def _with_open_rows(spec: Any) -> Any:
-    """Keras's losses misbehave on a batch known to have no rows, so never let it be known."""
+    """Leaves the number of rows open, since Keras's losses go wrong if it is known to be 0."""
     if not spec.shape.rank:
         return spec
     shape = [None, *spec.shape[1:]]

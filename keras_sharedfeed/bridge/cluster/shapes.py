@@ -16,6 +16,8 @@ from keras_sharedfeed.plan.settings import Settings
 
 
 class Shapes:
+    """Pads a worker's part of a step to the longest sample of all workers, or refuses it."""
+
     def __init__(self, peers: Peers, settings: Settings) -> None:
         self._peers = peers
         # What a batch_transform has made of a padded batch cannot be padded further.
@@ -23,13 +25,13 @@ class Shapes:
         self._must_agree = peers.join_arrays or self._pad_value is not None
 
     def key(self, batch: Batch | None) -> int:
-        """Workers vote on this. If theirs differ, all of them call `unify`."""
+        """Returns a hash of the shapes to vote on. If these differ, all workers call `unify`."""
         if batch is None or not self._must_agree:
             return 0
         return key_of(*map(str, self._shapes(batch))) >> 12
 
     def unify(self, batch: Batch) -> Batch:
-        """With the shapes that one process would have padded the whole step to."""
+        """Returns the batch with the shapes that one process would have given the whole step."""
         told = self._peers.exchange_json(self._shapes(batch) if batch.rows else None)
         fills = pad_values(self._pad_value, batch.tree)
         leaves = list(batch.leaves)
@@ -49,7 +51,7 @@ class Shapes:
         return replace(batch, leaves=leaves)
 
     def _shapes(self, batch: Batch) -> list[Sequence[int]]:
-        """Of each field's samples."""
+        """Returns the shape of one sample of each field."""
         is_ragged = (type(leaf) is Composite and None in leaf.shape for leaf in batch.leaves)
         pairs = zip(batch.leaves, is_ragged, strict=True)
         return [tuple((leaf.dense() if ragged else leaf).shape[1:]) for leaf, ragged in pairs]

@@ -22,6 +22,7 @@ Method: TypeAlias = Callable[..., Any]
 
 @functools.cache
 def install() -> None:
+    """Patches TensorFlow, once in a process. `compat.PATCHES` gives the reason for each patch."""
     kind = find("ShardedVariable")
     for name in ("_unique_id", "_distribute_strategy"):
         setattr(kind, name, _from_first_shard(name))
@@ -32,7 +33,7 @@ def install() -> None:
 
 
 def _shards(variable: object) -> list[tf.Variable]:
-    """Of a variable of Keras's or TensorFlow's. Empty if it is in one piece."""
+    """Returns the shards of a Keras or TensorFlow variable, and none if it is not sharded."""
     for candidate in (variable, getattr(variable, "value", None)):
         if isinstance(candidate, find("ShardedVariable")):
             return list(candidate.variables)
@@ -74,6 +75,7 @@ def _gradient(
 
 
 def _joined(gradients: list[tf.Tensor | None], shards: list[tf.Variable]) -> tf.Tensor | None:
+    """Joins the gradients of a variable's shards. The result is sparse if all of them are."""
     if len(shards) == 1 or all(gradient is None for gradient in gradients):
         return gradients[0]
     sparse = [gradient for gradient in gradients if isinstance(gradient, tf.IndexedSlices)]

@@ -1,7 +1,7 @@
-"""One writer for each file of a callback, among the workers that see the same folder.
+"""Elects one writer for each file of a callback, among the workers that see the same folder.
 
-The others still run the callback, but into a scratch folder: reading a model's weights can be a
-collective, in which all must take part.
+The others still run the callback, but write into a scratch folder. Reading a model's weights can be
+a collective, in which all workers must take part.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.bridge.step_function import replaced
 from keras_sharedfeed.plan.order import key_of
 
-# Keras's callbacks that write, and the attribute that says where.
+# These callbacks of Keras's write files, at the path in this attribute.
 _PATHS = {
     keras.callbacks.ModelCheckpoint: "filepath",
     keras.callbacks.CSVLogger: "filename",
@@ -32,7 +32,11 @@ _PATHS = {
 
 
 def elect(peers: Peers, paths: Sequence[str]) -> list[bool]:
-    """Whether this worker is to write each. All must call it, with whatever paths they have."""
+    """Tells for each path whether this worker writes it. All must call it, even with no paths.
+
+    The worker that first makes a marker beside the file wins, and the first worker tries before the
+    others. For a URL, the first worker that has it wins.
+    """
     if peers.count == 1:
         return [True] * len(paths)
     told = peers.exchange_json([uuid.uuid4().hex, [path for path in paths if "://" in path]])
@@ -50,17 +54,17 @@ def elect(peers: Peers, paths: Sequence[str]) -> list[bool]:
 
 
 def _marker(path: str, election: str) -> Path:
-    """One name for one file, whatever it is called on each machine and although it is not there."""
+    """Returns a marker's path, which is the same for one file under any name, even a new file."""
     whole = Path(path).resolve()
     folder = next(one for one in (whole, *whole.parents) if one.is_dir())
     return folder / f".sharedfeed-{key_of(election, str(whole.relative_to(folder))):x}"
 
 
 def _is_first_to_make(marker: Path) -> bool:
-    """`mkdir` is atomic on a network's file system too, where a listing may be out of date."""
+    """Uses `mkdir`, which is atomic even on a network's file system, where listings can be old."""
     try:
         marker.mkdir()
-    except OSError as error:  # if nothing can be written there, the callback will say so
+    except OSError as error:  # If nothing can be written there, the callback will say so.
         return not isinstance(error, FileExistsError)
     return True
 
@@ -81,9 +85,9 @@ def _on_train_begin(
 
 
 def _share_out(callbacks: "keras.callbacks.CallbackList", peers: Peers) -> None:
-    """As a `fit` begins. The list is put back as it was when that ends."""
+    """Diverts the callbacks whose files another worker writes, until this `fit` ends."""
     if callbacks.callbacks and isinstance(last := callbacks.callbacks[-1], _Barrier):
-        callbacks.callbacks = last.originals  # the list's last `fit` has failed
+        callbacks.callbacks = last.originals  # The last `fit` with this list has failed.
     originals = list(callbacks.callbacks)
     paths = {
         number: os.fspath(getattr(callback, name))
@@ -95,11 +99,14 @@ def _share_out(callbacks: "keras.callbacks.CallbackList", peers: Peers) -> None:
     for (number, path), writes in zip(paths.items(), elect(peers, [*paths.values()]), strict=True):
         if not writes:
             callbacks.callbacks[number] = diverted = _Diverted(originals[number], path)
-            diverted.set_model(callbacks.model)  # in which TensorBoard opens its files
+            diverted.set_model(callbacks.model)  # TensorBoard opens its files in this call.
 
 
 class _Barrier(keras.callbacks.Callback):  # type: ignore[misc]
-    """When `fit` returns, any worker may read what another has written."""
+    """Makes workers wait for each other as `fit` ends, so that any may read what another wrote.
+
+    It also puts the original callbacks back into the list.
+    """
 
     def __init__(
         self, peers: Peers, callbacks: "keras.callbacks.CallbackList", originals: list[object]

@@ -1,1 +1,1 @@
-"""Where each backend runs its steps, and how a batch gets there."""
+"""Knows where each backend runs its steps, how a batch gets there, and when a step ends."""

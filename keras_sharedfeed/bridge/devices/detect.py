@@ -10,7 +10,7 @@ from keras_sharedfeed.bridge.devices.device import Device
 def current_device(
     strategy: object = None, *, may_loop: bool = False, is_jitted: bool = False
 ) -> Device:
-    """The arguments describe the model: its tf.distribute strategy, and how its steps run."""
+    """Returns the device for a model with this tf.distribute strategy and this way to run steps."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice
@@ -28,7 +28,7 @@ def current_device(
 
 
 def device_of_own_loop() -> Device:
-    """A loop in plain torch need not have made that Keras's backend."""
+    """Returns the device of a user's loop, which may use torch under any backend of Keras."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         from keras_sharedfeed.bridge.devices.on_torch import TorchGpu

@@ -1,4 +1,4 @@
-"""JAX, whose steps are asynchronous on every kind of device."""
+"""Runs steps on JAX, where they are asynchronous on every kind of device."""
 
 import jax
 import keras
@@ -12,6 +12,8 @@ _increment = jax.jit(lambda count: count + 1)
 
 
 class JaxDevice(Device):
+    """JAX's default device, or this process's devices in the current distribution."""
+
     def __init__(self, *, is_jitted: bool = False) -> None:
         super().__init__()
         self._count = jax.device_put(0)
@@ -24,17 +26,17 @@ class JaxDevice(Device):
         self._takes_arrays = is_jitted and not (self._has_memory or mesh or keeps_64_bits)
 
     def unpack(self, batch: Batch) -> object:
-        """A jitted function takes NumPy arrays in far less time than `device_put` does."""
+        """On a CPU it leaves arrays, which a jitted function takes faster than `device_put`."""
         return jax_host(batch) if self._takes_arrays else super().unpack(batch)
 
     def stages(self, batch: Batch) -> bool:
-        """`device_put` returns at once, and JAX holds the arrays until it has read them."""
+        """It needs no thread: `device_put` returns at once, and holds the arrays while it reads."""
         return self._has_memory
 
     def record_event(self, outputs: object = None) -> Event:
-        # Of a step's outputs, the second is its state, which the next step will take over.
+        # We wait on the first output, since the second is the state, which the next step consumes.
         leaves = jax.tree.leaves(outputs[0]) if isinstance(outputs, tuple) else []
         last = next((leaf for leaf in reversed(leaves) if isinstance(leaf, jax.Array)), None)
-        if last is None:  # a device runs its computations in order, so any will do
+        if last is None:  # A device runs its computations in order, so a new one marks the end.
             last = self._count = _increment(self._count)
         return Event(last.is_ready, last.block_until_ready)

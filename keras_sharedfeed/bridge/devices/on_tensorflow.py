@@ -1,4 +1,4 @@
-"""TensorFlow, which returns from a step when that has ended."""
+"""Runs steps on TensorFlow, which returns from a step when the step has ended."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +15,10 @@ from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 
 class TensorFlowDevice(Device):
+    """TensorFlow's default device, or this process's devices in a strategy."""
+
     def __init__(self, strategy: Any = None, *, may_loop: bool = False) -> None:
-        """`may_loop`: the steps of an execution may run as one `GraphLoop`."""
+        """With `may_loop`, the steps of an execution may run as one `GraphLoop`."""
         super().__init__()
         self._may_loop, self._loops = may_loop, False
         self._names = _device_names(strategy)
@@ -41,7 +43,7 @@ class TensorFlowDevice(Device):
         def function(given: Any) -> Any:
             if isinstance(given, Execution):
                 return loop.run(given.raw(), lambda value: stock([value]))
-            return stock(given)  # a callback has called train_on_batch or its like
+            return stock(given)  # A callback has called `train_on_batch` or the like.
 
         return function
 
@@ -53,19 +55,20 @@ class TensorFlowDevice(Device):
 
 
 def host_leaves(batch: Batch) -> list[Any]:
+    """Returns the batch's fields as tensors on the CPU."""
     with tf.device("CPU:0"):
         return [tensorflow_leaf()(leaf) for leaf in batch.leaves]
 
 
 def copy_leaves(batch: Batch, device: str) -> list[Any]:
-    """TensorFlow holds a tensor, and through it the slot, for as long as a copy reads it."""
+    """Copies the fields to a device. TensorFlow holds the slot for as long as a copy reads it."""
     leaves = host_leaves(batch)
     with tf.device(device):
         return [tf.identity(leaf) if _can_travel(leaf) else leaf for leaf in leaves]
 
 
 def visible_gpus() -> list[int]:
-    """CUDA's number for each of TensorFlow's, which leave out hidden GPUs and count their parts."""
+    """Returns CUDA's number for each logical GPU. TensorFlow's own numbers skip hidden GPUs."""
     return [
         int(gpu.name.rpartition(":")[2])
         for gpu in tf.config.get_visible_devices("GPU")
@@ -74,10 +77,10 @@ def visible_gpus() -> list[int]:
 
 
 def _device_names(strategy: Any) -> Sequence[str]:
-    """One for each replica in this process."""
+    """Returns the device of each replica in this process."""
     try:
         return list((strategy or tf.distribute.get_strategy()).extended.worker_devices)
-    except RuntimeError:  # the default strategy has none of its own
+    except RuntimeError:  # The default strategy has no devices of its own.
         return [tf.identity(0.0).device]
 
 

@@ -1,4 +1,4 @@
-"""torch on a CUDA device."""
+"""Runs steps on a CUDA device under torch, which returns before a step has ended."""
 
 import keras
 import torch
@@ -12,7 +12,7 @@ from keras_sharedfeed.measure.timeline import Event
 
 
 class TorchGpu(Device):
-    """Copies have a stream of their own, and so do not queue up behind the steps."""
+    """One GPU. Copies to it have a stream of their own, so they do not wait behind the steps."""
 
     def __init__(self, device: "torch.device") -> None:
         super().__init__()
@@ -24,12 +24,12 @@ class TorchGpu(Device):
 
     def arrive(self, copied: list["torch.Tensor"], batch: Batch) -> object:
         for leaf in filter(torch.is_tensor, copied):
-            # Or a later copy could get this memory while the step still reads it.
+            # Without this, a later copy could get the memory while the step still reads it.
             leaf.record_stream(torch.cuda.current_stream(self._device))
         return trees.unflatten(batch.tree, copied)
 
     def record_event(self, outputs: object = None) -> Event:
-        event = torch.cuda.Event(blocking=True)  # or waiting for it would take a core
+        event = torch.cuda.Event(blocking=True)  # Any other kind keeps a core busy while it waits.
         event.record(torch.cuda.current_stream(self._device))
         return Event(event.query, event.synchronize)
 

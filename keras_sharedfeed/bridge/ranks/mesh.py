@@ -1,4 +1,4 @@
-"""Which part of each batch the ranks take, as their distribution's mesh has it."""
+"""Works out which part of each batch a rank takes, from the mesh of its distribution."""
 
 import itertools
 import sys
@@ -14,11 +14,11 @@ from keras_sharedfeed.plan.order import Shard
 
 
 class Ranks(NamedTuple):
-    """The processes that train one model."""
+    """Describes the processes that train one model, and the part of each batch that they take."""
 
-    own: int  # this one's rank
-    parts: list[int]  # by rank. Those that hold one model between them take the same
-    replicas: int  # of the model: a batch is cut into so many on its way to the devices
+    own: int  # This is the rank of this process.
+    parts: list[int]  # Each rank has one. Ranks that hold one model between them share theirs.
+    replicas: int  # There are so many copies of the model, and a batch is cut for each.
     auto_shard: bool
 
     @property
@@ -27,10 +27,11 @@ class Ranks(NamedTuple):
 
 
 def ranks_of(distribution: "keras.distribution.DataParallel | None") -> Ranks | None:
-    """None if this process trains alone.
+    """Returns the ranks of a distribution, or None if this process trains alone.
 
-    Wherever Keras's `data_shard_id` and `num_data_shards` fit the mesh, these are they. They do not
-    if the batch axis is not its first, or its devices are out of order, and Keras 3.12 lacks them.
+    The result agrees with Keras's `data_shard_id` and `num_data_shards` wherever those fit the
+    mesh. They do not fit if the batch axis is not the first or the devices are out of order, and
+    Keras 3.12 lacks them.
     """
     if distribution is None or (placed := _place(distribution.device_mesh)) is None:
         return None
@@ -51,14 +52,14 @@ def ranks_of(distribution: "keras.distribution.DataParallel | None") -> Ranks | 
 
 
 def torch_ranks() -> Ranks | None:
-    """With a process group and no distribution, Keras trains with DistributedDataParallel too."""
+    """Returns the ranks of a torch process group, if Keras uses it even with no distribution."""
     if not (place := _torch_place()) or not hasattr(keras.Model, DDP_METHOD):
         return None
     return Ranks(place.index, [*range(place.count)], place.count, auto_shard=False)
 
 
 def _place(mesh: "keras.distribution.DeviceMesh") -> tuple[Shard, Array] | None:
-    """This process among all, and the process of each of the mesh's devices."""
+    """Returns this process's place among all, and the process of each of the mesh's devices."""
     if keras.backend.backend() == "jax":
         import jax
 

@@ -1,4 +1,4 @@
-"""JAX, where a step is one program on one array, whose rows lie on the devices of all ranks.
+"""Runs steps on several JAX processes, as one program on one array that is spread over all.
 
 Such an array must divide evenly. A batch that does not is padded on its way there, and the program
 itself takes the true rows out of it. So the model sees just what it would see in one process.
@@ -27,8 +27,9 @@ Stock: TypeAlias = Callable[[State, Iterator[object]], tuple[object, State]]
 
 
 def gather(mine: Array) -> Array:
+    """Takes this rank's row of int64, and returns the rows of all ranks."""
     try:
-        rows = _gatherer()(mine.view(np.int32))  # JAX would narrow 64 bits
+        rows = _gatherer()(mine.view(np.int32))  # JAX would cut int64 down to 32 bits.
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         raise lost_worker(error) from error
     return rows.view(np.int64)
@@ -36,7 +37,7 @@ def gather(mine: Array) -> Array:
 
 @functools.cache
 def _gatherer() -> Callable[[Array], Array]:
-    """Between the hosts if JAX has them. On an accelerator, a vote would wait for the step."""
+    """Gathers between the CPUs if it can, since on a GPU a vote would wait for the step."""
     try:
         devices = jax.devices("cpu")
     except RuntimeError:
@@ -49,15 +50,15 @@ def _gatherer() -> Callable[[Array], Array]:
 
 
 class Placed(NamedTuple):
-    """One step's batch, on the devices."""
+    """One step's batch, which is on the devices already."""
 
     value: object
-    true_rows: Array | None  # where they lie, if there are others
+    true_rows: Array | None  # These index the rows that are no padding. It is None if all are.
     part_rows: tuple[int, ...]
 
 
 class JaxRank(JaxDevice):
-    """Its step function takes a list of `Placed`, or what Keras's own does."""
+    """This process's devices. Its step function takes a list of `Placed`, or what Keras's takes."""
 
     def __init__(self, call: Call, peers: Peers, replicas: int) -> None:
         super().__init__(is_jitted=call.is_jitted)
@@ -71,7 +72,7 @@ class JaxRank(JaxDevice):
         return _Steps([self._place(batch)])
 
     def send(self, batch: Batch) -> Transfer:
-        """Before the ranks have voted, so as if their parts were alike."""
+        """It sends before the ranks have voted, and so assumes that their parts are equal."""
         is_even = batch.rows and batch.rows % self._local_replicas == 0
         value = tensors.jax_place(_dense(batch)) if is_even else None
         return lambda: value
@@ -88,7 +89,7 @@ class JaxRank(JaxDevice):
 
     def step_function(self, stock: Stock) -> Stock:
         def function(state: State, given: Iterator[object]) -> tuple[object, State]:
-            if not isinstance(given, Execution):  # a callback has called train_on_batch or its like
+            if not isinstance(given, Execution):  # A callback has called `train_on_batch`.
                 return stock(state, given)
             if not isinstance(steps := next(given), _Steps):
                 return stock(state, itertools.chain([steps], given))
@@ -133,7 +134,7 @@ class JaxRank(JaxDevice):
         if not self._call.is_jitted or keras.config.is_nnx_enabled():
             value = _take_alone(step.value, step.true_rows, _everywhere(by_rows.mesh))
             return stock(state, tensors.jax_unstacked(value, per_execution))
-        # It lasts as long as Keras's own function, which is until the next `compile`.
+        # The program is kept on Keras's own function, so that it lasts until the next `compile`.
         if "uneven" not in vars(stock):
             shardings = None, jax.tree.map(lambda array: array.sharding, state)
             vars(stock)["uneven"] = jax.jit(whole, donate_argnums=0, out_shardings=shardings)
@@ -141,6 +142,7 @@ class JaxRank(JaxDevice):
         return result
 
     def _fetched(self, outputs: object, part_rows: tuple[int, ...]) -> object:
+        """Returns the predictions that this rank is to report, as NumPy."""
         wanted = self._peers.rows_to_predict(part_rows)
         whole = _everywhere(keras.distribution.distribution().device_mesh.backend_mesh)
         return keras.tree.map_structure(
@@ -149,7 +151,7 @@ class JaxRank(JaxDevice):
 
 
 class _Steps(list[Placed]):
-    """Those of one execution."""
+    """The batches of one execution. The class tells them from what Keras's function takes."""
 
 
 def _everywhere(mesh: "Mesh") -> "NamedSharding":

@@ -1,4 +1,4 @@
-"""torch, where each rank runs the step on its own part, and the gradients are averaged."""
+"""Runs steps on several torch processes. Each steps on its part, and gradients are averaged."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ from keras_sharedfeed.plan.order import key_of
 
 
 def gather(mine: Array) -> Array:
+    """Takes this rank's row of int64, and returns the rows of all ranks."""
     rows = torch.empty(dist.get_world_size(), mine.size, dtype=torch.int64, device="cpu")
     try:
         dist.all_gather(list(rows), torch.from_numpy(mine[0]), _host_group(dist.group.WORLD))
@@ -35,19 +36,19 @@ def gather(mine: Array) -> Array:
 
 @functools.lru_cache(1)
 def _host_group(world: "dist.ProcessGroup") -> "dist.ProcessGroup":
-    """Between the hosts. On a GPU, a vote would wait for the step."""
+    """Returns a group between the CPUs, since on a GPU a vote would wait for the step."""
     return dist.new_group(backend="gloo")
 
 
 class Part(NamedTuple):
-    """This rank's part of one step, as tensors."""
+    """This rank's part of one step as tensors, with the number of rows of every part."""
 
     value: object
     part_rows: tuple[int, ...]
 
 
 class TorchRank(Device):
-    """Its step function takes `Part`s. Copies and events are those of the rank's own device."""
+    """One rank, whose step function takes `Part`s. It leaves copies and events to its device."""
 
     def __init__(self, call: Call, peers: Peers) -> None:
         super().__init__()
@@ -65,7 +66,7 @@ class TorchRank(Device):
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         def function(given: Iterator[Part]) -> object:
-            if not isinstance(given, Execution):  # a callback has called train_on_batch or its like
+            if not isinstance(given, Execution):  # A callback has called `train_on_batch`.
                 return stock(given)
             results = [self._step(stock, part) for part in given]
             if self._call.role != "predict":
@@ -79,11 +80,11 @@ class TorchRank(Device):
         return self._fetched(outputs, part.part_rows) if self._call.role == "predict" else outputs
 
     def _fetched(self, outputs: object, part_rows: Sequence[int]) -> object:
-        """The predictions of all ranks, in order, unless each has data of its own."""
+        """Returns the predictions of all ranks in order, unless each has data of its own."""
         peers, leaves = self._peers, [v for v in keras.tree.flatten(outputs) if v is not None]
         arrays = [*map(keras.ops.convert_to_numpy, leaves)]
         if not part_rows[peers.shard.index] and not peers.join_arrays:
-            arrays = [array[:0] for array in arrays]  # those of the stand-in row
+            arrays = [array[:0] for array in arrays]  # This drops the stand-in row.
         if peers.join_arrays or not peers.have_own_data:
             wanted = peers.rows_to_predict(part_rows)
             arrays = [np.concatenate(parts)[wanted] for parts in peers.exchange_arrays(arrays)]
@@ -92,6 +93,8 @@ class TorchRank(Device):
 
 
 class DataParallelRank(TorchRank):
+    """A rank that holds the whole model, and weights its gradients by its share of the rows."""
+
     counts_apart = True
 
     def unpack(self, batch: Batch) -> Part:
@@ -116,7 +119,7 @@ class DataParallelRank(TorchRank):
         return outputs
 
     def _draw_apart(self, stack: contextlib.ExitStack) -> None:
-        """An unseeded Dropout draws from torch's own generators, which ranks often seed alike."""
+        """Gives this rank its own dropout masks, also where they come from torch's generators."""
         stack.enter_context(own_draws(self._call.model, lambda: self._peers.index))
         key = key_of(int(torch.randint(1 << 62, (), device="cpu")), self._peers.index)
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
@@ -126,7 +129,7 @@ class DataParallelRank(TorchRank):
             torch.cuda.manual_seed(key)
 
     def _weigh(self, stack: contextlib.ExitStack, share: float) -> None:
-        """The mean of the ranks' gradients is that of the whole batch only if parts are equal."""
+        """Scales the gradients, so that their mean over the ranks is that of the whole batch."""
         model, scale = self._call.model, share * self._peers.shard.count
         if not share:
             stack.enter_context(_without_effect(model))
@@ -140,7 +143,10 @@ class DataParallelRank(TorchRank):
 
 
 class ModelParallelRank(TorchRank):
-    """Keras takes a batch as one DTensor, and its means go wrong if that divides unevenly."""
+    """A rank that takes each batch as one DTensor.
+
+    Keras's means go wrong if a DTensor divides unevenly, so every rank gets all of such a batch.
+    """
 
     def unpack(self, batch: Batch) -> Part:
         if self._is_even(batch):
@@ -163,7 +169,7 @@ class ModelParallelRank(TorchRank):
         return set(batch.part_rows) == {batch.rows}
 
     def _part(self, value: object, batch: Batch, axis: str | None) -> Part:
-        """Its rows are divided along that axis of the mesh. None: every rank has them all."""
+        """Makes DTensors whose rows are divided along a mesh's axis, or not at all for None."""
         mesh = keras.distribution.distribution().device_mesh
         layout = keras.distribution.TensorLayout([axis], mesh).backend_layout
         placed = functools.partial(
@@ -174,7 +180,7 @@ class ModelParallelRank(TorchRank):
 
 
 def _average_statistics(model: "keras.Model", share: float) -> None:
-    """Otherwise each rank would evaluate, predict and save with moving statistics of its own."""
+    """Averages BatchNormalization's moving statistics, so that ranks evaluate and save alike."""
     layers = member(model, "_flatten_layers")()
     norms = [one for one in layers if isinstance(one, keras.layers.BatchNormalization)]
     values = [
@@ -192,14 +198,14 @@ def _average_statistics(model: "keras.Model", share: float) -> None:
 def _as_if_of_all_rows(
     model: "keras.Model", share: float, compute_loss: StepFunction, *args: object, **kwargs: object
 ) -> "torch.Tensor":
-    """A loss that is summed over the rows, scaled up so that it can be averaged like any other."""
+    """Scales up a loss that is summed over the rows, so that it can be averaged like any other."""
     loss, added = compute_loss(*args, **kwargs), sum(map(keras.ops.sum, model.losses))
     return (loss - added) / share + added
 
 
 @contextlib.contextmanager
 def _without_effect(model: "keras.Model") -> Iterator[None]:
-    """A step on a stand-in row counts in no metric, and in no moving statistic."""
+    """Keeps a step on a stand-in row out of all metrics and moving statistics."""
     before = [(weight, weight.value.clone()) for weight in model.non_trainable_weights]
     with contextlib.ExitStack() as stack:
         for metric in model.metrics:

@@ -1,1 +1,1 @@
-"""How a source and its transforms travel to a producer process, and stay what they were."""
+"""Sends a source and its transforms to a producer process, so that they behave alike there."""

@@ -1,4 +1,9 @@
-"""Arrays travel as one shared buffer, memmaps as their paths, and views as views."""
+"""Pickles arrays and open files without copying their data.
+
+An array travels as one buffer, and its views stay views. A memmap, an HDF5 dataset or a text file
+that is open for reading travels as its path. The producer checks that the path still leads to the
+same file.
+"""
 
 import gc
 import io
@@ -21,16 +26,16 @@ _NEWLINES = ("", "\n", "\r", "\r\n")
 
 
 class Destination:
-    """A process on this machine."""
+    """Says where a pickle will be loaded. This base class stands for a process on this machine."""
 
-    is_far = False  # it does not share this machine's page cache
+    is_far = False  # If True, it does not share this machine's page cache.
 
     def identity(self, path: str) -> int | None:
-        """What tells there whether `path` leads to the same file. None: that is checked before."""
+        """Returns the inode that `path` must have there, or None if it is checked otherwise."""
         return files.Stamp.of(path).inode
 
     def reduce(self, value: object) -> tuple[object, ...] | None:
-        """None for what is pickled as usual."""
+        """Returns a reduction of its own for the value, or None to pickle it as usual."""
         return None
 
 
@@ -38,12 +43,12 @@ THIS_MACHINE = Destination()
 
 
 def _has_identity(path: str, identity: int | None) -> bool:
-    """Where the pickle is loaded."""
+    """Tells, where the pickle is loaded, whether the path leads to the file that was sent."""
     return identity is None or files.Stamp.of(path).inode == identity
 
 
 class MappedFile(NamedTuple):
-    """What a memmap takes its file to be."""
+    """Describes a memmap's file, as it was when it was mapped."""
 
     path: str
     identity: int | None
@@ -53,13 +58,13 @@ class MappedFile(NamedTuple):
     shape: tuple[int, ...]
 
     def check(self) -> None:
-        """That the bytes mean what they meant, even in a file that was written over in place."""
+        """Raises if the file has been written over in place with another dtype or shape."""
         if os.path.getsize(self.path) < self.start + self.nbytes:
             raise self.replaced()
         with open(self.path, "rb") as file:
             try:
                 shape, _, dtype = _NPY_HEADERS[np.lib.format.read_magic(file)[0]](file)
-            except (ValueError, KeyError):  # it has no header
+            except (ValueError, KeyError):  # It is no .npy file.
                 return
             # Only rows may differ, as they do when the file has grown or a part of it is mapped.
             differs = dtype != self.dtype or (len(self.shape) > 1 and shape[1:] != self.shape[1:])
@@ -80,7 +85,7 @@ class MappedFile(NamedTuple):
 
 
 class _Mapping:
-    """Pickled once for all views of a memmap. It arrives as the bytes of the file."""
+    """Stands for a memmap, so that it is pickled once for all views. It arrives as its bytes."""
 
     def __init__(self, file: MappedFile) -> None:
         self._file = file
@@ -90,13 +95,15 @@ class _Mapping:
 
 
 class ArrayReducer:
-    """For one pickle."""
+    """Reduces the arrays of one pickle, and remembers which memory it has sent already."""
 
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
-        self._mappings: dict[int, _Mapping] = {}  # by the id of the memmap
-        self._sent: Counter[int] = Counter()  # bytes, by the id of the array that they are views of
-        self._roots: list[Array] = []  # so that no id is used again
+        self._mappings: dict[int, _Mapping] = {}  # The keys are the ids of memmaps.
+        self._sent: Counter[int] = (
+            Counter()
+        )  # It counts the bytes of views, by the id of their base.
+        self._roots: list[Array] = []  # They are kept alive, so that no id is used again.
 
     def reduce(self, array: Array) -> Any:
         root = root_of(array)
@@ -110,7 +117,7 @@ class ArrayReducer:
         if mapping := self._mappings.get(id(root)):
             start = offset + getattr(root, "offset", 0)
             return _view, (mapping, array.shape, array.dtype, start, array.strides, False)
-        # Views that overlap would take more than the array that they are views of.
+        # Once views have taken more bytes than their base has, the base is sent in their place.
         self._sent[id(root)] += array.nbytes
         if root is not array and root.flags.forc and self._sent[id(root)] > root.nbytes:
             layout = array.shape, array.dtype, offset, array.strides
@@ -120,7 +127,7 @@ class ArrayReducer:
 
 
 def mapped_file(root: Array, *, must_be_current: bool = False) -> MappedFile | None:
-    """That of a memmap, if its path leads to its bytes. Otherwise it is like any array."""
+    """Returns the file of a memmap whose path leads to its bytes, and None for any other array."""
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)) or root.mode == "c":
         return None
     if not (root.filename and os.path.exists(path := os.fspath(root.filename))):
@@ -131,7 +138,7 @@ def mapped_file(root: Array, *, must_be_current: bool = False) -> MappedFile | N
     if files.is_replaced(start, len(root.base), path):
         if must_be_current:
             raise file.replaced()
-        return None  # this process still has the old bytes
+        return None  # This process still has the old file's bytes.
     file.check()
     return file
 
@@ -150,11 +157,11 @@ def _view(
 
 
 def reduce_text(file: io.TextIOWrapper, destination: Destination) -> Any:
-    """cloudpickle would make it a `StringIO`, whose offsets count characters and not bytes."""
+    """Reduces a text file. cloudpickle would make it a `StringIO`, which has other offsets."""
     if file in (sys.stdout, sys.stderr):
         return NotImplemented
     is_plain = type(file.buffer) is io.BufferedReader and isinstance(file.name, str | os.PathLike)
-    # Its `newline` has no attribute, but stands after its encoding among what it refers to.
+    # The file has no attribute for its `newline`, but refers to it right after its encoding.
     encoding, newline, *_ = [part for part in gc.get_referents(file) if isinstance(part, str)]
     if not (
         is_plain and files.is_same_file(file.fileno(), file.name) and encoding == file.encoding
@@ -167,6 +174,7 @@ def reduce_text(file: io.TextIOWrapper, destination: Destination) -> Any:
 
 
 def reduce_hdf5(value: Any, destination: Destination) -> Any:
+    """Reduces an HDF5 file, group or dataset to its file's path and its name."""
     file, path = value.file, os.path.abspath(value.file.filename)
     if file.driver in ("core", "fileobj"):
         raise pickle.PicklingError(f"the HDF5 file {file.filename!r} has no path to open it by")
@@ -192,7 +200,7 @@ def _open_hdf5(path: str, identity: int | None, name: str, kind: type) -> Any:
     import h5py
 
     _check(path, identity)
-    # No lock, since the trainer may hold the file open for writing.
+    # It takes no lock, since the trainer may hold the file open for writing.
     file = h5py.File(path, "r", locking=False)
     return file if kind is h5py.File else file[name]
 

@@ -1,4 +1,4 @@
-"""What the user's modules hold now, which may not be what importing them again would give.
+"""Sends the user's code as it is now, which may not be what importing it again would give.
 
 Pickle sends a function or a class of a module by its name, and a producer imports the module. But
 the script may have set one of its globals, and its file may have been edited. So the code and the
@@ -32,7 +32,7 @@ CODE = types.FunctionType, _CACHE, type, types.ModuleType
 
 
 def home(value: object) -> Path | None:
-    """The path at which another process would find a module, a function or a class."""
+    """Returns the path at which another process would find a module, a function or a class."""
     if isinstance(value, types.ModuleType):
         return (value.__name__,)
     path = str(getattr(value, "__module__", "")), *getattr(value, "__qualname__", "").split(".")
@@ -40,7 +40,7 @@ def home(value: object) -> Path | None:
 
 
 def find(path: Path) -> object:
-    """What lies at a path in this process, or `Ellipsis` if nothing does."""
+    """Returns what lies at a path in this process, or `Ellipsis` if nothing does."""
     value: object = sys.modules.get(path[0], ...)
     for name in path[1:]:
         is_scope = isinstance(value, type | types.ModuleType)
@@ -63,7 +63,7 @@ def imported(path: Path) -> object:
 
 
 def members(value: object, path: Path) -> Members:
-    """What the behaviour of a module, a class or a function depends on, if it is the user's."""
+    """Yields what the behaviour of one of the user's modules, classes or functions depends on."""
     if isinstance(value, types.ModuleType):
         scope = [*vars(value).items()] if ownership.is_own(value.__name__) else []
         settings = ((name, one) for name, one in scope if issubclass(type(one), _SETTINGS))
@@ -107,7 +107,7 @@ def _of_function(function: types.FunctionType, path: Path) -> Members:
 
 
 def _was_assigned(method: object, kind: type) -> bool:
-    """Whether the user has put a function into a class from outside its definition."""
+    """Tells whether the user has put a function into a class from outside its definition."""
     function = inspect.unwrap(method) if callable(method) else None
     return (
         isinstance(function, types.FunctionType)
@@ -117,7 +117,7 @@ def _was_assigned(method: object, kind: type) -> bool:
 
 
 def _is_public_setting(name: str, value: object) -> bool:
-    """Only these are taken from an installed package, which fills its registries as it runs."""
+    """Tells whether to send an installed package's global. Its registries must not be sent."""
     return type(value) in (bool, int, float, str) and not name.startswith("_")
 
 
@@ -132,9 +132,9 @@ def reduce_code(code: types.CodeType, fields: tuple[object, ...]) -> tuple[objec
 
 
 def reduce_wrapper(value: Any) -> Any:
-    """For what a decorator has made of a function, which pickle would look for by its name."""
+    """Reduces what a decorator has made of a function, which pickle would look for by its name."""
     kind = type(value)
-    if kind is functools.cached_property:  # it holds a lock
+    if kind is functools.cached_property:  # It holds a lock, which cannot be pickled.
         return kind, (value.func,), {"attrname": value.attrname}
     if kind is _CACHE and not _is_importable(value):
         return _cached, (value.__wrapped__, value.cache_parameters())

@@ -1,4 +1,4 @@
-"""cloudpickle, with our own ways for what it would copy needlessly or change."""
+"""Pickles with cloudpickle, except for what that would copy needlessly or would change."""
 
 import collections
 import functools
@@ -26,18 +26,20 @@ from keras_sharedfeed.producers.pickles.data import (
 )
 from keras_sharedfeed.system.random_access import MemoryFile
 
-_WORTH_SHARING = 512
+_WORTH_SHARING = 512  # A buffer of fewer bytes stays inside the pickle.
 
 
 class Dump(NamedTuple):
-    parts: list[memoryview]  # the pickle, then the buffers that it refers to, not copied
-    files: list[MemoryFile]  # which a process must inherit, to share them
+    """A pickled value, with what must travel beside it."""
+
+    parts: list[memoryview]  # The first is the pickle. The others are its buffers, not copied.
+    files: list[MemoryFile]  # A process must inherit these to share them.
 
 
 def dump(
     value: Any, what: str, substitutes: Mapping[int, object], to: Destination = THIS_MACHINE
 ) -> Dump:
-    """`substitutes` are sent in place of the objects with those ids.
+    """Pickles a value. `substitutes` are sent in place of the objects that have those ids.
 
     After the value come the members of the user's modules that it can reach. One that cannot be
     pickled is left out, so a producer has it as importing the module makes it.
@@ -47,7 +49,7 @@ def dump(
         pickler = (_Substituting if substitutes else _Pickler)(to)
         pickler.substitutes = substitutes
         try:
-            pickler.dump((value, pickler.main))  # which the first fills
+            pickler.dump((value, pickler.main))  # Pickling the value fills `main`.
         except BadValue:
             raise
         except Exception as error:
@@ -58,7 +60,11 @@ def dump(
 
 
 def load(stream: memoryview, buffers: list[memoryview]) -> Any:
-    """The script's functions get their names back, by which `multiprocessing` sends them on."""
+    """Unpickles a value, and sets the members of the user's modules as each is imported.
+
+    The script's functions get their names in `__main__` back, since `multiprocessing` sends them on
+    by name.
+    """
     unpickler = _Unpickler(_Reader(stream), buffers=buffers)
     value, main = unpickler.load()
     vars(sys.modules["__main__"]).update(main)
@@ -71,7 +77,7 @@ def load(stream: memoryview, buffers: list[memoryview]) -> Any:
 
 
 def _set_members(members: list[tuple[modules.Path, object]], _: object) -> None:
-    """What is equal already stays, since other code may know it by its identity."""
+    """Sets the members that differ. An equal one stays, since code may know it by its identity."""
     contents = functools.partial(Contents.of, large=True, generators=True)
     for path, member in members:
         present, owner = modules.find(path), modules.find(path[:-1])
@@ -91,7 +97,7 @@ def _refusal(what: str, error: Exception, latest: type) -> Unpicklable:
 
 
 class _Reader(io.RawIOBase):
-    """Unlike `BytesIO`, it does not copy the whole."""
+    """Reads a memoryview as a file. `BytesIO` would copy all of it."""
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
@@ -103,11 +109,15 @@ class _Reader(io.RawIOBase):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads a substitute in the place of the object that it stands for."""
+
     def persistent_load(self, substitute: Any) -> Any:
         return substitute
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value, and then the members of the user's modules that it has met."""
+
     def __init__(self, destination: Destination) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[memoryview] = []
@@ -115,21 +125,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.stream, protocol=5, buffer_callback=keep_inline)
         self._code_met: list[object] = []
         self._global_generators = global_targets()[:2]
-        self.latest: type = object  # of the values that it has met
-        self.main: dict[str, Any] = {}  # what it has met of the main script's
+        self.latest: type = object  # This is the type of the last value that it has met.
+        self.main: dict[str, Any] = {}  # These are the script's functions that it has met.
         self.files: list[MemoryFile] = []
         self._destination = destination
         self._arrays = ArrayReducer(destination)
 
     def dump_members(self, left_out: set[modules.Path]) -> modules.Path | None:
-        """The result is the path of a member that cannot be pickled, which spoils the stream."""
+        """Pickles the members. If one fails, it returns its path, and the stream is of no use."""
         done, visited = set(left_out), set()
         for code in self._code_met:  # The list grows as members are pickled.
             if id(code) in visited:
                 continue
             visited.add(id(code))
             home = modules.home(code)
-            # What has no home travels whole, with the globals of its own module.
+            # Code that cannot be imported travels whole, with the globals of its own module.
             whole = ("__main__",) if home else ("__main__", getattr(code, "__module__", None))
             for path, member in modules.members(code, home or ("__main__",)):
                 if path in done or path[0] in whole:
@@ -153,7 +163,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is object and (home := modules.home_of_sentinel(value)):
             return modules.imported, (home,)
         for number, generator in enumerate(self._global_generators):
-            if value is generator:  # as after `from random import shuffle`
+            if value is generator:  # `from random import shuffle` leads here.
                 return _global_generator, (number,)
         if (moved := self._destination.reduce(value)) is not None:
             return moved
@@ -186,7 +196,10 @@ def _global_generator(number: int) -> object:
 
 
 class _Substituting(_Pickler):
-    """A class of its own, since this costs a call for every object. No other hook sees a list."""
+    """A pickler that replaces some objects, by the only hook that is called for a list.
+
+    It is a class of its own, since that hook costs a call for every object.
+    """
 
     def persistent_id(self, value: object) -> object:
         return self.substitutes.get(id(value))

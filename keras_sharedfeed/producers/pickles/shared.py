@@ -1,7 +1,7 @@
-"""Ships a source or a transform to the producers, with one shared copy of its arrays.
+"""Sends a source or a transform to the producers, with one shared copy of its arrays.
 
-It is a cloudpickle whose large buffers lie beside it in shared memory. Producers map them
-copy-on-write. Memmaps and HDF5 datasets travel as their paths.
+The pickle and its large buffers lie side by side in shared memory, which producers map
+copy-on-write.
 """
 
 import math
@@ -24,14 +24,15 @@ from keras_sharedfeed.sources.shared_list import shared
 from keras_sharedfeed.sources.source import Source
 from keras_sharedfeed.system.memory import SharedFile, over_file_limit
 
-_HEADER = struct.Struct("?qq")  # whether it is written, its size, and where its contents start
+# It says whether the rest is written, how large all of it is, and where the table of parts starts.
+_HEADER = struct.Struct("?qq")
 
 _sources: "WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = WeakKeyDictionary()
 _packing = threading.Lock()
 
 
 class Image:
-    """A pickle as it lies in a file. It refers to the user's arrays, and has not copied them."""
+    """Lays a pickle and its buffers out for a file. It refers to the arrays, and copies none."""
 
     def __init__(self, value: object, what: str, to: Destination = THIS_MACHINE) -> None:
         """`what` names the value in messages."""
@@ -47,19 +48,19 @@ class Image:
         self.size = end + contents.nbytes
         header = memoryview(_HEADER.pack(False, self.size, end))
         placed = ((start, part) for (start, _), part in zip(spans, parts, strict=True))
-        # Each with its offset, in the order of writing.
+        # Each part has its offset. They are written in this order, so the header's flag comes last.
         self.parts = [(0, header), *placed, (end, contents), (0, memoryview(b"\1"))]
 
 
 def lists_in(value: object) -> list[list[object]]:
-    """The nearest ones, among which are those that hold a source's samples."""
+    """Returns the lists nearest to a value, among which are those that hold a source's samples."""
     return [one for one in reachable([value]) if type(one) is list]
 
 
 def make_room(
     size: int, what: str, slots: Arena | None = None, slot: int = 0
 ) -> tuple[SharedFile, int]:
-    """Where an image of that size goes: into a file of its own, unless into a slot."""
+    """Returns the file and the offset for a pickle of this size: a slot, or else a new file."""
     file, (at, room) = (slots.file, slots.extent(slot)) if slots else (SharedFile(), (0, math.inf))
     if slots and size > room:
         raise over_file_limit(f"the shared copy of the {what} of {megabytes(size)}", slots.limit)
@@ -67,10 +68,12 @@ def make_room(
 
 
 class SharedPickle:
+    """A pickled value in shared memory, which any number of producers can `unpack`."""
+
     contents: Contents | None = None  # These are the source's, as it was copied.
 
     def __init__(self, value: object, what: str, slots: Arena | None = None, slot: int = 0) -> None:
-        """Call `write` next. Producers may start meanwhile, and wait for it."""
+        """Call `write` next. Producers may start before that, and then wait for it."""
         image = Image(value, what)
         self.inherited = image.inherited
         self._size, self._what, self._unwritten = image.size, image.what, image.parts
@@ -86,6 +89,7 @@ class SharedPickle:
 
 
 def unpack(file: SharedFile, at: int = 0) -> Any:
+    """Waits until a `SharedPickle` has been written at this offset, and returns its value."""
     while file.read(at, 1) != b"\1":
         time.sleep(0.005)
     _, size, contents = _HEADER.unpack(file.read(at, _HEADER.size))
@@ -95,7 +99,7 @@ def unpack(file: SharedFile, at: int = 0) -> Any:
 
 
 def share_source(source: Source, contents: Contents) -> SharedPickle:
-    """The sides of a split use one copy, for as long as either holds it and it is current."""
+    """Returns a shared copy of the source. The sides of a split use one, while it is current."""
     with _packing:
         copy = _sources[source]() if source in _sources else None
         if copy is None or copy.contents != contents:
