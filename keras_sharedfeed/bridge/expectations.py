@@ -25,7 +25,6 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.arrays.nest import AS_TUPLES, FEW
 from keras_sharedfeed.sources.source import Layout
 
-Model: TypeAlias = Any
 Nest: TypeAlias = Any  # Its leaves are KerasTensors.
 Frames: TypeAlias = dict[str, dict[Hashable, str]]  # These are dtypes, by path and column.
 
@@ -100,7 +99,7 @@ def _as_matrices(batch: Batch, paths: list[str]) -> Batch:
     return Handover(matrices=paths, floatx=keras.config.floatx())(batch)
 
 
-def _needs_matrices(model: Model, batch: Batch, paths: list[str], frames: Frames) -> bool:
+def _needs_matrices(model: "keras.Model", batch: Batch, paths: list[str], frames: Frames) -> bool:
     """Tries both forms, symbolically, on a model that does not declare its inputs."""
     if _outputs(model, batch) is not None:
         return False
@@ -112,7 +111,7 @@ def _needs_matrices(model: Model, batch: Batch, paths: list[str], frames: Frames
     return bool(names) and not any(columns.keys() & names for columns in frames.values())
 
 
-def _outputs(model: Model, batch: Batch) -> Nest:
+def _outputs(model: "keras.Model", batch: Batch) -> Nest:
     """Returns the model's symbolic outputs for the batch's input, or None if it fails on that."""
     if outputs := _declared(model, "output"):
         return outputs
@@ -131,7 +130,7 @@ def _outputs(model: Model, batch: Batch) -> Nest:
     return None
 
 
-def _declared(model: Model, side: str) -> Nest:
+def _declared(model: "keras.Model", side: str) -> Nest:
     """Returns the "input" or "output" of a model that declares them, as a functional one does."""
     if not isinstance(model, keras.Model) or is_own(model, "call"):
         return None
@@ -204,7 +203,9 @@ def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = 
     )
 
 
-def _check_inputs(model: Model, settings: Settings, layout: Layout | None, batch: Batch) -> None:
+def _check_inputs(
+    model: "keras.Model", settings: Settings, layout: Layout | None, batch: Batch
+) -> None:
     """Refuses an input whose structure or rank shows that the source was misread."""
     x, path = _x_of(batch.tree)
     inputs = keras.tree.flatten(_declared(model, "input") or [])

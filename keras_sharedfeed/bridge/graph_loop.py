@@ -101,7 +101,7 @@ class GraphLoop:
         step = traced.get_concrete_function(*specs)
         logs = keras.tree.map_structure(tf.type_spec_from_value, step.structured_outputs)
 
-        def loop(layout: Any, *flat: Any) -> Any:
+        def loop(layout: "tf.Tensor", *flat: "tf.Tensor") -> Any:
             def body(index: Any, _: Any) -> Any:
                 numbers = iter(tf.unstack(layout[index]))
                 leaves = [_cut(*field, numbers) for field in zip(flat, shapes, strict=True)]
@@ -120,7 +120,7 @@ class GraphLoop:
         return tf.function(loop, autograph=False).get_concrete_function(layout, *flat)
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: object) -> Hashable:
     """Returns what the batches of one loop must have in common, or None if this is no batch."""
     if type(value) is not Batch:
         return None
@@ -143,12 +143,12 @@ def _common(shapes: set[Shape]) -> Shape:
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
-def _cut(flat: Any, shape: Shape, numbers: Iterator[Any]) -> Any:
+def _cut(flat: "tf.Tensor", shape: Shape, numbers: Iterator["tf.Tensor"]) -> "tf.Tensor":
     """Cuts one step's part from a flat field. `numbers` gives its start, and then its sizes."""
     start = next(numbers)
     sizes = [given if size is None else size for size, given in zip(shape, numbers, strict=False)]
     return tf.reshape(tf.slice(flat, [start], [math.prod(sizes)]), sizes)
 
 
-def _zeros(spec: Any) -> Any:
+def _zeros(spec: "tf.TensorSpec") -> "tf.Tensor":
     return tf.zeros([size or 0 for size in spec.shape] if spec.shape.rank else (), spec.dtype)

@@ -8,7 +8,7 @@ import io
 import itertools
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import keras
 import numpy as np
@@ -31,7 +31,7 @@ Values: TypeAlias = dict[str, list[Array]]  # These are the values of variables,
 Targets: TypeAlias = list[list[int] | None]
 
 
-def _held(model: Any, *, nested: bool) -> list[Any]:
+def _held(model: "keras.Model", *, nested: bool) -> list[object]:
     """Returns the attributes of all layers, and with `nested` what their lists and dicts hold.
 
     A GAN keeps its optimizers in such places.
@@ -45,12 +45,12 @@ def _held(model: Any, *, nested: bool) -> list[Any]:
     return list(seen.values())
 
 
-def optimizers(model: Any, *, nested: bool = True) -> list[Any]:
+def optimizers(model: "keras.Model", *, nested: bool = True) -> list["keras.Optimizer"]:
     """Returns every Keras optimizer that the model holds, and not only the compiled one."""
     return [o for o in _held(model, nested=nested) if isinstance(o, keras.optimizers.Optimizer)]
 
 
-def _variables(model: Any, *, nested: bool = True) -> dict[str, list[Any]]:
+def _variables(model: "keras.Model", *, nested: bool = True) -> dict[str, list["keras.Variable"]]:
     """Returns the variables by kind. The model's include the seed state of layers like Dropout."""
     metrics = list(model.metrics_variables)
     of_metrics = set(map(id, metrics))
@@ -78,7 +78,7 @@ def _global_seed() -> "keras.Variable":
         keras.distribution.set_distribution(distribution)
 
 
-def take(model: Any, feed: Feed | None) -> tuple[Values, Targets]:
+def take(model: "keras.Model", feed: Feed | None) -> tuple[Values, Targets]:
     """Returns the values of all variables, and which variables each optimizer trains."""
     variables = _variables(model)
     numbers = {id(variable): number for number, variable in enumerate(variables["model"])}
@@ -118,7 +118,9 @@ def _torch_state(optimizer: "torch.optim.Optimizer") -> Array:
     return np.frombuffer(file.getbuffer(), np.uint8)
 
 
-def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> str | None:
+def restore(
+    model: "keras.Model", feed: Feed | None, values: Values, targets: Targets | None
+) -> str | None:
     """Sets all variables but the metrics. If `values` do not fit the model, it returns the reason.
 
     A backup without `targets`, as 0.1.0 wrote them, lacks the optimizers that are in lists or
@@ -148,18 +150,20 @@ def restore(model: Any, feed: Feed | None, values: Values, targets: Targets | No
     return None
 
 
-def restore_metrics(model: Any, feed: Feed | None, arrays: list[Array]) -> None:
+def restore_metrics(model: "keras.Model", feed: Feed | None, arrays: list[Array]) -> None:
     """Sets the metrics. Where each rank counts for itself, only the first gets the saved sums."""
     if not (feed and _counts_apart(feed) and feed.peers.index):
         _assign(model.metrics_variables, arrays)
 
 
-def _assign(variables: list[Any], arrays: list[Array]) -> None:
+def _assign(variables: list["keras.Variable"], arrays: list[Array]) -> None:
     for variable, array in zip(variables, arrays, strict=True):
         variable.assign(array)
 
 
-def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | None) -> None:
+def _build(
+    model: "keras.Model", feed: Feed | None, values: Values, targets: Targets | None
+) -> None:
     """Creates the variables that would otherwise appear only with the first step."""
 
     def lacks(*kinds: str) -> bool:
@@ -187,18 +191,18 @@ def _build(model: Any, feed: Feed | None, values: Values, targets: Targets | Non
         model.optimizer.build(model.trainable_variables)
 
 
-def _steps_eagerly(model: Any) -> bool:
+def _steps_eagerly(model: "keras.Model") -> bool:
     backend = keras.backend.backend()
     return backend == "torch" or (backend == "tensorflow" and bool(model.run_eagerly))
 
 
-def start_at(model: Any, epoch: int | None) -> None:
+def start_at(model: "keras.Model", epoch: int | None) -> None:
     """Sets the epoch that the running `fit` starts with. Pass None once that epoch has begun."""
     member(model, "_initial_epoch")
     vars(model)["_initial_epoch"] = epoch
 
 
-def is_fitting(model: Any, frame: FrameType | None) -> bool:
+def is_fitting(model: "keras.Model", frame: FrameType | None) -> bool:
     """Tells by the stack whether `fit` still runs, since callbacks are not told when it raises."""
     while frame is not None:
         if frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model:

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 
@@ -23,7 +22,7 @@ _SEEDS_APART = 104_729  # It is large, since people number their layers' seeds i
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Sets an attribute of one object for a while, without Keras's tracking of attributes."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
@@ -61,7 +60,7 @@ def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[N
         yield
 
 
-def is_own(model: Any, *methods: str) -> bool:
+def is_own(model: "keras.Model", *methods: str) -> bool:
     """Tells whether the user has written any of these methods of the model."""
     homes = (getattr(getattr(model, name), "__module__", None) or "" for name in methods)
     return not all(home.startswith(("keras.", "keras_hub.")) for home in homes)
@@ -73,7 +72,7 @@ def has_summed_loss(model: "keras.Model") -> bool:
     return all(getattr(loss, "reduction", None) == "sum" for loss in losses)
 
 
-def trace_step(model: Any, kind: str, batch: Batch) -> bool:
+def trace_step(model: "keras.Model", kind: str, batch: Batch) -> bool:
     """Traces the model's step on a batch, and tells whether that has worked.
 
     This makes the variables that the step would make, and changes none. Only TensorFlow can do it,

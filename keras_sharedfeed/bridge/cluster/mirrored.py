@@ -4,6 +4,7 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
@@ -25,7 +26,7 @@ class Parts(NamedTuple):
     """A batch as tensors. It is whole, or in a part for each replica on that replica's device."""
 
     tree: Tree
-    leaves: list[list[Any]]  # There is a list of fields for each part.
+    leaves: list[list["tf.Tensor"]]  # There is a list of fields for each part.
     all_rows: int  # These are the rows of all workers together, or 0 if there are no others.
 
 
@@ -68,18 +69,18 @@ class Replicas(TensorFlowDevice):
         return Parts(batch.tree, list(map(copy_leaves, parts, self._names)), 0)
 
 
-def _run(model: Any, step: ReplicaStep, parts: Parts) -> Any:
+def _run(model: "keras.Model", step: ReplicaStep, parts: Parts) -> Any:
     """Takes one step on all replicas, and returns its logs or predictions."""
     tree, count = parts.tree, len(parts.leaves)
     is_alone = not parts.all_rows
     leaves = list(itertools.chain.from_iterable(parts.leaves))
 
-    def run(all_rows: Any, *leaves: Any) -> Any:
+    def run(all_rows: "tf.Tensor", *leaves: "tf.Tensor") -> Any:
         each = len(leaves) // count
         data = [trees.unflatten(tree, leaves[n * each : (n + 1) * each]) for n in range(count)]
         return step(*data, all_rows=None if is_alone else all_rows)
 
-    def trace(specs: list[Any]) -> Any:
+    def trace(specs: list["tf.TypeSpec"]) -> Any:
         signature = [tf.TensorSpec((), tf.int32), *specs]
         return tf.function(run, signature, autograph=False, jit_compile=model.jit_compile)
 

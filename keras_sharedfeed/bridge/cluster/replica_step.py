@@ -41,14 +41,14 @@ class ReplicaStep:
     It does not keep the model alive.
     """
 
-    def __init__(self, model: Any, role: Role) -> None:
+    def __init__(self, model: "keras.Model", role: Role) -> None:
         self._model, self._kind = weakref.proxy(model), KINDS[role]
         self._strategy = model.distribute_strategy
         self._replica = threading.local()  # Each replica is traced in a thread of its own.
         self._graphs = Graphs()
 
     @classmethod
-    def of(cls, model: Any, role: Role) -> "ReplicaStep":
+    def of(cls, model: "keras.Model", role: Role) -> "ReplicaStep":
         """Returns the model's step. Like Keras's function, it lasts until the next `compile`."""
         if role != "predict":
             _check_made_in_scope(model)
@@ -68,7 +68,7 @@ class ReplicaStep:
         """Returns the function that `trace` makes for fields of these specs and any rows."""
         return self._graphs.get(form, [*map(_with_open_rows, specs)], trace)
 
-    def __call__(self, *data: Any, all_rows: Any = None) -> Any:
+    def __call__(self, *data: Any, all_rows: "tf.Tensor | None" = None) -> Any:
         """Steps on `data`, which is this worker's batch, whole or in a part for each replica.
 
         `all_rows` counts the rows of all workers together. It is None if no other takes part in the
@@ -78,7 +78,7 @@ class ReplicaStep:
         local = len(strategy.extended.worker_devices)
         all_rows = tf.cast(rows if all_rows is None else all_rows, tf.float32)
 
-        def part(context: Any) -> Any:
+        def part(context: "tf.distribute.experimental.ValueContext") -> Any:
             index = context.replica_id_in_sync_group % local
             if len(data) == local:
                 return data[index], tf.cast(_rows(data[index]), tf.float32) / all_rows
@@ -102,7 +102,7 @@ class ReplicaStep:
                 return keras.tree.map_structure(self._joined, results)
             return self._averaged(*results)
 
-    def _on_replica(self, data: Any, share: Any) -> Any:
+    def _on_replica(self, data: Any, share: "tf.Tensor") -> Any:
         self._replica.share = share
         result = getattr(self._model, f"{self._kind}_step")(data)
         if self._kind == "predict":
@@ -112,7 +112,7 @@ class ReplicaStep:
         self._scalars = list(scalars)
         return result, tf.math.multiply_no_nan(values, share)
 
-    def _averaged(self, logs: dict[str, Any], weighted: Any) -> dict[str, Any]:
+    def _averaged(self, logs: dict[str, Any], weighted: "tf.Tensor") -> dict[str, Any]:
         """Returns running logs that are alike on all workers. Keras reads exact ones at the end."""
         total = self._strategy.reduce("SUM", weighted, axis=None)
         means = tf.unstack(total, len(self._scalars) + 1)
@@ -159,7 +159,7 @@ class ReplicaStep:
         return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
 
 
-def _check_made_in_scope(model: Any) -> None:
+def _check_made_in_scope(model: "keras.Model") -> None:
     extended = model.distribute_strategy.extended
     for variable in model.metrics_variables:
         if not extended.variable_created_in_scope(variable.value):
@@ -191,7 +191,7 @@ def _moments_of_no_rows(
     return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
 
 
-def _outermost(metrics: list[Any]) -> list[Any]:
+def _outermost(metrics: list["keras.Metric"]) -> list["keras.Metric"]:
     """Leaves out the metrics that are parts of other metrics."""
     inner = {id(part) for metric in metrics for part in member(metric, "_metrics")}
     return list({id(m): m for m in metrics if id(m) not in inner}.values())
@@ -206,13 +206,13 @@ def _atomic_update(metric: "keras.Metric", stock: Method, *args: object, **kwarg
         variable.value.assign_add(scope.get_current_value(variable))
 
 
-def _rows(data: Any) -> Any:
+def _rows(data: object) -> "tf.Tensor":
     leaf = next(v for v in keras.tree.flatten(data) if v is not None and v.shape.rank)
     rows = leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
     return tf.cast(rows, tf.int32)
 
 
-def _cut(leaf: Any, start: Any, count: Any) -> Any:
+def _cut(leaf: "tf.Tensor", start: "tf.Tensor", count: "tf.Tensor") -> "tf.Tensor":
     if isinstance(leaf, tf.SparseTensor):
         rest = leaf.dense_shape[1:]
         begin, size = (tf.cast([n], tf.int64) for n in (start, count))
@@ -222,7 +222,7 @@ def _cut(leaf: Any, start: Any, count: Any) -> Any:
     return leaf if leaf is None or not leaf.shape.rank else leaf[start : start + count]
 
 
-def _with_open_rows(spec: Any) -> Any:
+def _with_open_rows(spec: "tf.TypeSpec") -> "tf.TypeSpec":
     """Leaves the number of rows open, since Keras's losses go wrong if it is known to be 0."""
     if not spec.shape.rank:
         return spec

@@ -17,7 +17,9 @@ from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 class TensorFlowDevice(Device):
     """TensorFlow's default device, or this process's devices in a strategy."""
 
-    def __init__(self, strategy: Any = None, *, may_loop: bool = False) -> None:
+    def __init__(
+        self, strategy: "tf.distribute.Strategy | None" = None, *, may_loop: bool = False
+    ) -> None:
         """With `may_loop`, the steps of an execution may run as one `GraphLoop`."""
         super().__init__()
         self._may_loop, self._loops = may_loop, False
@@ -54,13 +56,13 @@ class TensorFlowDevice(Device):
         return trees.unflatten(batch.tree, copy_leaves(batch, self._names[0]))
 
 
-def host_leaves(batch: Batch) -> list[Any]:
+def host_leaves(batch: Batch) -> list["tf.Tensor"]:
     """Returns the batch's fields as tensors on the CPU."""
     with tf.device("CPU:0"):
         return [tensorflow_leaf()(leaf) for leaf in batch.leaves]
 
 
-def copy_leaves(batch: Batch, device: str) -> list[Any]:
+def copy_leaves(batch: Batch, device: str) -> list["tf.Tensor"]:
     """Copies the fields to a device. TensorFlow holds the slot for as long as a copy reads it."""
     leaves = host_leaves(batch)
     with tf.device(device):
@@ -76,7 +78,7 @@ def visible_gpus() -> list[int]:
     ]
 
 
-def _device_names(strategy: Any) -> Sequence[str]:
+def _device_names(strategy: "tf.distribute.Strategy | None") -> Sequence[str]:
     """Returns the device of each replica in this process."""
     try:
         return list((strategy or tf.distribute.get_strategy()).extended.worker_devices)
@@ -84,6 +86,6 @@ def _device_names(strategy: Any) -> Sequence[str]:
         return [tf.identity(0.0).device]
 
 
-def _can_travel(leaf: Any) -> bool:
+def _can_travel(leaf: object) -> bool:
     """TensorFlow keeps text and int32 in the host's memory, wherever it says that they are."""
     return isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.string, tf.int32)

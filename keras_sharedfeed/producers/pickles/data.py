@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.views import root_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system import files, support
@@ -173,7 +174,7 @@ def reduce_text(file: io.TextIOWrapper, destination: Destination) -> Any:
     return _open_text, (path, destination.identity(path), file.tell(), options)
 
 
-def reduce_hdf5(value: Any, destination: Destination) -> Any:
+def reduce_hdf5(value: Foreign, destination: Destination) -> Any:
     """Reduces an HDF5 file, group or dataset to its file's path and its name."""
     file, path = value.file, os.path.abspath(value.file.filename)
     if file.driver in ("core", "fileobj"):
