@@ -13,7 +13,7 @@ from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.plan import listed
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.contents import Watch
+from keras_sharedfeed.producers.contents import ChangeDetector
 from keras_sharedfeed.sources.iterables import protocol
 
 _MOST_TURNS, _MOST_DRAWS = 10, 1 << 20  # beyond both, one with no length is taken for endless
@@ -25,7 +25,7 @@ class Sampler:
         self._settings, self._function = settings, settings.sampler
         if settings.shard.count > 1:
             protocol.refuse_second_split(settings.sampler)
-        self._watch: Watch | None = None
+        self._watch: ChangeDetector | None = None
         self._starts = PassStarts()
         self._drawn: set[int] = set()  # the passes that its own generators have run past
 
@@ -40,7 +40,7 @@ class Sampler:
             if self._settings.shard.count > 1:
                 stack.enter_context(own.unseeded().seeded(key + 1))
             batches = listed(self._call(key, pass_, length), length)
-        self._watch = Watch(self._function, large=True)
+        self._watch = ChangeDetector(self._function, large=True)
         return batches
 
     def _call(self, key: int, pass_: int, length: int) -> Iterable[object]:

@@ -60,7 +60,7 @@ class Contents(NamedTuple):
         )
 
 
-class Watch:
+class ChangeDetector:
     """Reports whether some of the user's objects have changed since the last look."""
 
     def __init__(self, value: object, *, large: bool, seen: Contents | None = None) -> None:

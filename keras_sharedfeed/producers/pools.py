@@ -12,7 +12,7 @@ from keras_sharedfeed.measure.cache_usage import start as latest_start
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import trial
-from keras_sharedfeed.producers.contents import Watch
+from keras_sharedfeed.producers.contents import ChangeDetector
 from keras_sharedfeed.producers.executor import fall_back
 from keras_sharedfeed.producers.inherited import Inherited
 from keras_sharedfeed.producers.inline import InlinePool
@@ -41,7 +41,9 @@ class Pools:
         self._pid = os.getpid()
         self._told: set[str] = set()
         self._shared: SharedMemory | None = None
-        self._watches: tuple[Watch, Watch] | None = None  # over the source, and the transforms
+        self._watches: tuple[ChangeDetector, ChangeDetector] | None = (
+            None  # over the source, and the transforms
+        )
         self._interpreter: object = None  # This is how it was when the producers started.
 
     def start(self, size: int) -> Pool:
@@ -52,7 +54,10 @@ class Pools:
             latest_start.renew()
             # A source with hooks is sent anew after them, whether or not it has changed.
             watched = None if source.traits.has_hooks and source.traits.is_indexed else source
-            self._watches = Watch(watched, large=copies), Watch(settings.functions, large=copies)
+            self._watches = (
+                ChangeDetector(watched, large=copies),
+                ChangeDetector(settings.functions, large=copies),
+            )
             self._interpreter = _interpreter()
         contents = self._watches[0].seen
         if copies and not settings.on_dask and self._shared is None:

@@ -16,7 +16,7 @@ from keras_sharedfeed.measure.watchdog import TICK, Watchdog
 from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.search import reachable
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.contents import Watch
+from keras_sharedfeed.producers.contents import ChangeDetector
 from keras_sharedfeed.producers.failure import own_error
 from keras_sharedfeed.producers.inherited import keras_settings, set_keras_settings
 from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
@@ -148,7 +148,7 @@ class ThreadPool(Pool):
             return Outcome([], own_error(raised, "build a batch"))
 
     def _run_first(self, runner: Runner, job: Job, allocate: Allocate) -> Outcome:
-        watch = Watch((self._source, self._settings.functions), large=False)
+        watch = ChangeDetector((self._source, self._settings.functions), large=False)
         outcome = runner.run(job, allocate)
         if self._is_default and watch.has_changed(large=False):
             self._is_single = True

@@ -16,7 +16,7 @@ import numpy as np
 from keras_sharedfeed.errors import ProducerError
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.contents import Contents, Watch
+from keras_sharedfeed.producers.contents import ChangeDetector, Contents
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.status import ProducerStatus
@@ -148,9 +148,9 @@ def _batches_only(outcome: Outcome) -> Outcome:
     return Outcome(outcome.batches)
 
 
-def _watch(runner: Runner) -> Watch:
+def _watch(runner: Runner) -> ChangeDetector:
     source = runner.source if runner.source.traits.is_indexed else None
-    return Watch((source, runner.settings.functions), large=False)
+    return ChangeDetector((source, runner.settings.functions), large=False)
 
 
 def _first_batch(job: IndexedJob) -> IndexedJob:

@@ -24,7 +24,7 @@ from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service, sharded
 from keras_sharedfeed.bridge.cluster.peers import Peers
-from keras_sharedfeed.bridge.cluster.remote import Remote, WorkerLost
+from keras_sharedfeed.bridge.cluster.remote import WorkerClient, WorkerLost
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
 from keras_sharedfeed.bridge.cluster.scheduler import Assignment, Scheduler, StreamScheduler
 from keras_sharedfeed.bridge.compat import member
@@ -43,7 +43,7 @@ _FIRST_ROOM = 2
 class _Worker:
     """What the chief knows of one."""
 
-    def __init__(self, remote: Remote, pipeline: Pipeline) -> None:
+    def __init__(self, remote: WorkerClient, pipeline: Pipeline) -> None:
         self.remote, self.index = remote, remote.index
         self.room = _FIRST_ROOM
         self.lost = self.busy = False
@@ -80,7 +80,7 @@ class ParameterServerFeed(Feed):
         service.offer([(self._number, pipeline)])  # for workers that run in this very process
         cluster = member(call.model.distribute_strategy, "_cluster_resolver").cluster_spec()
         indices, servers = range(cluster.num_tasks("worker")), cluster.num_tasks("ps")
-        self._workers = [_Worker(Remote(index, servers), pipeline) for index in indices]
+        self._workers = [_Worker(WorkerClient(index, servers), pipeline) for index in indices]
         self.timers = [worker.timer for worker in self._workers]
         self._spec: BatchSpec | None = None
         self._change = threading.Condition()

@@ -20,7 +20,7 @@ class WorkerLost(Exception):
     """The worker has died or cannot be reached. The others can take over its batches."""
 
 
-class Remote:
+class WorkerClient:
     """Sends requests and steps to one worker. Each thread needs an instance of its own."""
 
     def __init__(self, index: int, servers: int) -> None:

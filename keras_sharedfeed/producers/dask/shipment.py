@@ -21,7 +21,7 @@ from keras_sharedfeed.producers.dask import stubs
 from keras_sharedfeed.producers.dask.destination import OtherMachine
 from keras_sharedfeed.producers.dask.environment import Environment
 from keras_sharedfeed.producers.dask.messages import Manifest
-from keras_sharedfeed.producers.pickles.shared import Image
+from keras_sharedfeed.producers.pickles.shared import PickleLayout
 from keras_sharedfeed.sources.source import Source
 
 # The scheduler copies a plugin for every worker at once, and a message cannot hold over 2 GB.
@@ -48,7 +48,7 @@ class Shipment:
         self.is_gone = False  # from the cluster
         self.sent_at = math.inf
         self._client, self._value = client, value  # which keeps its id in use
-        image = Image(value, what, destination := OtherMachine())
+        image = PickleLayout(value, what, destination := OtherMachine())
         for values in image.lists:
             destination.look_for_files(values.__getitem__, len(values))
         self.what = what
@@ -119,7 +119,7 @@ class Shipment:
         self.sent_at = time.perf_counter()
 
 
-def _cut(image: Image) -> list[bytes]:
+def _cut(image: PickleLayout) -> list[bytes]:
     pieces = []
     for start in range(0, image.size, _PIECE_BYTES):
         piece = bytearray(min(_PIECE_BYTES, image.size - start))

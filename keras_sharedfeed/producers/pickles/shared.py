@@ -31,7 +31,7 @@ _sources: "WeakKeyDictionary[object, weakref.ref[SharedPickle]]" = WeakKeyDictio
 _packing = threading.Lock()
 
 
-class Image:
+class PickleLayout:
     """Lays a pickle and its buffers out for a file. It refers to the arrays, and copies none."""
 
     def __init__(self, value: object, what: str, to: Destination = THIS_MACHINE) -> None:
@@ -74,10 +74,10 @@ class SharedPickle:
 
     def __init__(self, value: object, what: str, slots: Arena | None = None, slot: int = 0) -> None:
         """Call `write` next. Producers may start before that, and then wait for it."""
-        image = Image(value, what)
-        self.inherited = image.inherited
-        self._size, self._what, self._unwritten = image.size, image.what, image.parts
-        self.file, self._at = make_room(image.size, image.what, slots, slot)
+        layout = PickleLayout(value, what)
+        self.inherited = layout.inherited
+        self._size, self._what, self._unwritten = layout.size, layout.what, layout.parts
+        self.file, self._at = make_room(layout.size, layout.what, slots, slot)
 
     def write(self) -> None:
         with _packing:
