@@ -1,8 +1,8 @@
 """Finds out what a model expects of a batch, and so which `Handover` its batches need.
 
-Stock Keras makes a frame one matrix, and a series a matrix of one column. Our batches hold a dict
-and a vector. A model that can take those as its input gets them, and any other gets what Keras
-would give it. A series of targets always comes as Keras gives it.
+Stock Keras makes a data frame one matrix, but our batches hold it as a dict of columns. A model
+that can take the dict gets it, and any other gets the matrix. A pandas series always comes as Keras
+gives it, as a matrix of one column. A batch that no step could take is refused with its cause.
 """
 
 import contextlib
@@ -25,18 +25,19 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.arrays.columns import AS_TUPLES, FEW
 from keras_sharedfeed.sources.source import Layout
 
-Model: TypeAlias = Any
-Nest: TypeAlias = Any  # of KerasTensors
+Nest: TypeAlias = Any  # Its leaves are KerasTensors.
+Frames: TypeAlias = dict[str, dict[Hashable, str]]  # These are dtypes, by path and column.
 
 _BACKEND = keras.backend.backend()
 
 
 def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: Batch) -> Handover:
-    """`batch` stands for all: only its structure, dtypes and ranks count."""
+    """Returns the `Handover` for a call. Only the structure, dtypes and ranks of `batch` count."""
     model, handover = call.model, Handover(floatx=keras.config.floatx())
     if layout is not None:
-        if layout.tree == batch.tree and (layout.frames or layout.series):
-            handover = _reshaping(call, layout, batch, handover)
+        if layout.tree == batch.tree:
+            handover = handover._replace(columns=layout.series)
+            handover = handover._replace(matrices=_matrices(call, layout, handover(batch)))
         handover = handover._replace(casts=_casts(call, settings, handover(batch)))
     if not is_own(model, f"{KINDS[call.role]}_step"):
         handed = handover(batch)
@@ -47,6 +48,7 @@ def handover_for(call: Call, settings: Settings, layout: Layout | None, batch: B
 
 
 def _casts(call: Call, settings: Settings, batch: Batch) -> list[int]:
+    """Returns the numbers of the fields that must be cast to `floatx`, as stock Keras does."""
     model, floatx = call.model, numpy_dtype(keras.config.floatx())
     if "float64" in {model.dtype, *(weight.dtype for weight in model.weights)} - {floatx.name}:
         return []
@@ -62,55 +64,55 @@ def _casts(call: Call, settings: Settings, batch: Batch) -> list[int]:
     ]
 
 
-def _reshaping(call: Call, layout: Layout, batch: Batch, plain: Handover) -> Handover:
-    model, kind, x = call.model, KINDS[call.role], _x_of(batch.tree)[1]
+def _matrices(call: Call, layout: Layout, batch: Batch) -> list[str]:
+    """Returns the paths of the frames that the model must get as matrices."""
+    model, x = call.model, _x_of(batch.tree)[1]
     frames = {path: _columns(batch, path) for path in layout.frames}
-    uniform = [path for path, columns in frames.items() if _is_uniform(columns)]
-    stock = plain._replace(matrices=uniform, columns=layout.series)
-    for_x = plain._replace(
-        matrices=[path for path in uniform if path.startswith(x)],
-        columns=[path for path in layout.series if path.startswith(x)],
-    )
-    needs_asking = frames or for_x.columns
-    if needs_asking and is_own(model, f"{kind}_step") and trace_step(model, kind, batch):
-        for_x = plain
-    elif inputs := _declared(model, "input"):
-        unnamed = [p for p in frames if p.startswith(x) and not frames[p].keys() & _names(inputs)]
-        if mixed := [path for path in unnamed if path not in uniform]:
-            raise _not_a_matrix(frames[mixed[0]])
-        is_seen = is_own(model, f"{kind}_step")  # the model itself takes either rank
-        for_x = plain._replace(matrices=unnamed, columns=() if is_seen else for_x.columns)
-    elif for_x.matrices or for_x.columns:
-        for_x = for_x if _needs(model, for_x, batch, frames) else plain
-    if call.role == "predict" or not x:
-        return for_x
-    if _has_own_code(call) and for_x.matrices:  # so that code was written for stock input
-        return stock
-    series = [path for path in layout.series if not path.startswith(x)]
+    inputs = {path: columns for path, columns in frames.items() if path.startswith(x)}
+    chosen = _input_matrices(call, batch, inputs) if inputs else []
+    targets = [path for path in frames if path not in inputs and _is_uniform(frames[path])]
+    if call.role == "predict" or not targets:
+        return chosen
     if _has_own_code(call):
-        return for_x._replace(columns=[*for_x.columns, *series])
-    if targets := [path for path in uniform if not path.startswith(x)]:
-        named = _names(_outputs(model, for_x(batch))) | set(getattr(model, "output_names", ()))
-        targets = [path for path in targets if not frames[path].keys() & named]
-    return plain._replace(matrices=[*for_x.matrices, *targets], columns=[*for_x.columns, *series])
+        # Code that takes its input as a matrix was written for all that stock Keras gives it.
+        return chosen and [*chosen, *targets]
+    named = _names(_outputs(model, _as_matrices(batch, chosen)))
+    named.update(getattr(model, "output_names", ()))
+    return [*chosen, *(path for path in targets if not frames[path].keys() & named)]
 
 
-def _needs(
-    model: Model, change: Handover, batch: Batch, frames: dict[str, dict[Hashable, str]]
-) -> bool:
-    """For a model that does not declare its inputs."""
+def _input_matrices(call: Call, batch: Batch, frames: Frames) -> list[str]:
+    """Returns the paths of those frames in the model's input that it cannot take as dicts."""
+    model, kind = call.model, KINDS[call.role]
+    if is_own(model, f"{kind}_step") and trace_step(model, kind, batch):
+        return []
+    if inputs := _declared(model, "input"):
+        unnamed = [path for path, columns in frames.items() if not columns.keys() & _names(inputs)]
+        if mixed := [path for path in unnamed if not _is_uniform(frames[path])]:
+            raise _not_a_matrix(frames[mixed[0]])
+        return unnamed
+    uniform = [path for path, columns in frames.items() if _is_uniform(columns)]
+    return uniform if uniform and _needs_matrices(model, batch, uniform, frames) else []
+
+
+def _as_matrices(batch: Batch, paths: list[str]) -> Batch:
+    return Handover(matrices=paths, floatx=keras.config.floatx())(batch)
+
+
+def _needs_matrices(model: "keras.Model", batch: Batch, paths: list[str], frames: Frames) -> bool:
+    """Tries both forms, symbolically, on a model that does not declare its inputs."""
     if _outputs(model, batch) is not None:
         return False
-    if _outputs(model, change(batch)) is not None:
+    if _outputs(model, _as_matrices(batch, paths)) is not None:
         return True
-    # It may have no `call`, as a GAN has none. Then the models inside it tell.
+    # The model may have no `call`, as a GAN has none. Then we go by the models inside it.
     inner = (_declared(layer, "input") for layer in member(model, "_flatten_layers")())
     names = _names([inputs for inputs in inner if inputs is not None])
     return bool(names) and not any(columns.keys() & names for columns in frames.values())
 
 
-def _outputs(model: Model, batch: Batch) -> Nest:
-    """What the model would make of the batch's input. None if it fails on it."""
+def _outputs(model: "keras.Model", batch: Batch) -> Nest:
+    """Returns the model's symbolic outputs for the batch's input, or None if it fails on that."""
     if outputs := _declared(model, "output"):
         return outputs
     tree = _x_of(batch.tree)[0]
@@ -128,8 +130,8 @@ def _outputs(model: Model, batch: Batch) -> Nest:
     return None
 
 
-def _declared(model: Model, side: str) -> Nest:
-    """The inputs or outputs of a functional model, or of a sequential one that has an `Input`."""
+def _declared(model: "keras.Model", side: str) -> Nest:
+    """Returns the "input" or "output" of a model that declares them, as a functional one does."""
     if not isinstance(model, keras.Model) or is_own(model, "call"):
         return None
     tensors = getattr(model, f"{side}s", None)
@@ -137,19 +139,19 @@ def _declared(model: Model, side: str) -> Nest:
 
 
 def _names(nest: Nest) -> set[Hashable]:
-    """By which its tensors could be given in a dict."""
+    """Returns the keys under which these tensors could be given in a dict."""
     found = [(path, one) for path, one in keras.tree.flatten_with_path(nest) if one is not None]
     keys = {key for path, _ in found for key in path if isinstance(key, str)}
     return keys | {getattr(one, "name", None) for _, one in found}
 
 
 def _x_of(tree: Tree) -> tuple[Tree, str]:
-    """With its path."""
+    """Returns the part of a batch's tree that is the model's input, and the path to it."""
     return trees.children(tree)[0] if tree[0] == "tuple" else (tree, "")
 
 
 def _columns(batch: Batch, frame: str) -> dict[Hashable, str]:
-    """Their dtypes, by name."""
+    """Returns the dtypes of the columns of the frame at this path, by their names."""
     nodes = [(batch.tree, "")]
     for node, path in nodes:
         if path != frame and node not in (None, trees.LEAF):
@@ -161,13 +163,13 @@ def _columns(batch: Batch, frame: str) -> dict[Hashable, str]:
 
 
 def _is_uniform(columns: dict[Hashable, str]) -> bool:
-    """Whether all hold numbers, or all text."""
+    """Tells whether the columns can form one matrix: all hold numbers, or all have one dtype."""
     dtypes = set(columns.values())
     return len(dtypes) == 1 or not any(d in TEXT or "time" in d for d in dtypes)
 
 
 def _has_own_code(call: Call, *others: str) -> bool:
-    """Whether code of the user's gets the batch before the model or the loss does."""
+    """Tells whether the user's own code gets the batch before the model or the loss does."""
     methods = ["compute_loss", *others] if call.role != "predict" else []
     return is_own(call.model, f"{KINDS[call.role]}_step", *methods)
 
@@ -181,7 +183,10 @@ def _not_a_matrix(columns: dict[Hashable, str]) -> BadValue:
 
 
 def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = False) -> None:
-    """`is_raw`: the batch has yet to go through the model's preprocessor."""
+    """Refuses a batch that is one dict if the model's loss needs targets.
+
+    With `is_raw`, the batch has yet to go through the model's preprocessor.
+    """
     needs_targets = call.role != "predict" and call.model.loss and not _has_own_code(call)
     if not needs_targets or tree[0] != "dict":
         return
@@ -198,7 +203,10 @@ def check_targets(call: Call, settings: Settings, tree: Tree, *, is_raw: bool = 
     )
 
 
-def _check_inputs(model: Model, settings: Settings, layout: Layout | None, batch: Batch) -> None:
+def _check_inputs(
+    model: "keras.Model", settings: Settings, layout: Layout | None, batch: Batch
+) -> None:
+    """Refuses an input whose structure or rank shows that the source was misread."""
     x, path = _x_of(batch.tree)
     inputs = keras.tree.flatten(_declared(model, "input") or [])
     if len(inputs) > 1 and x == trees.LEAF:
@@ -220,7 +228,7 @@ def _check_inputs(model: Model, settings: Settings, layout: Layout | None, batch
 
 
 def _check_dtypes(call: Call, batch: Batch) -> None:
-    """Every field goes to the step, also one that the model does not use."""
+    """Refuses times and text. Every field goes to the step, even if the model does not use it."""
     is_own_step = is_own(call.model, f"{KINDS[call.role]}_step")
     takes_text = {"tensorflow": not call.is_jitted, "torch": is_own_step}.get(_BACKEND)
     for number, dtype in enumerate(map(dtype_name, batch.leaves)):

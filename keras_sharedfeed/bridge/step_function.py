@@ -1,10 +1,14 @@
-"""Keras's function for one execution: `train_function`, `test_function` or `predict_function`."""
+"""Inspects a model's steps, and overrides parts of the model while they run.
+
+A step function is Keras's `train_function`, `test_function` or `predict_function`. One call of it
+is an execution, which takes `steps_per_execution` steps. `compat.OVERRIDES` lists what is
+overridden.
+"""
 
 import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 
@@ -18,23 +22,31 @@ _SEEDS_APART = 104_729  # It is large, since people number their layers' seeds i
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one object for a while, past Keras's tracking."""
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of one object for a while, without Keras's tracking of attributes."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
     try:
         yield
     finally:
-        if attributes.get(name) is value:  # unless `compile` has been called meanwhile
-            attributes.update(before)  # in its old place: a backup goes by their order
+        if attributes.get(name) is value:  # If not, `compile` has been called meanwhile.
+            attributes.update(before)  # This keeps the attributes' order, which backups go by.
             if not before:
                 del attributes[name]
 
 
+def wrapped(
+    owner: object, name: str, wrapper: Callable[..., object]
+) -> contextlib.AbstractContextManager[None]:
+    """Makes a method of one object call `wrapper` for a while, with the stock method first."""
+    stock = (member if name.startswith("_") else getattr)(owner, name)
+    return replaced(owner, name, functools.partial(wrapper, stock))
+
+
 @contextlib.contextmanager
 def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[None]:
-    """Meanwhile, the model's seed generators give each replica other seeds, from one state."""
+    """Makes the model's seed generators give each replica other seeds, from their one state."""
 
     def shifted(stock: Callable[..., Foreign], *args: object, **kwargs: object) -> object:
         seed = stock(*args, **kwargs)
@@ -44,25 +56,27 @@ def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[N
     layers = member(model, "_flatten_layers")()
     with contextlib.ExitStack() as stack:
         for one in {one for layer in layers for one in member(layer, "_seed_generators")}:
-            stack.enter_context(replaced(one, "next", functools.partial(shifted, one.next)))
+            stack.enter_context(wrapped(one, "next", shifted))
         yield
 
 
-def is_own(model: Any, *methods: str) -> bool:
-    """Whether the user has written any of these."""
+def is_own(model: "keras.Model", *methods: str) -> bool:
+    """Tells whether the user has written any of these methods of the model."""
     homes = (getattr(getattr(model, name), "__module__", None) or "" for name in methods)
     return not all(home.startswith(("keras.", "keras_hub.")) for home in homes)
 
 
 def has_summed_loss(model: "keras.Model") -> bool:
+    """Tells whether the model's losses are sums over the rows, and not means."""
     losses = keras.tree.flatten(model.loss)
     return all(getattr(loss, "reduction", None) == "sum" for loss in losses)
 
 
-def trace_step(model: Any, kind: str, batch: Batch) -> bool:
-    """Make the variables that the model's step would make, without a step. False if it fails.
+def trace_step(model: "keras.Model", kind: str, batch: Batch) -> bool:
+    """Traces the model's step on a batch, and tells whether that has worked.
 
-    Only TensorFlow can, and only outside a strategy.
+    This makes the variables that the step would make, and changes none. Only TensorFlow can do it,
+    and only outside a strategy, so anywhere else the result is False.
     """
     if keras.backend.backend() != "tensorflow":
         return False

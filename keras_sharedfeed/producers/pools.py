@@ -11,7 +11,7 @@ from keras_sharedfeed.measure.cache_usage import start as latest_start
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import trial
-from keras_sharedfeed.producers.contents import Watch
+from keras_sharedfeed.producers.contents import ChangeDetector
 from keras_sharedfeed.producers.executor import Executor, Inline
 from keras_sharedfeed.producers.inherited import Inherited
 from keras_sharedfeed.producers.jobs import Effect, Notice, Outcome
@@ -116,7 +116,7 @@ class Pools:
         self._running: list[Pool] = []
         self._pid = os.getpid()
         self._told: set[str] = set()
-        self._watches: tuple[Watch, Watch] | None = None  # These watch source and transforms.
+        self._detectors: tuple[ChangeDetector, ChangeDetector] | None = None
         self._interpreter: object = None  # This is how it was when the producers started.
         self._is_unread = True  # Nothing has been delivered from the objects as they were sent.
         self._use(executor)
@@ -128,15 +128,18 @@ class Pools:
     def start(self, size: int) -> Pool:
         self.check_usable()
         source, copies = self.source, self.executor.has_copies
-        if self._watches is None:
+        if self._detectors is None:
             latest_start.renew()
             # A source with hooks is sent anew after them, whether or not it has changed.
             watched = None if source.traits.has_hooks and source.traits.is_indexed else source
             functions = self.settings.functions
-            self._watches = Watch(watched, large=copies), Watch(functions, large=copies)
+            self._detectors = (
+                ChangeDetector(watched, large=copies),
+                ChangeDetector(functions, large=copies),
+            )
             self._interpreter = _interpreter()
         try:
-            pool = self.executor.new_pool(self._watches[0].seen)
+            pool = self.executor.new_pool(self._detectors[0].seen)
         except Unpicklable as refusal:  # It has opened something since it was tried.
             if self.parts > self.settings.shard.count:
                 raise
@@ -187,9 +190,9 @@ class Pools:
 
     def changes(self, *, large: bool) -> Changes:
         """Says what has changed since the last call. With `large` it looks inside large data."""
-        if self._watches is None:
+        if self._detectors is None:
             return Changes(False, False, False)
-        source, transforms = (watch.has_changed(large=large) for watch in self._watches)
+        source, transforms = (one.has_changed(large=large) for one in self._detectors)
         copies = self.executor.has_copies
         interpreter = self._interpreter != (now := _interpreter())
         self._interpreter = self._interpreter if copies else now
@@ -199,7 +202,7 @@ class Pools:
 
     def renew(self) -> None:
         """Makes later pools start from the user's objects and the interpreter as they are then."""
-        self._watches, self._is_unread = None, True
+        self._detectors, self._is_unread = None, True
         self.executor.renew()
 
     def move_to_thread(self, reason: str) -> None:

@@ -16,7 +16,7 @@ from keras_sharedfeed.measure.watchdog import Watchdog
 from keras_sharedfeed.plan.generators import reachable
 from keras_sharedfeed.plan.randomness import leave_globals_alone
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.producers.contents import Contents, Watch
+from keras_sharedfeed.producers.contents import ChangeDetector, Contents
 from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.producers.failure import own_error
 from keras_sharedfeed.producers.inherited import keras_settings, set_keras_settings
@@ -173,7 +173,7 @@ class _ThreadPool(Pool):
             return Outcome([], own_error(raised, "build a batch"))
 
     def _run_first(self, runner: Runner, job: Job, allocate: Allocate) -> Outcome:
-        watch = Watch((self._source, self._settings.functions), large=False)
+        watch = ChangeDetector((self._source, self._settings.functions), large=False)
         outcome = runner.run(job, allocate)
         if self._is_default and watch.has_changed(large=False):
             self._is_single = True

@@ -1,14 +1,15 @@
-"""One step of a model on all replicas of a strategy, exact however unevenly the rows divide.
+"""Runs one step on all replicas of a strategy, exactly, however unevenly the rows divide.
 
 Keras's own step function fails under both cluster strategies, and averages the replicas' mean
-losses as if each had as many rows. The model is mended only while this step is being traced.
+losses as if each had as many rows. Parts of the model are overridden, but only while the step is
+traced.
 """
 
 import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -18,71 +19,66 @@ import tensorflow as tf
 from keras_sharedfeed.bridge.call import Role
 from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.graph_loop import Graphs, Trace
 from keras_sharedfeed.bridge.model_state import optimizers
-from keras_sharedfeed.bridge.step_function import KINDS, has_summed_loss, own_draws, replaced
+from keras_sharedfeed.bridge.step_function import (
+    KINDS,
+    has_summed_loss,
+    own_draws,
+    replaced,
+    wrapped,
+)
 from keras_sharedfeed.errors import BadValue
 
-Gradients: TypeAlias = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+Method: TypeAlias = Callable[..., Any]
 
 _steps: "weakref.WeakKeyDictionary[object, ReplicaStep]" = weakref.WeakKeyDictionary()
 
 
 class ReplicaStep:
-    def __init__(self, model: Any, role: Role) -> None:
-        self._weak_model, self._kind = weakref.ref(model), KINDS[role]
+    """A model's step under its strategy, with the graphs that have been traced for it.
+
+    It does not keep the model alive.
+    """
+
+    def __init__(self, model: "keras.Model", role: Role) -> None:
+        self._model, self._kind = weakref.proxy(model), KINDS[role]
         self._strategy = model.distribute_strategy
-        self._replica = threading.local()  # each replica is traced in a thread of its own
-        self._traced: dict[Any, tuple[list[Any], Any]] = {}
-        self._tracing = threading.Lock()
+        self._replica = threading.local()  # Each replica is traced in a thread of its own.
+        self._graphs = Graphs()
 
     @classmethod
-    def of(cls, model: Any, role: Role) -> "ReplicaStep":
-        """It lasts as long as Keras's own step function, which is until the next `compile`."""
+    def of(cls, model: "keras.Model", role: Role) -> "ReplicaStep":
+        """Returns the model's step. Like Keras's function, it lasts until the next `compile`."""
         if role != "predict":
             _check_made_in_scope(model)
-        step = cls(model, role)
-        return _steps.setdefault(step.keras_function, step)
-
-    @property
-    def keras_function(self) -> Any:
-        return getattr(self._model, f"{self._kind}_function")
-
-    @property
-    def _model(self) -> Any:
-        return self._weak_model()
+        return _steps.setdefault(getattr(model, f"{KINDS[role]}_function"), cls(model, role))
 
     def installed(self, function: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+        """Makes Keras call `function` for a while, in place of its own step function."""
         return replaced(self._model, f"{self._kind}_function", function)
 
     def combined(self, results: list[Any]) -> Any:
-        """Those of several steps, as one call of Keras's function would return them."""
+        """Joins the results of several steps, as one call of Keras's function would return them."""
         if self._kind != "predict":
             return results[-1]
         return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
-    def traced(self, form: object, specs: list[Any], make: Callable[[list[Any]], Any]) -> Any:
-        """The function that `make` gives for these leaves. Sizes that have varied are left open."""
-        key = form, tuple((type(spec), spec.dtype, spec.shape.rank) for spec in specs)
-        with self._tracing:
-            known, function = self._traced.get(key, (None, None))
-            specs = [_with_open_rows(spec) for spec in specs]
-            if known is None or not all(map(_fits, specs, known)):
-                pairs = zip(specs, known or specs, strict=True)
-                specs = [spec.most_specific_common_supertype([other]) for spec, other in pairs]
-                function = make(specs)
-                self._traced[key] = specs, function
-            return function
+    def traced(self, form: Hashable, specs: list["tf.TypeSpec"], trace: Trace) -> Any:
+        """Returns the function that `trace` makes for fields of these specs and any rows."""
+        return self._graphs.get(form, [*map(_with_open_rows, specs)], trace)
 
-    def __call__(self, *data: Any, all_rows: Any = None) -> Any:
-        """`data` is this worker's batch, whole or in a part for each replica.
+    def __call__(self, *data: Any, all_rows: "tf.Tensor | None" = None) -> Any:
+        """Steps on `data`, which is this worker's batch, whole or in a part for each replica.
 
-        `all_rows` are those of all workers together; None if this is the only one in the step.
+        `all_rows` counts the rows of all workers together. It is None if no other takes part in the
+        step.
         """
         strategy, rows = self._strategy, tf.add_n([_rows(one) for one in data])
         local = len(strategy.extended.worker_devices)
         all_rows = tf.cast(rows if all_rows is None else all_rows, tf.float32)
 
-        def part(context: Any) -> Any:
+        def part(context: "tf.distribute.experimental.ValueContext") -> Any:
             index = context.replica_id_in_sync_group % local
             if len(data) == local:
                 return data[index], tf.cast(_rows(data[index]), tf.float32) / all_rows
@@ -94,7 +90,9 @@ class ReplicaStep:
                 own = keras.tree.map_structure(cut, data[0])
             return own, tf.cast(count, tf.float32) / all_rows
 
-        with self._mended():
+        with contextlib.ExitStack() as stack:
+            for override in self._overrides():
+                stack.enter_context(override)
             distribute = strategy.experimental_distribute_values_from_function
             parts = (
                 distribute(part) if local > 1 else part(SimpleNamespace(replica_id_in_sync_group=0))
@@ -104,7 +102,7 @@ class ReplicaStep:
                 return keras.tree.map_structure(self._joined, results)
             return self._averaged(*results)
 
-    def _on_replica(self, data: Any, share: Any) -> Any:
+    def _on_replica(self, data: Any, share: "tf.Tensor") -> Any:
         self._replica.share = share
         result = getattr(self._model, f"{self._kind}_step")(data)
         if self._kind == "predict":
@@ -114,8 +112,8 @@ class ReplicaStep:
         self._scalars = list(scalars)
         return result, tf.math.multiply_no_nan(values, share)
 
-    def _averaged(self, logs: dict[str, Any], weighted: Any) -> dict[str, Any]:
-        """The running figures, alike on every worker. Keras reads exact ones after the epoch."""
+    def _averaged(self, logs: dict[str, Any], weighted: "tf.Tensor") -> dict[str, Any]:
+        """Returns running logs that are alike on all workers. Keras reads exact ones at the end."""
         total = self._strategy.reduce("SUM", weighted, axis=None)
         means = tf.unstack(total, len(self._scalars) + 1)
         own = self._strategy.experimental_local_results(logs)[0]
@@ -127,53 +125,41 @@ class ReplicaStep:
             return strategy.gather(outputs, axis=0)
         return tf.concat(strategy.experimental_local_results(outputs), axis=0)
 
-    @contextlib.contextmanager
-    def _mended(self) -> Iterator[None]:
-        model, extended = self._model, self._strategy.extended
-        with contextlib.ExitStack() as stack:
+    def _overrides(self) -> Iterator[contextlib.AbstractContextManager[None]]:
+        """Yields what must differ from stock Keras while the step is traced."""
+        model, strategy = self._model, self._strategy
+        yield wrapped(model, "compute_loss", self._weighted_loss)
+        for layer in member(model, "_flatten_layers")():
+            if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
+                yield wrapped(layer, "_moments", functools.partial(_moments_of_no_rows, layer))
+        if strategy.num_replicas_in_sync > 1:
+            context = tf.distribute.get_replica_context
+            yield own_draws(model, lambda: context().replica_id_in_sync_group)
+            for optimizer in filter(_clips, set(map(_inner, optimizers(model)))):
+                # Keras clips each replica's gradients and then adds them up. We add them first.
+                add_up = member(optimizer, "_all_reduce_sum_gradients")
+                yield wrapped(optimizer, "_clip_gradients", functools.partial(_clip_sum, add_up))
+                yield replaced(optimizer, "_all_reduce_sum_gradients", list)
+        if is_parameter_server(strategy):
+            yield replaced(strategy.extended, "_allow_run_without_coordinator", True)
+            for metric in _outermost(model.metrics):
+                yield wrapped(metric, "update_state", functools.partial(_atomic_update, metric))
+            if self._kind == "train":
+                iterations = member(_inner(model.optimizer), "_iterations")
+                yield replaced(iterations, "assign_add", iterations.value.assign_add)
 
-            def wrap(owner: Any, name: str, wrapper: Callable[[Any, Any], Any]) -> None:
-                stock = (member if name[0] == "_" else getattr)(owner, name)
-                stack.enter_context(replaced(owner, name, wrapper(owner, stock)))
-
-            wrap(model, "compute_loss", self._weighted_loss)
-            for layer in member(model, "_flatten_layers")():
-                if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
-                    wrap(layer, "_moments", _moments_of_no_rows)
-            if self._strategy.num_replicas_in_sync > 1:
-                replica = lambda: tf.distribute.get_replica_context().replica_id_in_sync_group  # noqa: E731
-                stack.enter_context(own_draws(model, replica))
-                held = {getattr(one, "inner_optimizer", one) for one in optimizers(model)}
-                for optimizer in filter(_clips, held):
-                    wrap(optimizer, "_clip_gradients", _clip_the_sum)
-                    wrap(optimizer, "_all_reduce_sum_gradients", lambda *_: list)
-            if is_parameter_server(self._strategy):
-                wrap(extended, "_allow_run_without_coordinator", lambda *_: True)
-                for metric in _outermost(model.metrics):
-                    wrap(metric, "update_state", _atomic_update)
-                if self._kind == "train":
-                    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-                    iterations = member(inner, "_iterations")
-                    wrap(iterations, "assign_add", lambda variable, _: variable.value.assign_add)
-            yield
-
-    def _weighted_loss(self, model: Any, compute_loss: Any) -> Any:
-        summed = has_summed_loss(model)
-
-        def weighted(*args: Any, **kwargs: Any) -> Any:
-            loss, share = compute_loss(*args, **kwargs), self._replica.share
-            loss = tf.where(share > 0, loss, tf.zeros_like(loss))
-            if summed:
-                return loss
-            # Only the gradient is scaled, so the loss that is tracked stays true. The shares add
-            # up to one, which leaves the regularisers' gradient as it was.
-            scale = tf.cast(share * self._strategy.num_replicas_in_sync, loss.dtype)
-            return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
-
-        return weighted
+    def _weighted_loss(self, stock: Method, *args: object, **kwargs: object) -> "tf.Tensor":
+        loss, share = stock(*args, **kwargs), self._replica.share
+        loss = tf.where(share > 0, loss, tf.zeros_like(loss))
+        if has_summed_loss(self._model):
+            return loss
+        # Only the gradient is scaled, so the loss that is tracked stays true. The shares add up to
+        # one, which leaves the regularisers' gradient as it was.
+        scale = tf.cast(share * self._strategy.num_replicas_in_sync, loss.dtype)
+        return tf.custom_gradient(lambda v: (tf.identity(v), lambda dy: dy * scale))(loss)
 
 
-def _check_made_in_scope(model: Any) -> None:
+def _check_made_in_scope(model: "keras.Model") -> None:
     extended = model.distribute_strategy.extended
     for variable in model.metrics_variables:
         if not extended.variable_created_in_scope(variable.value):
@@ -187,48 +173,46 @@ def _clips(optimizer: "keras.Optimizer") -> bool:
     return any((optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue))
 
 
-def _clip_the_sum(optimizer: "keras.Optimizer", clip: Gradients) -> Gradients:
-    """Keras clips each replica's gradients, and then adds them up."""
-    add_up = member(optimizer, "_all_reduce_sum_gradients")
-    return lambda gradients: clip([total for total, _ in add_up([(g, g) for g in gradients])])
+def _inner(optimizer: "keras.Optimizer") -> "keras.Optimizer":
+    """Returns the optimizer inside a `LossScaleOptimizer`, or any other one as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def _moments_of_no_rows(layer: Any, moments: Any) -> Any:
-    """They would be NaN, and spoil the moving statistics and the gradients of all replicas."""
-
-    def safe(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        moving = layer.moving_mean, layer.moving_variance
-        pairs = zip(moments(inputs, *args, **kwargs), moving, strict=True)
-        return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
-
-    return safe
+def _clip_sum(add_up: Method, clip: Method, gradients: list["tf.Tensor"]) -> object:
+    return clip([total for total, _ in add_up([(g, g) for g in gradients])])
 
 
-def _outermost(metrics: list[Any]) -> list[Any]:
+def _moments_of_no_rows(
+    layer: "keras.Layer", stock: Method, inputs: "tf.Tensor", *args: object, **kwargs: object
+) -> list["tf.Tensor"]:
+    """Gives a replica with no rows the moving statistics, since its own would be NaN."""
+    moving = layer.moving_mean, layer.moving_variance
+    pairs = zip(stock(inputs, *args, **kwargs), moving, strict=True)
+    return [tf.where(tf.size(inputs) > 0, new, tf.cast(old, new.dtype)) for new, old in pairs]
+
+
+def _outermost(metrics: list["keras.Metric"]) -> list["keras.Metric"]:
+    """Leaves out the metrics that are parts of other metrics."""
     inner = {id(part) for metric in metrics for part in member(metric, "_metrics")}
     return list({id(m): m for m in metrics if id(m) not in inner}.values())
 
 
-def _atomic_update(metric: Any, update_state: Any) -> Any:
-    """Keras reads, adds and writes back, which loses the updates of workers that overlap."""
-
-    def update(*args: Any, **kwargs: Any) -> None:
-        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in metric.variables]
-        with keras.StatelessScope(zeros) as scope:
-            update_state(*args, **kwargs)
-        for variable, _ in zeros:
-            variable.value.assign_add(scope.get_current_value(variable))
-
-    return update
+def _atomic_update(metric: "keras.Metric", stock: Method, *args: object, **kwargs: object) -> None:
+    """Adds a metric's update in one operation. Keras reads, adds and writes back, which races."""
+    zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in metric.variables]
+    with keras.StatelessScope(zeros) as scope:
+        stock(*args, **kwargs)
+    for variable, _ in zeros:
+        variable.value.assign_add(scope.get_current_value(variable))
 
 
-def _rows(data: Any) -> Any:
+def _rows(data: object) -> "tf.Tensor":
     leaf = next(v for v in keras.tree.flatten(data) if v is not None and v.shape.rank)
     rows = leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
     return tf.cast(rows, tf.int32)
 
 
-def _cut(leaf: Any, start: Any, count: Any) -> Any:
+def _cut(leaf: "tf.Tensor", start: "tf.Tensor", count: "tf.Tensor") -> "tf.Tensor":
     if isinstance(leaf, tf.SparseTensor):
         rest = leaf.dense_shape[1:]
         begin, size = (tf.cast([n], tf.int64) for n in (start, count))
@@ -238,15 +222,11 @@ def _cut(leaf: Any, start: Any, count: Any) -> Any:
     return leaf if leaf is None or not leaf.shape.rank else leaf[start : start + count]
 
 
-def _with_open_rows(spec: Any) -> Any:
-    """Keras's losses misbehave on a batch known to have no rows, so never let it be known."""
+def _with_open_rows(spec: "tf.TypeSpec") -> "tf.TypeSpec":
+    """Leaves the number of rows open, since Keras's losses go wrong if it is known to be 0."""
     if not spec.shape.rank:
         return spec
     shape = [None, *spec.shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)
-
-
-def _fits(spec: Any, known: Any) -> bool:
-    return bool(spec.is_subtype_of(known))

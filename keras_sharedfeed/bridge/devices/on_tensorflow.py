@@ -1,4 +1,4 @@
-"""TensorFlow, which returns from a step when that has ended."""
+"""Runs steps on TensorFlow, which returns from a step when the step has ended."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,20 @@ import tensorflow as tf
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.bridge.devices.copies import BlockingCopies
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.graph_loop import GraphLoop, can_loop
+from keras_sharedfeed.bridge.staging import BlockingCopies
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 
 class TensorFlowDevice(Device):
-    def __init__(self, strategy: Any = None, *, may_loop: bool = False) -> None:
-        """`may_loop`: the steps of an execution may run as one `GraphLoop`."""
+    """TensorFlow's default device, or this process's devices in a strategy."""
+
+    def __init__(
+        self, strategy: "tf.distribute.Strategy | None" = None, *, may_loop: bool = False
+    ) -> None:
+        """With `may_loop`, the steps of an execution may run as one `GraphLoop`."""
         super().__init__()
         self._may_loop, self._loops = may_loop, False
         self._names = _device_names(strategy)
@@ -41,7 +45,7 @@ class TensorFlowDevice(Device):
         def function(given: Any) -> Any:
             if isinstance(given, Execution):
                 return loop.run(given.raw(), lambda value: stock([value]))
-            return stock(given)  # a callback has called train_on_batch or its like
+            return stock(given)  # A callback has called `train_on_batch` or the like.
 
         return function
 
@@ -52,20 +56,21 @@ class TensorFlowDevice(Device):
         return trees.unflatten(batch.tree, copy_leaves(batch, self._names[0]))
 
 
-def host_leaves(batch: Batch) -> list[Any]:
+def host_leaves(batch: Batch) -> list["tf.Tensor"]:
+    """Returns the batch's fields as tensors on the CPU."""
     with tf.device("CPU:0"):
         return [tensorflow_leaf()(leaf) for leaf in batch.leaves]
 
 
-def copy_leaves(batch: Batch, device: str) -> list[Any]:
-    """TensorFlow holds a tensor, and through it the slot, for as long as a copy reads it."""
+def copy_leaves(batch: Batch, device: str) -> list["tf.Tensor"]:
+    """Copies the fields to a device. TensorFlow holds the slot for as long as a copy reads it."""
     leaves = host_leaves(batch)
     with tf.device(device):
         return [tf.identity(leaf) if _can_travel(leaf) else leaf for leaf in leaves]
 
 
 def visible_gpus() -> list[int]:
-    """CUDA's number for each of TensorFlow's, which leave out hidden GPUs and count their parts."""
+    """Returns CUDA's number for each logical GPU. TensorFlow's own numbers skip hidden GPUs."""
     return [
         int(gpu.name.rpartition(":")[2])
         for gpu in tf.config.get_visible_devices("GPU")
@@ -73,14 +78,14 @@ def visible_gpus() -> list[int]:
     ]
 
 
-def _device_names(strategy: Any) -> Sequence[str]:
-    """One for each replica in this process."""
+def _device_names(strategy: "tf.distribute.Strategy | None") -> Sequence[str]:
+    """Returns the device of each replica in this process."""
     try:
         return list((strategy or tf.distribute.get_strategy()).extended.worker_devices)
-    except RuntimeError:  # the default strategy has none of its own
+    except RuntimeError:  # The default strategy has no devices of its own.
         return [tf.identity(0.0).device]
 
 
-def _can_travel(leaf: Any) -> bool:
+def _can_travel(leaf: object) -> bool:
     """TensorFlow keeps text and int32 in the host's memory, wherever it says that they are."""
     return isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.string, tf.int32)

@@ -1,4 +1,4 @@
-"""cloudpickle, with our own ways for what it would copy needlessly or change."""
+"""Pickles with cloudpickle, except for what that would copy needlessly or would change."""
 
 import collections
 import functools
@@ -16,23 +16,30 @@ from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.plan.generators import global_targets
 from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.producers.inherited import when_imported
-from keras_sharedfeed.producers.pickles import files, modules, script
-from keras_sharedfeed.producers.pickles.arrays import ArrayReducer
-from keras_sharedfeed.producers.pickles.destination import THIS_MACHINE, Destination
+from keras_sharedfeed.producers.pickles import modules
+from keras_sharedfeed.producers.pickles.data import (
+    THIS_MACHINE,
+    ArrayReducer,
+    Destination,
+    reduce_hdf5,
+    reduce_text,
+)
 from keras_sharedfeed.system.files import MemoryFile
 
-_WORTH_SHARING = 512
+_WORTH_SHARING = 512  # A buffer of fewer bytes stays inside the pickle.
 
 
 class Dump(NamedTuple):
-    parts: list[memoryview]  # the pickle, then the buffers that it refers to, not copied
-    files: list[MemoryFile]  # which a process must inherit, to share them
+    """A pickled value, with what must travel beside it."""
+
+    parts: list[memoryview]  # The first is the pickle. The others are its buffers, not copied.
+    files: list[MemoryFile]  # A process must inherit these to share them.
 
 
 def dump(
     value: Any, what: str, substitutes: Mapping[int, object], to: Destination = THIS_MACHINE
 ) -> Dump:
-    """`substitutes` are sent in place of the objects with those ids.
+    """Pickles a value. `substitutes` are sent in place of the objects that have those ids.
 
     After the value come the members of the user's modules that it can reach. One that cannot be
     pickled is left out, so a producer has it as importing the module makes it.
@@ -42,7 +49,7 @@ def dump(
         pickler = (_Substituting if substitutes else _Pickler)(to)
         pickler.substitutes = substitutes
         try:
-            pickler.dump((value, pickler.main))  # which the first fills
+            pickler.dump((value, pickler.main))  # Pickling the value fills `main`.
         except BadValue:
             raise
         except Exception as error:
@@ -53,7 +60,11 @@ def dump(
 
 
 def load(stream: memoryview, buffers: list[memoryview]) -> Any:
-    """The script's functions get their names back, by which `multiprocessing` sends them on."""
+    """Unpickles a value, and sets the members of the user's modules as each is imported.
+
+    The script's functions get their names in `__main__` back, since `multiprocessing` sends them on
+    by name.
+    """
     unpickler = _Unpickler(_Reader(stream), buffers=buffers)
     value, main = unpickler.load()
     vars(sys.modules["__main__"]).update(main)
@@ -66,7 +77,7 @@ def load(stream: memoryview, buffers: list[memoryview]) -> Any:
 
 
 def _set_members(members: list[tuple[modules.Path, object]], _: object) -> None:
-    """What is equal already stays, since other code may know it by its identity."""
+    """Sets the members that differ. An equal one stays, since code may know it by its identity."""
     contents = functools.partial(Contents.of, large=True, generators=True)
     for path, member in members:
         present, owner = modules.find(path), modules.find(path[:-1])
@@ -86,7 +97,7 @@ def _refusal(what: str, error: Exception, latest: type) -> Unpicklable:
 
 
 class _Reader(io.RawIOBase):
-    """Unlike `BytesIO`, it does not copy the whole."""
+    """Reads a memoryview as a file. `BytesIO` would copy all of it."""
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
@@ -98,11 +109,15 @@ class _Reader(io.RawIOBase):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads a substitute in the place of the object that it stands for."""
+
     def persistent_load(self, substitute: Any) -> Any:
         return substitute
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value, and then the members of the user's modules that it has met."""
+
     def __init__(self, destination: Destination) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[memoryview] = []
@@ -110,21 +125,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.stream, protocol=5, buffer_callback=keep_inline)
         self._code_met: list[object] = []
         self._global_generators = global_targets()[:2]
-        self.latest: type = object  # of the values that it has met
-        self.main: dict[str, Any] = {}  # what it has met of the main script's
+        self.latest: type = object  # This is the type of the last value that it has met.
+        self.main: dict[str, Any] = {}  # These are the script's functions that it has met.
         self.files: list[MemoryFile] = []
         self._destination = destination
-        self._arrays, self._code = ArrayReducer(destination), script.CodeReducer()
+        self._arrays = ArrayReducer(destination)
 
     def dump_members(self, left_out: set[modules.Path]) -> modules.Path | None:
-        """The result is the path of a member that cannot be pickled, which spoils the stream."""
+        """Pickles the members. If one fails, it returns its path, and the stream is of no use."""
         done, visited = set(left_out), set()
         for code in self._code_met:  # The list grows as members are pickled.
             if id(code) in visited:
                 continue
             visited.add(id(code))
             home = modules.home(code)
-            # What has no home travels whole, with the globals of its own module.
+            # Code that cannot be imported travels whole, with the globals of its own module.
             whole = ("__main__",) if home else ("__main__", getattr(code, "__module__", None))
             for path, member in modules.members(code, home or ("__main__",)):
                 if path in done or path[0] in whole:
@@ -148,23 +163,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is object and (home := modules.home_of_sentinel(value)):
             return modules.imported, (home,)
         for number, generator in enumerate(self._global_generators):
-            if value is generator:  # as after `from random import shuffle`
+            if value is generator:  # `from random import shuffle` leads here.
                 return _global_generator, (number,)
         if (moved := self._destination.reduce(value)) is not None:
             return moved
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._arrays.reduce(value)
         if kind is types.CodeType:
-            return self._code.reduce(value, self.dispatch_table[kind](value))
+            return modules.reduce_code(value, self.dispatch_table[kind](value)[1])
         if kind is MemoryFile:
             self.files.append(value)
         if kind is io.TextIOWrapper:
-            return files.reduce_text(value, self._destination)
+            return reduce_text(value, self._destination)
         if "h5py" in sys.modules and issubclass(kind, sys.modules["h5py"].HLObject):
-            return files.reduce_hdf5(value, self._destination)
-        if callable(value) and script.is_named_in_main(value):
+            return reduce_hdf5(value, self._destination)
+        if callable(value) and modules.is_named_in_main(value):
             self.main[value.__qualname__] = value
-        if (reduced := script.reduce_wrapper(value)) is not NotImplemented:
+        if (reduced := modules.reduce_wrapper(value)) is not NotImplemented:
             return reduced
         return super().reducer_override(value)
 
@@ -181,7 +196,10 @@ def _global_generator(number: int) -> object:
 
 
 class _Substituting(_Pickler):
-    """A class of its own, since this costs a call for every object. No other hook sees a list."""
+    """A pickler that replaces some objects, by the only hook that is called for a list.
+
+    It is a class of its own, since that hook costs a call for every object.
+    """
 
     def persistent_id(self, value: object) -> object:
         return self.substitutes.get(id(value))
