@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import keras
 
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.local import LocalFeed
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.sources.source import check_same_classes
 

@@ -12,11 +12,11 @@ import keras
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import hub, tensors
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.expectations import handover_for
 from keras_sharedfeed.bridge.handover import Handover
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs, warn_if_validation_is_live
 from keras_sharedfeed.measure.timer import StepTimer

@@ -37,10 +37,6 @@ def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
     register(call, feed := feed_for(call))
     if call.role == "train":
         callback_state.introduce(caller.f_locals.get("callbacks"))
-        if feed and feed.peers.count > 1:
-            from keras_sharedfeed.bridge.cluster import writers
-
-            writers.install()
     return feed or object.__new__(cls)
 
 

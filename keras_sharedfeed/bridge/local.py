@@ -16,9 +16,9 @@ import keras
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.bridge.staging import Stager
 from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline

@@ -28,7 +28,6 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.bridge import model_state
 from keras_sharedfeed.bridge.attach import attach
 from keras_sharedfeed.bridge.callback_state import SavesCallbacks
-from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.feed import Feed, feed_of
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.errors import BadValue, FeedError, warn, writing
@@ -212,7 +211,7 @@ class BackupAndRestore(keras.callbacks.Callback, SavesCallbacks):  # type: ignor
             )
         self._unsaved, self._terminated, self._restored, self._is_save_due = 0, False, None, False
         backup = self._folder.load()
-        self._is_writer = feed is None or writers.elect(feed.peers, [self._folder.path])[0]
+        self._is_writer = feed is None or feed.peers.elect([self._folder.path])[0]
         if backup := _newest(backup, feed) if feed else backup:
             self._restore(backup, feed)
         if threading.current_thread() is threading.main_thread() and self._outer_handler is None:

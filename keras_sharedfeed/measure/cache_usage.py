@@ -5,6 +5,8 @@ A cache may lie anywhere: in an interleave, or inside an object of the user's.
 
 import os
 import threading
+import weakref
+from typing import Protocol
 
 
 class _Usage(threading.local):
@@ -32,4 +34,17 @@ class _Start:
         self.token = int.from_bytes(os.urandom(8))
 
 
+class Growing(Protocol):
+    """A cache in memory."""
+
+    def bytes_to_come(self) -> int:
+        """Returns how much more memory it will take."""
+
+
 usage, start = _Usage(), _Start()
+growing: "weakref.WeakSet[Growing]" = weakref.WeakSet()
+
+
+def promised_memory() -> int:
+    """Returns the bytes that this process's caches have yet to take."""
+    return sum(cache.bytes_to_come() for cache in [*growing])

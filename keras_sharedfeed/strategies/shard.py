@@ -71,7 +71,7 @@ def as_dataset(value: Any) -> tuple[SharedQueueDataset, Pipeline]:
 def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, bool]:
     """The part that this process reads, and whether remote workers do the reading instead."""
     if strategy is not None:
-        from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in
+        from keras_sharedfeed.bridge.cluster.strategy import is_parameter_server, place_in
 
         if not (hasattr(strategy, "num_replicas_in_sync") or _is_distribution(strategy)):
             raise BadType(

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import LockstepFeed
-from keras_sharedfeed.bridge.cluster.peers import is_parameter_server, place_in, strategy_peers
+from keras_sharedfeed.bridge.cluster.strategy import is_parameter_server, place_in, strategy_peers
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.ranks.feed import rank_feed
 from keras_sharedfeed.checks import whole_number

@@ -15,12 +15,13 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.digest import digest
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import Peers
+from keras_sharedfeed.bridge.cluster import writers
 from keras_sharedfeed.bridge.cluster.same_order import SameOrder
 from keras_sharedfeed.bridge.cluster.shapes import Shapes
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.local import LocalFeed
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Batches, Item, PassEnd
 from keras_sharedfeed.delivery.stages import Stage
@@ -46,6 +47,7 @@ class LockstepFeed(LocalFeed):
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers, device: Device) -> None:
         super().__init__(pipeline, call, peers, device)
         if peers.count > 1:
+            writers.install()
             self._timer.worker = peers.index
             self._batches = Lockstep(self._batches, self)
 

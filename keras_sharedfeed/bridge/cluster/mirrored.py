@@ -11,8 +11,8 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import lost_worker
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
+from keras_sharedfeed.bridge.cluster.strategy import lost_worker
 from keras_sharedfeed.bridge.devices.device import StepFunction
 from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice, copy_leaves, host_leaves
 from keras_sharedfeed.bridge.feed import Execution

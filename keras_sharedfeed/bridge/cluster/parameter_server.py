@@ -23,12 +23,12 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster import service, sharded
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.cluster.remote import WorkerClient, WorkerLost
 from keras_sharedfeed.bridge.cluster.replica_step import ReplicaStep
 from keras_sharedfeed.bridge.cluster.scheduler import Assignment, Scheduler, StreamScheduler
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.feed import Feed, Step
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import BadValue, FeedError, warn

@@ -17,7 +17,7 @@ import keras
 import tensorflow as tf
 
 from keras_sharedfeed.bridge.call import Role
-from keras_sharedfeed.bridge.cluster.peers import is_parameter_server
+from keras_sharedfeed.bridge.cluster.strategy import is_parameter_server
 from keras_sharedfeed.bridge.compat import member
 from keras_sharedfeed.bridge.graph_loop import Graphs, Trace
 from keras_sharedfeed.bridge.model_state import optimizers

@@ -9,7 +9,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array, Batch, on_heap, to_numpy
 from keras_sharedfeed.batches.collate import pad_values
 from keras_sharedfeed.batches.composite import Composite
-from keras_sharedfeed.bridge.cluster.peers import Peers
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.errors import BadBatch
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.settings import Settings

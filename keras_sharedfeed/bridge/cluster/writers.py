@@ -9,18 +9,16 @@ import functools
 import os
 import shutil
 import tempfile
-import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
 
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.compat import patch
 from keras_sharedfeed.bridge.feed import feed_of
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.bridge.step_function import replaced
-from keras_sharedfeed.plan.order import key_of
 
 # These callbacks of Keras's write files, at the path in this attribute.
 _PATHS = {
@@ -29,44 +27,6 @@ _PATHS = {
     keras.callbacks.TensorBoard: "log_dir",
     keras.callbacks.BackupAndRestore: "backup_dir",
 }
-
-
-def elect(peers: Peers, paths: Sequence[str]) -> list[bool]:
-    """Tells for each path whether this worker writes it. All must call it, even with no paths.
-
-    The worker that first makes a marker beside the file wins, and the first worker tries before the
-    others. For a URL, the first worker that has it wins.
-    """
-    if peers.count == 1:
-        return [True] * len(paths)
-    told = peers.exchange_json([uuid.uuid4().hex, [path for path in paths if "://" in path]])
-    markers = {path: _marker(path, told[0][0]) for path in paths if "://" not in path}
-    is_mine: dict[Path, bool] = {}
-    for is_my_turn in (peers.index == 0, peers.index > 0):
-        if is_my_turn:
-            is_mine = {marker: _is_first_to_make(marker) for marker in set(markers.values())}
-        peers.exchange(b"")
-    for marker in filter(is_mine.get, is_mine):
-        with contextlib.suppress(OSError):
-            marker.rmdir()
-    taken = {url for _, urls in told[: peers.index] for url in urls}
-    return [is_mine[markers[path]] if path in markers else path not in taken for path in paths]
-
-
-def _marker(path: str, election: str) -> Path:
-    """Returns a marker's path, which is the same for one file under any name, even a new file."""
-    whole = Path(path).resolve()
-    folder = next(one for one in (whole, *whole.parents) if one.is_dir())
-    return folder / f".sharedfeed-{key_of(election, str(whole.relative_to(folder))):x}"
-
-
-def _is_first_to_make(marker: Path) -> bool:
-    """Uses `mkdir`, which is atomic even on a network's file system, where listings can be old."""
-    try:
-        marker.mkdir()
-    except OSError as error:  # If nothing can be written there, the callback will say so.
-        return not isinstance(error, FileExistsError)
-    return True
 
 
 @functools.cache
@@ -96,7 +56,7 @@ def _share_out(callbacks: "keras.callbacks.CallbackList", peers: Peers) -> None:
         if isinstance(callback, kind)
     }
     callbacks.callbacks = [*originals, _Barrier(peers, callbacks, originals)]
-    for (number, path), writes in zip(paths.items(), elect(peers, [*paths.values()]), strict=True):
+    for (number, path), writes in zip(paths.items(), peers.elect([*paths.values()]), strict=True):
         if not writes:
             callbacks.callbacks[number] = diverted = _Diverted(originals[number], path)
             diverted.set_model(callbacks.model)  # TensorBoard opens its files in this call.

@@ -7,8 +7,8 @@ import keras
 
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.cluster.lockstep import LockstepFeed
-from keras_sharedfeed.bridge.cluster.peers import Peers
 from keras_sharedfeed.bridge.devices.device import Device
+from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.bridge.ranks.mesh import Ranks, ranks_of, torch_ranks
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import AlreadySplit, BadValue, warn

@@ -17,10 +17,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from keras_sharedfeed.batches.batch import Array, Batch
 from keras_sharedfeed.bridge import tensors
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.cluster.peers import Peers, lost_worker
+from keras_sharedfeed.bridge.cluster.strategy import lost_worker
 from keras_sharedfeed.bridge.devices.device import Transfer
 from keras_sharedfeed.bridge.devices.on_jax import JaxDevice
 from keras_sharedfeed.bridge.feed import Execution
+from keras_sharedfeed.bridge.peers import Peers
 
 State: TypeAlias = tuple[list["jax.Array"], ...]
 Stock: TypeAlias = Callable[[State, Iterator[object]], tuple[object, State]]

@@ -18,7 +18,6 @@ from keras_sharedfeed.errors import BadType, BadValue, warn
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.arrays import frames
-from keras_sharedfeed.sources.images.masks import check_paired_in_order
 from keras_sharedfeed.sources.sequence import label_among
 from keras_sharedfeed.sources.shared_list import SharedList, shared
 from keras_sharedfeed.sources.source import Indexed, Layout, Source
@@ -96,6 +95,8 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
         one.file_paths for one in given if isinstance(one, Source) and hasattr(one, "file_paths")
     ]
     for pair in itertools.combinations(readers, 2):
+        from keras_sharedfeed.sources.images.masks import check_paired_in_order
+
         check_paired_in_order(*pair)
     dtypes = {p: v.dtype for p, v in zip(paths, given, strict=True) if frames.is_pandas(v)}
     return Layout(

@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import pathlib
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -14,7 +13,7 @@ from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import auto_number, check_function, supplied
 from keras_sharedfeed.errors import BadType, BadValue, NotRepeatable
-from keras_sharedfeed.measure.cache_usage import start, usage
+from keras_sharedfeed.measure.cache_usage import growing, start, usage
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.cache import dependencies, records
@@ -30,8 +29,6 @@ from keras_sharedfeed.sources.storage.redaction import without_secrets
 _PROBES = 4  # So many stored samples are computed again before a dataset gets any.
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
 _TRIES = 8
-
-_in_memory: "weakref.WeakSet[CacheFile]" = weakref.WeakSet()
 
 
 def cache(
@@ -82,13 +79,6 @@ def cache(
             "on_epoch_end. Cache the samples that it reads, or drop its hooks: fit shuffles."
         )
     return Cached(indexed, transform, None if path is None else _folder(path), limit, depends_on)
-
-
-def promised_memory() -> int:
-    """Bytes that this process's caches have yet to take."""
-    return sum(
-        max(0, min(s.place.limit, s.needed()) - s.place.file.size()) for s in list(_in_memory)
-    )
 
 
 class _Use(NamedTuple):
@@ -211,7 +201,7 @@ class Cached(Wrapper, Subscriptable):
             kept = before and before.fingerprint.digest == now.digest and before.store.place
             store = CacheFile(kept or InMemory(self._max_bytes), len(self))
             store.place.refusal = ""
-            _in_memory.add(store)
+            growing.add(store)
         return _Use(store, now, Recorder(now.named, now.digest))
 
     def _check(self, use: _Use, index: int | None) -> tuple[Stamps, Foreign] | None:

@@ -221,6 +221,9 @@ class CacheFile:
         sizes = sizes[(sizes > 0) & (sizes <= self.place.limit)]
         return self._table_end + int(self._length * (sizes.mean() if len(sizes) else size))
 
+    def bytes_to_come(self) -> int:
+        return max(0, min(self.place.limit, self.needed()) - self.place.file.size())
+
     def shortage(self, size: int) -> str:
         """The notice for a record of `size` that found no room."""
         place = self.place

@@ -1,67 +1,25 @@
-"""What kind of tf.distribute strategy this is, and how workers that step together talk."""
+"""How the workers that step together talk. A process that trains alone is its only peer."""
 
 import contextlib
 import json
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches.arrays import numpy_dtype
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.bridge.compat import member
-from keras_sharedfeed.errors import BadValue, FeedError, warn
-from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.errors import BadValue, warn
+from keras_sharedfeed.plan.order import Shard, key_of
 
 # From this worker's row of int64, with shape (1, n), to the rows of all workers.
 Gather: TypeAlias = Callable[[Array], Array]
 
-_GROUP = 0x5F00_0000  # It is far from the collective keys that TensorFlow counts up.
 _STALL_SECONDS = 120.0  # It is long, since another worker may be saving or compiling.
-_instances: dict[int, int] = {}  # TensorFlow needs a key for each length of row.
-
-
-def is_parameter_server(strategy: Any) -> bool:
-    import tensorflow as tf
-
-    return isinstance(strategy, tf.distribute.ParameterServerStrategy)
-
-
-def place_in(strategy: Any) -> Shard:
-    """This process among the workers that step together."""
-    import tensorflow as tf
-
-    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        return Shard()
-    count = member(strategy.extended, "_num_workers")
-    return Shard(member(strategy.extended, "_id_in_cluster"), count) if count > 1 else Shard()
-
-
-def strategy_peers(place: Shard) -> "Peers":
-    """The workers of a MultiWorkerMirroredStrategy, or this process alone."""
-
-    def gather(mine: Array) -> Array:
-        import tensorflow as tf
-
-        instance = _instances.setdefault(mine.size, _GROUP + len(_instances))
-        try:
-            with tf.device("CPU:0"):
-                group = {"group_size": place.count, "group_key": _GROUP, "ordering_token": []}
-                rows = tf.raw_ops.CollectiveGatherV2(input=mine, instance_key=instance, **group)
-        except tf.errors.OpError as error:
-            raise lost_worker(error) from error
-        return np.asarray(rows)
-
-    return Peers(place.index, range(place.count), gather) if place.count > 1 else Peers()
-
-
-def lost_worker(error: Exception) -> FeedError:
-    return FeedError(
-        f"Another worker has failed or cannot be reached ({type(error).__name__}). "
-        "Its output says why. Start all workers again; sf.BackupAndRestore resumes them."
-    )
 
 
 @dataclass
@@ -154,6 +112,27 @@ class Peers:
                 start += size
         return columns
 
+    def elect(self, paths: Sequence[str]) -> list[bool]:
+        """Tells for each path whether this worker writes it. All must call it, even with no paths.
+
+        The worker that first makes a marker beside the file wins, and the first worker tries before the
+        others. For a URL, the first worker that has it wins.
+        """
+        if self.count == 1:
+            return [True] * len(paths)
+        told = self.exchange_json([uuid.uuid4().hex, [path for path in paths if "://" in path]])
+        markers = {path: _marker(path, told[0][0]) for path in paths if "://" not in path}
+        is_mine: dict[Path, bool] = {}
+        for is_my_turn in (self.index == 0, self.index > 0):
+            if is_my_turn:
+                is_mine = {marker: _is_first_to_make(marker) for marker in set(markers.values())}
+            self.exchange(b"")
+        for marker in filter(is_mine.get, is_mine):
+            with contextlib.suppress(OSError):
+                marker.rmdir()
+        taken = {url for _, urls in told[: self.index] for url in urls}
+        return [is_mine[markers[path]] if path in markers else path not in taken for path in paths]
+
     @contextlib.contextmanager
     def _announcing_a_long_wait(self) -> Iterator[None]:
         """A collective cannot be asked whether it has ended, so another thread speaks."""
@@ -168,3 +147,19 @@ class Peers:
             yield
         finally:
             timer.cancel()
+
+
+def _marker(path: str, election: str) -> Path:
+    """Returns a marker's path, which is the same for one file under any name, even a new file."""
+    whole = Path(path).resolve()
+    folder = next(one for one in (whole, *whole.parents) if one.is_dir())
+    return folder / f".sharedfeed-{key_of(election, str(whole.relative_to(folder))):x}"
+
+
+def _is_first_to_make(marker: Path) -> bool:
+    """Uses `mkdir`, which is atomic even on a network's file system, where listings can be old."""
+    try:
+        marker.mkdir()
+    except OSError as error:  # If nothing can be written there, the callback will say so.
+        return not isinstance(error, FileExistsError)
+    return True
