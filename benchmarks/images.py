@@ -68,7 +68,7 @@ def heat(folder, name, settings, is_first_pass=False):
 
 def decoding(folder):
     """For `on_all_cores`: the decoder alone, on files that are in memory."""
-    from keras_sharedfeed.sources.images.decoder import Decoder
+    from keras_sharedfeed.io.images.decoder import Decoder
 
     photos.cv2.setNumThreads(0)
     files = [Path(path).read_bytes() for path in photos.listed(folder)[0][:: FILES // 32 + 1]]

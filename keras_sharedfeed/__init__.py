@@ -33,26 +33,26 @@ if TYPE_CHECKING:
     from keras_sharedfeed.callbacks.loggers import GPUIdleLogger as GPUIdleLogger
     from keras_sharedfeed.callbacks.loggers import QueueFillLogger as QueueFillLogger
     from keras_sharedfeed.dataset import SharedQueueDataset as SharedQueueDataset
+    from keras_sharedfeed.distributed.distribute import distribute as distribute
+    from keras_sharedfeed.distributed.serve import serve as serve
+    from keras_sharedfeed.distributed.shard import shard as shard
     from keras_sharedfeed.errors import FeedError as FeedError
     from keras_sharedfeed.errors import FeedTimeout as FeedTimeout
     from keras_sharedfeed.errors import FeedWarning as FeedWarning
     from keras_sharedfeed.errors import ProducerError as ProducerError
     from keras_sharedfeed.errors import QueueFinished as QueueFinished
+    from keras_sharedfeed.io.cache.cached import cache as cache
+    from keras_sharedfeed.io.images.reader import read_images as read_images
+    from keras_sharedfeed.io.tables.csv.reader import read_csv as read_csv
+    from keras_sharedfeed.io.tables.jsonl import read_jsonl as read_jsonl
+    from keras_sharedfeed.io.tables.parquet import read_parquet as read_parquet
+    from keras_sharedfeed.io.tables.tfrecord import read_tfrecord as read_tfrecord
     from keras_sharedfeed.measure.counters import Stats as Stats
     from keras_sharedfeed.prepare.fitted import FittedTransformer as FittedTransformer
     from keras_sharedfeed.prepare.shards import write_shards as write_shards
     from keras_sharedfeed.prepare.transformer import fit_transformer as fit_transformer
     from keras_sharedfeed.queues.shared_queue import SharedQueue as SharedQueue
-    from keras_sharedfeed.sources.cache.cached import cache as cache
-    from keras_sharedfeed.sources.files.csv.reader import read_csv as read_csv
-    from keras_sharedfeed.sources.files.jsonl import read_jsonl as read_jsonl
-    from keras_sharedfeed.sources.files.parquet import read_parquet as read_parquet
-    from keras_sharedfeed.sources.files.tfrecord import read_tfrecord as read_tfrecord
-    from keras_sharedfeed.sources.images.reader import read_images as read_images
-    from keras_sharedfeed.sources.mix.interleave import interleave as interleave
-    from keras_sharedfeed.strategies.distribute import distribute as distribute
-    from keras_sharedfeed.strategies.serve import serve as serve
-    from keras_sharedfeed.strategies.shard import shard as shard
+    from keras_sharedfeed.sources.interleave import interleave as interleave
 
 __version__ = "0.2.0"
 
@@ -67,14 +67,14 @@ _EXPORTS = {
     "prepare.shards": ["write_shards"],
     "prepare.transformer": ["fit_transformer"],
     "queues.shared_queue": ["SharedQueue"],
-    "sources.cache.cached": ["cache"],
-    "sources.files.csv.reader": ["read_csv"],
-    **{f"sources.files.{kind}": [f"read_{kind}"] for kind in ("jsonl", "parquet", "tfrecord")},
-    "sources.images.reader": ["read_images"],
-    "sources.mix.interleave": ["interleave"],
-    **{f"strategies.{name}": [name] for name in ("distribute", "serve", "shard")},
+    "io.cache.cached": ["cache"],
+    "io.tables.csv.reader": ["read_csv"],
+    **{f"io.tables.{kind}": [f"read_{kind}"] for kind in ("jsonl", "parquet", "tfrecord")},
+    "io.images.reader": ["read_images"],
+    "sources.interleave": ["interleave"],
+    **{f"distributed.{name}": [name] for name in ("distribute", "serve", "shard")},
 }
-_EXTRAS = {"prepare": "tables", "sources.files": "tables", "sources.images": "images"}
+_EXTRAS = {"prepare": "tables", "io.tables": "tables", "io.images": "images"}
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 

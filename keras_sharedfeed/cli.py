@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from keras_sharedfeed.distributed.launch import launch
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues import admin
-from keras_sharedfeed.strategies.launch import launch
 from keras_sharedfeed.system import sockets
 from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.sockets import checked_addresses

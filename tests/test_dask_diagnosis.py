@@ -10,7 +10,7 @@ from keras_sharedfeed.batches.batch import Cost
 
 def text_of(interval, *args, **settings):
     if "executor" in settings:
-        from keras_sharedfeed.producers.dask.pool import Dask
+        from keras_sharedfeed.distributed.dask.pool import Dask
 
         settings["runs_in"] = Dask
     return test_diagnosis_rules.text_of(interval, *args, **settings)

@@ -12,8 +12,8 @@ import pytest
 from support import columns_of, kill, producers
 
 import keras_sharedfeed as sf
+from keras_sharedfeed.io.tables import indexing
 from keras_sharedfeed.sources import needs
-from keras_sharedfeed.sources.files import indexing
 from keras_sharedfeed.system.process import HelperProcess
 
 pytestmark = pytest.mark.usefixtures("without_pandas")

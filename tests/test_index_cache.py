@@ -14,7 +14,7 @@ from servers import HttpServer
 from support import PIPES, columns_of, environment, finish, python, run_script, write_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.files import index, indexing
+from keras_sharedfeed.io.tables import index, indexing
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.usefixtures("without_pandas"), unwarned]
 READ = "import sys, keras_sharedfeed as sf; print(len(sf.read_csv(sys.argv[1])))"
@@ -209,7 +209,7 @@ def test_interrupted_indexing_goes_on_where_it_was(tmp_path, cache, examined, mo
         import itertools, os, signal, sys
         from support import eventually
         import keras_sharedfeed as sf
-        from keras_sharedfeed.sources.files import index, indexing
+        from keras_sharedfeed.io.tables import index, indexing
 
         is_killed, calls = sys.argv[1] == "SIGKILL", itertools.count()
         index._CHECKPOINT_SECONDS = 0 if is_killed else 1000

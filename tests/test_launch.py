@@ -9,7 +9,7 @@ import pytest
 from clusters import launch, start_launcher
 from support import eventually, finish, is_alive
 
-from keras_sharedfeed.strategies.launch import divide_gpus
+from keras_sharedfeed.distributed.launch import divide_gpus
 
 SLEEPERS = """
     import json, os, sys, time

@@ -298,7 +298,7 @@ def test_mirrored_strategy_needs_no_helper(tmp_path):
 
 def test_two_replicas_on_each_of_two_workers_with_and_without_their_parts_sent_ahead(tmp_path):
     script = """
-    from keras_sharedfeed.bridge.cluster.mirrored import Replicas
+    from keras_sharedfeed.distributed.strategies.mirrored import Replicas
 
     def arrive(self, parts, batch, stock=Replicas.arrive):
         seen.add(tuple((part[0].device[-5:], len(part[0])) for part in parts.leaves))

@@ -12,7 +12,7 @@ import pytest
 from support import columns_of, run_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.files import parquet
+from keras_sharedfeed.io.tables import parquet
 
 pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning", "ignore:Skipped")
 

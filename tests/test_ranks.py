@@ -90,7 +90,7 @@ def two_ranks(folder):
     ]
     way.auto_shard_dataset = True
 
-    from keras_sharedfeed.bridge.ranks import feed
+    from keras_sharedfeed.distributed.ranks import feed
 
     def staging(call, ranks, stock=feed._backend):
         peers, device = stock(call, ranks)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.bridge.cluster.scheduler import Scheduler, StreamScheduler
+from keras_sharedfeed.distributed.strategies.scheduler import Scheduler, StreamScheduler
 from keras_sharedfeed.plan.reading import Reading
 
 TRAINING = Reading()

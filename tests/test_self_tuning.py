@@ -10,8 +10,8 @@ import pytest
 from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.bridge.cluster.assigned import AssignedReader
 from keras_sharedfeed.delivery.pipeline import pipeline_of
+from keras_sharedfeed.distributed.strategies.assigned import AssignedReader
 from keras_sharedfeed.measure.policy import Limits
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.reading import Reading

@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import columns_of
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.files import tfrecord
+from keras_sharedfeed.io.tables import tfrecord
 
 
 def example(**features):

@@ -33,7 +33,7 @@ def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> None:
     except BadValue:
         if "keras" not in sys.modules or sys.modules["keras"].distribution.distribution() is None:
             raise
-        from keras_sharedfeed.bridge.ranks import feed
+        from keras_sharedfeed.distributed.ranks import feed
 
         if not feed.set_state(pipeline, state):
             raise

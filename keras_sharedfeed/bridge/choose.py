@@ -32,7 +32,7 @@ def feed_for(call: Call) -> Feed | None:
             known = _trained_on.get(call.model, ())
             check_same_classes(known, held.source.classes(), "the training data")
     if pipeline is None or pipeline.placement or _may_have_peers(call):
-        from keras_sharedfeed.bridge.cluster.choose import distributed_feed
+        from keras_sharedfeed.distributed.choose import distributed_feed
 
         if feed := distributed_feed(pipeline, call, is_prepared=call.model in distributed):
             return feed

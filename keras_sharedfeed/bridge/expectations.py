@@ -22,7 +22,7 @@ from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.bridge.step_function import KINDS, is_own, trace_step
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.arrays.columns import AS_TUPLES, FEW
+from keras_sharedfeed.sources.columns import AS_TUPLES, FEW
 from keras_sharedfeed.sources.source import Layout
 
 Nest: TypeAlias = Any  # Its leaves are KerasTensors.

@@ -115,8 +115,8 @@ class Peers:
     def elect(self, paths: Sequence[str]) -> list[bool]:
         """Tells for each path whether this worker writes it. All must call it, even with no paths.
 
-        The worker that first makes a marker beside the file wins, and the first worker tries before the
-        others. For a URL, the first worker that has it wins.
+        The worker that first makes a marker beside the file wins, and the first worker tries before
+        the others. For a URL, the first worker that has it wins.
         """
         if self.count == 1:
             return [True] * len(paths)

@@ -15,7 +15,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.mix.interleave import Interleaved
+from keras_sharedfeed.sources.interleave import Interleaved
 from keras_sharedfeed.sources.source import Source
 
 Dtypes: TypeAlias = Mapping[Hashable, Foreign]  # pandas's, by the column's name

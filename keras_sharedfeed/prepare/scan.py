@@ -23,7 +23,7 @@ from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.mix.interleave import Interleaved
+from keras_sharedfeed.sources.interleave import Interleaved
 from keras_sharedfeed.sources.source import FailedSample, Indexed, Source, Visit
 from keras_sharedfeed.sources.tf_data import TFData
 

@@ -12,8 +12,8 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.collate import Block, nbytes
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue, megabytes
-from keras_sharedfeed.sources.files import examples, tfrecord
-from keras_sharedfeed.sources.files.content import CHUNK_BYTES
+from keras_sharedfeed.io.tables import examples, tfrecord
+from keras_sharedfeed.io.tables.content import CHUNK_BYTES
 
 VERSION = 1  # of how samples become columns
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from keras_sharedfeed.errors import BadValue, FeedError, writing
-from keras_sharedfeed.sources.storage import paths as storage
-from keras_sharedfeed.sources.storage import staged_shards
-from keras_sharedfeed.sources.storage.staged_shards import COMMIT, STAGING, child, files_in
-from keras_sharedfeed.sources.storage.store import in_parallel
+from keras_sharedfeed.io.storage import paths as storage
+from keras_sharedfeed.io.storage import staged_shards
+from keras_sharedfeed.io.storage.staged_shards import COMMIT, STAGING, child, files_in
+from keras_sharedfeed.io.storage.store import in_parallel
 
 
 class ShardFolder:

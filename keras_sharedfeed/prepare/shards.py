@@ -18,11 +18,11 @@ from keras_sharedfeed.batches.collate import Block, join, nbytes
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue, empty_source
+from keras_sharedfeed.io.storage.paths import StorageOptions
+from keras_sharedfeed.io.tables.table import spelt
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard, check_float32_will_do
 from keras_sharedfeed.prepare.shard_folders import ShardFolder
-from keras_sharedfeed.sources.files.table import spelt
-from keras_sharedfeed.sources.storage.paths import StorageOptions
 
 _MOST_CLASSES = 100_000
 

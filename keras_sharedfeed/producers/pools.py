@@ -36,7 +36,7 @@ def choose_executor(
     if settings.workers == 0 or traits.is_live:
         return Inline
     if not (asked is None or isinstance(asked, str)):
-        from keras_sharedfeed.producers.dask.pool import Dask
+        from keras_sharedfeed.distributed.dask.pool import Dask
 
         return _if_picklable(Dask, source, settings, before) if traits.is_indexed else Dask
     if traits.location is Location.TRAINER:

@@ -9,7 +9,7 @@ from typing import Any
 from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.queues.shared_queue import SharedQueue
-from keras_sharedfeed.sources.arrays.columns import Columns, is_table
+from keras_sharedfeed.sources.columns import Columns, is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
 from keras_sharedfeed.sources.py_dataset import from_py_dataset

@@ -12,7 +12,7 @@ from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.batches.composite import is_composite
 from keras_sharedfeed.batches.tree import LABELS, Tree
 from keras_sharedfeed.errors import BadType, BadValue, ProducerError
-from keras_sharedfeed.sources.arrays import frames
+from keras_sharedfeed.sources import frames
 from keras_sharedfeed.sources.source import Indexed
 
 _BLOCK = 256

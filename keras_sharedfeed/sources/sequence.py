@@ -82,7 +82,7 @@ class HuggingFaceRows(Samples):
         return {name: value for name, value in vars(self).items() if name != "_table"}
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
-        from keras_sharedfeed.sources.files import arrow_columns
+        from keras_sharedfeed.io.tables import arrow_columns
 
         rows = self._items
         if rows.format["type"] not in _FORMATS or not self._has_plain_columns:

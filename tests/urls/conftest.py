@@ -14,7 +14,7 @@ from stores import PETS, ROWS, Place, picture, save
 from support import library
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.storage import remote
+from keras_sharedfeed.io.storage import remote
 
 
 @pytest.fixture(scope="module")

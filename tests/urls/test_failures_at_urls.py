@@ -17,7 +17,7 @@ from stores import PETS, READERS, ROWS, Place, batches, ids, read
 from support import room_for
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.storage import remote
+from keras_sharedfeed.io.storage import remote
 
 pytestmark = [pytest.mark.timeout(120), unwarned]
 TRIES = remote.TRIES

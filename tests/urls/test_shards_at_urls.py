@@ -14,7 +14,7 @@ from stores import READERS, ids
 from support import columns_of
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.sources.storage import remote
+from keras_sharedfeed.io.storage import remote
 
 pytestmark = [pytest.mark.timeout(120), unwarned]
 FAILURES = KeyboardInterrupt, PermissionError, sf.FeedError

@@ -1,1 +1,0 @@
-"""Workers that step together, and training under tf.distribute's strategies."""

@@ -1,0 +1,134 @@
+"""Sends a source or the transforms to every worker, once.
+
+A shipment is a set of worker plugins. So the scheduler holds it, whichever workers die, and gives
+it to each that joins before that runs a task. Scattered data would be lost with its holders, and
+would draw the tasks to them.
+"""
+
+import asyncio
+import contextlib
+import math
+import pickle
+import time
+import uuid
+import weakref
+from collections import deque
+
+from distributed import Client
+
+from keras_sharedfeed.distributed.dask import stubs
+from keras_sharedfeed.distributed.dask.destination import OtherMachine
+from keras_sharedfeed.distributed.dask.environment import Environment
+from keras_sharedfeed.distributed.dask.messages import Manifest
+from keras_sharedfeed.producers.contents import Contents
+from keras_sharedfeed.producers.pickles.shared import PickleLayout
+from keras_sharedfeed.sources.source import Source
+
+# The scheduler copies a plugin for every worker at once, and a message cannot hold over 2 GB.
+_PIECE_BYTES = 1 << 24
+_ATTEMPTS = 5
+
+# By client and source. The sides of a split send theirs once.
+_sources: "weakref.WeakValueDictionary[tuple[str, int], Shipment]" = weakref.WeakValueDictionary()
+
+
+class Shipment:
+    """A pickle for all workers, made in the trainer's thread and sent on the client's loop."""
+
+    def __init__(
+        self,
+        client: Client,
+        value: object,
+        what: str,
+        environment: Environment | None = None,
+    ) -> None:
+        """`value` is copied now, since the user may change it while it is being sent."""
+        self.name = f"sharedfeed-{uuid.uuid4().hex}"
+        self._users: set[object] = set()  # Several datasets may share a shipment.
+        self.is_gone = False  # It says whether it has left the cluster.
+        self.sent_at = math.inf
+        self._client, self._value = client, value  # Holding the value keeps its id in use.
+        image = PickleLayout(value, what, destination := OtherMachine())
+        for values in image.lists:
+            destination.look_for_files(values.__getitem__, len(values))
+        self.what = what
+        self.contents: Contents | None = None  # These are the source's, as it was copied.
+        pieces = {f"{self.name}-{n}": piece for n, piece in enumerate(_cut(image))}
+        manifest = Manifest(image.what, image.size, [*pieces], destination.needs, environment)
+        self._unsent = deque([*pieces.items(), (self.name, pickle.dumps(manifest))])
+        self._names: list[str] = []  # These plugins may be on the cluster.
+        self._sending: asyncio.Task[None] | None = None
+
+    @classmethod
+    def of_source(
+        cls, client: Client, source: Source, contents: Contents, user: object
+    ) -> "Shipment":
+        """One that another dataset has made, if that is still current."""
+        found = _sources.get(key := (client.id, id(source)))
+        if found and found.contents == contents and found.join(user):
+            return found
+        made = _sources[key] = cls(client, source, "source")
+        made.contents = contents
+        made.join(user)
+        return made
+
+    def join(self, user: object) -> bool:
+        """Adds a user, and only then looks, since a finalizer may remove the last other one."""
+        self._users.add(user)
+        return not self.is_gone
+
+    async def send(self) -> None:
+        """Returns when every worker has it, however many ask."""
+        self._sending = self._sending or asyncio.create_task(self._send())
+        await asyncio.shield(self._sending)
+
+    def leave(self, user: object) -> None:
+        """Removes a user. It is safe in a finalizer. Await `remove_if_gone` next."""
+        self._users.discard(user)
+        self.is_gone = self.is_gone or not self._users
+
+    async def remove_if_gone(self) -> None:
+        if not (self.is_gone and self._sending):
+            return
+        self._unsent.clear()
+        await asyncio.wait([self._sending])
+        names, self._names = self._names, []
+        # A worker that dies meanwhile makes a call fail, but the others are told all the same.
+        removals = (self._client.unregister_worker_plugin(name) for name in reversed(names))
+        await asyncio.gather(*removals, return_exceptions=True)
+        with contextlib.suppress(Exception):  # Another user, or the janitor, may have been quicker.
+            if names:
+                await self._client.unregister_scheduler_plugin(self.name)
+
+    async def _send(self) -> None:
+        if self.is_gone:
+            return
+        self._names = [self.name]
+        await self._client.register_plugin(stubs.janitor(self.name, self._client.id), self.name)
+        while self._unsent:
+            name, data = self._unsent.popleft()
+            self._names += [name] * (name != self.name)
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                try:
+                    await self._client.register_plugin(stubs.piece(data), name)
+                    break
+                except OSError:  # A worker has died, and the others may not have it yet.
+                    if not attempts_left or self._client.status != "running":
+                        self.is_gone = True
+                        raise
+        self.sent_at = time.perf_counter()
+
+
+def _cut(image: PickleLayout) -> list[bytes]:
+    pieces = []
+    for start in range(0, image.size, _PIECE_BYTES):
+        piece = bytearray(min(_PIECE_BYTES, image.size - start))
+        for at, part in image.parts:
+            if start - len(part) < at < start + len(piece):
+                first, common = (
+                    max(0, at - start),
+                    part[max(0, start - at) : start + len(piece) - at],
+                )
+                piece[first : first + len(common)] = common
+        pieces.append(bytes(piece))
+    return pieces

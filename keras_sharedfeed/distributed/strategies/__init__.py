@@ -1,0 +1,1 @@
+"""TensorFlow's strategies: mirrored replicas, and parameter servers."""

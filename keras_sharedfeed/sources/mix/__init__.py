@@ -1,1 +1,0 @@
-"""Several sources as one stream."""
