@@ -6,7 +6,7 @@ import pytest
 from support import scalars
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.measure.compiling import CompileDetector
+from keras_sharedfeed.measure.timer import CompileDetector
 
 
 @pytest.mark.backends("tensorflow", "jax")

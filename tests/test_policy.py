@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy
-from keras_sharedfeed.measure.throughput import ThroughputModel
+from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy, ThroughputModel
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from support import eventually, flat, ids, producers, run_script
 
 from keras_sharedfeed.batches.batch import Position
 from keras_sharedfeed.delivery.pipeline import pipeline_of
-from keras_sharedfeed.distributed.strategies.assigned import AssignedReader
+from keras_sharedfeed.distributed.strategies.scheduler import AssignedReader
 from keras_sharedfeed.measure.policy import Limits
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.reading import Reading

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches.arrays import TEXT, dtype_name, numpy_dtype
-from keras_sharedfeed.batches.batch import ALIGNMENT, Array, copy_to, on_heap
+from keras_sharedfeed.batches.batch import ALIGNMENT, Array, Heap, copy_to, on_heap
 from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import cuda
@@ -25,6 +25,7 @@ from keras_sharedfeed.system.memory import (
     Loans,
     MemoryMap,
     SharedFile,
+    check_room,
     file_size_limit,
     finalizer,
     over_file_limit,
@@ -40,6 +41,8 @@ _SIZES = struct.Struct("qq")
 # A field is (dtype, shape, offset). Text is stored as its size, each string's end, and the bytes.
 # A `Composite` is (origin, shape, its parts).
 Field: TypeAlias = tuple[str, tuple[int, ...], "int | list[Field]"]
+_WORTH_IT = 1 << 18  # The allocator keeps blocks of fewer bytes itself.
+_BLOCKS_KEPT = 8
 
 
 class Arena:
@@ -223,3 +226,38 @@ def _decode(buffer: Array, shape: tuple[int, ...], name: str) -> Array:
     else:
         values = data.decode(errors="surrogatepass").split("\0")
     return np.fromiter(values, object, len(values)).reshape(shape)
+
+
+class Recycler:
+    """Allocates for any thread. A block comes back when no array points into it."""
+
+    def __init__(self) -> None:
+        # Not arrays: NumPy would make one the base of all views, and let the loan end early.
+        self._free: deque[bytearray] = deque(maxlen=_BLOCKS_KEPT)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize + ALIGNMENT
+        if size < _WORTH_IT or dtype.hasobject:
+            return on_heap(shape, dtype)
+        block = self._take(size)
+        lent = Heap(len(block), np.uint8, block)
+        finalizer(lent, self._give_back, block)
+        return np.ndarray(shape, dtype, lent, -lent.ctypes.data % ALIGNMENT)
+
+    def close(self) -> None:
+        self._free = deque(maxlen=0)
+
+    def _give_back(self, block: bytearray) -> None:
+        self._free.append(block)
+
+    def _take(self, size: int) -> bytearray:
+        for _ in range(len(self._free)):
+            try:
+                block = self._free.popleft()
+            except IndexError:  # Another thread was quicker.
+                break
+            if size <= len(block) <= 2 * size:
+                return block
+            self._free.append(block)
+        check_room(size, "a batch")
+        return bytearray(size)

@@ -24,7 +24,7 @@ from keras_sharedfeed.bridge.step_function import KINDS, replaced
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.measure.compiling import CompileDetector
+from keras_sharedfeed.measure.timer import CompileDetector
 from keras_sharedfeed.producers.failure import show_cause
 
 _compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKeyDictionary()

@@ -14,7 +14,7 @@ from keras_sharedfeed.callbacks.step_diagnosis import (
 )
 from keras_sharedfeed.callbacks.work_diagnosis import Work
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.measure.throughput import ThroughputModel
+from keras_sharedfeed.measure.policy import ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.sources.source import Division, Location, Traits

@@ -19,9 +19,8 @@ from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.callbacks import figures
 from keras_sharedfeed.callbacks.diagnosis import diagnose
 from keras_sharedfeed.callbacks.figures import Interval
-from keras_sharedfeed.callbacks.recording import Recording, RunWriter, Trainer, UpdateFreq
+from keras_sharedfeed.callbacks.recording import Loop, Recording, RunWriter, Trainer, UpdateFreq
 from keras_sharedfeed.callbacks.runs import EventWriter, History, folder_name
-from keras_sharedfeed.callbacks.watch import Loop
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of

@@ -7,7 +7,7 @@ from keras_sharedfeed.callbacks.findings import estimated_gain
 from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.counters import BatchTotals, ProducerTotals
-from keras_sharedfeed.measure.throughput import ThroughputModel
+from keras_sharedfeed.measure.policy import ThroughputModel
 from keras_sharedfeed.plan.generators import reachable
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Traits

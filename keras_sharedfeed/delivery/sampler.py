@@ -14,7 +14,7 @@ from keras_sharedfeed.plan.plan import listed
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, PassStarts, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.contents import ChangeDetector
-from keras_sharedfeed.sources.iterables import protocol
+from keras_sharedfeed.sources import iterables
 
 # A sampler with no length is taken for endless beyond both so many passes' worth and so many items.
 _MOST_TURNS, _MOST_DRAWS = 10, 1 << 20
@@ -27,7 +27,7 @@ class Sampler:
         assert settings.sampler is not None
         self._settings, self._function = settings, settings.sampler
         if settings.shard.count > 1:
-            protocol.refuse_second_split(settings.sampler)
+            iterables.refuse_second_split(settings.sampler)
         self._watch: ChangeDetector | None = None
         self._starts = PassStarts()
         self._drawn: set[int] = set()  # Its own generators have run past these passes.
@@ -51,8 +51,8 @@ class Sampler:
         if callable(sampler):
             epoch = {"epoch": pass_} if asks_for(sampler, "epoch", after=1) else {}
             return sampler(np.random.default_rng(key), **epoch)
-        protocol.set_epoch(sampler, pass_)
-        most = max(protocol.length_of(sampler) or 0, _MOST_TURNS * length, _MOST_DRAWS)
+        iterables.set_epoch(sampler, pass_)
+        most = max(iterables.length_of(sampler) or 0, _MOST_TURNS * length, _MOST_DRAWS)
         drawn = list(itertools.islice(sampler, most + 1))
         if len(drawn) > most:
             raise BadValue(

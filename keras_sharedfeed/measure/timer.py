@@ -1,12 +1,20 @@
-"""Cuts a consumer's time into steps, and adds them to the totals."""
+"""Times a consumer's steps: when the device was idle, which steps compiled, and their sums.
+
+JAX, and torch on a GPU, return from a step before it has run. So the host may wait for a batch
+while the device is busy, and that wait costs nothing. No backend says which steps compile.
+"""
 
 import bisect
 import contextlib
+import sys
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Batch
-from keras_sharedfeed.measure.compiling import CompileDetector
 from keras_sharedfeed.measure.counters import (
     BatchRecord,
     BatchTotals,
@@ -14,9 +22,123 @@ from keras_sharedfeed.measure.counters import (
     ProducerTotals,
     QueueFill,
 )
-from keras_sharedfeed.measure.timeline import Timeline
 
+_SHAPES_REMEMBERED = 1 << 12
+_FACTOR = 3  # A step with new shapes has compiled if it takes this many times the usual.
+_LEAST_SECONDS = 0.01  # No compiler is quicker.
 _STEPS_REMEMBERED = 1 << 14
+
+
+class Event(NamedTuple):
+    """The end of all work that a device has been given so far."""
+
+    has_passed: Callable[[], bool]
+    wait: Callable[[], object]
+
+
+class Timeline:
+    """Knows when the device was idle. Without events, each step has ended when its call returns."""
+
+    def __init__(self) -> None:
+        self._steps: deque[Event] = deque(maxlen=2)
+        # This gives the end of the latest step, if that is being watched.
+        self._ended: Future[float] | None = None
+        self._watcher: ThreadPoolExecutor | None = None
+        self._cpu_before = 0.0  # This is the consumer thread's CPU time when the watcher set out.
+
+    def add(self, event: Event | None) -> None:
+        """A step has been dispatched."""
+        self._ended = None
+        if event is not None:
+            self._steps.append(event)
+
+    def watch(self) -> None:
+        """Note when the latest step ends. It takes a thread, so call it only before a long wait."""
+        if self._steps and self._ended is None and not _has_passed(self._steps[-1]):
+            self._watcher = self._watcher or ThreadPoolExecutor(1, "sharedfeed timeline")
+            self._ended = self._watcher.submit(_time_of, self._steps[-1])
+            self._cpu_before = time.thread_time()
+
+    def hold_back(self) -> None:
+        """Wait until only the latest step is left, so that the next queues up right behind it.
+
+        Left alone, JAX would take 32 batches out of the queue, and look starved.
+        """
+        if len(self._steps) > 1:
+            _time_of(self._steps.popleft())
+
+    def drain(self) -> float:
+        """Wait for every step. The result is how long that took."""
+        began = time.perf_counter()
+        ended = _time_of(self._steps[-1]) if self._steps else began
+        self._steps.clear()
+        self._ended = None
+        return ended - began
+
+    def idle_since(self, start: float) -> float:
+        """Returns the seconds from `start` until now in which the device had no step."""
+        now, ended = time.perf_counter(), self._ended
+        if self._steps and not _has_passed(self._steps[-1]):
+            return 0.0
+        if ended is None:
+            return now - start
+        if ended.done():
+            return max(0.0, now - max(start, ended.result()))
+        # The watcher has yet to notice. It is late by this thread's hold on the GIL, at most.
+        return min(now - start, sys.getswitchinterval(), time.thread_time() - self._cpu_before)
+
+
+def _has_passed(event: Event) -> bool:
+    with suppress(Exception):  # The step has failed, and Keras will say so.
+        return event.has_passed()
+    return True
+
+
+def _time_of(event: Event) -> float:
+    with suppress(Exception):
+        event.wait()
+    return time.perf_counter()
+
+
+class CompileDetector:
+    """Judges the steps of one step function, for as long as that keeps what it has compiled."""
+
+    def __init__(self, *, for_each_shape: bool = False) -> None:
+        """`for_each_shape`: it is known to compile for each, as XLA does."""
+        self._for_each_shape = for_each_shape
+        self._shapes: set[Hashable] = set()
+        self._is_new = False
+        self._nbytes = self._usual_nbytes = 0.0
+        self._usual: float | None = None  # A step that does not compile takes so many seconds.
+        self._quickest: float | None = None  # While that is unknown, the quickest step stands in.
+
+    def note(self, shapes: Hashable, nbytes: int) -> None:
+        """A batch of the coming execution."""
+        self._nbytes = max(1, nbytes)
+        if shapes not in self._shapes and len(self._shapes) < _SHAPES_REMEMBERED:
+            self._shapes.add(shapes)
+            self._is_new = True
+
+    def judge(self, seconds: float, steps: int) -> float:
+        """How much of an execution's time went into compiling."""
+        is_new, self._is_new, each = self._is_new, False, seconds / steps
+        if is_new and seconds > _LEAST_SECONDS and each > _FACTOR * self._expected():
+            if len(self._shapes) > 1 and not self._for_each_shape:
+                self._quickest = each  # Every shape may be new, and none of them compile.
+                self._usual_nbytes = self._usual_nbytes or self._nbytes
+            return seconds - steps * (self._usual or 0.0)
+        if self._usual is None:
+            self._usual, self._usual_nbytes = each, self._nbytes
+        self._usual += (each - self._usual) / 8
+        self._usual_nbytes += (self._nbytes - self._usual_nbytes) / 8
+        return 0.0
+
+    def _expected(self) -> float:
+        usual = self._usual or self._quickest or 0.0
+        if self._for_each_shape or not usual:
+            return usual
+        # A longer sequence takes longer anyway, and attention's cost grows with the square.
+        return usual * max(1.0, self._nbytes / self._usual_nbytes) ** 2
 
 
 class StepTimer:

@@ -9,8 +9,7 @@ from dataclasses import replace
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.measure.cache_usage import promised_memory
 from keras_sharedfeed.measure.counters import ProducerTotals
-from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy
-from keras_sharedfeed.measure.throughput import ThroughputModel
+from keras_sharedfeed.measure.policy import MOST_WORKERS, Limits, Policy, ThroughputModel
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo
 from keras_sharedfeed.system import machine

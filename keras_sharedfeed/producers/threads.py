@@ -10,6 +10,7 @@ import weakref
 from queue import SimpleQueue
 
 from keras_sharedfeed.batches.batch import Allocate
+from keras_sharedfeed.batches.slots import Recycler
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.meter import Meter, ProducerStatus
 from keras_sharedfeed.measure.watchdog import Watchdog
@@ -22,7 +23,6 @@ from keras_sharedfeed.producers.failure import own_error
 from keras_sharedfeed.producers.inherited import keras_settings, set_keras_settings
 from keras_sharedfeed.producers.jobs import Job, Notice, Outcome
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
-from keras_sharedfeed.producers.recycler import Recycler
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.trial import is_on_trial
 from keras_sharedfeed.sources.source import AnySource, Location

@@ -11,7 +11,7 @@ from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.queues.shared_queue import SharedQueue
 from keras_sharedfeed.sources.columns import Columns, is_table
 from keras_sharedfeed.sources.generator import GeneratorFunction
-from keras_sharedfeed.sources.iterables.stream import Iterated, can_start_again, is_stream
+from keras_sharedfeed.sources.iterables import Iterated, can_start_again, is_stream
 from keras_sharedfeed.sources.py_dataset import from_py_dataset
 from keras_sharedfeed.sources.sequence import (
     HuggingFaceRows,

@@ -12,7 +12,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_array, copy_to
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.iterables.protocol import is_a
+from keras_sharedfeed.sources.iterables import is_a
 from keras_sharedfeed.sources.shared_list import SharedList
 from keras_sharedfeed.sources.source import Indexed
 

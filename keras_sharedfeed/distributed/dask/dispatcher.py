@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from distributed import Future, KilledWorker
 
 from keras_sharedfeed.batches.batch import Array, copy_to
+from keras_sharedfeed.batches.slots import Recycler
 from keras_sharedfeed.distributed.dask import stubs
 from keras_sharedfeed.distributed.dask.cluster import GO_ON, Cluster, ClusterLost
 from keras_sharedfeed.distributed.dask.environment import SEND_MODULES
@@ -26,10 +27,8 @@ from keras_sharedfeed.measure.meter import ProducerStatus
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import IndexedJob, Outcome
 from keras_sharedfeed.producers.pool import Task
-from keras_sharedfeed.producers.processes import deaths
-from keras_sharedfeed.producers.processes.supervisor import KILLS_AT_START
+from keras_sharedfeed.producers.processes.supervisor import KILLS_AT_START, blame, death_notice
 from keras_sharedfeed.producers.processes.transport import Report
-from keras_sharedfeed.producers.recycler import Recycler
 from keras_sharedfeed.sources.needs import SAME_FILES
 from keras_sharedfeed.system.machine import Clock
 
@@ -182,11 +181,11 @@ class Dispatcher:
         if death.status is not None:
             status = ProducerStatus.of(death.status)
             circumstances = f" on {status.activity(self._name)},{circumstances}"
-            message = deaths.blame(task, status.sample, circumstances)
+            message = blame(task, status.sample, circumstances)
         elif idle_deaths >= KILLS_AT_START:
             message = f"Producers die as they start{circumstances}. Its log may say why."
         self._counts.restarts += 1
-        self._cluster.notices.append(deaths.replaced(circumstances))
+        self._cluster.notices.append(death_notice(circumstances))
         if message:
             raise ProducerError(message)
 

@@ -8,28 +8,65 @@ would draw the tasks to them.
 import asyncio
 import contextlib
 import math
+import os
 import pickle
+import sys
 import time
 import uuid
 import weakref
 from collections import deque
+from collections.abc import Callable
+from typing import cast
 
+import numpy as np
 from distributed import Client
 
 from keras_sharedfeed.distributed.dask import stubs
-from keras_sharedfeed.distributed.dask.destination import OtherMachine
 from keras_sharedfeed.distributed.dask.environment import Environment
 from keras_sharedfeed.distributed.dask.messages import Manifest
 from keras_sharedfeed.producers.contents import Contents
+from keras_sharedfeed.producers.pickles.data import Destination
 from keras_sharedfeed.producers.pickles.shared import PickleLayout
+from keras_sharedfeed.sources.needs import MachineBound, Needs, Reduced, portable_stamp, spot_checks
+from keras_sharedfeed.sources.shared_list import Texts
 from keras_sharedfeed.sources.source import Source
 
+_COLUMNS_SEARCHED = 64
+_LIST_OF_FILES = 4  # If fewer of the sampled items name files, that may be chance.
 # The scheduler copies a plugin for every worker at once, and a message cannot hold over 2 GB.
 _PIECE_BYTES = 1 << 24
 _ATTEMPTS = 5
 
 # By client and source. The sides of a split send theirs once.
 _sources: "weakref.WeakValueDictionary[tuple[str, int], Shipment]" = weakref.WeakValueDictionary()
+
+
+class OtherMachine(Destination):
+    """The destination of one pickle, on a machine that may not have this one's files."""
+
+    is_far = True
+
+    def __init__(self) -> None:
+        self.needs, self._searched = Needs(), 0
+
+    def identity(self, path: str) -> None:
+        self.needs.files[os.path.abspath(path)] = portable_stamp(path)
+
+    def reduce(self, value: object) -> Reduced | None:
+        kind, tables = type(value), sys.modules.get("datasets.table")
+        if issubclass(kind, MachineBound):  # `isinstance` would ask a proxy.
+            return cast(MachineBound, value).reduce_elsewhere(self.needs)
+        if tables and issubclass(kind, tables.MemoryMappedTable):  # It travels as a path.
+            self.identity(vars(value)["path"])
+        elif type(value) is Texts or (type(value) is np.ndarray and value.dtype.kind in "OU"):
+            self.look_for_files(value.item, value.size)
+        return None
+
+    def look_for_files(self, item: Callable[[int], object], length: int) -> None:
+        """Notes the files that a column of the user's names, since their code may open them."""
+        self._searched += length >= _LIST_OF_FILES
+        found = spot_checks(item, length) if self._searched <= _COLUMNS_SEARCHED else {}
+        self.needs.named |= found if len(found) >= _LIST_OF_FILES else {}
 
 
 class Shipment:

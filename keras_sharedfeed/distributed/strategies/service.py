@@ -22,7 +22,7 @@ from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.delivery.indexed import IndexedPasses
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Batches
-from keras_sharedfeed.distributed.strategies.assigned import AssignedReader
+from keras_sharedfeed.distributed.strategies.scheduler import AssignedReader
 from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer

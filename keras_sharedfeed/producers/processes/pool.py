@@ -25,8 +25,13 @@ from keras_sharedfeed.producers.jobs import IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.pickles.pickler import Dump, dump
 from keras_sharedfeed.producers.pickles.shared import SharedPickle, lists_in, share_source
 from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
-from keras_sharedfeed.producers.processes import deaths
-from keras_sharedfeed.producers.processes.supervisor import News, Producer, Supervisor
+from keras_sharedfeed.producers.processes.supervisor import (
+    News,
+    Producer,
+    Supervisor,
+    blame,
+    death_notice,
+)
 from keras_sharedfeed.producers.processes.transport import (
     SLOTS_A_VERSION,
     Report,
@@ -266,7 +271,7 @@ class _ProcessPool(Pool):
         for circumstances in filter(None, replaced):  # This comes last, as a warning may raise.
             self._counts.restarts += 1
             if self._counts.restarts == 1:
-                warn(deaths.replaced(circumstances).text)
+                warn(death_notice(circumstances).text)
 
     def _handle_death(self, producer: Producer, how: str) -> str | None:
         """The result is its circumstances, if the producer can be replaced."""
@@ -284,7 +289,7 @@ class _ProcessPool(Pool):
         return circumstances
 
     def _retry(self, task: _SlotTask, sample: int, circumstances: str) -> None:
-        if message := deaths.blame(task, sample, circumstances):
+        if message := blame(task, sample, circumstances):
             self._fail(task, message)
             return
         self._unsent.append(task)

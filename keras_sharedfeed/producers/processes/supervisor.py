@@ -1,4 +1,4 @@
-"""Keeps a number of producer processes running, and tells what they report and how they end."""
+"""Keeps a number of producer processes running, and decides what follows when one dies."""
 
 import os
 import time
@@ -8,7 +8,8 @@ from keras_sharedfeed.errors import FeedError, ProducerError
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.meter import ProducerStatus
 from keras_sharedfeed.producers.failure import Failure
-from keras_sharedfeed.producers.pool import ProducerInfo
+from keras_sharedfeed.producers.jobs import IndexedJob, Notice
+from keras_sharedfeed.producers.pool import ProducerInfo, Task
 from keras_sharedfeed.producers.processes import producer as program
 from keras_sharedfeed.producers.processes import transport
 from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, TicketQueue
@@ -39,6 +40,7 @@ _NO_ACCELERATORS = {
     **dict.fromkeys(("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE"), "cpu"),
     "KERAS_TORCH_DEVICE": "cpu",
 }
+DEATHS_A_SAMPLE = 4
 
 
 class Producer(process.ChildProcess):
@@ -191,3 +193,23 @@ class Supervisor:
             )
         else:
             news.deaths.append((producer, how))
+
+
+def blame(task: Task, sample: int, circumstances: str) -> str | None:
+    """The message to fail with, or None if the task is to be issued again."""
+    task.deaths += (sample,)
+    if (deaths := task.deaths.count(sample)) >= DEATHS_A_SAMPLE or task.cancelled_at is not None:
+        return (
+            f"{deaths} producers in a row died{circumstances}.\n"
+            "Mend or remove it, or pass workers=0 to debug in this process."
+        )
+    # The first retry is an exact repeat. A second death in a bulk read is no accident.
+    if sample < 0 and deaths > 1 and isinstance(task.job, IndexedJob):
+        task.job = task.job._replace(careful=True)
+    return None
+
+
+def death_notice(circumstances: str) -> Notice:
+    return Notice(
+        "death", f"A producer died{circumstances} and is replaced. stats().restarts counts these."
+    )

@@ -1,1 +1,0 @@
-"""Anything iterable, as a stream: a DataLoader, or a dataset of torch, Hugging Face or Grain."""
