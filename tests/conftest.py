@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from importlib.machinery import SOURCE_SUFFIXES, FileFinder, SourceFileLoader
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,19 @@ os.environ.update(TF_ENABLE_ONEDNN_OPTS="0", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)
 HERE = Path(__file__).parent
+
+
+class FilesOnly(FileFinder):
+    """Finds the modules in a folder, and does not take its subfolders for namespace packages."""
+
+    def find_spec(self, name, target=None):
+        spec = super().find_spec(name, target)
+        return spec if spec and spec.loader else None
+
+
+# pytest puts this folder on `sys.path`. Where Dask is not installed, `import distributed` must
+# fail, and not find tests/distributed.
+sys.path_importer_cache[str(HERE)] = FilesOnly(str(HERE), (SourceFileLoader, SOURCE_SUFFIXES))
 
 settings.register_profile(
     "seeded",
@@ -68,7 +82,7 @@ def pytest_runtest_protocol(item):
         return (yield)
     import fcntl
 
-    with open(HERE / "support.py") as gate, open(__file__) as machine:
+    with open(HERE / "helpers/support.py") as gate, open(__file__) as machine:
         fcntl.flock(gate, fcntl.LOCK_EX)
         fcntl.flock(machine, fcntl.LOCK_EX if is_quiet(item) else fcntl.LOCK_SH)
         fcntl.flock(gate, fcntl.LOCK_UN)
@@ -80,7 +94,7 @@ def pytest_runtest_protocol(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def surroundings(tmp_path_factory):
-    paths = [str(HERE / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(HERE / "helpers/startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each producer compiles the package anew
     os.environ["SHAREDFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))

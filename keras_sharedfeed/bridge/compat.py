@@ -1,6 +1,6 @@
 """All that we rely on in Keras and TensorFlow beyond their documented API.
 
-tests/test_compat.py checks each entry against the installed releases.
+tests/bridge/test_compat.py checks each entry against the installed releases.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """What a release gave: states with the samples that each had left, signatures, names and tags.
 
-`stored/released_<version>.json` is this script's output when it is copied to the tests of that
-release and run there: commit c71998a for 0.1.0, and c9b1a36 for 0.2.0.
+`tests/stored/released_<version>.json` is this script's output when it is copied to the tests of
+that release and run there: commit c71998a for 0.1.0, and c9b1a36 for 0.2.0.
 """
 
 import contextlib
@@ -18,10 +18,11 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from support import ROOT
 
 import keras_sharedfeed as sf
 
-STORED = Path(__file__).parent / "stored"
+STORED = ROOT / "tests/stored"
 IDS = np.arange(50)
 FILE_ROWS = 60_000
 
