@@ -79,15 +79,7 @@ def test_only_the_system_layer_depends_on_the_operating_system():
 
 def test_a_name_whose_extra_is_missing_says_how_to_install_it(tmp_path, hide):
     hide("pyarrow")
-    script = """
-        import keras_sharedfeed as sf
-
-        try:
-            sf.read_csv
-        except ImportError as error:
-            print(*error.__notes__)
-    """
-    assert 'pip install "keras-sharedfeed[tables]"' in run_script(tmp_path, script)
+    assert 'pip install "keras-sharedfeed[tables]"' in run_script(tmp_path, "missing_extra.py")
 
 
 def test_serving_and_sharding_leave_the_users_objects_as_they_were():

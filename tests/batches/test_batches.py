@@ -245,32 +245,12 @@ def test_producers_stop_when_the_dataset_is_collected():
 
 
 def test_a_script_needs_no_main_guard_and_loads_no_framework(tmp_path):
-    script = """
-        import sys
-        import keras_sharedfeed as sf
-
-        print("ran")
-        frameworks = lambda: sum(m in sys.modules for m in ("keras", "tensorflow", "jax", "torch"))
-        offset = 10
-        data = sf.SharedQueueDataset([1, 2], 2, transform=lambda i: (i + offset, frameworks()))
-        unfinished = iter(data)
-        print([field.tolist() for field in next(unfinished)], frameworks())
-    """
+    script = "batches/no_main_guard.py"
     assert finish(start_script(tmp_path, script)) == ("ran\n[[11, 12], [0, 0]] 0\n", "")
 
 
 def test_classes_defined_in_a_notebook_reach_the_producers(tmp_path):
-    script = """
-        from IPython.core.interactiveshell import InteractiveShell
-
-        shell = InteractiveShell.instance()
-        for cell in [
-            "import keras_sharedfeed as sf",
-            "class Squares:\\n __len__ = lambda _: 3\\n def __getitem__(self, i): return i * i",
-            "print([b.tolist() for b in sf.SharedQueueDataset(Squares(), 2)])",
-        ]:
-            shell.run_cell(cell).raise_error()
-    """
+    script = "batches/class_in_a_notebook.py"
     assert "[[0, 1], [4]]" in run_script(tmp_path, script, env={"IPYTHONDIR": str(tmp_path)})
 
 

@@ -32,48 +32,11 @@ def test_every_name_is_there(module):
 
 
 def test_every_member_is_there(tmp_path):
-    script = """
-        import json, sys
-        import keras, tensorflow as tf
-        from keras_sharedfeed.bridge import compat
-
-        def strategies():
-            if sys.argv[1] == "mirrored":
-                yield "MultiWorkerMirroredStrategy", tf.distribute.MultiWorkerMirroredStrategy()
-                return
-            cluster = tf.train.ClusterSpec(json.loads(sys.argv[1]))
-            servers = [tf.distribute.Server(cluster, job, 0) for job in cluster.jobs]
-            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster)
-            yield "ParameterServerStrategy", tf.distribute.ParameterServerStrategy(resolver)
-
-        def missing(owners):
-            for kind, owner in owners.items():
-                names = compat.MEMBERS.get(kind, [])
-                print(json.dumps([kind, [name for name in names if not hasattr(owner, name)]]))
-
-        for name, strategy in strategies():
-            missing({name: strategy, f"{name}.extended": strategy.extended})
-        (model := keras.Sequential()).compile(loss="mse", metrics=["mae"])
-        missing({
-            "Model": model,
-            "Layer": model,
-            "CompileMetrics": model._compile_metrics,
-            "BatchNormalization": keras.layers.BatchNormalization(),
-            "Metric": keras.metrics.Mean(),
-            "Optimizer": keras.optimizers.SGD(),
-            "Variable": tf.Variable(0),
-            "context()": compat.find("context")(),
-            "_py_funcs": compat.find("_py_funcs"),
-            "Dataset": (mapped := tf.data.Dataset.range(1).map(abs)),
-            "Dataset._functions()": mapped._functions()[0],
-            "Dataset.shuffle()": mapped.shuffle(1),
-            "v1.Dataset": tf.compat.v1.data.Dataset.range(1),
-        })
-    """
     jobs = {
         job: [f"127.0.0.1:{port}"]
         for job, port in zip(["worker", "ps"], free_ports(2), strict=True)
     }
+    script = "bridge/missing_members.py"
     printed = "".join(
         run_script(tmp_path, script, way, forked=True) for way in ("mirrored", json.dumps(jobs))
     )

@@ -232,16 +232,5 @@ def test_other_backends(dataset, tmp_path, steps):
 
 def test_the_backend_may_be_chosen_after_the_dataset_is_made(tmp_path):
     require("jax")
-    script = """
-        import os
-        import keras_sharedfeed as sf
-        from support import regression
-
-        data = sf.SharedQueueDataset(regression(), 8, workers=0)
-        os.environ["KERAS_BACKEND"] = "jax"
-        import keras
-        from models import linear
-
-        print(keras.backend.backend(), linear().predict(data, verbose=0).shape)
-    """
+    script = "bridge/backend_chosen_late.py"
     assert "jax (50, 1)" in run_script(tmp_path, script, env={"KERAS_BACKEND": "none yet"})

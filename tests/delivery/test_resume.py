@@ -21,45 +21,9 @@ from keras_sharedfeed.callbacks.backup_file import BackupFolder
 
 X, Y = regression()
 
-TRAIN = """
-    import json, os, signal, sys, time
-    import keras, numpy as np
-    import keras_sharedfeed as sf
-    from support import regression
-
-    backup, workers, save_freq, fault, at = sys.argv[1:]
-    keras.utils.set_random_seed(1)
-    layers = [keras.layers.Dense(8), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
-    model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile("adam", "mse", metrics=["mae"])
-    noisy = lambda sample, rng: (sample[0] + rng.normal(size=4).astype("f4"), sample[1])
-    data = sf.SharedQueueDataset(regression(), 8, transform=noisy, workers=int(workers))
-    steps = []
-
-    class Fault(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            steps.append(0)
-
-        def on_train_batch_begin(self, batch, logs=None):
-            steps[-1] += 1
-            if int(self.model.optimizer.iterations) == int(at):
-                if fault == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                elif fault == "kill in save":
-                    os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL)
-                else:
-                    print("now", flush=True)
-                    sys.stdin.readline()
-
-    saver = sf.BackupAndRestore(backup, int(save_freq) or "epoch")
-    history = model.fit(data, epochs=4, callbacks=[Fault(), saver], verbose=0).history
-    weights = [w.tolist() for w in model.get_weights()]
-    print(json.dumps({"weights": weights, "steps": steps, "mae": history["mae"]}))
-"""
-
 
 def train(folder, *args, status=0):
-    return run_script(folder, TRAIN, *args, status=status, forked=True)
+    return run_script(folder, "delivery/train_with_a_fault.py", *args, status=status, forked=True)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +44,9 @@ def test_two_kills_one_of_them_during_a_save_change_nothing(tmp_path, undisturbe
 
 @pytest.mark.linux
 def test_sigterm_to_every_process_saves_after_the_current_step(tmp_path, undisturbed):
+    script = "delivery/train_with_a_fault.py"
     trainer = start_script(
-        tmp_path, TRAIN, "b", 2, 0, "pause", 9, forked=True, stdin=subprocess.PIPE
+        tmp_path, script, "b", 2, 0, "pause", 9, forked=True, stdin=subprocess.PIPE
     )
     assert trainer.stdout.readline() == "now\n"
     for process in [*psutil.Process(trainer.pid).children(), trainer]:

@@ -266,18 +266,7 @@ def test_a_scripts_own_code_and_relative_paths_work_and_a_killed_one_leaves_noth
 ):
     (tmp_path / "helper.py").write_text("def double(n): return 2 * n")
     (tmp_path / "offset.txt").write_text("100")
-    script = """
-        import os, sys, helper, keras_sharedfeed as sf
-        from distributed import Client
-
-        def transform(n):
-            return helper.double(n) + int(open("offset.txt").read())
-
-        client = Client(sys.argv[1])
-        data = sf.SharedQueueDataset([1, 2, 3], 3, transform=transform, executor=client, workers=1)
-        print(*data)
-        os.kill(os.getpid(), 9)
-    """
+    script = "distributed/dask_killed_trainer.py"
     output = run_script(tmp_path, script, cluster.scheduler.address, status=-9)
     assert output.strip() == "[102 104 106]"
     cluster.wait_until_clean()

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from dask_cluster import Cluster, plain, slow_link
+from dask_cluster import NODE, Cluster, plain, slow_link
 from dask_code import Noisy
 from marks import linux
 from support import PIPES, ROOT, environment, eventually, finish, flat, python, scalars
@@ -130,25 +130,8 @@ def test_batches_stay_the_same_while_workers_die_join_and_leave(cluster, remote)
     cluster.wait_until_clean()
 
 
-WITHOUT_THE_PACKAGE = """
-class Absent:
-    def find_spec(self, name, *_):
-        if name == "keras_sharedfeed":
-            raise ModuleNotFoundError(name, name=name)
-sys.meta_path.insert(0, Absent())
-"""
-
-
 def test_no_workers_then_unfit_ones_and_then_no_scheduler(cluster, dataset, tmp_path):
-    scheduler = """if True:
-        import time
-        from distributed import LocalCluster
-        with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster:
-            print(cluster.scheduler_address)
-            time.sleep(120)
-    """
-    code = f"import sys{WITHOUT_THE_PACKAGE}{scheduler}"
-    cluster.processes.append(process := python(["-c", code], **PIPES))
+    cluster.processes.append(process := python([*NODE, "scheduler", "--without-package"], **PIPES))
     ignored = shutil.ignore_patterns("__pycache__", "callbacks")
     shutil.copytree(ROOT / "keras_sharedfeed", tmp_path / "keras_sharedfeed", ignore=ignored)
     client = cluster.connect(address := process.stdout.readline().strip())
@@ -156,7 +139,7 @@ def test_no_workers_then_unfit_ones_and_then_no_scheduler(cluster, dataset, tmp_
         with pytest.raises(sf.FeedTimeout, match=f"{address} has no workers"):
             list(dataset(IDS, 4, executor=client, timeout=0.3))
         data = dataset(IDS, 4, executor=client)
-        unfit = {"none": {"first": WITHOUT_THE_PACKAGE}, r"version \S+ \(": {"path": tmp_path}}
+        unfit = {"none": {"has_package": False}, r"version \S+ \(": {"path": tmp_path}}
         for has, how in unfit.items():
             worker = cluster.start_worker(address=address, **how)
             with pytest.raises(

@@ -87,25 +87,12 @@ def test_a_queue_server_is_open_only_where_host_says(machines, options, here, th
     assert ("open to the network" in finish(server)[1]) == there
 
 
-WORKERS = """
-    import json, os, sys, time
-    import tensorflow as tf
-
-    if json.loads(os.environ["TF_CONFIG"])["task"]["index"]:
-        while not os.path.exists(sys.argv[1]):
-            time.sleep(0.05)
-    print("at the strategy")
-    tf.distribute.MultiWorkerMirroredStrategy()
-    print("up")
-    time.sleep(600)
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "is_open"), [([], False), (["--host=0.0.0.0"], True)])
 def test_launched_workers_are_closed_to_other_machines(machines, tmp_path, options, is_open):
     (home, away), go = machines, tmp_path / "go"
-    launcher = home.python(*SHAREDFEED, "launch", *options, write_script(tmp_path, WORKERS), go)
+    script = "distributed/late_second_worker.py"
+    launcher = home.python(*SHAREDFEED, "launch", *options, write_script(tmp_path, script), go)
     assert "at the strategy" in launcher.stdout.readline()
     if not is_open:  # The first worker is not exposed while it waits for the second.
         assert not any(away.reaches(HOME, port) for _ in range(20) for port in home.ports())
@@ -115,22 +102,10 @@ def test_launched_workers_are_closed_to_other_machines(machines, tmp_path, optio
     assert all(home.reaches("127.0.0.1", port) for port in home.ports())
 
 
-SERVING = """
-    import time
-    import tensorflow as tf
-    import keras_sharedfeed as sf
-
-    sf.serve()
-    tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
-    print("up")
-    time.sleep(600)
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("host", "is_open"), [("localhost", False), (HOME, True)])
 def test_served_tasks_are_open_only_if_the_cluster_says_so(machines, tmp_path, host, is_open):
-    (home, away), script = machines, write_script(tmp_path, SERVING)
+    (home, away), script = machines, write_script(tmp_path, "distributed/served_task.py")
     ports = {"ps": 7001, "worker": 7002, "chief": 7003}
     cluster = {job: [f"{host}:{port}"] for job, port in ports.items()}
     configs = ({"cluster": cluster, "task": {"type": job, "index": 0}} for job in ports)

@@ -10,7 +10,7 @@ import pytest
 import rank_cases
 from models import assert_same_outcome, classification, outcome, weights_of
 from rank_cases import as_it_is, dataset, reset_classifier, trained
-from ranks import JOIN, ON_LOOPBACK, output, run_ranks, started
+from ranks import output, run_ranks, started
 from support import ROOT, eventually, median, run_script, scalars
 
 pytestmark = [pytest.mark.backends("jax", "torch"), pytest.mark.filterwarnings("ignore:Skipped")]
@@ -30,87 +30,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_ranks(folder):
-    script = """
-    from rank_cases import *
-
-    keras.distribution.set_distribution(way := keras.distribution.DataParallel())
-    x, y = classification(65)
-    found = {case.__name__: case(as_it_is) for case in CASES}
-    found["masks"] = dropout_masks(as_it_is)
-    found["sharded"] = [short_last_batch(sf.shard), one_row_left(lambda d: sf.shard(d, way))]
-
-    class Batches(keras.utils.PyDataset):
-        def __len__(self):
-            return 5
-
-        def __getitem__(self, index):
-            return x[16 * index : 16 * index + 16], y[16 * index : 16 * index + 16]
-
-    found["py_dataset"] = outcome(reset_classifier(), dataset(Batches(), None, shuffle=False))
-
-    model = reset_classifier()
-    keras.utils.set_random_seed(7 + me)
-    model.fit(data := dataset((x, y), seed=None), epochs=2, verbose=0)
-    found["keras_seed"] = weights_of(model)
-    found["dataset"] = [data.get_state()["pass"], data.stats().samples]
-    found["dataset"].append(sum(len(labels) for _, labels in data))
-    keras.utils.set_random_seed(0)
-
-    found["checkpoint"] = fit_with_callbacks(reset_classifier(), dataset((x, y)), "shared")
-    found["resumed"] = resumed(lambda: dataset((x, y), 14, seed=None), "backup", 7, me == 1)
-
-    first, second = (dataset(Batches(), None, shuffle=False) for _ in range(2))
-    (model := reset_classifier()).fit(first, steps_per_epoch=1, verbose=0)
-    second.set_state(first.get_state())
-    model.fit(second, steps_per_epoch=5, verbose=0)
-    found["state"] = weights_of(model)
-
-    slow = lambda sample: time.sleep(0.05 * me) or sample
-    starved = dataset((x[:64], y[:64]), 8, transform=slow)
-    reset_classifier().fit(starved, callbacks=[sf.FeedMonitor()], verbose=0)
-
-    cut = lambda samples: (np.stack([s[0][: 4 - me] for s in samples]), y[: len(samples)])
-    fit = functools.partial(model.fit, verbose=0)
-    found["errors"] = {
-        "length": error_of(lambda: fit(dataset((x[me:], y[me:])))),
-        "samples": error_of(lambda: fit(dataset((x[:64][me::2], y[:64][me::2])))),
-        "seed": error_of(lambda: fit(dataset((x, y), seed=me))),
-        "count": error_of(lambda: fit(sf.shard(dataset((x, y)), index=me, count=5))),
-        "data": error_of(lambda: fit(dataset((x, y), transform=lambda s: 1 / (1 - me) and s))),
-        "shapes": keras.backend.backend() == "jax"
-        and error_of(lambda: fit(dataset((x, y), collate=cut))),
-    }
-
-    way.auto_shard_dataset = False
-    own = np.arange(65) % 32 // 16 == me
-    found["own"] = outcome(reset_classifier(), dataset((x[own], y[own]), 16, shuffle=False))
-    shorter = lambda: dataset((x[: 65 - 45 * me], y[: 65 - 45 * me]), 14)
-    found["own_resumed"] = [
-        resumed(shorter, "backup", at, me == 1, reset_classifier) for at in (7, -1)
-    ]
-    way.auto_shard_dataset = True
-
-    from keras_sharedfeed.bridge.ranks import feed
-
-    def staging(call, ranks, stock=feed._backend):
-        peers, device = stock(call, ranks)
-        device.stages = lambda batch: True
-        return peers, device
-
-    feed._backend = staging
-    with warnings.catch_warnings(action="error", category=sf.FeedWarning):
-        found["staged"] = short_last_batch(as_it_is)
-    if keras.backend.backend() == "torch":
-        import torch
-
-        sampler = torch.utils.data.DistributedSampler(x[:64], shuffle=False)
-        sampled = dataset((x, y), 16, sampler=sampler)
-        found["sampler"] = outcome(reset_classifier(), sampled)["weights"]
-        keras.distribution.set_distribution(None)
-        found["no_distribution"] = one_row_left(sf.shard)
-    report(f"{me}.json", **found)
-    """
-    return run_ranks(folder, JOIN + script, devices=2)
+    return run_ranks(folder, "distributed/two_ranks.py", devices=2)
 
 
 @pytest.mark.parametrize("case", rank_cases.CASES)
@@ -234,32 +154,7 @@ def test_a_data_error_on_one_rank_is_an_error_on_all(two_ranks):
 
 def test_four_ranks_that_hold_two_models(tmp_path, hide):
     hide(*UNUSED)
-    script = """
-    from keras.distribution import *
-    from rank_cases import *
-
-    def spread_over(*axes):
-        layout = LayoutMap(DeviceMesh((2, 2), axes, list_devices()))
-        layout[".*hidden/kernel"] = (None, "model")
-        set_distribution(ModelParallel(layout_map=layout, batch_dim_name="batch"))
-
-    found, rows = {}, classification(67)
-    spread_over("model", "batch")
-    found["by_process"] = trained(classifier(), sf.shard(dataset(rows), index=me, count=4))
-    spread_over("batch", "model")
-    found["resumed"] = resumed(lambda: dataset(rows, 14, seed=None), "backup", 7, me == 3)
-    model = classifier()
-    found["unsharded"] = outcome(model, dataset(classification(65)), callbacks=[sf.FeedMonitor()])
-    kernel = model.get_layer("hidden").kernel.value
-    held = kernel.to_local() if hasattr(kernel, "to_local") else kernel.addressable_data(0)
-    found["held"] = list(held.shape)
-    noise = lambda sample: (sample[0] + np.float32(me), sample[1])
-    found["differ"] = error_of(lambda: model.fit(dataset(rows, transform=noise), verbose=0))
-    with sf.SharedQueue(f"{os.getcwd()}{me}") as queue:
-        found["queue"] = error_of(lambda: model.fit(sf.SharedQueueDataset(queue)))
-    report(f"{me}.json", **found)
-    """
-    ranks = run_ranks(tmp_path, JOIN + script, count=4)
+    ranks = run_ranks(tmp_path, "distributed/four_ranks.py", count=4)
     expected = {
         "by_process": trained(reset_classifier(), dataset(classification(67))),
         "resumed": uninterrupted(tmp_path / "alone", 67),
@@ -276,16 +171,7 @@ def test_four_ranks_that_hold_two_models(tmp_path, hide):
 
 def test_the_example_trains_and_a_killed_rank_is_an_error_on_the_other(tmp_path, hide):
     hide(*UNUSED)
-    script = f"""
-    import runpy
-
-    sys.path.insert(0, {str(ROOT / "examples")!r})
-    example = runpy.run_path(sys.path[0] + "/ranks.py")
-    if os.environ["RANK"] == "1":
-        os._exit(0)
-    example["model"].fit(example["train"], verbose=0)
-    """
-    with started(tmp_path, ON_LOOPBACK + script) as ranks:
+    with started(tmp_path, "distributed/example_then_lose_a_rank.py", ROOT / "examples") as ranks:
         eventually(lambda: "FeedError" in output(tmp_path, 0) or ranks[0].poll() is not None, 280)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output(tmp_path, 0))[1]) > 95
     assert "Another worker has failed" in output(tmp_path, 0)
@@ -294,20 +180,7 @@ def test_the_example_trains_and_a_killed_rank_is_an_error_on_the_other(tmp_path,
 @pytest.mark.backends("jax")
 def test_several_devices_of_one_process(tmp_path, hide):
     hide(*UNUSED)
-    script = """
-    from clusters import report
-    from keras import distribution
-    from rank_cases import *
-
-    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
-    layout = distribution.LayoutMap(mesh)
-    layout[".*hidden/kernel"] = (None, "model")
-    ways = distribution.DataParallel(), distribution.ModelParallel(layout_map=layout)
-    for number, way in enumerate(ways):
-        with way.scope():
-            report(f"{number}.json", **outcome(classifier(), dataset(classification(65))))
-    """
-    run_script(tmp_path, script, env={"JAX_NUM_CPU_DEVICES": "4"})
+    run_script(tmp_path, "distributed/several_jax_devices.py", env={"JAX_NUM_CPU_DEVICES": "4"})
     expected = outcome(reset_classifier(), dataset(classification(65)))
     for number in range(2):
         assert_same_outcome(json.loads((tmp_path / f"{number}.json").read_text()), expected)

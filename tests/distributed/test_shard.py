@@ -225,16 +225,9 @@ def test_sharding_twice_is_refused():
 
 @pytest.mark.skipif(not (shutil.which("mpirun") or os.getenv("CI")), reason="needs Open MPI")
 def test_two_ranks_under_mpirun(tmp_path):
-    script = """
-        import os
-        import numpy as np
-        import keras_sharedfeed as sf
-
-        part = sf.shard(sf.SharedQueueDataset(np.arange(101), 10, shuffle=True))
-        np.save(f"rank{os.environ['OMPI_COMM_WORLD_RANK']}", np.concatenate(list(part)))
-    """
     options = ["--oversubscribe", "--host", "localhost:2", "--mca", "oob_tcp_if_include", "lo"]
     as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    script = "distributed/mpi_rank.py"
     command = [
         "mpirun",
         *options,

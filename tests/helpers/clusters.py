@@ -11,7 +11,7 @@ SHAREDFEED = ["-m", "keras_sharedfeed.cli"]
 
 class Cluster:
     def __init__(self, folder, script, **jobs):
-        """`script` is its code or its path."""
+        """`script` is what `write_script` takes, or a `Path` to run where it lies."""
         self.folder = folder
         self.script = write_script(folder, script) if isinstance(script, str) else script
         ports = iter(free_ports(sum(jobs.values())))
@@ -66,13 +66,13 @@ def run_cluster(folder, script, **jobs):
         return "".join(cluster.output(*name) for name in cluster.tasks)
 
 
-def start_launcher(folder, code, *options):
-    command = [*SHAREDFEED, "launch", *options, write_script(folder, code)]
+def start_launcher(folder, script, *options):
+    command = [*SHAREDFEED, "launch", *options, write_script(folder, script)]
     return python(command, cwd=folder, env=environment(), **PIPES)
 
 
-def launch(folder, code, *options, status=0):
-    return finish(start_launcher(folder, code, *options), status, seconds=280)
+def launch(folder, script, *options, status=0):
+    return finish(start_launcher(folder, script, *options), status, seconds=280)
 
 
 def report(path, **values):

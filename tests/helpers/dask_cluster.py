@@ -15,20 +15,11 @@ import time
 import warnings
 
 import psutil
-from support import ROOT, eventually, library, producers
+from support import ROOT, eventually, library, producers, source_of
 
 MOUNT_FD = 900
 MOUNT = f"/proc/self/fd/{MOUNT_FD}"
-_WORKER = """
-import asyncio, sys
-from distributed import Worker
-{}
-async def main(address, threads):
-    options = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", dashboard=False)
-    async with Worker(address, nthreads=int(threads), memory_limit=0, **options) as worker:
-        await worker.finished()
-asyncio.run(main(*sys.argv[1:]))
-"""
+NODE = ["-c", source_of("distributed/dask_node.py")]
 
 
 class Cluster:
@@ -66,8 +57,8 @@ class Cluster:
     def connect(self, address=None):
         return self.dask.Client(address or self.local.scheduler_address, set_as_default=False)
 
-    def start_worker(self, threads=1, first="", path=ROOT, address=None):
-        """`first` runs before it starts. It imports this package from `path`."""
+    def start_worker(self, threads=1, has_package=True, path=ROOT, address=None):
+        """The worker imports this package from `path`, unless it is to have none."""
         env = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join([str(self.home), str(path)]),
@@ -76,9 +67,11 @@ class Cluster:
             "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
             "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
         }
-        arguments = _WORKER.format(first), address or self.local.scheduler_address, str(threads)
+        arguments = ["worker", address or self.local.scheduler_address, str(threads)]
+        if not has_package:
+            arguments.append("--without-package")
         with open(self.home / "log", "a") as log:
-            command = [sys.executable, "-c", *arguments]
+            command = [sys.executable, *NODE, *arguments]
             self.processes.append(subprocess.Popen(command, cwd=self.home, env=env, stderr=log))
         return self.processes[-1]
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import psutil
 import keras_sharedfeed as sf
 
 ROOT = Path(__file__).parents[2]
+SCRIPTS = ROOT / "tests/scripts"
 Pair = collections.namedtuple("Pair", "right left")
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
@@ -150,10 +152,20 @@ def environment(**extra):
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 
-def write_script(folder, code, name="script.py"):
-    """In one step, since a process that was started from it before may be opening it just now."""
+def source_of(script):
+    """The text of a script, which is given as a path within tests/scripts or as the code itself."""
+    if re.fullmatch(r"[\w/]+\.py", script):
+        return (SCRIPTS / script).read_text(encoding="utf-8")
+    return textwrap.dedent(script)
+
+
+def write_script(folder, script, name="script.py"):
+    """Copies a script to a folder, so that it runs as a user's own: see `source_of`.
+
+    The file appears in one step, since a process that was started from it before may be opening it.
+    """
     partial = Path(folder, f"{name}.partial")
-    partial.write_text(textwrap.dedent(code))
+    partial.write_text(source_of(script), encoding="utf-8")
     return partial.replace(Path(folder, name))
 
 
@@ -166,8 +178,8 @@ def python(command, forked=False, **options):
     return subprocess.Popen([sys.executable, "-u", *map(str, command)], text=True, **options)
 
 
-def start_script(folder, code, *args, env=None, **options):
-    command, env = [write_script(folder, code), *args], environment(**(env or {}))
+def start_script(folder, script, *args, env=None, **options):
+    command, env = [write_script(folder, script), *args], environment(**(env or {}))
     return python(command, cwd=folder, env=env, **PIPES, **options)
 
 
@@ -195,8 +207,8 @@ def whereabouts(process):
     return "\n".join([f"Its status: {process.poll()}", *(text[-8000:] for text in printed if text)])
 
 
-def run_script(folder, code, *args, status=0, **options):
-    return finish(start_script(folder, code, *args, **options), status)[0]
+def run_script(folder, script, *args, status=0, **options):
+    return finish(start_script(folder, script, *args, **options), status)[0]
 
 
 def scalars(run):

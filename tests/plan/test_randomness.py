@@ -17,38 +17,7 @@ from support import PIPES, ROOT, environment, finish, flat, kill, producers, req
 import keras_sharedfeed as sf
 from keras_sharedfeed.plan import seeds
 
-MODULE = """
-    import collections, random
-    import numpy as np
-
-    RNG = np.random.default_rng(0)
-
-    def function(sample):
-        return RNG.random()
-
-    class Attribute:
-        rng = random.Random(0)
-
-        def __call__(self, sample):
-            return self.rng.random()
-
-    class Static:
-        @staticmethod
-        def draw():
-            return function(None)
-
-        def __call__(self, sample):
-            return self.draw()
-
-    class Slotted:
-        __slots__ = ("rngs",)
-
-        def __init__(self):
-            self.rngs = collections.deque([np.random.RandomState(0)])
-
-        def __call__(self, sample):
-            return self.rngs[0].rand()
-"""
+MODULE = "plan/module_with_generators.py"
 
 
 @pytest.fixture
@@ -75,38 +44,12 @@ def draws(data, passes=2):
 
 @linux
 def test_a_module_draws_alike_wherever_it_is_installed(other_python):
-    script = """
-        import installed, local
-        import keras_sharedfeed as sf
-
-        def runs(m, workers):
-            transforms = [m.function, m.Attribute(), m.Static(), m.Slotted()]
-            for transform in [*transforms, lambda i: m.function(i), lambda i: m.RNG.random()]:
-                options = {"transform": transform, "seed": 0, "workers": workers}
-                with sf.SharedQueueDataset(range(32), 2, **options) as d:
-                    yield [draw for _ in "ab" for batch in d for draw in batch.tolist()]
-
-        several = [*runs(installed, 3)]
-        alike = several == [*runs(installed, 0)] == [*runs(local, 0)]
-        print([len(set(run)) for run in several], alike)
-    """
-    assert other_python(script) == f"{[64] * 6} True"
+    assert other_python("plan/installed_and_local_draws.py") == f"{[64] * 6} True"
 
 
 @linux
 def test_keras_outside_the_interpreters_own_packages_is_still_a_library(other_python):
-    script = """
-        import keras, numpy as np
-        import keras_sharedfeed as sf
-
-        space = keras.utils.FeatureSpace({"x": "float_normalized"})
-        space.adapt(sf.SharedQueueDataset({"x": np.arange(4.0)}, 2, workers=0).as_tf_dataset())
-        both = lambda batch: (space(batch), keras.ops.square(batch["x"]))
-        data = sf.SharedQueueDataset({"x": np.arange(4.0)}, 4, batch_transform=both, workers=1)
-        ((scaled, squares),) = data
-        print(np.round(scaled.ravel() ** 2, 1), squares, data.stats().restarts)
-    """
-    assert other_python(script) == "[1.8 0.2 0.2 1.8] [0. 1. 4. 9.] 0"
+    assert other_python("plan/keras_in_a_batch_transform.py") == "[1.8 0.2 0.2 1.8] [0. 1. 4. 9.] 0"
 
 
 class Touchy(list):

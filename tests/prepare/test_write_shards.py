@@ -203,17 +203,7 @@ def test_shards_are_replaced_only_when_asked_and_only_by_complete_ones(tmp_path)
 
 @pytest.mark.linux
 def test_a_killed_run_leaves_nothing_that_looks_complete(tmp_path):
-    script = """
-        import os, signal
-        import keras_sharedfeed as sf
-
-        def source():
-            yield from range(1000)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        sf.write_shards(source, "out", 2)
-    """
-    run_script(tmp_path, script, status=-signal.SIGKILL)
+    run_script(tmp_path, "prepare/killed_writer.py", status=-signal.SIGKILL)
     with pytest.raises(sf.FeedError, match="No local file matches"):
         sf.read_tfrecord(tmp_path / "out")
     os.remove(sf.write_shards([1, 2], tmp_path / "out", 2)[1])

@@ -227,22 +227,6 @@ def test_without_a_timeout_a_stall_warns_and_the_wait_goes_on(dataset, monkeypat
         assert flat(batches) == [1]
 
 
-BUSY = """
-    import ctypes, os, pathlib, subprocess, sys, time
-    import keras_sharedfeed as sf
-    from support import first_time
-
-    def busy(i):
-        if i < 2 and first_time(f"busy{i}"):
-            subprocess.Popen(["sleep", "600"])
-            pathlib.Path(f"ready{i}").touch()
-            ctypes.PyDLL(None).sleep(600)
-        return i
-
-    data = sf.SharedQueueDataset(list(range(4)), 1, transform=busy, workers=2)
-"""
-
-
 def both_busy(folder):
     eventually(lambda: (folder / "ready0").exists() and (folder / "ready1").exists())
 
@@ -250,7 +234,8 @@ def both_busy(folder):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_busy_producers_go_with_their_trainer_and_leave_nothing(tmp_path, number):
     (tmp_path / "tmp").mkdir()
-    trainer = start_script(tmp_path, BUSY + "    list(data)", env={"TMPDIR": str(tmp_path / "tmp")})
+    script = "producers/busy_trainer.py"
+    trainer = start_script(tmp_path, script, env={"TMPDIR": str(tmp_path / "tmp")})
     both_busy(tmp_path)
     family = psutil.Process(trainer.pid).children(recursive=True)
     mapped = [m.path for process in family for m in process.memory_maps()]
@@ -264,16 +249,7 @@ def test_busy_producers_go_with_their_trainer_and_leave_nothing(tmp_path, number
 
 
 def test_a_forked_child_of_the_trainer_does_not_keep_producers_alive(tmp_path):
-    script = """
-        import os, time
-        import keras_sharedfeed as sf
-
-        data = sf.SharedQueueDataset([1, 2], 1, workers=1)
-        list(data)
-        print(os.fork() or time.sleep(600), flush=True)
-        time.sleep(600)
-    """
-    trainer = start_script(tmp_path, script)
+    trainer = start_script(tmp_path, "producers/forking_trainer.py")
     child = psutil.Process(int(trainer.stdout.readline()))
     try:
         (producer,) = producers(trainer.pid)
@@ -285,13 +261,7 @@ def test_a_forked_child_of_the_trainer_does_not_keep_producers_alive(tmp_path):
 
 
 def test_the_dataset_is_usable_after_ctrl_c(tmp_path):
-    script = """
-    try:
-        list(data)
-    except KeyboardInterrupt:
-        print([int(batch[0]) for batch in data], data.stats().restarts)
-    """
-    trainer = start_script(tmp_path, BUSY + script, start_new_session=True)
+    trainer = start_script(tmp_path, "producers/busy_trainer.py", "go-on", start_new_session=True)
     both_busy(tmp_path)
     os.killpg(trainer.pid, signal.SIGINT)  # as a terminal does
     assert finish(trainer) == ("[0, 1, 2, 3] 0\n", "")

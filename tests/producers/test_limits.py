@@ -20,21 +20,7 @@ import keras_sharedfeed as sf
 
 
 def test_keeping_every_batch_works_under_a_descriptor_limit_and_outside_dev_shm(tmp_path):
-    script = """
-        import resource
-        import numpy as np, psutil
-        import keras_sharedfeed as sf
-
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-        data = sf.SharedQueueDataset(
-            range(3000), 1, transform=lambda i: np.full(10_000, i), workers=4, max_bytes=10**6
-        )
-        kept = list(data)
-        assert all((batch == i).all() for i, batch in enumerate(kept))
-        maps = psutil.Process().memory_maps()
-        assert not [m for m in maps if m.path.startswith("/dev/shm")]
-        print(sum(m.rss for m in maps if "memfd" in m.path))
-    """
+    script = "producers/keep_every_batch.py"
     assert 0 < int(run_script(tmp_path, script)) < 4e6  # of the 240 MB that are kept
 
 
@@ -47,39 +33,9 @@ def test_running_out_of_memory_is_an_error_with_the_sizes(dataset):
     assert isinstance(caught.value, MemoryError)
 
 
-FOOTPRINT = """
-    import gc, threading
-    import numpy as np, psutil
-    import keras_sharedfeed as sf
-    from support import producers, shared_bytes
-
-    def counts():
-        gc.collect()
-        me, family = psutil.Process(), producers()
-        return me.num_fds(), threading.active_count(), [one.num_fds() for one in family]
-
-    def private_bytes():
-        sizes = [one.memory_info() for one in [psutil.Process(), *producers()]]
-        return sum(size.rss - size.shared for size in sizes)
-"""
-
-
 def test_two_hundred_epochs_level_off(tmp_path):
     """Slots have a bound, but may reach it late: they grow when a task takes on a second batch."""
-    script = """
-    data = sf.SharedQueueDataset(
-        np.zeros((64, 10_000)), 8, transform=lambda row: row + 1, workers=2, capacity=6
-    )
-    for epoch in range(200):
-        for number, _ in enumerate(data):
-            if number == 3 and epoch % 3 == 0:
-                break
-        if epoch == 50:
-            before = counts(), private_bytes()
-    assert counts() == before[0], (counts(), before)
-    print(private_bytes() - before[1], shared_bytes())
-    """
-    growth, shared = map(int, run_script(tmp_path, FOOTPRINT + script).split())
+    growth, shared = map(int, run_script(tmp_path, "producers/two_hundred_epochs.py").split())
     batch = 8 * 10_000 * 8
     assert growth < 5 * batch
     assert 0 < shared < 40 * batch  # a slot lost at each `break` would be 67 more
@@ -87,35 +43,11 @@ def test_two_hundred_epochs_level_off(tmp_path):
 
 @pytest.mark.slow
 def test_fifty_open_and_close_cycles_leave_nothing(tmp_path):
-    script = """
-    def cycle(number):
-        source = np.zeros((8, 10_000)) if number % 2 else lambda: iter(range(8))
-        with sf.SharedQueueDataset(source, 2, workers=1) as data:
-            next(iter(data))
-
-    cycle(0)
-    before = counts(), shared_bytes()
-    for number in range(50):
-        cycle(number)
-    assert (counts(), shared_bytes()) == before, (counts(), shared_bytes(), before)
-    print(len(producers()))
-    """
-    assert run_script(tmp_path, FOOTPRINT + script) == "0\n"
+    assert run_script(tmp_path, "producers/open_and_close.py") == "0\n"
 
 
 def test_closing_frees_the_sources_copy_once_both_sides_of_a_split_are_closed(tmp_path):
-    script = """
-    rows = np.ones((100, 10_000))
-    sides = sf.SharedQueueDataset(rows, 1, capacity=2).split(0.5)
-    datasets = *sides, sf.SharedQueueDataset(lambda: iter(rows), 1, capacity=2)
-    for data in datasets:
-        sum(map(len, data))
-    for data in datasets:
-        data.close()
-        print(shared_bytes() // rows.nbytes)
-    print(shared_bytes())
-    """
-    assert run_script(tmp_path, FOOTPRINT + script).split() == ["2", "1", "0", "0"]
+    assert run_script(tmp_path, "producers/close_a_split.py").split() == ["2", "1", "0", "0"]
 
 
 class Augmenter:
@@ -201,30 +133,7 @@ def test_failed_passes_of_a_stream_stay_within_max_bytes(dataset, fault):
 
 @pytest.mark.linux
 def test_a_limit_on_the_size_of_files_leaves_room_for_shared_memory(tmp_path):
-    script = """
-        import resource, uuid
-        import numpy as np
-        import keras_sharedfeed as sf
-
-        def sizes(size, count, **options):
-            fill = lambda i: np.full(size, i % 256, "uint8")
-            with sf.SharedQueueDataset(range(count), 1, transform=fill, **options) as data:
-                return all((batch == i % 256).all() for i, batch in enumerate(data))
-
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10**11,) * 2)
-        print(sizes(80, 50), sizes(200_000_000, 3), sizes(80, 3000, capacity=2000))
-        with sf.SharedQueue(uuid.uuid4().hex, 500) as queue:
-            for number in range(500):
-                queue.put(np.full(1000, number))
-            print(all((queue.get() == number).all() for number in range(500)))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10**8,) * 2)
-        print(sizes(100_000, 50))
-        try:
-            sizes(50_000_000, 1)
-        except sf.FeedError as error:
-            print(error)
-    """
-    *results, error = run_script(tmp_path, script).splitlines()
+    *results, error = run_script(tmp_path, "producers/file_size_limit.py").splitlines()
     assert " ".join(results).split() == ["True"] * 5
     assert "100.0 MB on the size of files" in error and "50.0 MB. Raise `ulimit -f`" in error
 

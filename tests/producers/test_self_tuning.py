@@ -88,22 +88,7 @@ def test_a_stream_keeps_its_producers(dataset):
 
 @pytest.mark.quiet
 def test_a_process_pinned_to_one_core_runs_one_computing_producer(tmp_path):
-    script = """
-        import os, time
-        import keras_sharedfeed as sf
-
-        def compute(sample):
-            until = time.thread_time() + 0.02
-            while time.thread_time() < until:
-                pass
-            return sample
-
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        data = sf.SharedQueueDataset(range(100), 1, transform=compute)
-        counts = [data.stats().producers for _ in data]
-        print(sorted(counts)[50])
-    """
-    assert run_script(tmp_path, script) == "1\n"
+    assert run_script(tmp_path, "producers/pinned_to_one_core.py") == "1\n"
 
 
 def test_quick_batches_are_right_when_a_transform_reuses_its_buffer(dataset):

@@ -34,16 +34,7 @@ def test_it_opens_no_port_and_only_its_user_can_reach_it():
 
 
 def test_the_shell_shows_it_without_tensorflow_and_cannot_delete_it(shared, capsys, tmp_path):
-    script = """
-        import sys, uuid
-        import keras_sharedfeed as sf
-        from keras_sharedfeed.cli import admin, main
-
-        admin._WATCH_SECONDS = 0.01
-        shared = sf.SharedQueue(uuid.uuid4().hex)
-        print(main(["queue", shared.name]), "tensorflow" in sys.modules)
-    """
-    *_, age, result = run_script(tmp_path, script).splitlines()
+    *_, age, result = run_script(tmp_path, "queues/show_a_queue.py").splitlines()
     assert (age.split(), result) == (["age", "none:", "it", "is", "empty"], "0 False")
     with pytest.raises(SystemExit, match="2"):
         main(["queue", shared.name, "--delete"])
@@ -117,33 +108,11 @@ def test_an_interrupted_get_takes_nothing_and_spoils_no_batch(shared):
 
 
 def test_a_forked_child_is_a_client_of_its_own(tmp_path):
-    script = """
-        import multiprocessing, uuid
-        import keras_sharedfeed as sf
-
-        shared = sf.SharedQueue(str(uuid.uuid4()))
-        shared.put([0])
-        fork = multiprocessing.get_context("fork")
-        children = [fork.Process(target=shared.put, args=[[n]]) for n in (1, 2)]
-        for child in children:
-            child.start()
-        print(sorted(int(shared.get(30)[0]) for _ in range(3)))
-    """
-    assert run_script(tmp_path, script) == "[0, 1, 2]\n"
+    assert run_script(tmp_path, "queues/forked_clients.py") == "[0, 1, 2]\n"
 
 
 def test_a_forked_child_neither_frees_a_live_hosts_name_nor_keeps_a_dead_ones(tmp_path):
-    script = """
-        import os, sys, time
-        import keras_sharedfeed as sf
-
-        shared = sf.SharedQueue(os.getcwd())
-        os.fork() or sys.exit()
-        os.wait()
-        os.fork() or print(os.getpid())  # by now the child has let go of the name
-        time.sleep(600)
-    """
-    host = start_script(tmp_path, script)
+    host = start_script(tmp_path, "queues/forking_host.py")
     child = psutil.Process(int(host.stdout.readline()))
     try:
         with pytest.raises(ValueError, match="already hosts"):

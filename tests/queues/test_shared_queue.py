@@ -54,23 +54,15 @@ def make(address):
 
 @pytest.fixture
 def program(tmp_path, address):
-    """Runs code in another program, in which `shared` is connected."""
+    """Starts a script, to which `queue_client.connect` gives the queue `shared`."""
     started = []
 
-    def start(shared, code, *args, fast_clocks=()):
+    def start(shared, script, *args, fast_clocks=()):
         folder = tmp_path / str(len(started))
         folder.mkdir()
-        head = f"""
-        import contextlib, json, os, sys, time
-        import numpy as np
-
-        for name in {fast_clocks!r}:
-            setattr(time, name, lambda clock=getattr(time, name): clock() + 10**6)
-        import keras_sharedfeed as sf
-
-        shared = sf.SharedQueue.connect({shared.name!r}, {address!r})
-        """
-        started.append(start_script(folder, head + code, *args, forked=bool(address)))
+        queue = json.dumps([shared.name, address])
+        env = {"TEST_QUEUE": queue, "TEST_FAST_CLOCKS": " ".join(fast_clocks)}
+        started.append(start_script(folder, script, *args, env=env, forked=bool(address)))
         return started[-1]
 
     yield start
@@ -92,21 +84,8 @@ def put_long_ago(shared, batch, seconds):
 
 def test_three_producers_and_two_readers_move_each_batch_once(make, program, address):
     shared = make(16)
-    producing = """
-        for number in range(int(sys.argv[1]), 3000, 3):
-            shared.put({"id": np.full(50, number)})
-        print("tensorflow" in sys.modules)
-    """
-    reading = """
-        seen = []
-        with contextlib.suppress(sf.QueueFinished):
-            while batch := shared.get():
-                assert len(set(batch["id"])) == 1
-                seen.append(int(batch["id"][0]))
-        print(json.dumps(seen))
-    """
-    readers = [program(shared, reading) for _ in range(2)]
-    for producer in [program(shared, producing, first) for first in range(3)]:
+    readers = [program(shared, "queues/get_until_finished.py") for _ in range(2)]
+    for producer in [program(shared, "queues/put_every_third.py", first) for first in range(3)]:
         assert finish(producer)[0] == f"{address is not None}\n"
     shared.finish()
     seen = [json.loads(finish(reader)[0]) for reader in readers]
@@ -250,11 +229,7 @@ def test_kept_batches_stay_valid_even_after_close(make):
 
 def test_a_producer_killed_during_put_leaves_no_partial_batch(make, program):
     shared = make(4)
-    code = """
-        for number in range(10**6):
-            shared.put(np.full(2_000_000, number))
-    """
-    for producer in [program(shared, code) for _ in range(2)]:
+    for producer in [program(shared, "queues/put_large_batches.py") for _ in range(2)]:
         for _ in range(6):
             assert np.ptp(shared.get(120)) == 0
         producer.kill()
@@ -269,11 +244,7 @@ def test_a_producer_killed_during_put_leaves_no_partial_batch(make, program):
 def test_a_killed_reader_costs_only_what_it_had_taken(make, program):
     shared = make()
     fill(shared, [0])
-    code = """
-        print(shared.get())
-        shared.get()
-    """
-    reader = program(shared, code)
+    reader = program(shared, "queues/get_two.py")
     assert reader.stdout.readline() == "[0]\n"
     time.sleep(0.3)
     reader.kill()
@@ -397,7 +368,7 @@ def test_age_is_right_when_the_producers_clocks_are_wrong(make, program, address
     """Another machine's clocks may stand anywhere. On one machine only the wall clock can jump."""
     shared = make()
     clocks, began = ["time", "monotonic"] if address else ["time"], time.monotonic()
-    finish(program(shared, "shared.put(np.ones(1))", fast_clocks=clocks))
+    finish(program(shared, "queues/put_one.py", fast_clocks=clocks))
     time.sleep(0.3)
     shared.finish()
     data = sf.SharedQueueDataset(shared)

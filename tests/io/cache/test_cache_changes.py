@@ -266,43 +266,15 @@ def test_a_real_tokenizer_hits_after_it_has_set_its_own_truncation(passes):
     assert (read(), read(), read.hits) == ([1, 0] * 30, [1, 0] * 30, 1)
 
 
-JOB = """
-    import dataclasses, os, sys, time
-    import numpy as np
-    from support import eventually, flat
-    import keras_sharedfeed as sf
-
-    sys.hidden = int(sys.argv[1])
-    UNUSED = np.random.default_rng()
-
-    @dataclasses.dataclass
-    class Numbers:
-        count: int
-        rng: object = UNUSED
-
-        def __len__(self):
-            return self.count
-
-        def __getitem__(self, n):
-            time.sleep(0.002)
-            return n + sys.hidden
-
-    data = sf.SharedQueueDataset(sf.cache(Numbers(200), path="cache"), 10, workers=0)
-    open(f"ready-{os.getpid()}", "w").close()
-    eventually(lambda: sum(name.startswith("ready") for name in os.listdir()) >= int(sys.argv[2]))
-    for _ in range(int(sys.argv[2])):
-        assert flat(data) == [n + sys.hidden for n in range(200)]
-    print(data.stats().cache_hit_fraction)
-"""
-
-
 def test_a_dataclass_that_holds_an_unused_generator_hits_in_a_later_run(tmp_path):
-    assert [float(run_script(tmp_path, JOB, 0, 1)) for _ in range(2)] == [0, 1]
+    script = "io/cache/hidden_offset.py"
+    assert [float(run_script(tmp_path, script, 0, 1)) for _ in range(2)] == [0, 1]
 
 
 @linux
 def test_jobs_at_once_that_compute_other_samples_never_get_each_others(tmp_path):
-    for job in [start_script(tmp_path, JOB, hidden, 3) for hidden in range(3)]:
+    script = "io/cache/hidden_offset.py"
+    for job in [start_script(tmp_path, script, hidden, 3) for hidden in range(3)]:
         finish(job)
     assert len([*tmp_path.glob("cache/*.cache")]) == 1
 
@@ -333,29 +305,8 @@ def test_a_cached_table_that_has_changed_is_refused_as_it_is_without_a_cache(pas
         read()
 
 
-MEMOISED = """
-    import functools, pathlib, sys
-    from support import flat
-    import keras_sharedfeed as sf
-
-    ROOT = sys.argv[1]
-
-    @functools.cache
-    def labels():
-        return pathlib.Path(f"{ROOT}/labels.txt").read_text().split()
-
-    def read():
-        cached = sf.cache(range(60), lambda n: int(labels()[n]), path="cache")
-        return flat(sf.SharedQueueDataset(cached, 20, workers=0))[-1]
-
-    if sys.argv[2] == "edit":
-        read()
-        pathlib.Path(f"{ROOT}/labels.txt").write_text("0 " * 59 + "77")
-    print(read())
-"""
-
-
 def test_samples_from_a_memo_of_a_file_that_has_since_changed_do_not_reach_a_later_run(tmp_path):
     rewrite(tmp_path / "labels.txt", "0 " * 60)
-    runs = [run_script(tmp_path, MEMOISED, tmp_path, step) for step in ("edit", "read")]
+    script = "io/cache/memoised_labels.py"
+    runs = [run_script(tmp_path, script, tmp_path, step) for step in ("edit", "read")]
     assert [*map(int, runs)] == [0, 77]

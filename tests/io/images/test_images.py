@@ -323,14 +323,4 @@ def test_bad_arguments_are_refused(pets, monkeypatch, paths, options, message):
 
 @linux
 def test_no_framework_is_imported(pets):
-    code = """
-        import sys
-        import keras_sharedfeed as sf
-
-        def frameworks(sample=None):
-            return len({"keras", "tensorflow", "jax", "torch"} & sys.modules.keys())
-
-        images = sf.cache(sf.read_images(".", image_size=8))
-        print(*sf.SharedQueueDataset(images, 10, transform=frameworks, workers=1), frameworks())
-    """
-    assert run_script(pets, code) == "[0 0 0 0 0 0 0 0 0 0] 0\n"
+    assert run_script(pets, "io/images/count_frameworks.py") == "[0 0 0 0 0 0 0 0 0 0] 0\n"

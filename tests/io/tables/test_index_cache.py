@@ -174,15 +174,8 @@ def test_the_limit_must_be_a_number(tmp_path, monkeypatch):
 
 @linux
 def test_a_killed_run_holds_no_lease(tmp_path, cache, monkeypatch):
-    script = """
-        import os, signal
-        import keras_sharedfeed as sf
-
-        rows = sf.read_csv("a")
-        os.kill(os.getpid(), signal.SIGKILL)
-    """
     write(tmp_path / "a")
-    run_script(tmp_path, script, status=-signal.SIGKILL)
+    run_script(tmp_path, "io/tables/killed_reader.py", status=-signal.SIGKILL)
     left = contents(cache)
     monkeypatch.setenv("SHAREDFEED_CACHE_GB", "0")
     sf.read_csv(write(tmp_path / "b"))
@@ -205,28 +198,8 @@ def test_an_entry_of_the_format_before_makes_way(tmp_path, cache):
 @linux
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_interrupted_indexing_goes_on_where_it_was(tmp_path, cache, examined, monkeypatch, name):
-    script = """
-        import itertools, os, signal, sys
-        from support import eventually
-        import keras_sharedfeed as sf
-        from keras_sharedfeed.sources.files import index, indexing
-
-        is_killed, calls = sys.argv[1] == "SIGKILL", itertools.count()
-        index._CHECKPOINT_SECONDS = 0 if is_killed else 1000
-        submit = indexing._ParallelIndexer.submit
-
-        def interrupting(indexer, task):
-            indexer.lead = 2
-            if next(calls) == 3:
-                os.kill(os.getpid(), getattr(signal, sys.argv[1]))
-                eventually(indexer.stop.is_set)
-            return submit(indexer, task)
-
-        indexing._ParallelIndexer.submit = interrupting
-        sf.read_csv("a")
-    """
     path = write(tmp_path / "a", 4000)
-    run_script(tmp_path, script, name, status=-getattr(signal, name))
+    run_script(tmp_path, "io/tables/interrupted_indexing.py", name, status=-getattr(signal, name))
     assert ids(sf.read_csv(path)) == list(range(4000))
     resumed = len(examined)
     monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path / "fresh"))
@@ -237,18 +210,8 @@ def test_interrupted_indexing_goes_on_where_it_was(tmp_path, cache, examined, mo
 
 
 def test_processes_that_index_one_file_at_once_agree(tmp_path, cache, monkeypatch):
-    script = """
-        import os, pathlib
-        from support import eventually
-        import keras_sharedfeed as sf
-
-        read = sf.read_csv
-        pathlib.Path(f"{os.getpid()}.ready").touch()
-        eventually(lambda: len([*pathlib.Path().glob("*.ready")]) == 3)
-        print(len(read("a")))
-    """
     path = write(tmp_path / "a", 4000)
-    command = [write_script(tmp_path, script)]
+    command = [write_script(tmp_path, "io/tables/indexing_at_once.py")]
     jobs = [python(command, cwd=tmp_path, env=environment(), **PIPES) for _ in range(3)]
     assert [int(finish(job)[0]) for job in jobs] == [4000] * 3
     monkeypatch.setenv("SHAREDFEED_CACHE", str(tmp_path / "alone"))

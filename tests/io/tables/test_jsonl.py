@@ -107,16 +107,7 @@ def test_a_column_of_several_types_is_json_text_and_is_named(tmp_path, before, e
 @pytest.mark.parametrize("own", ['"more": {{"{0}": 1}}', '"{0}": 1', '"more": [{{"{0}": 1}}]'])
 def test_keys_of_their_own_in_a_column_that_is_not_read_take_no_memory(tmp_path, own):
     write(tmp_path, "".join(f'{{"a": {n}, {own.format(n)}}}\n' for n in range(20_000)))
-    code = """
-        import tracemalloc, pyarrow
-        from support import columns_of
-        import keras_sharedfeed as sf
-
-        tracemalloc.start()
-        assert columns_of(sf.read_jsonl("0.jsonl", columns="a"))["a"].tolist() == [*range(20_000)]
-        print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
-    """
-    assert int(run_script(tmp_path, code)) < 100e6
+    assert int(run_script(tmp_path, "io/tables/jsonl_peak_memory.py")) < 100e6
 
 
 def test_a_column_for_each_of_thousands_of_keys_is_refused(tmp_path):

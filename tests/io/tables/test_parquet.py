@@ -119,16 +119,7 @@ def test_lists_of_structs_and_maps_are_json_text(tmp_path, either_way, group):
 def test_a_long_text_that_many_rows_repeat_is_held_once(tmp_path, rows):
     texts = pa.DictionaryArray.from_arrays(np.arange(rows) % 2, ["x" * 4000, "y"])
     pq.write_table(pa.table({"id": range(rows), "text": texts}), tmp_path / "a", store_schema=False)
-    code = """
-        import tracemalloc, pyarrow
-        import keras_sharedfeed as sf
-
-        tracemalloc.start()
-        rows = next(iter(sf.SharedQueueDataset(sf.read_parquet("a"), 64, shuffle=True, workers=0)))
-        assert [*map(len, rows["text"])] == [1 if n % 2 else 4000 for n in rows["id"]]
-        print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
-    """
-    assert int(run_script(tmp_path, code)) < 150e6
+    assert int(run_script(tmp_path, "io/tables/parquet_peak_memory.py")) < 150e6
 
 
 def test_a_column_that_some_files_lack_is_missing_there(tmp_path, either_way):
