@@ -1,9 +1,9 @@
 """The diagnosis of producers on a Dask cluster, on made-up numbers. Times are seconds a batch."""
 
+import diagnoses
 import pytest
-import test_diagnosis_rules
+from diagnoses import GENERATOR, computing, epoch, number, waiting
 from support import library
-from test_diagnosis_rules import GENERATOR, computing, epoch, number, waiting
 
 from keras_sharedfeed.batches.batch import Cost
 
@@ -13,7 +13,7 @@ def text_of(interval, *args, **settings):
         from keras_sharedfeed.producers.dask.pool import Dask
 
         settings["runs_in"] = Dask
-    return test_diagnosis_rules.text_of(interval, *args, **settings)
+    return diagnoses.text_of(interval, *args, **settings)
 
 
 @pytest.fixture

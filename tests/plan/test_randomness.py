@@ -1,6 +1,5 @@
 """Whatever user code draws from, no draw is made twice and a resumed run makes the same."""
 
-import json
 import pickle
 import random
 import site
@@ -11,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from generators import KINDS, assert_resumes, held
 from marks import linux
-from support import PIPES, ROOT, environment, finish, flat, kill, producers, require, write_script
+from support import PIPES, ROOT, environment, finish, flat, kill, producers, write_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.plan import seeds
@@ -140,46 +140,6 @@ def test_a_stream_that_is_read_in_a_thread_leaves_the_trainers_generators_alone(
         assert flat(part) == [0, 4, 2, 6]
     assert np.random.rand() == np.random.RandomState(1).rand()
     assert random.random() == random.Random(1).random()
-
-
-def held(kind):
-    """A function that gives a permutation from such a generator."""
-    if kind.startswith("torch"):
-        require("torch")
-        import torch
-
-        own = torch.Generator() if "own" in kind else None
-        return lambda n: torch.randperm(n, generator=own).numpy()
-    own = {
-        "np.random": np.random,
-        "random": random,
-        "unseeded Generator": np.random.default_rng(),
-        "unseeded RandomState": np.random.RandomState(),
-        "unseeded Random": random.Random(),
-        "seeded Generator": np.random.default_rng(5),
-    }[kind]
-
-    def permutation(n):
-        own.shuffle(order := list(range(n)))
-        return np.array(order)
-
-    return permutation
-
-
-KINDS = ["np.random", "random", "torch", "torch, own", "seeded Generator"]
-KINDS += [f"unseeded {kind}" for kind in ("Generator", "RandomState", "Random")]
-
-
-def assert_resumes(make, at=(1, 3)):
-    """From a state of that pass and batch, through JSON, in a dataset made anew."""
-    data, resumed, rest = make(), make(), []
-    for pass_ in range(3):
-        for number, batch in enumerate(data, 1):
-            rest += flat([batch])
-            if (pass_, number) == at:
-                state, rest = json.loads(json.dumps(data.get_state())), []
-    resumed.set_state(state)
-    assert [i for _ in range(state["pass"], 3) for i in flat(resumed)] == rest
 
 
 def sampling(kind):

@@ -3,9 +3,9 @@
 import keras
 import numpy as np
 import pytest
+from generators import KINDS, assert_resumes, held
 from marks import everywhere, linux, unwarned
 from support import flat, room_for
-from test_randomness import KINDS, assert_resumes, held
 
 import keras_sharedfeed as sf
 
