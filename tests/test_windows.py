@@ -30,7 +30,7 @@ def test_what_needs_linux_says_so(use, remedy):
 
 
 @pytest.mark.parametrize("command", [["launch", "script.py"], ["queue-server", "--port", "2222"]])
-def test_so_do_the_commands(capsys, command):
+def test_commands_that_need_linux_say_so(capsys, command):
     with pytest.raises(SystemExit):
         main(command)
     assert "needs Linux" in capsys.readouterr().err

@@ -185,7 +185,7 @@ def test_an_argument_that_cannot_apply_is_refused(dataset, arguments):
         linear().fit(dataset((X, Y), 8), verbose=0, **arguments)
 
 
-def test_more_refusals(dataset):
+def test_batch_sizes_and_class_weights_that_cannot_apply_are_refused(dataset):
     data = dataset((X, Y), 8, workers=0)
     with pytest.raises(ValueError, match="validation_batch_size=4 cannot apply"):
         linear().fit(data, validation_data=data, validation_batch_size=4, verbose=0)
@@ -214,7 +214,7 @@ def test_a_keras_that_no_longer_resets_its_iterator_gives_an_error_not_wrong_tra
 
 @pytest.mark.backends("jax", "torch")
 @pytest.mark.parametrize("steps", [1, 3])
-def test_other_backends(dataset, tmp_path, steps):
+def test_fit_evaluate_and_predict_equal_stock_keras_on_jax_and_torch(dataset, tmp_path, steps):
     data, ours, plain = (
         dataset((X, Y), 8, shuffle=False),
         linear(steps_per_execution=steps),

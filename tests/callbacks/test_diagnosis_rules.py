@@ -239,7 +239,7 @@ def test_a_costly_source_is_told_of_the_cache_with_its_size_and_gain():
     assert "so give it a path" in full_cores(source=0.09, free_memory=2e9).advice
 
 
-def test_only_what_can_be_cached_is():
+def test_a_cache_is_advised_only_for_what_can_be_cached():
     fixed, random = (lambda sample: sample), (lambda sample, rng: sample)
 
     def advice(transform):

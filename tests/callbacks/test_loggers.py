@@ -131,7 +131,7 @@ def test_a_name_is_never_a_path_or_markup(dataset, tmp_path, name):
     assert re.fullmatch(r"\w[\w.-]*", file.parent.name)
 
 
-def test_other_input_gets_a_notice_and_no_invented_figures(tmp_path):
+def test_unwrapped_input_gets_a_notice_and_no_invented_figures(tmp_path):
     with pytest.warns(UserWarning, match="Wrap the input"):
         history = linear().fit(X, Y, callbacks=[sf.FeedMonitor(tmp_path)], verbose=0)
     assert not scalars(tmp_path / "feed/train")

@@ -62,7 +62,7 @@ def test_a_restored_dataset_continues_its_run_and_a_fresh_one_does_not(dataset, 
     assert (steps(tmp_path / "feed/train"), steps(tmp_path / "feed/train_2")) == ([5, 10], [5])
 
 
-def test_other_input_is_refused_at_once(tmp_path):
+def test_watch_refuses_unwrapped_input_at_once(tmp_path):
     with pytest.raises(TypeError, match=r"Received: list\. Wrap the input"):
         sf.FeedMonitor(tmp_path).watch([1, 2])
 

@@ -195,7 +195,7 @@ def test_two_writers_in_one_folder_keep_the_backup_before_the_latest(dataset, tm
     assert again.epoch == [2]
 
 
-def test_other_files_in_the_folder_are_left_alone(tmp_path):
+def test_other_files_in_the_backup_folder_are_left_alone(tmp_path):
     (tmp_path / "notes.txt").touch()
     fit(tmp_path)
     assert os.listdir(tmp_path) == ["notes.txt"]

@@ -188,7 +188,7 @@ def test_an_asynchronous_client_is_refused(cluster):
         asyncio.run(make())
 
 
-def test_the_example(cluster, tmp_path):
+def test_the_dask_example_learns(cluster, tmp_path):
     options = {"cwd": tmp_path, "env": environment(), **PIPES}
     command = [ROOT / "examples/dask_producers.py", cluster.scheduler.address]
     output, _ = finish(python(command, forked=True, **options))

@@ -213,7 +213,7 @@ def test_ranks_divide_the_cores_that_they_share(
         ({"strategy": 2}, "tf.distribute.Strategy"),
     ],
 )
-def test_bad_arguments(options, message):
+def test_bad_arguments_of_shard_are_refused(options, message):
     with pytest.raises(sf.FeedError, match=message):
         sf.shard(sf.SharedQueueDataset([1], 1), **options)
 

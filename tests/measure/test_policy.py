@@ -76,7 +76,7 @@ def assert_near_the_grids_best(policy, machine):
     [(0.002, 0), (0.05, 0), (0.6, 0), (3.0, 0), (0.001, 0.3), (0.1, 0.1)],
     ids=["cheap", "dear", "dearer", "beyond any cores", "waiting", "mixed"],
 )
-def test_it_settles_near_the_best_setting_without_waste(cores, cpu, io):
+def test_auto_settles_near_the_best_setting_without_waste(cores, cpu, io):
     machine = Machine(cores, 0.01, cpu, io)
     assert_near_the_grids_best(Run().on(machine, 60 + 400 * cpu / cores), machine)
 
@@ -88,7 +88,7 @@ def test_computing_producers_never_outnumber_the_cores(cores):
     assert max(run.counts) == run.counts[-1] == cores
 
 
-def test_it_follows_a_cost_that_jumps_up_and_down_again():
+def test_auto_follows_a_cost_that_jumps_up_and_down_again():
     run, cheap = Run(), Machine(64, 0.01, 0.005)
     for machine in (cheap, replace(cheap, cpu=0.3), cheap, replace(cheap, io=0.8), cheap):
         assert_near_the_grids_best(run.on(machine, 60), machine)

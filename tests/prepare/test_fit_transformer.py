@@ -69,7 +69,7 @@ def test_partial_fit_and_encoders_see_every_row_and_the_rest_a_uniform_sample():
     assert not hasattr(steps, "transformers_")
 
 
-def test_it_is_saved_by_pickle_and_serves_features_alone():
+def test_a_fitted_transformer_is_saved_by_pickle_and_serves_features_alone():
     fitted = sf.fit_transformer(StandardScaler(), np.array([[0.0], [2.0]]))
     stored = (ROOT / "tests/stored/transformer_v1.pickle").read_bytes()
     assert pickle.loads(pickle.dumps(fitted))(np.array([[3.0]])).tolist() == [[2.0]]

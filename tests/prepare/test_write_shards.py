@@ -224,7 +224,7 @@ def test_a_killed_run_leaves_nothing_that_looks_complete(tmp_path):
         ([1] * 16 + [2.5], {}, "agree in dtype"),
     ],
 )
-def test_refusals(tmp_path, source, options, message):
+def test_what_cannot_be_written_is_refused_and_leaves_no_file(tmp_path, source, options, message):
     with pytest.raises(sf.FeedError, match=message):
         sf.write_shards(source, tmp_path, **{"num_shards": 1, **options})
     assert not os.listdir(tmp_path)

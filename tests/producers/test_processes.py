@@ -50,7 +50,7 @@ def test_cached_functions_of_the_script_reach_the_producers(tmp_path):
     assert [*map(int, numbers)] == [55, 23416728348467685, 56, 23416728348467686]
 
 
-def test_another_decorator_that_goes_by_name_is_read_in_a_thread(tmp_path):
+def test_a_transform_whose_decorator_pickles_it_by_name_is_read_in_a_thread(tmp_path):
     notice, batch = run_script(tmp_path, "producers/decorator_pickled_by_name.py").splitlines()
     assert "double exists only in the main script" in notice and batch == "[2 4]"
 

@@ -32,7 +32,7 @@ class Items:
         return self.read(index)
 
 
-def test_so_many_threads_work_at_once_on_the_callers_own_objects(dataset):
+def test_as_many_threads_as_workers_run_at_once_on_the_callers_own_objects(dataset):
     together, seen = threading.Barrier(4, timeout=60), []
 
     def read(index):

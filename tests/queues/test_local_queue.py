@@ -27,13 +27,15 @@ def shared():
         yield made
 
 
-def test_it_opens_no_port_and_only_its_user_can_reach_it():
+def test_a_local_queue_opens_no_port_and_only_its_user_can_reach_it():
     with LocalHost() as host:
         assert not psutil.Process(host.process.pid).net_connections("inet")
         assert stat.S_IMODE(socket_path(host.name).parent.stat().st_mode) == 0o700
 
 
-def test_the_shell_shows_it_without_tensorflow_and_cannot_delete_it(shared, capsys, tmp_path):
+def test_the_shell_shows_a_local_queue_without_tensorflow_and_cannot_delete_it(
+    shared, capsys, tmp_path
+):
     *_, age, result = run_script(tmp_path, "queues/show_a_queue.py").splitlines()
     assert (age.split(), result) == (["age", "none:", "it", "is", "empty"], "0 False")
     with pytest.raises(SystemExit, match="2"):

@@ -297,7 +297,7 @@ def test_connecting_to_no_queue_says_so(address, capsys):
         ({"order": "random", "min_after_dequeue": 64}, "below capacity"),
     ],
 )
-def test_bad_options(options, message):
+def test_bad_options_of_a_queue_are_refused(options, message):
     with pytest.raises(sf.FeedError, match=message):
         sf.SharedQueue(**{"name": "bad", **options})
 

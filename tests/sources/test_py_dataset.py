@@ -69,7 +69,7 @@ def test_a_shard_that_goes_on_from_an_unseeded_order_is_refused(dataset):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_seeded_generator_of_its_own_gives_its_own_draws(dataset, count):
+def test_a_py_datasets_seeded_generator_gives_its_own_draws(dataset, count):
     whole, plain = (
         dataset(reshuffling(held("seeded Generator")), workers=0),
         held("seeded Generator"),
@@ -82,7 +82,7 @@ def test_a_seeded_generator_of_its_own_gives_its_own_draws(dataset, count):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_resumes_exactly_whatever_the_hooks_draw_from(dataset, kind):
+def test_a_py_dataset_resumes_exactly_whatever_its_hooks_draw_from(dataset, kind):
     assert_resumes(lambda: dataset(reshuffling(held(kind)), workers=0))
 
 
@@ -172,7 +172,9 @@ def whole(tmp_path_factory):
 @pytest.mark.parametrize(
     ("length", "stop"), [*((5, stop) for stop in range(2, 12)), (None, 6), (None, 7)]
 )
-def test_such_a_run_resumes_from_any_step(whole, tmp_path, length, stop):
+def test_a_run_whose_epochs_are_parts_of_a_pass_resumes_from_any_step(
+    whole, tmp_path, length, stop
+):
     steps = iter(range(stop))
     crash = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: next(steps))
     with pytest.raises(StopIteration):
@@ -195,7 +197,9 @@ def test_an_attribute_that_a_callback_sets_acts_from_the_epochs_first_batch(
 
 @unwarned
 @pytest.mark.parametrize("hooks", [False, True])
-def test_it_acts_on_an_endless_one_in_a_thread(dataset, hooks):
+def test_an_attribute_that_a_callback_sets_acts_on_an_endless_py_dataset_in_a_thread(
+    dataset, hooks
+):
     source = counting(None, hooks=hooks)
     turn = keras.callbacks.LambdaCallback(lambda epoch, _: setattr(source, "dial", epoch + 1))
     data = dataset(source, executor=None if hooks else "threads")
@@ -205,7 +209,7 @@ def test_it_acts_on_an_endless_one_in_a_thread(dataset, hooks):
 
 @linux
 @unwarned
-def test_so_do_a_new_length_and_an_array_that_is_shuffled_in_place(dataset):
+def test_a_new_length_and_an_array_that_is_shuffled_in_place_reach_the_producers(dataset):
     source = reshuffling(None)
     del type(source).on_epoch_end
     source.length, type(source).__len__ = 10, lambda self: self.length

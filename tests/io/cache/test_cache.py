@@ -49,7 +49,7 @@ def test_passes_and_derived_datasets_share_one_reading_and_get_the_same_batches(
     assert cached == run(source)
 
 
-def test_neither_transform_can_change_what_it_was_given(dataset):
+def test_transforms_that_work_in_place_change_neither_the_source_nor_the_cache(dataset):
     def double(sample):
         sample["x"] *= 2
         return sample
@@ -202,7 +202,7 @@ def test_a_cache_stops_growing_when_others_take_the_memory(dataset, source, monk
 
 
 @linux
-def test_its_memory_goes_with_the_cache(tmp_path):
+def test_deleting_a_cache_frees_its_shared_memory(tmp_path):
     gc.collect()
     before, cached = shared_bytes(), sf.cache(Counted(tmp_path / "calls", 40, width=12_500))
     with sf.SharedQueueDataset(cached, 4, workers=1) as data:

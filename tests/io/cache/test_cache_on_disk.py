@@ -276,7 +276,7 @@ def test_outdated_files_make_way_and_others_stay(run, folder, tmp_path):
 
 
 @linux
-def test_its_file_is_private(run, folder):
+def test_a_cache_file_is_private(run, folder):
     run(range(3))
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
 

@@ -327,7 +327,7 @@ def test_label_columns_and_dtype(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refusals(tmp_path, files, options, message):
+def test_bad_csv_files_and_options_are_refused(tmp_path, files, options, message):
     with pytest.raises(sf.FeedError, match=message):
         read(tmp_path, *files, **options)
 
