@@ -8,6 +8,8 @@ from marks import linux
 
 import keras_sharedfeed as sf
 
+pytestmark = pytest.mark.quick
+
 X = np.zeros((10, 3))
 LOCK = threading.Lock()
 PROCESSES = {"executor": "processes"}

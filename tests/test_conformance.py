@@ -14,11 +14,14 @@ from user_code import DictRows, Restarting, first_field, with_draw
 
 import keras_sharedfeed as sf
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::keras_sharedfeed.errors.FeedWarning",
-    "ignore:Resuming a stream",
-    "ignore:Every worker reads this whole stream",
-)
+pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.filterwarnings(
+        "error::keras_sharedfeed.errors.FeedWarning",
+        "ignore:Resuming a stream",
+        "ignore:Every worker reads this whole stream",
+    ),
+]
 
 IDS = np.arange(14)
 SHUFFLED, BUFFERED = {"batch_size": 4, "shuffle": True}, {"shuffle_buffer": 3}

@@ -11,6 +11,8 @@ from support import ROOT, run_script
 
 import keras_sharedfeed as sf
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = ROOT / "keras_sharedfeed"
 LAYERS = [
     *("errors", "checks", "system", "batches", "plan", "measure", "queues", "sources"),

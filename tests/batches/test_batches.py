@@ -13,6 +13,8 @@ from support import eventually, finish, flat, ids, producers, run_script, start_
 
 import keras_sharedfeed as sf
 
+pytestmark = pytest.mark.quick
+
 
 def test_each_pass_has_every_sample_once_in_a_new_order(dataset):
     data = dataset(np.arange(103), 10, shuffle=True)

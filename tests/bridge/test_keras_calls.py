@@ -18,6 +18,7 @@ def joined(batches):
     return list(itertools.chain.from_iterable(batches))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "options", [{}, {"steps_per_execution": 3}, {"jit_compile": True}, {"run_eagerly": True}]
 )
@@ -76,6 +77,7 @@ def test_validation_starts_from_the_top_each_time(dataset):
     assert history.history["val_loss"] == pytest.approx([expected] * 3)
 
 
+@pytest.mark.quick
 def test_evaluate_matches_arrays_and_leaves_the_position(dataset):
     model, data = linear(), dataset((X, Y), 8)
     state = data.get_state()
@@ -85,6 +87,7 @@ def test_evaluate_matches_arrays_and_leaves_the_position(dataset):
         model.evaluate(data, steps=99, verbose=0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 @pytest.mark.parametrize(
     "options", [{}, {"shuffle": True, "drop_remainder": True}, {"sampler": lambda rng: [[4, 2]]}]
@@ -175,6 +178,7 @@ def test_the_step_reads_the_shared_memory_itself(dataset):
     assert len(set(addresses)) <= 5
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "arguments",
     [{"y": Y}, {"sample_weight": Y}, {"batch_size": 4}, {"validation_split": 0.2}],

@@ -25,6 +25,8 @@ from keras_sharedfeed.producers.processes.pool import Processes
 from keras_sharedfeed.producers.threads import OneThread, Threads
 from keras_sharedfeed.sources.source import Division, Traits
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_healthy_run():
     text = text_of(epoch(0.03, 0.0002, computing(0.001), ready=4))

@@ -1,6 +1,7 @@
 """Seeded property tests of the order, the batch layout and resuming."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -9,6 +10,7 @@ from support import flat, ids
 import keras_sharedfeed as sf
 
 
+@pytest.mark.quick
 @given(
     length=st.integers(1, 200) | st.integers(16_000, 70_000),
     size=st.integers(20, 5000),
@@ -22,6 +24,7 @@ def test_a_shuffled_pass_is_a_permutation(length, size, seed):
     assert all(len(batch) == size for batch in batches[:-1])
 
 
+@pytest.mark.quick
 def test_every_sample_is_as_likely_in_every_place():
     data = sf.SharedQueueDataset(np.arange(5), 5, shuffle=True, workers=0)
     orders = np.array([flat(data) for _ in range(2000)])

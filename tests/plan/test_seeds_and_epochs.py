@@ -14,7 +14,7 @@ from support import flat
 
 import keras_sharedfeed as sf
 
-pytestmark = unwarned
+pytestmark = [pytest.mark.quick, unwarned]
 
 
 class Recorder(keras.Model):

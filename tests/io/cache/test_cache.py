@@ -32,6 +32,7 @@ def noisy(sample, rng):
     return sample
 
 
+@pytest.mark.quick
 @everywhere
 def test_passes_and_derived_datasets_share_one_reading_and_get_the_same_batches(tmp_path, options):
     def run(samples):

@@ -54,6 +54,7 @@ def pets(tmp_path):
     return tmp_path / "pets"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "options",
     [

@@ -11,7 +11,7 @@ from support import columns_of
 
 import keras_sharedfeed as sf
 
-pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")]
 
 CLEAN = "id,size,name\n1,0.5,Zoë\n2,,b\n3,12.25,c\n"
 EXPECTED = {"id": [1, 2, 3], "size": [0.5, np.nan, 12.25], "name": ["Zoë", "b", "c"]}

@@ -54,6 +54,7 @@ SAVED = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("form", SAVED)
 def test_each_way_of_saving_gives_the_same_batches(tmp_path, form):
     np.testing.assert_equal(read(tmp_path, *SAVED[form]), EXPECTED)
@@ -129,6 +130,7 @@ def test_large_ids_with_none_missing_are_numbers(tmp_path):
     assert read(tmp_path, lines(2**62 + 1, 1))["a"] == [2**62 + 1, 1]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("bad", ['{"a": 1', "null", "[1]", '{"a": 1}{"a": 2}', "{'a': 1}", "oops"])
 def test_a_bad_line_is_named_or_skipped_and_counted(dataset, tmp_path, bad):
     source = sf.read_jsonl(write(tmp_path, lines(*range(MANY)) + f"\n{bad}\n" + lines(MANY)))

@@ -23,6 +23,7 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(reader, "_CHECKED_BYTES", 0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("zipped", [False, True])
 def test_parquet_types(tmp_path, either_way, zipped):
     first = {
@@ -51,6 +52,7 @@ def test_parquet_types(tmp_path, either_way, zipped):
     )
 
 
+@pytest.mark.quick
 def test_damaged_parquet(dataset, tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"a": np.arange(300)}), path, 100, write_page_checksum=True)
@@ -74,6 +76,7 @@ def assert_rows(actual, expected):
     np.testing.assert_equal({name: values.tolist() for name, values in actual.items()}, expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("given", ["folder", "glob", "list", "folders"])
 def test_partitions_are_columns_as_pyarrow_reads_them(tmp_path, either_way, given):
     root = tmp_path / "lr=0.1"

@@ -28,6 +28,7 @@ def write_records(path, data, compression=None):
             writer.write(record)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("compression", [None, "GZIP"])
 def test_examples_agree_with_tensorflow(dataset, tmp_path, compression):
     rng = np.random.default_rng(0)
