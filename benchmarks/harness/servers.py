@@ -26,7 +26,7 @@ def queue_server(**env):
 
 def http_server(folder, delay):
     """Returns the tests' server for the files of a folder, which takes `delay` for each request."""
-    sys.path.append(str(Path(__file__).parents[2] / "tests"))
+    sys.path.append(str(Path(__file__).parents[2] / "tests" / "helpers"))
     from servers import HttpServer
 
     return HttpServer(folder, delay=delay)

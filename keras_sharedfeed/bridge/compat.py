@@ -1,6 +1,6 @@
 """Lists all that we rely on in other libraries beyond their documented API, and all that we patch.
 
-tests/test_compat.py checks each entry against the installed releases.
+tests/bridge/test_compat.py checks each entry against the installed releases.
 """
 
 import functools
