@@ -68,7 +68,7 @@ class Batch:
         finished: When it was complete, by `time.perf_counter`.
         after: Where the dataset stands once a step has taken it.
         part_rows: The rows of each part of the step, if other workers hold some.
-        marks: The `Marks` of something that every worker has read for this step.
+        item_digest: The `ItemDigest` of something that every worker has read for this step.
     """
 
     tree: Tree = None
@@ -80,7 +80,7 @@ class Batch:
     cost: Cost = Cost()  # noqa: RUF009 (immutable)
     after: Position = Position()  # noqa: RUF009 (immutable)
     part_rows: tuple[int, ...] = ()
-    marks: tuple[int, ...] = ()
+    item_digest: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, tree: Tree, leaves: list[Any]) -> "Batch":

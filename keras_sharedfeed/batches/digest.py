@@ -25,7 +25,7 @@ def digest(leaves: Iterable[object]) -> int:
     return (state.intdigest() >> 12) + 1
 
 
-class Marks(NamedTuple):
+class ItemDigest(NamedTuple):
     """Digests that tell one run of items from another, though each may be augmented anew.
 
     Attributes:
@@ -36,7 +36,7 @@ class Marks(NamedTuple):
     labels: int = 0
     targets: int = 0
 
-    def with_item(self, item: object) -> "Marks":
+    def with_item(self, item: object) -> "ItemDigest":
         """A sample or a batch. Nothing is loaded for it, such as an image that is only opened."""
         leaves = [leaf for leaf in trees.flatten(item)[1] if _is_at_hand(leaf)]
         if labels := [*filter(_is_label, leaves)]:

@@ -22,7 +22,7 @@ from keras_sharedfeed.errors import OutOfMemory, megabytes
 from keras_sharedfeed.system import cuda
 from keras_sharedfeed.system.memory import (
     PAGE,
-    Loans,
+    LentMappings,
     MemoryMap,
     SharedFile,
     check_room,
@@ -34,7 +34,7 @@ from keras_sharedfeed.system.memory import (
 
 _STRIDE = 1 << 38
 _LEVELS, _FIRST_LEVEL = 8, 16  # `Arena.extent` uses these under a limit on the size of files.
-LOANS = 8  # slots that a consumer may hold before its batches become copies
+MAX_LENT = 8  # A consumer may hold so many slots before its batches become copies.
 _MAPPINGS_KEPT = 1024
 _SIZES = struct.Struct("qq")
 
@@ -53,7 +53,7 @@ class Arena:
         self.file, self.limit = file, limit
         self.mapping_seconds = 0.0  # This adds up the time spent on mapping slots.
         self.lent: set[int] = set()
-        self._loans = Loans()  # It has the slots that are lent to this process.
+        self._lent_mappings = LentMappings()  # It has the slots that are lent to this process.
         self.free: deque[int] = deque()  # These were given back, and can be written again.
         self._mappings: dict[int, MemoryMap] = {}
 
@@ -92,16 +92,16 @@ class Arena:
             self.mapping_seconds += time.perf_counter() - began
         return mapped
 
-    def lend(self, slot: int, size: int, loans: int = LOANS) -> Array:
-        """A written slot's bytes: on loan, or copied out if `loans` are out already.
+    def lend(self, slot: int, size: int, max_lent: int = MAX_LENT) -> Array:
+        """Returns a written slot's bytes in place, or a copy if `max_lent` slots are lent already.
 
         Either way `give_back` is called, in any thread, once nothing points into the slot.
         """
         # NumPy makes this array the base of all views, since it is the last array of the chain.
         memory = np.frombuffer(buffer := self.buffer(slot, size), np.uint8, size)
-        if len(self.lent) < loans:
+        if len(self.lent) < max_lent:
             self.lent.add(slot)
-            self._loans[slot] = buffer, size
+            self._lent_mappings[slot] = buffer, size
             finalizer(memory, self.give_back, slot)
         else:
             memory = copy_to(on_heap, memory)
@@ -111,7 +111,7 @@ class Arena:
     def give_back(self, slot: int) -> None:
         """Marks a slot as free to be written again. It is safe to call in a finalizer."""
         self.lent.discard(slot)
-        self._loans.pop(slot, None)
+        self._lent_mappings.pop(slot, None)
         self.free.append(slot)
 
     def _map(self, start: int, size: int) -> MemoryMap:
@@ -232,7 +232,7 @@ class Recycler:
     """Allocates for any thread. A block comes back when no array points into it."""
 
     def __init__(self) -> None:
-        # Not arrays: NumPy would make one the base of all views, and let the loan end early.
+        # As an array, a block would become the base of all views, and be given back too early.
         self._free: deque[bytearray] = deque(maxlen=_BLOCKS_KEPT)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keras_sharedfeed.batches.batch import Batch, Position
-from keras_sharedfeed.batches.digest import Marks
+from keras_sharedfeed.batches.digest import ItemDigest
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.position import Item, PassEnd
 from keras_sharedfeed.delivery.reader import Items, Passes, Reader
@@ -96,7 +96,7 @@ class _EveryStep:
         batch = self._waiting.popleft()
         if batch.leaves:
             return batch
-        return replace(self._spec.empty.emptied(), after=batch.after, marks=batch.marks)
+        return replace(self._spec.empty.emptied(), after=batch.after, item_digest=batch.item_digest)
 
 
 class Digests:
@@ -104,19 +104,19 @@ class Digests:
 
     def __init__(self, shard: Shard) -> None:
         self._shard = [*shard]
-        self._marks: dict[Position, Marks] = {}
-        self._expected: tuple[Position, Marks] | None = None
+        self._digests: dict[Position, ItemDigest] = {}
+        self._expected: tuple[Position, ItemDigest] | None = None
 
     def note(self, batch: Batch) -> None:
-        before = self._marks.get(Position(batch.after.pass_, batch.after.batch - 1), Marks())
-        self._marks.pop(batch.after, None)
-        self._marks[batch.after] = before.with_item(tuple(batch.leaves))
-        if len(self._marks) > _DIGESTS_KEPT:
-            self._marks = dict([*self._marks.items()][_DIGESTS_KEPT // 2 :])
+        before = self._digests.get(Position(batch.after.pass_, batch.after.batch - 1), ItemDigest())
+        self._digests.pop(batch.after, None)
+        self._digests[batch.after] = before.with_item(tuple(batch.leaves))
+        if len(self._digests) > _DIGESTS_KEPT:
+            self._digests = dict([*self._digests.items()][_DIGESTS_KEPT // 2 :])
 
     def check(self, reached: Position) -> None:
         """Raises unless the batches before `reached` are those of the restored state."""
-        if self._expected and self._expected != (reached, self._marks.get(reached)):
+        if self._expected and self._expected != (reached, self._digests.get(reached)):
             raise BadValue(
                 "A stream is resumed by reading it again, but its first "
                 f"{self._expected[0].batch} batches are not those that it gave before, so samples "
@@ -128,12 +128,14 @@ class Digests:
 
     def save(self, position: Position) -> list[int] | None:
         is_pending = self._expected and self._expected[0] == position
-        marks = self._expected[1] if self._expected and is_pending else self._marks.get(position)
-        return marks and [*self._shard, *marks]
+        item_digest = (
+            self._expected[1] if self._expected and is_pending else self._digests.get(position)
+        )
+        return item_digest and [*self._shard, *item_digest]
 
     def restore(self, position: Position, saved: Sequence[int]) -> None:
         """Another shard's digest says nothing of this one's batches."""
-        self._expected = (position, Marks(*saved[2:])) if saved[:2] == self._shard else None
+        self._expected = (position, ItemDigest(*saved[2:])) if saved[:2] == self._shard else None
 
 
 class Replay:

@@ -192,9 +192,9 @@ class TaskQueue:
             return 1, 1
         queues, autotuner = self._passes.queues, self._passes.pools.autotuner
         others = sum(one.queued for one in queues if one is not self) if len(queues) > 1 else 0
-        span, capacity = autotuner.plan_task(most, cheapest, size, others, self._reading.burst)
-        self._pool.trim(capacity // span)
-        return span, capacity
+        task_size, capacity = autotuner.plan_task(most, cheapest, size, others, self._reading.burst)
+        self._pool.trim(capacity // task_size)
+        return task_size, capacity
 
     def submit(self, position: Position, count: int) -> None:
         passes = self._passes
@@ -319,10 +319,10 @@ class IndexedReader(Reader):
                 self._to_ask = None  # The sampler fails again when its own pass begins.
                 return
             length = reading.limited(len(plan))
-            span, self._capacity = queue.plan_task(length, plan.span)
-            count = int(min(span, length - batch, most - queue.queued))
-            if plan.span > 1:
-                count = min(count, plan.span - batch % plan.span)
+            task_size, self._capacity = queue.plan_task(length, plan.block_batches)
+            count = int(min(task_size, length - batch, most - queue.queued))
+            if plan.block_batches > 1:
+                count = min(count, plan.block_batches - batch % plan.block_batches)
             self._refill_at = max(0, self._capacity - count)
             if queue.queued > self._refill_at:
                 return

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from keras_sharedfeed.batches.batch import Batch, Position
-from keras_sharedfeed.batches.slots import LOANS
+from keras_sharedfeed.batches.slots import MAX_LENT
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.position import Item
 from keras_sharedfeed.measure.counters import QueueFill
@@ -136,7 +136,7 @@ class Passes(ABC):
 
     def collect(self, pool: Pool, task: Task, reading: Reading) -> Outcome | None:
         """Waits for a task. None says that a thread has taken over, which must be asked again."""
-        if (outcome := self.pools.collect(pool, task, LOANS + reading.burst)) is None:
+        if (outcome := self.pools.collect(pool, task, MAX_LENT + reading.burst)) is None:
             self._restart()
         return outcome
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.composite import Foreign
-from keras_sharedfeed.batches.digest import Marks, digest
+from keras_sharedfeed.batches.digest import ItemDigest, digest
 from keras_sharedfeed.bridge.compat import member, without_v1_wrapper
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
@@ -26,10 +26,10 @@ class SameOrder:
 
     def key(self, batch: Batch | None) -> int:
         """Workers vote on this."""
-        if not (self._is_checked and batch and batch.marks):
+        if not (self._is_checked and batch and batch.item_digest):
             return 0
-        marks = Marks(*batch.marks)
-        return marks.labels or self._seeds or marks.targets
+        item_digest = ItemDigest(*batch.item_digest)
+        return item_digest.labels or self._seeds or item_digest.targets
 
     def check(self, keys: Sequence[float], step: int) -> None:
         other = next((n for n, key in enumerate(keys) if key != keys[0]), None)

@@ -20,7 +20,7 @@ _JITTER_SECONDS = 30.0  # A slow batch is remembered for so long.
 _FIRST_HOLD_SECONDS = 10.0
 # Quick batches are built several to a task of about this length, which saves wake-ups.
 _TASK_SECONDS = 0.016
-_MOST_SPAN = 16
+_MOST_TASK_SIZE = 16
 _MOST_DEPTH_A_WORKER = 64
 
 
@@ -67,10 +67,10 @@ class ThroughputModel(NamedTuple):
         to_fill = cores * (self.cpu + self.blocked) / max(self.cpu, _LEAST_SECONDS)
         return max(1, min(math.ceil(to_keep_up), round(to_fill + 0.1)))
 
-    def depth_needed(self, workers: int, span: int = 1) -> int:
+    def depth_needed(self, workers: int, task_size: int = 1) -> int:
         """Returns how many tasks keep all at work, while the slowest one holds up the rest."""
         period = max(self.step, self.build / workers, _LEAST_SECONDS)
-        return max(workers, math.ceil((self.slowest + _HANDOVER_SECONDS / span) / period)) + 1
+        return max(workers, math.ceil((self.slowest + _HANDOVER_SECONDS / task_size) / period)) + 1
 
 
 class Limits(NamedTuple):
@@ -98,14 +98,14 @@ class Policy:
 
     Attributes:
         depth: The tasks that may be queued.
-        span: The batches of one task.
+        task_size: The batches of one task.
         held: Whether more producers are called for, but have no room or did not help.
     """
 
     def __init__(self, workers: int, *, fixed: bool) -> None:
         self.workers = workers
         self.depth = 2 * workers + 2
-        self.span = 1
+        self.task_size = 1
         self.held = False
         self._fixed = fixed
         self._called_for = 0
@@ -116,27 +116,27 @@ class Policy:
         # Each is a time, and by how much the slowest batch then exceeded the mean.
         self._peaks: deque[tuple[float, float]] = deque()
 
-    def update(self, now: float, load: ThroughputModel, limits: Limits, span: int = 1) -> None:
-        """`load` was measured with all of `workers` running, and tasks of `span` batches."""
+    def update(self, now: float, load: ThroughputModel, limits: Limits, task_size: int = 1) -> None:
+        """`load` was measured with all of `workers` running, and tasks of `task_size` batches."""
         before = self.workers
         if not self._fixed:
             self._staff(now, load, limits)
-        self._deepen(now, load, span, before, limits.cores)
-        quick = _TASK_SECONDS / max(load.step, load.build, _TASK_SECONDS / _MOST_SPAN)
-        if not self.span <= quick < 2 * self.span + 1:
-            self.span = 2 ** int(math.log2(max(1.0, quick)))
+        self._deepen(now, load, task_size, before, limits.cores)
+        quick = _TASK_SECONDS / max(load.step, load.build, _TASK_SECONDS / _MOST_TASK_SIZE)
+        if not self.task_size <= quick < 2 * self.task_size + 1:
+            self.task_size = 2 ** int(math.log2(max(1.0, quick)))
         if self.workers != before:
             self._spare = None
 
     def _deepen(
-        self, now: float, load: ThroughputModel, span: int, workers_before: int, cores: float
+        self, now: float, load: ThroughputModel, task_size: int, workers_before: int, cores: float
     ) -> None:
         """The queue grows only if steps waited while producers and cores had nothing to do."""
         while self._peaks and self._peaks[0][0] < now - _JITTER_SECONDS:
             self._peaks.popleft()
         self._peaks.append((now, load.slowest - load.build))
         slowest = load.build + max(excess for _, excess in self._peaks)
-        needed = load._replace(slowest=slowest).depth_needed(self.workers, span)
+        needed = load._replace(slowest=slowest).depth_needed(self.workers, task_size)
         idle = 1 - load.build / (workers_before * load.period)
         if min(idle, 1 - load.cores_used / cores, load.wait / load.period) > NOTABLE_WAIT:
             most = min(_GROWTH * self.depth, _MOST_DEPTH_A_WORKER * self.workers)

@@ -118,7 +118,7 @@ class Rows:
     def shuffled(self, key: int, batch_size: int) -> Order:
         return Permutation(len(self), key).between
 
-    def span(self, batch_size: int) -> int:
+    def block_batches(self, batch_size: int) -> int:
         """Returns how many consecutive batches are cheaper to build together."""
         return 1
 
@@ -148,7 +148,7 @@ class ChunkedRows(Rows):
         self._counts = counts[counts > 0]
         self._starts = np.cumsum(self._counts) - self._counts
 
-    def span(self, batch_size: int) -> int:
+    def block_batches(self, batch_size: int) -> int:
         windows, batches = -(-len(self._counts) // CHUNKS_A_WINDOW), -(-len(self) // batch_size)
         return -(-batches // windows)
 
@@ -159,7 +159,7 @@ class ChunkedRows(Rows):
         chunks = shuffled_range(len(self._counts), key)
         ends = np.cumsum(self._counts[chunks])
         shifts = self._starts[chunks] - (ends - self._counts[chunks])
-        width = self.span(batch_size) * batch_size
+        width = self.block_batches(batch_size) * batch_size
         groups = min(CHUNKS_A_WINDOW, batch_size) if len(chunks) >= _CHUNKS_FOR_GROUPS else 1
         latest: dict[int, Array] = {}
 

@@ -21,7 +21,7 @@ class Plan:
         key = key_of(reading.seed, "order", pass_)
         self._order = rows.shuffled(key, size) if reading.shuffle else np.arange
         self._length = settings.batches_in(len(rows), size, reading.every_sample)
-        self.span = rows.span(size)
+        self.block_batches = rows.block_batches(size)
 
     def __len__(self) -> int:
         return self._length
@@ -38,7 +38,7 @@ class Plan:
 class SampledPlan:
     """A pass in the batches that the user's sampler has listed, in the trainer."""
 
-    span = 1
+    block_batches = 1
 
     def __init__(
         self, rows: Rows, settings: Settings, batches: list[Array], every_sample: bool

@@ -39,8 +39,8 @@ class Subset(Rows):
         order = rows.shuffled(key, batch_size)
         return lambda start, stop: places[order(start, stop)]
 
-    def span(self, batch_size: int) -> int:
-        return self._by_chunk[0].span(batch_size) if self._by_chunk else 1
+    def block_batches(self, batch_size: int) -> int:
+        return self._by_chunk[0].block_batches(batch_size) if self._by_chunk else 1
 
     def split(self, count: int, key: int | None) -> tuple[Rows, Rows]:
         sides = Rows(len(self)).split(count, key)

@@ -24,7 +24,7 @@ from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.interleave import Interleaved
-from keras_sharedfeed.sources.source import FailedSample, Indexed, Source, Visit
+from keras_sharedfeed.sources.source import FailedSample, Indexed, Iteration, Source
 from keras_sharedfeed.sources.tf_data import TFData
 
 _BLOCK_BYTES = 1 << 23
@@ -145,7 +145,7 @@ class Blocks:
                     yield Block(batch.tree, [*map(_column, batch.leaves)])
             return
         start, rows, stacker = 0, _FIRST_ROWS, RaggedStacker("sample {}".format)
-        items = source.items(Visit(0, False, Shard()))  # begun only if it is read
+        items = source.items(Iteration(0, False, Shard()))  # begun only if it is read
         while True:
             if isinstance(source, Indexed):
                 block = _read(source, np.arange(start, min(len(source), start + rows)), stacker)

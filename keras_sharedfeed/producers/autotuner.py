@@ -39,7 +39,7 @@ class Autotuner:
         if workers is None:
             workers = max(1, min(_FIRST_WORKERS, math.floor(self.cores), self._places))
         self.policy = Policy(workers, fixed=fixed)
-        self._span = 1  # The latest task was planned with so many batches.
+        self._task_size = 1  # The latest task was planned with so many batches.
         self._largest = 0  # These are the bytes of the largest batch so far.
         self._transform_seconds = 0.0  # The latest batch's transform took this long.
         self.free: int | None = None  # These are bytes: see `_survey_memory`.
@@ -72,22 +72,22 @@ class Autotuner:
             taken: The batches that other readers have asked for.
             burst: The batches that the consumer takes at once.
         """
-        span = min(most, self._wanted_span(cheapest, most))
-        capacity = self.capacity(span, taken, burst=burst, at_first=size)
-        self._span = max(1, min(span, capacity // (size + 1)))
-        return self._span, capacity
+        task_size = min(most, self._wanted_task_size(cheapest, most))
+        capacity = self.capacity(task_size, taken, burst=burst, at_first=size)
+        self._task_size = max(1, min(task_size, capacity // (size + 1)))
+        return self._task_size, capacity
 
-    def _wanted_span(self, cheapest: int, length: int) -> int:
+    def _wanted_task_size(self, cheapest: int, length: int) -> int:
         if not self._largest or self._settings.sampler is not None:
             return 1
         by_time = int(_TASK_SECONDS / max(self._transform_seconds, 1e-9))
-        quick = min(self.policy.span, QUICK_TASK_BYTES // self._largest)
+        quick = min(self.policy.task_size, QUICK_TASK_BYTES // self._largest)
         wanted = cheapest if cheapest > 1 else quick
         return max(1, min(wanted, TASK_BYTES // self._largest, by_time))
 
-    def capacity(self, span: int = 1, taken: int = 0, *, burst: int, at_first: int) -> int:
+    def capacity(self, task_size: int = 1, taken: int = 0, *, burst: int, at_first: int) -> int:
         """Returns the batches that a reader may have ready or coming, if others have `taken`."""
-        wanted = self._settings.capacity or self.policy.depth * span + burst - 1
+        wanted = self._settings.capacity or self.policy.depth * task_size + burst - 1
         affordable = self._affordable()
         if affordable is None:
             return min(wanted, at_first) if self._settings.max_bytes is None else 1
@@ -115,7 +115,7 @@ class Autotuner:
             self._window = _Window(now)
             return
         window.add(now - wait, now, cost)
-        enough = max(_LEAST_BATCHES, 2 * self.policy.workers * self._span, 4 * burst)
+        enough = max(_LEAST_BATCHES, 2 * self.policy.workers * self._task_size, 4 * burst)
         if window.batches < enough:
             return
         # The first batches of a new producer are slow, and those in the queue tell of the past.
@@ -148,7 +148,7 @@ class Autotuner:
     def _decide(self, now: float, window: "_Window") -> None:
         policy, load, before = self.policy, window.load(self._shares_gil), self.policy.workers
         if now - self._surveyed > _SURVEY_SECONDS:
-            self._survey_memory(queued=min(policy.depth * self._span, self._affordable() or 0))
+            self._survey_memory(queued=min(policy.depth * self._task_size, self._affordable() or 0))
             self._surveyed, self.cores = now, machine.cores()
         assert self.free is not None
         others = sum(t.cores_taken for t in _all if t is not self and t.decided > window.began)
@@ -159,7 +159,7 @@ class Autotuner:
             min(self._places, self._affordable() or 1, by_memory),
             max((p.start_seconds or 0.0 for p in self._producers()), default=0.0),
         )
-        policy.update(now, load, limits, self._span)
+        policy.update(now, load, limits, self._task_size)
         if policy.workers != before:
             self._pools[0].resize(policy.workers)
             self._settling, self._surveyed = True, 0.0

@@ -84,7 +84,7 @@ class _InlinePool(Pool):
         self._runner = None  # The next one finds the source's length and generators anew.
         return 0
 
-    def collect(self, task: Task, loans: int) -> Outcome:
+    def collect(self, task: Task, max_lent: int) -> Outcome:
         self._runner = self._runner or Runner(self._source, self._settings, Meter())
         return self._runner.run(task.job)
 

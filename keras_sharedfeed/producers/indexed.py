@@ -7,7 +7,7 @@ from itertools import repeat
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.batches.digest import Marks
+from keras_sharedfeed.batches.digest import ItemDigest
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.meter import Meter, Phase
 from keras_sharedfeed.plan.plan import Plan
@@ -42,7 +42,7 @@ class IndexedBuilder:
             self._learn_sizes(job.reading.seed)
         # This comes first, since reading an item may write over the arrays of the one before.
         is_compared = not job.batch and shard.count > 1 and self._settings.whole_batches
-        marks = self._marks(int(wholes[0][0])) if is_compared else ()
+        item_digest = self._item_digest(int(wholes[0][0])) if is_compared else ()
         assembler.begin_batch(job.batch, shard.index)
         assembler.call(Phase.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
@@ -58,16 +58,16 @@ class IndexedBuilder:
                 samples = (self._batch(job, whole[row : row + 1], row, allocate) for row in rows)
                 model = next((sample for sample in samples if sample.leaves), batch).slice(0, 0)
                 model.skipped, batch = batch.skipped, model
-            batch.marks = () if number else marks
+            batch.item_digest = () if number else item_digest
             yield batch
 
-    def _marks(self, index: int) -> tuple[int, ...]:
+    def _item_digest(self, index: int) -> tuple[int, ...]:
         """Digests an item that every worker reads, unless it differs from reading to reading."""
         found = set()
         for _ in range(2 * (self._source.user_code() is not None)):
             self._assembler.begin_batch(0, 0)
             with contextlib.suppress(Exception):  # The worker that owns the item deals with that.
-                found.add(Marks().with_item(self._source.sample(index)))
+                found.add(ItemDigest().with_item(self._source.sample(index)))
         return tuple(found.pop()) if len(found) == 1 else ()
 
     def _learn_sizes(self, seed: int) -> None:

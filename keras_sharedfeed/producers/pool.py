@@ -82,15 +82,15 @@ class Pool(ABC):
         The result is the `source_version` for later jobs, or None if it takes a new pool.
         """
 
-    def collect(self, task: Task, loans: int) -> Outcome:
-        """Waits for a task's outcome, which is given once. See `Arena.lend` for `loans`."""
+    def collect(self, task: Task, max_lent: int) -> Outcome:
+        """Waits for a task's outcome, which is given once. See `Arena.lend` for `max_lent`."""
         if not task.done:
             watchdog = Watchdog(self._settings.timeout, lambda: self._explain(task))
             while not self._wait_briefly(task):
                 if self._is_closed:
                     raise FeedError("The producers were stopped.")
                 self._look_after(task, watchdog)
-        return self._outcome(task, loans)
+        return self._outcome(task, max_lent)
 
     def resize(self, size: int) -> None:
         """Sets the number of producers. They start or stop at the next `poll`."""
@@ -139,7 +139,7 @@ class Pool(ABC):
         """This is called between two brief waits. It raises if the task will never be done."""
         watchdog.check()
 
-    def _outcome(self, task: Task, loans: int) -> Outcome:
+    def _outcome(self, task: Task, max_lent: int) -> Outcome:
         outcome, task.outcome = task.outcome, None
         assert outcome is not None
         return outcome

@@ -159,11 +159,11 @@ class Pools:
             self._running.remove(pool)
             pool.close()
 
-    def collect(self, pool: Pool, task: Task, loans: int) -> Outcome | None:
+    def collect(self, pool: Pool, task: Task, max_lent: int) -> Outcome | None:
         """Waits for a task. None says that a thread has taken over, and that its pool must go."""
         may_move = self.may_move and (self._is_unread or self.source.traits.is_indexed)
         try:
-            outcome = pool.collect(task, loans)
+            outcome = pool.collect(task, max_lent)
         except CannotLoad as error:
             if not may_move:
                 raise

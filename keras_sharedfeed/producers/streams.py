@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Batch
-from keras_sharedfeed.batches.digest import Marks
+from keras_sharedfeed.batches.digest import ItemDigest
 from keras_sharedfeed.measure.meter import Phase
 from keras_sharedfeed.plan.order import Shard, key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
@@ -16,9 +16,9 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
 from keras_sharedfeed.producers.jobs import SEED_ANEW, Notice, StreamJob
 from keras_sharedfeed.sources.copies import Copier
-from keras_sharedfeed.sources.source import Stream, Visit
+from keras_sharedfeed.sources.source import Iteration, Stream
 
-_MARKED = 32  # By so many items of a batch, the workers tell whether they read the same.
+_DIGESTED = 32  # By so many items of a batch, the workers tell whether they read the same.
 _END = object()
 
 
@@ -46,18 +46,18 @@ class StreamBuilder:
         self._collated: Iterator[Batch] | None = None
         self._read = self._built = self._part = 0
         self._runs_on = True
-        self._is_divided, self._skipping, self._marks = False, Shard(), Marks()
+        self._is_divided, self._skipping, self._item_digest = False, Shard(), ItemDigest()
 
     def build(self, job: StreamJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, self.generators, self.notices = self._assembler, None, ()
         if job.iteration != self._iteration:
             self._begin_iteration(job)
         assembler.begin_batch(self._built, self._part)
-        self._marks = Marks()
+        self._item_digest = ItemDigest()
         if self._collated is None:
             batch = self._collect(job, allocate)
         elif batch := assembler.call(Phase.SOURCE, -1, next, self._collated, None, fatal=True):
-            self._mark(tuple(batch.leaves))
+            self._add_to_digest(tuple(batch.leaves))
             batch = assembler.complete(batch)
         self._built += 1
         assembler.finds_new_generators()
@@ -66,12 +66,12 @@ class StreamBuilder:
             return
         if self._skipping.count > 1 and (self._collated or self._settings.whole_batches):
             batch = batch.slice(*self._skipping.bounds(batch.rows))
-        batch.marks = tuple(self._marks) if self._skipping.count > 1 else ()
+        batch.item_digest = tuple(self._item_digest) if self._skipping.count > 1 else ()
         yield batch
 
-    def _mark(self, item: object) -> None:
+    def _add_to_digest(self, item: object) -> None:
         if self._skipping.count > 1:
-            self._marks = self._marks.with_item(item)
+            self._item_digest = self._item_digest.with_item(item)
 
     def _begin_iteration(self, job: StreamJob) -> None:
         settings, source = self._settings, self._source
@@ -93,7 +93,7 @@ class StreamBuilder:
         self._place_generators(job, key)
         if source.traits.can_seek:
             self._read = job.first * settings.shard.batch_size(settings.batch_size or 1)
-        visit = Visit(
+        iteration = Iteration(
             key_of(seed, job.pass_),
             reading.shuffle,
             shard,
@@ -102,9 +102,9 @@ class StreamBuilder:
             epoch_steps=reading.epoch_steps or 0,
             start=self._read,
         )
-        self._collated = source.batches(visit, settings)
+        self._collated = source.batches(iteration, settings)
         is_read = self._collated is None and (self._is_divided or not job.producer)
-        self._items = source.items(visit) if is_read else iter(())
+        self._items = source.items(iteration) if is_read else iter(())
         if settings.shuffle_buffer and reading.shuffle:
             self._items = _mixed(self._items, settings.shuffle_buffer, np.random.default_rng(key))
 
@@ -156,8 +156,8 @@ class StreamBuilder:
             if item is _END:
                 return
             self._read += 1
-            if row < _MARKED:
-                self._mark(item)
+            if row < _DIGESTED:
+                self._add_to_digest(item)
             if row in own:
                 yield index, item, key
             else:

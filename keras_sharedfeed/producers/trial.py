@@ -20,7 +20,7 @@ from keras_sharedfeed.producers.contents import ChangeDetector, Contents
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob, Job, Outcome
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.sources.sequence import Samples
-from keras_sharedfeed.sources.source import AnySource, Indexed, Visit
+from keras_sharedfeed.sources.source import AnySource, Indexed, Iteration
 from keras_sharedfeed.system import machine
 
 DEPENDS_ON_ORDER = "Reading a sample changes what the source or a transform gives for later ones"
@@ -81,7 +81,7 @@ class OrderCheck:
         self._has_tried_samples, source, settings = True, self._runner.source, self._runner.settings
         count = _WHOLE_BATCHES if settings.whole_batches else _SAMPLES
         if not isinstance(source, Indexed):  # Its first items stand in for it.
-            items = self._fresh().source.items(Visit(0, False, Shard()))
+            items = self._fresh().source.items(Iteration(0, False, Shard()))
             source, stock = Samples([*map(copy.deepcopy, islice(items, count))]), self._fresh
             self._fresh = lambda: Runner(source, stock().settings, Meter(), has_copies=True)
         rows = settings.rows or source.rows()

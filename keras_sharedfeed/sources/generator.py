@@ -8,7 +8,7 @@ import numpy as np
 from keras_sharedfeed.checks import asks_for, parameters, required
 from keras_sharedfeed.errors import BadType
 from keras_sharedfeed.plan.order import key_of
-from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
+from keras_sharedfeed.sources.source import Division, Iteration, Stream, Traits
 
 
 class GeneratorFunction(Stream):
@@ -27,14 +27,16 @@ class GeneratorFunction(Stream):
     def given(self) -> object:
         return self._function
 
-    def items(self, visit: Visit) -> Iterator[Any]:
-        arguments: dict[str, object] = {"shard": visit.shard} if self.traits.shards_itself else {}
+    def items(self, iteration: Iteration) -> Iterator[Any]:
+        arguments: dict[str, object] = (
+            {"shard": iteration.shard} if self.traits.shards_itself else {}
+        )
         if asks_for(self._function, "epoch"):
-            arguments["epoch"] = visit.pass_
+            arguments["epoch"] = iteration.pass_
         if asks_for(self._function, "rng"):
             # One that does not shard itself gives the same items on every worker.
-            part = visit.shard.index if self.traits.shards_itself else 0
-            arguments["rng"] = np.random.default_rng(key_of(visit.key, "generator", part))
+            part = iteration.shard.index if self.traits.shards_itself else 0
+            arguments["rng"] = np.random.default_rng(key_of(iteration.key, "generator", part))
         items = self._function(**arguments)
         if not isinstance(items, Iterable) or isinstance(items, tuple | dict | np.ndarray):
             raise TypeError(

@@ -1,14 +1,14 @@
 """A PyDataset's `on_epoch_begin` and `on_epoch_end`, run in the trainer on the user's own object.
 
-A *round* lasts from one `on_epoch_begin` to its `on_epoch_end`. One begins with each pass, and
-with each epoch that begins in mid-pass.
+The PyDataset's own epoch lasts from one `on_epoch_begin` to its `on_epoch_end`. One begins with
+each pass, and with each of Keras's epochs that begins in the middle of a pass.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Position
-from keras_sharedfeed.batches.digest import Marks
+from keras_sharedfeed.batches.digest import ItemDigest
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import key_of
 from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
@@ -21,11 +21,11 @@ class EpochHooks:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._latest = _NEVER  # The last of the dataset's own rounds began here.
-        # Rounds other than a pass's first have begun at these.
+        self._latest = _NEVER  # The PyDataset's latest epoch began here.
+        # Its epochs have begun at these places inside a pass.
         self._mid_pass: set[Position] = set()
-        self._ended_at: Position | None = None  # The last epoch ended here, so a round is due.
-        self._open: int | None = None  # This is the key of a round whose end is still to come.
+        self._ended_at: Position | None = None  # Keras's last epoch ended here.
+        self._open: int | None = None  # This is the key of an epoch whose end is still to come.
         self._sharded = False
         self._ends_first = False  # Stock `fit` calls `on_epoch_end` once before the first epoch.
         self._is_restored = False
@@ -37,7 +37,7 @@ class EpochHooks:
         self._ends_first |= self._latest == _NEVER and not self._is_restored
 
     def begin(self, seed: int, at: Position | None, *, sharded: bool) -> None:
-        """Begin the round that holds `at`. None stands for one that is not the dataset's own."""
+        """Begins the epoch that holds `at`. None stands for one outside the dataset's passes."""
         self.end()
         self._sharded = sharded
         if self._latest == _NEVER:
@@ -54,7 +54,7 @@ class EpochHooks:
             self._mid_pass.add(at)
         starts = {*map(Position, range(max(0, min(self._latest.pass_, at.pass_)), at.pass_ + 1))}
         *earlier, own = sorted(start for start in starts | self._mid_pass if start <= at)
-        # After a resume, the rounds before bring the object to where it was.
+        # After a resume, the epochs before bring the object to where it was.
         for start in [*(start for start in earlier if start > self._latest), own]:
             self.end()
             self._begin(key_of(seed, "hooks", *(start if start.batch else start[:1])))
@@ -99,10 +99,10 @@ class EpochHooks:
         elif self._ends_first:
             self._run(self._dataset.on_epoch_end, key)
 
-    def _first_batch_after_end(self, key: int) -> Marks:
+    def _first_batch_after_end(self, key: int) -> ItemDigest:
         self._run(self._dataset.on_epoch_end, key)
         with Randomness.of(self._dataset).seeded(key):
-            return Marks().with_item(self._dataset[0])
+            return ItemDigest().with_item(self._dataset[0])
 
     def _begin(self, key: int) -> None:
         self._open = key

@@ -22,21 +22,21 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.sources.source import (
     Division,
+    Iteration,
     Location,
     Source,
     Stream,
     Traits,
-    Visit,
     check_same_classes,
 )
 
 _READ_AHEAD = 4  # items of each source
 
 
-def _own_items(source: Source, visit: Visit) -> Iterator[object]:
+def _own_items(source: Source, iteration: Iteration) -> Iterator[object]:
     """This shard's, whether or not the source can divide itself."""
-    index, count = visit.shard if source.traits.division is Division.NONE else (0, 1)
-    yield from itertools.islice(source.items(visit), index, None, count)
+    index, count = iteration.shard if source.traits.division is Division.NONE else (0, 1)
+    yield from itertools.islice(source.items(iteration), index, None, count)
 
 
 def _quotas(lengths: Sequence[int], weights: Sequence[float]) -> list[int]:
@@ -47,24 +47,30 @@ def _quotas(lengths: Sequence[int], weights: Sequence[float]) -> list[int]:
 
 
 def _counted(
-    sources: Sequence[Source], visits: Sequence[Visit], weights: Sequence[float], totals: list[int]
+    sources: Sequence[Source],
+    iterations: Sequence[Iteration],
+    weights: Sequence[float],
+    totals: list[int],
 ) -> Iterator[object]:
     """`totals` items of indexed sources, among all shards. Those before `start` are not read."""
-    shard, start = visits[0].shard, visits[0].start
+    shard, start = iterations[0].shard, iterations[0].start
     turns = _turns([len(range(shard.index, total, shard.count)) for total in totals], weights)
     passed = [0] * len(sources)
     for number in itertools.islice(turns, start):
         passed[number] += 1
-    streams = [*map(_endless, sources, visits, passed)]
+    streams = [*map(_endless, sources, iterations, passed)]
     for number in turns:
         yield next(streams[number])
 
 
 def _until_spent(
-    sources: Sequence[Source], visits: Sequence[Visit], weights: Sequence[float], repeat: bool
+    sources: Sequence[Source],
+    iterations: Sequence[Iteration],
+    weights: Sequence[float],
+    repeat: bool,
 ) -> Iterator[object]:
     """Any sources, whose ends show only when they come."""
-    streams, rounds = [*map(_own_items, sources, visits)], [0] * len(sources)
+    streams, rounds = [*map(_own_items, sources, iterations)], [0] * len(sources)
     left = [-1] * len(sources)
     for number in _turns(left, weights):
         if not (taken := [*itertools.islice(streams[number], 1)]):
@@ -73,7 +79,7 @@ def _until_spent(
                 return
             if repeat:
                 streams[number] = _own_items(
-                    sources[number], _round(visits[number], rounds[number])
+                    sources[number], _round(iterations[number], rounds[number])
                 )
                 taken = [*itertools.islice(streams[number], 1)]
         if taken:
@@ -94,21 +100,21 @@ def _turns(left: list[int], weights: Sequence[float]) -> Iterator[int]:
             del due[number]
 
 
-def _endless(source: Source, visit: Visit, passed: int) -> Iterator[object]:
+def _endless(source: Source, iteration: Iteration, passed: int) -> Iterator[object]:
     """The rounds are laid end to end, and a shard takes one item in `count`."""
-    length, (index, count) = source.length() or 1, visit.shard
+    length, (index, count) = source.length() or 1, iteration.shard
     place = index + passed * count
     while True:
         round_, first = divmod(place, length)
-        own = _round(visit, round_)._replace(
+        own = _round(iteration, round_)._replace(
             shard=Shard(first % count, count), start=first // count
         )
         yield from source.items(own)
         place += len(range(first, length, count)) * count
 
 
-def _round(visit: Visit, number: int) -> Visit:
-    return visit._replace(key=key_of(visit.key, "round", number)) if number else visit
+def _round(iteration: Iteration, number: int) -> Iteration:
+    return iteration._replace(key=key_of(iteration.key, "round", number)) if number else iteration
 
 
 class _Reader:
@@ -254,14 +260,14 @@ class Interleaved(Stream):
         repeat = {"repeat": True} if self._repeat else {}
         return {"interleave": {"weights": weights, "sources": parts, **repeat}}
 
-    def items(self, visit: Visit) -> Iterator[object]:
+    def items(self, iteration: Iteration) -> Iterator[object]:
         sources = self.sources
-        visits = [visit._replace(key=key_of(visit.key, n)) for n in range(len(sources))]
+        iterations = [iteration._replace(key=key_of(iteration.key, n)) for n in range(len(sources))]
         if self._is_counted:
-            return _counted(sources, visits, self._shares, self._totals())
+            return _counted(sources, iterations, self._shares, self._totals())
         if self._weights is None and not self._repeat:
-            return _as_they_come([*map(_own_items, sources, visits)])
-        return _until_spent(sources, visits, self._shares, self._repeat)
+            return _as_they_come([*map(_own_items, sources, iterations)])
+        return _until_spent(sources, iterations, self._shares, self._repeat)
 
     def _totals(self) -> list[int]:
         lengths = [source.length() or 0 for source in self.sources]

@@ -17,7 +17,7 @@ from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.source import Division, Stream, Traits, Visit
+from keras_sharedfeed.sources.source import Division, Iteration, Stream, Traits
 
 _FUNCTIONS_SEARCHED = 200
 
@@ -79,7 +79,7 @@ def _parts(iterable: object) -> Iterator[Foreign]:
 class Divider:
     """The way in which one iterable divides its items, used as its own library would use it."""
 
-    part: Callable[[Visit], Iterable[object]]  # It gives the items of `visit.shard`.
+    part: Callable[[Iteration], Iterable[object]]  # It gives the items of `iteration.shard`.
     pieces: int | None = None  # With more parts than this, some would get no items.
     needs_process: bool = False  # It works through a global, so threads cannot share it.
 
@@ -100,30 +100,30 @@ def divider_of(iterable: Foreign) -> Divider | None:
     return None
 
 
-def _hugging_face_part(dataset: Foreign, visit: Visit) -> Iterable[object]:
-    part: Iterable[object] = dataset.shard(visit.shard.count, visit.shard.index, False)
-    set_epoch(part, visit.pass_)
+def _hugging_face_part(dataset: Foreign, iteration: Iteration) -> Iterable[object]:
+    part: Iterable[object] = dataset.shard(iteration.shard.count, iteration.shard.index, False)
+    set_epoch(part, iteration.pass_)
     return part
 
 
-def _webdataset_part(dataset: Foreign, visit: Visit) -> Iterator[object]:
+def _webdataset_part(dataset: Foreign, iteration: Iteration) -> Iterator[object]:
     part, files = copy.copy(dataset), copy.copy(dataset.pipeline[0])
-    files.urls = files.urls[visit.shard.index :: visit.shard.count]
+    files.urls = files.urls[iteration.shard.index :: iteration.shard.count]
     part.pipeline = [files, *part.pipeline[1:]]
     yield from part
 
 
-def _torch_part(dataset: Iterable[object], visit: Visit) -> Iterator[object]:
+def _torch_part(dataset: Iterable[object], iteration: Iteration) -> Iterator[object]:
     """Poses as a DataLoader's worker, to a dataset that asks `get_worker_info` which one it is."""
-    set_epoch(dataset, visit.pass_)
+    set_epoch(dataset, iteration.pass_)
     # All parts get one seed, as a DataLoader's copies do. Each may shuffle before it divides.
-    Randomness.held_by(dataset).seed(visit.key)
+    Randomness.held_by(dataset).seed(iteration.key)
     home = sys.modules["torch.utils.data"].get_worker_info.__globals__
-    home["_worker_info"] = info = _WorkerInfo(dataset, visit.shard, visit.key)
+    home["_worker_info"] = info = _WorkerInfo(dataset, iteration.shard, iteration.key)
     try:
         items = begun(dataset)
         # A dataset that has asked only for a seed would give every worker all of its items.
-        if info.was_divided or not visit.shard.index:
+        if info.was_divided or not iteration.shard.index:
             yield from items
     finally:
         if home["_worker_info"] is info:  # The next pass may have set its own by now.
@@ -239,13 +239,13 @@ class Iterated(Stream):
         # The generators of the parts must not differ.
         return () if self._divider else self._iterable
 
-    def items(self, visit: Visit) -> Iterator[Any]:
-        if self._divider and visit.shard.count > 1:
-            yield from self._divider.part(visit)
+    def items(self, iteration: Iteration) -> Iterator[Any]:
+        if self._divider and iteration.shard.count > 1:
+            yield from self._divider.part(iteration)
             return
         # Workers that each read it whole must shuffle it alike.
-        with Randomness.of().seeded(visit.key):
-            set_epoch(self._iterable, visit.pass_)
+        with Randomness.of().seeded(iteration.key):
+            set_epoch(self._iterable, iteration.pass_)
             items = begun(self._iterable)
         yield from map(trees.with_lists, items) if self.traits.item == "batch" else items
 

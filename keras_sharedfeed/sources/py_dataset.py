@@ -9,7 +9,7 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.generator import GeneratorFunction
 from keras_sharedfeed.sources.hooks import EpochHooks
-from keras_sharedfeed.sources.source import Division, Indexed, Traits, Visit
+from keras_sharedfeed.sources.source import Division, Indexed, Iteration, Traits
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 
@@ -89,10 +89,13 @@ class Endless(GeneratorFunction):
     def given(self) -> object:
         return self._dataset
 
-    def items(self, visit: Visit) -> Iterator[Any]:
+    def items(self, iteration: Iteration) -> Iterator[Any]:
         """The hooks run here, between two items, so that a resume replays them as well."""
-        for number, batch in enumerate(super().items(visit), 1):
-            if not (self.traits.has_hooks and visit.epoch_steps) or number % visit.epoch_steps:
+        for number, batch in enumerate(super().items(iteration), 1):
+            if (
+                not (self.traits.has_hooks and iteration.epoch_steps)
+                or number % iteration.epoch_steps
+            ):
                 yield batch
                 continue
             last = copy.deepcopy(batch)

@@ -19,7 +19,7 @@ from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.measure.watchdog import Watchdog
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.queues.shared_queue import SharedQueue, failover_of, give_back
-from keras_sharedfeed.sources.source import Backlog, Division, Location, Stream, Traits, Visit
+from keras_sharedfeed.sources.source import Backlog, Division, Iteration, Location, Stream, Traits
 
 _WAIT_SECONDS = 2.0
 
@@ -48,7 +48,7 @@ class QueueSource(Stream):
                     "queue has its own order, capacity and max_bytes, and its own producers."
                 )
 
-    def items(self, visit: Visit) -> Iterator[Any]:
+    def items(self, iteration: Iteration) -> Iterator[Any]:
         with contextlib.suppress(QueueFinished):
             while True:
                 yield self.queue.get()
@@ -95,7 +95,7 @@ class QueueBacklog(Backlog):
         self._latest = [*self._aside]
         return min((piece.finished for piece in aside), default=0.0)
 
-    def items(self, visit: Visit) -> Iterator[Any]:
+    def items(self, iteration: Iteration) -> Iterator[Any]:
         while self._aside:
             piece = self._aside.pop(0)
             if self._rows:
@@ -104,7 +104,7 @@ class QueueBacklog(Backlog):
             else:
                 yield piece.value()
 
-    def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
+    def batches(self, iteration: Iteration, settings: Settings) -> Iterator[Batch] | None:
         return None if settings.works_on_samples else iter(self._joined, None)
 
     def is_spent(self) -> bool:

@@ -24,7 +24,7 @@ class Division(enum.Enum):
     """How the work of a pass can be divided."""
 
     BY_INDEX = enum.auto()  # Any producer can read any sample.
-    BY_PRODUCER = enum.auto()  # The stream gives each producer its own `Visit.shard`.
+    BY_PRODUCER = enum.auto()  # The stream gives each producer its own `Iteration.shard`.
     BY_WORKER = enum.auto()  # It does so too, but for one producer on each worker of a cluster.
     NONE = enum.auto()  # Each worker reads the whole stream, and leaves out the others' rows.
 
@@ -47,7 +47,7 @@ class Traits(NamedTuple):
         is_mutable: Whether a change in the trainer must act, as it does in stock Keras.
         has_live_part: Whether one of the sources that it mixes `is_live`.
         pieces: The most shards that a stream can be divided into.
-        can_seek: Whether a stream follows `Visit.start`.
+        can_seek: Whether a stream follows `Iteration.start`.
         has_order: Whether a stream has an order of its own, which is lost if it is divided.
         gives_copies: Whether it holds no part of a sample, so that user code may change that.
     """
@@ -77,7 +77,7 @@ class Traits(NamedTuple):
         return self.location in (Location.LOCAL_QUEUE, Location.REMOTE_QUEUE)
 
 
-class Visit(NamedTuple):
+class Iteration(NamedTuple):
     """One producer's way through one pass over a stream.
 
     Attributes:
@@ -142,7 +142,7 @@ class Source(ABC):
         """Items in every pass, where that is known."""
 
     @abstractmethod
-    def items(self, visit: Visit) -> Iterator[Any]:
+    def items(self, iteration: Iteration) -> Iterator[Any]:
         """Yields one pass, as a stream. An item may be a `FailedSample`."""
 
     @abstractmethod
@@ -236,18 +236,18 @@ class Indexed(Source):
     def length(self) -> int | None:
         return None if self.traits.has_hooks else len(self)
 
-    def items(self, visit: Visit) -> Iterator[Any]:
+    def items(self, iteration: Iteration) -> Iterator[Any]:
         if self.hooks:
-            self.hooks.begin(visit.key, None, sharded=visit.shard.count > 1)
+            self.hooks.begin(iteration.key, None, sharded=iteration.shard.count > 1)
             self.refresh()
         rows = self.rows()
-        order = rows.shuffled(visit.key, _BLOCK) if visit.shuffle else np.arange
-        stride = _BLOCK * rows.span(_BLOCK)
-        first = visit.shard.index + visit.start * visit.shard.count
+        order = rows.shuffled(iteration.key, _BLOCK) if iteration.shuffle else np.arange
+        stride = _BLOCK * rows.block_batches(_BLOCK)
+        first = iteration.shard.index + iteration.start * iteration.shard.count
         for start in range(first - first % stride, len(rows), stride):
             indices = rows.resolve(order(start, min(start + stride, len(rows))))
-            offset = first - start if first >= start else (first - start) % visit.shard.count
-            indices = indices[offset :: visit.shard.count]
+            offset = first - start if first >= start else (first - start) % iteration.shard.count
+            indices = indices[offset :: iteration.shard.count]
             self.preload(indices)
             yield from map(self._sample_or_failure, indices.tolist())
         if self.hooks:
@@ -337,7 +337,7 @@ class Stream(Source):
 
     traits = Traits(Division.NONE)
 
-    def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
+    def batches(self, iteration: Iteration, settings: Settings) -> Iterator[Batch] | None:
         """Collated batches, if the source can meet `settings` without a loop over its items."""
         return None
 

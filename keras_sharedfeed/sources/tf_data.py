@@ -8,7 +8,7 @@ from keras_sharedfeed.batches.batch import Batch, packed, to_numpy
 from keras_sharedfeed.batches.composite import Foreign, is_composite
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.plan.settings import Settings
-from keras_sharedfeed.sources.source import Division, Location, Stream, Traits, Visit
+from keras_sharedfeed.sources.source import Division, Iteration, Location, Stream, Traits
 
 _INFINITE = -1  # This is `tf.data.INFINITE_CARDINALITY`.
 
@@ -44,29 +44,31 @@ class TFData(Stream):
                 "shuffle_buffer cannot apply to them. Do that work in the tf.data pipeline."
             )
 
-    def items(self, visit: Visit) -> Iterator[Any]:
-        for element in self._read(self.dataset, visit):
+    def items(self, iteration: Iteration) -> Iterator[Any]:
+        for element in self._read(self.dataset, iteration):
             tree, leaves = trees.flatten(element)
             yield trees.unflatten(tree, [v if is_composite(v) else to_numpy(v) for v in leaves])
 
-    def batches(self, visit: Visit, settings: Settings) -> Iterator[Batch] | None:
+    def batches(self, iteration: Iteration, settings: Settings) -> Iterator[Batch] | None:
         """With nothing to do in Python, its tensors go to the step as they are."""
         if not _is_plain(settings):
             return None
-        drop = settings.drop_remainder and not visit.every_sample
+        drop = settings.drop_remainder and not iteration.every_sample
         size, dataset = settings.batch_size, self.dataset
-        return self._tensors(dataset.batch(size, drop_remainder=drop) if size else dataset, visit)
+        return self._tensors(
+            dataset.batch(size, drop_remainder=drop) if size else dataset, iteration
+        )
 
-    def _tensors(self, dataset: Foreign, visit: Visit) -> Iterator[Batch]:
-        for element in self._read(dataset, visit):
+    def _tensors(self, dataset: Foreign, iteration: Iteration) -> Iterator[Batch]:
+        for element in self._read(dataset, iteration):
             tree, leaves = trees.flatten(element)
             yield Batch.of(tree, leaves if self._dense else [*map(packed, leaves)])
 
-    def _read(self, dataset: Foreign, visit: Visit) -> Iterator[Any]:
+    def _read(self, dataset: Foreign, iteration: Iteration) -> Iterator[Any]:
         """Each iterator takes a shuffle's next seed, so a resumed run uses up the earlier ones."""
-        for _ in range(self._readings, visit.pass_):
+        for _ in range(self._readings, iteration.pass_):
             iter(dataset)
-        self._readings = max(self._readings, visit.pass_) + 1
+        self._readings = max(self._readings, iteration.pass_) + 1
         yield from dataset
 
 

@@ -34,7 +34,7 @@ _MAP_FIXED = 0x10
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _WORTH_CHECKING = 1 << 24
 
-_all_loans: "weakref.WeakValueDictionary[int, Loans]" = weakref.WeakValueDictionary()
+_all_lent_mappings: "weakref.WeakValueDictionary[int, LentMappings]" = weakref.WeakValueDictionary()
 _forking = threading.local()
 
 
@@ -105,22 +105,22 @@ def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> Memory
     return buffer
 
 
-class Loans(dict[int, tuple[MemoryMap, int]]):
-    """Mappings, each with the bytes of it that are on loan. A forked child gets copies of those.
+class LentMappings(dict[int, tuple[MemoryMap, int]]):
+    """Mappings, each with the bytes of it that are lent. A forked child gets copies of those.
 
     The parent writes to them again as soon as it has let go, and it cannot know of the child.
     """
 
     def __init__(self) -> None:
-        _all_loans[id(self)] = self
+        _all_lent_mappings[id(self)] = self
 
 
-def _copy_loans() -> None:
-    lent = [loan for loans in list(_all_loans.values()) for loan in list(loans.values())]
+def _copy_lent_mappings() -> None:
+    lent = [one for held in list(_all_lent_mappings.values()) for one in list(held.values())]
     _forking.copies = [(buffer, bytes(memoryview(buffer)[:size])) for buffer, size in lent if size]
 
 
-def _detach_loans() -> None:
+def _detach_lent_mappings() -> None:
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     for buffer, data in vars(_forking).pop("copies"):
         _libc.mmap(buffer, len(data), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
@@ -182,7 +182,7 @@ def shortage(size: int, purpose: str) -> OutOfMemory:
 
 if HAS_POSIX:
     os.register_at_fork(
-        before=_copy_loans,
+        before=_copy_lent_mappings,
         after_in_parent=lambda: vars(_forking).clear(),
-        after_in_child=_detach_loans,
+        after_in_child=_detach_lent_mappings,
     )

@@ -34,7 +34,7 @@ _NO_WORKERS = "The Dask cluster at {} has no workers. Start some, as `cluster.sc
 # keep its producer for a while, and all tasks together should not come too often.
 _TASK_SECONDS = 0.05, 0.25, 2.0  # These are the least, the usual and the most.
 _TASKS_A_SECOND = 20
-_MOST_SPAN = 256
+_MOST_TASK_SIZE = 256
 _TASKS_A_PRODUCER = 3  # One is being built, one waits at the worker, and one is on its way back.
 
 
@@ -47,7 +47,7 @@ class _ClusterAutotuner(Autotuner):
         super().weigh(batch)
         self._build_seconds = batch.cost.wall
 
-    def _wanted_span(self, cheapest: int, length: int) -> int:
+    def _wanted_task_size(self, cheapest: int, length: int) -> int:
         if not self._largest:
             return 1
         size, build = self._size(), max(self._build_seconds, 1e-9)
@@ -55,12 +55,12 @@ class _ClusterAutotuner(Autotuner):
         most = min(most, (self._settings.timeout or math.inf) / 4)
         # A short pass is spread over all the producers.
         seconds = min(max(usual, size / _TASKS_A_SECOND), max(least, length * build / size))
-        quick = min(math.ceil(seconds / build), QUICK_TASK_BYTES // self._largest, _MOST_SPAN)
+        quick = min(math.ceil(seconds / build), QUICK_TASK_BYTES // self._largest, _MOST_TASK_SIZE)
         return max(1, min(max(cheapest, quick), TASK_BYTES // self._largest, int(most / build)))
 
-    def capacity(self, span: int = 1, taken: int = 0, *, burst: int, at_first: int) -> int:
+    def capacity(self, task_size: int = 1, taken: int = 0, *, burst: int, at_first: int) -> int:
         self.policy.depth = _TASKS_A_PRODUCER * self._size() + 1
-        return super().capacity(span, taken, burst=burst, at_first=at_first)
+        return super().capacity(task_size, taken, burst=burst, at_first=at_first)
 
     def note(self, wait: float, cost: Cost, burst: int) -> None:
         pass
@@ -137,9 +137,9 @@ class _DaskPool(Pool):
     def poll(self) -> None:
         self.size = self._cluster.size
 
-    def collect(self, task: Task, loans: int) -> Outcome:
+    def collect(self, task: Task, max_lent: int) -> Outcome:
         try:
-            outcome = super().collect(task, loans)
+            outcome = super().collect(task, max_lent)
             if isinstance(outcome.error, ClusterLost):
                 raise outcome.error
         except ClusterLost:

@@ -15,7 +15,7 @@ from typing import TypeVar, cast
 from distributed import Worker
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.slots import LOANS, Slots
+from keras_sharedfeed.batches.slots import MAX_LENT, Slots
 from keras_sharedfeed.distributed.dask.messages import (
     Activity,
     Death,
@@ -154,7 +154,7 @@ class _Host:
                 raise _Gone
             while self._withdrawn:
                 self._slots.discard(self._withdrawn.popleft())
-            self._slots.trim(keep=LOANS)
+            self._slots.trim(keep=MAX_LENT)
             task, slot = Task(job), self._slots.take()
             ticket = Ticket(next(self._numbers), slot, job).pack(self._slots)
             child = self._idle.pop() if self._idle else _Child(*self._place)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from keras_sharedfeed.batches.slots import LOANS, Slots
+from keras_sharedfeed.batches.slots import MAX_LENT, Slots
 from keras_sharedfeed.errors import ProducerError, warn
 from keras_sharedfeed.measure.counters import ProducerTotals
 from keras_sharedfeed.measure.watchdog import TICK, Watchdog
@@ -169,7 +169,7 @@ class _ProcessPool(Pool):
         return version
 
     def trim(self, tasks: int) -> None:
-        self._slots.trim(keep=tasks + LOANS)
+        self._slots.trim(keep=tasks + MAX_LENT)
 
     def producers(self) -> list[ProducerInfo]:
         return [producer.info() for producer in self._producers()]
@@ -247,10 +247,10 @@ class _ProcessPool(Pool):
             is_held = supervisor.holder(cast(_SlotTask, task).number) is not None
             watchdog.check(starting=is_busy and not is_held)
 
-    def _outcome(self, task: Task, loans: int) -> Outcome:
+    def _outcome(self, task: Task, max_lent: int) -> Outcome:
         assert isinstance(task, _SlotTask) and task.report is not None
         slot, task.slot = task.slot, -1
-        return task.report.outcome(self._slots.lend(slot, task.report.size, loans))
+        return task.report.outcome(self._slots.lend(slot, task.report.size, max_lent))
 
     def _stop_abandoned(self) -> bool:
         """Stop the producers that stay on cancelled tasks. The result is whether any are left."""

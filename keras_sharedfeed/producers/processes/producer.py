@@ -86,7 +86,7 @@ class _Producer:
         def store(batch: Batch) -> None:
             fields, batch.leaves = [*map(writer.store, batch.leaves)], []
             stored.append(
-                (batch.tree, fields, batch.rows, batch.nbytes, batch.skipped, batch.marks)
+                (batch.tree, fields, batch.rows, batch.nbytes, batch.skipped, batch.item_digest)
             )
 
         batches, error, notices, generators, _ = self._runner.run(job, writer.allocate, store)

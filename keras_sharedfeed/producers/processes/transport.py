@@ -97,7 +97,8 @@ class Report(NamedTuple):
     """A finished job. It travels as a plain tuple, which pickles several times faster."""
 
     number: int
-    # Each is a `Batch`'s tree, leaves, rows, nbytes, skipped and marks. Its leaves lie in the slot.
+    # Each is a `Batch`'s tree, leaves, rows, nbytes, skipped and item_digest. The leaves lie in the
+    # slot.
     batches: list[tuple[Tree, list[Field], int, int, tuple[str, ...], tuple[int, ...]]]
     size: int = 0  # So many bytes of the slot are in use.
     cost: tuple[float, ...] = ()
@@ -112,8 +113,16 @@ class Report(NamedTuple):
         """`memory` holds the slot's bytes."""
         built = self.finished, Cost(*self.cost)
         batches = [
-            Batch(tree, [load(memory, f) for f in fields], rows, size, skipped, *built, marks=marks)
-            for tree, fields, rows, size, skipped, marks in self.batches
+            Batch(
+                tree,
+                [load(memory, f) for f in fields],
+                rows,
+                size,
+                skipped,
+                *built,
+                item_digest=item_digest,
+            )
+            for tree, fields, rows, size, skipped, item_digest in self.batches
         ]
         error = self.failure and self.failure.rebuild()
         return Outcome(batches, error, self.notices, self.generators, Effect(self.effect))
