@@ -16,8 +16,17 @@ pytestmark = pytest.mark.quick
 PACKAGE = ROOT / "keras_sharedfeed"
 LAYERS = [
     *("errors", "checks", "system", "batches", "plan", "measure", "queues", "sources"),
-    *("producers", "delivery", "bridge", "dataset", "prepare", "callbacks", "strategies", "cli"),
+    *("producers", "delivery", "bridge", "dataset", "callbacks", "io", "prepare", "distributed"),
+    "cli",
 ]
+# The core turns to the parts around it only here, inside the function that makes the choice.
+CHOICES = {
+    ("sources.columns", "io.images.masks"),
+    ("sources.sequence", "io.tables.arrow_columns"),
+    ("producers.pools", "distributed.dask.pool"),
+    ("bridge.attach", "distributed.ranks.feed"),
+    ("bridge.choose", "distributed.choose"),
+}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(PACKAGE.rglob("*.py"))
@@ -44,13 +53,31 @@ OURS = {m: {name for name in imports(m) if name.startswith(sf.__name__)} for m i
 
 
 def test_a_module_imports_only_from_the_layers_above_it():
-    upward = [
-        (module, name)
+    upward = {
+        (module.partition(".")[2], name.partition(".")[2])
         for module, names in OURS.items()
         for name in names
         if LAYERS.index(layer(name)) > LAYERS.index(layer(module))
+    }
+    assert upward == CHOICES
+
+
+def test_a_plain_fit_loads_neither_the_readers_nor_the_distributed_parts(tmp_path):
+    loaded = set(run_script(tmp_path, "plain_fit.py", forked=True).split())
+    assert {"bridge", "callbacks"} <= loaded
+    assert not loaded & {"io", "distributed", "prepare"}
+
+
+def test_every_module_and_class_of_the_core_says_what_it_is():
+    core = LAYERS[: LAYERS.index("dataset") + 1]
+    trees = {m: ast.parse(path.read_text()) for m, path in MODULES.items() if layer(m) in core}
+    undocumented = [
+        (module, getattr(node, "name", ""))
+        for module, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
     ]
-    assert upward == []
+    assert undocumented == []
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -95,17 +122,38 @@ def test_serving_and_sharding_leave_the_users_objects_as_they_were():
     assert set(vars(pipeline)) == before
 
 
+def steps_under(heading):
+    """The files and functions in that table of the architecture page."""
+    section = (ROOT / "docs/architecture.md").read_text().split(f"## {heading}\n")[1]
+    return re.findall(
+        r"(?m)^\| \d+ \| `([\w/]+\.py)` \| `([\w.<>]+)` \|", section.split("\n## ")[0]
+    )
+
+
+def test_a_fit_goes_the_way_that_the_architecture_page_says(dataset):
+    from models import linear
+
+    steps, called = steps_under("One `fit`"), []
+    assert len(steps) == 8
+    model, data = linear(run_eagerly=True), dataset((np.ones((2, 4), "f"), np.ones(2, "f")), 2)
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    try:
+        model.fit(data, verbose=0)
+    finally:
+        sys.setprofile(None)
+    rest = ((one.co_filename.rpartition("keras_sharedfeed/")[2], one.co_qualname) for one in called)
+    assert [step for step in steps if step in rest] == steps
+
+
 def test_a_batch_goes_the_way_that_the_architecture_page_says(dataset, tmp_path):
     """Each hop's function is watched, in the producer and in the trainer, on one clock."""
     from models import linear
 
-    page = (ROOT / "docs/architecture.md").read_text()
-    hops = re.findall(r"(?m)^\| \d+ \| `([\w/]+\.py)` \| `([\w.<>]+)` \|", page)
-    assert len(hops) == 10
+    hops = steps_under("One batch")
+    assert len(hops) == 11
 
     def watch(frame, event, result):
-        code = frame.f_code
-        hop = code.co_filename.rpartition("keras_sharedfeed/")[2], code.co_qualname
+        hop = frame.f_code.co_filename.rpartition("keras_sharedfeed/")[2], frame.f_code.co_qualname
         if event == "return" and hop in hops:
             with open(tmp_path / "hops", "a") as log:
                 print(*hop, file=log)

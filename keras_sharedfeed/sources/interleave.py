@@ -211,6 +211,8 @@ def interleave(
 
 
 class Interleaved(Stream):
+    """Several sources as one stream, in which each has its share of the items."""
+
     def __init__(
         self, sources: Sequence[Source], weights: Sequence[float] | None, repeat: bool
     ) -> None:

@@ -82,29 +82,7 @@ def test_all_that_we_override_is_there():
 
 
 def test_a_fit_in_one_process_patches_three_functions_of_keras_and_none_of_tensorflow(tmp_path):
-    script = """
-        import sys, types
-        import keras, numpy as np, tensorflow as tf
-        import keras_sharedfeed as sf
-
-        model = keras.Sequential([keras.layers.Dense(1)])
-        model.compile("sgd", "mse", run_eagerly=True)
-        data = sf.SharedQueueDataset((np.ones((2, 1)), np.ones(2)), 2, workers=0)
-        model.fit(data, callbacks=[sf.BackupAndRestore("backup")], verbose=0)
-
-        def patched(scope, prefix=""):
-            for name, value in list(vars(scope).items()):
-                value = value.__func__ if type(value) is staticmethod else value
-                if type(value) is types.FunctionType:
-                    if value.__globals__.get("__name__", "").startswith(sf.__name__):
-                        yield prefix + name
-                elif issubclass(type(value), type) and not prefix:
-                    yield from patched(value, f"{value.__name__}.")
-
-        theirs = [m for n, m in sys.modules.items() if n.startswith(("keras.", "tensorflow."))]
-        print(*sorted({name for module in theirs for name in patched(module)}))
-    """
-    found = run_script(tmp_path, script, forked=True).split()
+    found = run_script(tmp_path, "bridge/patched_functions.py", forked=True).split()
     assert found == ["EpochIterator.__new__", "get_data_adapter", "train_validation_split"]
     assert set(found) <= set(compat.PATCHES)
 

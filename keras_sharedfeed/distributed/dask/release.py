@@ -1,7 +1,4 @@
-"""Names the code of this package that a process runs.
-
-Every release must keep this path and this name, by which a worker says that it has another.
-"""
+"""Names the code of this package that a process runs."""
 
 import functools
 import sys
