@@ -75,12 +75,12 @@ class Pool(ABC):
     def submit(self, job: Job) -> Task:
         """Asks for a job to be run, and does not wait."""
 
-    @abstractmethod
     def publish(self, *, source: bool, transforms: bool) -> int | None:
         """Gives the producers the user's objects as they are now. The arguments say which changed.
 
         The result is the `source_version` for later jobs, or None if it takes a new pool.
         """
+        return None
 
     def collect(self, task: Task, max_lent: int) -> Outcome:
         """Waits for a task's outcome, which is given once. See `Arena.lend` for `max_lent`."""
