@@ -14,7 +14,7 @@ import numpy as np
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, from_tensor, on_heap
 from keras_sharedfeed.batches.composite import Composite, as_composite, is_composite
-from keras_sharedfeed.errors import BadType, BadValue, warn
+from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources import frames
@@ -27,8 +27,6 @@ Column: TypeAlias = Any
 
 FEW = 8  # So many arrays in a list are likelier a model's inputs than its samples.
 AS_TUPLES = "A list is one column. Pass several inputs or targets as a tuple: `((a, b), (y, z))`."
-
-_LOOKS_FOR_NAN = {"isna", "isnull", "notna", "notnull", "isnan", "isinstance", "NA"}
 
 
 class Sliced:
@@ -104,7 +102,6 @@ def take_apart(table: object) -> tuple[Layout, list[Column]]:
         builder.frames,
         builder.series,
         builder.lists,
-        builder.lacking_text,
         builder.label_name,
         dtypes,
     ), columns
@@ -117,7 +114,6 @@ class _LayoutBuilder:
         self.frames: list[str] = []
         self.series: list[str] = []
         self.lists: list[tuple[str, int]] = []
-        self.lacking_text: list[str] = []
         self.label_name: str | None = None
 
     def unpacked(self, value: Any, path: str) -> object:
@@ -150,8 +146,6 @@ class _LayoutBuilder:
                 f"{name} is {value!r:.80}. Pass arrays or lists as columns, or the samples in one "
                 "list."
             )
-        if frames.is_series(value) and frames.lacks_text(value, column):
-            self.lacking_text.append(name)
         return column
 
 
@@ -271,12 +265,6 @@ class Columns(Indexed):
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
-        if self._layout.lacking_text and _LOOKS_FOR_NAN & _names_in(settings.transform):
-            warn(
-                f"The transform seems to look for missing values, but those of "
-                f'{self._layout.lacking_text[0]} reach it as empty text. Compare with "", or '
-                "fill them in the frame."
-            )
         columns = dict(zip(trees.paths(self._tree), self._columns, strict=True))
         is_stacked = settings.pad_value is None and not settings.runs_user_code
         for path, count in self._layout.lists if is_stacked and not settings.whole_batches else ():
@@ -336,11 +324,6 @@ class Columns(Indexed):
 def _is_numeric(column: Column) -> bool:
     is_array = isinstance(column, np.ndarray | Sliced)
     return is_array and column.dtype.kind not in "OUST" and not column.dtype.names
-
-
-def _names_in(function: object) -> set[str]:
-    code = getattr(function, "__code__", None)
-    return set(ownership.names(code) if code else ())
 
 
 def _is_users(column: Column) -> bool:

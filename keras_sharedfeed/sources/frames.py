@@ -74,11 +74,6 @@ def values_of(series: Foreign, name: str) -> Array:
     return values
 
 
-def lacks_text(series: Foreign, values: Array) -> bool:
-    """Returns whether `values_of` has put empty text where pandas has a missing value."""
-    return values.dtype == object and is_pandas(series) and bool(series.isna().any())
-
-
 def holds_pandas_values(dtype: Foreign) -> bool:
     """Returns whether it is of intervals, periods or zoned times, which NumPy holds as objects."""
     dtype = dtype.categories.dtype if hasattr(dtype, "categories") else dtype

@@ -123,7 +123,6 @@ class Layout(NamedTuple):
     frames: Sequence[str] = ()
     series: Sequence[str] = ()
     lists: Sequence[tuple[str, int]] = ()
-    lacking_text: Sequence[str] = ()
     label_name: str | None = None
     dtypes: Mapping[str, object] = {}
 

@@ -65,7 +65,7 @@ def test_a_frames_missing_values_are_those_of_a_file(dataset, tmp_path, kind, tr
     np.testing.assert_equal(batch, expected)
 
 
-def test_missing_values_that_could_mislead_are_named(dataset):
+def test_large_whole_numbers_beside_a_missing_value_are_refused(dataset):
     ids = [2**60 + 1, None]
     for frame in [
         pa.table({"id": ids}),
@@ -73,8 +73,15 @@ def test_missing_values_that_could_mislead_are_named(dataset):
     ]:
         with pytest.raises(sf.FeedError, match=r"field \['id'\] float.*2\*\*53"):
             dataset(frame, 2)
-    with pytest.warns(sf.FeedWarning, match=r"field \['text'\] reach it as empty text"):
-        dataset(pd.DataFrame({"text": ["a", None]}), 2, transform=lambda row: pd.isna(row["text"]))
+
+
+@pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")
+def test_a_transform_gets_missing_text_as_empty_text_with_no_warning(dataset):
+    def length(row):
+        return len(row["text"]) if isinstance(row["text"], str) else -1
+
+    (batch,) = dataset(pd.DataFrame({"text": ["a", None]}), 2, transform=length, workers=0)
+    assert batch.tolist() == [1, 0]
 
 
 def test_a_frames_lists_can_be_padded(dataset):
