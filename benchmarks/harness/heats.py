@@ -9,6 +9,7 @@ import importlib
 import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -83,6 +84,9 @@ def serve():
         log, result_file, module, function, arguments = json.loads(line)
         if not (pid := os.fork()):
             os.setsid()
+            # Where a producer's buffers lie in memory can move its speed by a tenth. This shifts
+            # them in each heat, so that no track keeps a lucky or an unlucky layout.
+            os.environ["HEAT_PADDING"] = "x" * random.randrange(1 << 14)
             signal.alarm(LIMIT_SECONDS)
             faulthandler.register(signal.SIGALRM, chain=True)
             for stream in (1, 2):
