@@ -39,13 +39,14 @@ def train(workers, enough):
 
 
 def kill_producers(kills):
-    rng = random.Random(0)
-    while kills:
+    """None is killed twice, since the run ends only when as many have been replaced."""
+    rng, killed = random.Random(0), set()
+    while len(killed) < kills:
         time.sleep(rng.uniform(0.1, 0.3))
         with contextlib.suppress(psutil.Error, IndexError):
-            living = [p for p in psutil.Process().children() if p.status() != psutil.STATUS_ZOMBIE]
-            rng.choice(living).kill()
-            kills -= 1
+            victim = rng.choice([p for p in psutil.Process().children() if p not in killed])
+            victim.kill()
+            killed.add(victim)
 
 
 def compare(kills):
