@@ -296,7 +296,7 @@ def test_a_late_word_among_numbers_is_named_with_its_line(tmp_path):
 
 
 def test_label_columns_and_dtype(tmp_path):
-    (tmp_path / "a.csv").write_text(CLEAN)
+    (tmp_path / "a.csv").write_text(CLEAN, "utf-8")
     source = sf.read_csv(
         tmp_path / "a.csv", label=" ID", columns=["Size"], dtype={"size": "float32"}
     )
