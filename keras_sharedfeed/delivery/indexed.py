@@ -49,8 +49,8 @@ class IndexedPasses(Passes):
             self._refresh()
             self._pool, self.published = self.pools.start(self.pools.autotuner.policy.workers), -1
             if self.source.hooks:
-                # A pool that cannot be sent a source has started with it, just as it is now.
-                version = self.pools.publish(self._pool, source=True, transforms=False)
+                # A pool that takes no new source has started with this one, just as it is now.
+                version = self._pool.publish(source=True, transforms=False)
                 self.published = -1 if version is None else version
         return self._pool
 

@@ -247,6 +247,20 @@ def test_a_py_datasets_hooks_act_and_its_old_copies_go(cluster, remote):
     eventually(lambda: sum("sharedfeed" in name for name in cluster.scheduler.plugins) == 2)
 
 
+def test_a_py_dataset_with_hooks_that_has_become_unpicklable_is_refused_by_name(remote):
+    import keras
+
+    class Locked(Batches, keras.utils.PyDataset):
+        def on_epoch_end(self):
+            pass
+
+    data = remote(source := Locked(IDS.copy()))
+    source.lock = threading.Lock()
+    for _ in range(2):
+        with pytest.raises(sf.FeedError, match=r"source must be picklable.*_thread\.lock"):
+            list(data)
+
+
 def test_caches_are_the_workers_own_and_its_producers_share_them(cluster, remote, folder, tmp_path):
     def noted(n):
         with open(log, "a") as file:
