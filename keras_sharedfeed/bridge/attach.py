@@ -8,6 +8,7 @@ from typing import Any
 from keras_sharedfeed.bridge.compat import find
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.system.imports import when_imported
 
 
 def attach() -> int | None:
@@ -41,6 +42,4 @@ def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> None:
 
 @functools.cache
 def _await_keras() -> None:
-    import wrapt
-
-    wrapt.register_post_import_hook(lambda keras: attach(), "keras")
+    when_imported("keras", lambda keras: attach())

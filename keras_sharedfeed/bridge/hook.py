@@ -9,8 +9,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from keras_sharedfeed.bridge import callback_state, hub
 from keras_sharedfeed.bridge.call import Call, refusal_of_split
 from keras_sharedfeed.bridge.choose import feed_for
@@ -18,6 +16,7 @@ from keras_sharedfeed.bridge.compat import HUB, find, patch, unsupported
 from keras_sharedfeed.bridge.feed import Feed, register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.system.imports import when_imported
 
 
 @functools.cache
@@ -26,7 +25,7 @@ def install() -> None:
     find("EpochIterator").__new__ = staticmethod(_new_iterator)
     patch("get_data_adapter", _get_data_adapter)
     patch("train_validation_split", _split)
-    wrapt.register_post_import_hook(hub.install, HUB)
+    when_imported(HUB, hub.install)
 
 
 def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:

@@ -18,9 +18,8 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import IO
 
-import wrapt
-
 from keras_sharedfeed.system import sockets
+from keras_sharedfeed.system.imports import when_imported
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
 from keras_sharedfeed.system.process import (
     Barrier,
@@ -177,10 +176,7 @@ def _run_task() -> None:
     _, port, interface, reading, writing, *sys.argv[:] = sys.argv
     sockets.confine_when_started(int(port), interface)
     barrier = Barrier(int(reading), int(writing))
-    # `when_imported` would import wrapt under Python's import lock, and so could deadlock with the
-    # imports of the thread that confines the port.
-    meet = functools.partial(_meet_before_the_strategy, barrier)
-    wrapt.register_post_import_hook(meet, "tensorflow")
+    when_imported("tensorflow", functools.partial(_meet_before_the_strategy, barrier))
     script = os.path.abspath(sys.argv[0])
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     runpy.run_path(script, run_name="__main__")

@@ -1,14 +1,13 @@
 """What a producer takes over from the trainer's interpreter, besides the user's objects."""
 
-import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from keras_sharedfeed.measure.cache_usage import start
+from keras_sharedfeed.system.imports import when_imported
 
 _KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 
@@ -77,29 +76,6 @@ class Inherited(NamedTuple):
         torch.serialization.register_package(
             0, lambda _: None, lambda storage, device: None if device == "meta" else storage
         )
-
-
-def when_imported(name: str, then: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        then(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _ImportHook(name, then))
-
-
-class _ImportHook:
-    """Puts off the import of wrapt, which brings asyncio, until `name` is asked for."""
-
-    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
-        self._name, self._then, self._has_seen = name, then, False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != self._name or self._has_seen:
-            return None
-        self._has_seen = True
-        import wrapt
-
-        wrapt.register_post_import_hook(self._then, name)
-        return importlib.util.find_spec(name)
 
 
 def keras_settings() -> dict[str, Any]:

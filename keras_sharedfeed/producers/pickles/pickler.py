@@ -15,7 +15,6 @@ import numpy as np
 from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.plan.generators import global_targets
 from keras_sharedfeed.producers.contents import Contents
-from keras_sharedfeed.producers.inherited import when_imported
 from keras_sharedfeed.producers.pickles import modules
 from keras_sharedfeed.producers.pickles.data import (
     THIS_MACHINE,
@@ -25,6 +24,7 @@ from keras_sharedfeed.producers.pickles.data import (
     reduce_text,
 )
 from keras_sharedfeed.system.files import MemoryFile
+from keras_sharedfeed.system.imports import when_imported
 
 _WORTH_SHARING = 512  # A buffer of fewer bytes stays inside the pickle.
 

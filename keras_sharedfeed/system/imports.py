@@ -1,0 +1,53 @@
+"""Runs a function when a module has been imported.
+
+wrapt can do that too, but would add a quarter to a producer's start. Importing it only on demand is
+no way out: a finder runs under Python's import lock, where any import can deadlock.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
+    """Calls `then` with the module: now if it is loaded, or else right after its first import."""
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, then))
+
+
+class _Finder:
+    """Asks the finders after it for one module, and puts a `_Loader` around the answer."""
+
+    def __init__(self, name: str, then: Callable[[ModuleType], object]) -> None:
+        self._name, self._waiting = name, [then]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or not self._waiting:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                spec.loader = spec.loader and _Loader(spec, self._waiting)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs, which it may never do."""
+
+    def __init__(self, spec: ModuleSpec, waiting: list[Callable[[ModuleType], object]]) -> None:
+        self._spec, self._stock, self._waiting = spec, spec.loader, waiting
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stock, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert self._stock is not None
+        self._spec.loader = module.__loader__ = self._stock
+        self._stock.exec_module(module)
+        if self._waiting:
+            self._waiting.pop()(sys.modules.get(self._spec.name, module))
