@@ -11,6 +11,7 @@ import faulthandler
 import json
 import os
 import pickle
+import re
 import select
 import signal
 import socket
@@ -118,7 +119,7 @@ class ChildProcess:
             text, before = os.pread(fd, 1 << 14, PAGE_SIZE), text
             if text and text == before:
                 break
-        return text.decode(errors="replace").rstrip() or "(it did not answer)"
+        return _brief(text.decode(errors="replace").rstrip()) or "(it did not answer)"
 
     def kill(self) -> None:
         """Kills the child and all processes that it has started, which may have outlived it."""
@@ -155,6 +156,14 @@ class Barrier:
     def wait(self) -> None:
         self._writing.close()
         os.read(self._reading, 1)
+
+
+def _brief(stack: str) -> str:
+    """Returns a stack as it is, or one line if it is inside an import, whose frames say little."""
+    modules = re.findall(r'File "([^"<]+)", line \d+ in <module>', stack)
+    if not modules or "<frozen importlib" not in stack:
+        return stack
+    return f"It is importing {modules[-1]}."
 
 
 def import_path() -> list[str]:

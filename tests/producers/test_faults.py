@@ -204,6 +204,16 @@ def stuck_once(marker):
     return wedged
 
 
+def test_a_producer_in_a_slow_import_is_described_in_one_line(dataset, tmp_path, monkeypatch):
+    (tmp_path / "large_library.py").write_text("import time; time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {"workers": 1, "timeout": 1, "executor": "processes"}
+    data = dataset(np.arange(6), 2, transform=lambda i: __import__("large_library"), **options)
+    with pytest.raises(sf.FeedTimeout, match=r"It is importing \S+large_library.py") as caught:
+        list(data)
+    assert "importlib" not in str(caught.value)
+
+
 def test_a_stuck_sample_is_named_with_its_stack_and_the_dataset_works_afterwards(dataset, tmp_path):
     data = dataset(np.arange(6), 2, transform=stuck_once(tmp_path / "stuck"), workers=1, timeout=1)
     with pytest.raises(
