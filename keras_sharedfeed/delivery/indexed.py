@@ -208,6 +208,7 @@ class TaskQueue:
             needs_spec=passes.needs_spec and not self.queued,
             source_version=passes.published,
             indices=passes.plan(self._reading, position.pass_).listed(position.batch, count),
+            is_profiled=passes.pools.is_profiled,
         )
         self.tasks.append(self._pool.submit(job))
         self.queued += count

@@ -58,13 +58,18 @@ class Measured(Stage):
 
     def take(self) -> Item:
         asked, timer = time.perf_counter(), self._timer
-        preprocessed = timer.preprocessing
+        preprocessed, pools = timer.preprocessing, self._pools
+        pools.is_profiled = bool(timer.profiles) and timer.is_held_up
         if not self._cursor.poll():
             timer.timeline.watch()
         if isinstance(item := self._inner.take(), Batch):
             wait = timer.deliver(item, self._cursor.fill, asked).wait
             for_producers = max(0.0, wait - (timer.preprocessing - preprocessed))
-            self._pools.autotuner.note(for_producers, item.cost, self._burst)
+            pools.autotuner.note(for_producers, item.cost, self._burst)
+        if pools.profile:
+            for profile in timer.profiles:
+                profile.add(pools.profile)
+            pools.profile.clear()
         return item
 
 

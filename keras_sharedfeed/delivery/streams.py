@@ -245,6 +245,7 @@ class _StreamReader(Reader):
                     first=first,
                     needs_spec=passes.needs_spec,
                     generators=generators,
+                    is_profiled=passes.pools.is_profiled,
                 )
                 part.tasks.append(part.pool.submit(job))
                 generators = None

@@ -39,8 +39,8 @@ class BatchTotals:
     """Sums over batches, and (from `timed` on) over the steps that count as training time.
 
     Attributes:
-        quickest: The seconds of the quickest such step, with its wait.
-        callbacks: The seconds in which a GPU had no step while callbacks ran.
+        quickest: The seconds of the quickest such step, without its wait.
+        callbacks: The seconds in which the device had no step while callbacks ran.
         transfer: The seconds in which it had none while its batch was being copied to it.
         preprocessing: The part of `timed_wait` that the model's own preprocessor caused.
     """
@@ -99,12 +99,14 @@ class BatchTotals:
         self.compile_seconds += compiled
         if not traced:
             self.seconds += seconds
-            if records and seconds < self.quickest * len(records):
-                self.quickest = seconds / len(records)
+            wait = 0.0
             for record in records:
                 self.timed += 1
                 self.timed_samples += record.rows
-                self.timed_wait += record.wait
+                wait += record.wait
+            self.timed_wait += wait
+            if records:
+                self.quickest = min(self.quickest, (seconds - wait) / len(records))
 
     def mean(self, total: float) -> float:
         return total / self.batches if self.batches else 0.0
@@ -112,6 +114,11 @@ class BatchTotals:
     @property
     def cache_hit_fraction(self) -> float | None:
         return self.cost.cache_hits / self.cost.cache_reads if self.cost.cache_reads else None
+
+    @property
+    def working_seconds(self) -> float:
+        """The time of all steps, without their waits and their compiling."""
+        return self.all_seconds - self.wait - self.compile_seconds
 
     @property
     def wait_fraction(self) -> float:

@@ -22,11 +22,15 @@ from keras_sharedfeed.measure.counters import (
     ProducerTotals,
     QueueFill,
 )
+from keras_sharedfeed.measure.stacks import Profile
 
 _SHAPES_REMEMBERED = 1 << 12
 _FACTOR = 3  # A step with new shapes has compiled if it takes this many times the usual.
 _LEAST_SECONDS = 0.01  # No compiler is quicker.
 _STEPS_REMEMBERED = 1 << 14
+HAND_OVER_SECONDS = 0.0005  # Taking any batch, or calling Keras's own callbacks, may take so long.
+_LONG_REMEMBERED = 500
+_HELD_UP, _HELD_UP_SECONDS = 0.05, 2.0  # It takes this share of about so many recent seconds.
 
 
 class Event(NamedTuple):
@@ -54,7 +58,7 @@ class Timeline:
 
     def watch(self) -> None:
         """Note when the latest step ends. It takes a thread, so call it only before a long wait."""
-        if self._steps and self._ended is None and not _has_passed(self._steps[-1]):
+        if self._ended is None and not self.is_idle():
             self._watcher = self._watcher or ThreadPoolExecutor(1, "sharedfeed timeline")
             self._ended = self._watcher.submit(_time_of, self._steps[-1])
             self._cpu_before = time.thread_time()
@@ -75,10 +79,13 @@ class Timeline:
         self._ended = None
         return ended - began
 
+    def is_idle(self) -> bool:
+        return not self._steps or _has_passed(self._steps[-1])
+
     def idle_since(self, start: float) -> float:
         """Returns the seconds from `start` until now in which the device had no step."""
         now, ended = time.perf_counter(), self._ended
-        if self._steps and not _has_passed(self._steps[-1]):
+        if not self.is_idle():
             return 0.0
         if ended is None:
             return now - start
@@ -98,6 +105,24 @@ def _time_of(event: Event) -> float:
     with suppress(Exception):
         event.wait()
     return time.perf_counter()
+
+
+class IdleClock:
+    """Measures the device's idle time during one part of the host's work, which each step has."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self._since = timeline, 0.0
+        self._watches = 0  # Watching takes a thread, so it lasts only so long after a long time.
+
+    def start(self) -> None:
+        self._since = time.perf_counter()
+        if self._watches:
+            self._timeline.watch()
+
+    def stop(self) -> float:
+        is_long = time.perf_counter() - self._since > HAND_OVER_SECONDS
+        self._watches = _LONG_REMEMBERED if is_long else max(0, self._watches - 1)
+        return self._timeline.idle_since(self._since)
 
 
 class CompileDetector:
@@ -150,20 +175,35 @@ class StepTimer:
 
     def __init__(self, *totals: BatchTotals, traces: bool = False) -> None:
         self.totals = totals
+        self.has_queue = True  # If not, its batches have no fill, age or cost.
+        self.is_always_held_up = False
+        self.is_crowded = False  # If so, several loading threads are taking turns at the GIL.
         self.worker: int | None = None  # This is the consumer's number in a cluster.
         self.producers: Callable[[], ProducerTotals] = ProducerTotals
         # It is None if the GPUs are this process's.
         self.gpus: Callable[[], GpuTimes] | None = None
         self.watchers: list[BatchTotals] = []
+        self.profiles: list[Profile] = []  # These get what producer processes find out.
         self.timeline = Timeline()
         self.compiling = CompileDetector() if traces else None
         # These are the seconds of the open step.
         self.callbacks = self.transfer = self.preprocessing = 0.0
+        self.callbacks_cpu = 0.0  # The callbacks of all steps have computed for so long.
         self.was_timed = False  # It says whether the latest step counted as training time.
         self._is_warm = not traces  # The first step opens the device, and waits for producers.
         self._open: list[BatchRecord] = []
         self._began = 0.0
         self._deliveries: list[float] = []
+        self._works: deque[float] = deque(maxlen=64)  # These are recent steps without their waits.
+        self._overlap = self._delivered = 0.0  # See `launched`.
+        self._lost_seconds = self._seconds = 0.0
+        self._lost = 2 * _HELD_UP  # Steps count as held up until they have shown otherwise.
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether input and callbacks have cost enough to be worth a profile, lately or in all."""
+        overall = self._lost_seconds / (self._seconds or 1.0)
+        return self.is_always_held_up or (self._is_warm and max(self._lost, overall) > _HELD_UP)
 
     def deliver(self, batch: Batch, fill: QueueFill, asked: float) -> BatchRecord:
         wait = self.timeline.idle_since(asked)
@@ -181,11 +221,34 @@ class StepTimer:
     def add(self, record: BatchRecord, asked: float, shapes: Hashable, nbytes: int = 0) -> None:
         if not self._open:
             self._began = asked
+        self._delivered = time.perf_counter()
+        self._overlap = self._delivered - asked - record.wait
         self._open.append(record)
         for totals in self.totals:
             totals.add(record)
         if self.compiling:
             self.compiling.note(shapes, nbytes)
+
+    def launched(self) -> None:
+        """The device has only now begun the step. That is wait too, if the batch came late.
+
+        With the batch on time, the launch would have overlapped the step before.
+        """
+        is_late = self._open and self._open[-1].wait > HAND_OVER_SECONDS
+        if is_late and not self.timeline.is_idle():
+            self._add_wait(min(self._overlap, time.perf_counter() - self._delivered))
+
+    def _count_wait_for_gil(self, seconds: float) -> None:
+        """Among loading threads, what a step takes beyond the usual is a wait for their GIL."""
+        self._works.append(work := seconds - sum([record.wait for record in self._open]))
+        if (excess := work - sorted(self._works)[len(self._works) * 3 // 4]) > 0:
+            self.callbacks = max(0.0, self.callbacks - excess)
+            self._add_wait(excess)
+
+    def _add_wait(self, seconds: float) -> None:
+        self._open[-1] = self._open[-1]._replace(wait=self._open[-1].wait + seconds)
+        for totals in self.totals:
+            totals.wait += seconds
 
     @contextlib.contextmanager
     def awaiting_preprocessor(self) -> Iterator[None]:
@@ -201,13 +264,20 @@ class StepTimer:
 
     def lap(self, seconds: float | None = None) -> None:
         """`seconds` is given for a step that ran elsewhere."""
-        records, self._open = self._open, []
-        if not records:
+        if not self._open:
             return
         seconds = time.perf_counter() - self._began if seconds is None else seconds
-        work = seconds - sum([record.wait for record in records])
-        compiled = self.compiling.judge(work, len(records)) if self.compiling else 0.0
+        if self.is_crowded:
+            self._count_wait_for_gil(seconds)
+        records, self._open = self._open, []
+        lost = sum([record.wait for record in records]) + self.callbacks
+        compiled = self.compiling.judge(seconds - lost, len(records)) if self.compiling else 0.0
         self.was_timed, self._is_warm = self._is_warm and not compiled, True
+        if self.was_timed and seconds:
+            share = max(0.0, lost - 2 * HAND_OVER_SECONDS * len(records)) / seconds
+            self._lost += (share - self._lost) * min(1.0, seconds / _HELD_UP_SECONDS)
+            self._lost_seconds += share * seconds
+            self._seconds += seconds
         for totals in self.watchers:
             for record in records:
                 totals.add(record)

@@ -80,6 +80,13 @@ class Assembler:
         if self.randomness:
             self.randomness.seed(key_of(self._seed, "global", *self._batch_key))
 
+    def has_drawn(self) -> bool:
+        """Tells whether the latest batch has drawn from a generator that was seeded for it."""
+        generators = self.randomness or Randomness([])
+        now = generators.save()
+        with generators.seeded(key_of(self._seed, "global", *self._batch_key)):
+            return generators.save() != now
+
     def assemble(
         self, rows: int, entries: Iterable[Entry], allocate: Allocate, read: Code | None = None
     ) -> Batch:

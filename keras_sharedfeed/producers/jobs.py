@@ -4,6 +4,7 @@ import enum
 from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Array, Batch
+from keras_sharedfeed.measure.stacks import Profile
 from keras_sharedfeed.plan.reading import Reading
 
 SEED_ANEW = "seed"  # It stands for a stream's `generators`, if training draws from a copy of them.
@@ -19,6 +20,7 @@ class IndexedJob(NamedTuple):
         source_version: What `Pool.publish` returned, if the user's objects have changed.
         careful: Whether to read sample by sample, since a producer has died on this job.
         indices: The samples of each batch, if a sampler has chosen them.
+        is_profiled: Whether to find out which lines take the time.
     """
 
     reading: Reading
@@ -29,6 +31,7 @@ class IndexedJob(NamedTuple):
     source_version: int = -1
     careful: bool = False
     indices: list[Array] | None = None
+    is_profiled: bool = False
 
 
 class StreamJob(NamedTuple):
@@ -41,6 +44,7 @@ class StreamJob(NamedTuple):
         first: The number of the iteration's first batch.
         needs_spec: Whether to find out the batch's fields, if this shard's part of it is empty.
         generators: The states to start from after a resume, or "" if none were saved.
+        is_profiled: Whether to find out which lines take the time.
     """
 
     reading: Reading
@@ -51,6 +55,7 @@ class StreamJob(NamedTuple):
     first: int
     needs_spec: bool
     generators: str | None
+    is_profiled: bool = False
 
 
 Job: TypeAlias = IndexedJob | StreamJob
@@ -79,6 +84,7 @@ class Outcome(NamedTuple):
         batches: Those that were built. A stream's job gives none when its pass is over.
         error: Why there are no more, if there should be.
         generators: The state of a stream's own, as its iteration began or as it ended.
+        profile: What was found out, if the job was profiled.
     """
 
     batches: list[Batch]
@@ -86,3 +92,4 @@ class Outcome(NamedTuple):
     notices: tuple[Notice, ...] = ()
     generators: str | None = None
     effect: Effect = Effect.NONE
+    profile: Profile | None = None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from keras_sharedfeed.errors import BadValue, CannotLoad, FeedError, Unpicklable, warn
 from keras_sharedfeed.measure.cache_usage import start as latest_start
 from keras_sharedfeed.measure.counters import ProducerTotals
+from keras_sharedfeed.measure.stacks import Profile
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers import trial
 from keras_sharedfeed.producers.contents import ChangeDetector
@@ -113,6 +114,8 @@ class Pools:
     ) -> None:
         self.source, self.settings, self.counts = source, settings, counts
         self.closed = False
+        self.is_profiled = False  # If so, new jobs are.
+        self.profile = Profile()  # The producers have found this since it was last taken.
         self._running: list[Pool] = []
         self._pid = os.getpid()
         self._told: set[str] = set()
@@ -174,6 +177,8 @@ class Pools:
             self.move_to_thread(reason)
             return None
         self._is_unread = False
+        if outcome.profile:
+            self.profile.add(outcome.profile)
         self._tell(outcome.notices)
         return outcome
 

@@ -9,6 +9,7 @@ from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap, own
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.cache_usage import usage
 from keras_sharedfeed.measure.meter import Meter
+from keras_sharedfeed.measure.stacks import Mark, Profile
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
@@ -47,6 +48,7 @@ class Runner:
         self._assembler = assembler = Assembler(source, settings, meter, seeded)
         self._restored = None if has_copies else assembler.randomness
         self._pid = os.getpid()  # User code may fork.
+        self._was_profiled = False
         self._stream: StreamBuilder | None = None
         self._build: Callable[..., Iterator[Batch]]  # It is given jobs of its own kind only.
         if isinstance(source, Indexed):
@@ -72,9 +74,13 @@ class Runner:
                 outcome = self._run(job, allocate, keep, batches)
             finally:
                 self._meter.end_job(batches)
+            if job.is_profiled and batches and not self._was_profiled:
+                self._was_profiled = True
+                if self._assembler.has_drawn():
+                    outcome = outcome._replace(profile=Profile({Mark.DRAWS: 1.0}))
         notices = tuple(Notice(*notice, is_for_all=True) for notice in usage.notices.items())
         if stream := self._stream:
-            return Outcome(batches, outcome.error, stream.notices + notices, stream.generators)
+            return outcome._replace(notices=stream.notices + notices, generators=stream.generators)
         return outcome._replace(notices=notices) if notices else outcome
 
     def _run(self, job: Job, allocate: Allocate, keep: Keep | None, built: list[Batch]) -> Outcome:

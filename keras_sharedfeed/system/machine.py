@@ -80,6 +80,29 @@ def private_memory(pid: int) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def family_memory() -> tuple[int, int]:
+    """Returns the bytes of this process, and of all that it has started. No page counts twice."""
+    import psutil
+
+    own, sizes = psutil.Process(), []
+    for process in [own, *own.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_full_info()
+            sizes.append(int(getattr(memory, "pss", memory.uss)))
+    return sum(sizes[:1]), sum(sizes[1:])
+
+
+def children_cpu() -> float:
+    """Returns the CPU seconds of all processes that this one has started, running or ended."""
+    import psutil
+
+    seconds = float(sum((own := psutil.Process()).cpu_times()[2:4]))
+    for child in own.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(child.cpu_times()[:4])
+    return seconds
+
+
 def _affinities_of_launch() -> tuple[set[int], list[set[int]]]:
     """Returns the cores of the launcher and of each of its children, empty where unknown."""
     import psutil

@@ -13,6 +13,8 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter
 from keras_sharedfeed.errors import BadValue, CannotLoad
 from keras_sharedfeed.measure.meter import Meter, ProducerStatus
+from keras_sharedfeed.measure.sampler import Sampler
+from keras_sharedfeed.measure.stacks import Profile
 from keras_sharedfeed.producers.failure import Failure, own_error
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob
 from keras_sharedfeed.producers.pickles.shared import unpack
@@ -72,6 +74,7 @@ class _Producer:
         self._meter = Meter(status, time.process_time, lambda: arena.mapping_seconds)
         self._runner: Runner | None = None
         self._version = -1
+        self._sampler, self._is_warm = Sampler(), False
         if self._first_source:  # A source with hooks comes only with its jobs.
             self._take_up(-1)
 
@@ -89,12 +92,19 @@ class _Producer:
                 (batch.tree, fields, batch.rows, batch.nbytes, batch.skipped, batch.item_digest)
             )
 
-        batches, error, notices, generators, _ = self._runner.run(job, writer.allocate, store)
-        failure = None if error is None else Failure.of(error)
-        cost = tuple(batches[0].cost) if batches else ()
-        news = failure, notices, generators, self._runner.missing
+        # The first job is not sampled. It opens and imports things, and `OrderCheck` would take
+        # the sampler's thread for one of the user's.
+        profile = Profile() if job.is_profiled and self._is_warm else None
+        self._sampler.aim(profile)
+        outcome, self._is_warm = self._runner.run(job, writer.allocate, store), True
+        self._sampler.aim(None)
+        failure = None if outcome.error is None else Failure.of(outcome.error)
+        cost = tuple(outcome.batches[0].cost) if outcome.batches else ()
+        news = failure, outcome.notices, outcome.generators, self._runner.missing
         effect = self._check.after(job) if self._check else Effect.NONE
-        return Report(number, stored, writer.size, cost, time.perf_counter(), *news, int(effect))
+        found = Profile({**(profile or {}), **(outcome.profile or {})}) or None
+        finished = time.perf_counter()
+        return Report(number, stored, writer.size, cost, finished, *news, int(effect), found)
 
     def _take_up(self, version: int) -> None:
         fresh = functools.partial(self._new_runner, version)

@@ -18,6 +18,7 @@ from keras_sharedfeed.batches.batch import Array, Batch, Cost
 from keras_sharedfeed.batches.slots import Arena, Field, SlotWriter, load
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.measure.meter import ProducerStatus
+from keras_sharedfeed.measure.stacks import Profile
 from keras_sharedfeed.producers.failure import Failure
 from keras_sharedfeed.producers.jobs import Effect, Job, Notice, Outcome
 from keras_sharedfeed.system import sockets
@@ -108,6 +109,7 @@ class Report(NamedTuple):
     generators: str | None = None
     missing: tuple[str, ...] = ()  # See `Runner.missing`.
     effect: int = Effect.NONE
+    profile: Profile | None = None
 
     def outcome(self, memory: Array) -> Outcome:
         """`memory` holds the slot's bytes."""
@@ -125,7 +127,8 @@ class Report(NamedTuple):
             for tree, fields, rows, size, skipped, item_digest in self.batches
         ]
         error = self.failure and self.failure.rebuild()
-        return Outcome(batches, error, self.notices, self.generators, Effect(self.effect))
+        news = self.notices, self.generators, Effect(self.effect), self.profile
+        return Outcome(batches, error, *news)
 
 
 def send(channel: socket.socket, message: Any) -> None:
