@@ -28,10 +28,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from keras_sharedfeed.callbacks.backup import BackupAndRestore as BackupAndRestore
+    from keras_sharedfeed.callbacks.diagnosis.report import Diagnosis as Diagnosis
     from keras_sharedfeed.callbacks.loggers import DataAgeLogger as DataAgeLogger
     from keras_sharedfeed.callbacks.loggers import FeedMonitor as FeedMonitor
     from keras_sharedfeed.callbacks.loggers import GPUIdleLogger as GPUIdleLogger
     from keras_sharedfeed.callbacks.loggers import QueueFillLogger as QueueFillLogger
+    from keras_sharedfeed.callbacks.profile import profile as profile
     from keras_sharedfeed.dataset import SharedQueueDataset as SharedQueueDataset
     from keras_sharedfeed.distributed.distribute import distribute as distribute
     from keras_sharedfeed.distributed.serve import serve as serve
@@ -60,6 +62,8 @@ __version__ = "0.2.0"
 _EXPORTS = {
     "callbacks.backup": ["BackupAndRestore"],
     "callbacks.loggers": ["DataAgeLogger", "FeedMonitor", "GPUIdleLogger", "QueueFillLogger"],
+    "callbacks.diagnosis.report": ["Diagnosis"],
+    "callbacks.profile": ["profile"],
     "dataset": ["SharedQueueDataset"],
     "errors": ["FeedError", "FeedTimeout", "FeedWarning", "ProducerError", "QueueFinished"],
     "measure.counters": ["Stats"],

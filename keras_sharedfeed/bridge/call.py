@@ -1,8 +1,9 @@
 """One call of `fit`, `evaluate` or `predict`, as seen from where Keras sets up its input."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, Self, TypeAlias
 
@@ -49,6 +50,7 @@ class Call:
 
     Attributes:
         arguments: Those that it gives to its `EpochIterator`.
+        began: When it did so, by `time.perf_counter`.
     """
 
     model: Any
@@ -57,6 +59,7 @@ class Call:
     epochs: int = 1
     initial_epoch: int = 0
     validation_data: object = None
+    began: float = field(default_factory=time.perf_counter)
 
     @classmethod
     def seen_from(

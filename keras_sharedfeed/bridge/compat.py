@@ -3,11 +3,12 @@
 tests/bridge/test_compat.py checks each entry against the installed releases.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ _EPOCHS = "keras.src.trainers.epoch_iterator"
 _SHARDED = "tensorflow.python.distribute.sharded_variable"
 _SERVERS = "tensorflow.python.distribute.parameter_server_strategy_v2"
 _SCRIPT_OPS = "tensorflow.python.ops.script_ops"
+_PROFILER = "tensorflow.python.profiler.internal._pywrap_profiler"
+_SAVING = "keras.src.saving.saving_lib"
 HUB = "keras_hub.src.utils.pipeline_model"  # It holds the base class of KerasHub's tasks.
 
 # These are the private names that we use, by module. "a|b" has been renamed between releases, and
@@ -39,6 +42,8 @@ NAMES = {
     "tensorflow.python.eager.context": ["context", "executor_scope"],
     "tensorflow.python.eager.executor": ["new_executor"],
     _SCRIPT_OPS: ["_py_funcs"],
+    _PROFILER: ["ProfilerSession"],
+    "tensorflow.tsl.profiler.protobuf.xplane_pb2": ["XSpace"],
 }
 # A model has this method in the releases that train with torch's DistributedDataParallel as soon
 # as there is a process group. We only ask whether it is there.
@@ -63,7 +68,8 @@ MEMBERS = {
     "context()": ["check_alive", "config", "get_server_def", "update_server_def"],
     "_py_funcs": ["_funcs"],
     "Dataset": ["_functions", "_inputs"],
-    "Dataset._functions()": ["function", "output_structure"],
+    "Dataset._functions()": ["function", "output_structure", "_func"],
+    "Graph": ["_functions"],
     "Dataset.shuffle()": ["_seed", "_seed2"],
     "v1.Dataset": ["_dataset"],
 }
@@ -74,6 +80,10 @@ TF_DATA_STEPS = {
     **dict.fromkeys(["Unbatch", "TensorSlice", "SparseTensorSlice", "List", "Range"], False),
     **dict.fromkeys(["TFRecord", "TextLine", "FixedLengthRecord", "CSV"], False),
 }
+# What runs below a function whose full name starts so is loading data, or is a callback.
+LOADING = [f"{_ADAPTERS}.", "tensorflow.python.data.ops.from_generator_op."]
+CALLBACKS = ["keras.src.callbacks.callback_list."]
+CALLED_BY_GRAPHS = [f"{_SCRIPT_OPS}."]
 # We rely on these behaviours, which are not documented.
 BEHAVIOURS = {
     "caller": "`fit`, `evaluate` and `predict` make their iterator themselves, by keywords.",
@@ -89,7 +99,7 @@ BEHAVIOURS = {
 
 # We change these for the whole process. Each has its module, and the reason why it is needed.
 PATCHES = {
-    # These go in with the first dataset, and leave all other input alone.
+    # These go in with the first dataset or logger, and leave all other input alone.
     "EpochIterator.__new__": (
         _EPOCHS,
         "Keras has no public way to take an iterator that decides where its epochs end.",
@@ -107,6 +117,17 @@ PATCHES = {
     "PipelineModel.fit": (HUB, "It would drop `y` and `batch_size` before we can refuse them."),
     "PipelineModel.evaluate": (HUB, "It would drop `y` and `batch_size`, as `fit` would."),
     "PipelineModel.predict": (HUB, "It would drop `batch_size`, as `fit` would."),
+    # These go in with the first `FeedMonitor` that trains.
+    "CallbackList.on_epoch_begin": ("keras.callbacks", "One callback cannot time the others."),
+    "CallbackList.on_epoch_end": ("keras.callbacks", "It is timed as `on_epoch_begin` is."),
+    # This is replaced for as long as we trace a tf.data pipeline.
+    "ProfilerSession": (_PROFILER, "Only one can run, so ours must end if the user starts theirs."),
+    # These go into a script of `sharedfeed profile`, and all but the first only with `--steps`.
+    "Model.fit": ("keras", "Each call must get a monitor."),
+    "Model.export": ("keras", "A half-trained model must not take the place of a good one."),
+    "save_model": (_SAVING, "It writes a model, as `export` does."),
+    "save_weights_only": (_SAVING, "It writes a model's weights."),
+    "save_model_to_hdf5": ("keras.src.legacy.saving.legacy_h5_format", "It writes an .h5 file."),
     # This goes in when several workers first train together.
     "CallbackList.on_train_begin": (
         "keras.callbacks",
@@ -150,11 +171,13 @@ PATCHES = {
         "Pillow refuses a valid PNG file with over 1 MB of text, and has no argument for that.",
     ),
 }
+SAVERS = "Model.export", "save_model", "save_weights_only", "save_model_to_hdf5"
 # We replace these attributes on single objects, and put them back after a step or an epoch.
 OVERRIDES = {
     "Model.train_function": "Steps must be timed, and Keras's own function fails in a cluster.",
     "Model.test_function": "Validation steps are timed and distributed as training steps are.",
     "Model.predict_function": "The predictions of all replicas must be joined in order.",
+    "Iterator.get_next_as_optional": "A step function that is not Keras's own may call it.",
     "Model.compute_loss": "Keras averages the replicas' losses as if each had as many rows.",
     "Model.optimizer": "Keras would build it for all weights, though a backup may cover fewer.",
     "Model._initial_epoch": "A callback has no other way to set the epoch that `fit` starts with.",
@@ -202,10 +225,30 @@ def find(name: str) -> Any:
 def patch(name: str, wrapper: Callable[..., object]) -> None:
     """Makes one of `PATCHES` call `wrapper`, with the stock function before its own arguments."""
     *path, attribute = name.split(".")
-    owner = functools.reduce(_first, path, _imported(PATCHES[name][0]))
+    owner = functools.reduce(_first, path, home_of(name))
     stock = _first(owner, attribute)
     patched = functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
     setattr(owner, attribute, patched)
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of one object for a while, without Keras's tracking of attributes."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if attributes.get(name) is value:  # If not, `compile` has been called meanwhile.
+            attributes.update(before)  # This keeps the attributes' order, which backups go by.
+            if not before:
+                del attributes[name]
+
+
+def home_of(name: str) -> ModuleType:
+    """Returns the module of one of `PATCHES`."""
+    return _imported(PATCHES[name][0])
 
 
 def member(owner: object, name: str) -> Any:

@@ -1,11 +1,9 @@
 """What Keras's loops iterate over in place of their own epoch iterator, and callbacks can ask."""
 
 import contextlib
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 import keras
 
@@ -13,42 +11,29 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import hub, tensors
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import member, unsupported, warn_if_untested
-from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.expectations import handover_for
 from keras_sharedfeed.bridge.handover import Handover
 from keras_sharedfeed.bridge.peers import Peers
+from keras_sharedfeed.bridge.steps import Steps, register, steps_of
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import Epochs, warn_if_validation_is_live
-from keras_sharedfeed.measure.timer import StepTimer
 
 # These are the first and the last step of an execution, and its batches.
 Step: TypeAlias = tuple[int, int, Any]
 
-_feeds: "WeakKeyDictionary[Any, dict[bool, weakref.ref[Feed]]]" = WeakKeyDictionary()
-
-
-def register(call: Call, feed: "Feed | None") -> None:
-    """Note what a model is being fed. None stands for any other kind of input."""
-    if call.role != "predict":
-        feeds = _feeds.setdefault(call.model, {})
-        feeds.pop(call.role == "train", None)
-        if feed is not None:
-            feeds[call.role == "train"] = weakref.ref(feed)
-
 
 def feed_of(model: Any, *, training: bool) -> "Feed | None":
-    reference = _feeds.get(model, {}).get(training)
-    return reference() if reference else None
+    """Returns what the model is being fed, if that is a dataset of ours."""
+    return steps if isinstance(steps := steps_of(model, training=training), Feed) else None
 
 
-class Feed(ABC):
+class Feed(Steps):
     """The steps of one Keras call, in the place of Keras's own epoch iterator.
 
     `LocalFeed` runs them in this process, and `ParameterServerFeed` on remote workers.
     """
 
-    timers: list[StepTimer]  # There is one for each trainer, and so for each run in TensorBoard.
-    device: Device | None = None  # It is None if the steps run on other machines.
+    pipeline: Pipeline
 
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers) -> None:
         pipeline.check_usable()
@@ -82,7 +67,7 @@ class Feed(ABC):
 
     def reset(self) -> None:
         self._probing = False
-        register(self.call, self)  # A callback may have evaluated on other input since.
+        register(self)  # A callback may have evaluated on other input since.
 
     def __iter__(self) -> Iterator[Step]:
         if self._probing:
@@ -100,6 +85,14 @@ class Feed(ABC):
 
     # What the callbacks call.
 
+    @property
+    def step(self) -> int:
+        return self.epochs.step
+
+    @property
+    def waits(self) -> Sequence[float]:
+        return self.peers.waits
+
     @abstractmethod
     def peek(self) -> Batch:
         """A batch to build the model with. No step is lost by it."""
@@ -111,11 +104,6 @@ class Feed(ABC):
     def example(self) -> Any:
         """What `peek` gives, as tensors."""
         return (self.device.example if self.device else tensors.converter())(self.peek())
-
-    def settle(self) -> None:
-        """End the step that is being timed."""
-        for timer in self.timers:
-            timer.settle()
 
     def get_state(self, *, epoch_done: bool) -> dict[str, Any]:
         position = self.epochs.saved_position(epoch_done=epoch_done)

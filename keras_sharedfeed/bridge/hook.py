@@ -13,7 +13,9 @@ from keras_sharedfeed.bridge import callback_state, hub
 from keras_sharedfeed.bridge.call import Call, refusal_of_split
 from keras_sharedfeed.bridge.choose import feed_for
 from keras_sharedfeed.bridge.compat import HUB, find, patch, unsupported
-from keras_sharedfeed.bridge.feed import Feed, register
+from keras_sharedfeed.bridge.feed import Feed
+from keras_sharedfeed.bridge.plain import PlainSteps
+from keras_sharedfeed.bridge.steps import register
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.system.imports import when_imported
@@ -33,10 +35,11 @@ def _new_iterator(cls: type, *args: Any, **arguments: Any) -> Any:
     caller = sys._getframe(1)
     if (call := Call.seen_from(caller, arguments, _is_training)) is None:
         return object.__new__(cls)
-    register(call, feed := feed_for(call))
+    iterator = feed_for(call) or object.__new__(cls)
+    register(iterator if isinstance(iterator, Feed) else PlainSteps(call, iterator))
     if call.role == "train":
         callback_state.introduce(caller.f_locals.get("callbacks"))
-    return feed or object.__new__(cls)
+    return iterator
 
 
 def _is_training(value: object) -> bool:

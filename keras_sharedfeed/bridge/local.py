@@ -6,7 +6,6 @@ position moves only when the step takes that batch.
 
 import contextlib
 import functools
-import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -20,14 +19,12 @@ from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.feed import Execution, Feed, Step
 from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.bridge.staging import Stager
-from keras_sharedfeed.bridge.step_function import KINDS, replaced
+from keras_sharedfeed.bridge.steps import StepClock
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.measure.timer import CompileDetector
+from keras_sharedfeed.measure.timer import IdleClock
 from keras_sharedfeed.producers.failure import show_cause
-
-_compiled: "weakref.WeakKeyDictionary[object, CompileDetector]" = weakref.WeakKeyDictionary()
 
 
 class LocalFeed(Feed):
@@ -38,11 +35,10 @@ class LocalFeed(Feed):
     def __init__(self, pipeline: Pipeline, call: Call, peers: Peers, device: Device) -> None:
         super().__init__(pipeline, call, peers)
         self.device, self._stager = device, Stager(device)
-        self._since: float | None = None
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         self._timer = timer = pipeline.timer()
-        self.timers = [timer]
+        self.timers, self._transfer = [timer], IdleClock(timer.timeline)
         self._batches = pipeline.open(self.reading, timer, preprocessor=self._preprocessor)
         weakref.finalize(self, self._batches.close).atexit = False
 
@@ -70,43 +66,23 @@ class LocalFeed(Feed):
     def _epoch(self) -> Iterator[Step]:
         self.epochs.begin(self._batches.begin_epoch())
         last = (self.num_batches or 1 << 62) - 1
-        with self._stepping():
+        clock = StepClock(self.call, self._timer, self.device)
+        with clock.timing(self.device.step_function), contextlib.closing(self._stager):
             while True:
                 self._timer.timeline.hold_back()
                 self._timer.lap()
                 if (batch := self._fetch([])) is None:
                     break
+                if self.viewers:
+                    self.show(self._hand_over(batch).value())
                 begin = self.epochs.step
                 execution, batch = self._execution(batch), None
-                self._start_clock()
+                clock.callbacks_begin()
                 yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
-                self._timer.callbacks += self._idle()
+                clock.callbacks_end()
         self.settle()
         self._batches.end_epoch()
         self._end_epoch(spent=self._batches.is_spent())
-
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """Meanwhile, Keras calls the device's step function, and the timer hears of each call."""
-        model, timer, device = self.call.model, self._timer, self.device
-        name = f"{KINDS[self.call.role]}_function"
-        function = device.step_function(stock := getattr(model, name))
-        detector = CompileDetector(for_each_shape=self.call.is_jitted)
-        timer.compiling = _compiled.setdefault(stock, detector)
-
-        def step(*arguments: Any) -> Any:
-            timer.callbacks += self._idle()
-            outputs = function(*arguments)
-            timer.timeline.add(device.record_event(outputs))
-            self._start_clock()
-            return outputs
-
-        with replaced(model, name, step):
-            try:
-                yield
-            finally:
-                self._stager.clear()
-                timer.lap()
 
     def _fetch(self, waiting: list[Batch]) -> Batch | None:
         try:
@@ -138,18 +114,12 @@ class LocalFeed(Feed):
 
     def _receive(self, batch: Batch) -> Any:
         """Returns the batch for the coming step, and sends the one after it on its way."""
-        self._start_clock()
+        # Only the diagnosis of a GPU asks what the transfer has cost.
+        if is_timed := self.device.gpus and self._timer.watchers:
+            self._transfer.start()
         value = self._stager.receive(batch, self._hand_over)
         if (self._stager.follows(batch) or self._preprocessor) and self.epochs.has_room(1):
             self._stager.stage(self._batches.upcoming(), self._hand_over)
-        self._timer.transfer += self._idle()
+        if is_timed:
+            self._timer.transfer += self._transfer.stop()
         return value
-
-    def _start_clock(self) -> None:
-        """Only the diagnosis of a GPU asks what the time until `_idle` has cost."""
-        self._since = time.perf_counter() if self.device.gpus and self._timer.watchers else None
-        if self._since:
-            self._timer.timeline.watch()
-
-    def _idle(self) -> float:
-        return self._timer.timeline.idle_since(self._since) if self._since else 0.0

@@ -14,9 +14,9 @@ import keras
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.bridge.compat import find, member
+from keras_sharedfeed.bridge.compat import find, member, replaced
 from keras_sharedfeed.bridge.feed import Feed
-from keras_sharedfeed.bridge.step_function import is_own, replaced, trace_step
+from keras_sharedfeed.bridge.step_function import is_own, trace_step
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.sources.iterables import is_a
 

@@ -74,7 +74,7 @@ class Stager:
         )
         return value
 
-    def clear(self) -> None:
+    def close(self) -> None:
         """Drops the staged batch, so that its slot can be used again."""
         self._staged = None
 

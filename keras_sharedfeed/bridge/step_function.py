@@ -15,25 +15,10 @@ import keras
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.bridge import tensors
-from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.compat import member, replaced
 
 KINDS = {"train": "train", "validation": "test", "evaluate": "test", "predict": "predict"}
 _SEEDS_APART = 104_729  # It is large, since people number their layers' seeds in turn.
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute of one object for a while, without Keras's tracking of attributes."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if attributes.get(name) is value:  # If not, `compile` has been called meanwhile.
-            attributes.update(before)  # This keeps the attributes' order, which backups go by.
-            if not before:
-                del attributes[name]
 
 
 def wrapped(

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 from keras_sharedfeed.batches import composite
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import ALIGNMENT, Batch, to_numpy
-from keras_sharedfeed.batches.composite import RAGGED, Composite
+from keras_sharedfeed.batches.composite import RAGGED, Composite, Foreign
 from keras_sharedfeed.bridge.compat import find, unsupported
 
 # Keras gives arrays of these dtypes to torch without casting them.
@@ -114,6 +114,13 @@ def jax_unstacked(value: object, steps_per_execution: int) -> Iterator[object]:
     """Returns what JAX's step function reads for one step, on a batch that is on the devices."""
     stacks = steps_per_execution > 1 and _jax_stacks()
     return iter([find("PartialBatchList")([value]) if stacks else value])
+
+
+def jax_group(item: Foreign, steps_per_execution: int) -> Sequence[object] | None:
+    """Returns the batches in one item that JAX's step function reads, unless they are stacked."""
+    if steps_per_execution == 1 or not _jax_stacks():
+        return [item]
+    return item if isinstance(item, find("PartialBatchList")) else None
 
 
 @functools.cache

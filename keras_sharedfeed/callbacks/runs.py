@@ -14,7 +14,7 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from types import FrameType, ModuleType
 from typing import Any, TypeAlias
@@ -24,6 +24,7 @@ from tensorboard.compat import tf
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as layout_metadata
+from tensorboard.plugins.image import metadata as image_metadata
 from tensorboard.plugins.scalar import metadata as scalar_metadata
 from tensorboard.plugins.text import metadata as text_metadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -68,6 +69,8 @@ def event_files(folder: str) -> list[str]:
 def last_step_and_note(folder: str) -> tuple[int, str]:
     """Reads a run's event files for the step of its last point, and its last note."""
     step, note = 0, ""
+    if run := _writers.get(canonical(folder)):  # A `fit` of this program has just failed.
+        run.flush()
     for name in event_files(folder):
         with contextlib.suppress(Exception):  # A run that was killed may end in half a record.
             for record in RawEventFileLoader(os.path.join(folder, name)).Load():
@@ -108,6 +111,13 @@ class EventWriter:
 
     def text(self, step: int, tag: str, text: str) -> None:
         self._write(step, [_value(tag, text.encode(), self._metadata(tag, text_metadata))])
+
+    def images(self, step: int, tag: str, pictures: Sequence[bytes]) -> None:
+        """Each picture is a PNG file. The two texts before them, a size, may be empty."""
+        tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[b"", b"", *pictures])
+        tensor.tensor_shape.dim.add(size=2 + len(pictures))
+        metadata = self._metadata(tag, image_metadata)
+        self._write(step, [summary_pb2.Summary.Value(tag=tag, tensor=tensor, metadata=metadata)])
 
     def note(self, step: int, text: str, *, restarts: bool = False) -> None:
         """Writes text that TensorBoard does not show. With `restarts`, it drops later points."""

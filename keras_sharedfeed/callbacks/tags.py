@@ -27,18 +27,34 @@ _DESCRIPTIONS = {
     "producers/skipped": 'Samples left out so far by on_error="skip".',
     "cache/hit_fraction": "The share of samples that sf.cache had ready. It is 1 after the first "
     "pass, unless the cache is full.",
-    "diagnosis": "What limited this epoch, the evidence, and what to change.",
+    "time/steps": "The share of the run so far in which the device ran training steps.",
+    "time/input_wait": "The share of the run so far in which training steps waited for data.",
+    "time/validation": "The share of the run so far in which validation ran its steps.",
+    "time/validation_wait": "The share of the run so far in which validation waited for data.",
+    "time/callbacks": "The share of the run so far in which callbacks held up the steps.",
+    "time/compiling": "The share of the run so far that went into tracing and compiling.",
+    "time/start_up": "The share of the run so far before its first batch, and all that has no "
+    "other tag.",
+    "memory/trainer_bytes": "The memory of the trainer's process. Pages that it shares count in "
+    "equal parts for each process that maps them.",
+    "memory/producers_bytes": "The memory of all processes that the trainer has started: our "
+    "producers, or another loader's workers.",
+    "diagnosis": "What limits the run, the slow lines, and what to change.",
+    "samples": "The first samples of each epoch, as the model gets them. Beside an image, each of "
+    "its masks is laid over a copy.",
 }
 
 # Each category has charts, and each chart has patterns for the tags on it.
 LAYOUT = {
     "Is the input the bottleneck?": {
-        "Queue fill": ["queue/fill$"],
         "Input wait and GPU idle (share of time)": [r"idle/(input_wait|gpu\d+)_fraction$"],
-        "Data age (seconds)": ["data_age/(max_)?seconds$"],
-    },
-    "Producers": {
+        "Where the run's time has gone (shares)": ["time/.*$"],
         "Samples a second": ["throughput/samples_per_second$"],
+        "Memory (bytes)": ["memory/.*$"],
+    },
+    "The queue of a SharedQueueDataset": {
+        "Queue fill": ["queue/fill$"],
+        "Data age (seconds)": ["data_age/(max_)?seconds$"],
         "Producers busy (share of time)": ["producers/busy_fraction$"],
         "Producers": ["producers/count$"],
     },
@@ -46,4 +62,4 @@ LAYOUT = {
 
 
 def describe(tag: str) -> str:
-    return _DESCRIPTIONS[re.sub(r"gpu\d+", "gpu", tag)]
+    return _DESCRIPTIONS[re.sub(r"(?<=gpu)\d+|(?<=^samples)/.*", "", tag)]

@@ -15,10 +15,9 @@ from pathlib import Path
 
 import keras
 
-from keras_sharedfeed.bridge.compat import patch
+from keras_sharedfeed.bridge.compat import patch, replaced
 from keras_sharedfeed.bridge.feed import feed_of
 from keras_sharedfeed.bridge.peers import Peers
-from keras_sharedfeed.bridge.step_function import replaced
 
 # These callbacks of Keras's write files, at the path in this attribute.
 _PATHS = {

@@ -70,6 +70,7 @@ def test_all_that_we_override_is_there():
         "BatchNormalization": keras.layers.BatchNormalization(),
         "Optimizer": keras.optimizers.SGD(),
         "Metric": keras.metrics.Mean(),
+        "Iterator": iter(tf.data.Dataset.range(1)),
         "keras.Variable": keras.Variable(0),
         "ModelCheckpoint": keras.callbacks.ModelCheckpoint("model.keras"),
         "CSVLogger": keras.callbacks.CSVLogger("log.csv"),

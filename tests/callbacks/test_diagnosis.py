@@ -8,9 +8,9 @@ import uuid
 import keras
 import numpy as np
 import pytest
-from models import SlowStep, linear
+from models import BusyDevice, linear
 from queue_hosts import Server
-from support import regression, scalars
+from support import library, regression, scalars
 
 import keras_sharedfeed as sf
 
@@ -37,7 +37,7 @@ def diagnose(tmp_path, capsys):
     """The last epoch's text, and what was printed."""
 
     def run(data, step, verbose=1, model=None, **options):
-        callbacks = [SlowStep(step), sf.FeedMonitor(tmp_path, verbose=verbose)]
+        callbacks = [BusyDevice(step), sf.FeedMonitor(tmp_path, verbose=verbose)]
         (model or linear()).fit(data, epochs=2, callbacks=callbacks, verbose=0, **options)
         _, (_, text) = scalars(tmp_path / "feed/train")["diagnosis"]
         return text.decode(), capsys.readouterr().out
@@ -73,10 +73,39 @@ def test_a_source_that_waits_gets_a_count_beyond_the_cores(dataset, diagnose, on
 
     text, printed = diagnose(dataset(Disk(), 1, workers=1), 0.015)
     assert text.startswith("Producers wait on I/O")
-    assert "The source took" in text
+    assert "The source takes" in text
     assert 4 <= number("workers=#", text) <= 6
-    assert number("Estimated gain: #x", text) == pytest.approx(4, rel=0.25)
-    assert re.fullmatch(r"FeedMonitor: Producers wait on I/O\. workers=.*\n", printed)
+    assert number("that many: #x", text) == pytest.approx(4, rel=0.25)
+    assert (
+        printed.count("FeedMonitor: Producers wait on I/O: ") == 1 and "time.sleep(0.06)" in printed
+    )
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_computing_data_loader_gets_advice_for_one(dataset, diagnose, one_core, is_wrapped):
+    torch, compute = library("torch"), computing(0.02)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True}
+    samples = [*zip(torch.tensor(X[:, None]), torch.tensor(Y[:, None]), strict=True)]
+    loader = torch.utils.data.DataLoader(samples, None, collate_fn=compute, **options)
+    text, _ = diagnose(dataset(loader) if is_wrapped else loader, 0.002, shuffle=False)
+    assert text.startswith("Input-bound in the DataLoader") and "sf.profile(loader.dataset)" in text
+    assert "cheaper" in text and not re.search("shard|I/O|num_workers", text)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_py_dataset_that_draws_is_not_told_to_store(dataset, diagnose, one_core, is_wrapped):
+    compute = computing(0.02)
+
+    class Noisy(keras.utils.PyDataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return compute((X + np.random.normal(), Y))
+
+    text, _ = diagnose(dataset(Noisy()) if is_wrapped else Noisy(), 0.001)
+    assert "time.thread_time()" in text and "cache" not in text
+    assert "cheaper" in text or (not is_wrapped and "SharedQueueDataset(dataset)" in text)
 
 
 def test_full_cores_are_seen_and_verbose_0_is_silent(dataset, diagnose, one_core):
@@ -84,7 +113,7 @@ def test_full_cores_are_seen_and_verbose_0_is_silent(dataset, diagnose, one_core
         dataset((X, Y), 1, transform=computing(0.02), workers=3), 0.005, verbose=0
     )
     assert not printed
-    assert "The transform took" in text
+    assert "The transform takes" in text
     assert text.startswith("Producers are short of CPU")
     assert "More producers cannot help" in text
     assert "workers=" not in text
@@ -110,7 +139,7 @@ def test_a_slow_remote_queue(dataset, diagnose):
             queue.put((np.zeros((2, 2_000_000), "float32"), Y[:2]))
         text, _ = diagnose(dataset(queue), 0, model=model, steps_per_epoch=10)
     assert text.startswith("Slow remote queue")
-    assert "although the queue held batches" in text
+    assert "although the queue holds batches" in text
 
 
 def test_the_cache_that_is_advised_has_the_size_that_it_was_given(dataset, diagnose, one_core):
@@ -125,4 +154,4 @@ def test_the_cache_that_is_advised_has_the_size_that_it_was_given(dataset, diagn
 
     options = {"transform": lambda sample: sample[:2], "workers": 1}
     _, printed = diagnose(dataset(Costly(), 1, **options), 0.001)
-    assert "sf.cache(source) would need about 16.0 MB" in printed
+    assert "`sf.cache(source)` in place of the source. It would need about 16.0 MB" in printed

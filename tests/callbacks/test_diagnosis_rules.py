@@ -9,8 +9,8 @@ from diagnoses import (
     INDEXED,
     LOCAL,
     REMOTE,
-    TF_DATA,
     computing,
+    diagnose,
     epoch,
     number,
     text_of,
@@ -18,10 +18,8 @@ from diagnoses import (
 )
 
 from keras_sharedfeed.batches.batch import Batch, Cost
-from keras_sharedfeed.callbacks.diagnosis import diagnose
-from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.measure.stacks import Mark, Place, Profile
 from keras_sharedfeed.producers.executor import Inline
-from keras_sharedfeed.producers.processes.pool import Processes
 from keras_sharedfeed.producers.threads import OneThread, Threads
 from keras_sharedfeed.sources.source import Division, Traits
 
@@ -40,8 +38,8 @@ def test_too_few_steps_are_not_judged():
 def test_a_source_that_waits_gets_a_count_beyond_the_cores():
     text = text_of(epoch(0.015, 0.045, waiting(0.06, "source"), cores=1), workers=1)
     assert text.startswith("Producers wait on I/O")
-    assert "The source took 100%" in text
-    assert (number("workers=#", text), number("Estimated gain: #x", text)) == (5, 4)
+    assert "The source takes 100%" in text
+    assert (number("workers=#", text), number("that many: #x", text)) == (5, 4)
 
 
 def test_fewer_producers_are_never_the_remedy_for_a_wait():
@@ -55,7 +53,7 @@ def test_fewer_producers_are_never_the_remedy_for_a_wait():
 def test_a_computing_transform_gets_the_free_cores(cores, advised):
     text = text_of(epoch(0.01, 0.03, computing(0.04), cores=cores), workers=1)
     assert text.startswith("Producers are short of CPU")
-    assert "The transform took" in text
+    assert "The transform takes" in text
     assert number("workers=#", text) == advised
 
 
@@ -69,7 +67,7 @@ def test_more_producers_are_not_advised_when_the_cores_are_full(workers, size):
 
 def test_a_generator_is_told_of_shard():
     text = text_of(epoch(0.005, 0.025, waiting(0.03)), GENERATOR)
-    assert "With a `shard` parameter on the generator, workers=" in text
+    assert "With a `shard` parameter on the generator, `workers=" in text
 
 
 def test_producers_that_rest_during_tracing_are_not_taken_for_idle():
@@ -82,12 +80,6 @@ def test_building_in_the_trainer():
     text = text_of(epoch(0.02, 0.02, waiting(0.02), size=0), workers=0)
     assert text.startswith("Input-bound in the trainer")
     assert 'workers="auto"' in text
-
-
-def test_a_slow_tf_data_pipeline():
-    text = text_of(epoch(0.005, 0.025, waiting(0.03, "source")), TF_DATA)
-    assert text.startswith("Input-bound in the tf.data pipeline")
-    assert "workers=" not in text
 
 
 def test_bursts_ask_for_a_deeper_queue():
@@ -134,14 +126,14 @@ def test_a_shared_queue_that_is_filled_too_slowly():
 def test_a_full_queue_is_not_blamed_on_its_fillers(traits, cost, finding):
     text = text_of(epoch(0.001, 0.021, cost, ready=20, room=64, size=0), traits)
     assert text.startswith(finding)
-    assert "although the queue held batches" in text
+    assert "although the queue holds batches" in text
 
 
 @pytest.mark.parametrize(("ready", "finding"), [(600, "Healthy"), (0, "Steps are quicker than")])
 @pytest.mark.parametrize("workers", [None, 0])
 def test_steps_that_are_quicker_than_the_hand_over_print_nothing(ready, finding, workers):
     interval = epoch(0.0001, 0.0001, computing(0.00002), ready=ready, room=600)
-    found = diagnose(interval, INDEXED, Settings(1, workers=workers), Processes, None, [])
+    found = diagnose(interval, workers=workers)
     assert found.bottleneck.startswith(finding) and not found.advice
 
 
@@ -164,14 +156,13 @@ def on_gpu(idle, **shares):
 @pytest.mark.parametrize(
     ("interval", "said"),
     [
-        (on_gpu(0.6, callbacks=0.5), "Callbacks hold it up for 50 ms a step.*gain: 2.0x"),
-        (on_gpu(0.6, callbacks=0.1, transfer=0.4), "The transfer holds it up for 40 ms.*1.7x"),
+        (on_gpu(0.6, callbacks=0.1, transfer=0.4), "40% during the transfer.*fewer bytes.*1.7x"),
         (on_gpu(0.6, callbacks=0.1), "50% while Python.*steps_per_execution"),
         (on_gpu(0.2, callbacks=0.2), "^Healthy"),
     ],
 )
 def test_an_idle_gpu_is_explained_by_its_largest_cause(interval, said):
-    assert re.search(said, text_of(interval))
+    assert re.search(said, text_of(interval), re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -187,11 +178,10 @@ def test_an_idle_gpu_is_explained_by_its_largest_cause(interval, said):
 def test_float_images_are_advice_only_where_bytes_are_the_limit(shape, dtype, hinted):
     example = Batch.from_value({"image": np.empty((0, *shape), dtype)}, "")
     slow, healthy = (
-        diagnose(interval, INDEXED, Settings(1), Processes, None, [], example)
-        for interval in (on_gpu(0.6, transfer=0.5), on_gpu(0.0))
+        diagnose(interval, example=example) for interval in (on_gpu(0.6, transfer=0.5), on_gpu(0.0))
     )
     assert ("as uint8 and rescale in the model: 1.1 MB a batch" in slow.advice) == hinted
-    assert (("uint8" in healthy.text()), healthy.advice) == (hinted, "")
+    assert (("uint8" in str(healthy)), healthy.advice) == (hinted, "")
 
 
 def test_every_worker_names_the_starved_one_and_only_that_one_says_why():
@@ -199,8 +189,8 @@ def test_every_worker_names_the_starved_one_and_only_that_one_says_why():
     other, own = (
         text_of(e, worker=n, waits=[0.01, 0.75], workers=1) for n, e in enumerate([fed, starved])
     )
-    assert re.fullmatch(r"Worker 1 is starved: .* Its run says why\.", other)
-    assert re.fullmatch(r"Worker 1 is starved: .*Producers wait on I/O.*workers=.*", own)
+    assert re.fullmatch(r"Worker 1 is starved: it waits 75%[^.]*\.", other)
+    assert re.fullmatch(r"(?s)Worker 1 is starved: .*Producers wait on I/O.*workers=.*", own)
     assert text_of(starved, worker=1, waits=[0.7, 0.75]).startswith("Producers wait on I/O")
 
 
@@ -230,12 +220,12 @@ def full_cores(traits=INDEXED, free_memory=0, **cost):
     """Two producers take 90 ms for a batch of one sample, and the step takes 15 ms."""
     interval = epoch(0.015, 0.03, Cost(0.09, 0.09, source_bytes=2e6, **cost), size=2)
     interval.producers.source_length, interval.producers.free_memory = 600, free_memory
-    return diagnose(interval, traits, Settings(1), Processes, None, [])
+    return diagnose(interval, traits)
 
 
 def test_a_costly_source_is_told_of_the_cache_with_its_size_and_gain():
     advice = full_cores(source=0.045, transform=0.04).advice
-    assert "sf.cache(source) would need about 1,200.0 MB. " in advice
+    assert "`sf.cache(source)` in place of the source. It would need about 1,200.0 MB. " in advice
     assert number("after the first pass: #x", advice) == 2
     assert "after the first pass: 3.0x" in full_cores(source=0.09).advice  # the step's limit
     assert "so give it a path" in full_cores(source=0.09, free_memory=2e9).advice
@@ -244,13 +234,17 @@ def test_a_costly_source_is_told_of_the_cache_with_its_size_and_gain():
 def test_a_cache_is_advised_only_for_what_can_be_cached():
     fixed, random = (lambda sample: sample), (lambda sample, rng: sample)
 
-    def advice(transform):
+    def advice(transform, *marks, **settings):
         interval = epoch(0.015, 0.03, computing(0.09), size=2)
         interval.totals.nbytes, interval.producers.source_length = 40 * 500_000, 600
-        return text_of(interval, transform=transform)
+        profile = Profile(dict.fromkeys([Place("load.py", 3), *marks], 1.0))
+        return diagnose(
+            interval, facts={"profile": profile}, transform=transform, **settings
+        ).advice
 
-    assert "sf.cache(source, transform) in its place would need about 300.0 MB" in advice(fixed)
-    assert "If a part of the transform is the same each pass" in advice(random)
+    assert "transform)` in place of both. It would need about 300.0 MB" in advice(fixed)
+    for text in (advice(random), advice(fixed, Mark.DRAWS)):
+        assert text.startswith("If the line `load.py:3` gives the same result each pass, move it")
     assert "sf.cache" not in full_cores(Traits(Division.BY_PRODUCER), source=0.09).advice
 
 
@@ -267,4 +261,4 @@ def test_an_eager_keras_layer_is_sent_into_the_model():
     layers = [keras.layers.RandomFlip()]
     interval = epoch(0.015, 0.03, computing(0.09), size=2)
     text = text_of(interval, batch_transform=lambda batch: layers[0](batch))
-    assert "calls the Keras layer RandomFlip eagerly, which is slow. Move it into the model" in text
+    assert "calls the Keras layer `RandomFlip` eagerly, which is slow. Move it into the" in text

@@ -131,13 +131,6 @@ def test_a_name_is_never_a_path_or_markup(dataset, tmp_path, name):
     assert re.fullmatch(r"\w[\w.-]*", file.parent.name)
 
 
-def test_unwrapped_input_gets_a_notice_and_no_invented_figures(tmp_path):
-    with pytest.warns(UserWarning, match="Wrap the input"):
-        history = linear().fit(X, Y, callbacks=[sf.FeedMonitor(tmp_path)], verbose=0)
-    assert not scalars(tmp_path / "feed/train")
-    assert list(history.history) == ["loss"]
-
-
 @pytest.mark.parametrize("update_freq", [0, "batches", 1.5])
 def test_a_bad_update_freq_is_refused(update_freq):
     with pytest.raises(sf.FeedError, match='"epoch" or "auto"'):
@@ -145,8 +138,8 @@ def test_a_bad_update_freq_is_refused(update_freq):
 
 
 def test_real_tensorboard_serves_every_tag(dataset, tmp_path, nvml):
-    callbacks = [sf.FeedMonitor(tmp_path, "epoch"), keras.callbacks.TensorBoard(str(tmp_path))]
-    callbacks.append(SlowStep(0.03))
+    monitor = sf.FeedMonitor(tmp_path, "epoch")
+    callbacks = [monitor, keras.callbacks.TensorBoard(str(tmp_path)), SlowStep(0.03)]
     linear().fit(dataset((X, Y), 6), epochs=2, callbacks=callbacks, verbose=0)
     command = ["-m", "tensorboard.main", "--host=127.0.0.1", "--port=0", "--load_fast=false"]
     board = subprocess.Popen(
@@ -162,6 +155,8 @@ def test_real_tensorboard_serves_every_tag(dataset, tmp_path, nvml):
                 return json.load(response)
 
         expected = TAGS | {"idle/gpu0_seconds", "idle/gpu0_fraction"}
+        expected |= {"memory/trainer_bytes", "memory/producers_bytes"}
+        expected |= {f"time/{part}" for part in monitor.diagnosis.seconds}
         run = os.path.join("feed", "train")
         eventually(lambda: set(get("scalars/tags").get(run, ())) == expected)
         for tag, about in get("scalars/tags")[run].items():
@@ -169,7 +164,7 @@ def test_real_tensorboard_serves_every_tag(dataset, tmp_path, nvml):
             eventually(lambda tag=tag: get("scalars/scalars", run=run, tag=tag)[-1][1] == 20)
             assert np.isfinite(get("scalars/scalars", run=run, tag=tag)).all()
         charts = [c for group in get("custom_scalars/layout")["category"] for c in group["chart"]]
-        assert len(charts) == 6
+        assert len(charts) == 8
         for chart in charts:
             (pattern,) = chart["multiline"]["tag"]
             assert get("custom_scalars/scalars", run=run, tag=pattern)["tag_to_events"]

@@ -1,5 +1,6 @@
 """`monitor.watch` gives a loop of the user's own the plots and the diagnosis of `fit`."""
 
+import itertools
 import pickle
 import time
 
@@ -31,14 +32,14 @@ def test_the_batches_are_those_of_plain_iteration(dataset, tmp_path):
 def test_a_starved_loop_is_plotted_and_diagnosed(dataset, tmp_path, capsys, nvml):
     data = dataset(IDS, 1, transform=lambda s: time.sleep(0.04) or s, workers=1)
     monitor = sf.FeedMonitor(tmp_path, 5)
-    for _ in range(2):
+    for _ in range(4):
         for _ in monitor.watch(data):
             time.sleep(0.01)
     points = scalars(tmp_path / "feed/train")
     assert median(points["idle/input_wait_fraction"]) == pytest.approx(0.75, abs=0.1)
     assert median(points["idle/gpu0_fraction"]) == pytest.approx(0.7)
-    assert [step for step, _ in points["diagnosis"]] == [20, 40]
-    assert capsys.readouterr().out.count("FeedMonitor: Producers wait on I/O. workers=") == 1
+    assert [step for step, _ in points["diagnosis"]] == [20, 40, 60, 80]
+    assert capsys.readouterr().out.count("FeedMonitor: Producers wait on I/O: ") == 1
 
 
 def test_each_dataset_has_a_run_and_a_pass_may_be_left_early(dataset, tmp_path):
@@ -62,9 +63,28 @@ def test_a_restored_dataset_continues_its_run_and_a_fresh_one_does_not(dataset, 
     assert (steps(tmp_path / "feed/train"), steps(tmp_path / "feed/train_2")) == ([5, 10], [5])
 
 
-def test_watch_refuses_unwrapped_input_at_once(tmp_path):
-    with pytest.raises(TypeError, match=r"Received: list\. Wrap the input"):
-        sf.FeedMonitor(tmp_path).watch([1, 2])
+@all_backends
+@pytest.mark.parametrize("kind", [list, iter, tuple, dict.fromkeys])
+def test_any_iterable_gives_its_own_items(tmp_path, kind):
+    items = [object(), None, (1, "a"), b"", 0.5]
+    seen = list(sf.FeedMonitor(tmp_path, "epoch").watch(kind(items)))
+    assert all(one is item for one, item in zip(seen, items, strict=True))
+    assert [step for step, _ in scalars(tmp_path / "feed/train")["idle/input_wait_seconds"]] == [5]
+
+
+def test_each_line_that_watches_plain_input_has_a_run_and_reads_no_further_than_asked(tmp_path):
+    monitor, numbers = sf.FeedMonitor(tmp_path, "epoch"), iter(range(99))
+    for _ in range(2):
+        list(monitor.watch([np.zeros(3)] * 4))
+        list(itertools.islice(monitor.watch(numbers), 3))
+    tag = "idle/input_wait_seconds"
+    runs = [scalars(tmp_path / "feed" / name)[tag] for name in ("train", "train_2")]
+    assert [[step for step, _ in run] for run in runs] == [[4, 8], [3, 6]] and next(numbers) == 6
+
+
+def test_watch_refuses_what_is_no_iterable_at_once(tmp_path):
+    with pytest.raises(TypeError, match=r"takes an iterable\. Received: int"):
+        sf.FeedMonitor(tmp_path).watch(5)
 
 
 @pytest.mark.linux

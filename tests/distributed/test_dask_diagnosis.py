@@ -38,7 +38,7 @@ def test_too_few_workers(client):
     assert text.startswith("Too few Dask workers")
     assert number("Scale the cluster to # threads", text) == 24  # 0.2 / 0.01, and a fifth more
     assert "carries 100.0 MB a second: 5.0x" in text
-    assert "Raise workers" in text_of(interval, executor=client, workers=4)
+    assert "Raise `workers`" in text_of(interval, executor=client, workers=4)
 
 
 def test_no_more_workers_are_advised_than_the_trainer_can_receive_from(client):
@@ -58,7 +58,7 @@ def test_batches_that_are_slow_to_arrive(client, cpu, finding):
     interval = arriving(epoch(0.01, 0.09, computing(0.05), size=4), 1.0, cpu)
     text = text_of(interval, executor=client)
     assert text.startswith(finding)
-    assert "came at 10.0 MB a second" in text
+    assert "come at 10.0 MB a second" in text
     assert "direct_to_workers=True" in text
 
 

@@ -33,6 +33,15 @@ def remote(cluster, dataset):
     return lambda *args, **options: dataset(*args, **{"executor": cluster.client, **options})
 
 
+def test_a_slow_line_on_a_worker_is_named(remote):
+    def read(n):
+        time.sleep(0.01)
+        return n
+
+    spot = sf.profile(remote(IDS, 4, transform=read), 1.5).hot_spots[0]
+    assert (spot.what, spot.is_waiting) == ("time.sleep(0.01)", True) and spot.share > 0.5
+
+
 def test_an_error_names_the_sample_and_carries_the_traceback(remote):
     def invert(n):
         return 1 / int(n - 7)

@@ -1,5 +1,6 @@
 """Small Keras models for the tests."""
 
+import functools
 import inspect
 import textwrap
 import time
@@ -67,6 +68,28 @@ class SlowStep(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch, logs=None):
         time.sleep(max(0, self.until - time.monotonic()))
+
+
+class BusyDevice(keras.callbacks.Callback):
+    """Adds `seconds` to the step function, as a device would. `SlowStep` counts as a callback."""
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def on_train_begin(self, logs=None):
+        self.stock = stock = self.model.train_function
+
+        @functools.wraps(stock)
+        def step(*arguments):
+            outputs = stock(*arguments)
+            time.sleep(self.seconds)
+            return outputs
+
+        self.model.train_function = step
+
+    def on_train_end(self, logs=None):
+        self.model.train_function = self.stock
 
 
 def assert_same_weights(model, other, tolerance=1e-6):

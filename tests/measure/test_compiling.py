@@ -22,8 +22,8 @@ def test_a_model_that_compiles_for_each_length_is_told_of_pad_to_multiple(
         model.fit(data, callbacks=[sf.FeedMonitor(tmp_path, "epoch")], verbose=0)
     points = scalars(tmp_path / "feed/train")
     (_, first), (_, second) = points["diagnosis"]
-    assert first.startswith(b"Recompiling for new shapes: 12 steps") and b"ompiling" not in second
-    assert capsys.readouterr().out.count("Recompiling for new shapes. pad_to_multiple=4 ") == 1
+    assert first.startswith(b"Recompiling for new shapes: 11 steps") and b"Recomp" not in second
+    assert capsys.readouterr().out.count("`pad_to_multiple=8` ") == 1
     assert [seconds > 0.12 for _, seconds in points["idle/compile_seconds"]] == [True, False]
 
 

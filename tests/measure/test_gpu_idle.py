@@ -1,7 +1,6 @@
 """GPU idle time, against a fake NVML and, where there is one, a real GPU."""
 
 import math
-import re
 import time
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ import tensorflow as tf
 from fake_nvml import Gpu
 from marks import unwarned
 from models import SlowStep, linear
-from support import median, regression, scalars
+from support import median, regression, run_script, scalars
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.bridge.devices.on_tensorflow import TensorFlowDevice
@@ -51,8 +50,7 @@ def test_idle_time_is_the_rest_of_the_utilisation(nvml, tmp_path, monkeypatch, s
 
 
 def test_gpu_figures_need_no_dataset_of_ours(nvml, tmp_path):
-    with pytest.warns(UserWarning, match="Wrap the input"):
-        assert fractions(logged(tmp_path, wrap=False)) == {"0": pytest.approx(0.7)}
+    assert fractions(logged(tmp_path, wrap=False)) == {"0": pytest.approx(0.7)}
 
 
 @pytest.mark.parametrize(("used", "expected"), [([0], "2"), ([1], "0"), ([0, 1], "02")])
@@ -167,8 +165,16 @@ def test_what_holds_up_an_idle_gpu_is_named(nvml, dataset, tmp_path, monkeypatch
     else:
         monkeypatch.setattr(TensorFlowDevice, "_copy", slow_copy)
     linear().fit(dataset((X, Y), 1, executor="threads"), callbacks=callbacks, verbose=0)
-    said = re.search(rf"input is on time\. {culprit} it up for (\d+) ms", capsys.readouterr().out)
-    assert int(said[1]) == pytest.approx(40, abs=10)
+    assert culprit in capsys.readouterr().out
+    assert callbacks[0].diagnosis.advice_gain > 3
+
+
+@pytest.mark.quiet
+@pytest.mark.linux
+@pytest.mark.parametrize("given", ["wrapped", "plain"])
+def test_a_step_that_returns_before_it_ends_is_not_blamed_on_callbacks(tmp_path, given):
+    printed = run_script(tmp_path, "callbacks/asynchronous_steps.py", given, forked=True)
+    assert printed.startswith("The GPU is idle though") and "Python launches work" in printed
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a real GPU")

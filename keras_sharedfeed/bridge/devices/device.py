@@ -19,6 +19,7 @@ class Device:
 
     gpus: Sequence[int] = ()  # These are CUDA's numbers of the GPUs that run the steps.
     counts_apart = False  # If True, metrics hold this rank's share and not the cluster's sum.
+    begins_when_launched = False  # If True, a compiled step begins only as its call returns.
 
     def __init__(self) -> None:
         self._convert = tensors.converter()
@@ -55,6 +56,9 @@ class Device:
     def record_event(self, outputs: object = None) -> Event | None:
         """Returns an event for the end of the step that has just returned, or None if it ended."""
         return None
+
+    def await_logs(self, outputs: object) -> None:
+        """Waits for a step's logs, if that is all that shows its end and Keras would wait next."""
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         """Returns the function that runs in the place of Keras's own."""

@@ -14,6 +14,8 @@ _increment = jax.jit(lambda count: count + 1)
 class JaxDevice(Device):
     """JAX's default device, or this process's devices in the current distribution."""
 
+    begins_when_launched = True
+
     def __init__(self, *, is_jitted: bool = False) -> None:
         super().__init__()
         self._count = jax.device_put(0)

@@ -1,4 +1,4 @@
-"""Runs steps on TensorFlow, which returns from a step when the step has ended."""
+"""Runs steps on TensorFlow, where a step has ended when its logs can be read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +34,11 @@ class TensorFlowDevice(Device):
 
     def stages(self, batch: Batch) -> bool:
         return bool(self.gpus) and not (self._loops and can_loop(batch))
+
+    def await_logs(self, outputs: object) -> None:
+        for value in outputs.values() if isinstance(outputs, dict) else ():
+            if isinstance(value, tf.Tensor):
+                value.numpy()
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         # A function of the user's own may do anything with its iterator.

@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 from keras_sharedfeed.batches.batch import Array, Batch
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.bridge.call import Call
-from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.compat import member, replaced
 from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfer
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.peers import Peers
-from keras_sharedfeed.bridge.step_function import has_summed_loss, own_draws, replaced, wrapped
+from keras_sharedfeed.bridge.step_function import has_summed_loss, own_draws, wrapped
 from keras_sharedfeed.distributed.strategies.strategy import lost_worker
 from keras_sharedfeed.measure.timer import Event
 from keras_sharedfeed.plan.order import key_of

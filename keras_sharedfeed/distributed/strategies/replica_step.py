@@ -17,14 +17,13 @@ import keras
 import tensorflow as tf
 
 from keras_sharedfeed.bridge.call import Role
-from keras_sharedfeed.bridge.compat import member
+from keras_sharedfeed.bridge.compat import member, replaced
 from keras_sharedfeed.bridge.graph_loop import Graphs, Trace
 from keras_sharedfeed.bridge.model_state import optimizers
 from keras_sharedfeed.bridge.step_function import (
     KINDS,
     has_summed_loss,
     own_draws,
-    replaced,
     wrapped,
 )
 from keras_sharedfeed.distributed.strategies.strategy import is_parameter_server

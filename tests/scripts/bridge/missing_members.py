@@ -44,6 +44,7 @@ missing(
         "_py_funcs": compat.find("_py_funcs"),
         "Dataset": (mapped := tf.data.Dataset.range(1).map(abs)),
         "Dataset._functions()": mapped._functions()[0],
+        "Graph": mapped._functions()[0].function.graph,
         "Dataset.shuffle()": mapped.shuffle(1),
         "v1.Dataset": tf.compat.v1.data.Dataset.range(1),
     }

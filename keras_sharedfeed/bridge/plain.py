@@ -1,0 +1,108 @@
+"""Times the steps of an input that Keras reads by itself. It only watches.
+
+Keras's own epoch iterator goes on doing all the work. Torch's fetches a batch before its step is
+announced, while JAX and TensorFlow fetch inside the step function.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+
+import keras
+
+from keras_sharedfeed.batches.composite import Foreign
+from keras_sharedfeed.bridge import tensors
+from keras_sharedfeed.bridge.call import Call
+from keras_sharedfeed.bridge.devices.detect import current_device
+from keras_sharedfeed.bridge.devices.device import StepFunction
+from keras_sharedfeed.bridge.feed import Step
+from keras_sharedfeed.bridge.steps import StepClock, Steps, register
+from keras_sharedfeed.measure.fetches import Fetches, rows_in, shapes_of
+
+_ATTRIBUTE = "sharedfeed_steps"
+
+
+class PlainSteps(Steps):
+    """It lives on Keras's iterator, and does nothing unless a logger calls `watch`."""
+
+    def __init__(self, call: Call, iterator: Foreign) -> None:
+        self.call, self.timers, self.is_due = call, [], False
+        self._iterator = weakref.ref(iterator)
+        setattr(iterator, _ATTRIBUTE, self)
+
+    @property
+    def step(self) -> int:
+        return self._fetches.steps - self._first
+
+    def watch(self) -> None:
+        if not self.timers and (iterator := self._iterator()):
+            self._fetches = fetches = Fetches()
+            self.device, self.timers = current_device(self.call.strategy), [fetches.timer]
+            self._backend = keras.backend.backend()
+            self._adapt: Callable[[StepFunction], StepFunction] = lambda stock: stock
+            if self._backend == "tensorflow":
+                from keras_sharedfeed.bridge.plain_tensorflow import TimedFetching
+
+                self._adapt = TimedFetching(self.call, fetches, self.show).step_function
+            iterator.__class__ = _watched(iterator.__class__)
+        self.is_due, self._first = True, self._fetches.steps
+
+    def epoch(self, stock: Iterator[Step]) -> Iterator[Step]:
+        """Yields what Keras's iterator does."""
+        assert self.device is not None
+        fetches, self.is_due = self._fetches, False
+        clock = StepClock(self.call, fetches.timer, self.device)
+        with clock.timing(self._adapt), contextlib.ExitStack() as stack:
+            stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
+            while True:
+                fetches.begin_step()
+                if (step := fetches.wait_for(next, stock, None)) is None:
+                    return
+                first, last, batches = step
+                if self._backend == "torch":
+                    for batch in batches:
+                        self._take(batch)
+                elif self._backend == "jax":
+                    batches = self._fetched(batches)
+                clock.callbacks_begin()
+                yield first, last, batches
+                clock.callbacks_end()
+                step = batches = batch = None  # Keras would not hold them through the next fetch.
+
+    def _fetched(self, batches: Iterator[object]) -> Iterator[object]:
+        """Newer releases of Keras give JAX all batches of an execution as one item."""
+        count = self.call.steps_per_execution
+        while (item := self._fetches.wait_for(next, batches, None)) is not None:
+            if (group := tensors.jax_group(item, count)) is not None:
+                for batch in group:
+                    self._take(batch)
+            else:
+                if self.viewers:
+                    self.show(keras.tree.map_structure(lambda v: v if v is None else v[0], item))
+                shapes = tuple(shape[1:] for shape in shapes_of(item))
+                self._fetches.add(shapes, count * rows_in(shapes), count)
+            yield item
+
+    def _take(self, batch: object) -> None:
+        self._fetches.add_batch(batch)
+        self.show(batch)
+
+
+@functools.cache
+def _watched(kind: type) -> type:
+    """Returns a subclass of one of Keras's epoch iterators, whose epochs can be timed."""
+
+    class Watched(kind):  # type: ignore[misc]
+        """An epoch iterator that has `PlainSteps`."""
+
+        def reset(self) -> None:
+            super().reset()
+            register(getattr(self, _ATTRIBUTE))  # A callback may have evaluated other input since.
+
+        def __iter__(self) -> Iterator[Step]:
+            stock: Iterator[Step] = super().__iter__()
+            steps: PlainSteps = getattr(self, _ATTRIBUTE)
+            return steps.epoch(stock) if steps.is_due else stock
+
+    return Watched

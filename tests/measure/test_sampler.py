@@ -1,0 +1,108 @@
+"""The sampler gives each line its share, and disturbs nothing in the program."""
+
+import inspect
+import os
+import select
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from marks import linux
+from support import eventually
+
+import keras_sharedfeed as sf
+from keras_sharedfeed.measure.sampler import Sampler
+from keras_sharedfeed.measure.stacks import Profile
+
+NUMBERS = np.random.default_rng(0).random(300_000)
+
+
+def in_python():
+    for number in range(100_000): number * number  # fmt: skip  # noqa: E701
+
+
+def samplers():
+    return [thread for thread in threading.enumerate() if thread.name == "sharedfeed sampler"]
+
+
+@linux
+@pytest.mark.quiet
+def test_python_c_with_and_without_the_gil_and_a_sleep_get_their_shares():
+    spent = np.zeros(4)
+
+    def items():
+        while True:
+            times = [time.perf_counter()]
+            in_python(), times.append(time.perf_counter())
+            sum(range(400_000)), times.append(time.perf_counter())
+            np.sort(NUMBERS), times.append(time.perf_counter())
+            time.sleep(0.006), times.append(time.perf_counter())
+            spent[:] += np.diff(times)
+            yield 0
+
+    spots = sf.profile(items(), 3).hot_spots
+    starts = "for number", "sum(", "np.sort(", "time.sleep("
+    found = [next(one for one in spots if one.what.startswith(start)) for start in starts]
+    assert [one.share for one in found] == pytest.approx(spent / spent.sum(), abs=0.13)
+    assert [one.is_waiting for one in found] == [False, False, False, True]
+    assert [one.call.rpartition(".")[2] for one in found[1:]] == ["sum", "sort", "sleep"]
+    assert found[0].where == f"test_sampler.py:{inspect.getsourcelines(in_python)[1] + 1}"
+
+
+@linux
+def test_the_users_signals_and_blocking_calls_are_left_alone():
+    import ctypes
+
+    ticks, naps, (reader, writer) = [], [], os.pipe()
+    before = signal.signal(signal.SIGPROF, lambda *_: ticks.append(1))
+
+    def items():
+        while True:
+            naps.append(ctypes.CDLL(None).usleep(20_000))  # Any signal would make it return -1.
+            assert select.select([reader], [], [], 0.01) == ([], [], [])
+            signal.raise_signal(signal.SIGPROF)
+            yield 0
+
+    try:
+        assert sf.profile(items(), 0.4).hot_spots
+    finally:
+        signal.signal(signal.SIGPROF, before)
+        os.close(reader), os.close(writer)
+    assert set(naps) == {0} and len(ticks) == len(naps)
+
+
+@pytest.mark.parametrize("own", [None, 0.002])
+def test_the_switch_interval_is_the_programs_again_afterwards(own):
+    usual = sys.getswitchinterval()
+
+    def items():
+        for number in range(10):
+            time.sleep(0.02)
+            if own and number == 5:
+                sys.setswitchinterval(own)
+            yield number
+
+    try:
+        sf.profile(items())
+        assert sys.getswitchinterval() == pytest.approx(own or usual)
+    finally:
+        sys.setswitchinterval(usual)
+
+
+def test_a_sampler_that_is_forgotten_ends_by_itself():
+    eventually(lambda: not samplers())
+    Sampler().aim(Profile())
+    assert samplers()
+    eventually(lambda: not samplers(), 10)
+
+
+def test_threads_may_come_and_go_while_they_are_sampled():
+    def items():
+        while True:
+            (thread := threading.Thread(target=in_python)).start()
+            yield thread.join()
+
+    assert sf.profile(items(), 0.5).hot_spots
