@@ -10,6 +10,7 @@ from unittest import mock
 
 import keras_sharedfeed as sf
 from keras_sharedfeed import cli, errors
+from keras_sharedfeed.callbacks.diagnosis.report import HotSpot
 from keras_sharedfeed.queues.endpoint import QueueStats
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -19,6 +20,7 @@ CHAPTERS = {
         *("FeedMonitor", "QueueFillLogger", "DataAgeLogger", "GPUIdleLogger"),
         "BackupAndRestore",
     ],
+    "Diagnosis": ["profile", "Diagnosis"],
     "Sources": [
         *("cache", "interleave", "read_images"),
         *("read_csv", "read_parquet", "read_jsonl", "read_tfrecord"),
@@ -28,7 +30,7 @@ CHAPTERS = {
     "Queues": ["SharedQueue"],
     "Errors": ["FeedError", "ProducerError", "FeedTimeout", "QueueFinished", "FeedWarning"],
 }
-COMMANDS = "launch", "queue-server", "queue"
+COMMANDS = "profile", "launch", "queue-server", "queue"
 HEADINGS = {"Args": "argument", "Attributes": "attribute", "Raises": "error", "Terms": "term"}
 SECTION = re.compile(rf"^({'|'.join(HEADINGS)}):\n((?:    .*\n?)+)", re.MULTILINE)
 OPERATORS = {"__len__": "len(dataset)", "__iter__": "iter(dataset)"}
@@ -44,7 +46,11 @@ def page():
         "## Terms",
         table(*SECTION.search(sf.__doc__).groups()),
     ]
-    appendices = {"Queues": [entry("QueueStats", QueueStats, "###")], "Errors": [other_errors()]}
+    appendices = {
+        "Diagnosis": [entry("HotSpot", HotSpot, "###")],
+        "Queues": [entry("QueueStats", QueueStats, "###")],
+        "Errors": [other_errors()],
+    }
     for title, names in CHAPTERS.items():
         parts += [f"## {title}", *map(public_name, names), *appendices.get(title, ())]
     parts += ["## Commands", *map(command, COMMANDS)]

@@ -4,7 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from keras_sharedfeed.callbacks.script import profile_script
 from keras_sharedfeed.distributed.launch import launch
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.queues import admin
@@ -16,6 +18,18 @@ from keras_sharedfeed.system.sockets import checked_addresses
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="sharedfeed")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    about = "Run an unchanged script, and say for each `fit` what its steps wait for."
+    profiler = commands.add_parser("profile", help=about, description=about)
+    profiler.add_argument(
+        "--steps",
+        type=int,
+        metavar="N",
+        help="end the script after N training steps, and write no checkpoint",
+    )
+    profiler.add_argument("--json", type=Path, metavar="FILE", help="also write the findings there")
+    profiler.add_argument("script", help="a Python file")
+    profiler.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 
     about = "Run a script as a TensorFlow cluster on this machine."
     launcher = commands.add_parser("launch", help=about, description=about)
@@ -47,6 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     queue.add_argument("--delete", action="store_true", help="remove it, with its batches")
 
     args = parser.parse_args(arguments)
+    if args.command == "profile":
+        return _profile(profiler, args)
     if args.command == "queue" and (args.address or HAS_POSIX):
         return _queue(queue, args)
     if not HAS_POSIX:
@@ -67,6 +83,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not os.path.exists(args.script):
         launcher.error(f"there is no script {args.script}")
     return launch([args.script, *args.arguments], args.workers, args.ps, args.host, interface)
+
+
+def _profile(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.steps is not None and args.steps < 1:
+        parser.error(f"--steps must be 1 or more, not {args.steps}")
+    if not os.path.exists(args.script):
+        parser.error(f"there is no script {args.script}")
+    file = args.json and args.json.absolute()  # The script may change the directory.
+    if file and (file.is_dir() or not os.access(file.parent, os.W_OK)):
+        parser.error(f"--json must name a file in a folder that can be written to, not {args.json}")
+    if file and file.suffix == ".py":
+        parser.error(f"--json must name the file to write, but {args.json} is a script")
+    return profile_script([args.script, *args.arguments], args.steps, file)
 
 
 def _queue(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
