@@ -5,15 +5,13 @@ import itertools
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import keras
 import numpy as np
 import tensorflow as tf
 from harness.readings import series
 from harness.servers import queue_server
-from harness.timing import trivial_model
+from harness.timing import lengthen, trivial_model
 from harness.workloads import Bursty, Python, Small, Waiting
 
 import keras_sharedfeed as sf
@@ -23,11 +21,11 @@ PANELS = ["queue/fill", "idle/input_wait_fraction", "producers/busy_fraction", "
 
 
 def fit(logs, data, model=None, step=0.01, steps=STEPS):
-    sleep = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: time.sleep(step))
     monitor = sf.FeedMonitor(logs, update_freq=steps // 50, verbose=0)
     model = model or trivial_model(Small.shape)
+    lengthen(model, step)
     with data:
-        model.fit(data, epochs=2, steps_per_epoch=steps, callbacks=[sleep, monitor], verbose=0)
+        model.fit(data, epochs=2, steps_per_epoch=steps, callbacks=[monitor], verbose=0)
 
 
 def plain(source, **settings):

@@ -39,7 +39,7 @@ if __name__ == "__main__":
         idle, seconds, logged = train(model, build, 1)
         producers = train(model, build, "auto")[2]["producers/count"]
         gains = "none | "
-        if advice := re.search(r"workers=(\d+) .*gain: (\S+)x", logged["diagnosis"].decode()):
+        if advice := re.search(r"workers=(\d+).* (\S+)x\.", logged["diagnosis"].decode()):
             gains = f"{advice[2]} | {seconds / train(model, build, int(advice[1]))[1]:.2f}"
         print(
             f"| {build * 1000:.0f} ms | {idle:.1%} | {logged['idle/input_wait_fraction']:.1%} "

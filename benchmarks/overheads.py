@@ -9,6 +9,8 @@ import time
 
 import numpy as np
 import psutil
+import tensorflow as tf
+from harness import causes
 from harness.rounds import alternate, spread
 from harness.timing import pss, time_fit, trivial_model
 from harness.workloads import Small, Waiting
@@ -30,13 +32,34 @@ def monitor(rounds):
     work = Small()
     work.step_seconds = 0.003
 
-    def step(*callbacks):
+    def step(data, *callbacks):
         return 1000 * work.batch_size / time_fit(data, work, *callbacks)["samples_per_second"]
 
-    with tempfile.TemporaryDirectory() as logs, sf.SharedQueueDataset(work, 32) as data:
-        work.step_seconds += 0.005 - step() / 1000  # so that it is 5 ms with Keras's own part
-        times = alternate([lambda: step(sf.FeedMonitor(logs, verbose=0)), step], 5 * rounds)
-    row("a step with `FeedMonitor`, and without", *times, "ms", 3)
+    arrays = np.ones((10_000, *work.shape), "float32"), np.ones(10_000, "float32")
+    plain = tf.data.Dataset.from_tensor_slices(arrays).batch(32, drop_remainder=True).repeat()
+    with tempfile.TemporaryDirectory() as logs, sf.SharedQueueDataset(work, 32) as ours:
+        for name, data in {"our dataset": ours, "plain `tf.data`": plain}.items():
+            work.step_seconds += 0.005 - step(data) / 1000  # It is 5 ms with Keras's own part.
+            watched = functools.partial(step, data, sf.FeedMonitor(logs, verbose=0))
+            times = alternate([watched, functools.partial(step, data)], 5 * rounds)
+            row(f"a step on {name} with `FeedMonitor`, and without", *times, "ms", 3)
+
+
+def sampling(rounds):
+    """Producers fill every core, and are sampled throughout, since no step takes any time."""
+
+    def batch(passes):
+        began = time.perf_counter()
+        count = sum(1 for _ in passes())
+        return 1000 * (time.perf_counter() - began) / count
+
+    with tempfile.TemporaryDirectory() as logs:
+        for load in (causes.python, causes.c_with_gil, causes.c_without_gil):
+            with sf.SharedQueueDataset(range(400), causes.BATCH, transform=load) as data:
+                watched = functools.partial(sf.FeedMonitor(logs, verbose=0).watch, data)
+                runs = [functools.partial(batch, one) for one in (watched, data.__iter__)]
+                times = alternate(runs, 10 * rounds)
+            row(f"a batch of `{load.__name__}` while it is sampled, and else", *times, "ms", 2)
 
 
 def first_batch(source):
@@ -157,6 +180,7 @@ def waiting_producers(rounds):
 if __name__ == "__main__":
     everything = [
         monitor,
+        sampling,
         start_up,
         small_arrays,
         executions,

@@ -1,9 +1,7 @@
 """The automatic settings against a grid, the diagnosis's estimates, and a model on the CPU."""
 
 import argparse
-import contextlib
 import functools
-import io
 import itertools
 import json
 import os
@@ -57,17 +55,16 @@ def grid(rounds):
 
 
 def advice_for(kind, settings):
-    """The settings that FeedMonitor prints after an epoch, and its estimate of their gain."""
-    work, printed = kind(), io.StringIO()
+    """The settings that FeedMonitor advises after an epoch, and its estimate of their gain."""
+    work = kind()
     with (
         tempfile.TemporaryDirectory() as logs,
         sf.SharedQueueDataset(work, work.batch_size, **settings) as data,
-        contextlib.redirect_stdout(printed),
     ):
-        time_fit(data, work, sf.FeedMonitor(logs), seconds=4)
-    line = printed.getvalue()
+        time_fit(data, work, monitor := sf.FeedMonitor(logs, verbose=0), seconds=4)
+    line = monitor.diagnosis.advice
     advised = {key: json.loads(value) for key, value in re.findall(r'(\w+)=(\d+|"auto")', line)}
-    return advised, float(re.search(r"gain: (\S+)x", line)[1])
+    return advised, monitor.diagnosis.advice_gain
 
 
 def advice(rounds):

@@ -102,6 +102,13 @@ def check_self_tuning(self_tuning, folder):
     assert "workers" in advised and gain > 1, (advised, gain)
 
 
+def check_planted(planted, folder):
+    planted.STEPS, planted.EPOCHS = 20, 1
+    planted.PROGRAMS[name := "generator, Python"].advised = None
+    row = planted.measure(name)
+    assert row["finding"].endswith("generator") and row["share"][0] > 0, row
+
+
 def check_queues(queues, folder):
     assert queues.megabytes_a_second(queues.ours(), 2) > 0
 

@@ -1,6 +1,7 @@
 """Times `fit` in its steady state, with what the whole process tree uses meanwhile."""
 
 import contextlib
+import functools
 import time
 import warnings
 
@@ -17,6 +18,21 @@ def trivial_model(shape, dtype="float32", **options):
     model = keras.Model(x, keras.layers.Dense(1)(keras.ops.cast(corner, "float32")))
     model.compile(keras.optimizers.SGD(0.0), "mse", **options)
     return model
+
+
+def lengthen(model, seconds):
+    """Makes each training step sleep, as if for a device. Returns the step function as it was."""
+    model.make_train_function()
+    stock = model.train_function
+
+    @functools.wraps(stock)
+    def step(*arguments):
+        outputs = stock(*arguments)
+        time.sleep(seconds)
+        return outputs
+
+    model.train_function = step if seconds else stock
+    return stock
 
 
 def tree(measure):
@@ -48,9 +64,13 @@ class Stopwatch(keras.callbacks.Callback):
         self.least_steps, self.last_step = least_steps, last_step
         self.steps, self.first, self.start, self.result = 0, None, None, None
 
+    def on_train_begin(self, logs=None):
+        self.stock = lengthen(self.model, self.work.step_seconds)
+
+    def on_train_end(self, logs=None):
+        self.model.train_function = self.stock
+
     def on_train_batch_end(self, batch, logs=None):
-        if self.work.step_seconds:
-            time.sleep(self.work.step_seconds)
         self.steps += 1
         now = time.perf_counter()
         self.first = self.first or now
