@@ -24,11 +24,12 @@ class TimedFetching:
 
         def function(iterator: object) -> object:
             if is_stock and isinstance(iterator, tf.data.Iterator) and (count == 1 or not is_eager):
-                if not (first := self._fetch(iterator.get_next_as_optional)).has_value():
+                first, _, batch = self._fetches.wait_for(_unpacked, iterator.get_next_as_optional)
+                if batch is None:
                     raise StopIteration
-                if count == 1:
-                    return stock([first.get_value()])
-                return self._loop(stock, first, iterator)
+                self._fetches.add_batch(batch)
+                self._show(batch)
+                return stock([batch]) if count == 1 else self._loop(stock, first, iterator)
             if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
                 return stock(iterator)  # A callback has called `train_on_batch` or the like.
             # Only the fetches that such a function makes outside a graph can be seen.
@@ -43,7 +44,7 @@ class TimedFetching:
         if not tf.executing_eagerly():
             return fetch()
         optional, has_value, batch = self._fetches.wait_for(_unpacked, fetch)
-        if has_value:
+        if batch is not None:
             replicas = _by_replica(batch)
             shapes = [*map(shapes_of, replicas)]
             self._fetches.add(sum(shapes, ()), sum(map(rows_in, shapes)))

@@ -48,8 +48,10 @@ def _harmless(hook: Callable[Concatenate[L, P], None]) -> Callable[Concatenate[L
     @functools.wraps(hook)
     def guarded(self: L, /, *args: P.args, **kwargs: P.kwargs) -> None:
         if not self._has_failed:
-            with self._guard():
+            try:  # It runs at each step, where a context manager would cost too much.
                 hook(self, *args, **kwargs)
+            except Exception as error:
+                self._fail(error)
 
     return guarded
 
@@ -192,16 +194,19 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
-        """Turns a fault of the logger's into one warning, since plots are not worth a run."""
         try:
             yield
-        except FeedWarning:  # The user has made warnings errors.
-            raise
         except Exception as error:
-            has_failed, self._has_failed = self._has_failed, True
-            if not has_failed:
-                name, kind = type(self).__name__, type(error).__name__
-                warn(f"Training goes on without {name}, which has failed: {kind}: {error}")
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """Turns a fault of the logger's into one warning, since plots are not worth a run."""
+        if isinstance(error, FeedWarning):  # The user has made warnings errors.
+            raise error
+        has_failed, self._has_failed = self._has_failed, True
+        if not has_failed:
+            name, kind = type(self).__name__, type(error).__name__
+            warn(f"Training goes on without {name}, which has failed: {kind}: {error}")
 
     @property
     def _review(self) -> Review | None:
