@@ -33,7 +33,8 @@ def monitor(rounds):
     work.step_seconds = 0.003
 
     def step(data, *callbacks):
-        return 1000 * work.batch_size / time_fit(data, work, *callbacks)["samples_per_second"]
+        rate = time_fit(data, work, *callbacks, warm_up=3)["samples_per_second"]
+        return 1000 * work.batch_size / rate
 
     arrays = np.ones((10_000, *work.shape), "float32"), np.ones(10_000, "float32")
     plain = tf.data.Dataset.from_tensor_slices(arrays).batch(32, drop_remainder=True).repeat()
@@ -46,20 +47,34 @@ def monitor(rounds):
 
 
 def sampling(rounds):
-    """Producers fill every core, and are sampled throughout, since no step takes any time."""
+    """Producers fill every core, so the CPU time of their samplers is taken from their work."""
 
-    def batch(passes):
-        began = time.perf_counter()
-        count = sum(1 for _ in passes())
-        return 1000 * (time.perf_counter() - began) / count
+    def cpu_seconds():
+        producers = psutil.Process().children()
+        threads = [one for p in producers for one in p.threads() if one.id == p.pid]
+        return np.array(
+            [sum(sum(p.cpu_times()[:2]) for p in producers), np.sum(threads, 0)[1:].sum()]
+        )
 
-    with tempfile.TemporaryDirectory() as logs:
-        for load in (causes.python, causes.c_with_gil, causes.c_without_gil):
-            with sf.SharedQueueDataset(range(400), causes.BATCH, transform=load) as data:
-                watched = functools.partial(sf.FeedMonitor(logs, verbose=0).watch, data)
-                runs = [functools.partial(batch, one) for one in (watched, data.__iter__)]
-                times = alternate(runs, 10 * rounds)
-            row(f"a batch of `{load.__name__}` while it is sampled, and else", *times, "ms", 2)
+    def one_run(load):
+        with (
+            tempfile.TemporaryDirectory() as logs,
+            sf.SharedQueueDataset(range(10**6), causes.BATCH, transform=load) as data,
+        ):
+            batches = sf.FeedMonitor(logs, verbose=0).watch(data)
+            sum(1 for _ in itertools.islice(batches, 10))
+            before = cpu_seconds()
+            sum(1 for _ in itertools.islice(batches, 1000))
+            return cpu_seconds() - before
+
+    for load in (causes.python, causes.c_with_gil, causes.c_without_gil):
+        times = np.transpose([one_run(load) for _ in range(rounds)])
+        row(
+            f"producers' CPU time on `{load.__name__}`, with their samplers and without",
+            *times,
+            "s",
+            2,
+        )
 
 
 def first_batch(source):
