@@ -37,15 +37,14 @@ class _SwitchInterval:
     which costs much if a call holds on to that, or if the holder needs the sampler's core.
     """
 
-    _CHOICES = 27, 81, 243, 729, 2187  # No program is likely to choose these for itself.
-    _MOST_WAKES = 8
+    _LEAST, _MOST, _WAKES = 27, 2187, 10
 
     def __init__(self) -> None:
         self._lateness = 0.0  # The GIL has lately come so many microseconds after a sleep's end.
 
     def sleep(self, seconds: float) -> None:
-        enough = (one for one in self._CHOICES if one * self._MOST_WAKES >= self._lateness)
-        threads.switch_within(next(enough, self._CHOICES[-1]))
+        microseconds = min(self._MOST, max(self._LEAST, round(self._lateness / self._WAKES)))
+        threads.switch_within(microseconds | 1)  # A program would not choose an odd number.
         ends = time.perf_counter() + seconds
         time.sleep(seconds)
         threads.switch_within(_A_SAMPLE)
