@@ -14,6 +14,7 @@ from keras_sharedfeed.callbacks.runs import EventWriter, folder_name
 _CHANNELS = 1, 3, 4
 _LEAST_SIDE, _SHOWN_SIDE = 8, 512  # A larger image is shown with only some of its pixels.
 _MOST_VALUES = 8  # The table shows a sample's field if it has no more numbers than this.
+_DARKEST = 16  # An image of bytes has a brighter pixel than this, and a scaled one has none.
 _LONGEST_TEXT = 1000
 # These are the colours of a mask's classes. Class 0 has none.
 _COLOURS = np.random.default_rng(5).integers(40, 256, (256, 3)) * (np.arange(256) > 0)[:, None]
@@ -80,12 +81,11 @@ def _masks(fields: dict[str, Array], shape: tuple[int, ...]) -> Iterator[tuple[s
 
 
 def _bytes(images: Array) -> Array:
-    """Values that lie neither in 0 to 1 nor in 0 to 255 are stretched over the grey scale."""
+    """Values from 0 to 1 or to 255 keep their brightness, and all others are stretched."""
     values = np.nan_to_num(images[..., :3].astype("float32"), posinf=0, neginf=0)
-    low, high = values.min(), values.max()
-    if low >= 0 and high <= 255:
-        low, high = 0, 1 if high <= 1 else 255
-    grey = np.round((values - low) * (255 / ((high - low) or 1)))
+    low, high = min(0, values.min()), max(1, values.max())
+    high = 255 if _DARKEST < high < 255 else high
+    grey = np.round((values - low) * (255 / (high - low)))
     return np.broadcast_to(grey, (*grey.shape[:3], 3)).astype("uint8")
 
 

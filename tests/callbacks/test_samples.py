@@ -65,7 +65,8 @@ def test_the_first_samples_of_each_epoch_are_shown(dataset, tmp_path, is_wrapped
 
 
 @pytest.mark.parametrize(
-    "given", [IMAGES / 255, IMAGES / 127.5 - 1, IMAGES * 1.0, np.moveaxis(IMAGES, 3, 1)]
+    "given",
+    [IMAGES / 255, IMAGES / 250, IMAGES / 127.5 - 1, IMAGES * 1.0, np.moveaxis(IMAGES, 3, 1)],
 )
 def test_any_scale_and_order_of_channels_gives_the_picture(show, given):
     (shown,) = show(given)[0].values()
