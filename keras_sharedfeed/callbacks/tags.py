@@ -48,14 +48,16 @@ _DESCRIPTIONS = {
 LAYOUT = {
     "Is the input the bottleneck?": {
         "Input wait and GPU idle (share of time)": [r"idle/(input_wait|gpu\d+)_fraction$"],
-        "Where the run's time has gone (shares)": ["time/.*$"],
         "Samples a second": ["throughput/samples_per_second$"],
-        "Memory (bytes)": ["memory/.*$"],
+        "Where the run's time has gone (shares)": ["time/.*$"],
     },
     "The queue of a SharedQueueDataset": {
         "Queue fill": ["queue/fill$"],
         "Data age (seconds)": ["data_age/(max_)?seconds$"],
         "Producers busy (share of time)": ["producers/busy_fraction$"],
+    },
+    "Resources": {
+        "Memory (bytes)": ["memory/.*$"],
         "Producers": ["producers/count$"],
     },
 }

@@ -221,6 +221,8 @@ class Case:
             function = f" of the function at {code(stage.where)}" * bool(stage.where)
             share = f"with {stage.share:.0%} of the work"
             return f" The slowest stage is the `{stage.name}`{function}, {share}."
+        if self.loader.tf_data is not None and self.has_model:
+            return " Its slowest stage is not known yet. `sf.profile(dataset)` finds that."
         if self.is_elsewhere:
             return (
                 " Its own worker processes do the loading. For their lines, run "
