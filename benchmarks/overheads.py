@@ -39,11 +39,16 @@ def monitor(rounds):
     arrays = np.ones((10_000, *work.shape), "float32"), np.ones(10_000, "float32")
     plain = tf.data.Dataset.from_tensor_slices(arrays).batch(32, drop_remainder=True).repeat()
     with tempfile.TemporaryDirectory() as logs, sf.SharedQueueDataset(work, 32) as ours:
-        for name, data in {"our dataset": ours, "plain `tf.data`": plain}.items():
-            work.step_seconds += 0.005 - step(data) / 1000  # It is 5 ms with Keras's own part.
+        for name, data, seconds in [
+            ("our dataset", ours, 0.005),
+            ("plain `tf.data`", plain, 0.005),
+            ("plain `tf.data` that never sleeps", plain, 0.0),
+        ]:
+            # The step's seconds include Keras's own part.
+            work.step_seconds = max(0.0, work.step_seconds + seconds - step(data) / 1000)
             watched = functools.partial(step, data, sf.FeedMonitor(logs, verbose=0))
             times = alternate([watched, functools.partial(step, data)], 5 * rounds)
-            row(f"a step on {name} with `FeedMonitor`, and without", *times, "ms", 3)
+            row(f"a step on {name}, with `FeedMonitor` and without", *times, "ms", 3)
 
 
 def sampling(rounds):
