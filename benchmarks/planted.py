@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import functools
 import inspect
 import itertools
 import json
@@ -25,7 +26,7 @@ import keras_sharedfeed as sf
 
 STEP_SECONDS = 0.008
 STEPS, EPOCHS = 200, 2
-ADVISED_EPOCHS = 7  # The last three count, when the producers have started and a cache is full.
+WARM_EPOCHS, ROUNDS = 4, 4  # After the former, the producers have started and a cache is full.
 
 
 def model():
@@ -95,13 +96,16 @@ def pipeline(slow, calls=None, *, cached=False):
         return tf.matmul(x[None], tf.eye(WIDTH))[0], x[0]
 
     data = tf.data.Dataset.range(STEPS * BATCH).map(before).map(slow, calls)
-    return (data.cache() if cached else data).map(after).batch(BATCH).prefetch(2)
+    data = (data.cache() if cached else data).map(after).batch(BATCH).prefetch(2)
+    # Otherwise it would hold up the threads of the step, which a real device does not need.
+    (options := tf.data.Options()).threading.max_intra_op_parallelism = 1
+    return data.with_options(options)
 
 
 def heavy(x):
     import tensorflow as tf
 
-    square = tf.fill([1024, 1024], x[0])
+    square = tf.fill([900, 900], x[0])
     product = square @ square
     return x + product[0, :WIDTH] * 0
 
@@ -109,7 +113,7 @@ def heavy(x):
 def noisy(x):
     import tensorflow as tf
 
-    square = tf.fill([900, 900], x[0] + tf.random.uniform([]))
+    square = tf.fill([640, 640], x[0] + tf.random.uniform([]))
     product = square @ square
     return x + product[0, :WIDTH] * 0
 
@@ -266,7 +270,7 @@ PROGRAMS = {
 }
 
 
-def train(arguments, *monitors, epochs=None):
+def train(trained, arguments, *monitors, epochs=None):
     """Returns the seconds of each epoch's training steps, and of all of it."""
     times = collections.defaultdict(list)
 
@@ -275,18 +279,22 @@ def train(arguments, *monitors, epochs=None):
 
     clock = keras.callbacks.LambdaCallback(on_epoch_begin=note("began"), on_epoch_end=note("ended"))
     clock.on_test_begin = note("trained")
-    callbacks = [clock, *arguments.pop("callbacks", ()), *monitors]
-    model().fit(**arguments, epochs=epochs or EPOCHS, callbacks=callbacks, shuffle=False, verbose=0)
-    for value in arguments.values():
-        if isinstance(value, sf.SharedQueueDataset):
-            value.close()
+    options = {"callbacks": [clock, *arguments.get("callbacks", ()), *monitors], "verbose": 0}
+    trained.fit(**arguments | options, epochs=epochs or EPOCHS, shuffle=False)
     return np.array([times["trained"] or times["ended"], times["ended"]]) - times["began"]
+
+
+def gain(before, after):
+    """Epochs of the two alternate, since the machine's speed drifts."""
+    slow, fast = (functools.partial(train, model(), one, epochs=1) for one in (before, after))
+    slow(), fast(epochs=WARM_EPOCHS)
+    return np.median([slow()[1] / fast()[1] for _ in range(ROUNDS)])
 
 
 def steps_alone():
     """Returns the seconds of an epoch's steps, on a batch that lies ready."""
     if keras.backend.backend() == "jax":  # Its device goes on while a batch is handed over.
-        return train(arrays())[0, -1]
+        return train(model(), arrays())[0, -1]
     batch, made = tuple(map(keras.ops.convert_to_tensor, causes.batch(causes.sample, 0))), model()
     made.train_on_batch(*batch)
     return timeit.timeit(lambda: float(made.train_function([batch])["loss"]), number=STEPS)
@@ -296,7 +304,9 @@ def measure(name):
     program = PROGRAMS[name]
     with tempfile.TemporaryDirectory() as logs:
         monitor = sf.FeedMonitor(logs, verbose=0)
-        steps = train(program.arguments(), monitor)[0, -1]
+        steps = train(model(), arguments := program.arguments(), monitor)[0, -1]
+    if isinstance(arguments["x"], sf.SharedQueueDataset):
+        arguments["x"].close()
     found = monitor.diagnosis
     print(found, file=sys.stderr)
     row = {"is_found": found.bottleneck == program.finding, "finding": found.bottleneck}
@@ -310,9 +320,7 @@ def measure(name):
         row["is_found"] &= bool(spots) and spots[0].where == line
         row["share"] = spots[0].share if spots else 0.0, share
     if program.advised and found.advice_gain:
-        before = train(program.arguments(), epochs=3)[1]
-        after = train(program.advised(found.advice), epochs=ADVISED_EPOCHS)[1]
-        row["gain"] = found.advice_gain, np.median(before) / np.median(after[-3:])
+        row["gain"] = found.advice_gain, gain(program.arguments(), program.advised(found.advice))
     return row
 
 
