@@ -58,7 +58,12 @@ def test_the_tutorial(run, tmp_path):
     assert found["wrapped"]["loss"] == pytest.approx(found["cached"]["loss"], abs=1e-6)
     assert min(found[name]["accuracy"][-1] for name in ("plain", "cached")) > 0.9
     assert found["photos"].stats().cache_hit_fraction >= 0.85
-    assert {run.name for run in (tmp_path / "logs/feed").iterdir()} == {"wrapped", "cached"}
+    assert {run.name for run in (tmp_path / "logs/feed").iterdir()} == {
+        "train",
+        "wrapped",
+        "cached",
+    }
+    assert b"Image.open(path)" in scalars(tmp_path / "logs/feed/train")["diagnosis"][-1][1]
 
 
 @pytest.mark.slow
