@@ -41,14 +41,21 @@ class _SwitchInterval:
 
     def __init__(self) -> None:
         self._lateness = 0.0  # The GIL has lately come so many microseconds after a sleep's end.
+        self._promptest = float(self._MOST)  # It has never come sooner than this.
 
     def sleep(self, seconds: float) -> None:
         microseconds = min(self._MOST, max(self._LEAST, round(self._lateness / self._WAKES)))
         threads.switch_within(microseconds | 1)  # A program would not choose an odd number.
         ends = time.perf_counter() + seconds
         time.sleep(seconds)
+        late = 1e6 * (time.perf_counter() - ends)
+        self._lateness += (late - self._lateness) / 4
+        self._promptest = min(self._promptest, late)
+        # A thread that holds the GIL is seen one interval late, and may have moved on. Unless one
+        # that does not hold it is seen as late, its lines gain that time.
+        if (rest := microseconds + self._promptest - late) > 2 * self._LEAST:
+            time.sleep(rest / 1e6)
         threads.switch_within(_A_SAMPLE)
-        self._lateness += (1e6 * (time.perf_counter() - ends) - self._lateness) / 4
 
 
 class Sampler:

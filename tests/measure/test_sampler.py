@@ -30,7 +30,9 @@ def samplers():
 
 @linux
 @pytest.mark.quiet
-def test_python_c_with_and_without_the_gil_and_a_sleep_get_their_shares():
+def test_python_c_with_and_without_the_gil_and_a_sleep_get_their_shares(monkeypatch):
+    # With 400 samples, chance moves a share by 0.025.
+    monkeypatch.setattr("keras_sharedfeed.measure.sampler._SLOWS_AFTER", 10**6)
     spent = np.zeros(4)
 
     def items():
@@ -43,7 +45,7 @@ def test_python_c_with_and_without_the_gil_and_a_sleep_get_their_shares():
             spent[:] += np.diff(times)
             yield 0
 
-    spots = sf.profile(items(), 3).hot_spots
+    spots = sf.profile(items(), 4).hot_spots
     starts = "for number", "sum(", "np.sort(", "time.sleep("
     found = [next(one for one in spots if one.what.startswith(start)) for start in starts]
     assert [one.share for one in found] == pytest.approx(spent / spent.sum(), abs=0.13)
