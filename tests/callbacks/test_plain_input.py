@@ -94,7 +94,9 @@ def test_any_input_is_logged_and_trains_as_it_does_unwatched(tmp_path, kind, opt
     stock, expected, stock_loaded, stock_draw = train(kind, **options)
     model, history, loaded, draw = train(kind, sf.FeedMonitor(tmp_path, "epoch"), **options)
     assert_same_weights(model, stock, 0)
-    assert draw == stock_draw and loaded[:11] == stock_loaded[:11]
+    assert draw == stock_draw
+    # How far Grain's thread reads ahead of Keras's first look is a matter of timing.
+    assert kind is grain or loaded[:11] == stock_loaded[:11]
     assert all(0 <= share <= 1 for share in history.pop("input_wait"))
     assert all(0 <= share <= 1 for share in history.pop("val_input_wait"))
     assert history == expected
@@ -162,10 +164,10 @@ def test_an_error_of_the_input_reaches_the_user_as_it_does_unwatched(tmp_path):
 @pytest.mark.linux
 def test_input_under_a_strategy_is_timed_or_said_not_to_be(tmp_path):
     printed = run_script(tmp_path, "callbacks/mirrored_plain_input.py", forked=True)
-    assert printed.splitlines() == [
-        "False True True Input-bound in the tf.data pipeline",
-        "True True False Input wait was not measured",
-    ]
+    unmeasured = "False Input wait was not measured"
+    is_in_graph = keras.__version__.startswith("3.12.")  # Its own step function fetches there.
+    stock = unmeasured if is_in_graph else "True Input-bound in the tf.data pipeline"
+    assert printed.splitlines() == [f"False True {stock}", f"True True {unmeasured}"]
 
 
 def test_a_logger_of_the_queue_says_that_plain_input_has_none(tmp_path):

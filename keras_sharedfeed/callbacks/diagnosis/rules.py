@@ -114,8 +114,7 @@ RULES = (
         "Input wait was not measured",
         lambda c: not c.steps,
         "the step function fetches its batches inside a graph, as one of your own may, or Keras's "
-        "with `steps_per_execution` under a strategy. `sf.profile(dataset)` shows the input's "
-        "rate.",
+        "under a strategy. `sf.profile(dataset)` shows the input's rate.",
         spots=_no_spots,
     ),
     Rule(
