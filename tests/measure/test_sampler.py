@@ -1,6 +1,6 @@
 """The sampler gives each line its share, and disturbs nothing in the program."""
 
-import inspect
+import json
 import os
 import select
 import signal
@@ -8,16 +8,13 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pytest
 from marks import linux
-from support import eventually
+from support import eventually, run_script
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.measure.sampler import Sampler
 from keras_sharedfeed.measure.stacks import Profile
-
-NUMBERS = np.random.default_rng(0).random(300_000)
 
 
 def in_python():
@@ -30,28 +27,13 @@ def samplers():
 
 @linux
 @pytest.mark.quiet
-def test_python_c_with_and_without_the_gil_and_a_sleep_get_their_shares(monkeypatch):
-    # With 400 samples, chance moves a share by 0.025.
-    monkeypatch.setattr("keras_sharedfeed.measure.sampler._SLOWS_AFTER", 10**6)
-    spent = np.zeros(4)
-
-    def items():
-        while True:
-            times = [time.perf_counter()]
-            in_python(), times.append(time.perf_counter())
-            sum(range(400_000)), times.append(time.perf_counter())
-            np.sort(NUMBERS), times.append(time.perf_counter())
-            time.sleep(0.006), times.append(time.perf_counter())
-            spent[:] += np.diff(times)
-            yield 0
-
-    spots = sf.profile(items(), 4).hot_spots
-    starts = "for number", "sum(", "np.sort(", "time.sleep("
-    found = [next(one for one in spots if one.what.startswith(start)) for start in starts]
-    assert [one.share for one in found] == pytest.approx(spent / spent.sum(), abs=0.13)
-    assert [one.is_waiting for one in found] == [False, False, False, True]
-    assert [one.call.rpartition(".")[2] for one in found[1:]] == ["sum", "sort", "sleep"]
-    assert found[0].where == f"test_sampler.py:{inspect.getsourcelines(in_python)[1] + 1}"
+def test_python_c_with_and_without_the_gil_and_a_sleep_get_their_shares(tmp_path):
+    """It needs a process of its own, in which no threads of other tests compete for the GIL."""
+    found, shares = json.loads(run_script(tmp_path, "callbacks/four_lines.py"))
+    assert [one["share"] for one in found] == pytest.approx(shares, abs=0.13)
+    assert [one["is_waiting"] for one in found] == [False, False, False, True]
+    assert [one["call"].rpartition(".")[2] for one in found[1:]] == ["sum", "sort", "sleep"]
+    assert found[0]["where"] == "script.py:16"
 
 
 @linux
