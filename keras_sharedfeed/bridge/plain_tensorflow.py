@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import replaced
 from keras_sharedfeed.bridge.devices.device import StepFunction
+from keras_sharedfeed.bridge.step_function import is_stock
 from keras_sharedfeed.measure.fetches import Fetches, rows_in, shapes_of
 
 
@@ -19,11 +20,11 @@ class TimedFetching:
         self._call, self._fetches, self._show = call, fetches, show
 
     def step_function(self, stock: StepFunction) -> StepFunction:
-        is_stock = getattr(stock, "__module__", "").startswith("keras.")
         count, is_eager = self._call.steps_per_execution, self._call.model.run_eagerly
+        takes_our_fetch = is_stock(stock) and (count == 1 or not is_eager)
 
         def function(iterator: object) -> object:
-            if is_stock and isinstance(iterator, tf.data.Iterator) and (count == 1 or not is_eager):
+            if takes_our_fetch and isinstance(iterator, tf.data.Iterator):
                 first, _, batch = self._fetches.wait_for(_unpacked, iterator.get_next_as_optional)
                 if batch is None:
                     raise StopIteration

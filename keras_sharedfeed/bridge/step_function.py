@@ -45,6 +45,11 @@ def own_draws(model: "keras.Model", replica: Callable[[], object]) -> Iterator[N
         yield
 
 
+def is_stock(step_function: object) -> bool:
+    """Tells whether a step function is Keras's own."""
+    return getattr(step_function, "__module__", "").startswith("keras.")
+
+
 def is_own(model: "keras.Model", *methods: str) -> bool:
     """Tells whether the user has written any of these methods of the model."""
     homes = (getattr(getattr(model, name), "__module__", None) or "" for name in methods)

@@ -11,6 +11,7 @@ from keras_sharedfeed.bridge.devices.device import Device, StepFunction, Transfe
 from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.graph_loop import GraphLoop, can_loop
 from keras_sharedfeed.bridge.staging import BlockingCopies
+from keras_sharedfeed.bridge.step_function import is_stock
 from keras_sharedfeed.bridge.tensors import tensorflow_leaf
 
 
@@ -42,7 +43,7 @@ class TensorFlowDevice(Device):
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         # A function of the user's own may do anything with its iterator.
-        self._loops = self._may_loop and getattr(stock, "__module__", "").startswith("keras.")
+        self._loops = self._may_loop and is_stock(stock)
         if not self._loops:
             return stock
         loop = GraphLoop(lambda tree, leaves: stock([trees.unflatten(tree, leaves)]), stock)
