@@ -62,7 +62,6 @@ class Sampler:
     """Adds what the threads below `roots` are doing to the profile at which it is aimed."""
 
     def __init__(self, roots: Mapping[str, Root] = ROOTS) -> None:
-        self.failure: Exception | None = None  # After one, it samples no more.
         self.callbacks = Profile()  # The consumer has spent this time in callbacks.
         self.watches_graphs = False  # If so, Python that TensorFlow calls may be loading code.
         self.crowding = 0.0  # Several loading threads wanted the GIL in this share of samples.
@@ -71,6 +70,7 @@ class Sampler:
         self._consumer, self._aimed_at, self._patience = 0, time.perf_counter(), 0.0
         self._thread: threading.Thread | None = None
         self._is_closed = False
+        self._has_failed = False  # If so, it samples no more.
         self._samples = 0
         self._contention = 0.0  # Several threads wanted the GIL in this share of recent samples.
         # TensorFlow has called these while the consumer waited, so they are not the model's.
@@ -85,7 +85,7 @@ class Sampler:
         if profile is not None:
             now, self._consumer = time.perf_counter(), threading.get_ident()
             self._patience, self._aimed_at = min(60, 1 + 3 * (now - self._aimed_at)), now
-            if not (self.failure or (self._thread and self._thread.is_alive())):
+            if not (self._has_failed or (self._thread and self._thread.is_alive())):
                 self._is_closed = False
                 self._thread = threading.Thread(None, self._run, "sharedfeed sampler", daemon=True)
                 with contextlib.suppress(RuntimeError):  # The system has no room for a thread.
@@ -116,8 +116,8 @@ class Sampler:
                 seconds, counted = due - counted, due
                 if (profile := self._profile) is not None and self._sample(profile, seconds):
                     needed_at = now
-        except Exception as error:
-            self.failure = error
+        except Exception:
+            self._has_failed = True
         finally:
             threads.switch_as_usual()
 
