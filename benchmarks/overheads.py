@@ -51,6 +51,27 @@ def monitor(rounds):
             row(f"a step on {name}, with `FeedMonitor` and without", *times, "ms", 3)
 
 
+def readings(rounds):
+    """The least that any monitor in Python must do: read the clocks, the shapes and the loss."""
+    model = trivial_model((100,))
+    data = tf.data.Dataset.from_tensors((np.ones((32, 100), "float32"), np.ones(32, "float32")))
+    model.make_train_function()
+
+    def milliseconds(nap):
+        seconds = 0.0
+        for batch in data.repeat(500):
+            logs = model.train_function([batch])
+            time.sleep(nap)
+            began = time.perf_counter()
+            [field.shape.as_list() for field in batch], logs["loss"].numpy()
+            time.thread_time(), time.thread_time()
+            seconds += time.perf_counter() - began
+        return 1000 * seconds / 500
+
+    times = alternate([functools.partial(milliseconds, nap) for nap in (0.004, 0)], rounds)
+    row("only reading a step's shapes, loss and clocks, after a sleep and without", *times, "ms", 3)
+
+
 def sampling(rounds):
     """Producers fill every core, so the CPU time of their samplers is taken from their work."""
 
@@ -200,6 +221,7 @@ def waiting_producers(rounds):
 if __name__ == "__main__":
     everything = [
         monitor,
+        readings,
         sampling,
         start_up,
         small_arrays,
