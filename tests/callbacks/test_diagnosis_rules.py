@@ -18,6 +18,9 @@ from diagnoses import (
 )
 
 from keras_sharedfeed.batches.batch import Batch, Cost
+from keras_sharedfeed.callbacks.diagnosis import rules
+from keras_sharedfeed.callbacks.diagnosis.case import Case
+from keras_sharedfeed.callbacks.diagnosis.loaders import Loader
 from keras_sharedfeed.measure.stacks import Mark, Place, Profile
 from keras_sharedfeed.producers.executor import Inline
 from keras_sharedfeed.producers.threads import OneThread, Threads
@@ -262,3 +265,13 @@ def test_an_eager_keras_layer_is_sent_into_the_model():
     interval = epoch(0.015, 0.03, computing(0.09), size=2)
     text = text_of(interval, batch_transform=lambda batch: layers[0](batch))
     assert "calls the Keras layer `RandomFlip` eagerly, which is slow. Move it into the" in text
+
+
+def test_the_gain_of_more_workers_allows_for_their_start_in_each_pass():
+    def gain(start):
+        interval = epoch(0.01, [0.03 + start] + [0.03] * 99, waiting(0))
+        loader = Loader("DataLoader", workers=1, option="num_workers")
+        return rules.diagnose(Case(interval, loader, steps=100)).advice_gain
+
+    assert gain(0) == pytest.approx(4)
+    assert gain(0.2) == pytest.approx(4.2 / (1 + 6 * 0.19), rel=0.02)  # Six workers start.

@@ -131,6 +131,12 @@ class Case:
     def period_with(self, workers: int) -> float:
         return self.unhindered.period_with(workers, self.cores)
 
+    @property
+    def start_of_worker(self) -> float:
+        """The time that another loader takes to start a worker, spread over a pass's batches."""
+        starting = max(0.0, self.totals.first_wait - self.load.build)
+        return self.totals.mean(starting) / max(1, self.loader.workers)
+
     def period_without(self, share_of_run: float) -> float:
         """Returns the period that would save as much as that share of the run."""
         return self.load.period * (1 - share_of_run / max(self.weight, 1e-9))

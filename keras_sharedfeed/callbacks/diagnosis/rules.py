@@ -326,7 +326,8 @@ RULES = (
             Remedy(
                 "Pass `{loader.option}={needed}`.",
                 lambda c: c.loader.option and c.needed > c.loader.workers,
-                at_best,
+                # Each pass waits for its workers, which start one after the other.
+                lambda c: at_best(c) + c.start_of_worker * c.needed,
             ),
             Remedy(
                 "More workers cannot help on these cores ({cores:g}). Make the slowest line "
