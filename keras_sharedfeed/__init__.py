@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from keras_sharedfeed.errors import FeedWarning as FeedWarning
     from keras_sharedfeed.errors import ProducerError as ProducerError
     from keras_sharedfeed.errors import QueueFinished as QueueFinished
+    from keras_sharedfeed.io.augment.transform import augment as augment
     from keras_sharedfeed.io.cache.cached import cache as cache
     from keras_sharedfeed.io.images.reader import read_images as read_images
     from keras_sharedfeed.io.tables.csv.reader import read_csv as read_csv
@@ -71,6 +72,7 @@ _EXPORTS = {
     "prepare.shards": ["write_shards"],
     "prepare.transformer": ["fit_transformer"],
     "queues.shared_queue": ["SharedQueue"],
+    "io.augment.transform": ["augment"],
     "io.cache.cached": ["cache"],
     "io.tables.csv.reader": ["read_csv"],
     **{f"io.tables.{kind}": [f"read_{kind}"] for kind in ("jsonl", "parquet", "tfrecord")},
@@ -78,7 +80,12 @@ _EXPORTS = {
     "sources.interleave": ["interleave"],
     **{f"distributed.{name}": [name] for name in ("distribute", "serve", "shard")},
 }
-_EXTRAS = {"prepare": "tables", "io.tables": "tables", "io.images": "images"}
+_EXTRAS = {
+    "prepare": "tables",
+    "io.tables": "tables",
+    "io.images": "images",
+    "io.augment": "images",
+}
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
