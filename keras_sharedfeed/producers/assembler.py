@@ -170,7 +170,10 @@ class Assembler:
     ) -> Iterator[tuple[int, Any]]:
         """Yields each sample that is not skipped, read and transformed, with its index."""
         transform = self._settings.transform
-        must_copy = not (read and self._source.traits.gives_copies)
+        # What a transform that only reads returns may be the source's, until a collator copies it.
+        is_copied_next = not (self._settings.whole_batches or self._settings.collate)
+        is_safe = is_copied_next and getattr(type(transform), "sharedfeed_only_reads", False)
+        must_copy = not (is_safe or (read and self._source.traits.gives_copies))
         for index, sample, key in entries:
             try:
                 if read is not None:
