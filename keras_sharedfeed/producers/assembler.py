@@ -182,7 +182,8 @@ class Assembler:
                     self.call(Phase.SOURCE, index, sample.throw, note=f", which is {sample.name},")
                 self._meter.weigh(sample)
                 if transform is not None:
-                    sample = self._transformed(transform, index, sample, key, must_copy)
+                    given = transform, sample, ("sample", self._pass, index, *key), must_copy
+                    sample = self.call(Phase.TRANSFORM, index, self._apply, *given)
             except _Skipped as reason:
                 skipped.append(str(reason))
             else:
@@ -252,23 +253,15 @@ class Assembler:
             return self._collated(self._samples(entries, source.sample, []), sorter)
         return Batch()
 
-    def _transformed(
-        self, transform: Code, index: int, sample: Any, key: tuple[int, ...], must_copy: bool
-    ) -> Any:
-        keyed = "sample", self._pass, index, *key
-        return self.call(Phase.TRANSFORM, index, self._apply, transform, sample, keyed, must_copy)
-
     def _apply(self, transform: Code, value: Any, key: Key, is_the_sources: bool) -> Any:
         """Calls user code with what it asks for, on a copy if the source may hold `value`."""
+        if is_the_sources:
+            return call_on_copy(lambda own: self._apply(transform, own, key, False), value)
         takes = self._takes[id(transform)]
-
-        def call(value: Any) -> Any:
-            arguments: dict[str, object] = {"rng": self._rng(key)} if "rng" in takes else {}
-            if "epoch" in takes:
-                arguments["epoch"] = self._pass
-            return transform(value, **arguments)
-
-        return call_on_copy(call, value) if is_the_sources else call(value)
+        arguments: dict[str, object] = {"rng": self._rng(key)} if "rng" in takes else {}
+        if "epoch" in takes:
+            arguments["epoch"] = self._pass
+        return transform(value, **arguments)
 
     def _batch_transformed(
         self, transform: Code, value: Any, samples: int, skipped: tuple[str, ...]

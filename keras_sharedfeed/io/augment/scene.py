@@ -34,6 +34,8 @@ _BORDERS = {
 _FLIPS = {(True, False): 1, (False, True): 0, (True, True): -1}  # By whether x and y are reversed.
 _MOST_CHANNELS = 4  # OpenCV takes so many at a time.
 _ROUNDING = 1e-6
+_REACH = 3  # Interpolation looks so many pixels further, at most.
+_WORTH_PADDING = 6  # A padded image may be so many times the size of the result.
 _PAST_THE_TIE = 1e-3  # Of two pixels that are as near, Keras takes the later.
 
 
@@ -42,6 +44,9 @@ class Fill(NamedTuple):
 
     mode: str
     value: float = 0.0
+
+
+_EDGE = Fill("nearest")
 
 
 class Scene:
@@ -66,10 +71,11 @@ class Scene:
         self, matrix: Matrix, size: Size, interpolation: str = "", fill: Fill | None = None
     ) -> None:
         """Adds a layer's map. One without a `fill` must keep the axes, and look only inside."""
-        interpolations, fills = {interpolation, self._interpolation}, {fill, self._fill}
-        if len(interpolations - {""}) > 1 or len(fills - {None}) > 1:
+        if interpolation and self._interpolation not in ("", interpolation):
             self.resample()
-        if fill and not self._fill:
+        if fill and self._fill not in (None, fill):
+            self.resample()
+        if fill and not self._fill and self._matrix is not IDENTITY:
             self._crop_to_view()  # What a crop has cut off must not come back in place of fill.
         (a, b, x, c, d, y), (e, f, u, g, h, v) = self._matrix, matrix
         upper = a * e + b * g, a * f + b * h, a * u + b * v + x
@@ -80,13 +86,13 @@ class Scene:
     def resample(self) -> Array:
         """Moves the pixels and the boxes, if that is due, and returns the image."""
         if self._matrix is not IDENTITY:
-            if is_plain := not self._fill and self._is_on_pixels():
+            if is_plain := not self._interpolation or (not self._fill and self._is_on_pixels()):
                 self._crop_to_view()
             move = self._resized if is_plain else self._warped
-            fill = self._fill or Fill("nearest")
-            self.image = move(self.image, self._interpolation, fill)
-            self.masks = [move(mask, "nearest", Fill(fill.mode)) for mask in self.masks]
-            self.boxes = [_moved(boxes, self._matrix, self.size) for boxes in self.boxes]
+            self.image = move(self.image, self._interpolation, fill := self._fill or _EDGE)
+            if self.masks or self.boxes:
+                self.masks = [move(mask, "nearest", Fill(fill.mode)) for mask in self.masks]
+                self.boxes = [_moved(boxes, self._matrix, self.size) for boxes in self.boxes]
             self._matrix, self._interpolation, self._fill = IDENTITY, "", None
         return self.image
 
@@ -97,17 +103,17 @@ class Scene:
         return (*((x, u) if a > 0 else (u, x)), *((y, v) if d > 0 else (v, y)))
 
     def _is_on_pixels(self) -> bool:
-        is_whole = (abs(edge - round(edge)) < _ROUNDING for edge in self._view())
-        return not self._interpolation or all(is_whole)
+        return all(abs(edge - round(edge)) < _ROUNDING for edge in self._view())
 
     def _crop_to_view(self) -> None:
         (left, right, top, bottom), (a, b, x, c, d, y) = self._view(), self._matrix
         rows = slice(top := int(top + _ROUNDING), math.ceil(bottom - _ROUNDING))
         columns = slice(left := int(left + _ROUNDING), math.ceil(right - _ROUNDING))
         self.image, self._matrix = self.image[rows, columns], (a, b, x - left, c, d, y - top)
-        self.masks = [mask[rows, columns] for mask in self.masks]
-        size = self.image.shape[:2]
-        self.boxes = [_moved(boxes, (1, 0, left, 0, 1, top), size) for boxes in self.boxes]
+        if self.masks or self.boxes:
+            shift, size = (1, 0, left, 0, 1, top), self.image.shape[:2]
+            self.masks = [mask[rows, columns] for mask in self.masks]
+            self.boxes = [_moved(boxes, shift, size) for boxes in self.boxes]
 
     def _resized(self, pixels: Array, interpolation: str, fill: Fill) -> Array:
         if pixels.shape[:2] != self.size:
@@ -119,12 +125,22 @@ class Scene:
         return pixels if flip is None else by_channels(cv2.flip, pixels, flip)
 
     def _warped(self, pixels: Array, interpolation: str, fill: Fill) -> Array:
-        a, b, x, c, d, y = self._matrix
+        (a, b, x, c, d, y), (height, width) = self._matrix, self.size
+        border, value = _BORDERS[fill.mode], (fill.value,) * _MOST_CHANNELS
+        # Filling a margin first halves the time: a warp is slow at edges, and on cold memory.
+        top, bottom = _margins(y, c * width, d * height, pixels.shape[0])
+        left, right = _margins(x, a * width, b * height, pixels.shape[1])
+        area = (top + pixels.shape[0] + bottom) * (left + pixels.shape[1] + right)
+        if area < _WORTH_PADDING * height * width:
+            margins = top, bottom, left, right
+            pixels = by_channels(cv2.copyMakeBorder, pixels, *margins, border, None, value)
+            x, y = x + left, y + top
         back = 0.5 - _PAST_THE_TIE * (interpolation == "nearest")  # OpenCV counts from centres.
         matrix = np.array([[a, b, x + (a + b) / 2 - back], [c, d, y + (c + d) / 2 - back]])
         flags = INTERPOLATIONS[interpolation] | cv2.WARP_INVERSE_MAP
-        border = _BORDERS[fill.mode], (fill.value,) * _MOST_CHANNELS
-        return by_channels(cv2.warpAffine, pixels, matrix, self.size[::-1], None, flags, *border)
+        return by_channels(
+            cv2.warpAffine, pixels, matrix, (width, height), None, flags, border, value
+        )
 
 
 def by_channels(function: Callable[..., Array], pixels: Array, *arguments: object) -> Array:
@@ -134,6 +150,12 @@ def by_channels(function: Callable[..., Array], pixels: Array, *arguments: objec
         return np.dstack([function(part, *arguments) for part in parts])
     result = function(pixels, *arguments)
     return result if result.ndim == 3 else result[..., None]
+
+
+def _margins(start: float, one: float, other: float, length: int) -> tuple[int, int]:
+    """Returns how far a parallelogram with these sides reaches past both ends of one axis."""
+    least, most = start + min(0, one) + min(0, other), start + max(0, one) + max(0, other)
+    return max(0, int(_REACH - least)), max(0, int(_REACH + most - length))
 
 
 def _moved(boxes: Array, matrix: Matrix, size: Size) -> Array:

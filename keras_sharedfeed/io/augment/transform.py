@@ -17,6 +17,7 @@ from keras_sharedfeed.io.augment.scene import Scene
 _FIXED = {"Resizing", "CenterCrop"}  # These layers draw no random numbers.
 _BYTE_RANGE = 0, 255
 _UNUSED = np.random.default_rng(0)
+_NUMBERS = {int, float, np.int32, np.int64, np.float32}
 _IMAGE_PATHS = "", "[0]", "['images']", "[0]['images']"
 _MUST_MOVE = "['segmentation_masks']", "['bounding_boxes']"  # Keras leaves other keys alone.
 
@@ -60,6 +61,12 @@ class Augment:
     def __call__(self, sample: Foreign, rng: Generator | None = None) -> Foreign:
         # A dataset seeds `np.random` too, so a function that does not pass `rng` on stays exact.
         rng = rng or np.random.default_rng(np.random.randint(1 << 62, dtype=np.int64))
+        if type(sample) is tuple and len(sample) == 2 and type(sample[1]) in _NUMBERS:
+            image = self._pixels(sample[0])
+            if (
+                image.ndim == 3
+            ):  # This is the usual sample. Taking it apart would cost as much as a crop.
+                return self._applied(Scene(image, [], []), rng), sample[1]
         has_fields = type(sample) is list and sample and not isinstance(sample[0], list)
         tree, leaves = trees.flatten(tuple(sample) if has_fields else sample, lists_are_leaves=True)
         paths, first = _paths(tree)
@@ -100,14 +107,17 @@ class Augment:
         if rest:
             form = BoxFormat(self._box_formats)
             scene.boxes = [form.corners(boxes, scene.size) for boxes in rest[::2]]
-        for operation in self._operations:
-            operation.apply(scene, rng)
-        results = [scene.resample() if image.ndim == 3 else scene.resample()[..., 0]]
+        results = [self._applied(scene, rng).reshape(*scene.size, *image.shape[2:])]
         for mask, moved in zip(masks, scene.masks, strict=True):
             results.append(moved.view(mask.dtype).reshape(*scene.size, *mask.shape[2:]))
         for corners, boxes, labels in zip(scene.boxes, rest[::2], rest[1::2], strict=True):
             results += form.moved(boxes, labels, corners, scene.size)
         return results
+
+    def _applied(self, scene: Scene, rng: Generator) -> Array:
+        for operation in self._operations:
+            operation.apply(scene, rng)
+        return scene.resample()
 
 
 class Fixed(Augment):
