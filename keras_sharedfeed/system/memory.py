@@ -96,6 +96,13 @@ def map_for_reading(fd: int, size: int) -> memoryview:
     return memoryview(b"")
 
 
+def map_copy(fd: int, offset: int, size: int) -> memoryview:
+    """Returns a part of a file as a copy, of which only the pages that are written to are made."""
+    before, protection = offset % PAGE, mmap.PROT_READ | mmap.PROT_WRITE
+    mapping = _map(fd, offset - before, before + size, protection, mmap.MAP_PRIVATE)
+    return memoryview(mapping).cast("B")[before:]
+
+
 def _map(fd: int, offset: int, size: int, protection: int, flags: int) -> MemoryMap:
     address = _libc.mmap(None, size, protection, flags, fd, offset)
     if address == -1:

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import pathlib
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -140,7 +141,10 @@ class Cached(Wrapper, Subscriptable):
         """Read-only, so that each is copied once: into its batch, or for a transform."""
         store = self._current().store
         views = store.views(indices) if store.is_checked else None
-        if not views or not all(records.is_plain(one) and len(one) <= LARGE for one in views):
+        if not views or not all(map(records.is_plain, views)):
+            return None
+        # A transform gets a large array itself, and torch would write to it though it is read-only.
+        if "torch" in sys.modules and max(map(len, views)) > LARGE:
             return None
         if len(found := [*filter(None, map(_valid, views))]) < len(views):
             return None

@@ -33,6 +33,8 @@ from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadType, megabytes
 from keras_sharedfeed.io.cache.places import Place
 from keras_sharedfeed.io.storage.disk import checksum, locked
+from keras_sharedfeed.sources.copies import LARGE
+from keras_sharedfeed.system.memory import map_copy
 
 _TAIL = struct.Struct("<Q?")  # where the pickle starts, and whether it holds only plain values
 _WHOLE = pickle.PickleBuffer(bytearray(1))  # stands for the record in its own pickle
@@ -142,8 +144,9 @@ class CacheFile:
         """Whoever is still in the generation before finds no record, and stores none."""
         with self._writing() as header:
             self._generation = int.from_bytes(os.urandom(8))
-            if header:
-                self._write((self._generation, 0, 0), _HEADER_AT)
+            if header:  # Samples that someone still holds may show what lies under them.
+                end = header.end * self._is_mapped(int(self._sizes(0).max(initial=0)), header.end)
+                self._write((self._generation, end, 0), _HEADER_AT)
                 self.place.file.write(np.zeros(3 * self._length, "<u8").data.cast("B"), _TABLE)
 
     def get(self, index: int) -> memoryview | None:
@@ -153,6 +156,9 @@ class CacheFile:
             self._size = self.place.file.size()
         if not size or offset + size > self._size:
             return None
+        if self._is_mapped(size, offset + size):
+            is_whole = expected and self._header().generation == self._generation
+            return map_copy(self.place.file.fd, offset, size) if is_whole else None
         is_read = self._read_into(record := empty(size), offset)
         return record if is_read and self._checksum(index, record) == expected else None
 
@@ -233,6 +239,10 @@ class CacheFile:
             f"{megabytes(self.needed(size))} for all {self._length:,}. {place.remedy}."
         )
         return self._shortage
+
+    def _is_mapped(self, size: int, end: int) -> bool:
+        """Whether such a record is read only where it is touched. On a disk, all is checked."""
+        return size > LARGE and self.place.file.mapped(end) is not None
 
     def _sizes(self, start: int) -> Array:
         entries = np.zeros((min(self._length - start, _BLOCK), 3), "<u8")
