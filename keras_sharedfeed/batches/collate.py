@@ -6,14 +6,14 @@ on.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.arrays import dtype_name
-from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays, on_heap
+from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_arrays, copy_to, on_heap
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadBatch
@@ -197,23 +197,43 @@ class Padder:
         padded = [self._pad(number, leaves, fills[number]) for number, leaves in enumerate(columns)]
         return Batch.of(tree, padded)
 
-    def _pad(self, number: int, leaves: tuple[Array, ...], fill: Any) -> Array:
+    def whole(self, block: "Block") -> Batch | None:
+        """Pads a block's columns at once. None says that only its samples can name a misfit."""
+        fills = pad_values(self._pad_value, block.tree)
+        pairs = [*zip(block.columns, fills, strict=True)]
+        if any(fill is None and is_ragged(column) for column, fill in pairs):
+            return None
+        self._samples.tree, leaves = block.tree, []
+        for number, (column, fill) in enumerate(pairs):
+            if is_ragged(column) or (column.ndim > 1 and self._multiple > 1):
+                self._models[number] = 0, next((row for row in column if row.size), column[0])
+                leaves.append(self._pad(number, [*column], fill))
+            else:
+                leaves.append(copy_to(self._allocate, column))
+        return Batch.of(block.tree, leaves)
+
+    def _pad(self, number: int, leaves: Sequence[Array], fill: Any) -> Array:
         _, model = self._models[number]
-        blank = np.empty((0, *model.shape[1:]))
-        leaves = tuple(leaf if leaf.ndim == model.ndim else blank for leaf in leaves)
-        shape = [max(sizes) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
+        if model.ndim > 1:
+            blank = np.empty((0, *model.shape[1:]))
+            leaves = [leaf if leaf.ndim == model.ndim else blank for leaf in leaves]
+        shapes = {leaf.shape for leaf in leaves}
+        shape = [*map(max, zip(*shapes, strict=True))]
         for axis, size in enumerate(shape if fill is not None and self._multiple > 1 else ()):
             seen = self._sizes.setdefault((number, axis), set())
             if len(seen) < 2:
-                seen.update(leaf.shape[axis] for leaf in leaves)
+                seen.update(one[axis] for one in shapes)
             if len(seen) > 1:
                 shape[axis] = -(-size // self._multiple) * self._multiple
         column = self._allocate((len(leaves), *shape), model.dtype)
-        if any(list(leaf.shape) != shape for leaf in leaves):
+        if shapes != {tuple(shape)}:
             column[...] = self._exact(fill, number, model)
-        for row, leaf in enumerate(leaves):
-            place: Any = (row, *map(slice, leaf.shape), ...)
-            column[place] = leaf
+        if model.ndim == 1:
+            write_rows(column, leaves)
+        else:
+            for row, leaf in enumerate(leaves):
+                place: Any = (row, *map(slice, leaf.shape), ...)
+                column[place] = leaf
         return column
 
     def _exact(self, fill: Any, number: int, model: Array) -> Any:
@@ -234,6 +254,13 @@ class Padder:
                 f"pad_value is {fill!r}. Give one for each field."
             )
         return fill
+
+
+def write_rows(column: Array, rows: Sequence[Array]) -> None:
+    """Writes each row to the start of its place. They may differ in their first axis alone."""
+    lengths = np.fromiter(map(len, rows), np.intp, len(rows))
+    values = np.concatenate(rows, dtype=column.dtype, casting="unsafe")  # An empty list is float.
+    column[np.arange(column.shape[1]) < lengths[:, None]] = values
 
 
 def pad_values(pad_value: Any, samples: Tree) -> list[Any]:
@@ -356,6 +383,11 @@ class Block(NamedTuple):
 
     def value(self) -> Any:
         return trees.unflatten(self.tree, self.columns)
+
+
+def is_ragged(column: Array) -> bool:
+    """Returns whether a block's column holds an array for each row."""
+    return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
 
 
 def as_objects(parts: list[Any]) -> Array:

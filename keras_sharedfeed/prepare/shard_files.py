@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.batches.collate import Block, nbytes
+from keras_sharedfeed.batches.collate import Block, is_ragged, nbytes
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.io.tables import examples, tfrecord
@@ -86,7 +86,7 @@ class ParquetShard:
 def check_float32_will_do(names: list[str], block: Block) -> None:
     """It will not if it changes a number's whole part, or blurs a column's own differences."""
     for name, column in zip(names, block.columns, strict=True):
-        values = np.concatenate(list(column)) if _is_ragged(column) else column
+        values = np.concatenate(list(column)) if is_ragged(column) else column
         if values.dtype == np.float64 and (values := values[abs(values) < 1e38]).size:
             errors = abs(values - values.astype(np.float32))
             if errors.max() > min(0.25, np.ptp(values) / 1000 or 0.25):
@@ -98,12 +98,8 @@ def check_float32_will_do(names: list[str], block: Block) -> None:
                 )
 
 
-def _is_ragged(column: Array) -> bool:
-    return column.dtype == object and column.ndim == 1 and isinstance(column[0], np.ndarray)
-
-
 def _arrow(column: Array) -> pa.Array:
-    if _is_ragged(column):
+    if is_ragged(column):
         offsets = np.cumsum([0, *map(len, column)])
         return pa.ListArray.from_arrays(offsets, _arrow(np.concatenate(list(column))))
     if column.ndim == 1:
@@ -115,7 +111,7 @@ def _arrow(column: Array) -> pa.Array:
 
 def _features(name: str, column: Array) -> list[tuple[int, Any]]:
     """An Example holds flat lists of bytes, float32 or int64."""
-    if _is_ragged(column):
+    if is_ragged(column):
         return [_features(name, row[None])[0] for row in column]
     rows, kind = column.reshape(len(column), column[0, ...].size), column.dtype.kind
     if kind == "O":

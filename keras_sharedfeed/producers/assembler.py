@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Batch, on_heap
-from keras_sharedfeed.batches.collate import Collator, Padder, Sizes, Sorter, Stacker
+from keras_sharedfeed.batches.collate import Block, Collator, Padder, Sizes, Sorter, Stacker
 from keras_sharedfeed.checks import supplied
 from keras_sharedfeed.errors import (
     BadBatch,
@@ -101,6 +101,11 @@ class Assembler:
             batch = self._collated(samples, self._collator(rows, self.destination(allocate)))
         batch.skipped = (*skipped, *batch.skipped)
         return batch if self._settings.whole_batches else self.complete(batch)
+
+    def padded(self, block: Block | None, allocate: Allocate) -> Batch | None:
+        """Makes the batch that the block's samples would, if they fit together."""
+        padder = self._plain_collator(0, allocate)
+        return padder.whole(block) if block and isinstance(padder, Padder) else None
 
     def forget_sizes(self) -> None:
         self._sizes = {}

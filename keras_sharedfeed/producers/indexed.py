@@ -29,7 +29,8 @@ class IndexedBuilder:
         self._source, self._settings, self._assembler = source, settings, assembler
         self._meter = meter
         self._plans: dict[tuple[Reading, int], Plan] = {}
-        self._may_gather = not (settings.works_on_samples or settings.whole_batches)
+        has_code = settings.transform is not None or settings.collate is not None
+        self._may_gather = not (has_code or settings.whole_batches)
         self._has_repeats = settings.rows is not None and settings.rows.has_repeats
         self._sized_for: int | None = None  # The assembler has learned its sizes with this seed.
 
@@ -92,7 +93,11 @@ class IndexedBuilder:
         try:
             if self._may_gather and not job.careful:
                 destination = assembler.destination(allocate)
-                batch = self._meter.call(Phase.SOURCE, -1, source.gather, indices, destination)
+                if self._settings.pad_value is None:
+                    batch = self._meter.call(Phase.SOURCE, -1, source.gather, indices, destination)
+                else:
+                    block = self._meter.call(Phase.SOURCE, -1, source.block, indices)
+                    batch = assembler.padded(block, destination)
             if batch is None and not job.careful:
                 samples = self._meter.call(Phase.SOURCE, -1, source.samples, indices)
         except FeedError:

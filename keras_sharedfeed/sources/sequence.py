@@ -10,6 +10,7 @@ from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_array, copy_to
+from keras_sharedfeed.batches.collate import Block, is_ragged
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.iterables import is_a
@@ -82,6 +83,11 @@ class HuggingFaceRows(Samples):
         return {name: value for name, value in vars(self).items() if name != "_table"}
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
+        if (block := self.block(indices)) is None or any(map(is_ragged, block.columns)):
+            return None
+        return Batch.of(block.tree, [copy_to(allocate, column) for column in block.columns])
+
+    def block(self, indices: Array) -> Block | None:
         from keras_sharedfeed.io.tables import arrow_columns
 
         rows = self._items
@@ -91,12 +97,11 @@ class HuggingFaceRows(Samples):
         values = []
         for name, value in first.items():
             model, profile = as_array(value), arrow_columns.profile(table[name])
-            if model is None or profile.has_nulls or profile.is_ragged or not model.size:
+            if model is None or profile.has_nulls or profile.is_nested or not model.size:
                 return None
-            column = arrow_columns.to_numpy(table[name], profile)
-            values.append(column.astype(model.dtype, copy=False))
-        leaves = [copy_to(allocate, column) for column in values]
-        return Batch.of(trees.flatten(first)[0], leaves)
+            dtype = profile.dtype if model.dtype == object else model.dtype.name
+            values.append(arrow_columns.to_numpy(table[name], profile._replace(dtype=dtype)))
+        return Block(trees.flatten(first)[0], values)
 
     def column(self, path: str) -> Iterable[object] | None:
         """Reads one column alone. Reading whole samples would decode each one's image."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.batches.collate import Block
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
@@ -200,6 +201,10 @@ class Indexed(Source):
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
         """These samples as a batch, if that needs no loop over them."""
+        return None
+
+    def block(self, indices: Array) -> Block | None:
+        """These samples as columns that are yet to be padded, if that needs no loop over them."""
         return None
 
     def label(self, index: int) -> str | None:

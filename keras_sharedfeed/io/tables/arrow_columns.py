@@ -166,8 +166,9 @@ def to_numpy(column: pa.Array, profile: Profile) -> Array:
         return as_objects([])
     if not profile.is_ragged:
         return values.reshape(rows, *shape)
-    ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())
-    return as_objects(np.split(values.reshape(ends[-1], *shape[1:]), ends[:-1]))
+    ends = np.cumsum(_numbers(pc.list_value_length(lists).fill_null(0), "int32")).tolist()
+    values = values.reshape(ends[-1], *shape[1:])
+    return as_objects([values[start:end] for start, end in itertools.pairwise([0, *ends])])
 
 
 def compacted(column: pa.Array) -> pa.Array:

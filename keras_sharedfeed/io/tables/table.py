@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
+from keras_sharedfeed.batches.collate import Block
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.io.storage.store import REQUESTS
 from keras_sharedfeed.io.tables.index import Chunk, Index
@@ -207,17 +208,23 @@ class Table(Subscriptable):
         return trees.unflatten(self._tree, copies)
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
-        if self._ragged:
+        if self._ragged or (rows := self._rows_of(indices)) is None:
             return None
-        loaded = self._thread.loaded
-        rows = loaded.rows(indices)
-        if rows is None:
-            loaded = self._holding(np.searchsorted(self._ends, indices, "right"))
-            if (rows := loaded.rows(indices)) is None:
-                return None  # one of them is damaged
-        places = ((c, allocate((len(rows), *c.shape[1:]), c.dtype)) for c in loaded.columns)
+        columns = self._thread.loaded.columns
+        places = ((c, allocate((len(rows), *c.shape[1:]), c.dtype)) for c in columns)
         leaves = [column.take(rows, 0, place, "clip") for column, place in places]
         return Batch.of(self._tree, leaves)
+
+    def block(self, indices: Array) -> Block | None:
+        if (rows := self._rows_of(indices)) is None:
+            return None
+        return Block(self._tree, self._thread.loaded.columns).take(rows)
+
+    def _rows_of(self, indices: Array) -> Array | None:
+        """Loads those samples, and returns where they stand, unless one of them is damaged."""
+        if (rows := self._thread.loaded.rows(indices)) is not None:
+            return rows
+        return self._holding(np.searchsorted(self._ends, indices, "right")).rows(indices)
 
     def _holding(self, numbers: Array) -> "_Loaded":
         wanted, before = np.unique(numbers).tolist(), self._thread.loaded

@@ -15,7 +15,7 @@ import google_crc32c
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
-from keras_sharedfeed.batches.collate import as_objects
+from keras_sharedfeed.batches.collate import as_objects, write_rows
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.io.storage.paths import Paths, StorageOptions
 from keras_sharedfeed.io.tables.arrow_columns import VARIES, Profile, widened
@@ -327,8 +327,7 @@ def _check_nothing_is_left_out(indexes: list[Index]) -> None:
 
 
 def _padded(rows: Array, fill: object, allocate: Allocate) -> Array:
-    lengths = np.array([*map(len, rows)])
-    padded = allocate((len(rows), int(lengths.max()), *rows[0].shape[1:]), rows[0].dtype)
+    padded = allocate((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
     padded[...] = fill
-    padded[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
+    write_rows(padded, [*rows])
     return padded
