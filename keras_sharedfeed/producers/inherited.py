@@ -49,6 +49,11 @@ class Inherited(NamedTuple):
             start.token,
         )
 
+    def variables(self) -> dict[str, str]:
+        """Returns the environment variables that the frameworks read as they are imported."""
+        values = {"KERAS_BACKEND": self.backend, "JAX_ENABLE_X64": "1" * self.jax_has_64_bits}
+        return {name: value for name, value in values.items() if value}
+
     def adopt(self) -> None:
         """Sets up a new process, before user code is loaded. It imports no framework."""
         main, start.token = sys.modules["__main__"], self.cache_token
@@ -57,16 +62,14 @@ class Inherited(NamedTuple):
         if self.module:
             main.__spec__ = ModuleSpec(self.module, None)
         when_imported("multiprocessing", self._set_up_multiprocessing)
-        if self.jax_has_64_bits:
-            os.environ["JAX_ENABLE_X64"] = "1"
+        os.environ.update(self.variables())
         if self.backend:
-            os.environ["KERAS_BACKEND"] = self.backend
             when_imported("keras", lambda _: set_keras_settings(self.keras))
         when_imported("torch", self._set_up_torch)
 
     def _set_up_multiprocessing(self, multiprocessing: ModuleType) -> None:
         if self.start_method:
-            multiprocessing.set_start_method(self.start_method)
+            multiprocessing.set_start_method(self.start_method, force=True)
         if self.authkey:
             multiprocessing.current_process().authkey = self.authkey
 

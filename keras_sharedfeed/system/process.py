@@ -1,6 +1,6 @@
 """Starts child Pythons that end with their parent, and handles signals and forks.
 
-A child is a fresh interpreter: forking is unsafe once TensorFlow runs, and multiprocessing's spawn
+A child is no fork of its parent, which is unsafe once TensorFlow runs, and multiprocessing's spawn
 would run the user's script again. `ChildProcess` is for producers, and needs POSIX. `HelperProcess`
 only calls functions of this package, and works everywhere.
 """
@@ -22,7 +22,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar, cast
+from typing import BinaryIO, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from keras_sharedfeed.system.machine import HAS_POSIX
 from keras_sharedfeed.system.memory import SharedFile
@@ -66,14 +66,35 @@ class Descriptors(NamedTuple):
     others: Sequence[int] = ()
 
 
+class Started(Protocol):
+    """A process that has been started, as `subprocess.Popen` shows it."""
+
+    pid: int
+    returncode: int | None
+
+    def wait(self, timeout: float, /) -> int: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+
 class ChildProcess:
     """A child Python that dies with its parent, and can show its stack however it is stuck.
 
     The two share a socket, `channel`, and a few bytes of memory, `page`.
     """
 
-    def __init__(self, module: str, fds: Descriptors, cwd: str, env: Mapping[str, str]) -> None:
-        """Runs `module.main`, which must pass all its arguments to `join_parent`."""
+    def __init__(
+        self,
+        module: str,
+        fds: Descriptors,
+        cwd: str,
+        env: Mapping[str, str],
+        fork: Callable[[Descriptors], Started | None] | None = None,
+    ) -> None:
+        """Runs `module.main`, which must pass all its arguments to `join_parent`.
+
+        `fork` may start that in a quicker way.
+        """
         self._page_file = SharedFile()
         self._page_file.reserve(0, PAGE_SIZE, "a producer's status")
         self.page = memoryview(self._page_file.map(0, PAGE_SIZE)).cast("B")
@@ -88,8 +109,9 @@ class ChildProcess:
         passed = [sentinel, theirs.fileno(), self._page_file.fd, *fds.passed]
         program = _PROGRAM.format(module), json.dumps([import_path(), passed, sys.argv[:1]])
         try:
+            forked = fork(fds._replace(passed=passed)) if fork else None
             # In a session of its own, it gets no Ctrl-C and can be killed with its children.
-            self._popen = subprocess.Popen(
+            self._popen: Started = forked or subprocess.Popen(
                 [sys.executable, "-u", "-c", *program],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[*passed, *fds.others],

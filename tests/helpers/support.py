@@ -74,7 +74,10 @@ def producers(parent=None):
 
 def is_producer(process):
     try:
-        return "processes.producer" in " ".join(process.cmdline())
+        command = process.cmdline()
+        if "system.forks" in " ".join(command):  # A fork has the command line of its server.
+            return process.parent().cmdline() == command
+        return "processes.producer" in " ".join(command)
     except psutil.Error:
         return False
 

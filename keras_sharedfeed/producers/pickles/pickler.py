@@ -15,7 +15,7 @@ import numpy as np
 from keras_sharedfeed.errors import BadValue, Unpicklable
 from keras_sharedfeed.plan.generators import global_targets
 from keras_sharedfeed.producers.contents import Contents
-from keras_sharedfeed.producers.pickles import modules
+from keras_sharedfeed.producers.pickles import frameworks, modules
 from keras_sharedfeed.producers.pickles.data import (
     THIS_MACHINE,
     ArrayReducer,
@@ -34,6 +34,7 @@ class Dump(NamedTuple):
 
     parts: list[memoryview]  # The first is the pickle. The others are its buffers, not copied.
     files: list[MemoryFile]  # A process must inherit these to share them.
+    needs_keras: bool
 
 
 def dump(
@@ -55,7 +56,8 @@ def dump(
         except Exception as error:
             raise _refusal(what, error, pickler.latest) from error
         if (failed := pickler.dump_members(left_out)) is None:
-            return Dump([pickler.stream.getbuffer(), *pickler.buffers], pickler.files)
+            parts = [pickler.stream.getbuffer(), *pickler.buffers]
+            return Dump(parts, pickler.files, frameworks.needs_keras(pickler.code_met))
         left_out.add(failed)
 
 
@@ -123,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.buffers: list[memoryview] = []
         keep_inline = functools.partial(_keep_inline, self.buffers)
         super().__init__(self.stream, protocol=5, buffer_callback=keep_inline)
-        self._code_met: list[object] = []
+        self.code_met: list[object] = []
         self._global_generators = global_targets()[:2]
         self.latest: type = object  # This is the type of the last value that it has met.
         self.main: dict[str, Any] = {}  # These are the script's functions that it has met.
@@ -134,7 +136,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def dump_members(self, left_out: set[modules.Path]) -> modules.Path | None:
         """Pickles the members. If one fails, it returns its path, and the stream is of no use."""
         done, visited = set(left_out), set()
-        for code in self._code_met:  # The list grows as members are pickled.
+        for code in self.code_met:  # The list grows as members are pickled.
             if id(code) in visited:
                 continue
             visited.add(id(code))
@@ -147,7 +149,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 done.add(path)
                 is_code = issubclass(type(member), modules.CODE)
                 if is_code and (modules.home(member) or ("",))[-1].split(".")[-1] == path[-1]:
-                    self._code_met.append(member)  # Importing the module gives it this name too.
+                    self.code_met.append(member)  # Importing the module gives it this name too.
                     continue
                 try:
                     self.dump((path, member))
@@ -159,7 +161,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         self.latest = kind = type(value)
         if issubclass(kind, modules.CODE):
-            self._code_met.append(value)
+            self.code_met.append(value)
+        if kind is type and (twin := frameworks.reduce_py_dataset(value)):
+            return twin
         if kind is object and (home := modules.home_of_sentinel(value)):
             return modules.imported, (home,)
         for number, generator in enumerate(self._global_generators):

@@ -38,7 +38,7 @@ class PickleLayout:
         """`what` names the value in messages."""
         self.what, self.lists = what, lists_in(value)
         packed = {id(values): one for values in self.lists if (one := shared(values))}
-        parts, self.inherited = dump(value, what, packed, to)
+        parts, self.inherited, self.needs_keras = dump(value, what, packed, to)
         spans, end = [], _HEADER.size
         for part in parts:
             start = -(-end // ALIGNMENT) * ALIGNMENT
@@ -75,7 +75,7 @@ class SharedPickle:
     def __init__(self, value: object, what: str, slots: Arena | None = None, slot: int = 0) -> None:
         """Call `write` next. Producers may start before that, and then wait for it."""
         layout = PickleLayout(value, what)
-        self.inherited = layout.inherited
+        self.inherited, self.needs_keras = layout.inherited, layout.needs_keras
         self._size, self._what, self._unwritten = layout.size, layout.what, layout.parts
         self.file, self._at = make_room(layout.size, layout.what, slots, slot)
 

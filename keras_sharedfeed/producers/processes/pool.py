@@ -102,7 +102,10 @@ class _SharedMemory:
         transforms = SharedPickle(settings.for_producers(), "transform")
         self._pickles = [SharedPickle(start, "settings"), transforms, *fixed]
         self._caches = [file for pickle in self._pickles for file in pickle.inherited]
-        self._caches += [] if fixed else try_pickling(source, "source").files
+        later = [] if fixed else [try_pickling(source, "source")]
+        self._caches += [file for one in later for file in one.files]
+        needs_keras = any(one.needs_keras for some in (later, self._pickles) for one in some)
+        self.with_keras = start[0].variables() if needs_keras else None
         passed = [self.slots.file.fd, *(pickle.file.fd for pickle in self._pickles)]
         self.fds = Descriptors(passed, [file.fd for file in self._caches])
 
@@ -202,7 +205,8 @@ class _ProcessPool(Pool):
 
     def _open(self) -> None:
         self._tickets = TicketQueue()
-        self._supervisor = Supervisor(self._tickets, self._shared.fds, self._counts)
+        fds, with_keras = self._shared.fds, self._shared.with_keras
+        self._supervisor = Supervisor(self._tickets, fds, self._counts, with_keras=with_keras)
 
     def _producers(self) -> list[Producer]:
         return list(self._supervisor.producers.values())

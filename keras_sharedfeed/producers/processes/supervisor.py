@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from keras_sharedfeed.errors import FeedError, ProducerError
@@ -14,6 +15,7 @@ from keras_sharedfeed.producers.processes import producer as program
 from keras_sharedfeed.producers.processes import transport
 from keras_sharedfeed.producers.processes.transport import READY, RETIRE, Report, TicketQueue
 from keras_sharedfeed.system import process
+from keras_sharedfeed.system.forks import CAN_FORK, ForkServer
 from keras_sharedfeed.system.process import Descriptors
 
 KILLS_AT_START = 10  # So many in a row are an error. Any other death at the start is one at once.
@@ -43,20 +45,25 @@ _NO_ACCELERATORS = {
 DEATHS_A_SAMPLE = 4
 
 
+def _environment() -> dict[str, str]:
+    if process.is_child:
+        raise FeedError(
+            "A producer cannot start producers. A module that it imported reads a dataset: "
+            'move that code under `if __name__ == "__main__":`, or pass workers=0 there.'
+        )
+    given = dict(item for item in os.environ.items() if item != _NOT_THE_USERS)
+    return {**_DEFAULTS, **given, **_NO_ACCELERATORS}
+
+
 class Producer(process.ChildProcess):
     """The trainer's handle on one producer process."""
 
-    def __init__(self, fds: Descriptors, cwd: str) -> None:
-        if process.is_child:
-            raise FeedError(
-                "A producer cannot start producers. A module that it imported reads a dataset: "
-                'move that code under `if __name__ == "__main__":`, or pass workers=0 there.'
-            )
+    def __init__(self, fds: Descriptors, cwd: str, server: ForkServer | None) -> None:
+        super().__init__(
+            program.__name__, fds, cwd, _environment(), server.fork if server else None
+        )
         self._started_at = time.perf_counter()
         self.ready_at: float | None = None
-        given = dict(item for item in os.environ.items() if item != _NOT_THE_USERS)
-        env = {**_DEFAULTS, **given, **_NO_ACCELERATORS}
-        super().__init__(program.__name__, fds, cwd, env)
         self.status = ProducerStatus(self.page)
         self.inbox = transport.Inbox(self.channel)
 
@@ -83,9 +90,19 @@ class Supervisor:
     """Starts and retires the producers of one ticket queue, and listens to them."""
 
     def __init__(
-        self, tickets: TicketQueue, fds: Descriptors, counts: ProducerTotals, cwd: str | None = None
+        self,
+        tickets: TicketQueue,
+        fds: Descriptors,
+        counts: ProducerTotals,
+        cwd: str | None = None,
+        with_keras: Mapping[str, str] | None = None,
     ) -> None:
-        """Each producer inherits `fds`. The seconds of those that end are added to `counts`."""
+        """Each producer inherits `fds`. The seconds of those that end are added to `counts`.
+
+        If they need Keras, it is imported once for all, with the variables `with_keras`.
+        """
+        self._with_keras = with_keras if CAN_FORK else None
+        self._server: ForkServer | None = None
         self.producers: dict[int, Producer] = {}  # The key is the descriptor of its channel.
         self.failure: BaseException | None = None  # None is started until this has been raised.
         self._tickets, self._fds, self._counts = tickets, fds, counts
@@ -97,7 +114,10 @@ class Supervisor:
         tickets = self._tickets
         while len(self.producers) - tickets.retirements < size and self.failure is None:
             fds = self._fds._replace(passed=[tickets.theirs.fileno(), *self._fds.passed])
-            producer = Producer(fds, self._cwd)
+            if self._with_keras is not None:
+                modules, env = ["keras", program.__name__], {**_environment(), **self._with_keras}
+                self._server = ForkServer.shared(modules, env, self._cwd)
+            producer = Producer(fds, self._cwd, self._server)
             self.producers[producer.channel.fileno()] = producer
             self._poller.register(producer.channel, process.READABLE)
         while len(self.producers) - tickets.retirements > size and tickets.retire_one():
@@ -159,6 +179,7 @@ class Supervisor:
                 producer.kill()
             for producer in producers:
                 producer.stop()
+            self._server = None
 
     def _read(self, producer: Producer, news: News, *, dead: bool = False) -> None:
         for message in producer.inbox.read():
