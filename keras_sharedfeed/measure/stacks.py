@@ -116,7 +116,9 @@ class Stack(NamedTuple):
             depth = max(below, default=depth)
         function, offset = self.frames[depth]
         span = _span(function.code, offset)
-        callee = self.frames[depth - 1][0].name if depth else ""
+        inner = [one.name for one, _ in reversed(self.frames[:depth])]
+        # A decorator's wrapper, such as Keras has around each layer, tells the user nothing.
+        callee = next((name for name in inner if "<locals>" not in name), "".join(inner[:1]))
         line = span[0] or function.code.co_firstlineno
         return Place(function.code.co_filename, line, span, callee, is_waiting)
 
