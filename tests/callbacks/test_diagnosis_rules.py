@@ -17,10 +17,12 @@ from diagnoses import (
     waiting,
 )
 
+import keras_sharedfeed as sf
 from keras_sharedfeed.batches.batch import Batch, Cost
 from keras_sharedfeed.callbacks.diagnosis import rules
 from keras_sharedfeed.callbacks.diagnosis.case import Case
-from keras_sharedfeed.callbacks.diagnosis.loaders import Loader
+from keras_sharedfeed.callbacks.diagnosis.loaders import Loader, loader_of
+from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.measure.stacks import Mark, Place, Profile
 from keras_sharedfeed.producers.executor import Inline
 from keras_sharedfeed.producers.threads import OneThread, Threads
@@ -261,10 +263,34 @@ def test_a_cache_that_fills_is_left_in_peace_and_a_full_one_is_not():
 def test_an_eager_keras_layer_is_sent_into_the_model():
     import keras
 
-    layers = [keras.layers.RandomFlip()]
+    layers = [keras.layers.RandomInvert()]
     interval = epoch(0.015, 0.03, computing(0.09), size=2)
     text = text_of(interval, batch_transform=lambda batch: layers[0](batch))
-    assert "calls the Keras layer `RandomFlip` eagerly, which is slow. Move it into the" in text
+    assert "calls the Keras layer `RandomInvert` eagerly, which is slow. Move it into" in text
+
+
+@pytest.mark.parametrize("kind", ["generator", "PyDataset", "transform"])
+def test_image_layers_in_the_input_are_sent_to_augment_if_they_take_the_time(kind):
+    import keras
+
+    layers = keras.Sequential([keras.layers.RandomFlip(), keras.layers.RandomZoom(0.1)])
+
+    class Batches(keras.utils.PyDataset):
+        def __getitem__(self, index):
+            return layers(index)
+
+    def advice(callee):
+        if kind == "transform":
+            with sf.SharedQueueDataset([1], 1, transform=lambda x: layers(x), workers=0) as data:
+                loader = loader_of(None, pipeline_of(data))
+        else:
+            loader = loader_of(Batches() if kind == "PyDataset" else (layers(x) for x in ()), None)
+        profile = Profile({Place(__file__, 1, (), callee, False): 1.0, Mark.WATCHED: 1.0})
+        interval = epoch(0.01, 0.09, computing(0.09))
+        return rules.diagnose(Case(interval, loader, profile, steps=40)).advice
+
+    assert "`sf.augment(layers)` does the work of `RandomFlip`, `RandomZoom`" in advice("keras.x")
+    assert "augment" not in advice("PIL.Image.open")
 
 
 def test_the_gain_of_more_workers_allows_for_their_start_in_each_pass():

@@ -106,3 +106,13 @@ def test_the_users_own_profiler_always_runs(diagnose, tmp_path, first):
     slow = pipeline(in_python).map(lambda x, y: (x, y + np.float32(1)))
     assert diagnose(slow, own).hot_spots[0].where == where(nap, 1)
     assert len([*(tmp_path / "own").rglob("*.xplane.pb")]) == 1
+
+
+def test_a_stage_of_image_layers_is_sent_to_augment(diagnose):
+    rotation = keras.layers.RandomRotation(0.1)
+
+    def rotated(x):
+        return x + rotation(tf.fill([400, 400, 3], x[0]))[0, :4, 0] * 0
+
+    advice = diagnose(pipeline(rotated, -1)).advice
+    assert advice.startswith("`sf.augment(layers)` does the work of `RandomRotation`")

@@ -267,6 +267,15 @@ class Case:
         first = next((kind.__name__ for kind in kinds if issubclass(kind, layer)), None)
         return None if first in _TEXT_LAYERS else first
 
+    @property
+    def image_layers(self) -> str:
+        """Names the layers whose work `sf.augment` can do, if much of the time goes into Keras."""
+        places = self.profile.places()
+        own = (at for at in places if is_users_file(at.file) and not at.callee.startswith("keras."))
+        is_in_keras = sum(places[at] for at in own) <= sum(places.values()) * 2 / 3
+        names = self.loader.image_layers if is_in_keras else ()
+        return ", ".join(f"`{name}`" for name in (self.stage.image_layers if self.stage else names))
+
     # The producers and their queue.
 
     @property

@@ -2,15 +2,18 @@
 
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import flatten
 from keras_sharedfeed.delivery.pipeline import Pipeline
+from keras_sharedfeed.plan.generators import reachable
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.producers.threads import Threads
+from keras_sharedfeed.sources.image_layers import among
 from keras_sharedfeed.sources.iterables import is_a, is_stream, length_of
 from keras_sharedfeed.sources.source import Division, Traits
 from keras_sharedfeed.sources.tf_data import TFData
@@ -34,6 +37,7 @@ class Loader(NamedTuple):
         option: The argument that sets their number, if any number gives the same samples.
         inner: What `sf.profile` would have to read, to do their work in this process.
         tf_data: The `tf.data.Dataset`, if it is one.
+        image_layers: The layers that its code holds, and whose work `sf.augment` can do.
     """
 
     kind: str = ""
@@ -43,6 +47,7 @@ class Loader(NamedTuple):
     option: str = ""
     inner: str = "dataset"
     tf_data: Foreign = None
+    image_layers: Sequence[str] = ()
     is_wrapped: bool = False
     traits: Traits = Traits(Division.NONE)
     settings: Settings = Settings()
@@ -53,19 +58,27 @@ class Loader(NamedTuple):
 def loader_of(given: object, pipeline: Pipeline | None) -> Loader:
     """Describes the input as it is now. `pipeline` is its own, if it is a dataset of ours."""
     if pipeline is None:
-        return _plain(given)
+        return _plain(given)._replace(image_layers=_image_layers(given))
     traits = pipeline.traits
     loader = Loader() if traits.is_indexed else _plain(pipeline.source.given())
     if isinstance(pipeline.source, TFData):
         loader = _plain(pipeline.source.dataset)
     return (loader if loader.kind in FOREIGN else Loader())._replace(
         stream="",
+        image_layers=_image_layers(pipeline.settings.functions, pipeline.source.user_code()),
         is_wrapped=True,
         traits=traits,
         settings=pipeline.settings,
         executor=pipeline.executor,
         example=pipeline.example,
     )
+
+
+def _image_layers(*roots: object) -> list[str]:
+    """A generator that runs holds its layers in its variables, or finds them among its globals."""
+    frames = [one.gi_frame for one in roots if inspect.isgenerator(one) and one.gi_frame]
+    named = (frame.f_globals.get(name) for frame in frames for name in frame.f_code.co_names)
+    return among(reachable([*roots, *named, *(dict(frame.f_locals) for frame in frames)]))
 
 
 def _plain(given: Foreign) -> Loader:

@@ -38,8 +38,14 @@ def at_best(c: Case) -> float:
     return c.period_with(c.needed)
 
 
+AUGMENT = Remedy(
+    "`sf.augment(layers)` does the work of {image_layers} many times as fast. Take those layers "
+    "out, and pass it as the transform of a `SharedQueueDataset`.",
+    lambda c: c.image_layers,
+)
 # What to do about our producers' work, if more of them cannot help.
 CHEAPER = (
+    AUGMENT,
     Remedy("Make samples smaller.", lambda c: c.part == COPYING),
     Remedy(
         "The transform calls the Keras layer `{eager_layer}` eagerly, which is slow. Move it into "
@@ -82,6 +88,7 @@ CHEAPER = (
     Remedy("Make {slowest} cheaper.{or_dask}"),
 )
 MORE_PRODUCERS = (
+    AUGMENT,
     Remedy(
         "With a `shard` parameter on the generator, `workers={needed}` would share the work.",
         lambda c: not c.can_grow and c.traits.division is not Division.BY_WORKER and c.needed > 1,
@@ -115,6 +122,7 @@ _INDEXED = Remedy(
     at_best,
 )
 WRAP = (
+    AUGMENT,
     Remedy(
         "Let processes share the work: pass `sf.SharedQueueDataset({loader.indexed})`.",
         lambda c: c.loader.indexed,
@@ -137,6 +145,7 @@ TF_DATA = (
         lambda c: max(c.load.step, c.load.period * (1 - (c.stage.share_so_far if c.stage else 0))),
         " after the first epoch",
     ),
+    AUGMENT,
     _INDEXED._replace(applies=lambda c: c.stage and c.stage.runs_python),
     Remedy(
         "Pass `num_parallel_calls=tf.data.AUTOTUNE` to that `{stage.name}`.",

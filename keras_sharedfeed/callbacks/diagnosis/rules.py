@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from keras_sharedfeed.callbacks.diagnosis.case import BUSY, NOTABLE, Case
 from keras_sharedfeed.callbacks.diagnosis.remedies import (
+    AUGMENT,
     CHEAPER,
     MORE_PRODUCERS,
     NEARLY_ALL,
@@ -470,6 +471,7 @@ RULES = (
         f"{_WAITED}, since batches are built between steps. The {{part}} takes {{part_share:.0%}} "
         "of that.",
         [
+            AUGMENT,
             Remedy(
                 '`workers="auto"` would build them meanwhile.',
                 lambda c: c.settings.workers == 0,

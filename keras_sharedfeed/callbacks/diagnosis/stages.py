@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.composite import Foreign
@@ -18,6 +18,7 @@ from keras_sharedfeed.bridge.compat import member, without_v1_wrapper
 from keras_sharedfeed.callbacks.diagnosis.report import where
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.stacks import Mark, Place, Profile, is_users_file
+from keras_sharedfeed.sources import image_layers
 
 Operations: TypeAlias = dict[tuple[str, str], float]  # These are seconds, by name and type.
 
@@ -68,6 +69,7 @@ class Stage(NamedTuple):
     is_sequential: bool = False
     runs_python: bool = False
     has_layers: bool = False
+    image_layers: Sequence[str] = ()
     can_cache: bool = False
     cache_note: str = ""
 
@@ -171,14 +173,15 @@ def slowest_stage(
     names = {one.name for one in before}
     is_shuffled = "shuffle" in names
     allowed = _CACHEABLE | ({"shuffle"} if is_shuffled else _BATCHES)
-    tracebacks = (frame for one in slowest.operations.values() for frame in one.traceback or ())
+    files = [frame.filename for one in slowest.operations.values() for frame in one.traceback or ()]
     return stage._replace(
         name=slowest.name,
         where=where(*slowest.place[:2]) if slowest.place.line else "",
         share_so_far=sum(t for (_, other), t in totals.items() if other.startswith(path)) / total,
         is_sequential=_last(path) in ("Map", "Interleave"),
         runs_python=path in calls_python,
-        has_layers=any(frame.filename.endswith("layer.py") for frame in tracebacks),
+        has_layers=any(file.endswith("layer.py") for file in files),
+        image_layers=image_layers.defined_in(files),
         can_cache=names <= allowed and all(one.is_repeatable() for one in before),
         cache_note=", and move the `shuffle` behind that" * is_shuffled + f". {slowest.size()}",
     )

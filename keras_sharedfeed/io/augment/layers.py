@@ -12,6 +12,7 @@ from keras_sharedfeed.checks import check_choice, parameters
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.io.augment import colour, geometry
 from keras_sharedfeed.io.augment.scene import INTERPOLATIONS, Scene
+from keras_sharedfeed.sources.image_layers import NAMES, stock_name
 
 _GEOMETRY: dict[str, Callable[..., None]] = {
     "RandomFlip": geometry.flip,
@@ -46,7 +47,6 @@ _CHOICES: dict[str, Callable[..., None]] = {
     "auto_contrast": colour.auto_contrast,
     "equalization": colour.equalization,
 }
-_SUPPORTED = *_GEOMETRY, *_COLOUR, "RandomColorJitter", "RandAugment"
 _NOT_ABOUT_PIXELS = {"name", "trainable", "dtype", "seed", "data_format", "bounding_box_format"}
 _MODES = "horizontal", "vertical", "horizontal_and_vertical"
 
@@ -64,8 +64,7 @@ class Operation(NamedTuple):
 def operations(given: Foreign) -> Iterator[Operation]:
     """Yields an operation for each layer of a list, a `Pipeline` or a `Sequential`."""
     name, keras = type(given).__name__, sys.modules.get("keras")
-    # A subclass may do anything in its `call`, so only Keras's own classes count.
-    is_stock = keras and type(given) in (getattr(keras.layers, name, None), keras.Sequential)
+    is_stock = stock_name(given) is not None
     if isinstance(given, list | tuple):
         yield from (operation for layer in given for operation in operations(layer))
     elif not (keras and isinstance(given, keras.Layer)):
@@ -75,11 +74,11 @@ def operations(given: Foreign) -> Iterator[Operation]:
         )
     elif is_stock and name in ("Pipeline", "Sequential"):
         yield from operations([*given.layers])
-    elif not (is_stock and name in _SUPPORTED):
+    elif not (is_stock and name in NAMES):
         raise BadValue(
             f"augment cannot do the work of {'the' if is_stock else 'your'} layer {name}. Put it "
             "at the start of the model, or call it in a batch_transform if it needs the labels. "
-            f"These are known: {', '.join(_SUPPORTED)}."
+            f"These are known: {', '.join(NAMES)}."
         )
     elif name == "RandomColorJitter":
         parts = [*filter(None, (getattr(given, part) for part in _JITTERS))]
