@@ -219,3 +219,13 @@ def test_a_sample_that_cannot_be_done_right_is_refused(sample, message):
 def test_a_value_range_for_floats_is_refused_for_bytes():
     with pytest.raises(ValueError, match=r"RandomBrightness has \(0, 1\)"):
         sf.augment([layers.RandomBrightness(0.1, (0, 1))])(IMAGE)
+
+
+def test_the_source_is_safe_from_code_that_follows_a_crop(dataset):
+    def collate(images):
+        images[0][...] = 0
+        return np.stack(images)
+
+    source, crop = [IMAGE.copy()], sf.augment(layers.CenterCrop(8, 8))
+    assert not next(iter(dataset(source, 1, transform=crop, collate=collate, workers=0))).any()
+    np.testing.assert_array_equal(source[0], IMAGE)
