@@ -1,6 +1,6 @@
-"""Race `read_images` and `cache` through `model.fit`. Run nothing else meanwhile.
+"""Race `read_images`, `cache` and `augment` through `model.fit`. Run nothing else meanwhile.
 
-    python benchmarks/images.py [--parts small large cached first sweep listing] [--rounds 3]
+    python benchmarks/images.py [--parts small cached augmented] [--rounds 3]
 
 Heats and rounds are those of race.py.
 """
@@ -8,6 +8,7 @@ Heats and rounds are those of race.py.
 import argparse
 import functools
 import os
+import signal
 import tempfile
 import time
 import types
@@ -15,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from harness import photos
+from harness import augmented, photos
 from harness.heats import Track, never_closed
 from harness.limits import on_all_cores
 from harness.loaders import CORES, OURS
@@ -28,6 +29,9 @@ LOADERS = {
     "image_dataset_from_directory": photos.from_directory,
     "tf.data": photos.tf_data,
     "DataLoader with OpenCV": photos.data_loader,
+    "augment": augmented.ours,
+    "Keras's layers": augmented.stock,
+    "DataLoader with Albumentations": augmented.data_loader,
 }
 DECODING = {
     OURS: [{}],
@@ -36,12 +40,27 @@ DECODING = {
     "DataLoader with OpenCV": [{"num_workers": CORES}, {"num_workers": 2 * CORES}],
 }
 # These are told the photos' size, so they would blur any smaller one in the folder.
-REDUCING = {f"{name}, at a quarter": [{"ratio": 4}] for name in [*LOADERS][2:]}
+REDUCING = {f"{name}, at a quarter": [{"ratio": 4}] for name in [*DECODING][2:]}
 CACHED = {
-    OURS: [{"augments": True, "cached": True}],
-    f"{OURS}, on disk": [{"augments": True, "cached": True, "path": True}],
+    "augment": [{"kind": "crop", "cached": True}],
+    "augment, on disk": [{"kind": "crop", "cached": True, "path": True}],
+    f"{OURS}, by hand": [{"augments": True, "cached": True}],
+    f"{OURS}, with no transform": [{"cached": True}],
     "tf.data": [{"cached": True}],
     "image_dataset_from_directory": [{}],
+}
+AUGMENTED = {
+    "augment": [{"kind": "five"}],
+    "Keras's layers": [{"kind": "five"}],
+    "DataLoader with Albumentations": DECODING["DataLoader with OpenCV"],
+}
+BY_HAND = {
+    "augment": [{"kind": "five", "cached": True}],
+    "augment, by hand": [{"kind": "by hand", "cached": True}],
+}
+RAND_AUGMENT = {
+    "augment": [{"kind": "RandAugment", "cached": True}],
+    "Keras's layers": [{"kind": "RandAugment"}],
 }
 
 
@@ -52,13 +71,16 @@ def heat(folder, name, settings, is_first_pass=False):
         settings = {**settings, "path": Path(folder).with_name("cache")}
     data = LOADERS[name.partition(",")[0]](folder, **settings)
     never_closed.callback(id, data)
-    is_float = name.startswith("image_dataset") or settings.get("dtype") == "float32"
+    is_float = name.startswith(("image_dataset", "Keras")) or settings.get("dtype") == "float32"
     model = trivial_model((SIDE, SIDE, 3), "float32" if is_float else "uint8")
     work, batches = types.SimpleNamespace(batch_size=BATCH, step_seconds=0), FILES // BATCH
     if is_first_pass:  # all of it that follows the warm-up
         return time_fit(data, work, model=model, warm_up=0, least_steps=8, last_step=batches - 8)
     # Cached passes are so short that the queue takes a few of them to find its depth.
     timing = {"least_steps": batches + 20, "seconds": 8} if settings.get("cached") else {}
+    if settings == {"kind": "RandAugment"}:  # A step takes seconds, and tracing far longer.
+        signal.alarm(600)
+        return time_fit(data, work, model=model, least_steps=4, last_step=16)
     result = time_fit(data, work, model=model, **timing)
     images, _ = next(iter(data))
     assert tuple(images.shape) == (BATCH, SIDE, SIDE, 3)
@@ -92,21 +114,24 @@ def cropping(_):
     return batch
 
 
-def race(title, folder, entrants, limit):
+def race(title, folder, entrants, limit=None):
+    """The first entrant is ours."""
     tries = {
         (name, tuned): [
             (settings, functools.partial(tracks[tuned].call, heat, folder, name, settings))
             for settings in all_settings
         ]
         for name, all_settings in entrants.items()
-        for tuned in ([False] if name.startswith(OURS) else [False, True])
+        for tuned in ([False] if name.startswith((OURS, "augment")) else [False, True])
     }
-    bare = functools.partial(on_all_cores, limit, folder)
-    table = best_of(tries | {(limit.__name__ + " alone", False): [({}, bare)]}, args.rounds)
+    if limit:
+        bare = functools.partial(on_all_cores, limit, folder)
+        tries[limit.__name__ + " alone", False] = [({}, bare)]
+    table = best_of(tries, args.rounds)
     print(f"\n### {title}\n\n| loader | samples/s | ours over it |\n| --- | --: | --: |")
     for entrant, (_, results) in sorted(table.items(), key=lambda row: -speed(row[1][1])):
         rates = spread([result["samples_per_second"] for result in results])
-        ratio = speed(table[OURS, False][1]) / speed(results)
+        ratio = speed(table[next(iter(tries))][1]) / speed(results)
         print(f"| {label(*entrant)} | {rates} | {ratio:.2f} |", flush=True)
 
 
@@ -183,6 +208,9 @@ PARTS = {
     "small": lambda: race("500x375 to 224x224", folder_of(SMALL), DECODING, decoding),
     "large": lambda: race("2000x1500", folder_of(LARGE), DECODING | REDUCING, decoding),
     "cached": lambda: race("Cached, cropped and flipped", folder_of(SMALL), CACHED, cropping),
+    "augmented": lambda: race("Five random layers", folder_of(SMALL), AUGMENTED),
+    "by_hand": lambda: race("Five random layers, cached", folder_of(SMALL), BY_HAND),
+    "rand_augment": lambda: race("RandAugment, cached", folder_of(SMALL), RAND_AUGMENT),
     "first": lambda: first_pass(folder_of(SMALL)),
     "sweep": lambda: sweep(folder_of(SMALL)),
     "listing": lambda: listing(os.path.join(root, "million")),

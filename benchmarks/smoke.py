@@ -50,7 +50,12 @@ def check_images(images, folder):
     images.photos.DISTINCT = images.photos.CLASSES
     images.photos.write_folder(photos := folder / "photos", images.SMALL, images.FILES, 90)
     assert images.decoding(photos)() > 0
-    assert images.heat(str(photos), OURS, images.CACHED[OURS][0])["samples_per_second"] > 0
+    assert images.heat(str(photos), "augment", *images.CACHED["augment"])["samples_per_second"] > 0
+
+
+def check_cliffs(cliffs, folder):
+    cliffs.ROWS, cliffs.SIDE, cliffs.BATCHES = 512, 16, 1
+    cliffs.ragged(1), cliffs.patches(1)
 
 
 def check_libraries(libraries, folder):

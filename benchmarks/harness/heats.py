@@ -19,10 +19,10 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.limits import TUNED
 from harness.loaders import LOADERS
 from harness.workloads import RACED
 
-TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 LIMIT_SECONDS = 60
 # The benchmarks' folder replaces the current one, so that PYTHONPATH decides which package is run.
 PROGRAM = (

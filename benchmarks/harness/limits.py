@@ -9,10 +9,11 @@ from unittest import mock
 from harness.loaders import CORES
 
 SECONDS = 3.0
-# As in our producers.
+# Our producers get these, and so do the tuned peers.
 TUNED = {
     "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={1 << 18}",
 }
 

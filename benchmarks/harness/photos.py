@@ -113,8 +113,12 @@ class ByOpenCV:
 
 
 def data_loader(folder, num_workers=CORES, ratio=1):
+    return loaded(ByOpenCV(folder, ratio), num_workers)
+
+
+def loaded(samples, num_workers):
     from torch.utils.data import DataLoader
 
     cv2.setNumThreads(0)
     options = {"shuffle": True, "num_workers": num_workers, "persistent_workers": True}
-    return DataLoader(ByOpenCV(folder, ratio), BATCH, **options)
+    return DataLoader(samples, BATCH, **options)

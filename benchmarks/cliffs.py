@@ -1,0 +1,109 @@
+"""Inputs that could be far slower than ones like them, each against its neighbour."""
+
+import argparse
+import functools
+import tempfile
+import time
+
+import keras
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from harness.rounds import alternate, spread
+from harness.timing import cpu_seconds, trivial_model
+
+import keras_sharedfeed as sf
+
+ROWS, SIDE, BATCHES = 500_000, 256, 200
+
+
+def row(what, measures, rounds, unit):
+    ours, reference = alternate(measures, rounds)
+    ratio = np.median(ours) / np.median(reference)
+    cells = [f"{spread(values, 2)} {unit}" for values in (ours, reference)]
+    print(f"| {what} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+
+
+def microseconds(data):
+    """Returns those of a sample, in a pass."""
+    began, before = time.perf_counter(), data.stats().samples
+    sum(1 for _ in data)
+    return 1e6 * (time.perf_counter() - began) / (data.stats().samples - before)
+
+
+class Cheap(keras.utils.PyDataset):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return np.full((32, 100), index, "float32"), np.ones(32, "float32")
+
+
+class WithKeras(Cheap):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return keras.utils.normalize(x), y
+
+
+def py_dataset(rounds):
+    def seconds(kind, wrap):
+        model, before = trivial_model((100,)), cpu_seconds()
+        train, held = wrap(kind(BATCHES)), wrap(kind(BATCHES // 4))
+        model.fit(train, validation_data=held, epochs=3, verbose=0)
+        return cpu_seconds() - before
+
+    for kind, what in [(Cheap, "a cheap PyDataset"), (WithKeras, "one that calls Keras")]:
+        wraps = sf.SharedQueueDataset, lambda given: given
+        measures = [functools.partial(seconds, kind, wrap) for wrap in wraps]
+        row(f"CPU time of `fit` and validation on {what}, wrapped and not", measures, rounds, "s")
+
+
+def ragged(rounds):
+    rng = np.random.default_rng(0)
+
+    def dataset(lengths, **options):
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        tokens = pa.ListArray.from_arrays(offsets, rng.integers(1, 30_000, offsets[-1], "int32"))
+        path = f"{folder}/{len(options)}.parquet"
+        pq.write_table(pa.table({"tokens": tokens, "label": lengths % 2}), path, 8192)
+        source = sf.read_parquet(path, label="label")
+        return sf.SharedQueueDataset(source, 256, shuffle=True, workers=0, **options)
+
+    with tempfile.TemporaryDirectory() as folder:
+        both = dataset(rng.integers(1, 32, ROWS), pad_value=0), dataset(np.full(ROWS, 16))
+        measures = [functools.partial(microseconds, data) for data in both]
+        row("a row of ragged lists in Parquet, padded, and of fixed ones", measures, rounds, "us")
+
+
+def patch(volume, rng):
+    z, y, x = rng.integers(SIDE - 15, size=3)
+    return volume[z : z + 16, y : y + 16, x : x + 16]
+
+
+def patches(rounds):
+    volumes = [np.full((SIDE,) * 3, number, "float32") for number in range(4)]
+    options = {
+        "transform": patch,
+        "sampler": lambda rng: [[0, 1, 2, 3] * 8] * BATCHES,
+        "workers": 0,
+    }
+    both = [sf.SharedQueueDataset(one, **options) for one in (sf.cache(volumes), volumes)]
+    measures = [functools.partial(microseconds, data) for data in both]
+    alternate(measures, 1)
+    row("a 16x16x16 patch of a 64 MB volume, cached and in a list", measures, rounds, "us")
+
+
+PARTS = {part.__name__: part for part in (py_dataset, ragged, patches)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print("| | measured | reference | ratio |\n| --- | --: | --: | --: |")
+    for name in args.only:
+        PARTS[name](args.rounds)
