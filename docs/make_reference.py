@@ -21,8 +21,8 @@ CHAPTERS = {
         "BackupAndRestore",
     ],
     "Diagnosis": ["profile", "Diagnosis"],
-    "Sources": [
-        *("cache", "interleave", "read_images"),
+    "Sources and transforms": [
+        *("cache", "interleave", "read_images", "augment"),
         *("read_csv", "read_parquet", "read_jsonl", "read_tfrecord"),
     ],
     "Preparing data": ["write_shards", "fit_transformer", "FittedTransformer"],
