@@ -19,10 +19,10 @@ from harness.loaders import LOADERS, OURS, PEERS
 from harness.rounds import best_of, label, median, speed, spread
 from harness.workloads import RACED
 
-OPS, COPY = "tf.data ops", "bare copy"
+OPS, COPY, WORK = "tf.data ops", "bare copy", "bare decoding"
 
 
-def race(tracks, workload, names, rounds):
+def race(tracks, workload, names, rounds, limits=True):
     """(loader, tuned) -> its best settings, and one result for each round."""
     names = [name for name in names if name != OPS or RACED[workload].tf_batches]
     tries = {
@@ -35,6 +35,8 @@ def race(tracks, workload, names, rounds):
     }
     if workload == "images":
         tries[COPY, False] = [({}, functools.partial(on_all_cores, copying, workload))]
+    if workload in ("jpeg", "photos") and limits:
+        tries[WORK, False] = [({}, functools.partial(on_all_cores, loading, workload))]
     return best_of(tries, rounds)
 
 
@@ -53,6 +55,12 @@ def copying(workload):
         return work.batch_size
 
     return batch
+
+
+def loading(workload):
+    """Likewise: the workload's own code, whose samples are dropped."""
+    work = RACED[workload]()
+    return lambda: sum(1 for index in range(work.batch_size) if work[index])
 
 
 def report(workload, table):

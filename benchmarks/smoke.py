@@ -29,7 +29,7 @@ def check_race(race, folder):
             assert heat("small", name, LOADERS[name][1][0])["samples_per_second"] > 0
     assert race.copying("images")() == RACED["images"].batch_size
     here = {False: types.SimpleNamespace(run=heat)}
-    race.report("jpeg", table := race.race(here, "jpeg", [OURS, race.OPS], 1))
+    race.report("jpeg", table := race.race(here, "jpeg", [OURS, race.OPS], 1, limits=False))
     race.summary({"jpeg": table})
 
 

@@ -36,7 +36,7 @@ def prefetched(work, batches):
     import tensorflow as tf
 
     shapes = (work.batch_size, *work.shape), (work.batch_size,)
-    signature = tf.TensorSpec(shapes[0], tf.float32), tf.TensorSpec(shapes[1], tf.int64)
+    signature = tf.TensorSpec(shapes[0], work.dtype), tf.TensorSpec(shapes[1], tf.int64)
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
     return dataset.apply(tf.data.experimental.assert_cardinality(work.batches)).prefetch(4)
 

@@ -95,6 +95,6 @@ def time_fit(data, work, *callbacks, model=None, **timing):
     stopwatch = Stopwatch(work, **timing)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(shuffle=True|GPU idle time|worker processes)")
-        model = model or trivial_model(work.shape)
+        model = model or trivial_model(work.shape, work.dtype)
         model.fit(data, epochs=10**6, callbacks=[stopwatch, *callbacks], verbose=0)
     return stopwatch.result

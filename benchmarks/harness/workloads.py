@@ -5,6 +5,7 @@ Nothing here imports a framework at the top, since every loader's workers import
 
 import io
 import time
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -22,6 +23,7 @@ class Workload:
     batches = 20_000  # in an epoch: more than a race gets through
     step_seconds = 0.0  # for which each step sleeps, as if a GPU were at work
     stored = 512  # distinct samples
+    dtype = "float32"
 
     def __len__(self):
         return self.batches * self.batch_size
@@ -137,4 +139,32 @@ class Jpeg(Workload):
         return indices.map(load, tf.data.AUTOTUNE).batch(self.batch_size)
 
 
-RACED = {"images": Images, "jpeg": Jpeg, "python": Python, "small": Small, "epochs": Epochs}
+class Photos(Workload):
+    """640x427 photos: decode, crop and flip, as bytes"""
+
+    batches, stored, shape, dtype = 2000, 2, (224, 224, 3), "uint8"
+
+    def __init__(self):
+        from sklearn.datasets import load_sample_images
+
+        self.files = [Path(path).read_bytes() for path in load_sample_images().filenames]
+
+    def __getitem__(self, index):
+        top, left = index % 203, index % 415
+        image = Image.open(io.BytesIO(self.files[index % self.stored]))
+        image = image.crop((left, top, left + 224, top + 224))
+        if index % 4 > 1:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return np.asarray(image), np.int64(index)
+
+    tf_batches = None
+
+
+RACED = {
+    "images": Images,
+    "jpeg": Jpeg,
+    "photos": Photos,
+    "python": Python,
+    "small": Small,
+    "epochs": Epochs,
+}
