@@ -91,6 +91,11 @@ class Augment:
                 "An image must be an array of shape (height, width, channels), but this is "
                 f"{image.dtype} of shape {image.shape}. Decode it first, as sf.read_images does."
             )
+        if image.ndim > 2 and image.shape[-1] > 4 and image.shape[-3] in (1, 3):
+            raise BadValue(
+                f"An image must have its channels last, but this one has shape {image.shape}. "
+                "Move them with np.moveaxis(image, -3, -1)."
+            )
         if image.dtype != np.uint8:
             return image.astype(np.float32, copy=False)
         if unfit := self._not_for_bytes:
@@ -162,7 +167,7 @@ def _followers(
 
 
 def _shape(leaf: Foreign) -> tuple[int, ...]:
-    return tuple(leaf.shape) if hasattr(leaf, "shape") else np.shape(leaf)
+    return tuple(np.shape(np.array(leaf, object) if isinstance(leaf, list) else leaf))
 
 
 def _as_bytes(mask: Array) -> Array:

@@ -118,7 +118,8 @@ def test_a_sample_keeps_its_structure():
     pair = augment(Pair(IMAGE, one_hot), rng())
     assert pair.target.shape == (50, 56, 5) and pair.target.dtype == bool
     np.testing.assert_array_equal(pair.image, image)
-    assert augment({"images": IMAGE, "text": np.eye(3)}, rng())["text"].shape == (3, 3)
+    others = augment({"images": IMAGE, "text": np.eye(3), "words": [[1], [2, 3]]}, rng())
+    assert others["text"].shape == (3, 3) and others["words"] == [[1], [2, 3]]
 
 
 @pytest.mark.parametrize("channels", [1, 2, 4, 5, 13])
@@ -201,6 +202,7 @@ BOXES = {"boxes": np.zeros((2, 4)), "labels": [1, 2]}
     ("sample", "message"),
     [
         (("cat.jpg", 1), "Decode it first"),
+        (IMAGE.transpose(2, 0, 1), "channels last"),
         ({"image": IMAGE}, r"dict with \"images\", but is \{'image'"),
         ((IMAGE, IMAGE[::2]), r"Field \[1\] has shape \(20, 50, 3\)"),
         ((IMAGE, [[1, 2, 3, 4]]), "boxes as a dict"),
