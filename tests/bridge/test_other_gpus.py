@@ -6,6 +6,7 @@ from support import run_script
 
 
 @pytest.mark.linux
+@pytest.mark.slow
 def test_a_queues_client_does_not_start_tensorflow_and_an_export_hides_the_gpus(tmp_path):
     script = "bridge/tensorflow_beside_jax.py"
     with Server() as server:

@@ -162,6 +162,7 @@ def test_an_error_of_the_input_reaches_the_user_as_it_does_unwatched(tmp_path):
 
 
 @pytest.mark.linux
+@pytest.mark.slow
 def test_input_under_a_strategy_is_timed_or_said_not_to_be(tmp_path):
     printed = run_script(tmp_path, "callbacks/mirrored_plain_input.py", forked=True)
     unmeasured = "False Input wait was not measured"

@@ -48,6 +48,7 @@ def test_a_module_draws_alike_wherever_it_is_installed(other_python):
 
 
 @linux
+@pytest.mark.slow
 def test_keras_outside_the_interpreters_own_packages_is_still_a_library(other_python):
     assert other_python("plan/keras_in_a_batch_transform.py") == "[1.8 0.2 0.2 1.8] [0. 1. 4. 9.] 0"
 

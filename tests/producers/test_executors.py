@@ -80,6 +80,7 @@ def plain(batch):
 @pytest.mark.usefixtures("without_pandas")
 @settings(max_examples=25)
 @given(arguments(), st.integers(12, 24), st.integers(1, 3), st.booleans(), st.integers(0, 100))
+@pytest.mark.slow
 def test_three_passes_and_a_resume_are_alike_everywhere(
     tmp_path, drawn, length, workers, sharded, stop
 ):

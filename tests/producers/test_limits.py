@@ -132,6 +132,7 @@ def test_failed_passes_of_a_stream_stay_within_max_bytes(dataset, fault):
 
 
 @pytest.mark.linux
+@pytest.mark.slow
 def test_a_limit_on_the_size_of_files_leaves_room_for_shared_memory(tmp_path):
     *results, error = run_script(tmp_path, "producers/file_size_limit.py").splitlines()
     assert " ".join(results).split() == ["True"] * 5

@@ -82,6 +82,7 @@ def put_long_ago(shared, batch, seconds):
         shared.put(batch)
 
 
+@pytest.mark.slow
 def test_three_producers_and_two_readers_move_each_batch_once(make, program, address):
     shared = make(16)
     readers = [program(shared, "queues/get_until_finished.py") for _ in range(2)]
