@@ -66,7 +66,8 @@ def test_producers_that_call_keras_are_forks_of_one_server_and_are_replaced(data
         return np.array([int(ops.abs(-number)), os.getppid()])
 
     before = {*psutil.Process().children(recursive=True)}
-    both = [dataset(range(40), 2, transform=transform, workers=2, shuffle=False) for _ in "ab"]
+    options = {"workers": 2, "executor": "processes", "shuffle": False}
+    both = [dataset(range(40), 2, transform=transform, **options) for _ in "ab"]
     passes = [iter(data) for data in both]
     (server,) = {next(batches)[0, 1] for batches in passes}
     forks = producers(server)
