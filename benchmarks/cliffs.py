@@ -1,6 +1,5 @@
 """Inputs that could be far slower than ones like them, each against its neighbour."""
 
-import argparse
 import functools
 import tempfile
 import time
@@ -9,19 +8,12 @@ import keras
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness.rounds import alternate, spread
+from harness.rounds import alternate, print_table, row
 from harness.timing import cpu_seconds, trivial_model
 
 import keras_sharedfeed as sf
 
 ROWS, SIDE, BATCHES = 500_000, 256, 200
-
-
-def row(what, measures, rounds, unit):
-    ours, reference = alternate(measures, rounds)
-    ratio = np.median(ours) / np.median(reference)
-    cells = [f"{spread(values, 2)} {unit}" for values in (ours, reference)]
-    print(f"| {what} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
 
 
 def microseconds(data):
@@ -59,7 +51,8 @@ def py_dataset(rounds):
     for kind, what in [(Cheap, "a cheap PyDataset"), (WithKeras, "one that calls Keras")]:
         wraps = sf.SharedQueueDataset, lambda given: given
         measures = [functools.partial(seconds, kind, wrap) for wrap in wraps]
-        row(f"CPU time of `fit` and validation on {what}, wrapped and not", measures, rounds, "s")
+        times = alternate(measures, rounds)
+        row(f"CPU time of `fit` and validation on {what}, wrapped and not", *times, "s", 2)
 
 
 def ragged(rounds):
@@ -76,7 +69,8 @@ def ragged(rounds):
     with tempfile.TemporaryDirectory() as folder:
         both = dataset(rng.integers(1, 32, ROWS), pad_value=0), dataset(np.full(ROWS, 16))
         measures = [functools.partial(microseconds, data) for data in both]
-        row("a row of ragged lists in Parquet, padded, and of fixed ones", measures, rounds, "us")
+        times = alternate(measures, rounds)
+        row("a row of ragged lists in Parquet, padded, and of fixed ones", *times, "us", 2)
 
 
 def patch(volume, rng):
@@ -94,16 +88,9 @@ def patches(rounds):
     both = [sf.SharedQueueDataset(one, **options) for one in (sf.cache(volumes), volumes)]
     measures = [functools.partial(microseconds, data) for data in both]
     alternate(measures, 1)
-    row("a 16x16x16 patch of a 64 MB volume, cached and in a list", measures, rounds, "us")
+    times = alternate(measures, rounds)
+    row("a 16x16x16 patch of a 64 MB volume, cached and in a list", *times, "us", 2)
 
-
-PARTS = {part.__name__: part for part in (py_dataset, ragged, patches)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    print("| | measured | reference | ratio |\n| --- | --: | --: | --: |")
-    for name in args.only:
-        PARTS[name](args.rounds)
+    print_table(__doc__, [py_dataset, ragged, patches], rounds=5)

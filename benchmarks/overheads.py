@@ -1,6 +1,5 @@
 """What the package itself costs: monitoring, start-up, memory, and how they scale."""
 
-import argparse
 import functools
 import itertools
 import os
@@ -11,7 +10,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 from harness import causes
-from harness.rounds import alternate, spread
+from harness.rounds import alternate, print_table, row, spread
 from harness.timing import pss, time_fit, trivial_model
 from harness.workloads import Small, Waiting
 
@@ -20,12 +19,6 @@ from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.sources.detect import as_source
 
 ROWS = 250_000  # With 1,000 floats in each, they take 1 GB.
-
-
-def row(what, ours, reference, unit, digits=0):
-    ratio = np.median(ours) / np.median(reference)
-    cells = [f"{spread(values, digits)} {unit}" for values in (ours, reference)]
-    print(f"| {what} | {' | '.join(cells)} | {ratio:.3f} |", flush=True)
 
 
 def monitor(rounds):
@@ -231,11 +224,4 @@ if __name__ == "__main__":
         more_samples,
         waiting_producers,
     ]
-    parts = {part.__name__: part for part in everything}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    print("| | measured | reference | ratio |\n| --- | --: | --: | --: |")
-    for name in args.only:
-        parts[name](args.rounds)
+    print_table(__doc__, everything, rounds=3)

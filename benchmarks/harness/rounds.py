@@ -1,5 +1,6 @@
 """Repeated measurements, taken so that a machine's drift touches all entrants alike."""
 
+import argparse
 import math
 import statistics
 
@@ -19,6 +20,24 @@ def spread(values, digits=0):
     """The median, and the range."""
     median, least, most = (f"{of(values):,.{digits}f}" for of in (statistics.median, min, max))
     return f"{median} ({least} to {most})" if len(values) > 1 else median
+
+
+def row(what, ours, reference, unit, digits=0):
+    ratio = statistics.median(ours) / statistics.median(reference)
+    cells = [f"{spread(values, digits)} {unit}" for values in (ours, reference)]
+    print(f"| {what} | {' | '.join(cells)} | {ratio:.3f} |", flush=True)
+
+
+def print_table(description, functions, rounds):
+    """Runs those that the command line names. Each takes the rounds, and prints its `row`s."""
+    parts = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=rounds)
+    args = parser.parse_args()
+    print("| | measured | reference | ratio |\n| --- | --: | --: | --: |")
+    for name in args.only:
+        parts[name](args.rounds)
 
 
 def best_of(tries, rounds):
