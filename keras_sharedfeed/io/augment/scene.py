@@ -127,7 +127,7 @@ class Scene:
     def _warped(self, pixels: Array, interpolation: str, fill: Fill) -> Array:
         (a, b, x, c, d, y), (height, width) = self._matrix, self.size
         border, value = _BORDERS[fill.mode], (fill.value,) * _MOST_CHANNELS
-        # Filling a margin first halves the time: a warp is slow at edges, and on cold memory.
+        # Filling a margin first saves time: a warp is slow at edges, and on cold memory.
         top, bottom = _margins(y, c * width, d * height, pixels.shape[0])
         left, right = _margins(x, a * width, b * height, pixels.shape[1])
         area = (top + pixels.shape[0] + bottom) * (left + pixels.shape[1] + right)

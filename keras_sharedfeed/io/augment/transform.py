@@ -63,9 +63,8 @@ class Augment:
         rng = rng or np.random.default_rng(np.random.randint(1 << 62, dtype=np.int64))
         if type(sample) is tuple and len(sample) == 2 and type(sample[1]) in _NUMBERS:
             image = self._pixels(sample[0])
-            if (
-                image.ndim == 3
-            ):  # This is the usual sample. Taking it apart would cost as much as a crop.
+            # This is the usual sample. Taking it apart would cost as much as a crop.
+            if image.ndim == 3:
                 return self._applied(Scene(image, [], []), rng), sample[1]
         has_fields = type(sample) is list and sample and not isinstance(sample[0], list)
         tree, leaves = trees.flatten(tuple(sample) if has_fields else sample, lists_are_leaves=True)
