@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keras_sharedfeed.batches.batch import Batch, Position
+from keras_sharedfeed.delivery.migration import StreamedPass
 from keras_sharedfeed.delivery.position import Item, PassEnd
 from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.delivery.sampler import Sampler
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import QueueFill
-from keras_sharedfeed.plan.plan import Plan, SampledPlan
+from keras_sharedfeed.plan.plan import ListedPlan, Plan, sampled
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.pool import Pool, Task
@@ -28,14 +29,15 @@ class IndexedPasses(Passes):
     def __init__(self, source: Indexed, pools: Pools) -> None:
         super().__init__(pools)
         self.source, settings = source, pools.settings
-        self.samples = len(settings.rows or source)
+        self.samples = (settings.rows or source.rows()).pass_length
         self.parts = settings.shard.count if settings.whole_batches else 1
         self.published = -1  # This is the version of the user's objects that new jobs name.
         self.queues: weakref.WeakSet[TaskQueue] = weakref.WeakSet()
         self._pool: Pool | None = None
-        self._source_length = len(source)
+        self._source_length, self._identity = len(source), source.identity()
         self._parked: IndexedReader | None = None
-        self._plans: dict[tuple[int, bool], Plan | SampledPlan] = {}
+        self._plans: dict[tuple[int, bool], Plan | ListedPlan] = {}
+        self._streamed: StreamedPass | None = None
         self._sampler = None if settings.sampler is None else Sampler(settings)
         if settings.sampler is None and not self.length(Reading(), 0):
             raise BadValue(
@@ -67,8 +69,10 @@ class IndexedPasses(Passes):
     def length(self, reading: Reading, pass_: int) -> int:
         return reading.limited(len(self.plan(reading, pass_)))
 
-    def plan(self, reading: Reading, pass_: int) -> Plan | SampledPlan:
+    def plan(self, reading: Reading, pass_: int) -> Plan | ListedPlan:
         settings, every_sample = self.settings, reading.every_sample
+        if self._streamed and self._streamed.pass_ == pass_ and not reading.rewind:
+            return self._streamed.plan
         # Without a sampler the trainer needs only a plan's length, which no shuffle changes.
         key = (len(self.source) if settings.sampler is None else pass_), every_sample
         if key not in self._plans:
@@ -78,7 +82,7 @@ class IndexedPasses(Passes):
                 self._plans[key] = Plan(rows, settings, reading._replace(shuffle=False), pass_)
             else:
                 drawn = self._sampler.draw(reading.seed, pass_, len(rows))
-                self._plans[key] = SampledPlan(rows, settings, drawn, every_sample)
+                self._plans[key] = sampled(rows, settings, drawn, every_sample)
         return self._plans[key]
 
     def reader(self, reading: Reading, start: Position) -> Reader:
@@ -124,15 +128,20 @@ class IndexedPasses(Passes):
         if self.source.hooks:
             return self.source.hooks.save(position, epoch_done=epoch_done)
         generators = self._sampler and self._sampler.save(position.pass_)
-        return {"generators": generators} if generators else {}
+        extras: dict[str, Any] = {"generators": generators} if generators else {}
+        if self.source.traits.is_mixed:
+            is_streamed = self._streamed and self._streamed.pass_ == position.pass_
+            extras["streamed"] = (self._streamed and is_streamed and self._streamed.parts) or 0
+        return extras
 
     def restore(self, position: Position, state: Mapping[str, Any], seed: int) -> None:
         if self.source.hooks:
             self.source.hooks.restore(state)
         if self._sampler:
             self._sampler.restore(seed, position.pass_, state.get("generators"))
-            self._plans = {}
-            self._drop_parked()
+        self._streamed = StreamedPass.of(state, self.source, self.settings)
+        self._plans = {}
+        self._drop_parked()
 
     def close(self) -> None:
         super().close()
@@ -147,17 +156,19 @@ class IndexedPasses(Passes):
 
     def _refresh(self) -> None:
         self.source.refresh()
-        if (length := len(self.source)) == self._source_length or self.source.hooks:
+        length, identity = len(self.source), self.source.identity()
+        if (length, identity) == (self._source_length, self._identity) or self.source.hooks:
             return
         self.source.check(self.settings)
         if self.settings.rows is None:
-            self.samples, self._plans = length, {}
-        elif length < self._source_length:
+            self.samples, self._plans = self.source.rows().pass_length, {}
+        elif length < self._source_length or identity != self._identity:
+            change = "shrunk" if length < self._source_length else "changed"
             raise BadValue(
-                f"A split or a subset names samples by their places, but its source has shrunk "
+                f"A split or a subset names samples by their places, but its source has {change} "
                 f"from {self._source_length} to {length}. Make the dataset again."
             )
-        self._source_length = length
+        self._source_length, self._identity = length, identity
 
     def _outdate(self) -> None:
         self.version += 1

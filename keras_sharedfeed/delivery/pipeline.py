@@ -14,6 +14,7 @@ from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.digest import digest
 from keras_sharedfeed.delivery.cursor import Cursor
 from keras_sharedfeed.delivery.indexed import IndexedPasses
+from keras_sharedfeed.delivery.migration import migrated
 from keras_sharedfeed.delivery.position import Batches, Progress, as_state, position_in
 from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.delivery.stages import Measured, Preprocessed
@@ -68,6 +69,7 @@ class Pipeline:
         placement: Placement | None = None,
         parent: "Pipeline | None" = None,
     ) -> None:
+        self._given, source = source, source.read_with(settings)
         source.check(settings)
         self.source, self.settings, self.placement = source, settings, placement
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
@@ -113,7 +115,7 @@ class Pipeline:
         self.check_usable()
         is_default = bool(self._has_default_seed and self.placement) and "seed" not in changes
         seed = self._fallback._replace(is_default=is_default)
-        return Pipeline(self.source, replace(self.settings, **changes), seed, self.placement, self)
+        return Pipeline(self._given, replace(self.settings, **changes), seed, self.placement, self)
 
     def sharded(self, shard: Shard, placement: Placement) -> "Pipeline":
         """Returns one worker's part, for `sf.shard`.
@@ -123,7 +125,7 @@ class Pipeline:
         self.check_usable()
         settings = replace(self.settings, shard=shard, seed=self.settings.seed or 0)
         seed = self._fallback._replace(is_default=self.settings.seed is None)
-        part = Pipeline(self.source, settings, seed, placement, self)
+        part = Pipeline(self._given, settings, seed, placement, self)
         if self.progress.resuming:
             part.set_state(self.get_state())
         return part
@@ -144,7 +146,7 @@ class Pipeline:
             is_default = self.settings.seed is None or self._has_default_seed
             seed = known.seed if known else seed if self.settings.seed is None else self.seed
             settings = replace(self.settings, shard=shard, seed=seed)
-            part = Pipeline(self.source, settings, Seed(is_default=is_default), parent=self)
+            part = Pipeline(self._given, settings, Seed(is_default=is_default), parent=self)
             part.progress, part.totals = self.progress, self.totals
             part.predictions = self.predictions
         if state is not None:
@@ -266,6 +268,7 @@ class Pipeline:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         identity = self.identity()
+        state = migrated(state, self.source, identity)
         if self._has_default_seed and isinstance(state, Mapping) and type(state.get("seed")) is int:
             identity["seed"] = state["seed"]
         position = position_in(state, identity)

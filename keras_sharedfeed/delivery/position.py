@@ -94,7 +94,7 @@ class Progress:
         return position if self.resuming or not position.batch else reading.next_pass(position)
 
     def check_order(self, reading: Reading, traits: Traits, settings: Settings) -> None:
-        can_shuffle = traits.is_indexed or traits.can_seek or settings.shuffle_buffer
+        can_shuffle = traits.is_indexed or settings.shuffle_buffer
         differs = can_shuffle and settings.sampler is None and reading.shuffle != self.shuffled
         if differs and self.start(reading).batch:
             raise BadValue(
@@ -116,9 +116,9 @@ class Progress:
         self, position: Position, shuffled: bool, traits: Traits, length: PassLength
     ) -> None:
         batches = None if traits.has_hooks else length(position.pass_)
-        if (
-            batches is not None and position.batch > batches - traits.is_indexed
-        ):  # See `Reading.after`.
+        # A stream can stand at its very end (see `Reading.after`), and a mixture was once one.
+        last = batches and batches - (traits.is_indexed and not traits.is_mixed)
+        if last is not None and position.batch > last:
             raise BadValue(
                 f"This state is at batch {position.batch}, but the pass has only {batches}. "
                 "Use the same source and sampler, or start afresh without the state."

@@ -37,8 +37,8 @@ class StreamPasses(Passes):
         self.backlog = source if isinstance(source, Backlog) else None
         self.samples, self.parts = source.length(), pools.parts
         self.starts, self.iterations = PassStarts(), itertools.count()
-        # A stream that cannot seek is read again, unless it is meant to give fresh data.
-        self._must_replay = not (traits.can_seek or traits.is_live or settings.max_age)
+        # To resume, a stream is read again, unless it is meant to give fresh data.
+        self._must_replay = not (traits.is_live or settings.max_age)
         is_replayed = self._must_replay and not traits.has_live_part
         self.digests = Digests(settings.shard) if is_replayed else None
         is_tf_data = traits.location is Location.TRAINER  # It shuffles anew for each iterator.
@@ -230,8 +230,7 @@ class _StreamReader(Reader):
         if any(part.pool.size for part in turns):
             autotuner = passes.pools.autotuner
             self._capacity = autotuner.capacity(burst=reading.burst, at_first=len(turns))
-        # Most streams cannot go on from where they stand, and start again.
-        first = self.position.batch if self._backlog or passes.traits.can_seek else 0
+        first = self.position.batch if self._backlog else 0  # Any other stream starts again.
         places = int(min(self._capacity, most))
         # Places are dealt out in the order in which the producers will be asked.
         for turn, part in enumerate(turns):

@@ -5,6 +5,7 @@ may change between releases.
 """
 
 import hashlib
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -19,6 +20,7 @@ _TABLE_LIMIT = 1 << 14
 _BLOCK = 1 << 12
 _ROUNDS = 8
 
+RUN = 64  # This is the batch size for which rows are shuffled, where they form no batches.
 CHUNKS_A_WINDOW = 32
 _CHUNKS_FOR_GROUPS = 8  # With fewer chunks, the only window is shuffled freely.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -104,26 +106,52 @@ class Permutation:
 
 
 class Rows:
-    """The samples of a source that a dataset reads: all of them, or one side of a split."""
+    """The samples of a source that a dataset reads: all of them, or one side of a split.
 
-    has_repeats = False
+    Attributes:
+        resolve: It turns places among these rows into indices in the source.
+        pass_length: The samples in a pass, which are more than the rows if a mixture repeats some.
+        has_own_order: Whether a pass that is not shuffled has an order other than that of the rows.
+    """
+
+    has_repeats = has_own_order = False
 
     def __init__(self, length: int, resolve: Callable[[Array], Array] = np.asarray) -> None:
-        self._length = length
-        self.resolve = resolve  # It turns places among these rows into indices in the source.
+        self._length = self.pass_length = length
+        self.resolve = resolve
 
     def __len__(self) -> int:
         return self._length
 
+    def order(self, key: int | None, batch_size: int) -> Order:
+        """Returns the order of a pass, which is shuffled if it has a key."""
+        return self.in_order() if key is None else self.shuffled(key, batch_size)
+
+    def in_order(self) -> Order:
+        return np.arange
+
     def shuffled(self, key: int, batch_size: int) -> Order:
         return Permutation(len(self), key).between
+
+    def listed(self, key: int | None, batch_size: int = RUN) -> Array:
+        """Returns the indices of a whole pass. It works in blocks that fit the CPU's cache."""
+        order, length = self.order(key, batch_size), self.pass_length
+        starts = range(0, length, 4 * _BLOCK)
+        return self.resolve(np.concatenate([order(s, min(s + 4 * _BLOCK, length)) for s in starts]))
 
     def block_batches(self, batch_size: int) -> int:
         """Returns how many consecutive batches are cheaper to build together."""
         return 1
 
-    def chunks_of(self, places: Array) -> Array | None:
-        """Returns the chunk that each place lies in, if rows are read in chunks."""
+    def window(self) -> int:
+        """Returns how many consecutive samples of a pass may change places at no cost."""
+        return RUN * blocks if (blocks := self.block_batches(RUN)) > 1 else self.pass_length
+
+    def grouped(self, places: Array) -> tuple["Rows", Array] | None:
+        """Groups some of the rows as all of them are, by chunk or by source.
+
+        The result is rows that know those groups, and where each of them stands in `places`.
+        """
         return None
 
     def split(self, count: int, key: int | None) -> tuple["Rows", "Rows"]:
@@ -152,8 +180,9 @@ class ChunkedRows(Rows):
         windows, batches = -(-len(self._counts) // CHUNKS_A_WINDOW), -(-len(self) // batch_size)
         return -(-batches // windows)
 
-    def chunks_of(self, places: Array) -> Array:
-        return np.searchsorted(self._starts, places, "right") - 1
+    def grouped(self, places: Array) -> tuple[Rows, Array]:
+        chunks = np.searchsorted(self._starts, places, "right") - 1
+        return ChunkedRows(np.bincount(chunks)), np.argsort(chunks, kind="stable")
 
     def shuffled(self, key: int, batch_size: int) -> Order:
         chunks = shuffled_range(len(self._counts), key)
@@ -177,9 +206,11 @@ class ChunkedRows(Rows):
             return latest[number]
 
         def order(start: int, stop: int) -> Array:
-            """The range must lie within one window, as every batch does."""
             number, offset = divmod(start, width)
-            return window(number)[offset : offset + stop - start]
+            if stop - start <= width - offset:
+                return window(number)[offset : offset + stop - start]
+            cuts = [start, *range(start - offset + width, stop, width), stop]
+            return np.concatenate([*itertools.starmap(order, itertools.pairwise(cuts))])
 
         return order
 

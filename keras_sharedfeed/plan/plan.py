@@ -1,6 +1,7 @@
 """A plan lists the indices of each batch in one pass over an indexed source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,11 @@ from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 
 
+def order_key(reading: Reading, pass_: int) -> int | None:
+    """Returns the key by which a pass is shuffled, or None if it is not."""
+    return key_of(reading.seed, "order", pass_) if reading.shuffle else None
+
+
 class Plan:
     """A pass in batches of `batch_size`, which are computed wherever they are needed."""
 
@@ -18,9 +24,8 @@ class Plan:
         self._rows = rows
         # Whole batches cannot be cut without loading them, so each worker takes one in turn.
         self._size = size = settings.batch_size or settings.shard.count
-        key = key_of(reading.seed, "order", pass_)
-        self._order = rows.shuffled(key, size) if reading.shuffle else np.arange
-        self._length = settings.batches_in(len(rows), size, reading.every_sample)
+        self._order = rows.order(order_key(reading, pass_), size)
+        self._length = settings.batches_in(rows.pass_length, size, reading.every_sample)
         self.block_batches = rows.block_batches(size)
 
     def __len__(self) -> int:
@@ -31,30 +36,39 @@ class Plan:
 
     def whole(self, batch: int) -> Array:
         """The indices of a batch, before it is cut into shards."""
-        start = batch * self._size
-        return self._rows.resolve(self._order(start, min(start + self._size, len(self._rows))))
+        start, rows = batch * self._size, self._rows
+        return rows.resolve(self._order(start, min(start + self._size, rows.pass_length)))
 
 
-class SampledPlan:
-    """A pass in the batches that the user's sampler has listed, in the trainer."""
+class ListedPlan:
+    """A pass whose batches the trainer has listed. Each job is sent its indices."""
 
-    block_batches = 1
+    def __init__(self, indices: Array, bounds: Array, block_batches: int = 1) -> None:
+        """`bounds` has a row for each batch, with its start and its stop among the `indices`."""
+        self._indices, self._bounds, self.block_batches = indices, bounds, block_batches
 
-    def __init__(
-        self, rows: Rows, settings: Settings, batches: list[Array], every_sample: bool
-    ) -> None:
-        size = settings.batch_size or max(map(len, batches))
-        if every_sample:
-            batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
-        elif settings.drop_remainder:
-            batches = [batch for batch in batches if len(batch) >= size]
-        self._rows, self._batches = rows, batches
+    @classmethod
+    def of(cls, batches: Sequence[Array], rows: Rows | None = None) -> Self:
+        """The batches hold places among the `rows`, or else indices."""
+        flat = np.concatenate([np.zeros(0, np.int64), *batches])
+        ends = np.cumsum([0, *map(len, batches)])
+        return cls(rows.resolve(flat) if rows else flat, np.c_[ends[:-1], ends[1:]])
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self._bounds)
 
     def listed(self, batch: int, count: int) -> list[Array]:
-        return [*map(self._rows.resolve, self._batches[batch : batch + count])]
+        return [self._indices[start:stop] for start, stop in self._bounds[batch : batch + count]]
+
+
+def sampled(rows: Rows, settings: Settings, batches: list[Array], every_sample: bool) -> ListedPlan:
+    """Returns the pass in the batches that the user's sampler has given."""
+    size = settings.batch_size or max(map(len, batches))
+    if every_sample:
+        batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
+    elif settings.drop_remainder:
+        batches = [batch for batch in batches if len(batch) >= size]
+    return ListedPlan.of(batches, rows)
 
 
 def listed(drawn: Iterable[object], length: int) -> list[Array]:

@@ -12,35 +12,44 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array, as_array
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.plan.order import ChunkedRows, Order, Rows, shuffled_range
+from keras_sharedfeed.plan.order import Order, Rows, shuffled_range
 
 
 class Subset(Rows):
     """Rows that the user has picked, in the user's order.
 
-    If the rows lie in chunks, a shuffled pass still reads each chunk about once.
+    If the rows lie in chunks, a shuffled pass still reads each chunk about once. If they are those
+    of several sources, a pass still mixes them.
     """
 
     def __init__(self, whole: Rows, places: Array) -> None:
         super().__init__(len(places), whole.resolve(places).take)
         self.has_repeats = whole.has_repeats or len(np.unique(places)) < len(places)
-        self._chunks = chunks = whole.chunks_of(places)
-        self._by_chunk: tuple[Rows, Array] | None = None
-        if chunks is not None:
-            self._by_chunk = ChunkedRows(np.bincount(chunks)), np.argsort(chunks, kind="stable")
+        grouped = whole.grouped(places)
+        self._inner = grouped[0] if grouped else Rows(len(places))
+        self._places = grouped[1] if grouped else None
+        self.pass_length, self.has_own_order = self._inner.pass_length, self._inner.has_own_order
 
-    def chunks_of(self, places: Array) -> Array | None:
-        return None if self._chunks is None else self._chunks[places]
+    def grouped(self, places: Array) -> tuple[Rows, Array] | None:
+        if self._places is None:
+            return None
+        return self._inner.grouped(np.argsort(self._places)[places])
+
+    def in_order(self) -> Order:
+        return self._own(self._inner.in_order()) if self.has_own_order else np.arange
 
     def shuffled(self, key: int, batch_size: int) -> Order:
-        if self._by_chunk is None:
-            return super().shuffled(key, batch_size)
-        rows, places = self._by_chunk
-        order = rows.shuffled(key, batch_size)
-        return lambda start, stop: places[order(start, stop)]
+        return self._own(self._inner.shuffled(key, batch_size))
 
     def block_batches(self, batch_size: int) -> int:
-        return self._by_chunk[0].block_batches(batch_size) if self._by_chunk else 1
+        return self._inner.block_batches(batch_size)
+
+    def window(self) -> int:
+        return self._inner.window()
+
+    def _own(self, order: Order) -> Order:
+        places = self._places
+        return order if places is None else lambda start, stop: places[order(start, stop)]
 
     def split(self, count: int, key: int | None) -> tuple[Rows, Rows]:
         sides = Rows(len(self)).split(count, key)

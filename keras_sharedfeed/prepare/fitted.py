@@ -15,7 +15,8 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.interleave import Interleaved
+from keras_sharedfeed.sources.interleaved import Interleaved
+from keras_sharedfeed.sources.mixed import Mixed
 from keras_sharedfeed.sources.source import Source
 
 Dtypes: TypeAlias = Mapping[Hashable, Foreign]  # pandas's, by the column's name
@@ -30,7 +31,7 @@ VERSION = 2
 
 def dtypes_of(source: Source) -> Dtypes:
     """Of those of its features that come from pandas."""
-    if isinstance(source, Interleaved):
+    if isinstance(source, Interleaved | Mixed):
         first, *others = map(dtypes_of, source.sources)
         return {
             name: dtype

@@ -19,11 +19,12 @@ from keras_sharedfeed.bridge import compat
 from keras_sharedfeed.dataset import SharedQueueDataset
 from keras_sharedfeed.delivery.pipeline import pipeline_of
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.order import Shard
+from keras_sharedfeed.plan.order import Rows, Shard
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.interleave import Interleaved
+from keras_sharedfeed.sources.interleaved import Interleaved
+from keras_sharedfeed.sources.mixed import Mixed
 from keras_sharedfeed.sources.source import FailedSample, Indexed, Iteration, Source
 from keras_sharedfeed.sources.tf_data import TFData
 
@@ -32,7 +33,7 @@ _FIRST_ROWS, _MOST_ROWS = 16, 1 << 16
 
 
 def gives_batches(source: Source) -> bool:
-    if isinstance(source, Interleaved):
+    if isinstance(source, Interleaved | Mixed):
         answers = [*map(gives_batches, source.sources)]
         if len(set(answers)) > 1:
             raise BadValue(
@@ -129,7 +130,12 @@ class Blocks:
     def length(self) -> int | None:
         """In samples, where that is known."""
         if self._pipeline is None:
-            return self.source.length()
+            source = self.source
+            return (
+                source.rows().pass_length
+                if isinstance(source, Indexed) and not source.hooks
+                else source.length()
+            )
         return None if self._pipeline.settings.whole_batches else self._pipeline.samples
 
     @property
@@ -146,9 +152,11 @@ class Blocks:
             return
         start, rows, stacker = 0, _FIRST_ROWS, RaggedStacker("sample {}".format)
         items = source.items(Iteration(0, False, Shard()))  # begun only if it is read
+        every = source.rows() if isinstance(source, Indexed) else Rows(0)
+        order, length = every.in_order(), every.pass_length
         while True:
             if isinstance(source, Indexed):
-                block = _read(source, np.arange(start, min(len(source), start + rows)), stacker)
+                block = _read(source, order(start, min(length, start + rows)), stacker)
             else:
                 block = stacker.stack(map(_checked, itertools.islice(items, rows)), start)
             if block is None:

@@ -10,7 +10,7 @@ from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.digest import ItemDigest
 from keras_sharedfeed.errors import FeedError
 from keras_sharedfeed.measure.meter import Meter, Phase
-from keras_sharedfeed.plan.plan import Plan
+from keras_sharedfeed.plan.plan import Plan, order_key
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler
@@ -28,16 +28,17 @@ class IndexedBuilder:
     ) -> None:
         self._source, self._settings, self._assembler = source, settings, assembler
         self._meter = meter
-        self._plans: dict[tuple[Reading, int], Plan] = {}
+        self._passes: dict[tuple[Reading, int], tuple[Plan, Indexed]] = {}
         has_code = settings.transform is not None or settings.collate is not None
         self._may_gather = not (has_code or settings.whole_batches)
-        self._has_repeats = settings.rows is not None and settings.rows.has_repeats
+        self._has_repeats = (settings.rows or source.rows()).has_repeats
         self._sized_for: int | None = None  # The assembler has learned its sizes with this seed.
 
     def build(self, job: IndexedJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, shard = self._assembler, self._settings.shard
         numbers = range(job.batch, job.batch + job.batches)
-        wholes = job.indices or [*map(self._plan(job).whole, numbers)]
+        plan, source = self._pass(job)
+        wholes = job.indices or [*map(plan.whole, numbers)]
         parts = [whole[slice(*shard.bounds(len(whole)))] for whole in wholes]
         if self._settings.pad_to_multiple > 1 and self._sized_for != job.reading.seed:
             self._learn_sizes(job.reading.seed)
@@ -45,7 +46,7 @@ class IndexedBuilder:
         is_compared = not job.batch and shard.count > 1 and self._settings.whole_batches
         item_digest = self._item_digest(int(wholes[0][0])) if is_compared else ()
         assembler.begin_batch(job.batch, shard.index)
-        assembler.call(Phase.SOURCE, -1, self._source.preload, np.concatenate(parts), fatal=True)
+        assembler.call(Phase.SOURCE, -1, source.preload, np.concatenate(parts), fatal=True)
         for number, whole, part in zip(numbers, wholes, parts, strict=True):
             if number != job.batch:
                 assembler.begin_batch(number, shard.index)
@@ -76,19 +77,23 @@ class IndexedBuilder:
         places = np.unique([*range(min(_SIZED, len(rows))), len(rows) // 2, len(rows) - 1])
         self._assembler.learn_sizes(rows.resolve(places).tolist(), self._source.sample, seed)
 
-    def _plan(self, job: IndexedJob) -> Plan:
-        key = job.reading, job.pass_
-        if key not in self._plans:
-            self._plans = dict(list(self._plans.items())[-2:])
-            rows = self._settings.rows or self._source.rows()
-            self._plans[key] = Plan(rows, self._settings, *key)
-        return self._plans[key]
+    def _pass(self, job: IndexedJob) -> tuple[Plan, Indexed]:
+        """Returns the plan of the job's pass, and the source as it is in that pass."""
+        key, source, settings = (job.reading, job.pass_), self._source, self._settings
+        if key not in self._passes:
+            self._passes = dict(list(self._passes.items())[-1:])
+            plan = Plan(settings.rows or source.rows(), settings, *key)
+            # Samples that were picked by their indices must stay the same samples.
+            is_picked = settings.rows is not None or settings.sampler is not None
+            seed = None if is_picked else order_key(*key)
+            self._passes[key] = plan, source if seed is None else source.in_pass(seed)
+        return self._passes[key]
 
     def _batch(self, job: IndexedJob, indices: Array, first_row: int, allocate: Allocate) -> Batch:
         """Builds one batch by the quickest way that the source offers."""
         if not len(indices):
             return Batch()
-        source, assembler = self._source, self._assembler
+        (_, source), assembler = self._pass(job), self._assembler
         batch = samples = failure = None
         try:
             if self._may_gather and not job.careful:

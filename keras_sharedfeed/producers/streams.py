@@ -91,8 +91,6 @@ class StreamBuilder:
         self._runs_on = shard.count == 1
         self._assembler.forget_sizes()
         self._place_generators(job, key)
-        if source.traits.can_seek:
-            self._read = job.first * settings.shard.batch_size(settings.batch_size or 1)
         iteration = Iteration(
             key_of(seed, job.pass_),
             reading.shuffle,
@@ -100,7 +98,6 @@ class StreamBuilder:
             every_sample=reading.every_sample,
             pass_=job.pass_,
             epoch_steps=reading.epoch_steps or 0,
-            start=self._read,
         )
         self._collated = source.batches(iteration, settings)
         is_read = self._collated is None and (self._is_divided or not job.producer)

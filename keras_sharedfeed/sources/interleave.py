@@ -1,196 +1,35 @@
-"""`interleave`, and the stream that it returns.
+"""`interleave`, which mixes sources as an indexed source if it can, and else as a stream."""
 
-Sources in fixed proportions are mixed without threads, so timing decides nothing. Other streams are
-mixed as their items come, so that a slow one holds up no other.
-"""
-
-import copy
-import itertools
 import math
 import numbers
-import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.checks import check_choice
 from keras_sharedfeed.errors import BadType, BadValue
-from keras_sharedfeed.plan.order import Shard, key_of
-from keras_sharedfeed.plan.randomness import Randomness, leave_globals_alone
-from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.source import (
-    Division,
-    Iteration,
-    Location,
-    Source,
-    Stream,
-    Traits,
-    check_same_classes,
-)
-
-_READ_AHEAD = 4  # items of each source
-
-
-def _own_items(source: Source, iteration: Iteration) -> Iterator[object]:
-    """This shard's, whether or not the source can divide itself."""
-    index, count = iteration.shard if source.traits.division is Division.NONE else (0, 1)
-    yield from itertools.islice(source.items(iteration), index, None, count)
-
-
-def _quotas(lengths: Sequence[int], weights: Sequence[float]) -> list[int]:
-    """How many items each source gives until all have been through once."""
-    pairs = list(zip(lengths, weights, strict=True))
-    longest = max(length / weight for length, weight in pairs)
-    return [length and max(length, round(longest * weight)) for length, weight in pairs]
-
-
-def _counted(
-    sources: Sequence[Source],
-    iterations: Sequence[Iteration],
-    weights: Sequence[float],
-    totals: list[int],
-) -> Iterator[object]:
-    """`totals` items of indexed sources, among all shards. Those before `start` are not read."""
-    shard, start = iterations[0].shard, iterations[0].start
-    turns = _turns([len(range(shard.index, total, shard.count)) for total in totals], weights)
-    passed = [0] * len(sources)
-    for number in itertools.islice(turns, start):
-        passed[number] += 1
-    streams = [*map(_endless, sources, iterations, passed)]
-    for number in turns:
-        yield next(streams[number])
-
-
-def _until_spent(
-    sources: Sequence[Source],
-    iterations: Sequence[Iteration],
-    weights: Sequence[float],
-    repeat: bool,
-) -> Iterator[object]:
-    """Any sources, whose ends show only when they come."""
-    streams, rounds = [*map(_own_items, sources, iterations)], [0] * len(sources)
-    left = [-1] * len(sources)
-    for number in _turns(left, weights):
-        if not (taken := [*itertools.islice(streams[number], 1)]):
-            rounds[number] += 1
-            if all(rounds):
-                return
-            if repeat:
-                streams[number] = _own_items(
-                    sources[number], _round(iterations[number], rounds[number])
-                )
-                taken = [*itertools.islice(streams[number], 1)]
-        if taken:
-            yield taken[0]
-        else:
-            left[number] = 0
-
-
-def _turns(left: list[int], weights: Sequence[float]) -> Iterator[int]:
-    """Each goes to the source that is furthest behind its share, until none has any `left`."""
-    due = {number: 0.5 / weight for number, weight in enumerate(weights) if left[number]}
-    while due:
-        number = min(due, key=due.__getitem__)
-        due[number] += 1 / weights[number]
-        left[number] -= 1
-        yield number
-        if not left[number]:
-            del due[number]
-
-
-def _endless(source: Source, iteration: Iteration, passed: int) -> Iterator[object]:
-    """The rounds are laid end to end, and a shard takes one item in `count`."""
-    length, (index, count) = source.length() or 1, iteration.shard
-    place = index + passed * count
-    while True:
-        round_, first = divmod(place, length)
-        own = _round(iteration, round_)._replace(
-            shard=Shard(first % count, count), start=first // count
-        )
-        yield from source.items(own)
-        place += len(range(first, length, count)) * count
-
-
-def _round(iteration: Iteration, number: int) -> Iteration:
-    return iteration._replace(key=key_of(iteration.key, "round", number)) if number else iteration
-
-
-class _Reader:
-    """A few items of one source, read ahead by a thread."""
-
-    def __init__(self, items: Iterator[object], change: threading.Condition) -> None:
-        self.ready: deque[object] = deque()
-        self.ended = False
-        self._error: BaseException | None = None
-        self._change = change
-        threading.Thread(target=self._read, args=[items], name="interleave", daemon=True).start()
-
-    def take(self) -> list[object]:
-        """Wait for the next item. The list is empty when the source is spent."""
-        with self._change:
-            self._change.wait_for(lambda: self.ready or self.ended)
-            self._change.notify_all()
-            if not self.ready and self._error is not None:
-                raise self._error
-            return [self.ready.popleft()] if self.ready else []
-
-    def stop(self) -> None:
-        with self._change:
-            self.ended = True
-            self._change.notify_all()
-
-    def _read(self, items: Iterator[object]) -> None:
-        leave_globals_alone()
-        try:
-            for item in items:
-                item = copy.deepcopy(item)  # a generator may yield one buffer again and again
-                with self._change:
-                    self.ready.append(item)
-                    self._change.notify_all()
-                    self._change.wait_for(lambda: len(self.ready) < _READ_AHEAD or self.ended)
-                    if self.ended:
-                        return
-        except BaseException as error:
-            self._error = error
-        self.stop()
-
-
-def _as_they_come(streams: list[Iterator[object]]) -> Iterator[object]:
-    change = threading.Condition()
-    readers = [_Reader(items, change) for items in streams]
-    turns = deque(readers)
-    try:
-        while turns:
-            with change:
-                reader = change.wait_for(
-                    lambda: next((t for t in turns if t.ready or t.ended), None)
-                )
-            assert reader is not None
-            turns.remove(reader)
-            for item in reader.take():
-                turns.append(reader)
-                yield item
-    finally:
-        for reader in readers:
-            reader.stop()
+from keras_sharedfeed.sources.interleaved import Interleaved
+from keras_sharedfeed.sources.mixed import Mixed
+from keras_sharedfeed.sources.source import Indexed, Source, check_same_classes
 
 
 def interleave(
     sources: Sequence[Foreign], weights: Sequence[float] | None = None, repeat: bool = False
 ) -> Source:
-    """Mix the items of several sources into one stream, until all are spent.
+    """Mix the items of several sources, until all are spent.
 
     ```python
     mixed = sf.interleave([(x, y), read_fresh_samples], weights=[3, 1])
     model.fit(sf.SharedQueueDataset(mixed, batch_size=64))
     ```
 
+    If all the sources are indexed, so is the result: every producer reads it, it can be split, and
+    it resumes at once. Its indices count through the first source, then the second, and so on.
+
     Args:
         sources: A list of sources, of any kinds that `SharedQueueDataset` takes.
         weights: Their proportions, kept while they last, even if that means waiting for a slow
-            one. With None, whichever sources have an item ready take turns.
+            one. With None they take turns, and a stream that has no item ready misses its turn.
         repeat: A source that runs out starts again, until each has been through once. The weights
             then hold throughout, and are equal if there are none.
     """
@@ -207,70 +46,14 @@ def interleave(
                 f"weights must be one number above 0 for each of the {len(sources)} sources. "
                 f"Received: weights={weights!r}."
             )
-    return Interleaved([as_source(source) for source in sources], weights, bool(repeat))
-
-
-class Interleaved(Stream):
-    """Several sources as one stream, in which each has its share of the items."""
-
-    def __init__(
-        self, sources: Sequence[Source], weights: Sequence[float] | None, repeat: bool
-    ) -> None:
-        self.sources, self._weights, self._repeat = sources, weights, repeat
-        self._shares = weights or [1] * len(sources)
-        self._is_counted = all(s.traits.is_indexed and not s.traits.has_hooks for s in sources)
-        portable = all(source.traits.location is not Location.TRAINER for source in sources)
-        # Timing decides an unweighted order, so it cannot be split by leaving out rows.
-        each_shards = all(source.traits.shards_itself for source in sources)
-        division = Division.BY_PRODUCER if each_shards else Division.BY_WORKER
-        live = any(source.traits.is_live or source.traits.has_live_part for source in sources)
-        location = Location.ANYWHERE if portable else Location.TRAINER
-        self.traits = Traits(division, location, has_live_part=live)
-        most = self.classes()
-        for source in sources:
-            check_same_classes(most, source.classes(), "another interleaved source")
-
-    def classes(self) -> Sequence[str]:
-        return max((source.classes() for source in self.sources), key=len)
-
-    def check(self, settings: Settings) -> None:
-        needs_no_buffer = all(source.traits.is_indexed for source in self.sources)
-        shuffle = None if needs_no_buffer and settings.shuffle else settings.shuffle
-        super().check(replace(settings, shuffle=shuffle))
-
-    def length(self) -> int | None:
-        if self._repeat:
-            return sum(self._totals()) if self._is_counted else None
-        lengths = [source.length() for source in self.sources]
-        return None if None in lengths else sum(filter(None, lengths))
-
-    def placed(self, settings: Settings, *, in_processes: bool) -> Stream:
-        # A buffer, or a generator in a source, is in a state that only reading again restores.
-        has_state = settings.shuffle_buffer or Randomness.held_by(self.user_code())
-        if not self._is_counted or has_state or settings.max_age is not None:
-            return self
-        placed = copy.copy(self)
-        placed.traits = self.traits._replace(can_seek=True)
-        return placed
-
-    def given(self) -> object:
-        return [source.given() for source in self.sources]
-
-    def identity(self) -> dict[str, object]:
-        weights = self._weights and [round(float(w / sum(self._weights)), 9) for w in self._weights]
-        parts = [{"length": source.length(), **source.identity()} for source in self.sources]
-        repeat = {"repeat": True} if self._repeat else {}
-        return {"interleave": {"weights": weights, "sources": parts, **repeat}}
-
-    def items(self, iteration: Iteration) -> Iterator[object]:
-        sources = self.sources
-        iterations = [iteration._replace(key=key_of(iteration.key, n)) for n in range(len(sources))]
-        if self._is_counted:
-            return _counted(sources, iterations, self._shares, self._totals())
-        if self._weights is None and not self._repeat:
-            return _as_they_come([*map(_own_items, sources, iterations)])
-        return _until_spent(sources, iterations, self._shares, self._repeat)
-
-    def _totals(self) -> list[int]:
-        lengths = [source.length() or 0 for source in self.sources]
-        return _quotas(lengths, self._shares) if self._repeat else lengths
+    parts, seen = [], set()
+    for source in map(as_source, sources):
+        parts.append(source.second_reader() if source in seen else source)
+        seen.add(source)
+    most = max((part.classes() for part in parts), key=len)
+    for part in parts:
+        check_same_classes(most, part.classes(), "another interleaved source")
+    indexed = [part for part in parts if isinstance(part, Indexed) and not part.hooks]
+    if len(indexed) == len(parts):
+        return Mixed(indexed, weights, bool(repeat))
+    return Interleaved(parts, weights, bool(repeat))

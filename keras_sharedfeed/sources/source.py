@@ -5,20 +5,16 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias
-
-import numpy as np
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.collate import Block
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
-from keras_sharedfeed.plan.order import Rows, Shard
+from keras_sharedfeed.plan.order import RUN, Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.hooks import EpochHooks
-
-_BLOCK = 64
 
 
 class Division(enum.Enum):
@@ -48,7 +44,7 @@ class Traits(NamedTuple):
         is_mutable: Whether a change in the trainer must act, as it does in stock Keras.
         has_live_part: Whether one of the sources that it mixes `is_live`.
         pieces: The most shards that a stream can be divided into.
-        can_seek: Whether a stream follows `Iteration.start`.
+        is_mixed: Whether it is an indexed source that interleaves others.
         has_order: Whether a stream has an order of its own, which is lost if it is divided.
         gives_copies: Whether it holds no part of a sample, so that user code may change that.
     """
@@ -60,7 +56,7 @@ class Traits(NamedTuple):
     is_mutable: bool = False
     has_live_part: bool = False
     pieces: int | None = None
-    can_seek: bool = False
+    is_mixed: bool = False
     has_order: bool = False
     gives_copies: bool = False
 
@@ -84,7 +80,6 @@ class Iteration(NamedTuple):
     Attributes:
         key: The seed of the pass, which is the same for all shards.
         epoch_steps: The steps of an epoch, if that is not the whole pass.
-        start: How many items of this shard to leave out, unread.
     """
 
     key: int
@@ -93,7 +88,6 @@ class Iteration(NamedTuple):
     every_sample: bool = False
     pass_: int = 0
     epoch_steps: int = 0
-    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -149,6 +143,14 @@ class Source(ABC):
     def name(self, index: int) -> str:
         """An item, as messages name it. This must not load anything."""
 
+    def read_with(self, settings: Settings) -> "AnySource":
+        """Returns it as a dataset with these settings reads it."""
+        return cast("AnySource", self)
+
+    def second_reader(self) -> Self:
+        """The same source, to be read at another place at the same time."""
+        return self
+
     def given(self) -> object:
         """The user's own objects that it reads, as they would be named in the user's code."""
         return None
@@ -188,6 +190,10 @@ class Indexed(Source):
 
     def rows(self) -> Rows:
         return Rows(len(self))
+
+    def in_pass(self, key: int) -> "Indexed":
+        """Its samples in the shuffled pass with this key, if they differ from pass to pass."""
+        return self
 
     def refresh(self) -> None:
         """The user's object has changed, and perhaps its length."""
@@ -244,16 +250,13 @@ class Indexed(Source):
         if self.hooks:
             self.hooks.begin(iteration.key, None, sharded=iteration.shard.count > 1)
             self.refresh()
-        rows = self.rows()
-        order = rows.shuffled(iteration.key, _BLOCK) if iteration.shuffle else np.arange
-        stride = _BLOCK * rows.block_batches(_BLOCK)
-        first = iteration.shard.index + iteration.start * iteration.shard.count
-        for start in range(first - first % stride, len(rows), stride):
-            indices = rows.resolve(order(start, min(start + stride, len(rows))))
-            offset = first - start if first >= start else (first - start) % iteration.shard.count
-            indices = indices[offset :: iteration.shard.count]
-            self.preload(indices)
-            yield from map(self._sample_or_failure, indices.tolist())
+        key, (first, count) = iteration.key if iteration.shuffle else None, iteration.shard
+        source, rows = self if key is None else self.in_pass(key), self.rows()
+        order, stride = rows.order(key, RUN), RUN * rows.block_batches(RUN)
+        for start in range(0, rows.pass_length, stride):
+            indices = rows.resolve(order(start, min(start + stride, rows.pass_length)))
+            source.preload(indices := indices[(first - start) % count :: count])
+            yield from (_sample_or_failure(source, index) for index in indices.tolist())
         if self.hooks:
             self.hooks.end()
 
@@ -261,11 +264,12 @@ class Indexed(Source):
         label = self.label(index)
         return f"sample {index} ({label})" if label else f"sample {index}"
 
-    def _sample_or_failure(self, index: int) -> object:
-        try:
-            return self.sample(index)
-        except Exception as error:
-            return FailedSample(self.name(index), error)
+
+def _sample_or_failure(source: Indexed, index: int) -> object:
+    try:
+        return source.sample(index)
+    except Exception as error:
+        return FailedSample(source.name(index), error)
 
 
 class Subscriptable(Indexed):
@@ -331,6 +335,9 @@ class Wrapper(Indexed):
 
     def classes(self) -> Sequence[str]:
         return self.source.classes()
+
+    def identity(self) -> dict[str, object]:
+        return self.source.identity()
 
     def user_code(self) -> object | None:
         return self.source.user_code()

@@ -1,10 +1,11 @@
-"""`interleave(repeat=True)`, and resuming an interleave."""
+"""`interleave` of indexed sources: its order, its parts, and resuming it."""
 
 import itertools
 import random
 import re
 import warnings
 from collections import Counter
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -75,8 +76,8 @@ def test_a_resumed_interleave_reads_only_what_is_left(lengths, weights, repeat, 
 
     data, resumed = make(), make()
     steps = [(batch.tolist(), data.get_state()) for batch in data]
-    if steps:
-        done = int(share * (len(steps) - 1)) + 1
+    if len(steps) > 1:
+        done = int(share * (len(steps) - 2)) + 1
         resumed.set_state(steps[done - 1][1])
         read.clear()
         rest = [batch.tolist() for batch in resumed]
@@ -84,20 +85,101 @@ def test_a_resumed_interleave_reads_only_what_is_left(lengths, weights, repeat, 
         assert len(read) == sum(map(len, rest))
 
 
-def test_a_source_with_a_generator_of_its_own_is_read_again_to_resume(dataset):
-    class Drawing(list):
-        def __getitem__(self, index):
-            return self.rng.random()
+def sources_of(lengths):
+    return [np.arange(1000 * n, 1000 * n + length) for n, length in enumerate(lengths)]
 
-    def make():
-        (source := Drawing(range(8))).rng = random.Random(0)
-        return dataset(sf.interleave([source], [1]), 2, workers=0)
 
-    data, resumed = make(), make()
-    next(batches := iter(data))
-    resumed.set_state(data.get_state())
-    with pytest.warns(sf.FeedWarning, match="read again"):
-        np.testing.assert_array_equal(list(resumed), list(batches))
+@given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), min_size=1, max_size=12))
+def test_each_turn_goes_to_the_source_that_is_furthest_behind(pairs):
+    lengths, weights = zip((1, 1), *pairs, strict=True)
+    due = [
+        (Fraction(2 * k + 1, weight), sample)
+        for source, weight in zip(sources_of(lengths), weights, strict=True)
+        for k, sample in enumerate(source)
+    ]
+    data = sf.SharedQueueDataset(sf.interleave(sources_of(lengths), weights), 7, workers=0)
+    assert flat(data) == [sample for _, sample in sorted(due)]
+
+
+def test_a_place_far_into_a_mixture_is_found_without_counting(dataset):
+    huge = [range(n * 10**13, n * 10**13 + 10**12) for n in range(3)]
+    data = dataset(sf.interleave(huge, [1, 2, 1]), 4, workers=0)
+    data.set_state(data.get_state() | {"batch": 10**11})
+    assert next(iter(data)).tolist() == [
+        *(10**13 + 2 * 10**11, 10**11),
+        *(2 * 10**13 + 10**11, 10**13 + 2 * 10**11 + 1),
+    ]
+
+
+def test_large_batches_hold_the_same_samples_as_small_ones(dataset):
+    first, second = (np.arange(300.0), np.arange(300)), (-np.arange(90.0), -np.arange(90))
+    mixed = sf.interleave([first, second], [3, 1], repeat=True)
+    small, large = ([*dataset(mixed, size, shuffle=True, workers=0)] for size in (5, 200))
+    assert flat(small) == flat(large) == [n for _, labels in large for n in labels]
+
+
+def test_the_sides_of_a_split_share_no_sample_and_keep_the_weights(dataset):
+    mixed = sf.interleave(sources_of([80, 8]), [1, 1], repeat=True)
+    train, held = dataset(mixed, 4, shuffle=True, workers=0).split(0.75)
+    assert not {*flat(train)} & {*flat(held)}
+    assert (len({*flat(train)}), len({*flat(held)})) == (66, 22)
+    for side in (train, held, train.subset(np.arange(66)[::-2])):
+        assert all(sum(n >= 1000 for n in batch) == 2 for batch in ids(side))
+
+
+def test_a_split_refuses_a_source_that_has_moved_the_indices(dataset):
+    first = [1, 2, 3]
+    train, _ = dataset(sf.interleave([first, [4, 5, 6]]), 2, workers=0).split(0.5)
+    flat(train)
+    first.append(7)
+    with pytest.raises(ValueError, match="changed from 6 to 7"):
+        flat(train)
+
+
+@given(
+    st.lists(st.integers(1, 40), min_size=2, max_size=3),
+    st.booleans(),
+    st.booleans(),
+    st.integers(1, 3),
+    st.integers(1, 6),
+)
+def test_a_pass_that_was_saved_as_a_stream_is_finished(lengths, repeat, nested, count, done):
+    """With `max_age` an interleave is read as earlier releases read it."""
+    sources = sources_of(lengths)
+    sources[0] = sf.interleave([sources[0], sources[0] + 500], [1, 2]) if nested else sources[0]
+    mixed = sf.interleave(sources, [3, 1, 0.7][: len(sources)], repeat=repeat)
+
+    def shard(index, **options):
+        whole = sf.SharedQueueDataset(mixed, 4, shuffle=True, workers=0, **options)
+        return sf.shard(whole, index=index, count=count)
+
+    old = [shard(index, max_age=1e9) for index in range(count)]
+    runs = [[(batch.tolist(), part.get_state()) for batch in part] for part in old]
+    state = runs[0][min(done, len(runs[0])) - 1][1]
+    left = [n for run in runs for batch, _ in run[state["batch"] :] for n in batch]
+    rest = []
+    for index in range(count):
+        (first := shard(index)).set_state(state)
+        rest += flat(itertools.islice(first, 1))
+        if first.get_state()["pass"] == 0:
+            (second := shard(index)).set_state(first.get_state())
+            rest += flat(second)
+    assert sorted(rest) == sorted(left)
+
+
+def test_a_reader_that_is_given_twice_decodes_no_more_than_two_readers(
+    dataset, tmp_path, monkeypatch
+):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"n": np.arange(20_000)}), tmp_path / "a.parquet", row_group_size=200)
+    rows, decoded = sf.read_parquet(tmp_path / "a.parquet"), []
+    decode, chunks = type(rows)._decode, len(rows._chunks)
+    monkeypatch.setattr(type(rows), "_decode", lambda *args: decoded.append(1) or decode(*args))
+    data = dataset(sf.interleave([rows, rows]), 16, shuffle=True, workers=0)
+    assert sorted(numbers(data)) == np.arange(20_000).repeat(2).tolist()
+    assert 64 < chunks <= len(decoded) / 2 < 1.5 * chunks
 
 
 def test_a_state_is_refused_if_repeat_differs(dataset):

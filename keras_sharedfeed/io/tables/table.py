@@ -3,13 +3,14 @@
 The names of columns match whatever their case and the spaces around them.
 """
 
+import copy
 import itertools
 import threading
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from keras_sharedfeed.batches.collate import Block
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.io.storage.store import REQUESTS
 from keras_sharedfeed.io.tables.index import Chunk, Index
-from keras_sharedfeed.plan.order import ChunkedRows, Rows
+from keras_sharedfeed.plan.order import CHUNKS_A_WINDOW, ChunkedRows, Rows
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Subscriptable
 
 Names: TypeAlias = str | Sequence[str] | None
+
+_FEW_ROWS = 8
 
 
 def listed(names: object) -> list[str]:
@@ -184,6 +187,11 @@ class Table(Subscriptable):
     def rows(self) -> Rows:
         return ChunkedRows(self._chunks[:, 0])
 
+    def second_reader(self) -> Self:
+        second = copy.copy(self)
+        vars(second).update(_thread=_PerThread())
+        return second
+
     def label_name(self) -> str | None:
         return next(iter(self.selection.labels), None) if self.selection else None
 
@@ -230,6 +238,10 @@ class Table(Subscriptable):
         wanted, before = np.unique(numbers).tolist(), self._thread.loaded
         if all(number in before.chunks for number in wanted):
             return before
+        # A few rows of each chunk are a small part of a shuffle window, whose rest will follow.
+        room = CHUNKS_A_WINDOW + 2 - len(wanted) if len(numbers) < _FEW_ROWS * len(wanted) else 0
+        latest = [*wanted, *[n for n in self._thread.latest if n not in wanted][: max(0, room)]]
+        self._thread.latest, wanted = latest, sorted(latest)
         # Chunks that are no longer wanted go before the new ones come.
         kept = {n: _detached(before.chunks[n]) for n in wanted if n in before.chunks}
         self._thread.loaded = before = _NOTHING
@@ -300,6 +312,7 @@ class _PerThread(threading.local):
     """Each producer reads its own part of the files, and would push out the others' chunks."""
 
     loaded = _NOTHING
+    latest: Sequence[int] = ()  # These are its chunks, the most recently wanted first.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _PerThread, ()
