@@ -5,11 +5,11 @@ import numbers
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.delivery.fields import Fields, numbered
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import Rows, key_of
 from keras_sharedfeed.plan.subsets import Subset, digest, first_side, places_in
-from keras_sharedfeed.sources.fields import Fields, numbered
 from keras_sharedfeed.sources.source import Indexed
 
 
