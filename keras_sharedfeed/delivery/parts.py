@@ -5,7 +5,7 @@ import numbers
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
-from keras_sharedfeed.delivery.fields import Fields, numbered
+from keras_sharedfeed.delivery.fields import Fields, Found, numbered
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, warn
 from keras_sharedfeed.plan.order import Rows, key_of
@@ -14,12 +14,12 @@ from keras_sharedfeed.sources.source import Indexed
 
 
 def subset(whole: Pipeline, indices: object) -> Pipeline:
-    _, rows = _samples_of(whole, "subset")
+    _, rows = samples_of(whole, "subset")
     return _part(whole, rows, places_in(indices, len(rows)))
 
 
 def split(whole: Pipeline, fraction: float, stratify: object, groups: object) -> list[Pipeline]:
-    (source, rows), settings = _samples_of(whole, "split"), whole.settings
+    (_, rows), settings = samples_of(whole, "split"), whole.settings
     valid = isinstance(fraction, numbers.Real) and 0 < fraction < 1
     count = round(fraction * len(rows)) if valid else 0
     if not 0 < count < len(rows):
@@ -34,19 +34,34 @@ def split(whole: Pipeline, fraction: float, stratify: object, groups: object) ->
         names = f"the first {count} {among}", f"the last {len(rows) - count} {among}"
         sides = zip(rows.split(count, key), names, strict=True)
         return [whole.derive(rows=side, split=name) for side, name in sides]
-    fields = Fields(source, rows.resolve(np.arange(len(rows))), skips=settings.on_error == "skip")
+    fields = fields_of(whole, "split")
     members = None if groups is None else _groups(fields, groups)
     classes = _classes(fields, stratify, members) if is_stratified else None
     first = first_side(count, key, classes, members)
-    return [_part(whole, rows, np.flatnonzero(side)) for side in (first, ~first)]
+    parts = [_part(whole, rows, np.flatnonzero(side)) for side in (first, ~first)]
+    for part in parts:
+        part.labels = fields.found
+    return parts
 
 
-def _samples_of(whole: Pipeline, method: str) -> tuple[Indexed, Rows]:
+def fields_of(whole: Pipeline, method: str) -> Fields:
+    source, rows = samples_of(whole, method)
+    found = whole.labels if isinstance(whole.labels, Found) else None
+    return Fields(source, rows.resolve(np.arange(len(rows))), whole.settings, method, found)
+
+
+def samples_of(whole: Pipeline, method: str) -> tuple[Indexed, Rows]:
     source, settings = whole.source, whole.settings
-    if not isinstance(source, Indexed) or source.traits.has_hooks:
+    if not isinstance(source, Indexed):
         raise BadValue(
-            f"{method} needs an indexed source with no sampler and no epoch hooks. "
-            "Split the data itself, and make a dataset of each part."
+            f"{method} needs an indexed source, but this one is read as a stream, whose samples "
+            "are not known beforehand. Pass what it reads from, with no shuffle_buffer or max_age, "
+            "or store its items with sf.write_shards."
+        )
+    if source.traits.has_hooks:
+        raise BadValue(
+            f"{method} needs an indexed source with no epoch hooks, which may change its samples. "
+            "Pass the samples that it reads, or drop its hooks: fit shuffles."
         )
     if settings.sampler is not None:
         raise BadValue(
@@ -62,7 +77,7 @@ def _part(whole: Pipeline, rows: Rows, places: Array) -> Pipeline:
 
 
 def _groups(fields: Fields, given: object) -> Array:
-    groups, names = numbered(fields.values("groups", given))
+    groups, names = numbered(fields.labels("groups", given))
     if len(names) < 2:
         raise BadValue(
             f"A split needs two groups or more, but every sample is in group {names[0]!r:.80}. "
@@ -72,7 +87,7 @@ def _groups(fields: Fields, given: object) -> Array:
 
 
 def _classes(fields: Fields, given: object, groups: Array | None) -> Array:
-    classes, names = numbered(fields.values("stratify", given))
+    classes, names = numbered(fields.labels("stratify", given))
     sizes = np.bincount(classes)
     if small := [names[n] for n in np.flatnonzero(sizes < 2) if names[n] is not None]:
         raise BadValue(

@@ -59,6 +59,7 @@ class Pipeline:
         totals: The sums over all the batches that it has delivered.
         counts: What its producers have done, and what was left out.
         predictions: It numbers the calls of `predict`, each of which has a role of its own.
+        labels: Those that were read to split the dataset of which it is a part.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Pipeline:
         self.source, self.settings, self.placement = source, settings, placement
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
         self.predictions = itertools.count(2)
+        self.labels: object = parent and parent.labels
         self._fallback = seed
         self._seed = seed.value if settings.seed is None else settings.seed
         self._has_default_seed = seed.is_default

@@ -6,7 +6,7 @@ library. `Columns` is the source that reads them, a batch at once where it can.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,9 +18,9 @@ from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources import frames
-from keras_sharedfeed.sources.sequence import label_among
+from keras_sharedfeed.sources.sequence import Samples, label_among
 from keras_sharedfeed.sources.shared_list import SharedList, shared
-from keras_sharedfeed.sources.source import Indexed, Layout, Source
+from keras_sharedfeed.sources.source import Indexed, Layout, Source, Values
 
 # A column is an array, a `Composite`, a `Sliced`, or anything with `__len__` and `__getitem__`.
 Column: TypeAlias = Any
@@ -306,12 +306,12 @@ class Columns(Indexed):
         leaves = [others[n] if n in others else _gather(c, indices, allocate) for n, c in columns]
         return Batch.of(self._tree, leaves)
 
-    def column(self, path: str) -> Iterable[object] | None:
+    def column(self, path: str) -> Values | None:
         column = dict(zip(trees.paths(self._tree), self._columns, strict=True)).get(path)
         if type(column) is Sliced:
             return column.read(np.arange(len(self)))[0]
         is_whole = isinstance(column, np.ndarray | list | Composite)
-        return column if is_whole or column is None else [column[n] for n in range(len(self))]
+        return column if is_whole or column is None else Samples(column)
 
     def label_name(self) -> str | None:
         return self._layout.label_name

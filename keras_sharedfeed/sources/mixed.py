@@ -3,7 +3,7 @@
 import bisect
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -57,10 +57,9 @@ class Mixed(Subscriptable):
         return MixedRows(parts, self.weights or [1] * len(parts), self.repeat)
 
     def in_pass(self, key: int) -> Self:
-        return self._with(lambda number, source: source.in_pass(key_of(key, number)))
-
-    def untransformed(self) -> Self:
-        return self._with(lambda _, source: source.untransformed())
+        own = copy.copy(self)
+        own.sources = [one.in_pass(key_of(key, number)) for number, one in enumerate(self.sources)]
+        return own
 
     def parts(self, indices: Array) -> Iterator[tuple[Indexed, Array, Array]]:
         """Yields each source that has some of these samples, their places, and its indices."""
@@ -133,12 +132,6 @@ class Mixed(Subscriptable):
 
     def classes(self) -> Sequence[str]:
         return self.stream.classes()
-
-    def _with(self, change: Callable[[int, Indexed], Indexed]) -> Self:
-        """Returns it with each source changed, or itself if none is."""
-        changed = copy.copy(self)
-        changed.sources = [*itertools.starmap(change, enumerate(self.sources))]
-        return self if changed.sources == [*self.sources] else changed
 
 
 def _form(batch: Batch) -> object:

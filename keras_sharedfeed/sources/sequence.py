@@ -5,7 +5,7 @@ A Hugging Face dataset is read in the same way, but has quicker paths to its Arr
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras_sharedfeed.batches import tree as trees
@@ -15,7 +15,7 @@ from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.sources.iterables import is_a
 from keras_sharedfeed.sources.shared_list import SharedList
-from keras_sharedfeed.sources.source import Indexed
+from keras_sharedfeed.sources.source import Indexed, Values
 
 _FORMATS = None, "numpy", "torch"  # These change nothing of a value but its dtype.
 
@@ -103,12 +103,16 @@ class HuggingFaceRows(Samples):
             values.append(arrow_columns.to_numpy(table[name], profile._replace(dtype=dtype)))
         return Block(trees.flatten(first)[0], values)
 
-    def column(self, path: str) -> Iterable[object] | None:
+    def column(self, path: str) -> Values | None:
         """Reads one column alone. Reading whole samples would decode each one's image."""
         if self._items.format["type"] == "custom":
             return None
         name = next((name for name in self._items.column_names if path == f"[{name!r}]"), None)
-        return None if name is None else list(self._items.with_format(None)[name][:])
+        if name is None:
+            return None
+        column = self._items.with_format(None)[name]
+        is_small = type(self._items.features[name]).__name__ in ("Value", "ClassLabel")
+        return list(column[:]) if is_small else Samples(column)
 
     @functools.cached_property
     def _has_plain_columns(self) -> bool:

@@ -3,12 +3,13 @@
 import enum
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.collate import Block
+from keras_sharedfeed.batches.composite import Composite
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
@@ -217,8 +218,11 @@ class Indexed(Source):
         """What names this sample to a person, such as its path."""
         return None
 
-    def column(self, path: str) -> Iterable[object] | None:
-        """The field at one of `trees.paths` for all samples, if that spares reading the others."""
+    def column(self, path: str) -> "Values | None":
+        """The field at one of `trees.paths` for all samples, if that spares reading the others.
+
+        One that is slow to read is a source itself, so that producers can read it.
+        """
         return None
 
     def tree(self) -> Tree:
@@ -228,6 +232,10 @@ class Indexed(Source):
     def untransformed(self) -> "Indexed":
         """The same samples before a function of the user's, in which a label is quicker to find."""
         return self
+
+    def remembered(self, derived: "Indexed") -> "Indexed":
+        """Returns a source that is computed from this one, kept for later runs if this one is."""
+        return derived
 
     def label_name(self) -> str | None:
         """The name of the column that the second of a sample's fields comes from."""
@@ -312,7 +320,7 @@ class Wrapper(Indexed):
     def label(self, index: int) -> str | None:
         return self.source.label(index)
 
-    def column(self, path: str) -> Iterable[object] | None:
+    def column(self, path: str) -> "Values | None":
         return self.source.column(path)
 
     def tree(self) -> Tree:
@@ -408,3 +416,4 @@ def check_same_classes(first: Sequence[str], other: Sequence[str], whose: str) -
 
 
 AnySource: TypeAlias = Indexed | Stream
+Values: TypeAlias = Array | list[object] | Composite | Indexed

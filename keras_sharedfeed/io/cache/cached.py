@@ -5,7 +5,7 @@ import itertools
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -25,7 +25,7 @@ from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Wrapper
+from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Values, Wrapper
 
 _PROBES = 4  # So many stored samples are computed again before a dataset gets any.
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
@@ -178,10 +178,14 @@ class Cached(Wrapper, Subscriptable):
     def untransformed(self) -> Indexed:
         return self.source.untransformed() if self._transform else self
 
+    def remembered(self, derived: Indexed) -> Indexed:
+        folder = self._folder
+        return derived if folder is None else Cached(derived, None, folder, self._max_bytes, None)
+
     def tree(self) -> Tree:
         return None if self._transform else self.source.tree()
 
-    def column(self, path: str) -> Iterable[object] | None:
+    def column(self, path: str) -> Values | None:
         return None if self._transform else self.source.column(path)
 
     def layout(self) -> Layout | None:
