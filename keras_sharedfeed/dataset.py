@@ -10,7 +10,7 @@ from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.attach import attach, set_state
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
-from keras_sharedfeed.delivery import parts
+from keras_sharedfeed.delivery import arrangements, parts
 from keras_sharedfeed.delivery.pipeline import Pipeline, Seed, pipeline_of
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Stats, stats_of
@@ -20,7 +20,8 @@ from keras_sharedfeed.sources.detect import as_source
 from keras_sharedfeed.system import process
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
 
 Dataset = TypeVar("Dataset", bound="SharedQueueDataset")
 
@@ -136,7 +137,8 @@ class SharedQueueDataset:
 
     def __len__(self) -> int:
         """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
-        pipeline, reading = self._pipeline, Reading()
+        pipeline = self._pipeline
+        reading = Reading(bool(pipeline.settings.shuffle))
         length = pipeline.length(reading, pipeline.progress.start(reading).pass_)
         settings = pipeline.settings
         if (
@@ -179,6 +181,20 @@ class SharedQueueDataset:
             )
         super().__setattr__(name, value)
 
+    @property
+    def indices(self) -> "NDArray[np.int64]":
+        """The source's index of each of this dataset's samples.
+
+        ```python
+        train, held = dataset.split(0.9)
+        accuracy = (model.predict(held).argmax(axis=1) == labels[held.indices]).mean()
+        ```
+
+        Balancing, buckets, a sampler and a shard change how a pass goes through these samples, and
+        leave the indices as they are.
+        """
+        return parts.indices_of(self._pipeline)
+
     def stats(self) -> Stats:
         """The figures that the callbacks log, over this dataset's whole life."""
         return stats_of(self._pipeline.totals, self._pipeline.producer_totals())
@@ -203,7 +219,7 @@ class SharedQueueDataset:
         model.fit(train.replace(transform=augment), validation_data=validation)
         ```
 
-        It keeps the split and the shard, and starts at the first pass. Assigning to
+        It keeps the split, balance, buckets and shard, and starts at the first pass. Assigning to
         `dataset.transform` and its like is an error.
 
         Args:
@@ -215,6 +231,8 @@ class SharedQueueDataset:
                 f"{min(unknown)}. For other samples, make a new dataset."
             )
         changes = _checked(arguments)
+        if self._pipeline.settings.max_tokens and "batch_size" in changes:
+            raise BadValue("max_tokens has taken the place of batch_size. Call `bucket` again.")
         if self._pipeline.placement and changes.get("seed", 0) is None:
             changes["seed"] = 0  # `sf.shard` does the same.
         return wrap(self._pipeline.derive(**changes), type(self))
@@ -259,6 +277,47 @@ class SharedQueueDataset:
         first, second = parts.split(self._pipeline, fraction, stratify, groups)
         return wrap(first, type(self)), wrap(second, type(self))
 
+    def balance(
+        self, by: "ArrayLike" = True, *, weights: Mapping[Any, float] | None = None
+    ) -> Self:
+        """A new dataset whose passes, of the same length, hold the classes equally.
+
+        ```python
+        train, validation = dataset.split(0.9, stratify=True)
+        model.fit(train.balance(), validation_data=validation)
+        ```
+
+        No sample comes again before the rest of its class has come, and each time it gets new
+        random draws. `predict` still gives every sample once.
+
+        Args:
+            by: The classes: True for the label, a column's name, or a value for each sample of
+                this dataset or of its source.
+            weights: The proportions of the classes, as a dict that names each. 0 leaves one out.
+        """
+        return wrap(arrangements.balance(self._pipeline, by, weights), type(self))
+
+    def bucket(
+        self, by: "ArrayLike | Callable[[Any], float]", *, max_tokens: int | None = None
+    ) -> Self:
+        """A new dataset whose batches hold samples of about one length, so that little is padded.
+
+        ```python
+        texts = sf.SharedQueueDataset({"tokens": tokens, "label": labels}, 32, pad_value=0)
+        model.fit(texts.bucket("tokens", max_tokens=8192))
+        ```
+
+        `predict` still gives the samples in the source's order.
+
+        Args:
+            by: The lengths: the name of a column of sequences or of numbers, a function of a
+                sample as the source gives it, or a number for each sample of this dataset or of its
+                source.
+            max_tokens: It takes the place of `batch_size`. A batch's rows times its padded length
+                are at most this, so short samples come in larger batches.
+        """
+        return wrap(arrangements.bucket(self._pipeline, by, max_tokens), type(self))
+
     def as_tf_dataset(self) -> Any:
         """These batches as a `tf.data.Dataset`, for `layer.adapt` and the like.
 
@@ -270,6 +329,7 @@ class SharedQueueDataset:
         exact = (
             settings.on_error == "raise"
             and settings.sampler is None
+            and not settings.max_tokens
             and not pipeline.traits.has_hooks
         )
         return to_tf_dataset(

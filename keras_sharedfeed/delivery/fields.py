@@ -198,7 +198,7 @@ def numbered(values: Array) -> tuple[Array, list[object]]:
         return np.array(numbers), list(known)
     distinct, first, places = np.unique(values, return_index=True, return_inverse=True)
     order = np.argsort(first)
-    return np.argsort(order)[places], distinct[order].tolist()
+    return np.argsort(order)[places], [*map(_key, distinct[order].tolist())]
 
 
 def _key(value: object) -> Hashable:

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.migration import StreamedPass
 from keras_sharedfeed.delivery.position import Item, PassEnd
@@ -12,7 +14,8 @@ from keras_sharedfeed.delivery.reader import Passes, Reader
 from keras_sharedfeed.delivery.sampler import Sampler
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.measure.counters import QueueFill
-from keras_sharedfeed.plan.plan import ListedPlan, Plan, sampled
+from keras_sharedfeed.plan.order import Rows
+from keras_sharedfeed.plan.plan import ListedPlan, Plan, arranged, sampled
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.producers.jobs import IndexedJob
 from keras_sharedfeed.producers.pool import Pool, Task
@@ -21,25 +24,29 @@ from keras_sharedfeed.sources.hooks import EpochHooks
 from keras_sharedfeed.sources.source import Indexed
 
 _PLANS_KEPT = 8
+_MANY = 1 << 20  # A list of more samples takes too much memory to keep several.
 
 
 class IndexedPasses(Passes):
     """The passes over an indexed source. All of its readers share one pool."""
 
+    samples: int
+
     def __init__(self, source: Indexed, pools: Pools) -> None:
         super().__init__(pools)
         self.source, settings = source, pools.settings
-        self.samples = (settings.rows or source.rows()).pass_length
+        self.samples = self._rows().pass_length
         self.parts = settings.shard.count if settings.whole_batches else 1
         self.published = -1  # This is the version of the user's objects that new jobs name.
         self.queues: weakref.WeakSet[TaskQueue] = weakref.WeakSet()
         self._pool: Pool | None = None
         self._source_length, self._identity = len(source), source.identity()
         self._parked: IndexedReader | None = None
-        self._plans: dict[tuple[int, bool], Plan | ListedPlan] = {}
+        self._plans: dict[tuple[int, ...], Plan | ListedPlan] = {}
         self._streamed: StreamedPass | None = None
         self._sampler = None if settings.sampler is None else Sampler(settings)
-        if settings.sampler is None and not self.length(Reading(), 0):
+        self._check_arrangement()
+        if settings.drop_remainder and not (self._sampler or self.length(Reading(), 0)):
             raise BadValue(
                 f"drop_remainder=True leaves no batch: there are {self.samples} samples and "
                 f"batch_size is {settings.batch_size}. Lower batch_size, or keep the remainder."
@@ -67,22 +74,31 @@ class IndexedPasses(Passes):
             self.published = version
 
     def length(self, reading: Reading, pass_: int) -> int:
+        settings = self.settings
+        if (settings.balance or settings.buckets) and not settings.max_tokens:  # It needs no list.
+            size = settings.batch_size or 1
+            return reading.limited(settings.batches_in(self.samples, size, reading.every_sample))
         return reading.limited(len(self.plan(reading, pass_)))
 
     def plan(self, reading: Reading, pass_: int) -> Plan | ListedPlan:
         settings, every_sample = self.settings, reading.every_sample
-        if self._streamed and self._streamed.pass_ == pass_ and not reading.rewind:
+        if self._streamed and self._is_streamed(pass_) and not reading.rewind:
             return self._streamed.plan
-        # Without a sampler the trainer needs only a plan's length, which no shuffle changes.
-        key = (len(self.source) if settings.sampler is None else pass_), every_sample
+        key: tuple[int, ...] = pass_, every_sample
+        if is_arranged := bool(settings.balance or settings.buckets):
+            key += reading.shuffle, reading.seed
+        elif self._sampler is None:  # The trainer needs only the plan's size, whatever its order.
+            key = len(self.source), every_sample
         if key not in self._plans:
-            rows = settings.rows or self.source.rows()
-            self._plans = dict(list(self._plans.items())[-_PLANS_KEPT:])
-            if self._sampler is None:
-                self._plans[key] = Plan(rows, settings, reading._replace(shuffle=False), pass_)
-            else:
+            kept = 1 if is_arranged and self.samples > _MANY else _PLANS_KEPT
+            self._plans, rows = dict(list(self._plans.items())[-kept:]), self._rows()
+            if self._sampler:
                 drawn = self._sampler.draw(reading.seed, pass_, len(rows))
                 self._plans[key] = sampled(rows, settings, drawn, every_sample)
+            elif is_arranged:
+                self._plans[key] = arranged(rows, settings, reading, pass_)
+            else:
+                self._plans[key] = Plan(rows, settings, reading._replace(shuffle=False), pass_)
         return self._plans[key]
 
     def reader(self, reading: Reading, start: Position) -> Reader:
@@ -130,8 +146,8 @@ class IndexedPasses(Passes):
         generators = self._sampler and self._sampler.save(position.pass_)
         extras: dict[str, Any] = {"generators": generators} if generators else {}
         if self.source.traits.is_mixed:
-            is_streamed = self._streamed and self._streamed.pass_ == position.pass_
-            extras["streamed"] = (self._streamed and is_streamed and self._streamed.parts) or 0
+            streamed = self._streamed if self._is_streamed(position.pass_) else None
+            extras["streamed"] = streamed.parts if streamed else 0
         return extras
 
     def restore(self, position: Position, state: Mapping[str, Any], seed: int) -> None:
@@ -146,6 +162,22 @@ class IndexedPasses(Passes):
     def close(self) -> None:
         super().close()
         self._parked = None
+
+    def _rows(self) -> Rows:
+        return self.settings.rows or self.source.rows()
+
+    def _is_streamed(self, pass_: int) -> bool:
+        return self._streamed is not None and self._streamed.pass_ == pass_
+
+    def _check_arrangement(self) -> None:
+        balance, buckets, rows = self.settings.balance, self.settings.buckets, self._rows()
+        if not (balance or self.settings.max_tokens):
+            return
+        indices, multiple = rows.resolve(np.arange(len(rows))), self.settings.pad_to_multiple
+        if balance:
+            balance.check(indices)
+        if buckets and buckets.max_tokens:
+            buckets.check(indices, multiple, self.source.name)
 
     def _restart(self) -> None:
         pool, self._pool = self._pool, None

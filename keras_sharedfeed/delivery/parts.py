@@ -13,6 +13,13 @@ from keras_sharedfeed.plan.subsets import Subset, digest, first_side, places_in
 from keras_sharedfeed.sources.source import Indexed
 
 
+def indices_of(whole: Pipeline) -> Array:
+    if not isinstance(source := whole.source, Indexed):
+        raise BadValue("Only an indexed source has indices, but this one is read as a stream.")
+    rows = whole.settings.rows or source.rows()
+    return rows.resolve(np.arange(len(rows)))
+
+
 def subset(whole: Pipeline, indices: object) -> Pipeline:
     _, rows = samples_of(whole, "subset")
     return _part(whole, rows, places_in(indices, len(rows)))
@@ -45,9 +52,9 @@ def split(whole: Pipeline, fraction: float, stratify: object, groups: object) ->
 
 
 def fields_of(whole: Pipeline, method: str) -> Fields:
-    source, rows = samples_of(whole, method)
+    source, _ = samples_of(whole, method)
     found = whole.labels if isinstance(whole.labels, Found) else None
-    return Fields(source, rows.resolve(np.arange(len(rows))), whole.settings, method, found)
+    return Fields(source, indices_of(whole), whole.settings, method, found)
 
 
 def samples_of(whole: Pipeline, method: str) -> tuple[Indexed, Rows]:

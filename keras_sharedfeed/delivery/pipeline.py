@@ -235,7 +235,8 @@ class Pipeline:
 
     def identity(self) -> dict[str, object]:
         """Datasets that agree on this have the same batch at the same position."""
-        settings = self.settings
+        settings, buckets = self.settings, self.settings.buckets
+        tokens = [settings.max_tokens, settings.pad_to_multiple] if settings.max_tokens else []
         return {
             "length": self.samples,
             "batch_size": settings.batch_size,
@@ -245,6 +246,8 @@ class Pipeline:
             "shuffle_buffer": settings.shuffle_buffer,
             "parts": self.passes.parts,
             **({"split": settings.split} if settings.split else {}),
+            **({"balance": settings.balance.digest} if settings.balance else {}),
+            **({"bucket": [buckets.digest, *tokens]} if buckets else {}),
             **self.source.identity(),
         }
 
@@ -276,7 +279,7 @@ class Pipeline:
         position = position_in(state, identity)
         self._seed = state["seed"] if self._has_default_seed else self._seed
         self.passes.restore(position, state, self.seed)
-        length = functools.partial(self.length, Reading())
+        length = functools.partial(self.length, Reading(bool(state["shuffled"])))
         self.progress.restore(position, bool(state["shuffled"]), self.traits, length)
         self._is_read_as_shard = False
 

@@ -19,6 +19,7 @@ from keras_sharedfeed.sources.source import Traits
 
 STATE_VERSION = 1
 _OPTIONAL = {"split", "interleave"}  # States of release 0.1.0 lack these parts of an identity.
+_ADDED = {"balance", "bucket", "pack"}  # A state lacks these where its dataset did.
 Identity: TypeAlias = Mapping[str, object]  # It holds all that gives a position its meaning.
 # It takes the number of a pass, and gives that of its batches where it is known.
 PassLength: TypeAlias = Callable[[int], int | None]
@@ -141,10 +142,11 @@ def position_in(state: Mapping[str, Any], identity: Identity) -> Position:
             f"{state['version']!r}. Upgrade keras_sharedfeed."
         )
     position = Position(state.get("pass", -1), state.get("batch", -1))
-    complete = state.keys() >= {*identity, "shuffled"} - _OPTIONAL
+    complete = state.keys() >= {*identity, "shuffled"} - _OPTIONAL - _ADDED
     if not complete or not all(type(number) is int and number >= 0 for number in position):
         raise BadValue(f"This state is damaged: {dict(state)!r:.200}. Pass it as it was saved.")
-    for key in (key for key in state if key in identity or key in _OPTIONAL):
+    state = dict.fromkeys(sorted(_ADDED)) | dict(state)
+    for key in (key for key in state if key in identity or key in _OPTIONAL | _ADDED):
         value = identity.get(key)
         # A whole pass can be cut up in any way.
         if key == "parts" and state[key] != value and position.batch:

@@ -14,13 +14,13 @@ from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadValue, ProducerError
-from keras_sharedfeed.plan.order import RUN, Rows
+from keras_sharedfeed.plan.order import Rows
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.mixed import Mixed
 from keras_sharedfeed.sources.source import Indexed
 
-_BLOCKS, _LARGEST_BLOCK = 256, 1 << 10
+_BLOCKS, _LARGEST_BLOCK = 64, 256
 _QUIET_SECONDS = 2
 
 
@@ -62,9 +62,8 @@ class Survey(Indexed):
         return f"the {self._size} samples from {self.source.name(self.indices[index * self._size])}"
 
     def sample(self, index: int) -> Array:
-        block = self.indices[index * self._size : (index + 1) * self._size]
-        runs = np.split(block, range(4 * RUN, len(block), 4 * RUN))
-        return np.frombuffer(pickle.dumps(joined([*map(self._answers, runs)])), np.uint8)
+        indices = self.indices[index * self._size : (index + 1) * self._size]
+        return np.frombuffer(pickle.dumps(self._answers(indices)), np.uint8)
 
     def _answers(self, indices: Array) -> Array:
         source, path = self.source, self.question.path

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.order import Rows, key_of
+from keras_sharedfeed.plan.order import RUN, Rows, key_of
 from keras_sharedfeed.plan.reading import Reading
 from keras_sharedfeed.plan.settings import Settings
 
@@ -69,6 +69,25 @@ def sampled(rows: Rows, settings: Settings, batches: list[Array], every_sample: 
     elif settings.drop_remainder:
         batches = [batch for batch in batches if len(batch) >= size]
     return ListedPlan.of(batches, rows)
+
+
+def arranged(rows: Rows, settings: Settings, reading: Reading, pass_: int) -> ListedPlan:
+    """Returns a pass that is balanced, or in buckets, or both. A prediction is neither."""
+    size, balance, buckets = settings.batch_size or 1, settings.balance, settings.buckets
+    key, multiple = order_key(reading, pass_), settings.pad_to_multiple
+    if balance and not reading.every_sample:
+        indices, window = balance.listed(rows, None if key is None else reading.seed, pass_)
+    else:
+        indices, window = rows.listed(key), rows.window()
+    indices = indices[: size * settings.batches_in(len(indices), size, reading.every_sample)]
+    if buckets and not reading.every_sample:
+        indices, bounds = buckets.cut(indices, window, key, size, multiple)
+    else:
+        if buckets and buckets.max_tokens:
+            size = buckets.rows_for(buckets.lengths[indices].max().item(), multiple)
+        bounds = np.arange(0, len(indices), size)[:, None] + [0, size]
+    is_chunked = rows.block_batches(RUN) > 1
+    return ListedPlan(indices, bounds, max(1, is_chunked * window * len(bounds) // len(indices)))
 
 
 def listed(drawn: Iterable[object], length: int) -> list[Array]:

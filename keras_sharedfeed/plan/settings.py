@@ -9,6 +9,8 @@ import numpy as np
 
 from keras_sharedfeed.checks import check_choice, check_function
 from keras_sharedfeed.errors import BadType, BadValue, megabytes
+from keras_sharedfeed.plan.balance import Balance
+from keras_sharedfeed.plan.buckets import Buckets
 from keras_sharedfeed.plan.order import Rows, Shard
 
 if TYPE_CHECKING:
@@ -20,11 +22,13 @@ AnySampler: TypeAlias = Callable[..., Iterable[Sequence[int]]] | Iterable[int | 
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `SharedQueueDataset`, in which None stands for "auto", and three more.
+    """The arguments of `SharedQueueDataset`, in which None stands for "auto", and a few more.
 
     Attributes:
         rows: The samples of a subset, or of one side of a split.
         split: Says in words which part `rows` is, for saved states.
+        balance: The classes of the samples and their shares, if a pass is balanced.
+        buckets: The lengths of the samples, if a batch is to hold like ones.
         shard: This worker's part of each batch.
     """
 
@@ -49,6 +53,8 @@ class Settings:
     executor: ExecutorArgument = None
     rows: Rows | None = None
     split: str | None = None
+    balance: Balance | None = None
+    buckets: Buckets | None = None
     shard: Shard = Shard()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
@@ -75,6 +81,16 @@ class Settings:
             )
         if self.sampler is not None and self.shuffle:
             raise BadValue("A sampler decides the order. Drop shuffle=True, and shuffle in it.")
+        if (self.balance or self.buckets) and (self.sampler is not None or not self.batch_size):
+            raise BadValue(
+                "balance and bucket make the batches themselves, so they need a batch_size and no "
+                "sampler. Pass those to the dataset from before that call."
+            )
+        if self.max_tokens and self.drop_remainder:
+            raise BadValue(
+                "With max_tokens batches have no one size, so there is no remainder. Drop "
+                "drop_remainder=True."
+            )
         if self.pad_to_multiple > 1 and self.pad_value is None:
             raise BadValue(f"pad_to_multiple={self.pad_to_multiple} needs a pad_value. Pass one.")
         if self.drop_remainder and self.batch_size is None:
@@ -88,6 +104,10 @@ class Settings:
     @property
     def whole_batches(self) -> bool:
         return self.batch_size is None and self.sampler is None
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.buckets.max_tokens if self.buckets else None
 
     @property
     def functions(self) -> dict[str, Callable[..., Any] | None]:
@@ -109,8 +129,9 @@ class Settings:
         return None if every_sample else self.max_age
 
     def for_producers(self) -> "Settings":
-        """Returns a copy without the sampler and the Dask client, which stay in the trainer."""
-        sent = replace(self, sampler=_in_the_trainer) if self.sampler is not None else self
+        """Returns a copy without the Dask client, and without what lists a pass in the trainer."""
+        sampler = None if self.sampler is None else _in_the_trainer
+        sent = replace(self, sampler=sampler, balance=None, buckets=None)
         return replace(sent, executor="processes") if _is_client(self.executor) else sent
 
     def check_size(self, nbytes: int) -> None:
