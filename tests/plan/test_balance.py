@@ -137,8 +137,18 @@ def test_a_file_of_many_chunks_is_read_a_few_windows_at_a_time(dataset, tmp_path
     monkeypatch.setattr(type(rows), "_decode", lambda *args: decoded.append(1) or decode(*args))
     for _, clicks in data:
         assert clicks.sum() == 250
-        assert len(rows._thread.loaded.chunks) < 140 < len(rows._chunks)
+        assert len(rows._thread.loaded.chunks) <= 192 < len(rows._chunks)
     assert len(decoded) < 8 * len(rows._chunks)  # The rare class goes round five times.
+
+
+def test_a_batch_of_many_classes_does_not_load_all_their_chunks_at_once(dataset, tmp_path):
+    pa, pq = library("pyarrow"), library("pyarrow.parquet")
+    table = pa.table({"id": np.arange(30_000), "kind": np.arange(30_000) // 100})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=100)
+    rows = sf.read_parquet(tmp_path / "a.parquet", label="kind")
+    features, kinds = dataset(rows, 300, shuffle=True, workers=0).balance().peek()
+    assert sorted(kinds) == sorted(features["id"] // 100) == [*range(300)]
+    assert len(rows._thread.loaded.chunks) < 100 < len(rows._chunks)
 
 
 def test_a_state_fits_only_the_same_balance(whole):

@@ -7,7 +7,7 @@ import copy
 import itertools
 import threading
 from abc import abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -20,13 +20,14 @@ from keras_sharedfeed.batches.collate import Block
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.io.storage.store import REQUESTS
 from keras_sharedfeed.io.tables.index import Chunk, Index
+from keras_sharedfeed.plan.mixing import grouped_by
 from keras_sharedfeed.plan.order import CHUNKS_A_WINDOW, ChunkedRows, Rows
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Subscriptable
 
 Names: TypeAlias = str | Sequence[str] | None
 
-_FEW_ROWS = 8
+_MOST_CHUNKS = 8 * CHUNKS_A_WINDOW
 
 
 def listed(names: object) -> list[str]:
@@ -201,7 +202,18 @@ class Table(Subscriptable):
         return f"row {index - first + 1} of {self._indexes[file].name}"
 
     def preload(self, indices: Array) -> None:
-        self._holding(np.searchsorted(self._ends, indices, "right"))
+        if not self._are_scattered(indices):
+            self._holding(np.searchsorted(self._ends, indices, "right"))
+
+    def samples(self, indices: Array) -> list[Any] | None:
+        """Scattered rows are read a few chunks at a time, since all would not fit in memory."""
+        if not self._are_scattered(indices):
+            return None
+        found: dict[int, object] = {}
+        for _, own in grouped_by(np.searchsorted(self._ends, indices, "right") // CHUNKS_A_WINDOW):
+            self.preload(indices[own])
+            found |= {index: self.sample(index) for index in indices[own].tolist()}
+        return [found[index] for index in indices.tolist()]
 
     def sample(self, index: int) -> Any:
         number = int(np.searchsorted(self._ends, index, "right"))
@@ -232,16 +244,21 @@ class Table(Subscriptable):
         """Loads those samples, and returns where they stand, unless one of them is damaged."""
         if (rows := self._thread.loaded.rows(indices)) is not None:
             return rows
-        return self._holding(np.searchsorted(self._ends, indices, "right")).rows(indices)
+        self.preload(indices)
+        return self._thread.loaded.rows(indices)
+
+    def _are_scattered(self, indices: Array) -> bool:
+        """Whether they are a few rows each of very many chunks, as those of many classes are."""
+        if min(len(indices), len(self._chunks)) <= _MOST_CHUNKS:
+            return False
+        wanted = np.flatnonzero(np.bincount(np.searchsorted(self._ends, indices, "right")))
+        return len(wanted) > _MOST_CHUNKS and 16 * len(indices) < self._chunks[wanted, 0].sum()
 
     def _holding(self, numbers: Array) -> "_Loaded":
         wanted, before = np.unique(numbers).tolist(), self._thread.loaded
         if all(number in before.chunks for number in wanted):
             return before
-        # A few rows of each chunk are a small part of a shuffle window, whose rest will follow.
-        room = CHUNKS_A_WINDOW + 2 - len(wanted) if len(numbers) < _FEW_ROWS * len(wanted) else 0
-        latest = [*wanted, *[n for n in self._thread.latest if n not in wanted][: max(0, room)]]
-        self._thread.latest, wanted = latest, sorted(latest)
+        wanted = self._thread.to_keep(wanted)
         # Chunks that are no longer wanted go before the new ones come.
         kept = {n: _detached(before.chunks[n]) for n in wanted if n in before.chunks}
         self._thread.loaded = before = _NOTHING
@@ -312,7 +329,23 @@ class _PerThread(threading.local):
     """Each producer reads its own part of the files, and would push out the others' chunks."""
 
     loaded = _NOTHING
-    latest: Sequence[int] = ()  # These are its chunks, the most recently wanted first.
+
+    def __init__(self) -> None:
+        self._kept: list[int] = []  # The most recently wanted come first.
+        self._dropped: deque[int] = deque(maxlen=CHUNKS_A_WINDOW)
+        self._room = 0
+
+    def to_keep(self, wanted: list[int]) -> list[int]:
+        """Returns these chunks, and as many of the latest others as have proved worth keeping.
+
+        A mixture reads a shuffle window a few rows at a time, and so comes back to its chunks.
+        """
+        again = {*self._dropped}.intersection(wanted).difference(self._kept)
+        self._room = min(self._room + len(again), 2 * CHUNKS_A_WINDOW)
+        others = [*itertools.filterfalse({*wanted}.__contains__, self._kept)]
+        self._dropped += others[self._room :]
+        self._kept = wanted + others[: self._room]
+        return sorted(self._kept)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _PerThread, ()
