@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from keras_sharedfeed.callbacks.loggers import QueueFillLogger as QueueFillLogger
     from keras_sharedfeed.callbacks.profile import profile as profile
     from keras_sharedfeed.dataset import SharedQueueDataset as SharedQueueDataset
+    from keras_sharedfeed.delivery.pack import pack as pack
     from keras_sharedfeed.distributed.distribute import distribute as distribute
     from keras_sharedfeed.distributed.serve import serve as serve
     from keras_sharedfeed.distributed.shard import shard as shard
@@ -66,6 +67,7 @@ _EXPORTS = {
     "callbacks.diagnosis.report": ["Diagnosis"],
     "callbacks.profile": ["profile"],
     "dataset": ["SharedQueueDataset"],
+    "delivery.pack": ["pack"],
     "errors": ["FeedError", "FeedTimeout", "FeedWarning", "ProducerError", "QueueFinished"],
     "measure.counters": ["Stats"],
     "prepare.fitted": ["FittedTransformer"],
