@@ -22,7 +22,7 @@ CHAPTERS = {
     ],
     "Diagnosis": ["profile", "Diagnosis"],
     "Sources and transforms": [
-        *("cache", "interleave", "read_images", "augment"),
+        *("cache", "interleave", "pack", "read_images", "augment"),
         *("read_csv", "read_parquet", "read_jsonl", "read_tfrecord"),
     ],
     "Preparing data": ["write_shards", "fit_transformer", "FittedTransformer"],
@@ -33,7 +33,7 @@ CHAPTERS = {
 COMMANDS = "profile", "launch", "queue-server", "queue"
 HEADINGS = {"Args": "argument", "Attributes": "attribute", "Raises": "error", "Terms": "term"}
 SECTION = re.compile(rf"^({'|'.join(HEADINGS)}):\n((?:    .*\n?)+)", re.MULTILINE)
-OPERATORS = {"__len__": "len(dataset)", "__iter__": "iter(dataset)"}
+OPERATORS = {"__len__": "len(dataset)", "__iter__": "iter(dataset)", "__repr__": "repr(dataset)"}
 WIDTH = 100
 
 
@@ -72,7 +72,9 @@ def methods_of(value):
     return {
         name: member
         for name, member in members.items()
-        if inspect.isroutine(member) and (name in OPERATORS or not name.startswith(("_", "on_")))
+        if (inspect.isroutine(member) or isinstance(member, property))
+        and member.__doc__
+        and (name in OPERATORS or not name.startswith(("_", "on_")))
     }
 
 
@@ -81,7 +83,7 @@ def entry(name, value, level):
     parts = [f"{level} {OPERATORS.get(short, name)}"]
     if inspect.isclass(value) and issubclass(value, Exception):
         parts.append(f"Derives from {' and '.join(f'`{b.__name__}`' for b in value.__bases__)}.")
-    elif "Attributes:" not in text and short not in OPERATORS:  # users do not make such a class
+    elif "Attributes:" not in text and short not in OPERATORS and callable(value):
         check_arguments(name, value, text)
         parts.append(f"```python\n{signature(name if level == '###' else short, value)}\n```")
     return "\n\n".join(

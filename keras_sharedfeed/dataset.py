@@ -10,7 +10,7 @@ from keras_sharedfeed import checks
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.attach import attach, set_state
 from keras_sharedfeed.bridge.tf_export import to_tf_dataset
-from keras_sharedfeed.delivery import arrangements, parts
+from keras_sharedfeed.delivery import arrangements, parts, preview
 from keras_sharedfeed.delivery.pipeline import Pipeline, Seed, pipeline_of
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.measure.counters import Stats, stats_of
@@ -65,7 +65,7 @@ class SharedQueueDataset:
         source: Arrays or data frames of any library, alone or in a tuple or dict; anything with
             `__len__` and `__getitem__`; a `PyDataset`; a generator function; any iterable, such
             as a `tf.data.Dataset` or a `DataLoader`; a `SharedQueue`; or what `cache`,
-            `interleave` or a file reader returns.
+            `interleave`, `pack` or a file reader returns.
         batch_size: Samples in a batch. None: the source's items are whole batches, and
             `transform` gets each item.
         transform: Sample to sample, run in the producers. If it has a parameter `rng`, it gets a
@@ -154,6 +154,12 @@ class SharedQueueDataset:
             raise BadType("This dataset has no len(): its source is a stream of unknown length.")
         return length
 
+    def __repr__(self) -> str:
+        """Its length, fields and shapes. It runs none of your code, so it may need a `peek()`."""
+        if "_pipeline" not in vars(self):  # Its arguments were refused.
+            return super().__repr__()
+        return f"<{type(self).__name__}: {preview.describe(self._pipeline)}>"
+
     def __bool__(self) -> bool:
         return True
 
@@ -194,6 +200,13 @@ class SharedQueueDataset:
         leave the indices as they are.
         """
         return parts.indices_of(self._pipeline)
+
+    def peek(self) -> Any:
+        """The first batch of the first pass, as `iter` gives it, with no effect on training.
+
+        A producer of its own builds it. The batch of a `SharedQueue` is kept for the next step.
+        """
+        return preview.peek(self._pipeline).value()
 
     def stats(self) -> Stats:
         """The figures that the callbacks log, over this dataset's whole life."""

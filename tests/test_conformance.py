@@ -3,6 +3,7 @@
 Each source holds the ids 0 to 13 in the first field of its samples.
 """
 
+import contextlib
 import functools
 import json
 import sys
@@ -117,8 +118,22 @@ KINDS = {
     ),
     "iterable": (lambda _: Restarting(IDS), SHUFFLED | BUFFERED),
     "interleave": (lambda _: sf.interleave([IDS[:5], IDS[5:]]), SHUFFLED),
+    "interleave with a stream": (
+        lambda _: sf.interleave([IDS[:5], lambda: iter(IDS[5:])], [1, 2]),
+        {"batch_size": 4},
+    ),
+    "balance": (lambda _: (IDS, IDS % 2), SHUFFLED),
+    "bucket": (lambda _: IDS, SHUFFLED),
+    "bucket by max_tokens": (lambda _: IDS, SHUFFLED),
+    "pack": (lambda _: sf.pack(np.split(IDS, [3, 4, 9]), 2), SHUFFLED | {"batch_size": 3}),
     "tf.data": (tf_data, {}),
     "SharedQueue": (lambda _: None, {}),
+}
+# What is then made of the dataset.
+DERIVED = {
+    "balance": lambda data: data.balance(),
+    "bucket": lambda data: data.bucket(IDS // 5),
+    "bucket by max_tokens": lambda data: data.bucket(IDS // 5 + 1, max_tokens=9),
 }
 # A SharedQueue is read once and by the trainer, so it has no executor and no position.
 REPEATABLE = [kind for kind in KINDS if kind != "SharedQueue"]
@@ -137,9 +152,11 @@ def make(kind, sources, dataset):
     def make(**where):
         source = queue() if kind == "SharedQueue" else sources(kind)
         options = KINDS[kind][1] | (where if "executor" in where else where | {"workers": 0})
-        return dataset(source() if isinstance(source, type) else source, **options)
+        data = dataset(source() if isinstance(source, type) else source, **options)
+        return stack.enter_context(DERIVED[kind](data)) if kind in DERIVED else data
 
-    return make
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 def values(batch):
@@ -183,3 +200,28 @@ def test_a_run_resumes_from_every_step(kind, make, executor):
         resumed, state = make(transform=with_draw, **executor), json.loads(saved)
         resumed.set_state(state)
         assert steps(resumed, state["pass"]) == run[step:]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_peek_shows_a_batch_and_changes_no_other(kind, make):
+    options = {} if kind == "SharedQueue" else {"transform": with_draw}
+    data = make(**options)
+    seen = values(data.peek())
+    if kind == "SharedQueue":
+        assert [values(batch) for batch in data] == [seen, *IDS.reshape(7, 2)[1:].tolist()]
+        return
+    run = steps(make(**options))
+    assert steps(data) == run
+    assert seen == run[0][0] or kind == "PyDataset with hooks"  # It runs no hook.
+
+
+@pytest.mark.parametrize("kind", ["arrays", "interleave", "pack", *DERIVED])
+def test_a_pass_is_finished_by_another_number_of_shards(kind, make):
+    before = [sf.shard(make(), index=index, count=2) for index in range(2)]
+    taken = [value for part in before for value in values(next(iter(part)))]
+    for index in range(3):
+        after = sf.shard(make(executor="threads", workers=2), index=index, count=3)
+        with after:
+            after.set_state(before[0].get_state())
+            taken += (value for batch in after for value in values(batch))
+    assert sorted(taken) == IDS.tolist()

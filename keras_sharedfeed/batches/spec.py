@@ -22,6 +22,9 @@ class FieldSpec(NamedTuple):
     def of(cls, leaf: Any) -> "FieldSpec":
         return cls(dtype_name(leaf), tuple(leaf.shape))
 
+    def __repr__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
 
 class BatchSpec:
     """The structure and fields of a batch, against which later batches are checked.
@@ -33,6 +36,9 @@ class BatchSpec:
         self.tree, self.fields = tree, fields
         self.empty: Batch | None = None  # This is the first batch, without its rows.
         self._accepted: object = None
+
+    def __str__(self) -> str:
+        return repr(trees.unflatten(self.tree, self.fields))
 
     @classmethod
     def of(cls, batch: Batch) -> "BatchSpec":

@@ -12,6 +12,7 @@ import numpy as np
 from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.batches.digest import digest
+from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.delivery.cursor import Cursor
 from keras_sharedfeed.delivery.indexed import IndexedPasses
 from keras_sharedfeed.delivery.migration import migrated
@@ -60,6 +61,7 @@ class Pipeline:
         counts: What its producers have done, and what was left out.
         predictions: It numbers the calls of `predict`, each of which has a role of its own.
         labels: Those that were read to split the dataset of which it is a part.
+        peeked: The fields of the batch that `peek` has shown.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Pipeline:
         self.progress, self.totals, self.counts = Progress(), BatchTotals(), ProducerTotals()
         self.predictions = itertools.count(2)
         self.labels: object = parent and parent.labels
+        self.peeked: BatchSpec | None = None
         self._fallback = seed
         self._seed = seed.value if settings.seed is None else settings.seed
         self._has_default_seed = seed.is_default
@@ -98,6 +101,11 @@ class Pipeline:
             self._fallback = self._fallback._replace(value=(seed := self._fallback.ask()))
             self._has_default_seed = seed is None
             self._seed = int(np.random.randint(2**31 - 1)) if seed is None else seed
+        return self._seed
+
+    @property
+    def known_seed(self) -> int | None:
+        """The seed, if it has been settled."""
         return self._seed
 
     @property
