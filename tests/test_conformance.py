@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 from support import filled_queue, library
-from user_code import DictRows, Restarting, first_field, with_draw
+from user_code import DictRows, Restarting, Resumable, first_field, with_draw
 
 import keras_sharedfeed as sf
 
@@ -117,6 +117,7 @@ KINDS = {
         {"batch_size": 4, "workers": 1},
     ),
     "iterable": (lambda _: Restarting(IDS), SHUFFLED | BUFFERED),
+    "iterable with a state": (lambda _: functools.partial(Resumable, 14), {"batch_size": 4}),
     "interleave": (lambda _: sf.interleave([IDS[:5], IDS[5:]]), SHUFFLED),
     "interleave with a stream": (
         lambda _: sf.interleave([IDS[:5], lambda: iter(IDS[5:])], [1, 2]),
@@ -152,7 +153,9 @@ def make(kind, sources, dataset):
     def make(**where):
         source = queue() if kind == "SharedQueue" else sources(kind)
         options = KINDS[kind][1] | (where if "executor" in where else where | {"workers": 0})
-        data = dataset(source() if isinstance(source, type) else source, **options)
+        data = dataset(
+            source() if isinstance(source, type | functools.partial) else source, **options
+        )
         return stack.enter_context(DERIVED[kind](data)) if kind in DERIVED else data
 
     with contextlib.ExitStack() as stack:

@@ -108,11 +108,18 @@ class Digests:
         self._expected: tuple[Position, ItemDigest] | None = None
 
     def note(self, batch: Batch) -> None:
-        before = self._digests.get(Position(batch.after.pass_, batch.after.batch - 1), ItemDigest())
+        pass_, number = batch.after
+        before = self._digests.get(Position(pass_, number - 1)) if number > 1 else ItemDigest()
         self._digests.pop(batch.after, None)
-        self._digests[batch.after] = before.with_item(tuple(batch.leaves))
+        if before:
+            self._digests[batch.after] = before.with_item(tuple(batch.leaves))
         if len(self._digests) > _DIGESTS_KEPT:
             self._digests = dict([*self._digests.items()][_DIGESTS_KEPT // 2 :])
+
+    def pass_over(self) -> None:
+        """The stream has gone to the restored state by itself, so its digest is taken over."""
+        self._digests.update([self._expected] if self._expected else ())
+        self._expected = None
 
     def check(self, reached: Position) -> None:
         """Raises unless the batches before `reached` are those of the restored state."""

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.filters import Digests, Replay
@@ -15,11 +15,17 @@ from keras_sharedfeed.errors import warn
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.randomness import PassStarts, Randomness
 from keras_sharedfeed.plan.reading import Reading
+from keras_sharedfeed.producers import trial
 from keras_sharedfeed.producers.jobs import SEED_ANEW, StreamJob
 from keras_sharedfeed.producers.pool import Pool, Task
 from keras_sharedfeed.producers.pools import Pools
 from keras_sharedfeed.sources.source import Backlog, Division, Location
 
+# Each unfinished part of a stream, in the order of their turns, with its checkpoint. One that has
+# given no batch yet has "".
+Checkpoints: TypeAlias = list[tuple[int, str]]
+
+_CHECKPOINTS_KEPT = 128  # A step is seldom further behind its reader. If it is, a resume replays.
 _in_training: "weakref.WeakSet[StreamPasses]" = weakref.WeakSet()
 
 
@@ -29,6 +35,7 @@ class StreamPasses(Passes):
     Attributes:
         digests: They check a stream that is read again to resume. None for any other.
         starts: The state of the stream's own generators as each pass began.
+        checkpoints: Those of the latest positions, if the stream has a state of its own.
     """
 
     def __init__(self, pools: Pools) -> None:
@@ -43,7 +50,9 @@ class StreamPasses(Passes):
         self.digests = Digests(settings.shard) if is_replayed else None
         is_tf_data = traits.location is Location.TRAINER  # It shuffles anew for each iterator.
         self.must_keep_reader = is_replayed and is_tf_data and not settings.shuffle_buffer
+        self.checkpoints: dict[Position, Checkpoints] = {}
         self._resumed_pass: int | None = None
+        self._own_part = settings.shard.index if traits.shards_itself else 0
         self._idle: deque[Pool] = deque()
         self._looked_at: list[Item] = []  # All cursors of a live stream share this.
         if (settings.workers or 0) > (pools.executor.producer_count() or 1):
@@ -67,7 +76,17 @@ class StreamPasses(Passes):
         return _StreamReader(self, reading, Position(start.pass_) if self.digests else start)
 
     def seek(self, reader: Reader, start: Position) -> Items:
-        return Replay(reader, start, self.digests) if self.digests and start.batch else reader
+        if not (self.digests and start.batch):
+            return reader
+        if isinstance(reader, _StreamReader) and reader.go_to(start):
+            self.digests.pass_over()
+            return reader
+        return Replay(reader, start, self.digests)
+
+    def note(self, position: Position, checkpoints: Checkpoints) -> None:
+        self.checkpoints[position] = checkpoints
+        if len(self.checkpoints) > _CHECKPOINTS_KEPT:
+            del self.checkpoints[next(iter(self.checkpoints))]
 
     def look_ahead_buffer(self) -> list[Item]:
         """A live stream cannot give a batch again, so the next cursor gets what this one held."""
@@ -93,7 +112,9 @@ class StreamPasses(Passes):
 
     def save(self, position: Position, *, epoch_done: bool) -> dict[str, Any]:
         digest = self.digests and self.digests.save(position)
-        parts = {"generators": self.starts.get(position.pass_), "digest": digest}
+        parts: dict[str, object] = {"generators": self.starts.get(position.pass_), "digest": digest}
+        if checkpoints := self.checkpoints.get(position):
+            parts["checkpoints"] = {"shard": self._own_part, "parts": [*map(list, checkpoints)]}
         return {key: part for key, part in parts.items() if part}
 
     def restore(self, position: Position, state: Mapping[str, Any], seed: int) -> None:
@@ -101,6 +122,10 @@ class StreamPasses(Passes):
         self._resumed_pass = position.pass_
         if self.digests:
             self.digests.restore(position, state.get("digest", ()))
+        saved = state.get("checkpoints", {})
+        self.checkpoints = (
+            {position: saved["parts"]} if saved.get("shard") == self._own_part else {}
+        )
 
     def close(self) -> None:
         super().close()
@@ -157,6 +182,7 @@ class _Part:
     number: int
     pool: Pool
     tasks: deque[Task] = field(default_factory=deque)
+    checkpoint: str | None = ""  # This is after its latest batch.
 
     def cancel(self) -> None:
         self.pool.cancel(self.tasks)
@@ -167,6 +193,8 @@ class _StreamReader(Reader):
     """It begins a pass only when that is asked for, since calling a generator may have effects."""
 
     _parts: list[_Part]
+    _turns: deque[_Part]  # These have not ended. The next one comes first.
+    _iteration: int | None
     _version: int  # This is that of the user's objects, as its producers have them.
 
     def __init__(self, passes: StreamPasses, reading: Reading, start: Position) -> None:
@@ -188,6 +216,27 @@ class _StreamReader(Reader):
             if batch := self._collect(part):
                 self._prefetch(wanted - 1)
                 return batch
+
+    def go_to(self, start: Position) -> bool:
+        """Has each producer load its checkpoint. If one is not exact, it stays where it was."""
+        passes, saved = self._passes, dict(self._passes.checkpoints.get(start, ()))
+        if not saved:
+            return False
+        generators = self._begin_iteration()
+        self._turns = deque(self._parts[number] for number in saved)
+        loading = [part for part in self._turns if saved[part.number]]
+        for part in loading:
+            part.checkpoint = saved[part.number]
+            job = self._job(part, generators)._replace(checkpoint=part.checkpoint)
+            part.tasks.append(part.pool.submit(job))
+        for part in loading:
+            outcome = passes.collect(part.pool, part.tasks.popleft(), self._reading)
+            if outcome is None or outcome.checkpoint != part.checkpoint:
+                self.close(broken=True)
+                self._acquire()
+                return outcome is None and self.go_to(start)
+        self.position = start
+        return True
 
     def poll(self, wanted: float, held: int) -> None:
         self._prefetch(wanted)
@@ -216,38 +265,45 @@ class _StreamReader(Reader):
         passes, count = self._passes, self._passes.pools.executor.producer_count() or 1
         self._parts = [_Part(number, passes.acquire()) for number in range(count)]
         self._version, self._has_copies = passes.version, passes.pools.executor.has_copies
-        self._turns: deque[_Part] = deque()  # These have not ended. The next one comes first.
-        self._iteration: int | None = None
+        self._turns, self._iteration = deque(), None
 
     def _prefetch(self, wanted: float) -> None:
         passes, reading, generators = self._passes, self._reading, None
         if (most := passes.read_ahead(wanted)) <= 0:
             return
         if self._iteration is None:
-            self._iteration, self._turns = next(passes.iterations), deque(self._parts)
-            generators = passes.generators_for(reading, self.position.pass_)
+            generators = self._begin_iteration()
         turns, self._capacity = self._turns, 1
         if any(part.pool.size for part in turns):
             autotuner = passes.pools.autotuner
             self._capacity = autotuner.capacity(burst=reading.burst, at_first=len(turns))
-        first = self.position.batch if self._backlog else 0  # Any other stream starts again.
         places = int(min(self._capacity, most))
         # Places are dealt out in the order in which the producers will be asked.
         for turn, part in enumerate(turns):
             while len(part.tasks) < len(range(turn, places, len(turns))):
-                job = StreamJob(
-                    reading,
-                    self.position.pass_,
-                    producer=part.number,
-                    producers=len(self._parts),
-                    iteration=self._iteration,
-                    first=first,
-                    needs_spec=passes.needs_spec,
-                    generators=generators,
-                    is_profiled=passes.pools.is_profiled,
-                )
-                part.tasks.append(part.pool.submit(job))
+                part.tasks.append(part.pool.submit(self._job(part, generators)))
                 generators = None
+
+    def _begin_iteration(self) -> str | None:
+        """Returns the `generators` of its first job."""
+        self._iteration, self._turns = next(self._passes.iterations), deque(self._parts)
+        for part in self._parts:
+            part.checkpoint = ""
+        return self._passes.generators_for(self._reading, self.position.pass_)
+
+    def _job(self, part: _Part, generators: str | None) -> StreamJob:
+        assert self._iteration is not None
+        return StreamJob(
+            self._reading,
+            self.position.pass_,
+            producer=part.number,
+            producers=len(self._parts),
+            iteration=self._iteration,
+            first=self.position.batch if self._backlog else 0,  # Any other stream starts again.
+            needs_spec=self._passes.needs_spec,
+            generators=generators,
+            is_profiled=self._passes.pools.is_profiled,
+        )
 
     def _collect(self, part: _Part) -> Batch | None:
         """Waits for a producer's next batch. With None it has ended, or has been replaced."""
@@ -258,6 +314,8 @@ class _StreamReader(Reader):
         if (outcome := passes.collect(part.pool, part.tasks[0], self._reading)) is None:
             self.close(broken=True)
             self._acquire()
+            if self.position.batch and not self.go_to(self.position):
+                raise trial.too_late()
             return None
         part.tasks.popleft()
         if outcome.error is not None:
@@ -277,6 +335,9 @@ class _StreamReader(Reader):
             passes.digests.note(batch)
         passes.accept(batch)
         self._turns.rotate(-1)
+        part.checkpoint = outcome.checkpoint
+        if part.checkpoint and all(one.checkpoint is not None for one in self._turns):
+            passes.note(self.position, [(one.number, one.checkpoint or "") for one in self._turns])
         return batch
 
     def _end_pass(self) -> PassEnd:

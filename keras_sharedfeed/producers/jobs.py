@@ -45,6 +45,7 @@ class StreamJob(NamedTuple):
         needs_spec: Whether to find out the batch's fields, if this shard's part of it is empty.
         generators: The states to start from after a resume, or "" if none were saved.
         is_profiled: Whether to find out which lines take the time.
+        checkpoint: That of an `Outcome`. The job goes back to it, and builds no batch.
     """
 
     reading: Reading
@@ -56,6 +57,7 @@ class StreamJob(NamedTuple):
     needs_spec: bool
     generators: str | None
     is_profiled: bool = False
+    checkpoint: str | None = None
 
 
 Job: TypeAlias = IndexedJob | StreamJob
@@ -85,6 +87,7 @@ class Outcome(NamedTuple):
         error: Why there are no more, if there should be.
         generators: The state of a stream's own, as its iteration began or as it ended.
         profile: What was found out, if the job was profiled.
+        checkpoint: Where a stream with a state of its own now stands, if that is known.
     """
 
     batches: list[Batch]
@@ -93,3 +96,4 @@ class Outcome(NamedTuple):
     generators: str | None = None
     effect: Effect = Effect.NONE
     profile: Profile | None = None
+    checkpoint: str | None = None

@@ -176,7 +176,7 @@ class Pools:
         if may_move and self.executor.has_copies and (reason := self._objection(task, outcome)):
             self.move_to_thread(reason)
             return None
-        self._is_unread = False
+        self._is_unread &= not outcome.batches
         if outcome.profile:
             self.profile.add(outcome.profile)
         self._tell(outcome.notices)

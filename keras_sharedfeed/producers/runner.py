@@ -80,7 +80,11 @@ class Runner:
                     outcome = outcome._replace(profile=Profile({Mark.DRAWS: 1.0}))
         notices = tuple(Notice(*notice, is_for_all=True) for notice in usage.notices.items())
         if stream := self._stream:
-            return outcome._replace(notices=stream.notices + notices, generators=stream.generators)
+            return outcome._replace(
+                notices=stream.notices + notices,
+                generators=stream.generators,
+                checkpoint=stream.checkpoint,
+            )
         return outcome._replace(notices=notices) if notices else outcome
 
     def _run(self, job: Job, allocate: Allocate, keep: Keep | None, built: list[Batch]) -> Outcome:

@@ -1,7 +1,9 @@
 """Builds the batches of a stream, which only this producer can continue."""
 
+import contextlib
 import copy
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +17,9 @@ from keras_sharedfeed.plan.randomness import NOT_RESTORED, Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.assembler import Assembler, Entry
 from keras_sharedfeed.producers.jobs import SEED_ANEW, Notice, StreamJob
+from keras_sharedfeed.sources.checkpoint import Checkpoint, Saved
 from keras_sharedfeed.sources.copies import Copier
+from keras_sharedfeed.sources.iterables import begun
 from keras_sharedfeed.sources.source import Iteration, Stream
 
 _DIGESTED = 32  # By so many items of a batch, the workers tell whether they read the same.
@@ -38,7 +42,8 @@ class StreamBuilder:
 
         With `is_copy` the source is as it was at its first use, however many passes have gone by.
         """
-        self.generators: str | None = None  # See `Outcome` for this and the next.
+        self.generators: str | None = None  # See `Outcome` for this and the next two.
+        self.checkpoint: str | None = None
         self.notices: tuple[Notice, ...] = ()
         self._source, self._settings, self._assembler, self._own = source, settings, assembler, held
         self._iteration, self._is_new_copy = -1, is_copy
@@ -46,13 +51,18 @@ class StreamBuilder:
         self._collated: Iterator[Batch] | None = None
         self._read = self._built = self._part = 0
         self._runs_on = True
+        self._checkpoint: Checkpoint | None = None
         self._is_divided, self._skipping, self._item_digest = False, Shard(), ItemDigest()
 
     def build(self, job: StreamJob, allocate: Allocate) -> Iterator[Batch]:
         assembler, self.generators, self.notices = self._assembler, None, ()
+        self.checkpoint = None
         if job.iteration != self._iteration:
             self._begin_iteration(job)
         assembler.begin_batch(self._built, self._part)
+        if job.checkpoint:
+            self._restore(job.checkpoint)
+            return
         self._item_digest = ItemDigest()
         if self._collated is None:
             batch = self._collect(job, allocate)
@@ -68,6 +78,30 @@ class StreamBuilder:
             batch = batch.slice(*self._skipping.bounds(batch.rows))
         batch.item_digest = tuple(self._item_digest) if self._skipping.count > 1 else ()
         yield batch
+        # This comes last, since reading on may write over the arrays of that batch.
+        key = job.reading.draws_seed, job.pass_, self._part, self._built
+        if self._checkpoint and (
+            saved := assembler.call(Phase.SOURCE, -1, self._checkpoint.save, key)
+        ):
+            self.checkpoint = json.dumps([saved, self._read, self._built, self._own.save()])
+
+    def _restore(self, checkpoint: str) -> None:
+        """Begins the iteration. If it stands at the checkpoint then, the job gives that back."""
+        _, self._read, self._built, generators = json.loads(checkpoint)
+        with contextlib.suppress(Exception):  # If it is the stream's fault, a replay will raise it.
+            self._items = begun(self._items)
+            if self._checkpoint and self._checkpoint.is_restored and self._own.load(generators):
+                self.checkpoint = checkpoint
+        self.generators = None
+
+    def _new_checkpoint(self, job: StreamJob) -> Checkpoint | None:
+        settings, reading = self._settings, job.reading
+        if reading.rewind or settings.max_age or (settings.shuffle_buffer and reading.shuffle):
+            return None
+        size = settings.batch_size or 1
+        start = Saved(*json.loads(job.checkpoint)[0]) if job.checkpoint else None
+        size = settings.shard.batch_size(size) if self._is_divided else size
+        return Checkpoint(size, self._assembler.randomness, start)
 
     def _add_to_digest(self, item: object) -> None:
         if self._skipping.count > 1:
@@ -91,6 +125,7 @@ class StreamBuilder:
         self._runs_on = shard.count == 1
         self._assembler.forget_sizes()
         self._place_generators(job, key)
+        self._checkpoint = self._new_checkpoint(job)
         iteration = Iteration(
             key_of(seed, job.pass_),
             reading.shuffle,
@@ -98,6 +133,7 @@ class StreamBuilder:
             every_sample=reading.every_sample,
             pass_=job.pass_,
             epoch_steps=reading.epoch_steps or 0,
+            checkpoint=self._checkpoint,
         )
         self._collated = source.batches(iteration, settings)
         is_read = self._collated is None and (self._is_divided or not job.producer)

@@ -197,7 +197,7 @@ class Interleaved(Stream):
         return {"interleave": {"weights": weights, "sources": parts, **repeat}}
 
     def items(self, iteration: Iteration) -> Iterator[object]:
-        sources = self.sources
+        sources, iteration = self.sources, iteration._replace(checkpoint=None)
         iterations = [iteration._replace(key=key_of(iteration.key, n)) for n in range(len(sources))]
         if self._is_counted:
             return _counted(sources, iterations, self._shares, self._totals())

@@ -42,6 +42,10 @@ def begun(iterable: Iterable[object]) -> Iterator[object]:
     return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
+def _resumable(iterable: Iterable[object], iteration: Iteration) -> Iterable[object]:
+    return iteration.checkpoint.iterate(iterable) if iteration.checkpoint else iterable
+
+
 def set_epoch(iterable: object, epoch: int) -> None:
     for part in _parts(iterable):
         if callable(method := getattr(part, "set_epoch", None)):
@@ -103,7 +107,7 @@ def divider_of(iterable: Foreign) -> Divider | None:
 def _hugging_face_part(dataset: Foreign, iteration: Iteration) -> Iterable[object]:
     part: Iterable[object] = dataset.shard(iteration.shard.count, iteration.shard.index, False)
     set_epoch(part, iteration.pass_)
-    return part
+    return _resumable(part, iteration)
 
 
 def _webdataset_part(dataset: Foreign, iteration: Iteration) -> Iterator[object]:
@@ -121,7 +125,7 @@ def _torch_part(dataset: Iterable[object], iteration: Iteration) -> Iterator[obj
     home = sys.modules["torch.utils.data"].get_worker_info.__globals__
     home["_worker_info"] = info = _WorkerInfo(dataset, iteration.shard, iteration.key)
     try:
-        items = begun(dataset)
+        items = begun(_resumable(dataset, iteration))
         # A dataset that has asked only for a seed would give every worker all of its items.
         if info.was_divided or not iteration.shard.index:
             yield from items
@@ -246,7 +250,7 @@ class Iterated(Stream):
         # Workers that each read it whole must shuffle it alike.
         with Randomness.of().seeded(iteration.key):
             set_epoch(self._iterable, iteration.pass_)
-            items = begun(self._iterable)
+            items = begun(_resumable(self._iterable, iteration))
         yield from map(trees.with_lists, items) if self.traits.item == "batch" else items
 
 

@@ -15,6 +15,7 @@ from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.measure.counters import ProducerTotals, QueueFill
 from keras_sharedfeed.plan.order import RUN, Rows, Shard
 from keras_sharedfeed.plan.settings import Settings
+from keras_sharedfeed.sources.checkpoint import Checkpoint
 from keras_sharedfeed.sources.hooks import EpochHooks
 
 
@@ -81,6 +82,7 @@ class Iteration(NamedTuple):
     Attributes:
         key: The seed of the pass, which is the same for all shards.
         epoch_steps: The steps of an epoch, if that is not the whole pass.
+        checkpoint: A stream that may have a state of its own iterates through this.
     """
 
     key: int
@@ -89,6 +91,7 @@ class Iteration(NamedTuple):
     every_sample: bool = False
     pass_: int = 0
     epoch_steps: int = 0
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(frozen=True)

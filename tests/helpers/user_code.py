@@ -132,3 +132,26 @@ class Restarting:
 
     def __iter__(self):
         return iter(self.items)
+
+
+class Resumable:
+    """A stream with a state. It counts its own epochs, and begins wherever it was last loaded."""
+
+    def __init__(self, length):
+        self.length, self.epoch, self.start, self.place, self.reads = length, 0, 0, 0, 0
+
+    def __iter__(self):
+        order = np.random.default_rng(self.epoch).permutation(self.length)
+        for place in range(self.start, self.length):
+            self.place, self.reads = place + 1, self.reads + 1
+            yield self.item(order[place])
+        self.epoch += 1
+
+    def item(self, number):
+        return number
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "at": (np.int64(self.place), b"bytes")}
+
+    def load_state_dict(self, state):
+        self.epoch, (self.start, _) = state["epoch"], state["at"]

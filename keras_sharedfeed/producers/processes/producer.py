@@ -104,7 +104,8 @@ class _Producer:
         effect = self._check.after(job) if self._check else Effect.NONE
         found = Profile({**(profile or {}), **(outcome.profile or {})}) or None
         finished = time.perf_counter()
-        return Report(number, stored, writer.size, cost, finished, *news, int(effect), found)
+        rest = int(effect), found, outcome.checkpoint
+        return Report(number, stored, writer.size, cost, finished, *news, *rest)
 
     def _take_up(self, version: int) -> None:
         fresh = functools.partial(self._new_runner, version)

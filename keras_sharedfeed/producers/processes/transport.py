@@ -110,6 +110,7 @@ class Report(NamedTuple):
     missing: tuple[str, ...] = ()  # See `Runner.missing`.
     effect: int = Effect.NONE
     profile: Profile | None = None
+    checkpoint: str | None = None
 
     def outcome(self, memory: Array) -> Outcome:
         """`memory` holds the slot's bytes."""
@@ -127,7 +128,7 @@ class Report(NamedTuple):
             for tree, fields, rows, size, skipped, item_digest in self.batches
         ]
         error = self.failure and self.failure.rebuild()
-        news = self.notices, self.generators, Effect(self.effect), self.profile
+        news = self.notices, self.generators, Effect(self.effect), self.profile, self.checkpoint
         return Outcome(batches, error, *news)
 
 
