@@ -92,5 +92,22 @@ def patches(rounds):
     row("a 16x16x16 patch of a 64 MB volume, cached and in a list", *times, "us", 2)
 
 
+def interleaves(rounds):
+    def compare(what, *pair, size=64):
+        both = [
+            sf.SharedQueueDataset(sf.interleave(s), size, shuffle=True, workers=0) for s in pair
+        ]
+        measures = [functools.partial(microseconds, data) for data in both]
+        row(f"a sample of an interleave of {what}", *alternate(measures, rounds), "us", 2)
+
+    arrays = [np.zeros((ROWS // 1000 + 1, 8), "float32") for _ in range(1000)]
+    compare("1,000 arrays, and of 100", arrays, arrays[:100])
+    compare("100 arrays, and of 10", arrays[:100], arrays[:10])
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(pa.table({"x": np.arange(ROWS)}), path := f"{folder}/x.parquet", 4096)
+        one, other = sf.read_parquet(path), sf.read_parquet(path)
+        compare("one reader twice, and of two readers", [one, one], [one, other], size=256)
+
+
 if __name__ == "__main__":
-    print_table(__doc__, [py_dataset, ragged, patches], rounds=5)
+    print_table(__doc__, [py_dataset, ragged, patches, interleaves], rounds=5)

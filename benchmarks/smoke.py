@@ -55,7 +55,12 @@ def check_images(images, folder):
 
 def check_cliffs(cliffs, folder):
     cliffs.ROWS, cliffs.SIDE, cliffs.BATCHES = 512, 16, 1
-    cliffs.ragged(1), cliffs.patches(1)
+    cliffs.ragged(1), cliffs.patches(1), cliffs.interleaves(1)
+
+
+def check_text(text, folder):
+    text.SECONDS, text.DOCUMENTS, text.STEP, text.LENGTHS = 0.01, 200, 20, 1000
+    text.packing(1), text.resuming(1), text.buckets(1)
 
 
 def check_libraries(libraries, folder):

@@ -33,7 +33,7 @@ class Found(NamedTuple):
     """The labels that producers have read, which the parts of that dataset need not read again."""
 
     name: str | bool
-    contents: Contents | None  # These were the source's.
+    contents: Contents  # These were the source's.
     indices: Array
     values: Array
 
@@ -61,14 +61,13 @@ class Fields:
         """`given` is a value for each sample, a column's name, or True for the label."""
         if not (given is True or isinstance(given, str)):
             return self._given(argument, given)
-        if not (self.found and self.found[:2] == (given, self._contents())):
-            wanted = np.unique(self._indices)
-            values, was_read = self._read(wanted, Question(self._method, _key), argument, given)
-            found = Found(given, self._contents() if was_read else None, wanted, values)
-            self.found = found if was_read else None
+        found, (wanted, places) = self.found, np.unique(self._indices, return_inverse=True)
+        if found and (found.name, found.contents) == (given, self._contents()):
+            values = found.values[np.searchsorted(found.indices, wanted)]
         else:
-            found = self.found
-        labels: Array = found.values[np.searchsorted(found.indices, self._indices)]
+            values, was_read = self._read(wanted, Question(self._method, _key), argument, given)
+            self.found = Found(given, self._contents(), wanted, values) if was_read else None
+        labels: Array = values[places]
         return labels
 
     def lengths(self, argument: str, given: object) -> Array:

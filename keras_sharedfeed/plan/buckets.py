@@ -15,6 +15,7 @@ from keras_sharedfeed.plan.order import key_of, shuffled_range
 
 _RATIO = 1.1
 _LEAST_BATCHES = 64  # So many are sorted together, even if the shuffle window is shorter.
+_MOST_SAMPLES = 1 << 18  # Sorting more together would save no padding, and miss the CPU's cache.
 
 
 class Buckets(NamedTuple):
@@ -56,7 +57,8 @@ class Buckets(NamedTuple):
         """
         if self.max_tokens:
             size = self.rows_for(self.lengths[indices].mean(), multiple)
-        width, ordered, bounds = size * max(-(-window // size), _LEAST_BATCHES), [], []
+        width = size * max(-(-min(window, _MOST_SAMPLES) // size), _LEAST_BATCHES)
+        ordered, bounds = [], []
         for first in range(0, len(indices), width):
             lengths = self.lengths[own := indices[first : first + width]]
             buckets = np.floor(

@@ -24,7 +24,7 @@ class Subset(Rows):
 
     def __init__(self, whole: Rows, places: Array) -> None:
         super().__init__(len(places), whole.resolve(places).take)
-        self.has_repeats = whole.has_repeats or len(np.unique(places)) < len(places)
+        self.has_repeats = whole.has_repeats or not np.diff(np.sort(places)).all()
         grouped = whole.grouped(places)
         self._inner = grouped[0] if grouped else Rows(len(places))
         self._places = grouped[1] if grouped else None
