@@ -18,7 +18,10 @@ def digest(leaves: Iterable[object]) -> int:
     state = xxhash.xxh3_64()
     for leaf in leaves:
         if not is_composite(leaf) and (array := as_array(leaf)) is not None:
-            values = array.flat[np.linspace(0, array.size - 1, min(array.size, _MOST), dtype=int)]
+            is_large = array.size > _MOST
+            values = array.flat[
+                np.linspace(0, array.size - 1, _MOST, dtype=int) if is_large else ...
+            ]
             state.update(
                 repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
             )
