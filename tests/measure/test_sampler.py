@@ -60,6 +60,7 @@ def test_the_users_signals_and_blocking_calls_are_left_alone():
 
 @pytest.mark.parametrize("own", [None, 0.002])
 def test_the_switch_interval_is_the_programs_again_afterwards(own):
+    eventually(lambda: not samplers())  # One that an earlier test has left would set it too.
     usual = sys.getswitchinterval()
 
     def items():
