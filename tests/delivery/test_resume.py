@@ -15,6 +15,7 @@ import psutil
 import pytest
 from models import assert_same_weights, linear
 from support import ROOT, finish, flat, ids, regression, run_script, start_script
+from user_code import Resumable
 
 import keras_sharedfeed as sf
 from keras_sharedfeed.callbacks.backup import BackupFolder
@@ -116,6 +117,20 @@ def test_a_stream_that_was_saved_at_its_last_batch_goes_on(dataset, kind):
     model.compile("sgd", "mse")
     model.fit(resumed, shuffle=False, verbose=0)
     assert (int(model.optimizer.iterations), resumed.get_state()["pass"]) == (3, 2)
+
+
+@pytest.mark.filterwarnings("error:Resuming a stream")
+def test_a_backup_holds_the_state_of_a_stream(tmp_path):
+    class Rows(Resumable):
+        def item(self, number):
+            return X[number], Y[number]
+
+    def options():
+        return {"model": linear(optimizer="adam", run_eagerly=True), "source": Rows(len(X))}
+
+    whole = fit(tmp_path, **options())
+    crash(tmp_path, 7, **options())
+    assert_same_weights(fit(tmp_path, **options()), whole, tolerance=0)
 
 
 @pytest.mark.backends("tensorflow", "jax")

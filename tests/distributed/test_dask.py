@@ -328,3 +328,10 @@ def test_what_cannot_run_on_a_cluster_is_refused(cluster, remote):
         file.write("x\n1\n")
     with pytest.raises(ValueError, match="lies in this process's memory"):
         list(remote(sf.read_csv("memory://on_dask.csv"), 4))
+
+
+def test_lengths_are_found_and_rows_are_packed_on_the_workers(remote):
+    with remote(IDS, 4, shuffle=True).bucket(lambda n: n % 7).balance(IDS < 9) as data:
+        assert_as_local(data)
+    packed = sf.pack([[number] * number for number in range(9)], 4)
+    assert_as_local(remote(sf.interleave([packed, packed]), 4, shuffle=True))
