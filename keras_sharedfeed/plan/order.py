@@ -133,11 +133,21 @@ class Rows:
     def shuffled(self, key: int, batch_size: int) -> Order:
         return Permutation(len(self), key).between
 
-    def listed(self, key: int | None, batch_size: int = RUN) -> Array:
-        """Returns the indices of a whole pass. It works in blocks that fit the CPU's cache."""
-        order, length = self.order(key, batch_size), self.pass_length
-        starts = range(0, length, 4 * _BLOCK)
-        return self.resolve(np.concatenate([order(s, min(s + 4 * _BLOCK, length)) for s in starts]))
+    def listed(self, key: int | None) -> Array:
+        """Returns the indices of a whole pass, in an order of its own for each key."""
+        length, step = self.pass_length, 4 * _BLOCK  # Such a block fits the CPU's cache.
+        blocks = [(start, min(start + step, length)) for start in range(0, length, step)]
+        if key is None or self.has_own_order or self.window() < length:
+            order = self.order(key, RUN)
+            return self.resolve(np.concatenate([order(*block) for block in blocks]))
+        # Sorting hashes, each with its place in the lowest bits, is the quickest whole shuffle.
+        bits, tagged = np.uint64(length.bit_length()), np.empty(length, np.uint64)
+        for start, stop in blocks:
+            places = np.arange(start, stop, dtype=np.uint64)
+            tagged[start:stop] = scramble(places, key) << bits | places
+        tagged.sort()
+        tagged &= np.uint64((1 << length.bit_length()) - 1)
+        return self.resolve(tagged.view(np.int64))
 
     def block_batches(self, batch_size: int) -> int:
         """Returns how many consecutive batches are cheaper to build together."""
