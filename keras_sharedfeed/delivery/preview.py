@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from keras_sharedfeed.batches.batch import Batch, as_arrays
 from keras_sharedfeed.batches.spec import BatchSpec, FieldSpec
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
-from keras_sharedfeed.errors import BadValue
+from keras_sharedfeed.errors import BadValue, ProducerError
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.reading import Reading
+from keras_sharedfeed.producers.processes.pool import Processes
 from keras_sharedfeed.sources.source import Indexed
 
 
@@ -25,19 +27,31 @@ def peek(pipeline: Pipeline) -> Batch:
             "peek would take batches from the SharedQueue in this interleave, and they would be "
             "lost. Peek into a dataset of each source."
         )
-    code = pipeline.source.user_code(), settings.functions, settings.sampler
-    with Randomness.of(*code).preserved(), contextlib.ExitStack() as stack:
-        reader = pipeline
-        if not traits.is_live:
-            workers = 1 if traits.is_indexed and settings.workers != 0 else settings.workers
-            reader = pipeline.derive(workers=workers, seed=pipeline.known_seed)
-            stack.callback(reader.close)
-        reading = Reading.for_evaluation(bool(settings.shuffle), None)
-        batches = stack.enter_context(contextlib.closing(reader.open(reading, StepTimer())))
+    if traits.is_live:
+        return copy.deepcopy(_first_batch(pipeline, pipeline))
+    workers = 1 if traits.is_indexed and settings.workers != 0 else settings.workers
+    twin = functools.partial(pipeline.derive, workers=workers, seed=pipeline.known_seed)
+    with Randomness.of(
+        pipeline.source.user_code(), settings.functions, settings.sampler
+    ).preserved():
+        if settings.executor is None and pipeline.executor is Processes:
+            # The default executor would run some code on the user's own objects, to compare.
+            with (
+                contextlib.suppress(ProducerError),
+                contextlib.closing(twin(executor="processes")) as one,
+            ):
+                return _first_batch(one, pipeline)
+        with contextlib.closing(twin()) as one:
+            return _first_batch(one, pipeline)
+
+
+def _first_batch(reader: Pipeline, pipeline: Pipeline) -> Batch:
+    reading = Reading.for_evaluation(bool(reader.settings.shuffle), None)
+    with contextlib.closing(reader.open(reading, StepTimer())) as batches:
         if (batch := batches.peek()) is None:
-            raise no_data("peek", spent=traits.is_live)
-        pipeline.peeked = BatchSpec.of(batch)
-        return copy.deepcopy(batch) if traits.is_live else batch
+            raise no_data("peek", spent=reader.traits.is_live)
+    pipeline.peeked = BatchSpec.of(batch)
+    return batch
 
 
 def describe(pipeline: Pipeline) -> str:

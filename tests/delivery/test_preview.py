@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from marks import unwarned
+from marks import linux, unwarned
 from support import filled_queue, flat, producers
 
 import keras_sharedfeed as sf
@@ -27,6 +27,18 @@ def test_peek_leaves_no_producer_running(dataset):
     before = producers()
     assert dataset((X, Y), 8).peek()[0].shape == (8, 4)
     assert {*producers()} <= {*before}
+
+
+@linux
+def test_peek_moves_no_cursor(dataset):
+    calls = []
+
+    def counting(_):
+        calls.append(1)
+        return len(calls)
+
+    assert dataset(Y, 2, transform=counting).peek().tolist() == [1, 2]
+    assert not calls
 
 
 def test_peek_refuses_to_lose_the_batches_of_an_interleaved_queue(dataset):
