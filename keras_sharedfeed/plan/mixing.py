@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
+from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.plan.order import RUN, Order, Rows, key_of
 from keras_sharedfeed.plan.subsets import Subset, first_side
 
 _BLOCK = 1 << 12
+_MOST_PLACES = 1 << 50  # Beyond this, floats would not tell the times of two items apart.
 _LEAST_WINDOWS = 64  # The proportions hold in each of so many stretches of a pass.
 
 
@@ -97,6 +99,11 @@ class MixedRows(Rows):
         lengths = [part.pass_length if part else 0 for part in parts]
         self._totals = quotas(lengths, weights) if repeat else lengths
         self.pass_length = sum(self._totals)
+        if self.pass_length > _MOST_PLACES:
+            raise BadValue(
+                f"A pass has at most 2**50 samples, but the weights {[*weights]!r:.80} give it "
+                f"{self.pass_length:.1e}. Raise the lowest weight."
+            )
         self.has_repeats = repeat or any(part.has_repeats for part in parts if part)
 
     def shuffled(self, key: int, batch_size: int) -> Order:

@@ -111,6 +111,11 @@ def test_a_place_far_into_a_mixture_is_found_without_counting(dataset):
     ]
 
 
+def test_weights_that_give_a_pass_beyond_counting_are_refused(dataset):
+    with pytest.raises(ValueError, match="Raise the lowest weight"):
+        dataset(sf.interleave([RARE, RARE], [1, 1e-20], repeat=True), 2)
+
+
 def test_large_batches_hold_the_same_samples_as_small_ones(dataset):
     first, second = (np.arange(300.0), np.arange(300)), (-np.arange(90.0), -np.arange(90))
     mixed = sf.interleave([first, second], [3, 1], repeat=True)
