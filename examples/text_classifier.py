@@ -9,13 +9,11 @@ import argparse
 
 import datasets
 import keras
-import numpy as np
 from transformers import AutoTokenizer, DataCollatorWithPadding
 
 import keras_sharedfeed as sf
 
 BATCH = 32
-POOL = 50 * BATCH  # samples that are sorted by length together
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--dataset", default="cornell-movie-review-data/rotten_tomatoes")
@@ -24,25 +22,13 @@ args = parser.parse_args()
 
 rows = datasets.load_dataset(args.dataset)
 tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-lengths = np.array([len(text) for text in rows["train"]["text"]])
-
-
-def buckets(rng):
-    """Batches of texts that are about as long as each other, so that little is padded."""
-    order = rng.permutation(len(lengths))
-    for pool in np.split(order, range(POOL, len(order), POOL)):
-        pool[:] = pool[np.argsort(lengths[pool], kind="stable")]
-    batches = np.split(order, range(BATCH, len(order), BATCH))
-    rng.shuffle(batches)
-    return batches
-
 
 steps = {
     "transform": lambda row: {**tokenizer(row["text"], truncation=True), "label": row["label"]},
     "collate": DataCollatorWithPadding(tokenizer, pad_to_multiple_of=16, return_tensors="np"),
     "batch_transform": lambda batch: (batch["input_ids"], batch["labels"]),
 }
-train = sf.SharedQueueDataset(rows["train"], sampler=buckets, **steps)
+train = sf.SharedQueueDataset(rows["train"], BATCH, **steps).bucket("text")  # so little is padded
 test = sf.SharedQueueDataset(rows["test"], BATCH, **steps)
 
 keras.utils.set_random_seed(0)
