@@ -111,7 +111,7 @@ def require(name):
     """Skips a test of a backend or a library that is not installed, except in CI."""
     import pytest
 
-    if not (importlib.util.find_spec(name) or os.getenv("CI")):
+    if not (importlib.util.find_spec(name.partition(".")[0]) or os.getenv("CI")):
         pytest.skip(f'needs {name}: pip install ".[backends,libraries]"')
 
 
