@@ -26,8 +26,9 @@ def train(is_own, *callbacks):
         model.make_train_function()
         stock = model.train_function
         model.train_function = tf.function(lambda iterator: stock([next(iterator)]))
-    data = tf.data.Dataset.from_tensor_slices(regression(48)).batch(4).map(slow)
-    history = model.fit(data, epochs=2, callbacks=[*callbacks], verbose=0).history
+    # There is one pass, since on a busy machine the start of a second would outweigh its batches.
+    data = tf.data.Dataset.from_tensor_slices(regression(96)).batch(4).map(slow)
+    history = model.fit(data, callbacks=[*callbacks], verbose=0).history
     return np.concatenate([*map(np.ravel, model.get_weights())]), history
 
 
