@@ -6,7 +6,6 @@ would cut blocking calls short, and could not share with the user's own handlers
 
 import contextlib
 import random
-import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -123,7 +122,7 @@ class Sampler:
 
     def _sample(self, profile: Profile, seconds: float) -> bool:
         """Returns whether the consumer is waiting for data or for a callback."""
-        frames = sys._current_frames()
+        frames = threads.frames()
         del frames[threading.get_ident()]  # It would refer to itself, and keep all the others.
         stacks = {ident: self._reader.read(frame) for ident, frame in frames.items()}
         own = stacks.get(self._consumer, Stack(None, [])).root

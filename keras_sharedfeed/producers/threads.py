@@ -26,6 +26,7 @@ from keras_sharedfeed.producers.pool import Pool, ProducerInfo, Task
 from keras_sharedfeed.producers.runner import Runner
 from keras_sharedfeed.producers.trial import is_on_trial
 from keras_sharedfeed.sources.source import AnySource, Location
+from keras_sharedfeed.system.threads import frames
 
 _JOIN_SECONDS = 1.0
 _KEEPS_STATE = (
@@ -204,7 +205,7 @@ class _ThreadPool(Pool):
         holders = [one for one in self._producers if one.task is task] or self._producers[:1]
         if not holders or not holders[0].status.is_busy:
             return "The reading thread waits for another, which is still using the source."
-        frame = sys._current_frames().get(holders[0].ident or 0)
+        frame = frames().get(holders[0].ident or 0)
         doing = holders[0].status.activity(self._source.name)
         return f"The reading thread is on {doing}:\n{''.join(traceback.format_stack(frame))}"
 

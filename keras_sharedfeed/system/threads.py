@@ -3,11 +3,17 @@
 import ctypes
 import enum
 import functools
+import gc
 import itertools
+import operator
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import TypeVar, cast
+
+T = TypeVar("T")
 
 _RUNTIME_BYTES = 1 << 17  # The GIL lies within so many bytes of the start of `_PyRuntime`.
 _PR_SET_TIMERSLACK = 29
@@ -25,6 +31,27 @@ class State(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+def frames() -> dict[int, FrameType]:
+    """Returns the innermost frame of each thread."""
+    return _without_collection(sys._current_frames)
+
+
+def _without_collection(work: Callable[[], T]) -> T:
+    """Python 3.11 deadlocks if it collects garbage while it lists the threads' frames.
+
+    No bytecode runs between these steps, so no other thread ever finds the collector turned off.
+    """
+    was_on: list[bool] = []
+    look = functools.partial(was_on.extend, itertools.starmap(gc.isenabled, [()]))
+    steps: list[Callable[[], object]] = [look, gc.disable, work]
+    undo = itertools.compress([gc.enable], was_on)
+    try:
+        return cast(T, [*map(operator.call, itertools.chain(steps, undo))][2])
+    finally:
+        for enable in undo:  # It is left only if the work has failed.
+            enable()
+
+
 def states(idents: Iterable[int]) -> dict[int, State]:
     """Returns the state of each of these threads. Only Linux tells."""
     if sys.platform != "linux":
@@ -33,7 +60,8 @@ def states(idents: Iterable[int]) -> dict[int, State]:
     # the threads and asking here, so none can end meanwhile.
     listed = itertools.chain.from_iterable(itertools.starmap(sys._current_frames, [()]))
     keys, threads = itertools.tee(listed)
-    clocks = dict(zip(keys, map(time.pthread_getcpuclockid, threads), strict=True))
+    pairs = zip(keys, map(time.pthread_getcpuclockid, threads), strict=True)
+    clocks: dict[int, int] = _without_collection(functools.partial(dict, pairs))
     # A clock's number holds the kernel's number of its thread, which Python may not know.
     return {one: _state(~(clocks[one] >> 3)) if one in clocks else State.UNKNOWN for one in idents}
 

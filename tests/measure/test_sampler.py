@@ -77,6 +77,10 @@ def test_the_switch_interval_is_the_programs_again_afterwards(own):
         sys.setswitchinterval(usual)
 
 
+def test_collecting_garbage_beside_the_sampler_does_not_deadlock(tmp_path):
+    assert run_script(tmp_path, "sampling_beside_garbage.py").split() == ["True", "True", "False"]
+
+
 def test_a_sampler_that_is_forgotten_ends_by_itself():
     eventually(lambda: not samplers())
     Sampler().aim(Profile())
