@@ -115,18 +115,15 @@ def test_an_unreadable_sample_is_named_or_skipped(dataset):
 def test_fit_takes_every_batch_and_predict_keeps_the_order(whole):
     import keras
 
-    class Counting(keras.Model):
-        def call(self, tokens):
-            return keras.ops.sum(keras.ops.cast(tokens, "float32"), axis=1)
-
-    model = Counting()
-    model.compile("sgd", "mse", run_eagerly=True)
+    tokens = keras.Input((None,))
+    count = keras.ops.sum(tokens, axis=1, keepdims=True)
+    model = keras.Model(tokens, keras.layers.Dense(1, kernel_initializer="ones")(count))
+    model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
     data = whole.subset(slice(40)).balance(IDS % 4 == 0).bucket("tokens", max_tokens=300)
     data = data.replace(transform=lambda sample: (sample[1]["tokens"], 0.0))
-    with pytest.warns(UserWarning, match="trainable weights"):
-        model.fit(data, epochs=2, verbose=0)
+    model.fit(data, epochs=2, verbose=0)
     assert data.stats().samples == 80
-    assert model.predict(data, verbose=0).tolist() == LENGTHS[:40].tolist()
+    assert model.predict(data, verbose=0).ravel().tolist() == LENGTHS[:40].tolist()
 
 
 @pytest.mark.parametrize(
