@@ -9,7 +9,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.checks import optional_number
 from keras_sharedfeed.delivery.fields import numbered
-from keras_sharedfeed.delivery.parts import fields_of, indices_of, samples_of
+from keras_sharedfeed.delivery.parts import fields_of, samples_of
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.errors import BadType, BadValue
 from keras_sharedfeed.plan.balance import Balance, empty_class
@@ -23,7 +23,8 @@ def balance(whole: Pipeline, by: object, weights: Mapping[object, float] | None)
     _check_has_samples(whole, "balance")
     if not (weights is None or isinstance(weights, Mapping)):
         raise BadType(f"weights must be a dict by class. Received: weights={weights!r:.80}.")
-    classes, names = numbered(_as_classes(fields_of(whole, "balance").labels("by", by)))
+    fields = fields_of(whole, "balance")
+    classes, names = numbered(_as_classes(fields.labels("by", by)))
     sizes = np.bincount(classes)
     _check_are_classes(names, sizes, weights)
     # A reader of images numbers its classes, which the user may know by name.
@@ -33,7 +34,7 @@ def balance(whole: Pipeline, by: object, weights: Mapping[object, float] | None)
         missing = names.index(None)
         shares[missing] = shares.sum() * sizes[missing] / (len(classes) - sizes[missing])
     table = np.zeros(len(source), np.min_scalar_type(len(names)))
-    table[indices_of(whole)] = classes
+    table[fields.indices] = classes
     mark = digest(np.r_[classes, np.round(1e9 * shares / shares.sum())])
     names = [titles[name] if titles and isinstance(name, int) else name for name in names]
     return whole.derive(rows=rows, balance=Balance(table, shares, names, mark))
@@ -43,10 +44,8 @@ def bucket(whole: Pipeline, by: object, max_tokens: int | None) -> Pipeline:
     source, rows = samples_of(whole, "bucket")
     if (max_tokens := optional_number("max_tokens", max_tokens, 1)) is None:
         _check_has_samples(whole, "bucket")
-    indices, values = (
-        indices_of(whole),
-        fields_of(whole, "bucket").lengths("by", by),
-    )
+    fields = fields_of(whole, "bucket")
+    indices, values = fields.indices, fields.lengths("by", by)
     lengths = _as_lengths(values, source, indices, skips=whole.settings.on_error == "skip")
     table = np.zeros(len(source), lengths.dtype)
     table[indices] = lengths

@@ -42,6 +42,7 @@ class Fields:
     """Gives a value for each of some samples of a source.
 
     Attributes:
+        indices: Those of the samples in the source.
         found: The labels that have last been read from the samples themselves.
     """
 
@@ -54,14 +55,14 @@ class Fields:
         found: Found | None = None,
     ) -> None:
         """`method` names the call that needs the values."""
-        self._source, self._indices, self._settings = source, indices, settings
+        self._source, self.indices, self._settings = source, indices, settings
         self._method, self._skips, self.found = method, settings.on_error == "skip", found
 
     def labels(self, argument: str, given: object) -> Array:
         """`given` is a value for each sample, a column's name, or True for the label."""
         if not (given is True or isinstance(given, str)):
             return self._given(argument, given)
-        found, (wanted, places) = self.found, np.unique(self._indices, return_inverse=True)
+        found, (wanted, places) = self.found, np.unique(self.indices, return_inverse=True)
         if found and (found.name, found.contents) == (given, self._contents()):
             values = found.values[np.searchsorted(found.indices, wanted)]
         else:
@@ -81,7 +82,7 @@ class Fields:
 
     def answers(self, question: Question, argument: str = "", name: str | None = None) -> Array:
         """Asks about the column of that name, or else about the whole sample."""
-        wanted, places = np.unique(self._indices, return_inverse=True)
+        wanted, places = np.unique(self.indices, return_inverse=True)
         answers: Array = self._read(wanted, question, argument, name)[0][places]
         return answers
 
@@ -95,14 +96,14 @@ class Fields:
                 f"{argument} must be a value for each sample{other_way}, or a column's name. "
                 f"Received: {argument}={given!r:.80}."
             )
-        values, own, whole = _as_values(given), len(self._indices), len(self._source)
+        values, own, whole = _as_values(given), len(self.indices), len(self._source)
         if len(values) not in (own, whole):
             raise BadValue(
                 f"{argument} must have a value for each of this dataset's {own} samples"
                 f"{f', or of the {whole} of its source' * (own != whole)}, but has {len(values)}. "
                 "Pass those of its samples, in their order."
             )
-        return values if len(values) == own else values[self._indices]
+        return values if len(values) == own else values[self.indices]
 
     def _read(
         self, wanted: Array, question: Question, argument: str, name: str | bool | None

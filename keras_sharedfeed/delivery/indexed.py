@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from keras_sharedfeed.batches.batch import Batch, Position
 from keras_sharedfeed.delivery.migration import StreamedPass
 from keras_sharedfeed.delivery.position import Item, PassEnd
@@ -173,7 +171,7 @@ class IndexedPasses(Passes):
         balance, buckets, rows = self.settings.balance, self.settings.buckets, self._rows()
         if not (balance or self.settings.max_tokens):
             return
-        indices, multiple = rows.resolve(np.arange(len(rows))), self.settings.pad_to_multiple
+        indices, multiple = rows.indices(), self.settings.pad_to_multiple
         if balance:
             balance.check(indices)
         if buckets and buckets.max_tokens:

@@ -16,8 +16,7 @@ from keras_sharedfeed.sources.source import Indexed
 def indices_of(whole: Pipeline) -> Array:
     if not isinstance(source := whole.source, Indexed):
         raise BadValue("Only an indexed source has indices, but this one is read as a stream.")
-    rows = whole.settings.rows or source.rows()
-    return rows.resolve(np.arange(len(rows)))
+    return (whole.settings.rows or source.rows()).indices()
 
 
 def subset(whole: Pipeline, indices: object) -> Pipeline:
@@ -52,9 +51,9 @@ def split(whole: Pipeline, fraction: float, stratify: object, groups: object) ->
 
 
 def fields_of(whole: Pipeline, method: str) -> Fields:
-    source, _ = samples_of(whole, method)
+    source, rows = samples_of(whole, method)
     found = whole.labels if isinstance(whole.labels, Found) else None
-    return Fields(source, indices_of(whole), whole.settings, method, found)
+    return Fields(source, rows.indices(), whole.settings, method, found)
 
 
 def samples_of(whole: Pipeline, method: str) -> tuple[Indexed, Rows]:

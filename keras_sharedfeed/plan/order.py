@@ -123,6 +123,10 @@ class Rows:
     def __len__(self) -> int:
         return self._length
 
+    def indices(self) -> Array:
+        """Returns the source's index of each row."""
+        return self.resolve(np.arange(len(self)))
+
     def order(self, key: int | None, batch_size: int) -> Order:
         """Returns the order of a pass, which is shuffled if it has a key."""
         return self.in_order() if key is None else self.shuffled(key, batch_size)

@@ -53,7 +53,7 @@ class Subset(Rows):
 
     def split(self, count: int, key: int | None) -> tuple[Rows, Rows]:
         sides = Rows(len(self)).split(count, key)
-        first, second = (Subset(self, np.sort(s.resolve(np.arange(len(s))))) for s in sides)
+        first, second = (Subset(self, np.sort(s.indices())) for s in sides)
         return first, second
 
 
