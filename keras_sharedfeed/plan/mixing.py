@@ -3,6 +3,7 @@
 Like that of `order.py`, the arithmetic is part of the saved state's format.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.plan.order import RUN, Order, Rows, key_of
+from keras_sharedfeed.plan.order import RUN, Order, Rows, buffered, end_to_end, key_of
 from keras_sharedfeed.plan.subsets import Subset, first_side
 
 _BLOCK = 1 << 12
@@ -107,10 +108,10 @@ class MixedRows(Rows):
         self.has_repeats = repeat or any(part.has_repeats for part in parts if part)
 
     def shuffled(self, key: int, batch_size: int) -> Order:
-        return _Mixture(self._parts, self._starts, Turns(self._weights, self._totals), key).between
+        return self._mixed(key)
 
     def in_order(self) -> Order:
-        return _Mixture(self._parts, self._starts, Turns(self._weights, self._totals), None).between
+        return self._mixed(None)
 
     def block_batches(self, batch_size: int) -> int:
         """A block takes about one shuffle window of the file that is read the fastest."""
@@ -140,35 +141,26 @@ class MixedRows(Rows):
     def _sources_of(self, places: Array) -> Array:
         return np.searchsorted(self._starts, places, "right") - 1
 
+    def _mixed(self, key: int | None) -> Order:
+        """Returns the order of one pass. It works further ahead if there are more sources."""
+        turns = Turns(self._weights, self._totals)
 
-class _Mixture:
-    """The order of one pass. It works a block ahead, which is longer if there are more sources."""
+        @functools.cache
+        def items_of(number: int) -> Order:
+            part = self._parts[number]
+            assert part is not None
+            return end_to_end(
+                part.pass_length,
+                lambda round_: part.order(
+                    None if key is None else key_of(key, number, round_), RUN
+                ),
+            )
 
-    def __init__(
-        self, parts: Sequence[Rows | None], starts: Array, turns: Turns, key: int | None
-    ) -> None:
-        self._parts, self._starts, self._turns, self._key = parts, starts, turns, key
-        self._rounds: dict[int, tuple[int, Order]] = {}  # This is each source's latest.
-        self._start, self._block = 0, np.zeros(0, np.int64)
-
-    def between(self, start: int, stop: int) -> Array:
-        if start < self._start or stop > self._start + len(self._block):
-            end = max(stop, start + max(_BLOCK, 16 * len(self._parts)))
-            sources, items = self._turns.between(start, end)
-            self._start, self._block = start, self._starts[sources]
+        def order(start: int, stop: int) -> Array:
+            sources, items = turns.between(start, stop)
+            rows: Array = self._starts[sources]
             for number, own in grouped_by(sources):
-                self._block[own] += self._items(number, int(items[own[0]]), len(own))
-        return self._block[start - self._start : stop - self._start]
+                rows[own] += items_of(number)(first := int(items[own[0]]), first + len(own))
+            return rows
 
-    def _items(self, number: int, first: int, count: int) -> Array:
-        """Returns the rows of consecutive items of a source, whose rounds lie end to end."""
-        part, found = self._parts[number], []
-        assert part is not None
-        length, stop = part.pass_length, first + count
-        for round_ in range(first // length, -(-stop // length)):
-            if self._rounds.get(number, [None])[0] != round_:
-                key = None if self._key is None else key_of(self._key, number, round_)
-                self._rounds[number] = round_, part.order(key, RUN)
-            order, begin = self._rounds[number][1], round_ * length
-            found.append(order(max(first - begin, 0), min(stop - begin, length)))
-        return np.concatenate(found)
+        return buffered(order, self.pass_length, max(_BLOCK, 16 * len(self._parts)))

@@ -4,8 +4,8 @@ The arithmetic is part of the saved state's format. It uses no generator of NumP
 may change between releases.
 """
 
+import functools
 import hashlib
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -65,6 +65,39 @@ def shuffled_range(length: int, key: int) -> Array:
     return np.argsort(scramble(np.arange(length), key))
 
 
+def end_to_end(length: int, order_of: Callable[[int], Order]) -> Order:
+    """Joins numbered orders of `length` places each into one, and keeps only the latest."""
+    latest = functools.lru_cache(1)(order_of)
+
+    def order(start: int, stop: int) -> Array:
+        number, offset = divmod(start, length)
+        if stop - start <= length - offset:
+            return latest(number)(offset, offset + stop - start)
+        cuts = [start, *range(start - offset + length, stop, length), stop]
+        return np.concatenate([*map(order, cuts, cuts[1:])])
+
+    return order
+
+
+def buffered(order: Order, length: int, block: int = _BLOCK) -> Order:
+    """Makes an order work a block ahead, since each NumPy call has a fixed cost."""
+    first, held = 0, np.zeros(0, np.int64)
+
+    def between(start: int, stop: int) -> Array:
+        nonlocal first, held
+        if start < first or stop > first + len(held):
+            first, held = start, order(start, min(length, max(stop, start + block)))
+        return held[start - first : stop - first]
+
+    return between
+
+
+def permuted(length: int, key: int) -> Order:
+    """Returns the order of a `Permutation`."""
+    at = Permutation(length, key).at
+    return buffered(lambda start, stop: at(np.arange(start, stop)), length)
+
+
 class Permutation:
     """A keyed shuffle of range(length) whose memory does not grow with the length.
 
@@ -75,24 +108,16 @@ class Permutation:
     def __init__(self, length: int, key: int) -> None:
         self._length = length
         self._keys = [key_of(key, round_) for round_ in range(_ROUNDS)]
-        self._start = 0
-        self._block = shuffled_range(length if length <= _TABLE_LIMIT else 0, key)
+        self._table = shuffled_range(length if length <= _TABLE_LIMIT else 0, key)
 
     def at(self, places: Array) -> Array:
         if self._length <= _TABLE_LIMIT:
-            found: Array = self._block[places]
+            found: Array = self._table[places]
             return found
         values = self._encrypt(places.astype(np.uint64))
         while (outside := np.flatnonzero(values >= self._length)).size:
             values[outside] = self._encrypt(values[outside])
         return values.astype(np.int64)
-
-    def between(self, start: int, stop: int) -> Array:
-        """Serves as an `Order`. It works a block ahead, since each NumPy call has a fixed cost."""
-        if start < self._start or stop > self._start + len(self._block):
-            end = min(self._length, max(stop, start + _BLOCK))
-            self._start, self._block = start, self.at(np.arange(start, end))
-        return self._block[start - self._start : stop - self._start]
 
     def _encrypt(self, values: Array) -> Array:
         bits = (self._length - 1).bit_length()
@@ -135,7 +160,7 @@ class Rows:
         return np.arange
 
     def shuffled(self, key: int, batch_size: int) -> Order:
-        return Permutation(len(self), key).between
+        return permuted(len(self), key)
 
     def listed(self, key: int | None) -> Array:
         """Returns the indices of a whole pass, in an order of its own for each key."""
@@ -204,29 +229,17 @@ class ChunkedRows(Rows):
         shifts = self._starts[chunks] - (ends - self._counts[chunks])
         width = self.block_batches(batch_size) * batch_size
         groups = min(CHUNKS_A_WINDOW, batch_size) if len(chunks) >= _CHUNKS_FOR_GROUPS else 1
-        latest: dict[int, Array] = {}
 
-        def window(number: int) -> Array:
-            if number not in latest:
-                sequence = np.arange(number * width, min(len(self), (number + 1) * width))
-                group = (sequence % batch_size * groups // batch_size).astype(np.uint64)
-                hashes = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
-                ranks = group << np.uint64(58) | hashes
-                places = np.empty_like(sequence)
-                chunk = np.searchsorted(ends, sequence, "right")
-                places[np.argsort(ranks)] = sequence + shifts[chunk]
-                latest.clear()
-                latest[number] = places
-            return latest[number]
+        def window(number: int) -> Order:
+            sequence = np.arange(number * width, min(len(self), (number + 1) * width))
+            group = (sequence % batch_size * groups // batch_size).astype(np.uint64)
+            hashes = scramble(sequence, key_of(key, "rows")) >> np.uint64(6)
+            ranks = group << np.uint64(58) | hashes
+            places = np.empty_like(sequence)
+            places[np.argsort(ranks)] = sequence + shifts[np.searchsorted(ends, sequence, "right")]
+            return lambda start, stop: places[start:stop]
 
-        def order(start: int, stop: int) -> Array:
-            number, offset = divmod(start, width)
-            if stop - start <= width - offset:
-                return window(number)[offset : offset + stop - start]
-            cuts = [start, *range(start - offset + width, stop, width), stop]
-            return np.concatenate([*itertools.starmap(order, itertools.pairwise(cuts))])
-
-        return order
+        return end_to_end(width, window)
 
     def split(self, count: int, key: int | None) -> tuple[Rows, Rows]:
         """Each chunk gives its share to both sides, evenly spread over its rows."""

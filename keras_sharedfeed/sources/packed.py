@@ -1,7 +1,6 @@
 """Rows of one length, cut from token sequences that are laid end to end."""
 
 import copy
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Self
@@ -18,9 +17,10 @@ from keras_sharedfeed.plan.order import (
     RUN,
     ChunkedRows,
     Order,
-    Permutation,
     Rows,
+    end_to_end,
     key_of,
+    permuted,
 )
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.plan.subsets import digest
@@ -179,16 +179,12 @@ class _PackedRows(Rows):
     def shuffled(self, key: int, batch_size: int) -> Order:
         width = -(-self._window // batch_size) * batch_size
 
-        @functools.lru_cache(1)
-        def window(first: int) -> Order:
-            return Permutation(min(width, len(self) - first), key_of(key, first)).between
+        def window(number: int) -> Order:
+            first = number * width
+            order = permuted(min(width, len(self) - first), key_of(key, first))
+            return lambda start, stop: first + order(start, stop)
 
-        def order(start: int, stop: int) -> Array:
-            firsts = range(start - start % width, stop, width)
-            parts = (f + window(f)(max(start - f, 0), min(stop - f, width)) for f in firsts)
-            return np.concatenate([*parts])
-
-        return order
+        return end_to_end(width, window)
 
     def block_batches(self, batch_size: int) -> int:
         return -(-self._window // batch_size) if self._is_chunked else 1
