@@ -19,7 +19,7 @@ from keras_sharedfeed.io.tables.index import (
 )
 from keras_sharedfeed.measure.watchdog import TICK
 from keras_sharedfeed.system import machine
-from keras_sharedfeed.system.process import HelperProcess
+from keras_sharedfeed.system.helper import HelperProcess
 
 _QUIET_SECONDS = 1.0  # before the bar appears
 _SPREAD_BYTES = 32 * 10**6  # worth starting processes for

@@ -14,7 +14,7 @@ from support import columns_of, kill, producers
 import keras_sharedfeed as sf
 from keras_sharedfeed.io.tables import indexing
 from keras_sharedfeed.sources import needs
-from keras_sharedfeed.system.process import HelperProcess
+from keras_sharedfeed.system.helper import HelperProcess
 
 pytestmark = pytest.mark.usefixtures("without_pandas")
 ROWS = 40_000
