@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch, Position
-from keras_sharedfeed.delivery.filters import Digests, Replay
 from keras_sharedfeed.delivery.position import Item, PassEnd
 from keras_sharedfeed.delivery.reader import Items, Passes, Reader
+from keras_sharedfeed.delivery.replay import Digests, Replay
 from keras_sharedfeed.errors import warn
 from keras_sharedfeed.measure.counters import QueueFill
 from keras_sharedfeed.plan.randomness import PassStarts, Randomness
