@@ -18,7 +18,7 @@ from keras_sharedfeed.bridge.compat import find, member, replaced
 from keras_sharedfeed.bridge.feed import Feed
 from keras_sharedfeed.bridge.step_function import is_own, trace_step
 from keras_sharedfeed.errors import warn
-from keras_sharedfeed.sources.iterables import is_a
+from keras_sharedfeed.system.imports import is_a
 
 if TYPE_CHECKING:
     import torch

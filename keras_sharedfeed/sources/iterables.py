@@ -18,15 +18,9 @@ from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.source import Division, Iteration, Stream, Traits
+from keras_sharedfeed.system.imports import is_a
 
 _FUNCTIONS_SEARCHED = 200
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """Works like `isinstance`, for a class whose library need not be imported."""
-    kind = getattr(sys.modules.get(module), name, None)
-    # torch's own check accepts any iterable.
-    return kind is not None and kind in type(value).__mro__
 
 
 def length_of(iterable: object) -> int | None:

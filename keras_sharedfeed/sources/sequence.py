@@ -13,9 +13,9 @@ from keras_sharedfeed.batches.batch import Allocate, Array, Batch, as_array, cop
 from keras_sharedfeed.batches.collate import Block, is_ragged
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadValue
-from keras_sharedfeed.sources.iterables import is_a
 from keras_sharedfeed.sources.shared_list import SharedList
 from keras_sharedfeed.sources.source import Indexed, Values
+from keras_sharedfeed.system.imports import is_a
 
 _FORMATS = None, "numpy", "torch"  # These change nothing of a value but its dtype.
 

@@ -1,6 +1,6 @@
-"""Runs a function when a module has been imported.
+"""Deals with modules that the program may not have imported yet, without importing them.
 
-wrapt can do that too, but would add a quarter to a producer's start. Importing it only on demand is
+wrapt has import hooks too, but would add a quarter to a producer's start. Importing it only on demand is
 no way out: a finder runs under Python's import lock, where any import can deadlock.
 """
 
@@ -8,6 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """Works like `isinstance`, for a class whose library need not be imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    # torch's own check accepts any iterable.
+    return kind is not None and kind in type(value).__mro__
 
 
 def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:

@@ -14,9 +14,10 @@ from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.producers.executor import Executor
 from keras_sharedfeed.producers.threads import Threads
 from keras_sharedfeed.sources.image_layers import among
-from keras_sharedfeed.sources.iterables import is_a, is_stream, length_of
+from keras_sharedfeed.sources.iterables import is_stream, length_of
 from keras_sharedfeed.sources.source import Division, Traits
 from keras_sharedfeed.sources.tf_data import TFData
+from keras_sharedfeed.system.imports import is_a
 
 TF_DATA, ARRAYS = "tf.data pipeline", "arrays"
 FOREIGN = (
