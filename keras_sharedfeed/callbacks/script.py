@@ -5,7 +5,6 @@ import inspect
 import json
 import multiprocessing
 import os
-import runpy
 import shutil
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from typing import NoReturn
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.bridge.compat import SAVERS, patch
 from keras_sharedfeed.callbacks.diagnosis.report import Diagnosis
-from keras_sharedfeed.system.imports import when_imported
+from keras_sharedfeed.system.imports import run_as_main, when_imported
 
 _CHECKPOINTS = {"ModelCheckpoint", "BackupAndRestore", "OrbaxCheckpoint"}
 
@@ -26,10 +25,9 @@ def profile_script(command: Sequence[str], steps: int | None, json_file: Path | 
     session = _Session(steps, json_file)
     # The script may choose its backend, so Keras must not be imported before it does so.
     when_imported("keras", session.install)
-    sys.argv[:], script = command, os.path.abspath(command[0])
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    sys.argv[:] = command
     try:
-        runpy.run_path(script, run_name="__main__")
+        run_as_main(command[0])
     finally:
         session.close()
     return 0 if session.diagnoses else 1

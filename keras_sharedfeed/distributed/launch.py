@@ -9,7 +9,6 @@ import functools
 import itertools
 import json
 import os
-import runpy
 import subprocess
 import sys
 import threading
@@ -19,7 +18,7 @@ from types import ModuleType
 from typing import IO
 
 from keras_sharedfeed.system import sockets
-from keras_sharedfeed.system.imports import when_imported
+from keras_sharedfeed.system.imports import run_as_main, when_imported
 from keras_sharedfeed.system.launchers import LOCAL_SIZE
 from keras_sharedfeed.system.process import (
     Barrier,
@@ -177,9 +176,7 @@ def _run_task() -> None:
     sockets.confine_when_started(int(port), interface)
     barrier = Barrier(int(reading), int(writing))
     when_imported("tensorflow", functools.partial(_meet_before_the_strategy, barrier))
-    script = os.path.abspath(sys.argv[0])
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
-    runpy.run_path(script, run_name="__main__")
+    run_as_main(sys.argv[0])
 
 
 def _meet_before_the_strategy(barrier: Barrier, tf: ModuleType) -> None:

@@ -4,10 +4,16 @@ wrapt has import hooks too, but would add a quarter to a producer's start. Impor
 no way out: a finder runs under Python's import lock, where any import can deadlock.
 """
 
+import os
+import runpy
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from _typeshed.importlib import MetaPathFinderProtocol
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -25,6 +31,23 @@ def when_imported(name: str, then: Callable[[ModuleType], object]) -> None:
         sys.meta_path.insert(0, _Finder(name, then))
 
 
+def spec_after(
+    finder: "MetaPathFinderProtocol",
+    name: str,
+    path: Sequence[str] | None,
+    target: ModuleType | None,
+) -> ModuleSpec | None:
+    """Asks the finders after this one for a module. One before it would ask this one again."""
+    later = [f for f in sys.meta_path[sys.meta_path.index(finder) + 1 :] if hasattr(f, "find_spec")]
+    return next(filter(None, (one.find_spec(name, path, target) for one in later)), None)
+
+
+def run_as_main(script: str) -> None:
+    """Runs a script as `python script` would."""
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+
 class _Finder:
     """Asks the finders after it for one module, and puts a `_Loader` around the answer."""
 
@@ -36,11 +59,9 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name != self._name or not self._waiting:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                spec.loader = spec.loader and _Loader(spec, self._waiting)  # type: ignore[assignment]
-                return spec
-        return None
+        if spec := spec_after(self, name, path, target):
+            spec.loader = spec.loader and _Loader(spec, self._waiting)  # type: ignore[assignment]
+        return spec
 
 
 class _Loader:

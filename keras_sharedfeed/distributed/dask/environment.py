@@ -16,6 +16,7 @@ from keras_sharedfeed.errors import FileChanged
 from keras_sharedfeed.io.cache import places
 from keras_sharedfeed.plan import ownership
 from keras_sharedfeed.producers.inherited import Inherited
+from keras_sharedfeed.system.imports import spec_after
 
 SEND_MODULES = (
     "Install the module on the workers, send it with `client.upload_file(path)`, or define your "
@@ -71,9 +72,7 @@ class _SameCode:
     ) -> ModuleSpec | None:
         if name not in self._digests:
             return None
-        # Not those before this one: an import hook asks all the others again.
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (one.find_spec(name, path, target) for one in finders)), None)
+        spec = spec_after(self, name, path, target)
         read = getattr(spec and spec.loader, "get_source", None)
         if spec and read and (text := read(name)) and _digest(text) != self._digests[name]:
             raise FileChanged(
