@@ -47,8 +47,7 @@ from keras_sharedfeed.system.sockets import NameLock, socket_path
 
 Message: TypeAlias = dict[str, Any]
 
-VERSION = 1
-LIMITED_VERSION = 2  # It is the same, but the host's slots lie within a limit on file sizes.
+VERSION = 2
 LIMIT = 1 << 20  # A message needs few bytes, since it only describes a batch.
 
 _SPARE_SLOTS = 16
@@ -235,11 +234,11 @@ class Host:
             time.sleep(0.01)
             return
         hello = {"version": VERSION, "id": self._id, "options": self._buffer.options}
-        if limit := self._buffer.slots.limit:
-            hello |= {"version": LIMITED_VERSION, "limit": limit}
         try:
             channel.setblocking(False)
-            data = encode({**hello, "status": self._buffer.status})
+            data = encode(
+                {**hello, "limit": self._buffer.slots.limit, "status": self._buffer.status}
+            )
             socket.send_fds(channel, [data], [self._buffer.slots.file.fd])
         except OSError:
             channel.close()
@@ -562,7 +561,7 @@ class LocalEndpoint(Endpoint):
                     return connection
         connection = _Connection(self._name)
         hello = connection.hello
-        if hello["version"] not in (VERSION, LIMITED_VERSION):
+        if hello["version"] != VERSION:
             raise FeedError(
                 f"The queue {self._name!r} speaks version {hello['version']}, and this program "
                 f"{VERSION}. Use one release of keras_sharedfeed for both."
