@@ -7,12 +7,12 @@ from collections.abc import Callable
 from keras_sharedfeed.bridge import compat
 from keras_sharedfeed.callbacks.diagnosis.case import Case
 from keras_sharedfeed.callbacks.diagnosis.loaders import Loader
-from keras_sharedfeed.callbacks.diagnosis.stages import Stage
+from keras_sharedfeed.callbacks.diagnosis.stages import SlowStage
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.tracing import Trace
 from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.measure.fetches import Fetches
-from keras_sharedfeed.measure.sampler import ROOTS, Sampler
+from keras_sharedfeed.measure.sampler import ROOTS, StackSampler
 from keras_sharedfeed.measure.stacks import Profile, Root
 from keras_sharedfeed.measure.timer import HAND_OVER_SECONDS, StepTimer
 from keras_sharedfeed.system import machine
@@ -25,10 +25,10 @@ _TRACE_AFTER_SECONDS = 0.25  # Steps must have waited for so long in all.
 _TRACE_AGAIN_SECONDS = 600.0
 
 
-def new_sampler() -> Sampler:
+def new_sampler() -> StackSampler:
     """Returns a sampler for the trainer's process."""
     fetching = f"{Fetches.__module__}.{Fetches.wait_for.__qualname__}"
-    return Sampler(
+    return StackSampler(
         ROOTS
         | dict.fromkeys([fetching, *compat.LOADING], Root.LOADING)
         | dict.fromkeys(compat.CALLBACKS, Root.CALLBACKS)
@@ -39,14 +39,16 @@ def new_sampler() -> Sampler:
 class InputProfiler:
     """Finds out where the time of one input goes."""
 
-    def __init__(self, describe: Callable[[], Loader], timer: StepTimer, sampler: Sampler) -> None:
+    def __init__(
+        self, describe: Callable[[], Loader], timer: StepTimer, sampler: StackSampler
+    ) -> None:
         self.describe, self._timer, self._sampler = describe, timer, sampler
         self._profile = Profile()
         timer.profiles.append(self._profile)
         loader = describe()
         self._tf_data, self._trace_at = loader.tf_data, 0.0
         self._trace: Trace | None = None
-        self._stage: Stage | None = None
+        self._stage: SlowStage | None = None
         self._children_cpu = machine.children_cpu() if loader.kind else 0.0
 
     @property

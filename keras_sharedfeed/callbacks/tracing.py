@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.bridge.compat import find, home_of, replaced
-from keras_sharedfeed.callbacks.diagnosis.stages import Event, Stage, slowest_stage
+from keras_sharedfeed.callbacks.diagnosis.stages import SlowStage, TraceEvent, slowest_stage
 from keras_sharedfeed.measure.stacks import Profile
 
 _MOST_EVENTS = 200_000  # More would hold the GIL for long, and add nothing.
@@ -23,7 +23,7 @@ class Trace:
     """
 
     def __init__(self, dataset: Foreign, seconds: float, python: Profile) -> None:
-        self.stage: Stage | None = None
+        self.stage: SlowStage | None = None
         self._ending, self._ended = threading.Event(), threading.Event()
         arguments = dataset, seconds, python
         self._thread = threading.Thread(None, self._run, "sharedfeed trace", arguments)
@@ -68,19 +68,19 @@ class Trace:
         return seconds
 
 
-def _read(content: bytes) -> tuple[Iterator[list[Event]], float]:
+def _read(content: bytes) -> tuple[Iterator[list[TraceEvent]], float]:
     """Returns the events of each thread, and the share of the trace that they cover."""
     plane = next(one for one in find("XSpace").FromString(content).planes if "CPU" in one.name)
     names = {number: about.name for number, about in plane.event_metadata.items()}
     key = next((number for number, about in plane.stat_metadata.items() if about.name == "id"), 0)
     covered = min(1.0, _MOST_EVENTS / max(1, sum(len(line.events) for line in plane.lines)))
 
-    def events(line: Foreign) -> Iterator[Event]:
+    def events(line: Foreign) -> Iterator[TraceEvent]:
         for event in line.events[: round(covered * len(line.events))]:
             if not (name := names[event.metadata_id]).startswith("ThreadpoolListener"):
                 stats = event.stats if name.startswith(("Executor", "Instantiated")) else ()
                 run = next((one.int64_value for one in stats if one.metadata_id == key), None)
                 start = event.offset_ps / 1e12
-                yield Event(name, start, start + event.duration_ps / 1e12, run)
+                yield TraceEvent(name, start, start + event.duration_ps / 1e12, run)
 
     return ([*events(line)] for line in plane.lines), covered

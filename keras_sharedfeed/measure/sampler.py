@@ -57,7 +57,7 @@ class _SwitchInterval:
         threads.switch_within(_A_SAMPLE)
 
 
-class Sampler:
+class StackSampler:
     """Adds what the threads below `roots` are doing to the profile at which it is aimed."""
 
     def __init__(self, roots: Mapping[str, Root] = ROOTS) -> None:

@@ -108,7 +108,7 @@ def _without(stamps: Node, stamp: Node) -> Node:
     return _ops.ListDiff(x=stamps, y=tf.reshape(stamp, [1])).out
 
 
-class Control:
+class ControlOps:
     """The ops that need no knowledge of the batches: counts, waiting and finishing.
 
     A status is a vector in the order of `Status`, followed by the server's time in microseconds.
@@ -166,13 +166,13 @@ class Control:
                 return self.read_status()
 
 
-class Transfer:
+class TransferOps:
     """The ops that move batches of one schema.
 
     An element of the queue is the time at which the batch was put, its bytes, and its leaves.
     """
 
-    def __init__(self, control: Control, dtypes: list[tf.DType]) -> None:
+    def __init__(self, control: ControlOps, dtypes: list[tf.DType]) -> None:
         self._control, self._options = control, control.options
         self._types = [tf.float64, tf.int64, *dtypes]
         kind = _ops.RandomShuffleQueueV2 if control.options.order == "random" else _ops.FIFOQueueV2

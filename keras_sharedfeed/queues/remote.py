@@ -36,7 +36,7 @@ from keras_sharedfeed.queues.endpoint import (
     delete_command,
     reach,
 )
-from keras_sharedfeed.queues.graph import DELETED, Control, Register, Transfer
+from keras_sharedfeed.queues.graph import DELETED, ControlOps, Register, TransferOps
 from keras_sharedfeed.system.memory import keep_freed_buffers
 
 _SIGNAL_SECONDS = 2.0  # A lost signal holds a client up for this long at most.
@@ -220,11 +220,11 @@ class _Connection:
     """A session, and the ops for one queue. A queue that is made anew needs another."""
 
     session: Session
-    control: Control
+    control: ControlOps
     register: Register
     entry: bytes  # This is what the register says about this queue.
     spec: BatchSpec | None = None
-    transfer: Transfer | None = None
+    transfer: TransferOps | None = None
 
 
 class RemoteEndpoint(Endpoint):
@@ -398,7 +398,7 @@ class RemoteEndpoint(Endpoint):
         deadline: float,
         late: Callable[[Any], None],
     ) -> Any:
-        """Runs `Transfer.put` or `Transfer.get`. The step is given up only once it has expired."""
+        """Runs the op that puts or gets. The step is given up only once it has expired."""
         assert connection.transfer is not None
         connection.session.catch_up(deadline)
         while True:
@@ -467,14 +467,14 @@ class RemoteEndpoint(Endpoint):
     def _attach(self, session: Session, register: Register, entry: bytes) -> _Connection:
         described = json.loads(entry)
         with session.building():
-            control = Control(f"{self._key}/{described['id']}", Options(*described["options"]))
+            control = ControlOps(f"{self._key}/{described['id']}", Options(*described["options"]))
         session.run(control.create)
         self._update(session.run(control.status), may_be_deleted=True)
         return _Connection(session, control, register, entry)
 
     def _transfer(
         self, connection: _Connection, proposed: BatchSpec | None, until: float | None
-    ) -> Transfer | None:
+    ) -> TransferOps | None:
         """Returns the ops that move batches, or None until some client's `put` sets the schema."""
         if connection.transfer is None:
             register = connection.control.schema
@@ -487,7 +487,7 @@ class RemoteEndpoint(Endpoint):
             with connection.session.building():
                 if text and connection.transfer is None:
                     connection.spec = BatchSpec.from_json(json.loads(text))
-                    connection.transfer = Transfer(connection.control, _dtypes(connection.spec))
+                    connection.transfer = TransferOps(connection.control, _dtypes(connection.spec))
         return connection.transfer
 
 

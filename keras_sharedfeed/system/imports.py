@@ -1,7 +1,7 @@
 """Deals with modules that the program may not have imported yet, without importing them.
 
-wrapt has import hooks too, but would add a quarter to a producer's start. Importing it only on demand is
-no way out: a finder runs under Python's import lock, where any import can deadlock.
+wrapt has import hooks too, but would add a quarter to a producer's start. Importing it only on
+demand is no way out: a finder runs under Python's import lock, where any import can deadlock.
 """
 
 import os

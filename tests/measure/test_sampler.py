@@ -13,7 +13,7 @@ from marks import linux
 from support import eventually, run_script
 
 import keras_sharedfeed as sf
-from keras_sharedfeed.measure.sampler import Sampler
+from keras_sharedfeed.measure.sampler import StackSampler
 from keras_sharedfeed.measure.stacks import Profile
 
 
@@ -83,7 +83,7 @@ def test_collecting_garbage_beside_the_sampler_does_not_deadlock(tmp_path):
 
 def test_a_sampler_that_is_forgotten_ends_by_itself():
     eventually(lambda: not samplers())
-    Sampler().aim(Profile())
+    StackSampler().aim(Profile())
     assert samplers()
     eventually(lambda: not samplers(), 10)
 

@@ -10,7 +10,7 @@ from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.spec import BatchSpec
 from keras_sharedfeed.callbacks.diagnosis.loaders import ARRAYS, Loader
 from keras_sharedfeed.callbacks.diagnosis.report import HotSpot, code, hot_spots
-from keras_sharedfeed.callbacks.diagnosis.stages import Stage
+from keras_sharedfeed.callbacks.diagnosis.stages import SlowStage
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.policy import ThroughputModel
@@ -54,7 +54,7 @@ class Case:
     interval: Interval
     loader: Loader
     profile: Profile = field(default_factory=Profile)
-    stage: Stage | None = None
+    stage: SlowStage | None = None
     steps: int = 0
     children_cpu: float = 0.0
     callbacks: Profile = field(default_factory=Profile)

@@ -39,7 +39,7 @@ _BATCHES = {"batch", "padded_batch"}
 _CONSUMERS = re.compile("Root|Model|Prefetch|Parallel|Async|MapAndBatch|Generator|MultiDevice")
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     """Something that a thread did. `run` is the same for all that belong to one function call."""
 
     name: str
@@ -48,7 +48,7 @@ class Event(NamedTuple):
     run: int | None
 
 
-class Stage(NamedTuple):
+class SlowStage(NamedTuple):
     """The slowest stage of a pipeline.
 
     Attributes:
@@ -129,8 +129,8 @@ def _operations(graph: Foreign) -> Iterator[Foreign]:
 
 
 def slowest_stage(
-    dataset: Foreign, threads: Iterable[list[Event]], seconds: float, python: Profile
-) -> Stage | None:
+    dataset: Foreign, threads: Iterable[list[TraceEvent]], seconds: float, python: Profile
+) -> SlowStage | None:
     """`threads` is a trace of so many seconds. `python` has the lines that the pipeline calls."""
     sources = _Source(dataset).so_far()
     work, own = _work(threads)
@@ -166,7 +166,7 @@ def slowest_stage(
     everything = Profile()
     for places in busy.values():
         everything.add(places)
-    stage = Stage(everything.places(), _last(path), "", totals[slowest, path] / total)
+    stage = SlowStage(everything.places(), _last(path), "", totals[slowest, path] / total)
     if slowest is None:
         return stage
     before = slowest.so_far()
@@ -192,14 +192,14 @@ def _last(path: str) -> str:
 
 
 def _work(
-    threads: Iterable[list[Event]],
+    threads: Iterable[list[TraceEvent]],
 ) -> tuple[dict[str, Operations], dict[str, float]]:
     """Returns by iterator the seconds of each operation of its function, and its own seconds."""
     runs: dict[int | None, Operations] = defaultdict(lambda: defaultdict(float))
     owners: dict[int | None, tuple[str, float]] = {}
     own: dict[str, float] = defaultdict(float)
     for events in threads:
-        stack: list[Event] = []
+        stack: list[TraceEvent] = []
         producer = ""  # A thread that works ahead is known by the stage that it reads from.
         for event in sorted(events, key=lambda one: (one.start, -one.end)):
             while stack and stack[-1].end <= event.start:

@@ -39,7 +39,7 @@ class _Found(NamedTuple):
 
 
 # Each field's digest, holder and findings, by the holder's id and the field's name.
-Fields: TypeAlias = dict[tuple[int, object], tuple[bytes, object, Sequence[list[Foreign]]]]
+FieldDigests: TypeAlias = dict[tuple[int, object], tuple[bytes, object, Sequence[list[Foreign]]]]
 
 _SCALARS = {type(None), bool, int, float, complex, str, type(...)}
 _FEW = 16  # A collection of more items holds data, and not settings.
@@ -48,13 +48,13 @@ _STATELESS = "_thread", "threading", "_multiprocessing", "multiprocessing", "log
 
 # The fields that cached code has changed by itself, as a tokenizer or a memo does. They keep the
 # digest and the findings that they had before, for as long as their holder lives.
-_pinned: Fields = {}
+_pinned: FieldDigests = {}
 
 
 class Fingerprint(NamedTuple):
     digest: str
     named: Named  # It does not cover these files, since they may be outputs such as a log.
-    fields: Fields
+    fields: FieldDigests
 
     @classmethod
     def of(cls, value: object, *, is_lasting: bool) -> Self:
@@ -97,13 +97,16 @@ class _Field(NamedTuple):
 
 class _Walk:
     def __init__(
-        self, is_lasting: bool, before: Fields | None = None, floats: list[Array] | None = None
+        self,
+        is_lasting: bool,
+        before: FieldDigests | None = None,
+        floats: list[Array] | None = None,
     ) -> None:
         """With `before`, it pins the fields that differ. With `floats`, it sets those aside."""
         self._is_lasting, self._before, self.floats = is_lasting, before or {}, floats
         self._holders = {holder for holder, _ in self._before}
         self.found = _Found([], [], [], [])
-        self.fields: Fields = {}
+        self.fields: FieldDigests = {}
         self._seen: dict[int, tuple[bytes, object]] = {}
 
     def of_whole(self, value: object) -> bytes:

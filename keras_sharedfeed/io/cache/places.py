@@ -24,7 +24,7 @@ _open: "weakref.WeakValueDictionary[Path, RandomAccessFile]" = weakref.WeakValue
 stand_ins: dict[int, "InMemory"] = {}
 
 
-class Place(MachineBound, ABC):
+class CachePlace(MachineBound, ABC):
     key: int  # 64 bits, which tell its records from any other's
     file: RandomAccessFile
     medium: str
@@ -59,7 +59,7 @@ class Place(MachineBound, ABC):
         """Bytes, now that the file is to grow by `more`."""
 
 
-class InMemory(Place):
+class InMemory(CachePlace):
     medium = "memory"
     remedy = "Raise its max_bytes, or pass path= to keep it on a disk"
 
@@ -80,7 +80,7 @@ def _stand_in(key: int, max_bytes: int | None) -> InMemory:
     return stand_ins.get(key) or InMemory(max_bytes)
 
 
-class OnDisk(Place):
+class OnDisk(CachePlace):
     """Files of other fingerprints in the folder make way, if no run has leased them."""
 
     remedy = "Raise its max_bytes, make room, or pass another path"

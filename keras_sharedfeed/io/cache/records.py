@@ -31,7 +31,7 @@ import numpy as np
 from keras_sharedfeed.batches.batch import ALIGNMENT, Array
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.errors import BadType, megabytes
-from keras_sharedfeed.io.cache.places import Place
+from keras_sharedfeed.io.cache.places import CachePlace
 from keras_sharedfeed.io.storage.disk import checksum, locked
 from keras_sharedfeed.sources.copies import LARGE
 from keras_sharedfeed.system.memory import map_copy
@@ -115,7 +115,7 @@ class _Header(NamedTuple):
 
 
 class CacheFile:
-    def __init__(self, place: Place, length: int) -> None:
+    def __init__(self, place: CachePlace, length: int) -> None:
         self.place, self._length = place, length
         self.is_checked = False
         self._generation = 0
@@ -123,7 +123,7 @@ class CacheFile:
         self._size = 0  # The file had this size when it was last seen.
         self._shortage = ""
 
-    def __reduce__(self) -> tuple[type["CacheFile"], tuple[Place, int]]:
+    def __reduce__(self) -> tuple[type["CacheFile"], tuple[CachePlace, int]]:
         return CacheFile, (self.place, self._length)
 
     @contextlib.contextmanager

@@ -18,7 +18,7 @@ from keras_sharedfeed.errors import BadValue
 _ANY, VARIES = -2, -1  # of a list's length: no list has been seen, or they differ
 
 
-class Profile(NamedTuple):
+class ColumnProfile(NamedTuple):
     # NumPy's, "str", "bytes", "json", "null" if there is no value, or "!" and why it is unusable.
     dtype: str
     shape: list[int]
@@ -51,10 +51,10 @@ class Profile(NamedTuple):
     def problem(self) -> str | None:
         return self.dtype[1:] if self.dtype[0] == "!" else None
 
-    def merge(self, other: "Profile") -> "Profile":
+    def merge(self, other: "ColumnProfile") -> "ColumnProfile":
         if self.dtype == "null" and not self.shape:
             if self.has_nulls and other.shape:  # a missing list is an empty one
-                return other.merge(Profile("null", [0, *other.shape[1:]], False))
+                return other.merge(ColumnProfile("null", [0, *other.shape[1:]], False))
             return other._replace(has_nulls=self.has_nulls or other.has_nulls)
         if other.dtype == "null" and not other.shape:
             return other.merge(self)
@@ -65,10 +65,10 @@ class Profile(NamedTuple):
                 dtypes = [np.result_type(*dtypes).name]
         if dtypes[0][0] != "!" and (len(dtypes) > 1 or len(self.shape) != len(other.shape)):
             both = f"{self.dtype}{self.shape} and {other.dtype}{other.shape}"
-            return Profile(f"!of two types, {both}", [], False)
+            return ColumnProfile(f"!of two types, {both}", [], False)
         sizes = [{a, b} - {_ANY} or {_ANY} for a, b in zip(self.shape, other.shape, strict=False)]
         shape = [size.pop() if len(size) == 1 else VARIES for size in sizes]
-        return Profile(
+        return ColumnProfile(
             dtypes[0], shape, self.has_nulls or other.has_nulls, self.is_huge or other.is_huge
         )
 
@@ -80,25 +80,26 @@ class Profile(NamedTuple):
             )
 
 
-NOTHING = Profile("null", [], False)
-ABSENT = Profile("null", [], True)
-JSON = Profile("json", [], True)
+NOTHING = ColumnProfile("null", [], False)
+ABSENT = ColumnProfile("null", [], True)
+JSON = ColumnProfile("json", [], True)
 
 
 def widened(
-    known: Mapping[str, Profile] | None,
-    new: Mapping[str, Profile],
-    absent: Profile,
-    merge: Callable[[Profile, Profile], Profile],
-) -> dict[str, Profile]:
+    known: Mapping[str, ColumnProfile] | None,
+    new: Mapping[str, ColumnProfile],
+    absent: ColumnProfile,
+    merge: Callable[[ColumnProfile, ColumnProfile], ColumnProfile],
+) -> dict[str, ColumnProfile]:
     """The columns of the chunks so far, if any, and of one more. One that some lack is `absent`."""
     before = dict.fromkeys(new, NOTHING) if known is None else known
     return {
-        k: merge(Profile(*before.get(k, absent)), new.get(k, absent)) for k in {**before, **new}
+        k: merge(ColumnProfile(*before.get(k, absent)), new.get(k, absent))
+        for k in {**before, **new}
     }
 
 
-def profile(column: pa.Array) -> Profile:
+def profile(column: pa.Array) -> ColumnProfile:
     shape = []
     while _is_list((column := _stored(column)).type):
         lengths = pc.min_max(pc.list_value_length(column).fill_null(0))
@@ -106,7 +107,9 @@ def profile(column: pa.Array) -> Profile:
         shape.append(_ANY if least is None else least if least == most else VARIES)
         column = pc.list_flatten(column)
     limits = pc.min_max(column).as_py().values() if may_be_huge(column.type) else ()
-    return Profile(dtype_of(column.type), shape, column.null_count > 0, any(map(is_huge, limits)))
+    return ColumnProfile(
+        dtype_of(column.type), shape, column.null_count > 0, any(map(is_huge, limits))
+    )
 
 
 def may_be_huge(kind: pa.DataType) -> bool:
@@ -135,14 +138,14 @@ def joined(columns: list[pa.Array]) -> list[pa.Array]:
     return runs
 
 
-def to_block(runs: list[pa.Array], width: int, profile: Profile) -> Array:
+def to_block(runs: list[pa.Array], width: int, profile: ColumnProfile) -> Array:
     """So many `joined` columns as one array, whose first axis tells them apart."""
     parts = [to_numpy(run, profile) for run in runs]
     flat = np.concatenate(parts) if len(parts) > 1 else parts[0]
     return flat.reshape(width, len(flat) // width, *flat.shape[1:])
 
 
-def to_numpy(column: pa.Array, profile: Profile) -> Array:
+def to_numpy(column: pa.Array, profile: ColumnProfile) -> Array:
     """Missing text and lists are empty."""
     if profile.dtype == "json":
         is_text = pa.types.is_large_string(column.type)

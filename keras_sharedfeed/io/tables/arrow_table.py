@@ -9,7 +9,7 @@ import pyarrow as pa
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.io.tables import arrow_columns
-from keras_sharedfeed.io.tables.arrow_columns import JSON, Profile
+from keras_sharedfeed.io.tables.arrow_columns import JSON, ColumnProfile
 from keras_sharedfeed.io.tables.folders import Value, partitions
 from keras_sharedfeed.io.tables.index import Index
 from keras_sharedfeed.io.tables.table import Names, Selection, Table
@@ -39,7 +39,9 @@ class ColumnOrigins(NamedTuple):
 
 
 class ArrowTable(Table):
-    merged: Callable[[Profile, Profile], Profile] = staticmethod(Profile.merge)
+    merged: Callable[[ColumnProfile, ColumnProfile], ColumnProfile] = staticmethod(
+        ColumnProfile.merge
+    )
 
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         offered = [*map(self._offered, indexes, partitions(indexes))]
@@ -73,7 +75,7 @@ class ArrowTable(Table):
             if key not in keys
         }
 
-    def _settled(self, name: str, profile: Profile) -> Profile:
+    def _settled(self, name: str, profile: ColumnProfile) -> ColumnProfile:
         """The profile that a selected column is read with."""
         if profile.is_nested:
             return JSON
@@ -90,7 +92,7 @@ def _trimmed(keys: Mapping[str, object]) -> list[str]:
     return names if len({*names}) == len(names) else [*keys]
 
 
-def _profile(index: Index, source: Origin) -> Profile:
+def _profile(index: Index, source: Origin) -> ColumnProfile:
     if isinstance(source, str):
-        return Profile(*index.facts["profiles"][source])
-    return Profile(arrow_columns.dtype_of(source.type), [], not source.is_valid)
+        return ColumnProfile(*index.facts["profiles"][source])
+    return ColumnProfile(arrow_columns.dtype_of(source.type), [], not source.is_valid)

@@ -17,7 +17,7 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.io.tables import arrow_columns
-from keras_sharedfeed.io.tables.arrow_columns import Profile
+from keras_sharedfeed.io.tables.arrow_columns import ColumnProfile
 
 BYTES, FLOAT, INT = 1, 2, 3  # the fields of tf.train.Feature
 _VARINT, _SIZED, _FIXED32 = 0, 2, 5  # wire types
@@ -335,7 +335,7 @@ class Feature(NamedTuple):
 
     def block(self, lists: pa.Array, keys: list[str], path: str) -> Array:
         """From a list for each record, for one key after the other."""
-        profile, size = Profile(self.stored, [], False), math.prod(self.shape)
+        profile, size = ColumnProfile(self.stored, [], False), math.prod(self.shape)
         is_absent = pa.types.is_null(lists.type)
         lengths = np.zeros(len(lists), int) if is_absent else np.diff(lists.offsets.to_numpy())
         values = arrow_columns.to_numpy(lists[:0] if is_absent else pc.list_flatten(lists), profile)
@@ -371,7 +371,7 @@ def needs_no_values(spec: Spec) -> bool:
     return spec.default_value is not None if is_fixed else hasattr(spec, "_fields")
 
 
-def declare(key: str, profile: Profile, spec: Spec) -> Feature:
+def declare(key: str, profile: ColumnProfile, spec: Spec) -> Feature:
     (length,) = profile.shape
     is_sequence = profile.is_ragged
     shape: tuple[int, ...] = () if length == 1 or is_sequence else (length,)

@@ -125,7 +125,7 @@ class ScannedChunk(NamedTuple):
     notes: bytes = b""
 
 
-Task: TypeAlias = Callable[[], ScannedChunk]
+ScanTask: TypeAlias = Callable[[], ScannedChunk]
 
 
 class _State(TypedDict):
@@ -143,7 +143,7 @@ class Scan(ABC):
     reads_all = True
 
     @abstractmethod
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+    def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         """Cut the file up, quickly, and note what holds for all of it. Tasks must pickle."""
 
     def merge(self, facts: Facts, found: Facts) -> None:
@@ -160,7 +160,7 @@ class Indexer:
     lead = 1  # So many tasks may be under way.
     stop = threading.Event()
 
-    def submit(self, task: Task) -> Task:
+    def submit(self, task: ScanTask) -> ScanTask:
         """The result waits for the task's end."""
         return task
 
@@ -278,7 +278,7 @@ class Index(MachineBound):
 
     def _scanned(self, indexer: Indexer, facts: Facts, done: int) -> Iterator[ScannedChunk]:
         scan, position = self._scan, 0
-        waiting = deque[Task]()
+        waiting = deque[ScanTask]()
         with opened(
             self.file,
             self.stamp,
@@ -330,7 +330,7 @@ class _Travelled(Index):
 _mending = threading.Lock()
 
 
-def _packed(task: Task) -> ScannedChunk:
+def _packed(task: ScanTask) -> ScannedChunk:
     """With its data and notes as the blobs to write."""
     chunk, found, data, notes = task()
     if data:

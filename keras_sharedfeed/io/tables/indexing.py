@@ -14,7 +14,7 @@ from keras_sharedfeed.io.tables.index import (
     Indexer,
     Scan,
     ScannedChunk,
-    Task,
+    ScanTask,
     entry_name,
 )
 from keras_sharedfeed.measure.watchdog import TICK
@@ -101,10 +101,10 @@ class _ParallelIndexer(Indexer):
             self._bar.close()
             pa.default_memory_pool().release_unused()
 
-    def submit(self, task: Task) -> Task:
+    def submit(self, task: ScanTask) -> ScanTask:
         return self._examiners.submit(self._examine, task).result
 
-    def _examine(self, task: Task) -> ScannedChunk:
+    def _examine(self, task: ScanTask) -> ScannedChunk:
         return self._helpers[threading.get_ident()].run(task) if self._is_spread else task()
 
     def advance(self, nbytes: int, *, is_download: bool = False) -> None:

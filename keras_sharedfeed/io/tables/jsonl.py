@@ -18,19 +18,19 @@ import pyarrow.json
 from keras_sharedfeed.errors import BadValue, megabytes, warn
 from keras_sharedfeed.io.storage.paths import Paths, StorageOptions
 from keras_sharedfeed.io.tables import arrow_columns
-from keras_sharedfeed.io.tables.arrow_columns import ABSENT, JSON, NOTHING, Profile, is_huge
+from keras_sharedfeed.io.tables.arrow_columns import ABSENT, JSON, NOTHING, ColumnProfile, is_huge
 from keras_sharedfeed.io.tables.arrow_table import ArrowTable, Origin
 from keras_sharedfeed.io.tables.content import ROW_LIMIT, Content, as_utf8, count_lines
 from keras_sharedfeed.io.tables.folders import Value, find_files
-from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
+from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, ScanTask
 from keras_sharedfeed.io.tables.indexing import index_files
 from keras_sharedfeed.io.tables.table import Decoded, Names, folded, wanted
 from keras_sharedfeed.sources.source import Source
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
-_MIXED = Profile("!of several types", [], False)
-_BROKEN = Profile("!text with half of a surrogate pair", [], False)
+_MIXED = ColumnProfile("!of several types", [], False)
+_BROKEN = ColumnProfile("!text with half of a surrogate pair", [], False)
 _KEY = re.compile(rb'"([^"]{0,200})"\s*:')
 _CELLS = 1 << 22  # Arrow may give a chunk so many, with one for each key in each line.
 _SAMPLED = 8  # The keys of one line in so many are counted.
@@ -69,7 +69,7 @@ def read_jsonl(
     return JsonLines(indexes, label, columns)
 
 
-def _merged(one: Profile, other: Profile) -> Profile:
+def _merged(one: ColumnProfile, other: ColumnProfile) -> ColumnProfile:
     dtypes = {one.dtype, other.dtype} - {"null"}
     return (
         _MIXED if dtypes > {"bool"} and not any(d[0] == "!" for d in dtypes) else one.merge(other)
@@ -88,10 +88,10 @@ class JsonLines(ArrowTable):
     def _offered(self, index: Index, folders: Mapping[str, Value]) -> dict[str, Origin]:
         """A null in the place of an object is no column."""
         own = index.facts["profiles"]
-        nulls = {key for key in self._objects if key in own and Profile(*own[key]) == ABSENT}
+        nulls = {key for key in self._objects if key in own and ColumnProfile(*own[key]) == ABSENT}
         return {k: v for k, v in super()._offered(index, folders).items() if k not in nulls}
 
-    def _settled(self, name: str, profile: Profile) -> Profile:
+    def _settled(self, name: str, profile: ColumnProfile) -> ColumnProfile:
         if profile.dtype == _BROKEN.dtype:
             warn(
                 f"Column {name!r} is {profile.problem}, so it is read as JSON text. Parse that in "
@@ -117,7 +117,7 @@ class JsonLines(ArrowTable):
 class LineScan(Scan):
     wanted: list[str] | None
 
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+    def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         blocks, in_place = as_utf8(content, None, "Save it as UTF-8")
         offset, line, rest = 0, 1, b""
         facts.setdefault("profiles", {})
@@ -163,7 +163,7 @@ class LineScan(Scan):
         return ScannedChunk(chunk._replace(rows=rows + len(damage)), found, data)
 
 
-def _profile(values: pa.ChunkedArray, data: bytes) -> Profile:
+def _profile(values: pa.ChunkedArray, data: bytes) -> ColumnProfile:
     """Arrow reads a whole number as a float if it is too long, or if it stands beside one."""
     profile = arrow_columns.profile(values)
     while pa.types.is_list(values.type):
@@ -178,7 +178,7 @@ def _parse(
     chunk: Chunk,
     is_read: Callable[[str], bool],
     as_text: Collection[object],
-) -> tuple[pa.Table, int, list[str], dict[str, Profile]]:
+) -> tuple[pa.Table, int, list[str], dict[str, ColumnProfile]]:
     """The good lines, their number, the others' faults, and the columns left as JSON text."""
     lines = data.splitlines()
     filled = [text for text in map(bytes.strip, lines) if text]
@@ -212,7 +212,7 @@ def _parse(
         )
     lists = {key: [*map(column.get, range(rows))] for key, column in columns.items()}
     arrays = {key: JSON if key in as_text else _array(values) for key, values in lists.items()}
-    mixed = {key: array for key, array in arrays.items() if isinstance(array, Profile)}
+    mixed = {key: array for key, array in arrays.items() if isinstance(array, ColumnProfile)}
     arrays |= {key: pa.array(map(_text, lists[key]), pa.large_string()) for key in mixed}
     return pa.table(arrays), rows, damage, mixed
 
@@ -254,14 +254,14 @@ def _flat(value: Json, prefix: str) -> dict[str, Json]:
     return flat
 
 
-def _array(values: list[Json]) -> pa.Array | Profile:
+def _array(values: list[Json]) -> pa.Array | ColumnProfile:
     """A profile says why Arrow cannot hold them."""
     leaves = values
     while any(isinstance(leaf, list) for leaf in leaves):
         leaves = [one for leaf in leaves for one in (leaf if isinstance(leaf, list) else [leaf])]
     kinds = {type(leaf) for leaf in leaves if leaf is not None}
     if dict in kinds:  # Their keys may differ from line to line without end.
-        return Profile("!of type struct", [], False)
+        return ColumnProfile("!of type struct", [], False)
     with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
         if not kinds > {bool}:  # Arrow would make True 1.0.
             return pa.array(values)

@@ -27,11 +27,11 @@ from keras_sharedfeed.errors import BadValue, FeedError
 from keras_sharedfeed.io.storage.paths import Paths, StorageOptions
 from keras_sharedfeed.io.storage.ranges import Ranges, excerpt, merged
 from keras_sharedfeed.io.tables import arrow_columns
-from keras_sharedfeed.io.tables.arrow_columns import NOTHING, Profile, compacted, flattened
+from keras_sharedfeed.io.tables.arrow_columns import NOTHING, ColumnProfile, compacted, flattened
 from keras_sharedfeed.io.tables.arrow_table import ArrowTable, ColumnOrigins
 from keras_sharedfeed.io.tables.content import CHUNK_BYTES, Content
 from keras_sharedfeed.io.tables.folders import find_files
-from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
+from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, ScanTask
 from keras_sharedfeed.io.tables.indexing import index_files
 from keras_sharedfeed.io.tables.table import Decoded, Names, folded, wanted
 from keras_sharedfeed.sources.source import Source
@@ -186,7 +186,7 @@ class FooterScan(Scan):
     wanted: list[str] | None
     reads_all: bool
 
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+    def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         with _with_footer(content) as (footer, read_group):
             footer.write_metadata_file(sink := pa.BufferOutputStream())
             yield functools.partial(ScannedChunk, Chunk(0), {}, notes=sink.getvalue().to_pybytes())
@@ -226,7 +226,7 @@ class FooterScan(Scan):
 
     def merge(self, facts: Facts, found: Facts) -> None:
         for key, profile in found.get("profiles", {}).items():
-            facts["profiles"][key] = Profile(*facts["profiles"][key]).merge(profile)
+            facts["profiles"][key] = ColumnProfile(*facts["profiles"][key]).merge(profile)
 
 
 def _profiled(table: pa.Table, keys: list[str]) -> ScannedChunk:
@@ -237,7 +237,7 @@ def _profiled(table: pa.Table, keys: list[str]) -> ScannedChunk:
 
 def _settled(
     field: pa.Field, groups: list[pq.RowGroupMetaData], leaves: dict[str, int]
-) -> Profile | None:
+) -> ColumnProfile | None:
     """None if only its values can tell: by the lengths of lists, nulls or large numbers."""
     kind, path, shape = field.type, field.name, list[int]()
     while pa.types.is_fixed_size_list(kind):
@@ -248,7 +248,7 @@ def _settled(
     may_be_huge = arrow_columns.may_be_huge(kind)
     nulls_matter = field.nullable and dtype.startswith(("bool", "int", "uint"))
     if not (shape or nulls_matter or may_be_huge):
-        return Profile(dtype, [], field.nullable)
+        return ColumnProfile(dtype, [], field.nullable)
     if path not in leaves:
         return None
     found = [group.column(leaves[path]).statistics for group in groups if group.num_rows]
@@ -259,7 +259,7 @@ def _settled(
     if (shape and has_nulls) or not all(stats.has_min_max for stats in limited):
         return None
     is_huge = any(arrow_columns.is_huge(end) for stats in limited for end in (stats.min, stats.max))
-    return Profile(dtype, shape, has_nulls, is_huge)
+    return ColumnProfile(dtype, shape, has_nulls, is_huge)
 
 
 @dataclass
@@ -268,7 +268,7 @@ class Spool(Scan):
     group: int | None  # None: all
     reads_all = False
 
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+    def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         keys, made = self.origins.keys(), 0
         # Many columns leave a chunk few rows, and each read costs something for each column.
         at_once = min(64, 1 + len(keys) // 32)

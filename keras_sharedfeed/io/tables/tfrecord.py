@@ -18,7 +18,7 @@ from keras_sharedfeed.batches.batch import Allocate, Array, Batch
 from keras_sharedfeed.batches.collate import as_objects, write_rows
 from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.io.storage.paths import Paths, StorageOptions
-from keras_sharedfeed.io.tables.arrow_columns import VARIES, Profile, widened
+from keras_sharedfeed.io.tables.arrow_columns import VARIES, ColumnProfile, widened
 from keras_sharedfeed.io.tables.content import CHUNK_BYTES, Content
 from keras_sharedfeed.io.tables.examples import (
     Features,
@@ -28,7 +28,7 @@ from keras_sharedfeed.io.tables.examples import (
     needs_no_values,
 )
 from keras_sharedfeed.io.tables.folders import find_files, partitions
-from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
+from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, ScanTask
 from keras_sharedfeed.io.tables.indexing import index_files
 from keras_sharedfeed.io.tables.table import (
     Decoded,
@@ -48,7 +48,7 @@ _MASK = 0xA282EAD8
 _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
 _LENGTH_END = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")  # Its checksum follows, and is not zero.
 
-EMPTY = Profile("null", [0], False)
+EMPTY = ColumnProfile("null", [0], False)
 _DTYPES = "null", "bytes", "float32", "int64"  # by kind
 _GOOD, _CHECKSUM, _MALFORMED, _UNFRAMED = range(4)
 _REASONS = {
@@ -141,7 +141,7 @@ class RecordScan(Scan):
     def is_plain(self, start: bytes) -> bool:
         return _is_head(start)
 
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+    def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         for segment in _segments(content.name, content.stream):
             yield functools.partial(self._scan_chunk, content.name, content.in_place, *segment)
 
@@ -149,9 +149,9 @@ class RecordScan(Scan):
         facts["has_sequences"] = facts.get("has_sequences") or found.get("has_sequences")
         if (own := found.get("features")) is not None and own != facts.get("latest"):
             rows = zip(*own, strict=True)
-            new = {key: Profile(_DTYPES[kind], [length], False) for key, kind, length in rows}
+            new = {key: ColumnProfile(_DTYPES[kind], [length], False) for key, kind, length in rows}
             facts.update(
-                profiles=widened(facts.get("profiles"), new, EMPTY, Profile.merge), latest=own
+                profiles=widened(facts.get("profiles"), new, EMPTY, ColumnProfile.merge), latest=own
             )
 
     def _scan_chunk(
@@ -282,7 +282,9 @@ class Examples(Table):
         selection = Selection([(path, sorted(keys))], label, columns)
         features = []
         for key in selection.names:
-            profile = functools.reduce(Profile.merge, (Profile(*f.get(key, EMPTY)) for f in found))
+            profile = functools.reduce(
+                ColumnProfile.merge, (ColumnProfile(*f.get(key, EMPTY)) for f in found)
+            )
             profile.check(key)
             features.append(declare(key, profile, specs.get(key)))
         super().__init__(indexes, selection, features, any(f.is_sparse for f in features))

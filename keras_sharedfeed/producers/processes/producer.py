@@ -13,7 +13,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.batches.slots import Arena, SlotWriter
 from keras_sharedfeed.errors import BadValue, CannotLoad
 from keras_sharedfeed.measure.meter import Meter, ProducerStatus
-from keras_sharedfeed.measure.sampler import Sampler
+from keras_sharedfeed.measure.sampler import StackSampler
 from keras_sharedfeed.measure.stacks import Profile
 from keras_sharedfeed.producers.failure import Failure, own_error
 from keras_sharedfeed.producers.jobs import Effect, IndexedJob
@@ -74,7 +74,7 @@ class _Producer:
         self._meter = Meter(status, time.process_time, lambda: arena.mapping_seconds)
         self._runner: Runner | None = None
         self._version = -1
-        self._sampler, self._is_warm = Sampler(), False
+        self._sampler, self._is_warm = StackSampler(), False
         if self._first_source:  # A source with hooks comes only with its jobs.
             self._take_up(-1)
 

@@ -26,7 +26,7 @@ from keras_sharedfeed.io.tables.csv.layout import Options, body_chunks
 from keras_sharedfeed.io.tables.csv.rows import UNIT, Cells, Dialect
 from keras_sharedfeed.io.tables.csv.values import Evidence, Spelling
 from keras_sharedfeed.io.tables.folders import Value, find_files, partitions
-from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, Task
+from keras_sharedfeed.io.tables.index import Chunk, Facts, Index, Scan, ScannedChunk, ScanTask
 from keras_sharedfeed.io.tables.indexing import index_files
 from keras_sharedfeed.io.tables.table import Decoded, Names, Selection, Table, listed, spelt
 from keras_sharedfeed.sources.source import Source
@@ -50,7 +50,7 @@ class CsvScan(Scan):
     options: Options
     spelling: Spelling
 
-    def tasks(self, content: Content, facts: Facts) -> Iterator[Task]:
+    def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         remedy = 'Pass the file\'s encoding=, such as "cp1252" for Western Windows'
         blocks, in_place = as_utf8(content, self.options.encoding, remedy)
         for dialect, data, chunk in body_chunks(content.name, blocks, self.options):
