@@ -20,6 +20,7 @@ from keras_sharedfeed.checks import Default, check_choice, whole_number
 from keras_sharedfeed.errors import BadValue, empty_source
 from keras_sharedfeed.io.storage.paths import StorageOptions
 from keras_sharedfeed.io.tables.table import spelt
+from keras_sharedfeed.plan.mixing import counting
 from keras_sharedfeed.prepare.scan import Blocks
 from keras_sharedfeed.prepare.shard_files import ParquetShard, TfRecordShard, check_float32_will_do
 from keras_sharedfeed.prepare.shard_folders import ShardFolder
@@ -50,7 +51,7 @@ def deal(blocks: Iterable[Block], shards: int, column: int | None) -> Iterator[t
         block = join([*waiting, block])
         counts, order = np.bincount(classes), np.argsort(classes, kind="stable")
         turn = np.empty_like(order)
-        turn[order] = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+        turn[order] = counting(counts)
         ready = turn < (counts - counts % shards)[classes]
         yield block.take(ready), turn[ready] % shards
         waiting, classes = [block.take(~ready)], classes[~ready]
