@@ -136,7 +136,7 @@ class SharedQueueDataset:
         self._adopt(Pipeline(as_source(source), settings, fallback))
 
     def __len__(self) -> int:
-        """Batches in the coming pass. A stream of unknown length raises `TypeError`."""
+        """Counts the batches of the coming pass. A stream of unknown length raises `TypeError`."""
         pipeline = self._pipeline
         reading = Reading(bool(pipeline.settings.shuffle))
         length = pipeline.length(reading, pipeline.progress.start(reading).pass_)
@@ -155,7 +155,10 @@ class SharedQueueDataset:
         return length
 
     def __repr__(self) -> str:
-        """Its length, fields and shapes. It runs none of your code, so it may need a `peek()`."""
+        """Shows its length, fields and shapes.
+
+        It runs none of your code, so it may need a `peek()`.
+        """
         if "_pipeline" not in vars(self):  # Its arguments were refused.
             return super().__repr__()
         return f"<{type(self).__name__}: {preview.describe(self._pipeline)}>"
@@ -164,7 +167,7 @@ class SharedQueueDataset:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        """One pass of NumPy batches, each valid for as long as it is referenced."""
+        """Yields one pass of NumPy batches, each valid for as long as it is referenced."""
         return self._values(Reading(bool(self._pipeline.settings.shuffle)))
 
     def __enter__(self) -> Self:
@@ -202,22 +205,22 @@ class SharedQueueDataset:
         return parts.indices_of(self._pipeline)
 
     def peek(self) -> Any:
-        """The first batch of the first pass, as `iter` gives it, with no effect on training.
+        """Returns the first batch of the first pass, with no effect on training.
 
         A producer of its own builds it. The batch of a `SharedQueue` is kept for the next step.
         """
         return preview.peek(self._pipeline).value()
 
     def stats(self) -> Stats:
-        """The figures that the callbacks log, over this dataset's whole life."""
+        """Returns the figures that the callbacks log, over this dataset's whole life."""
         return stats_of(self._pipeline.totals, self._pipeline.producer_totals())
 
     def get_state(self) -> dict[str, Any]:
-        """The position after the last batch that was trained on or yielded, fit for JSON."""
+        """Returns the position after the last batch that was trained on or yielded, for JSON."""
         return self._pipeline.get_state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Make the next `fit` or iteration go on from a position.
+        """Makes the next `fit` or iteration go on from a position.
 
         Args:
             state: What `get_state` gave. One from a dataset with other batches is a `ValueError`.
@@ -225,7 +228,7 @@ class SharedQueueDataset:
         set_state(self._pipeline, state)
 
     def replace(self, **arguments: Any) -> Self:
-        """A new dataset on the same samples, with other arguments and producers of its own.
+        """Returns a new dataset on the same samples, with other arguments and its own producers.
 
         ```python
         train, validation = sf.SharedQueueDataset(photos, 64).split(0.9)
@@ -251,7 +254,7 @@ class SharedQueueDataset:
         return wrap(self._pipeline.derive(**changes), type(self))
 
     def subset(self, indices: "ArrayLike | slice") -> Self:
-        """A new dataset of these samples, in this order unless it is shuffled.
+        """Returns a new dataset of these samples, in this order unless it is shuffled.
 
         ```python
         for train, held in KFold(5).split(x):
@@ -271,7 +274,7 @@ class SharedQueueDataset:
         stratify: "ArrayLike | None" = None,
         groups: "ArrayLike | None" = None,
     ) -> tuple[Self, Self]:
-        """Two disjoint datasets: this fraction of the samples, and the rest.
+        """Returns two disjoint datasets: this fraction of the samples, and the rest.
 
         ```python
         train, validation = dataset.split(0.9, stratify=True)
@@ -293,7 +296,7 @@ class SharedQueueDataset:
     def balance(
         self, by: "ArrayLike" = True, *, weights: Mapping[Any, float] | None = None
     ) -> Self:
-        """A new dataset whose passes, of the same length, hold the classes equally.
+        """Returns a new dataset whose passes, of the same length, hold the classes equally.
 
         ```python
         train, validation = dataset.split(0.9, stratify=True)
@@ -313,7 +316,7 @@ class SharedQueueDataset:
     def bucket(
         self, by: "ArrayLike | Callable[[Any], float]", *, max_tokens: int | None = None
     ) -> Self:
-        """A new dataset whose batches hold samples of about one length, so that little is padded.
+        """Returns a new dataset whose batches hold samples of about one length, to pad less.
 
         ```python
         texts = sf.SharedQueueDataset({"tokens": tokens, "label": labels}, 32, pad_value=0)
@@ -332,7 +335,7 @@ class SharedQueueDataset:
         return wrap(arrangements.bucket(self._pipeline, by, max_tokens), type(self))
 
     def as_tf_dataset(self) -> Any:
-        """These batches as a `tf.data.Dataset`, for `layer.adapt` and the like.
+        """Returns these batches as a `tf.data.Dataset`, for `layer.adapt` and the like.
 
         Sizes on which the first 16 batches agree are taken as fixed. Reading it moves this
         dataset's position only if `shuffle=True`, for a new order each time.
@@ -353,7 +356,7 @@ class SharedQueueDataset:
         )
 
     def close(self) -> None:
-        """Stop the producers for good, and free the queue. Batches that you hold stay valid."""
+        """Stops the producers for good, and frees the queue. Batches that you hold stay valid."""
         self._pipeline.close()
 
     def _adopt(self, pipeline: Pipeline) -> None:
@@ -365,7 +368,7 @@ class SharedQueueDataset:
             yield from map(Batch.value, batches)
 
     def _batches(self, reading: Reading) -> Generator[Batch, None, None]:
-        """A method, so that the dataset lives for as long as it is being read."""
+        """This is a method, so that the dataset lives for as long as it is being read."""
         yield from self._pipeline.iterate(reading)
 
 
@@ -375,7 +378,7 @@ def _(dataset: SharedQueueDataset) -> Pipeline:
 
 
 def wrap(pipeline: Pipeline, kind: type[Dataset]) -> Dataset:
-    """A dataset that owns a derived pipeline."""
+    """Returns a dataset that owns a derived pipeline."""
     dataset = object.__new__(kind)
     dataset._adopt(pipeline)
     return dataset

@@ -90,7 +90,7 @@ class BadBatch(ProducerError, ValueError):
 
 
 class FeedWarning(UserWarning):
-    """Something was guessed, left out or slow, and the work goes on.
+    """Something was left out, is slow or runs another way, and the work goes on.
 
     `warnings.simplefilter("error", sf.FeedWarning)` makes each of them an error.
     """

@@ -68,9 +68,8 @@ def test_a_plain_fit_loads_neither_the_readers_nor_the_distributed_parts(tmp_pat
     assert not loaded & {"io", "distributed", "prepare"}
 
 
-def test_every_module_and_class_of_the_core_says_what_it_is():
-    core = LAYERS[: LAYERS.index("dataset") + 1]
-    trees = {m: ast.parse(path.read_text()) for m, path in MODULES.items() if layer(m) in core}
+def test_every_module_and_class_says_what_it_is():
+    trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
     undocumented = [
         (module, getattr(node, "name", ""))
         for module, tree in trees.items()

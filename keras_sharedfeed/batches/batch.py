@@ -100,7 +100,7 @@ class Batch:
         return cls.of(tree, leaves)
 
     def value(self) -> Any:
-        """The batch in the user's structure, as NumPy where it can be."""
+        """Returns the batch in the user's structure, as NumPy where it can be."""
         leaves = [
             composite.as_given(v) if type(v) is Composite else to_numpy(v) for v in self.leaves
         ]
@@ -119,7 +119,7 @@ class Batch:
         return replace(self, leaves=[*map(to_numpy, self.leaves)])
 
     def emptied(self) -> "Batch":
-        """A batch like this one with no rows, which does not keep this one's memory."""
+        """Returns a batch like this one with no rows, which does not keep this one's memory."""
         return Batch.of(self.tree, [own(leaf) for leaf in self.slice(0, 0).leaves])
 
 
@@ -157,7 +157,7 @@ def _slice(leaf: Any, start: int, stop: int) -> Any:
 
 
 def packed(leaf: Any) -> Any:
-    """A field of a whole batch, as a `Composite` if it is sparse or ragged."""
+    """Returns a field of a whole batch, as a `Composite` if it is sparse or ragged."""
     return leaf if type(leaf) is np.ndarray or not is_composite(leaf) else as_composite(leaf)
 
 
@@ -183,7 +183,7 @@ def as_arrays(tree: Tree, leaves: list[Any], origin: str) -> list[Any]:
 
 
 def as_array(leaf: Any) -> Array | None:
-    """`leaf` as an array, with no value changed; None if there is no such array."""
+    """Returns `leaf` as an array with no value changed, or None if there is no such array."""
     try:
         array = from_tensor(leaf)
     except (ValueError, TypeError):
@@ -200,7 +200,7 @@ def as_array(leaf: Any) -> Array | None:
 
 
 def from_tensor(value: Any) -> Array:
-    """`np.asarray`, which alone would refuse torch's bfloat16, gradients and other devices."""
+    """Works like `np.asarray`, which would refuse torch's bfloat16, gradients and other devices."""
     if type(value) is np.ndarray or isinstance(value, list | int | float | str):
         return np.asarray(value)
     if is_composite(value):
@@ -220,7 +220,7 @@ class Heap(np.ndarray[Any, np.dtype[Any]]):
 
 
 def on_heap(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An `Allocate` for private memory, aligned as a slot is."""
+    """Serves as an `Allocate` for private memory, aligned as a slot is."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
     raw = Heap(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
@@ -234,7 +234,7 @@ def copy_to(allocate: Allocate, array: Array) -> Array:
 
 
 def own(leaf: Any, allocate: Allocate = on_heap) -> Any:
-    """`leaf` in memory that no user code holds. Tensors cannot change, so they stay."""
+    """Returns `leaf` in memory that no user code holds. Tensors cannot change, so they stay."""
     if type(leaf) is Composite:
         return leaf.map(lambda part: own(part, allocate))
     if not isinstance(leaf, np.ndarray) or (type(leaf.base) is Heap and leaf.flags.c_contiguous):

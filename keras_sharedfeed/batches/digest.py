@@ -40,7 +40,10 @@ class ItemDigest(NamedTuple):
     targets: int = 0
 
     def with_item(self, item: object) -> "ItemDigest":
-        """A sample or a batch. Nothing is loaded for it, such as an image that is only opened."""
+        """Adds a sample or a batch.
+
+        Nothing is loaded for it, such as an image that is only opened.
+        """
         leaves = [leaf for leaf in trees.flatten(item)[1] if _is_at_hand(leaf)]
         if labels := [*filter(_is_label, leaves)]:
             return self._replace(labels=digest([self.labels, *labels]))
@@ -53,7 +56,7 @@ def _is_at_hand(leaf: object) -> bool:
 
 
 def _is_label(leaf: object) -> bool:
-    """Whole numbers along one axis at most."""
+    """Tells whether the leaf holds whole numbers along one axis at most."""
     if sum(size != 1 for size in getattr(leaf, "shape", ())) > 1:
         return False
     return (array := as_array(leaf)) is not None and array.dtype.kind in "iub"

@@ -28,7 +28,7 @@ def attach() -> int | None:
 
 
 def set_state(pipeline: Pipeline, state: Mapping[str, Any]) -> None:
-    """A state that ranks have saved may fit only the shard that `fit` will make of the dataset."""
+    """Sets a state. One that ranks have saved may fit only the shard that `fit` will make."""
     try:
         pipeline.set_state(state)
     except BadValue:

@@ -95,7 +95,7 @@ class Feed(Steps):
 
     @abstractmethod
     def peek(self) -> Batch:
-        """A batch to build the model with. No step is lost by it."""
+        """Returns a batch to build the model with. No step loses it."""
 
     @abstractmethod
     def at_last_step(self) -> bool:
@@ -115,7 +115,7 @@ class Feed(Steps):
     # The epoch.
 
     def _hand_over(self, batch: Batch) -> Batch:
-        """The batch as the model expects it. The first one decides what that takes."""
+        """Returns the batch as the model expects it. The first one decides what that takes."""
         if self._handover is None:
             layout = None if self._preprocessor else self.pipeline.source.layout()
             self._handover = handover_for(self.call, self.pipeline.settings, layout, batch)

@@ -76,7 +76,7 @@ def steps_of(model: "keras.Model", *, training: bool) -> Steps | None:
 
 @functools.cache
 def time_epoch_callbacks() -> None:
-    """From now on, `epoch_callbacks` counts."""
+    """Makes `epoch_callbacks` count from now on."""
 
     def timed(stock: Callable[..., None], callbacks: Foreign, *args: object, **kw: object) -> None:
         began = time.perf_counter()

@@ -84,7 +84,7 @@ class RunWriter:
         timer.watchers.append(self.whole)
 
     def resume(self) -> None:
-        """An epoch begins."""
+        """Notes that an epoch begins."""
         self._before_epoch = copy.copy(self.whole)
         self.points.resume()
         self.window.resume()

@@ -213,7 +213,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         return self._recording.review if self._recording else None
 
     def _watch(self, given: Iterable[T], pipeline: Pipeline | None, site: Hashable) -> Iterator[T]:
-        """A generator, so that a dataset of ours lives for as long as it is being read."""
+        """This is a generator, so that a dataset of ours lives for as long as it is being read."""
         loop = None
         with self._guard():
             if pipeline:

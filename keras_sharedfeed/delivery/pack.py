@@ -14,7 +14,7 @@ from keras_sharedfeed.sources.source import Indexed
 
 
 def pack(source: Foreign, length: int, *, separator: int | None = None) -> Packed:
-    """An indexed source of rows of `length` tokens, cut from sequences that are laid end to end.
+    """Returns an indexed source of rows of `length` tokens, cut from sequences laid end to end.
 
     ```python
     tokens = sf.cache(sf.read_jsonl("web"), tokenize, path="tokens")

@@ -12,7 +12,7 @@ Model = TypeVar("Model")
 
 
 def distribute(model: Model) -> Model:
-    """Mend this model's `fit`, `evaluate` and `predict` for the strategy that it was built under.
+    """Mends this model's `fit`, `evaluate` and `predict` for the strategy that it was built under.
 
     ```python
     with strategy.scope():

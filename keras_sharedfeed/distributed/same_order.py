@@ -66,7 +66,7 @@ def _seeds(dataset: Foreign) -> list[list[int]]:
 
 
 def _seeds_if_augmented(dataset: Foreign) -> int | None:
-    """A digest of its shuffles' seeds, if its values may rightly differ and those are all set."""
+    """Returns a digest of its shuffles' seeds, if all are set and its values may rightly differ."""
     seeds, operations = _seeds(dataset), set()
     for step in _steps(dataset):
         for function in member(step, "_functions")():

@@ -25,7 +25,7 @@ _FAREWELL_SECONDS = 10
 
 
 def serve(*datasets: Any, cluster_resolver: Any = None) -> None:
-    """In a parameter-server cluster, keep ps and worker tasks here until the chief is done.
+    """In a parameter-server cluster, keeps ps and worker tasks here until the chief is done.
 
     ```python
     sf.serve(train, validation)  # only the chief goes on past this line

@@ -20,7 +20,7 @@ served: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
 def shard(
     dataset: Any, strategy: Any = None, *, index: int | None = None, count: int | None = None
 ) -> SharedQueueDataset:
-    """This worker's part of each batch.
+    """Returns this worker's part of each batch.
 
     ```python
     train = sf.shard(sf.SharedQueueDataset(source, batch_size=256), strategy)
@@ -69,7 +69,7 @@ def as_dataset(value: Any) -> tuple[SharedQueueDataset, Pipeline]:
 
 
 def _place(strategy: Any, index: int | None, count: int | None) -> tuple[Shard, bool]:
-    """The part that this process reads, and whether remote workers do the reading instead."""
+    """Returns the part that this process reads, and whether remote workers read instead."""
     if strategy is not None:
         from keras_sharedfeed.distributed.strategies.strategy import is_parameter_server, place_in
 

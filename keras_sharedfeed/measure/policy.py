@@ -57,7 +57,7 @@ class ThroughputModel(NamedTuple):
         return (self.cpu + self.trainer_cpu) / self.period
 
     def period_with(self, workers: int, cores: float) -> float:
-        """What to expect, if the source serves that many as it serves these."""
+        """Returns the period to expect, if the source serves that many as it serves these."""
         producers = (self.cpu + self.blocked) / workers
         return max(self.step, producers, (self.cpu + self.trainer_cpu) / cores, _LEAST_SECONDS)
 

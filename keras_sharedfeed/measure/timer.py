@@ -129,7 +129,7 @@ class CompileDetector:
     """Judges the steps of one step function, for as long as that keeps what it has compiled."""
 
     def __init__(self, *, for_each_shape: bool = False) -> None:
-        """`for_each_shape`: it is known to compile for each, as XLA does."""
+        """With `for_each_shape`, the step is known to compile for each shape, as XLA does."""
         self._for_each_shape = for_each_shape
         self._shapes: set[Hashable] = set()
         self._is_new = False
@@ -138,14 +138,14 @@ class CompileDetector:
         self._quickest: float | None = None  # While that is unknown, the quickest step stands in.
 
     def note(self, shapes: Hashable, nbytes: int) -> None:
-        """A batch of the coming execution."""
+        """Notes a batch of the coming execution."""
         self._nbytes = max(1, nbytes)
         if shapes not in self._shapes and len(self._shapes) < _SHAPES_REMEMBERED:
             self._shapes.add(shapes)
             self._is_new = True
 
     def judge(self, seconds: float, steps: int) -> float:
-        """How much of an execution's time went into compiling."""
+        """Returns how much of an execution's time went into compiling."""
         is_new, self._is_new, each = self._is_new, False, seconds / steps
         if is_new and seconds > _LEAST_SECONDS and each > _FACTOR * self._expected():
             if len(self._shapes) > 1 and not self._for_each_shape:
@@ -288,7 +288,7 @@ class StepTimer:
         self._count(records, seconds, compiled)
 
     def settle(self) -> None:
-        """End the step, and count the time that the device still needs for it."""
+        """Ends the step, and counts the time that the device still needs for it."""
         self.lap()
         if seconds := self.timeline.drain():
             self._count([], seconds)

@@ -32,10 +32,10 @@ class Plan:
         return self._length
 
     def listed(self, batch: int, count: int) -> None:
-        """The indices that a producer must be sent: none, since it computes them."""
+        """Returns the indices that a producer must be sent: none, since it computes them."""
 
     def whole(self, batch: int) -> Array:
-        """The indices of a batch, before it is cut into shards."""
+        """Returns the indices of a batch, before it is cut into shards."""
         start, rows = batch * self._size, self._rows
         return rows.resolve(self._order(start, min(start + self._size, rows.pass_length)))
 
@@ -91,7 +91,7 @@ def arranged(rows: Rows, settings: Settings, reading: Reading, pass_: int) -> Li
 
 
 def listed(drawn: Iterable[object], length: int) -> list[Array]:
-    """What a sampler gave for one pass over `length` samples."""
+    """Checks and lists what a sampler gave for one pass over `length` samples."""
     if not (batches := [_checked(batch, length) for batch in drawn]):
         raise BadValue("A sampler must give at least one batch in each pass, but gave none.")
     return batches

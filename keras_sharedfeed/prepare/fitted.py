@@ -19,7 +19,7 @@ from keras_sharedfeed.sources.interleaved import Interleaved
 from keras_sharedfeed.sources.mixed import Mixed
 from keras_sharedfeed.sources.source import Source
 
-Dtypes: TypeAlias = Mapping[Hashable, Foreign]  # pandas's, by the column's name
+Dtypes: TypeAlias = Mapping[Hashable, Foreign]  # These are pandas's dtypes, by the column's name.
 
 # A text label's sorted values, None for any other label, and for several labels a nest of those
 Classes: TypeAlias = "list[str | bytes] | Mapping[object, Classes] | tuple[Classes, ...] | None"
@@ -30,7 +30,7 @@ VERSION = 2
 
 
 def dtypes_of(source: Source) -> Dtypes:
-    """Of those of its features that come from pandas."""
+    """Returns the dtypes of those of its features that come from pandas."""
     if isinstance(source, Interleaved | Mixed):
         first, *others = map(dtypes_of, source.sources)
         return {
@@ -62,7 +62,7 @@ def without_na(dtypes: Dtypes) -> Dtypes | None:
     """Many of scikit-learn's steps take NaN, but not `pd.NA`. None if no column can hold that."""
     nullable = [name for name, dtype in dtypes.items() if getattr(dtype, "na_value", 0) is pd.NA]
     text = np.dtype(object)
-    with contextlib.suppress(TypeError):  # before pandas 2.3
+    with contextlib.suppress(TypeError):  # That fails before pandas 2.3.
         text = pd.StringDtype(na_value=np.nan)
     changed = {name: text if dtypes[name].type is str else None for name in nullable}
     return {**dtypes, **changed} if changed else None
@@ -87,6 +87,8 @@ def _categorical(column: Foreign, dtype: Foreign) -> Foreign:
 
 
 class ClassFinder:
+    """Collects the values of text labels."""
+
     def __init__(self) -> None:
         self._tree: trees.Tree = None
         self._found: list[set[str | bytes]] = []
@@ -200,9 +202,9 @@ def as_input(features: Any, dtypes: Dtypes) -> Any:
         column = np.asarray(values)
         if column.dtype.kind in "OUS":
             column = np.array(column, object)
-            if column.size and isinstance(column.flat[0], bytes):  # as TFRecords hold text
+            if column.size and isinstance(column.flat[0], bytes):  # TFRecords hold text as bytes.
                 column = np.frompyfunc(bytes.decode, 1, 1)(column)
-            column[pd.isna(column)] = np.nan  # first, since `pd.NA` cannot be compared
+            column[pd.isna(column)] = np.nan  # This comes first, since `pd.NA` cannot be compared.
             column[column == ""] = np.nan
         parts = [column] if column.ndim == 1 else column.reshape(len(column), -1).T
         for number, part in enumerate(parts):

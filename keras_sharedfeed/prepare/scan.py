@@ -57,7 +57,7 @@ def gives_batches(source: Source) -> bool:
 
 
 def _is_batched(dataset: Foreign) -> bool | None:
-    """By the last step that decides it, if any. A shape cannot: (4, 3) may be one sample."""
+    """Asks the last step that decides it, if any. A shape cannot tell: (4, 3) may be one sample."""
     dataset = compat.without_v1_wrapper(dataset)
     sizes, name = _first_sizes(dataset), _step_name(type(dataset).__name__)
     if name in compat.TF_DATA_STEPS:
@@ -83,7 +83,7 @@ def _is_batched(dataset: Foreign) -> bool | None:
 
 
 def _makes_batches(function: Foreign) -> bool | None:
-    """Of one that makes a dataset, as those of `interleave` and `bucket_by_sequence_length` do."""
+    """Tells whether the dataset that a function makes, as in `interleave`, gives batches."""
     operations = compat.member(function, "function").graph.get_operations()
     for name in [_step_name(one.type) for one in reversed(operations) if "Dataset" in one.type]:
         if name in compat.TF_DATA_STEPS or name.endswith(("Generator", "FlatMap", "Interleave")):
@@ -92,7 +92,7 @@ def _makes_batches(function: Foreign) -> bool | None:
 
 
 def _step_name(name: str) -> str:
-    """The same for a step's class and for its operation."""
+    """Returns a name that is the same for a step's class and for its operation."""
     return re.sub(r"^_|Dataset(V\d)?$", "", name)
 
 
@@ -105,7 +105,7 @@ def _shapes(dataset: Foreign) -> list[Foreign]:
 
 
 def _first_sizes(dataset: Foreign) -> set[int | None]:
-    """Of its fields' first axes. 0 for a field that has none."""
+    """Returns the size of each field's first axis, or 0 for a field that has none."""
     return {0 if shape.rank == 0 else shape[0] for shape in _shapes(dataset)} or {0}
 
 
@@ -151,7 +151,7 @@ class Blocks:
                     yield Block(batch.tree, [*map(_column, batch.leaves)])
             return
         start, rows, stacker = 0, _FIRST_ROWS, RaggedStacker("sample {}".format)
-        items = source.items(Iteration(0, False, Shard()))  # begun only if it is read
+        items = source.items(Iteration(0, False, Shard()))  # It begins only if it is read.
         every = source.rows() if isinstance(source, Indexed) else Rows(0)
         order, length = every.in_order(), every.pass_length
         while True:
@@ -171,7 +171,7 @@ def _checked(item: object) -> object:
 
 
 def _column(leaf: Any) -> Array:
-    """A copy, in which ragged rows keep their lengths."""
+    """Returns a copy, in which ragged rows keep their lengths."""
     if type(leaf) is Composite and leaf.origin == RAGGED:
         return as_objects([np.array(leaf[row], leaf.dtype) for row in range(len(leaf))])
     return np.array(to_numpy(leaf))

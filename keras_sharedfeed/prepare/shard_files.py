@@ -15,7 +15,7 @@ from keras_sharedfeed.errors import BadValue, megabytes
 from keras_sharedfeed.io.tables import examples, tfrecord
 from keras_sharedfeed.io.tables.content import CHUNK_BYTES
 
-VERSION = 1  # of how samples become columns
+VERSION = 1  # This is the version of how samples become columns.
 
 
 class _Appender(io.RawIOBase):
@@ -39,6 +39,8 @@ class _Appender(io.RawIOBase):
 
 
 class TfRecordShard:
+    """Writes one shard as `tf.train.Example`s."""
+
     def __init__(self, path: Path, names: list[str], example: Block) -> None:
         self._file, self._names = _Appender(path), names
 
@@ -59,6 +61,8 @@ class TfRecordShard:
 
 
 class ParquetShard:
+    """Writes one shard as Parquet."""
+
     def __init__(self, path: Path, names: list[str], example: Block) -> None:
         self._file, self._names = _Appender(path), names
         self._schema = self._table(example).schema.with_metadata({"keras_sharedfeed": str(VERSION)})

@@ -14,6 +14,8 @@ from keras_sharedfeed.io.storage.store import in_parallel
 
 
 class ShardFolder:
+    """The folder that a set of shards is written to."""
+
     def __init__(self, path: storage.Path, options: storage.StorageOptions) -> None:
         store, root, _ = storage.Stores(options).locate(path)
         self._store, self._path = store, store.absolute(root)

@@ -33,7 +33,7 @@ _BUFFER_BYTES = 1 << 25
 
 
 def deal(blocks: Iterable[Block], shards: int, column: int | None) -> Iterator[tuple[Block, Array]]:
-    """Blocks, and the shard of each of their rows. `column` holds the classes.
+    """Yields blocks, and the shard of each of their rows. `column` holds the classes.
 
     A class is dealt in whole rounds, one row to every shard. What is left of the classes waits for
     more, and in the end goes round the shards class after class.
@@ -84,7 +84,7 @@ def write_shards(
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> list[str]:
-    """Write a source as files whose sizes differ by one sample at most, and return their paths.
+    """Writes a source as files whose sizes differ by one sample at most, and returns their paths.
 
     ```python
     sf.write_shards(sf.read_csv("sales.csv", label="bought"), "shards", 16, stratify="bought")
@@ -138,7 +138,7 @@ def write_shards(
 
 
 def _buffered(dealt: Iterator[tuple[Block, Array]]) -> Iterator[tuple[Block, Array]]:
-    """Fewer and larger, since each makes a write to every shard."""
+    """Joins blocks into fewer and larger ones, since each makes a write to every shard."""
     held, size = [], 0
     for item in itertools.chain(dealt, [None]):
         if item and item[0].rows:

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
-from sklearn.utils import _safe_indexing  # documented, for all its underscore
+from sklearn.utils import _safe_indexing  # It is documented, despite its name.
 
 from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.collate import Block, join, nbytes
@@ -33,7 +33,7 @@ _PART_BYTES = 1 << 22
 
 
 def fit_transformer(transformer: Any, source: Any, *, max_rows: int = 100_000) -> FittedTransformer:
-    """Fit a copy of a scikit-learn transformer in bounded memory, and return a `batch_transform`.
+    """Fits a copy of a scikit-learn transformer in bounded memory, and returns a `batch_transform`.
 
     ```python
     rows = sf.read_csv("sales/*.csv", label="bought")
@@ -107,7 +107,7 @@ def _with_nearest(dtypes: Dtypes, fit: Callable[[Dtypes], FittedTransformer]) ->
 
 
 def _empty_selections(step: object, texts: set[str]) -> Iterator[str]:
-    """The branches for which a function chose no column, while one of `texts` remains."""
+    """Finds the branches for which a function chose no column, while one of `texts` remains."""
     if isinstance(step, Pipeline):
         for _, stage in step.steps:
             yield from _empty_selections(stage, texts)
@@ -132,7 +132,7 @@ class _Data(NamedTuple):
     """The features as some step sees them, with their labels."""
 
     sample: tuple[Any, Any]
-    parts: Callable[[], Iterator[tuple[Any, Any]]]  # a pass over the whole source
+    parts: Callable[[], Iterator[tuple[Any, Any]]]  # This makes a pass over the whole source.
 
     def through(self, function: Callable[[Any], Any]) -> "_Data":
         x, y = self.sample
@@ -147,14 +147,14 @@ def _fit(step: Any, data: _Data) -> None:
             _fit(stage, data)
             data = data if stage is stages[-1] else data.through(stage.transform)
     elif isinstance(step, ColumnTransformer):
-        step.fit(x, y)  # which settles the columns, and makes the branches
+        step.fit(x, y)  # This settles the columns, and makes the branches.
         for _, branch, columns in step.transformers_:
             if _has_columns(columns) and _wants_every_row(branch):
                 select = functools.partial(_safe_indexing, indices=columns, axis=1)
                 _fit(branch, data.through(select))
     elif hasattr(step, "partial_fit"):
         for name in [name for name in vars(step) if name.endswith("_") and name[0] != "_"]:
-            delattr(step, name)  # what it has learnt from the sample
+            delattr(step, name)  # It forgets what it has learnt from the sample.
         for part, labels in data.parts():
             step.partial_fit(part, labels)
     elif _is_encoder(step):
@@ -174,7 +174,7 @@ def _is_encoder(step: Any) -> bool:
 
 
 def _fit_encoder(encoder: Any, data: _Data) -> None:
-    """On the sample and one row of each category that it lacks, which would be an error later."""
+    """Fits on the sample and a row of each category that it lacks, which would fail later."""
     known = sample = pd.DataFrame(data.sample[0])
     rare = []
     for part, _ in data.parts():
@@ -187,7 +187,7 @@ def _fit_encoder(encoder: Any, data: _Data) -> None:
 
 
 def _survey(blocks: Blocks, size: int) -> tuple[Block, Classes, bool]:
-    """A uniform sample, the values of text labels, and whether the sample is everything."""
+    """Returns a uniform sample, the values of text labels, and whether the sample is everything."""
     rng, seen = np.random.default_rng(0), 0
     finder = ClassFinder()
     sample: list[Block] = []

@@ -131,7 +131,7 @@ class Autotuner:
             self._decide(now, window)
 
     def _affordable(self) -> int | None:
-        """How many batches fit in `max_bytes`. None until the size of one is known."""
+        """Returns how many batches fit in `max_bytes`, or None until the size of one is known."""
         if not self._largest:
             return None
         free = self._survey_memory(queued=0) if self.free is None else self.free

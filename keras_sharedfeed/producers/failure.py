@@ -89,6 +89,6 @@ def show_cause(error: BaseException) -> None:
 
 
 def _trace(cause: BaseException) -> str:
-    """One that has travelled has no traceback, but its text as a note."""
+    """Returns an error's traceback. One that has travelled has only its text, as a note."""
     notes = getattr(cause, "__notes__", [])
     return "".join(traceback.format_exception(cause) if cause.__traceback__ else notes).rstrip()

@@ -117,7 +117,7 @@ class SharedQueue:
     def connect(
         cls, name: str, address: Address = None, timeout: float | None = _CONNECT_SECONDS
     ) -> Self:
-        """Join a queue that another program makes. A pickled or forked queue joins anew too.
+        """Joins a queue that another program makes. A pickled or forked queue joins anew too.
 
         Args:
             name: The queue's.
@@ -130,7 +130,7 @@ class SharedQueue:
         return self
 
     def put(self, batch: Any, timeout: float | None = None) -> None:
-        """Add a batch.
+        """Adds a batch.
 
         Args:
             batch: Arrays, or tuples and dicts of them, with the structure, dtypes and ranks of the
@@ -153,7 +153,7 @@ class SharedQueue:
             raise queue.Full(f"The queue {self.name!r} stayed full for {timeout} seconds.")
 
     def get(self, timeout: float | None = None) -> Any:
-        """Take a batch, which is valid for as long as it is referenced. Readers are served in turn.
+        """Takes a batch, which is valid for as long as it is referenced. Readers take turns.
 
         Args:
             timeout: Seconds to wait for one. None: for ever.
@@ -170,11 +170,11 @@ class SharedQueue:
         return batch.value()
 
     def size(self) -> int:
-        """The batches that it holds now."""
+        """Returns the number of batches that it holds now."""
         return sum(self._failover.all_that_answer(lambda endpoint: endpoint.status().size))
 
     def stats(self) -> QueueStats:
-        """Its counts. This works while a host is down, to say what was lost with it."""
+        """Returns its counts. This works while a host is down, to say what was lost with it."""
         statuses = self._failover.each(lambda endpoint: endpoint.status())
         size, nbytes, put, taken, dropped = (sum(s[field] for s in statuses) for field in range(5))
         finished = any(status.finished for status in statuses)
@@ -182,11 +182,11 @@ class SharedQueue:
         return QueueStats(size, capacity, nbytes, put, taken, dropped, lost, finished, hosts)
 
     def finish(self) -> None:
-        """End the stream for everyone. Readers drain what is there; `put` is refused."""
+        """Ends the stream for everyone. Readers drain what is there; `put` is refused."""
         self._failover.all_that_answer(lambda endpoint: endpoint.finish())
 
     def close(self) -> None:
-        """Let go of this end, as exiting would. A queue that this process hosts goes with it."""
+        """Lets go of this end, as exiting would. A queue that this process hosts goes with it."""
         self._close()
 
     def __enter__(self) -> Self:

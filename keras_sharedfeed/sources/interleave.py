@@ -16,7 +16,7 @@ from keras_sharedfeed.sources.source import Indexed, Source, check_same_classes
 def interleave(
     sources: Sequence[Foreign], weights: Sequence[float] | None = None, repeat: bool = False
 ) -> Source:
-    """Mix the items of several sources, until all are spent.
+    """Mixes the items of several sources, until all are spent.
 
     ```python
     mixed = sf.interleave([(x, y), read_fresh_samples], weights=[3, 1])

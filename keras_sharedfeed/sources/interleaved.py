@@ -25,11 +25,11 @@ from keras_sharedfeed.sources.source import (
     Traits,
 )
 
-_READ_AHEAD = 4  # items of each source
+_READ_AHEAD = 4  # So many items of each source are read ahead.
 
 
 def _own_items(source: Source, iteration: Iteration) -> Iterator[object]:
-    """This shard's, whether or not the source can divide itself."""
+    """Gives this shard's items, whether or not the source can divide itself."""
     index, count = iteration.shard if source.traits.division is Division.NONE else (0, 1)
     yield from itertools.islice(source.items(iteration), index, None, count)
 
@@ -40,7 +40,7 @@ def _counted(
     weights: Sequence[float],
     totals: list[int],
 ) -> Iterator[object]:
-    """`totals` items of indexed sources, among all shards."""
+    """Mixes indexed sources, which give `totals` items among all shards."""
     shard, streams = iterations[0].shard, [*map(_endless, sources, iterations)]
     for number in _turns([len(range(shard.index, n, shard.count)) for n in totals], weights):
         yield next(streams[number])
@@ -52,7 +52,7 @@ def _until_spent(
     weights: Sequence[float],
     repeat: bool,
 ) -> Iterator[object]:
-    """Any sources, whose ends show only when they come."""
+    """Mixes any sources, whose ends show only when they come."""
     streams, rounds = [*map(_own_items, sources, iterations)], [0] * len(sources)
     left = [-1] * len(sources)
     for number in _turns(left, weights):
@@ -123,7 +123,7 @@ class _Reader:
         leave_globals_alone()
         try:
             for item in items:
-                item = copy.deepcopy(item)  # a generator may yield one buffer again and again
+                item = copy.deepcopy(item)  # A generator may yield one buffer again and again.
                 with self._change:
                     self.ready.append(item)
                     self._change.notify_all()

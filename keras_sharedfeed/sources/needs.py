@@ -17,8 +17,8 @@ from keras_sharedfeed.system.files import Stamp
 # As `__reduce__` gives it: a function, its arguments, and perhaps a state.
 Reduced: TypeAlias = tuple[Callable[..., object] | object, ...]
 
-_SMALL_BYTES = 1 << 20  # such a file is read whole, and its time does not matter
-_END_BYTES = 1 << 16  # that are read of each end of a larger one
+_SMALL_BYTES = 1 << 20  # Such a file is read whole, and its time does not matter.
+_END_BYTES = 1 << 16  # So much is read of each end of a larger file.
 _SPOT_CHECKS = 32
 _SECOND, _MICROSECOND = 10**9, 10**3
 
@@ -63,8 +63,9 @@ class Needs:
     """Noted while a source is pickled, and met before it is loaded."""
 
     files: dict[str, Stamp] = field(default_factory=dict)
-    named: dict[str, Stamp] = field(default_factory=dict)  # files that user code may well open
-    caches: dict[int, int | None] = field(default_factory=dict)  # in memory: `max_bytes`, by key
+    named: dict[str, Stamp] = field(default_factory=dict)  # User code may well open these files.
+    # This is the `max_bytes` of each cache in memory, by its key.
+    caches: dict[int, int | None] = field(default_factory=dict)
 
     def check_files(self) -> None:
         for path, stamp in self.files.items():
@@ -80,12 +81,12 @@ class MachineBound:
     """A part of a source whose ordinary pickle holds only on this machine."""
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced | None:
-        """None: it is pickled as usual, now that its needs are noted."""
+        """Notes its needs, and returns how to pickle it, or None for the usual way."""
         raise NotImplementedError
 
 
 def spot_checks(item: Callable[[int], object], length: int) -> dict[str, Stamp]:
-    """Of those among a few evenly spread items that are the paths of files."""
+    """Returns the stamps of a few evenly spread items, where those are the paths of files."""
     indices: Iterable[int] = range(0, length, 1 + length // _SPOT_CHECKS)
     found = {}
     for path in map(item, indices):

@@ -137,7 +137,7 @@ class Source(ABC):
 
     @abstractmethod
     def length(self) -> int | None:
-        """Items in every pass, where that is known."""
+        """Returns the number of items in every pass, if that is known."""
 
     @abstractmethod
     def items(self, iteration: Iteration) -> Iterator[Any]:
@@ -145,34 +145,37 @@ class Source(ABC):
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """An item, as messages name it. This must not load anything."""
+        """Returns what messages call an item. This must not load anything."""
 
     def read_with(self, settings: Settings) -> "AnySource":
         """Returns it as a dataset with these settings reads it."""
         return cast("AnySource", self)
 
     def second_reader(self) -> Self:
-        """The same source, to be read at another place at the same time."""
+        """Returns the same source, to be read at another place at the same time."""
         return self
 
     def given(self) -> object:
-        """The user's own objects that it reads, as they would be named in the user's code."""
+        """Returns the user's own objects that it reads, by their names in the user's code."""
         return None
 
     def layout(self) -> Layout | None:
-        """None unless it is made of arrays, which stock Keras could take as they are."""
+        """Returns None unless it is made of arrays, which stock Keras could take as they are."""
         return None
 
     def classes(self) -> Sequence[str]:
-        """The names that its labels stand for, if it has numbered them itself."""
+        """Returns the names that its labels stand for, if it has numbered them itself."""
         return ()
 
     def identity(self) -> dict[str, object]:
-        """What decides its order besides its length, fit for JSON. It goes into the state."""
+        """Returns what decides its order besides its length, fit for JSON.
+
+        It goes into the state.
+        """
         return {}
 
     def user_code(self) -> object | None:
-        """Where to look for random generators. None if reading runs no code of the user's."""
+        """Returns where to look for random generators, or None if it runs no user code."""
         return self
 
 
@@ -196,44 +199,44 @@ class Indexed(Source):
         return Rows(len(self))
 
     def in_pass(self, key: int) -> "Indexed":
-        """Its samples in the shuffled pass with this key, if they differ from pass to pass."""
+        """Returns its samples in the shuffled pass with this key, if they differ by pass."""
         return self
 
     def refresh(self) -> None:
         """The user's object has changed, and perhaps its length."""
 
     def preload(self, indices: Array) -> None:
-        """A hint that these samples are read next."""
+        """Takes a hint that these samples are read next."""
 
     def samples(self, indices: Array) -> Sequence[Any] | None:
-        """These samples, if it is quicker to read them at once."""
+        """Returns these samples, if it is quicker to read them at once."""
         return None
 
     def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
-        """These samples as a batch, if that needs no loop over them."""
+        """Returns these samples as a batch, if that needs no loop over them."""
         return None
 
     def block(self, indices: Array) -> Block | None:
-        """These samples as columns that are yet to be padded, if that needs no loop over them."""
+        """Returns these samples as columns that are yet to be padded, if that needs no loop."""
         return None
 
     def label(self, index: int) -> str | None:
-        """What names this sample to a person, such as its path."""
+        """Returns what names this sample to a person, such as its path."""
         return None
 
     def column(self, path: str) -> "Values | None":
-        """The field at one of `trees.paths` for all samples, if that spares reading the others.
+        """Returns the field at one of `trees.paths` of all samples, if it spares reading the rest.
 
         One that is slow to read is a source itself, so that producers can read it.
         """
         return None
 
     def tree(self) -> Tree:
-        """The structure of its samples, if that is known without reading one."""
+        """Returns the structure of its samples, if that is known without reading one."""
         return None
 
     def untransformed(self) -> "Indexed":
-        """The same samples before a function of the user's, in which a label is quicker to find."""
+        """Returns the samples before the user's function, where a label is quicker to find."""
         return self
 
     def remembered(self, derived: "Indexed") -> "Indexed":
@@ -241,7 +244,7 @@ class Indexed(Source):
         return derived
 
     def label_name(self) -> str | None:
-        """The name of the column that the second of a sample's fields comes from."""
+        """Returns the name of the column that the second of a sample's fields comes from."""
         return None
 
     def check(self, settings: Settings) -> None:
@@ -360,7 +363,7 @@ class Stream(Source):
     traits = Traits(Division.NONE)
 
     def batches(self, iteration: Iteration, settings: Settings) -> Iterator[Batch] | None:
-        """Collated batches, if the source can meet `settings` without a loop over its items."""
+        """Returns collated batches, if it can meet `settings` without a loop over its items."""
         return None
 
     def placed(self, settings: Settings, *, in_processes: bool) -> "Stream":
@@ -407,7 +410,7 @@ class Backlog(Stream):
 
 
 def check_same_classes(first: Sequence[str], other: Sequence[str], whose: str) -> None:
-    """A folder that lacks a class gives the classes after it other labels."""
+    """Raises if folders differ in their classes, since a missing one shifts the later labels."""
     numbers = {name: number for number, name in enumerate(first)}
     for number, name in enumerate(other):
         if numbers.get(name, number) != number:

@@ -76,7 +76,10 @@ class Cluster:
         return None
 
     def wait_for(self, work: Coroutine[None, None, T], seconds: float) -> T | None:
-        """None if it fails, or takes longer. It then goes on, since Dask's calls are shared."""
+        """Returns the result, or None if the work fails or is late.
+
+        It is never cancelled, since Dask's calls are shared.
+        """
         future = self.spawn(work)
         # A finalizer may run in the loop's own thread.
         if future and self.client.status == "running" and not self.client.asynchronous:
@@ -122,7 +125,7 @@ class Cluster:
             return Holder(address, None)
 
     async def _note_departure(self, address: str) -> None:
-        """One that was retired or closed has not died."""
+        """Counts a worker that has died. One that was retired or closed has not."""
         events = [e for _, e in await self.client.get_events(address) if isinstance(e, dict)]
         if not any(e.get("expected") or e.get("action") == "closing-worker" for e in events):
             self._counts.restarts += 1

@@ -109,7 +109,7 @@ class Dispatcher:
     async def _run(
         self, task: Task, published: Shipment | None, *, is_late: bool
     ) -> "Future[stubs.Answer] | None":
-        """A future that is done. None if it was cancelled, as it is by `client.restart()`."""
+        """Returns a future that is done, or None if it was cancelled, as by `client.restart()`."""
         if loss := self._cluster.loss():
             raise loss
         assert isinstance(task.job, IndexedJob)

@@ -100,7 +100,10 @@ class Shipment:
     def of_source(
         cls, client: Client, source: Source, contents: Contents, user: object
     ) -> "Shipment":
-        """One that another dataset has made, if that is still current."""
+        """Returns the source's shipment.
+
+        That of another dataset is shared, if it is still current.
+        """
         found = _sources.get(key := (client.id, id(source)))
         if found and found.contents == contents and found.join(user):
             return found

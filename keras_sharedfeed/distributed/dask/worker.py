@@ -52,7 +52,7 @@ class _Gone(Exception):
 
 
 def build(worker: Worker, message: bytes) -> tuple[bytes, Array | None]:
-    """The task. Its result is a `Reply`, and the bytes that a report describes."""
+    """Runs as the task. Returns a `Reply`, and the bytes that a report describes."""
     request: Request = pickle.loads(message)
     reply: Reply = None
     data = None
@@ -67,7 +67,7 @@ def build(worker: Worker, message: bytes) -> tuple[bytes, Array | None]:
 
 
 def describe(worker: Worker, message: bytes) -> tuple[bytes, None]:
-    """An `Activity`. It runs on the worker's event loop, so it takes no lock."""
+    """Returns an `Activity`. It runs on the worker's event loop, so it takes no lock."""
     name, key, with_stack = pickle.loads(message)
     host = cast(_Host | None, getattr(worker.plugins.get(name), "opened", {}).get("host"))
     if host is None:

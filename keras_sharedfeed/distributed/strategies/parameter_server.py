@@ -180,7 +180,7 @@ class ParameterServerFeed(Feed):
         self._scheduler.begin_epoch(self.epochs.steps_left(length))
 
     def _await(self) -> _Done | None:
-        """The next assignment that a worker has finished; None when the epoch is over."""
+        """Returns the next assignment that a worker has finished, or None at the epoch's end."""
         # Each worker applies `timeout` to its own batches. Here it covers having no worker left.
         watchdog = Watchdog(None, self._explain)
         orphaned = Watchdog(self.pipeline.settings.timeout, self._explain)
@@ -318,7 +318,7 @@ class ParameterServerFeed(Feed):
 
 
 def _traced(step: ReplicaStep, spec: BatchSpec) -> Any:
-    """The function that a worker runs: it takes the batch that is staged there, and steps."""
+    """Returns the function that a worker runs, which steps on the batch that is staged there."""
     specs = [tf.TensorSpec(shape, tensorflow_dtype(name)) for name, shape in spec.fields]
 
     def trace(specs: list[Any]) -> Any:

@@ -48,7 +48,7 @@ class Scheduler:
         self._limit = self._first_unfinished().number + batches
 
     def assign(self, worker: int, room: int) -> list[Assignment]:
-        """The batch to train now, then those to build ahead. Empty if there is none to train."""
+        """Returns the batch to train now and those to build ahead, or else an empty list."""
         queue = self._queues.setdefault(worker, [])
         while self._returned and (len(queue) < room or not self._has_due(queue)):
             queue.append(self._returned.pop())

@@ -31,7 +31,7 @@ def place_in(strategy: Any) -> Shard:
 
 
 def strategy_peers(place: Shard) -> Peers:
-    """The workers of a MultiWorkerMirroredStrategy, or this process alone."""
+    """Returns the workers of a MultiWorkerMirroredStrategy, or this process alone."""
 
     def gather(mine: Array) -> Array:
         import tensorflow as tf

@@ -23,7 +23,7 @@ _MUST_MOVE = "['segmentation_masks']", "['bounding_boxes']"  # Keras leaves othe
 
 
 def augment(layers: Foreign) -> "Augment":
-    """A `transform` that does what these Keras image layers do in training, many times as fast.
+    """Returns a `transform` that does what these Keras image layers do in training, but faster.
 
     ```python
     augment = sf.augment([layers.RandomFlip("horizontal"), layers.RandomRotation(0.1)])

@@ -40,7 +40,7 @@ def cache(
     max_bytes: int | Literal["auto"] = "auto",
     depends_on: object = None,
 ) -> "Cached":
-    """An indexed source whose samples are read and transformed once on this machine.
+    """Returns an indexed source whose samples are read and transformed once on this machine.
 
     ```python
     photos = sf.cache(sf.read_images("pets", image_size=(256, 256)))
@@ -138,7 +138,7 @@ class Cached(Wrapper, Subscriptable):
         return found[1]
 
     def samples(self, indices: Array) -> list[Foreign] | None:
-        """Read-only, so that each is copied once: into its batch, or for a transform."""
+        """Returns read-only samples, so each is copied once: into its batch or for a transform."""
         store = self._current().store
         views = store.views(indices) if store.is_checked else None
         if not views or not all(map(records.is_plain, views)):
@@ -306,7 +306,7 @@ def _are_alike(one: memoryview, other: memoryview) -> bool:
 
 
 def _valid(record: memoryview | None) -> tuple[Stamps, Foreign] | None:
-    """Its stamps and its sample, unless one of its files or classes has changed."""
+    """Returns a record's stamps and sample, unless one of its files or classes has changed."""
     try:
         found = record and records.load(record)
     except Exception:

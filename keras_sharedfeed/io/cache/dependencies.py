@@ -51,7 +51,7 @@ class Named(NamedTuple):
     folders: list[str]
 
 
-_recordings: dict[int, _Opened] = {}  # by thread
+_recordings: dict[int, _Opened] = {}  # Each thread has its own.
 # By fingerprint, the files that code has read once in this process, as they were then.
 _kept: dict[str, Stamps] = {}
 
@@ -68,7 +68,7 @@ def are_current(stamps: Stamps) -> bool:
 
 
 def declared(depends_on: object) -> list[object]:
-    """Each value that the user has listed, with a digest of the files that it names."""
+    """Returns each value that the user has listed, with a digest of the files that it names."""
     found: list[object] = []
     for value in depends_on if isinstance(depends_on, list | tuple) else [depends_on]:
         path = os.path.expanduser(value) if isinstance(value, str | os.PathLike) else ""
@@ -82,7 +82,7 @@ def declared(depends_on: object) -> list[object]:
 
 
 def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named, Stamps]:
-    """Those that each kind of text names, as it is or within a folder that a setting names."""
+    """Returns the files that the texts name, alone or within a folder that a setting names."""
     tops = [text for text in sorted(settings) if os.path.isdir(text)]
     inner = (os.path.join(top, text) for top in tops for text in sorted(settings))
     folders = [*dict.fromkeys([*tops, *filter(os.path.isdir, inner)])]
@@ -103,7 +103,7 @@ def named_files(settings: Collection[str], data: Collection[str]) -> tuple[Named
 
 
 def report(stamps: Stamps) -> None:
-    """A cache around this one, if any, comes from these files too."""
+    """Tells an enclosing cache, if there is one, that it depends on these files too."""
     if outer := _recordings and _recordings.get(threading.get_ident()):
         outer.read.update(stamps)
 
@@ -120,6 +120,8 @@ def hear_all(hears_all: bool) -> None:
 
 
 class Recorder:
+    """Notes the files that a sample is computed from."""
+
     def __init__(self, named: Named, code: str) -> None:
         """Every sample may depend on the `named` files, unless the `code` writes them."""
         self._named, self._code, self._folders = named, code, ["", *named.folders]
@@ -162,7 +164,7 @@ class Recorder:
         stamps.update(self._files | self._kept | (own or self._latest))
 
     def note_names_in(self, sample: object) -> None:
-        """For a sample that a function is about to get."""
+        """Notes the files whose names are in a sample that a function is about to get."""
         _, leaves = trees.flatten(sample)
         values = (one for leaf in leaves for one in (leaf if type(leaf) is list else [leaf]))
         texts = (str(value) for value in values if isinstance(value, str | os.PathLike))
@@ -189,7 +191,8 @@ def _hear(event: str, arguments: tuple[object, ...]) -> None:
     is_code = path.endswith((".py", ".pyc")) or "importlib._bootstrap" in callers
     if is_code or _OURS.search(path) or files.is_virtual(path):
         return
-    is_helper = threading.current_thread() is not threading.main_thread()  # as zarr's threads are
+    # Libraries such as zarr read files in threads of their own.
+    is_helper = threading.current_thread() is not threading.main_thread()
     for opened in [own] if own else [*_recordings.values()] * is_helper:
         if flags & _WRITES:
             opened.written.add(os.path.abspath(path))

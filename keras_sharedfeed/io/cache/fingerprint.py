@@ -52,13 +52,15 @@ _pinned: FieldDigests = {}
 
 
 class Fingerprint(NamedTuple):
+    """A digest of a source and its function, which changes if their samples may."""
+
     digest: str
     named: Named  # It does not cover these files, since they may be outputs such as a log.
     fields: FieldDigests
 
     @classmethod
     def of(cls, value: object, *, is_lasting: bool) -> Self:
-        """One that `is_lasting` is to hold in later runs."""
+        """Takes a value's fingerprint. With `is_lasting`, it must hold in later runs too."""
         walk = _Walk(is_lasting)
         digest = walk.of_whole(value)
         settings = {*walk.found.settings}
@@ -96,6 +98,8 @@ class _Field(NamedTuple):
 
 
 class _Walk:
+    """Digests all that can be reached from one value."""
+
     def __init__(
         self,
         is_lasting: bool,
@@ -110,7 +114,11 @@ class _Walk:
         self._seen: dict[int, tuple[bytes, object]] = {}
 
     def of_whole(self, value: object) -> bytes:
-        """Of a script's options, it takes those that the code names. A sweep's differ in others."""
+        """Digests a value.
+
+        Of a script's options it takes only those that the code names, since the runs of a sweep
+        differ in others.
+        """
         try:
             digest = self._of(value, False)
             settings, _, names, options = self.found
@@ -245,7 +253,7 @@ def _library_parts(value: Foreign, library: str) -> list[object]:
 
 
 def _pickled_parts(value: Foreign) -> list[object]:
-    """As pickle sees it, so that a `__getstate__` can leave things out."""
+    """Returns an object's parts as pickle sees them, so that `__getstate__` can leave some out."""
     kind = type(value)
     try:
         by_table = copyreg.dispatch_table.get(kind)

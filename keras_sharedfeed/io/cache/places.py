@@ -16,7 +16,7 @@ from keras_sharedfeed.system import files, machine
 from keras_sharedfeed.system.files import MemoryFile, RandomAccessFile
 from keras_sharedfeed.system.launchers import local_ranks
 
-_SURVEY_BYTES = 1 << 25  # that the file may grow by between two looks at what is free
+_SURVEY_BYTES = 1 << 25  # The file may grow by so much between two looks at what is free.
 _NAMES = re.compile(r"[0-9a-f]{32}\.v\d+\.cache")
 
 _open: "weakref.WeakValueDictionary[Path, RandomAccessFile]" = weakref.WeakValueDictionary()
@@ -25,7 +25,9 @@ stand_ins: dict[int, "InMemory"] = {}
 
 
 class CachePlace(MachineBound, ABC):
-    key: int  # 64 bits, which tell its records from any other's
+    """Where a cache's file lies, and how large it may grow."""
+
+    key: int  # These 64 bits tell its records from any other's.
     file: RandomAccessFile
     medium: str
     remedy: str
@@ -34,12 +36,12 @@ class CachePlace(MachineBound, ABC):
         """`share` is its limit without `max_bytes`. Others may take what is `free` meanwhile."""
         self.limit, self._max_bytes = max_bytes or share, max_bytes
         self.is_full = False
-        self.refusal = ""  # why this process writes no more
+        self.refusal = ""  # This says why this process writes no more.
         self._reserve = free // (20 if max_bytes else 4)
         self._granted = 0
 
     def has_room(self, size: int, more: int) -> bool:
-        """For a file of `size` to grow by `more`."""
+        """Tells whether a file of `size` bytes may grow by `more`."""
         if size + more > self.limit:
             self.is_full = True
             return False
@@ -56,10 +58,12 @@ class CachePlace(MachineBound, ABC):
 
     @abstractmethod
     def _free(self, more: int) -> int:
-        """Bytes, now that the file is to grow by `more`."""
+        """Returns the free bytes, now that the file is to grow by `more`."""
 
 
 class InMemory(CachePlace):
+    """A cache's file in shared memory."""
+
     medium = "memory"
     remedy = "Raise its max_bytes, or pass path= to keep it on a disk"
 
@@ -98,7 +102,7 @@ class OnDisk(CachePlace):
         return {name: value for name, value in vars(self).items() if name != "file"}
 
     def reduce_elsewhere(self, needs: Needs) -> Reduced:
-        """The same path, on that machine's disk and with its room."""
+        """On another machine, it has the same path on that machine's disk."""
         return OnDisk, (self._disk.folder, *self._name, self._max_bytes)
 
     @functools.cached_property

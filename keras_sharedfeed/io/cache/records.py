@@ -36,8 +36,9 @@ from keras_sharedfeed.io.storage.disk import checksum, locked
 from keras_sharedfeed.sources.copies import LARGE
 from keras_sharedfeed.system.memory import map_copy
 
-_TAIL = struct.Struct("<Q?")  # where the pickle starts, and whether it holds only plain values
-_WHOLE = pickle.PickleBuffer(bytearray(1))  # stands for the record in its own pickle
+# A record ends with where its pickle starts, and whether it holds only plain values.
+_TAIL = struct.Struct("<Q?")
+_WHOLE = pickle.PickleBuffer(bytearray(1))  # This stands for the record in its own pickle.
 _is_inline = functools.partial(operator.is_not, _WHOLE)
 
 VERSION = 2
@@ -72,6 +73,8 @@ def empty(size: int) -> memoryview:
 
 
 class _Pickler(pickle.Pickler):
+    """Writes a value as a record, with its arrays outside the pickle."""
+
     def __init__(self) -> None:
         self._stream, self._end, self._is_plain = io.BytesIO(), 0, True
         self._arrays: list[tuple[int, Array]] = []
@@ -97,7 +100,8 @@ class _Pickler(pickle.Pickler):
             return np.ndarray, (value.shape, value.dtype.str, _WHOLE, offset)
         if issubclass(kind, np.generic) and value.dtype.kind in "fiub" and value.itemsize <= 8:
             return kind, (value.item(),)
-        self._is_plain = self._is_plain and kind is type  # such as that of an array
+        # A type, such as that of an array, is plain.
+        self._is_plain = self._is_plain and kind is type
         if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
             with contextlib.suppress(TypeError, RuntimeError):  # NumPy may have no such array.
                 return torch.from_numpy, (value.numpy(),)
@@ -105,16 +109,20 @@ class _Pickler(pickle.Pickler):
 
 
 class _ByValue(_Pickler, cloudpickle.Pickler):  # type: ignore[misc]
-    pass
+    """A `_Pickler` for classes that cannot be found by their names."""
 
 
 class _Header(NamedTuple):
+    """The start of a cache's file."""
+
     generation: int
     end: int
     checked_by: int
 
 
 class CacheFile:
+    """Reads and writes the records of one cache, which other processes may be using too."""
+
     def __init__(self, place: CachePlace, length: int) -> None:
         self.place, self._length = place, length
         self.is_checked = False
@@ -150,7 +158,7 @@ class CacheFile:
                 self.place.file.write(np.zeros(3 * self._length, "<u8").data.cast("B"), _TABLE)
 
     def get(self, index: int) -> memoryview | None:
-        """The sample's record in memory of its own, if there is a whole one."""
+        """Returns the sample's record in memory of its own, if there is a whole one."""
         offset, size, expected = self._read(_TABLE + index * _TRIPLE.size)
         if offset + size > self._size:
             self._size = self.place.file.size()
@@ -163,7 +171,7 @@ class CacheFile:
         return record if is_read and self._checksum(index, record) == expected else None
 
     def views(self, indices: Array) -> list[memoryview] | None:
-        """The records where they lie, if all are there and in memory, which nothing damages."""
+        """Returns the records in place, if all are there and in memory, which nothing damages."""
         file = self.place.file
         if (mapped := file.mapped(self._table_end)) is None:
             return None
@@ -182,13 +190,13 @@ class CacheFile:
         )
 
     def stored(self) -> Iterator[int]:
-        """The samples that have an entry, in a new order each time."""
+        """Yields the samples that have an entry, in a new order each time."""
         rng = np.random.default_rng(int.from_bytes(os.urandom(8)))
         for start in rng.permutation(range(0, self._length, _BLOCK)).tolist():
             yield from map(int, start + rng.permutation(np.flatnonzero(self._sizes(start))))
 
     def put(self, index: int, record: memoryview) -> bool:
-        """False if there is no room."""
+        """Stores a record, and returns False if there is no room."""
         file, at = self.place.file, _TABLE + index * _TRIPLE.size
         if self.place.refusal:
             return False
@@ -222,7 +230,7 @@ class CacheFile:
         )
 
     def needed(self, size: int = 0) -> int:
-        """Bytes for all samples, if they are like those so far, or else like one of `size`."""
+        """Returns the bytes for all samples, if they are like those so far, or else of `size`."""
         sizes = self._sizes(0)
         sizes = sizes[(sizes > 0) & (sizes <= self.place.limit)]
         return self._table_end + int(self._length * (sizes.mean() if len(sizes) else size))
@@ -231,7 +239,7 @@ class CacheFile:
         return max(0, min(self.place.limit, self.needed()) - self.place.file.size())
 
     def shortage(self, size: int) -> str:
-        """The notice for a record of `size` that found no room."""
+        """Returns the notice for a record of `size` that found no room."""
         place = self.place
         self._shortage = self._shortage or (
             f"The cache {place.refusal or f'is full at {megabytes(place.limit)}'}, so the samples "

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from keras_sharedfeed.batches.batch import Array
 
-Size: TypeAlias = tuple[int, int]  # height and width
+Size: TypeAlias = tuple[int, int]  # The height comes first.
 
 MOST_PIXELS = 1 << 27
 CHANNELS = {"rgb": 3, "rgba": 4, "grayscale": 1}
@@ -36,31 +36,33 @@ _MASK_MODES = "1", "P", "L", "I", "I;16", "I;16B", "RGB", "RGBA"  # The last two
 _PNG_DEPTH = 24  # This byte of a PNG file holds its bits for each pixel.
 # libjpeg's words for lost pixels. It would paint those grey, and Pillow would let that pass.
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
-_SEGMENT = struct.Struct(">HH")  # a JPEG marker, and the length of what follows it
+_SEGMENT = struct.Struct(">HH")  # This is a JPEG marker, and the length of what follows it.
 _APP1, _START_OF_SCAN = 0xFFE1, 0xFFDA
 # By EXIF orientation, how OpenCV is to flip the image. From 5 on, it is transposed first.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _TRANSPOSED = 5, 6, 7, 8
 _COARSE = 1.4
-_LONGEST_STRIDE = 2.5  # in pixels. Interpolation alone would pass over too many beyond that
+_LONGEST_STRIDE = 2.5  # Beyond so many pixels a step, interpolation alone would pass over too many.
 
 
 class UnreadableImage(ValueError):
-    pass
+    """The bytes are not an image that we can decode."""
 
 
 class Decoder(NamedTuple):
+    """Turns a file's bytes into an image of one size and colour mode."""
+
     size: Size | None
     color_mode: str
     interpolation: str
     crops: bool
 
     def decode(self, data: bytes, out: Array | None = None) -> Array:
-        """Upright, and of shape (height, width, channels). With a `size`, it can fill `out`."""
+        """Returns the upright image, with its channels last. With a `size`, it can fill `out`."""
         return self.fitted(*(self._by_turbo(data) or self._by_pillow(data)), out)
 
     def decode_mask(self, data: bytes, of_image: bytes) -> Array:
-        """The class numbers as they are stored, of shape (height, width, 1)."""
+        """Returns the class numbers as they are stored, of shape (height, width, 1)."""
         mask = _loaded(_open(data))
         classes = np.atleast_3d(np.asarray(mask)).astype(np.int32)
         if mask.mode not in _MASK_MODES or (classes[..., 1:3] != classes[..., :1]).any():
@@ -90,7 +92,7 @@ class Decoder(NamedTuple):
         return pixels if pixels.ndim == 3 else pixels[..., None]
 
     def _by_turbo(self, data: bytes) -> tuple[Array, int] | None:
-        """None for all but a plain JPEG file."""
+        """Decodes a plain JPEG file, and returns None for any other."""
         if not data.startswith(b"\xff\xd8"):
             return None
         try:
@@ -109,7 +111,7 @@ class Decoder(NamedTuple):
         except ValueError as error:
             if _DAMAGE.search(str(error)):
                 raise _damaged(error) from error
-            return None  # a harmless flaw, or a rare kind of JPEG
+            return None  # It has a harmless flaw, or is a rare kind of JPEG.
 
     def _by_pillow(self, data: bytes) -> tuple[Array, int]:
         image = _open(data)
@@ -141,7 +143,7 @@ class Decoder(NamedTuple):
         return min(height / self.size[0], width / self.size[1])
 
     def _kept(self, whole: Size) -> Size:
-        """The size of the part that is left after cropping."""
+        """Returns the size of the part that is left after cropping."""
         if self.size is None or not self.crops:
             return whole
         (height, width), (high, wide) = whole, self.size
@@ -196,14 +198,14 @@ def _loaded(image: Image.Image) -> Image.Image:
 
 
 def _upright_size(image: Image.Image) -> Size:
-    """Its width and height. Pillow has turned those of a TIFF file already."""
+    """Returns the width and the height. Pillow has turned those of a TIFF file already."""
     is_turned = image.format != "TIFF" and _orientation(image) in _TRANSPOSED
     return image.size[::-1] if is_turned else image.size
 
 
 @functools.cache
 def _known_formats() -> list[str]:
-    """Those of ours that this release of Pillow has."""
+    """Returns those of our formats that this release of Pillow has."""
     # One text of a PNG file may now take what all of them together may.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
     return [name for name in _FORMATS if name in Image.registered_extensions().values()]
@@ -227,5 +229,6 @@ def _has_metadata(jpeg: bytes) -> bool:
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers show it as it is stored
+    # Viewers show an image with a broken EXIF table as it is stored.
+    except (SyntaxError, ValueError, TypeError, struct.error):
         return 1

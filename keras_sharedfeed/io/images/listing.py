@@ -33,6 +33,8 @@ class ClassFiles(NamedTuple):
 
 
 class Finder(NamedTuple):
+    """Finds the image files that paths, globs and folders stand for."""
+
     stores: Stores
     by_class: bool = False
     only: Sequence[str] | None = None  # A folder's other classes are not looked into.
@@ -160,7 +162,7 @@ class Finder(NamedTuple):
 
 
 def _below(folder: File) -> ClassFiles:
-    """Its images at any depth, a folder at a time."""
+    """Returns a folder's images at any depth, a folder at a time."""
     store = folder.store
     files, folders = store.walk(folder.path)
     paths = dict(zip(map(store.bare_name, files), files, strict=True))
@@ -196,7 +198,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _is_image(name: str) -> bool:
-    """Of a file that was found in a folder or by a glob. No image may be left out unseen."""
+    """Tells whether a file that was found is an image, and raises if it is one we cannot read."""
     if (suffix := name[-5:].lower()).endswith(_OTHER_IMAGES):
         raise BadValue(
             f"{name} is an image in a format that cannot be read. Convert it to JPEG or PNG, or "

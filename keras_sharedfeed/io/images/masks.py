@@ -11,7 +11,7 @@ _TRIED = 200  # So many masks are tried with each prefix and suffix that all of 
 
 
 def paired(images: Sequence[str], masks: Sequence[str]) -> list[int]:
-    """The place among `masks` of each image's mask. A mask may have no image."""
+    """Returns the place among `masks` of each image's mask. A mask may have no image."""
     own, theirs = ([os.path.splitext(os.path.basename(p))[0] for p in s] for s in (images, masks))
     start, end = _affixes({*own}, theirs)
     theirs = [stem[start : len(stem) - end] for stem in theirs]
@@ -32,7 +32,7 @@ def paired(images: Sequence[str], masks: Sequence[str]) -> list[int]:
 
 
 def check_paired_in_order(one: Sequence[str], other: Sequence[str]) -> None:
-    """For two readers of a tuple, whose files are taken together by their places."""
+    """Raises if two readers of a tuple hold images and masks whose names pair in another order."""
     for images, masks in ((one, other), (other, one)) if {*one}.isdisjoint(other) else ():
         try:
             places = paired(images, masks)
@@ -47,7 +47,7 @@ def check_paired_in_order(one: Sequence[str], other: Sequence[str]) -> None:
 
 
 def _affixes(images: set[str], masks: list[str]) -> tuple[int, int]:
-    """The lengths of the masks' prefix and suffix, without which most have an image's name."""
+    """Returns the lengths of the masks' prefix and suffix, without which most match an image."""
     most = [len(os.path.commonprefix([stem[::step] for stem in masks])) for step in (1, -1)]  # noqa: RUF071
     tried = masks[:: 1 + len(masks) // _TRIED]
 
@@ -65,7 +65,7 @@ def _in_number(stem: str, cut: int) -> bool:
 
 
 def _with_folders(paths: Sequence[str], stems: list[str]) -> list[str]:
-    """Without the levels at which all files have the same folder, such as images/ or masks/."""
+    """Returns the names with their folders, less those that all share, such as images/."""
     folders = [os.path.dirname(path).replace(os.sep, "/").split("/") for path in paths]
     shared = {n for n, names in enumerate(zip(*folders, strict=False)) if len({*names}) == 1}
     kept = ([name for n, name in enumerate(parts) if n not in shared] for parts in folders)

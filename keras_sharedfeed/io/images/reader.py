@@ -39,6 +39,8 @@ _PAIR, _ = trees.flatten((0, 0))
 
 
 class Labels(NamedTuple):
+    """A label for each file, and the names of the classes if there are any."""
+
     values: Array
     names: list[str] | None
     are_places: bool = False  # Each value is the place of its class among `names`.
@@ -124,7 +126,7 @@ class Downloads:
         self._carried = dict(self._fetch(n) for n, url in enumerate(urls) if "memory://" in url)
 
     def item(self, index: int) -> str:
-        """Its name."""
+        """Returns the file's name."""
         return self._stores.locate(self._urls.item(index)).name
 
     def preload(self, indices: list[int]) -> None:
@@ -142,7 +144,7 @@ class Downloads:
         return data
 
     def cached_from(self, is_lasting: bool) -> object:
-        """For a cache that outlasts the run, the files' versions as they were at the first call."""
+        """For a cache that outlasts the run, it returns the files' versions at the first call."""
         if is_lasting and self._versions is None:
             versions = "".join(in_parallel(self._version, range(self.size)))
             self._versions = xxhash.xxh3_128_hexdigest(versions.encode())
@@ -164,6 +166,8 @@ class Downloads:
 
 
 class _Held(threading.local):
+    """The files that one thread has downloaded ahead."""
+
     def __init__(self) -> None:
         self.files: dict[int, bytes | None] = {}
 
@@ -183,7 +187,7 @@ def read_images(
     masks: Path | Iterable[Path] | None = None,
     storage_options: StorageOptions = None,
 ) -> "Images":
-    """Image files, such as JPEG and PNG, as `(image, label)` or `(image, mask)` samples.
+    """Reads image files, such as JPEG and PNG, as `(image, label)` or `(image, mask)` samples.
 
     ```python
     photos = sf.read_images("pets", image_size=(224, 224))  # pets/cat/*.jpg, pets/dog/*.jpg
@@ -238,6 +242,8 @@ def read_images(
 
 
 class LocalFiles(Texts):
+    """The paths of image files on a disk."""
+
     def read(self, index: int) -> bytes:
         report_file(path := self.item(index))
         with open(path, "rb", buffering=0) as file:
@@ -245,6 +251,8 @@ class LocalFiles(Texts):
 
 
 class Images(Subscriptable, MachineBound):
+    """The source that `read_images` returns."""
+
     traits = Traits(Division.BY_INDEX, gives_copies=True)
 
     def __init__(
@@ -322,7 +330,7 @@ def _files(paths: list[str], stores: Stores) -> LocalFiles | Downloads:
 
 
 def _check_are_no_masks(files: LocalFiles | Downloads) -> None:
-    """The first file that can be read decides. The others fail, or are skipped, as samples."""
+    """Raises if the files are masks. The first that can be read decides."""
     for index in range(files.size):
         with contextlib.suppress(FileNotFoundError, PermissionError, UnreadableImage):
             if not may_be_mask(files.read(index)):
@@ -337,7 +345,7 @@ def _check_are_no_masks(files: LocalFiles | Downloads) -> None:
 def _pairs(
     paths: Path | Iterable[Path], masks: Path | Iterable[Path], stores: Stores
 ) -> tuple[list[str], list[str]]:
-    """The images, and the mask of each. Masks that lie among the images are no images."""
+    """Returns the images, and the mask of each. Masks that lie among the images are no images."""
     finder = Finder(stores)
     images, found = (
         [f for group in finder.groups(some) for f in group.files] for some in (paths, masks)

@@ -31,7 +31,7 @@ _leases = Counter[Path]()
 
 
 def digest(value: object) -> str:
-    """For an entry's name. Users who share a folder get entries of their own."""
+    """Returns an entry's name. Users who share a folder get entries of their own."""
     return xxhash.xxh3_128_hexdigest(repr((USER, value)).encode())
 
 
@@ -40,7 +40,10 @@ def checksum(data: bytes | memoryview, key: int = 0) -> int:
 
 
 def open_for_writing(path: Path) -> RandomAccessFile:
-    """A file that another user could have written is replaced by an empty one."""
+    """Opens a private file.
+
+    One that another user could have written is replaced by an empty one.
+    """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.suppress(PermissionError):
         return RandomAccessFile.open_private(path, os.O_RDWR | os.O_CREAT)
@@ -62,6 +65,8 @@ def locked(file: RandomAccessFile, number: int, patience: float) -> Iterator[boo
 
 
 class CacheFolder(NamedTuple):
+    """A folder whose entries may be removed when no process is using them."""
+
     folder: Path
     names: re.Pattern[str]  # Whatever else lies in the folder is left alone.
 
@@ -78,7 +83,7 @@ class CacheFolder(NamedTuple):
         return finalizer(holder, _release, leases, paths)
 
     def sizes(self) -> dict[Path, int]:
-        """Of this user's entries, the least recently used first."""
+        """Returns the sizes of this user's entries, the least recently used first."""
         found = []
         with contextlib.suppress(OSError):
             for path in (

@@ -36,7 +36,7 @@ class Stores:
         return File(LOCAL, os.path.expanduser(text))
 
     def split(self, url: str) -> "tuple[RemoteStore, str]":
-        from keras_sharedfeed.io.storage import remote  # fsspec takes a while
+        from keras_sharedfeed.io.storage import remote  # Importing fsspec is slow.
 
         if (store := self._remotes.get(origin := remote.origin(url))) is None:
             kind = remote.HubStore if remote.HUB_URL.match(url) else remote.RemoteStore

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 LOGIN = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]*:(?!:|\d+[/?])\S*)@")
 _QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
 _PUBLIC = re.compile("endpoint|region")
-_SHORTEST = 4  # characters. A shorter word would be found in any text
+_SHORTEST = 4  # A word of fewer characters would be found in any text.
 # At DEBUG level they print URLs and the headers of requests.
 _LIBRARIES = {"fsspec", "s3fs", "botocore", "aiobotocore", "gcsfs", "adlfs", "azure", "aiohttp"}
 
@@ -16,7 +16,7 @@ _known: set[str] = set()
 
 
 def without_secrets(text: str) -> str:
-    """With neither the login nor the query of any URL in it."""
+    """Returns the text without the login or the query of any URL in it."""
     return _QUERY.sub(r"\1", LOGIN.sub("", text))
 
 
@@ -30,7 +30,7 @@ def redacted(text: str, *urls: str) -> str:
 
 
 def hide(options: Mapping[str, object]) -> None:
-    """From now on, in the logs of the libraries that have been imported too."""
+    """Keeps these options out of our messages, and out of the logs of the storage libraries."""
     _known.update(_words(options))
     for name in [*logging.root.manager.loggerDict]:
         if name.partition(".")[0] in _LIBRARIES:

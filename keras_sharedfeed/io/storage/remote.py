@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 TRIES, FIRST_PAUSE = 8, 0.1  # Each pause is about twice as long as the one before.
-_LONGEST_PAUSE = 600  # seconds, whatever a server asks for
+_LONGEST_PAUSE = 600  # No pause lasts more seconds, whatever a server asks for.
 _LASTING = (
     *(FeedError, FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError),
     *(ImportError, TypeError, ValueError, NotImplementedError),
@@ -84,7 +84,7 @@ def _retried(request: Callable[[], T], name: Callable[[], str], *urls: str) -> T
 
 
 def _status(error: BaseException) -> int:
-    """The HTTP status behind an error, which each service's client keeps elsewhere, or 0."""
+    """Returns the HTTP status behind an error, or 0. Each service's client keeps it elsewhere."""
     if str(error).startswith("Forbidden: "):  # This is all that gcsfs tells.
         return 403
     holders = error, getattr(error, "response", None)
@@ -113,13 +113,16 @@ def _pause(state: tenacity.RetryCallState) -> float:
 
 
 class RemoteStore(Store):
+    """The files behind the URLs of one origin, reached through fsspec."""
+
     is_remote, separator = True, "/"
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self._url, self._options = url, dict(options)
         self._is_http = _HTTP.match(url) is not None
         self.is_shared = "memory://" not in url
-        self._connection: tuple[int, fsspec.AbstractFileSystem] = 0, None  # of that process
+        # It serves only the process that has this id.
+        self._connection: tuple[int, fsspec.AbstractFileSystem] = 0, None
         self._listed: dict[str, Info] = {}
         root = self._ask(url, self._connect).rstrip("/")
         # The asynchronous backends are HTTP and the clouds' object stores.
@@ -147,7 +150,7 @@ class RemoteStore(Store):
         return _links(self.name(path))[0].rstrip("/")
 
     def path(self, url: str) -> str:
-        """Of a URL of the same origin. HTTP's stays as it is, since a signature may cover it."""
+        """Returns a URL's path. One of HTTP stays as it is, since a signature may cover it."""
         if host := _HTTP.match(url):
             return host[0] + _UNFIT_FOR_URLS.sub(lambda odd: quote(odd[0]), url[host.end() :])
         return str(fsspec.core.strip_protocol(_links(url)[0].rpartition("::")[2]))
@@ -225,7 +228,7 @@ class RemoteStore(Store):
         return data
 
     def read_whole(self, path: str) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the file's bytes, or None if there is no such file."""
         return self._ask(path, lambda: _if_any(lambda: self._fetch(path)))
 
     def open(self, path: str, size: int | None) -> IO[bytes]:
@@ -310,7 +313,7 @@ class RemoteStore(Store):
         return {"encoded": True} | given | merged
 
     def _split(self, path: str) -> tuple[str, str]:
-        """The path itself, and its query. Outside HTTP, ? is a wildcard."""
+        """Returns the path itself, and its query. Outside HTTP, ? is a wildcard."""
         bare = path.partition("?")[0] if self._is_http else path
         return bare, path[len(bare) :]
 
@@ -350,7 +353,7 @@ class RemoteStore(Store):
         return self._fresh(path, lambda: dict(self._fs.info(path)))
 
     def _fresh(self, path: str, question: Callable[[], T]) -> T | None:
-        """The server's answer, and not one that fsspec has kept. None if there is no such path."""
+        """Returns the server's answer, never one that fsspec has kept, or None if it is missing."""
         return self._ask(path, lambda: self._fs.invalidate_cache() or _if_any(question))
 
     def _ask(self, path: str, request: Callable[[], T]) -> T:
@@ -373,7 +376,7 @@ def _checked_range(data: bytes, status: int, start: int, end: int) -> bytes:
 
 
 def _if_any(request: Callable[[], T]) -> T | None:
-    """None if the file is not there. Over HTTP, fsspec's `info` calls any failure that."""
+    """Returns None if the file is not there. Over HTTP, fsspec's `info` calls any failure that."""
     try:
         return request()
     except Exception as error:
@@ -386,7 +389,7 @@ def _if_any(request: Callable[[], T]) -> T | None:
 
 
 def _links(url: str) -> tuple[str, str]:
-    """Of "zip://a.csv::s3://b/c.zip", the part before the archive's URL, and the rest."""
+    """Splits "zip://a.csv::s3://b/c.zip" into the part before the archive's URL, and the rest."""
     start = url.index("://")
     inner, joint, outer = url[start:].partition("::")
     return (url, "") if _HTTP.match(url) else (url[:start] + inner, joint + outer)

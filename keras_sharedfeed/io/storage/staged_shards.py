@@ -28,7 +28,7 @@ def is_shard(path: str) -> bool:
 
 
 def committed(store: Store, folder: str) -> list[str]:
-    """The shards of a write that stopped after step 2, wherever each lies. Otherwise none."""
+    """Returns the shards of a write that stopped after step 2, wherever each lies, or else none."""
     staged = {os.path.basename(path): path for path in files_in(store, child(folder, STAGING))}
     if not (staged.pop(COMMIT, None) and staged):
         return []

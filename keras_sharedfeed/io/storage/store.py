@@ -20,6 +20,8 @@ REQUESTS = 32  # One process has so many under way at once.
 
 
 class Listing(NamedTuple):
+    """The paths that lie in a folder."""
+
     files: list[str]
     folders: list[str]
 
@@ -29,6 +31,8 @@ def is_visible(name: str) -> bool:
 
 
 class Store:
+    """The local file system. Its subclasses reach other places through the same methods."""
+
     is_remote = False
     is_shared = True  # Other processes see the same files.
     can_change = True  # A file may change while it is read.
@@ -39,7 +43,7 @@ class Store:
         return path
 
     def bare_name(self, path: str) -> str:
-        """A name that ends with the file's own, even inside an archive."""
+        """Returns a name that ends with the file's own, even inside an archive."""
         return path
 
     def last_name(self, path: str) -> str:
@@ -50,11 +54,11 @@ class Store:
         return path
 
     def absolute(self, path: str) -> str:
-        """The same file, from any working folder."""
+        """Returns a path that leads to the same file from any working folder."""
         return path if self.is_remote else os.path.abspath(path)
 
     def key(self, path: str) -> str:
-        """What tells it from other files."""
+        """Returns what tells this file from others."""
         return path
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
@@ -119,7 +123,7 @@ class Store:
         return True
 
     def download(self, path: str, target: str, advance: Callable[[int], None]) -> None:
-        """For a file without ranges. `advance` gets the size of each block."""
+        """Copies a file that has no ranges. `advance` gets the size of each block."""
         raise NotImplementedError
 
     def make_folder(self, path: str) -> None:
@@ -139,6 +143,8 @@ class Store:
 
 
 class File(NamedTuple):
+    """A path, with the store that can open it."""
+
     store: Store
     path: str  # It may hold secrets.
     base: str = ""  # This is the bare name of the folder that the user gave for it, if any.
@@ -181,7 +187,7 @@ class Mirror(Store):
 
     def __init__(self, path: str, portable: Stamp, stamp: Stamp) -> None:
         self._path, self._portable, self._stamp = path, portable, stamp
-        self._checked: Stamp | None = None  # its own, at that time
+        self._checked: Stamp | None = None  # This was the file's own stamp when it was checked.
 
     def stamp(self, path: str) -> Stamp:
         self._check()

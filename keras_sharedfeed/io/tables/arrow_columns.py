@@ -15,15 +15,18 @@ from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.collate import as_objects
 from keras_sharedfeed.errors import BadValue
 
-_ANY, VARIES = -2, -1  # of a list's length: no list has been seen, or they differ
+# These stand for a list's length if no list has been seen, or if the lengths differ.
+_ANY, VARIES = -2, -1
 
 
 class ColumnProfile(NamedTuple):
+    """The type and the shape of a column, over all the values that have been seen."""
+
     # NumPy's, "str", "bytes", "json", "null" if there is no value, or "!" and why it is unusable.
     dtype: str
     shape: list[int]
     has_nulls: bool
-    is_huge: bool = False  # it holds a whole number that a float would round
+    is_huge: bool = False  # It holds a whole number that a float would round.
 
     @property
     def is_ragged(self) -> bool:
@@ -53,7 +56,7 @@ class ColumnProfile(NamedTuple):
 
     def merge(self, other: "ColumnProfile") -> "ColumnProfile":
         if self.dtype == "null" and not self.shape:
-            if self.has_nulls and other.shape:  # a missing list is an empty one
+            if self.has_nulls and other.shape:  # A missing list is an empty one.
                 return other.merge(ColumnProfile("null", [0, *other.shape[1:]], False))
             return other._replace(has_nulls=self.has_nulls or other.has_nulls)
         if other.dtype == "null" and not other.shape:
@@ -91,7 +94,7 @@ def widened(
     absent: ColumnProfile,
     merge: Callable[[ColumnProfile, ColumnProfile], ColumnProfile],
 ) -> dict[str, ColumnProfile]:
-    """The columns of the chunks so far, if any, and of one more. One that some lack is `absent`."""
+    """Merges one more chunk's columns into those so far. A column that some lack is `absent`."""
     before = dict.fromkeys(new, NOTHING) if known is None else known
     return {
         k: merge(ColumnProfile(*before.get(k, absent)), new.get(k, absent))
@@ -122,14 +125,14 @@ def is_huge(number: float | None) -> bool:
 
 
 def flattened(table: pa.Table) -> pa.Table:
-    """With a column for each field of a struct."""
+    """Returns the table with a column for each field of a struct."""
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table
 
 
 def joined(columns: list[pa.Array]) -> list[pa.Array]:
-    """End to end, in as few arrays as their types allow."""
+    """Lays the columns end to end, in as few arrays as their types allow."""
     runs = []
     for kind, run in itertools.groupby(columns, lambda column: column.type):
         first, *others = run
@@ -139,7 +142,7 @@ def joined(columns: list[pa.Array]) -> list[pa.Array]:
 
 
 def to_block(runs: list[pa.Array], width: int, profile: ColumnProfile) -> Array:
-    """So many `joined` columns as one array, whose first axis tells them apart."""
+    """Returns `width` joined columns as one array, whose first axis tells them apart."""
     parts = [to_numpy(run, profile) for run in runs]
     flat = np.concatenate(parts) if len(parts) > 1 else parts[0]
     return flat.reshape(width, len(flat) // width, *flat.shape[1:])

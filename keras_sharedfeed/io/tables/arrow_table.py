@@ -27,7 +27,7 @@ class ColumnOrigins(NamedTuple):
         return [key for group in self.groups for key in group if isinstance(key, str)]
 
     def runs(self, table: pa.Table, rows: int) -> list[list[pa.Array]]:
-        """For each group, its columns joined."""
+        """Returns the joined columns of each group."""
         held = dict(zip(table.column_names, table.combine_chunks().columns, strict=True))
 
         def column(key: Origin) -> pa.Array:
@@ -39,6 +39,8 @@ class ColumnOrigins(NamedTuple):
 
 
 class ArrowTable(Table):
+    """A table whose chunks are decoded by Arrow."""
+
     merged: Callable[[ColumnProfile, ColumnProfile], ColumnProfile] = staticmethod(
         ColumnProfile.merge
     )
@@ -76,7 +78,7 @@ class ArrowTable(Table):
         }
 
     def _settled(self, name: str, profile: ColumnProfile) -> ColumnProfile:
-        """The profile that a selected column is read with."""
+        """Returns the profile that a selected column is read with."""
         if profile.is_nested:
             return JSON
         profile.check(name)
@@ -87,7 +89,7 @@ class ArrowTable(Table):
 
 
 def _trimmed(keys: Mapping[str, object]) -> list[str]:
-    """Unless that would make two the same."""
+    """Strips the spaces around each name, unless that would make two the same."""
     names = [key.strip() for key in keys]
     return names if len({*names}) == len(names) else [*keys]
 

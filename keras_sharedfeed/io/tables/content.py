@@ -30,10 +30,12 @@ _NOT_TEXT = b"\xd0\xcf\x11\xe0", b"PAR1"
 
 
 class Content(NamedTuple):
+    """An open file, unpacked if it was compressed."""
+
     name: str
     stream: IO[bytes]
-    stored: IO[bytes]  # the file as it lies
-    in_place: bool  # whether producers can read parts of `stream` from the file itself
+    stored: IO[bytes]  # This is the file before it is unpacked.
+    in_place: bool  # Producers can read parts of `stream` from the file itself.
 
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:
@@ -63,7 +65,10 @@ def opened(
     read_ahead: bool,
     downloaded: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Content]:
-    """`is_plain` knows the format by its first bytes, which may look like a codec's."""
+    """Opens a file.
+
+    `is_plain` knows the format by its first bytes, which may look like a codec's.
+    """
     with contextlib.ExitStack() as stack:
         if has_ranges := file.store.has_ranges(file.path, stamp):
             stored = stack.enter_context(file.store.open(file.path, stamp.size))
@@ -93,7 +98,7 @@ def opened(
 
 
 def as_utf8(content: Content, encoding: str | None, remedy: str) -> tuple[Iterator[bytes], bool]:
-    """The blocks of a text, and whether producers can read them from the file itself.
+    """Returns the blocks of a text, and whether producers can read them from the file itself.
 
     With no `encoding` it is UTF-8, UTF-16 or UTF-32. `remedy` is for any other file.
     """

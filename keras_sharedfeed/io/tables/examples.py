@@ -19,11 +19,11 @@ from keras_sharedfeed.errors import BadValue
 from keras_sharedfeed.io.tables import arrow_columns
 from keras_sharedfeed.io.tables.arrow_columns import ColumnProfile
 
-BYTES, FLOAT, INT = 1, 2, 3  # the fields of tf.train.Feature
-_VARINT, _SIZED, _FIXED32 = 0, 2, 5  # wire types
-_FIRST, _SECOND = 1 << 3 | _SIZED, 2 << 3 | _SIZED  # tags
-_MANY = 128  # records that are quicker to read in step than one by one
-_FEW = 16  # spans that are quicker to slice one by one than to gather
+BYTES, FLOAT, INT = 1, 2, 3  # These are the fields of tf.train.Feature.
+_VARINT, _SIZED, _FIXED32 = 0, 2, 5  # These are protobuf's wire types.
+_FIRST, _SECOND = 1 << 3 | _SIZED, 2 << 3 | _SIZED  # These are the tags of two fields.
+_MANY = 128  # More records than this are quicker to read together than one by one.
+_FEW = 16  # So few spans are quicker to slice one by one than to gather.
 
 Spec: TypeAlias = Any  # TensorFlow's cannot be named without importing it
 
@@ -32,7 +32,7 @@ _FITS = {"bytes": "US", "float32": "f", "int64": "biuf"}
 
 
 class Malformed(ValueError):
-    pass
+    """The bytes are not a `tf.train.Example`."""
 
 
 class Spans(NamedTuple):
@@ -60,7 +60,8 @@ class Features:
         parts, tags = _fields(buffer, Spans(np.arange(len(start)), start, end))
         if ((tags != _FIRST) & (tags != _SECOND)).any():
             raise Malformed("it has fields that a tf.train.Example does not")
-        self.has_sequences = bool((tags == _SECOND).any())  # a SequenceExample's feature lists
+        # The second field holds a SequenceExample's feature lists.
+        self.has_sequences = bool((tags == _SECOND).any())
         record, keys, lists, kind = _entries(data, buffer, parts.where(tags == _FIRST))
         self.names, name = _named(buffer, keys, len(start))
         places = record * len(self.names) + name
@@ -68,13 +69,14 @@ class Features:
         if not kind.all():
             kept[:] = kind > 0
             kept[kept] = _last_of_each(places[kept])
-        self._is_cleared = ~is_last  # by a later entry without a list
+        self._is_cleared = ~is_last  # A later entry without a list has cleared these.
         if wanted and not all(is_wanted := [*map(wanted, self.names)]):
             kept &= np.take(is_wanted, name)
         if not kept.all():
             record, name, kind, lists = record[kept], name[kept], kind[kept], lists.where(kept)
             self._is_cleared = self._is_cleared[kept]
-        self.kinds = np.zeros(len(self.names), np.uint8)  # of each name. 0: it has no list
+        # Each name has a kind, which is 0 if it has no list.
+        self.kinds = np.zeros(len(self.names), np.uint8)
         self.kinds[name] = kind
         if (self.kinds.take(name) != kind).any():
             raise Malformed("a feature is not of the same kind in all records")
@@ -82,7 +84,7 @@ class Features:
         self._own = {own: np.flatnonzero(kind == own) for own in {*self.kinds.tolist()} - {0}}
 
     def lengths(self) -> tuple[Array, Array]:
-        """The fewest and the most values that a record has, for each name."""
+        """Returns the fewest and the most values that a record has, for each name."""
         least, most = np.full((2, len(self.names)), [[self._buffer.size], [0]])
         for kind, own in self._own.items():
             names, (_, lengths) = self._name.take(own), self._values(kind, own, counts_only=True)
@@ -91,7 +93,7 @@ class Features:
         return least * (np.bincount(self._name, minlength=len(least)) == self.records), most
 
     def lists(self, names: list[str], *, sparse: bool) -> pa.Array:
-        """A list for each record, for one name after the other. They must be of one kind.
+        """Returns a list for each record, for one name after the other. They must be of one kind.
 
         For TensorFlow, an entry without a list clears a `sparse` feature, and no other.
         """
@@ -101,7 +103,7 @@ class Features:
         if not own.size:
             return pa.nulls(len(names) * self.records)
         values, lengths = self._values(self.kinds[self._name[own[0]]], own)
-        order = np.full(len(names) * self.records, len(own))  # the empty list at the end
+        order = np.full(len(names) * self.records, len(own))  # The last place holds an empty list.
         order[place.take(own) * self.records + self._record.take(own)] = np.arange(len(own))
         if len(own) == len(order) and (lengths == 1).all():
             return pa.LargeListArray.from_arrays(np.arange(len(own) + 1), values.take(order))
@@ -109,7 +111,7 @@ class Features:
         return pa.LargeListArray.from_arrays(offsets, values).take(order)
 
     def _values(self, kind: int, own: Array, counts_only: bool = False) -> tuple[pa.Array, Array]:
-        """Those of some lists end to end, and the length of each list."""
+        """Returns the values of some lists end to end, and the length of each list."""
         buffer, values = self._buffer, None
         items, _ = _fields(
             buffer, Spans(own, self._lists.start.take(own), self._lists.end.take(own))
@@ -138,7 +140,7 @@ class Features:
 
 
 def _entries(data: bytes, buffer: Array, maps: Spans) -> tuple[Array, Spans, Spans, Array]:
-    """For each entry of these maps: its record, its key, its list and that list's kind."""
+    """Returns, for each entry of these maps, its record, its key, its list and that list's kind."""
     entries, tags = _fields(buffer, maps) if len(maps.owner) > _MANY else _one_by_one(data, maps)
     if (tags != _FIRST).any():
         raise Malformed("it has fields that a tf.train.Example does not")
@@ -148,7 +150,7 @@ def _entries(data: bytes, buffer: Array, maps: Spans) -> tuple[Array, Spans, Spa
 
 
 def _named(buffer: Array, keys: Spans, records: int) -> tuple[list[str], Array]:
-    """The distinct keys, and the number of each. Mostly, all records have the first one's."""
+    """Returns the distinct keys, and each key's number. Mostly, all records have the same keys."""
     sizes, repeats = keys.end - keys.start, 1
     if records > _MANY and sizes.size and not sizes.size % records:
         table, starts = sizes.reshape(records, -1), keys.start.reshape(records, -1)
@@ -167,9 +169,9 @@ def _named(buffer: Array, keys: Spans, records: int) -> tuple[list[str], Array]:
 
 
 def _member(buffer: Array, messages: Spans, *members: list[int]) -> list[Spans]:
-    """For each member, its last field in each message, with the tag, or else 0, as `owner`."""
+    """Returns each member's last field in each message. Its `owner` is the tag, or else 0."""
     at, usual = messages.start, []
-    for tags in members:  # as they are nearly always written: each once, and in order
+    for tags in members:  # Members are nearly always written once each, and in order.
         tag = buffer.take(at, mode="clip")
         size, start = _size_after(buffer, at)
         at = start + size
@@ -207,7 +209,7 @@ def _last_of_each(numbers: Array) -> Array:
 
 
 def _one_by_one(data: bytes, messages: Spans) -> tuple[Spans, Array]:
-    """As `_fields`, if all have a size, for so few messages that a loop is quicker."""
+    """Works like `_fields` if all fields have a size. For few messages, this loop is quicker."""
     found, counts = list[int](), []
     for at, end in zip(messages.start.tolist(), messages.end.tolist(), strict=True):
         while at < end:
@@ -226,7 +228,7 @@ def _one_by_one(data: bytes, messages: Spans) -> tuple[Spans, Array]:
 
 
 def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
-    """The payload of each field of these messages, in order, and its tag."""
+    """Returns the payload of each field of these messages, in order, and its tag."""
     owner, at, end = np.arange(len(messages.start)), messages.start, messages.end
     rounds = []
     while True:
@@ -259,7 +261,7 @@ def _fields(buffer: Array, messages: Spans) -> tuple[Spans, Array]:
 
 
 def _size_after(buffer: Array, tags: Array) -> tuple[Array, Array]:
-    """The number that follows each tag, and where it ends."""
+    """Returns the number that follows each tag, and where it ends."""
     size = buffer[1:].take(tags, mode="clip")
     return (size, tags + 2) if size.max(initial=0) < 0x80 else _varint_at(buffer, tags + 1)
 
@@ -296,7 +298,7 @@ def _binary(buffer: Array, spans: Spans) -> pa.Array:
 
 
 def encode(features: Mapping[str, tuple[int, list[Any] | Array]]) -> bytes:
-    """One record, from each feature's kind and values."""
+    """Returns one record, made of each feature's kind and values."""
     entries = []
     for name, (kind, values) in features.items():
         if kind == BYTES:
@@ -323,18 +325,21 @@ def _varint(number: int) -> bytes:
 
 
 class Feature(NamedTuple):
-    stored: str  # the dtype
+    """How the values of one feature become an array."""
+
+    stored: str  # This is the dtype in the file.
     dtype: str
-    shape: tuple[int, ...]  # of a record's values, or of each step of a sequence
+    shape: tuple[int, ...]  # This is the shape of a record's values, or of each step of a sequence.
     is_sequence: bool = False
-    default: tuple[object, ...] | None = None  # a record's values, or a sequence's padding
+    # These are the values of a record that lacks it, or a sequence's padding.
+    default: tuple[object, ...] | None = None
 
     @property
     def is_sparse(self) -> bool:
         return self.is_sequence and self.default is None
 
     def block(self, lists: pa.Array, keys: list[str], path: str) -> Array:
-        """From a list for each record, for one key after the other."""
+        """Makes one array from a list for each record, for one key after the other."""
         profile, size = ColumnProfile(self.stored, [], False), math.prod(self.shape)
         is_absent = pa.types.is_null(lists.type)
         lengths = np.zeros(len(lists), int) if is_absent else np.diff(lists.offsets.to_numpy())

@@ -35,7 +35,8 @@ _DESCRIPTION = re.compile(
 )
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)")
-_LOGS = re.compile(r"_delta_log|\.hoodie|.*\.metadata\.json")  # of Delta Lake, Hudi and Iceberg
+# These are the logs of Delta Lake, Hudi and Iceberg.
+_LOGS = re.compile(r"_delta_log|\.hoodie|.*\.metadata\.json")
 
 Value: TypeAlias = int | str | None
 
@@ -146,7 +147,7 @@ def _check_no_shard_is_missing(folder: str, paths: list[str]) -> None:
 
 
 def partitions(indexes: list[Index]) -> list[dict[str, Value]]:
-    """Of each file, from the folders below the one that the user named, or that all share."""
+    """Returns each file's partitions: its folders below the named one, or below that of all."""
     tops = [_parts(i.file.base) if i.file.base else _parts(i.file.bare_name)[:-1] for i in indexes]
     levels = (len({*names}) == 1 for names in zip(*tops, strict=False))
     depth = sum(itertools.takewhile(bool, levels))

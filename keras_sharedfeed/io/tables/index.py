@@ -42,7 +42,7 @@ DEFAULT_GIGABYTES = 20
 _NAMES = re.compile(r"[0-9a-f]{24}(-[0-9a-f]{32})?")
 
 VERSION = 5
-_BLOB = struct.Struct("<QQQ")  # the checksum, and the sizes unpacked and packed
+_BLOB = struct.Struct("<QQQ")  # A blob begins with its checksum, and its sizes unpacked and packed.
 _CHECKPOINT_SECONDS = 2.0
 _PATIENCE_SECONDS = 60.0
 
@@ -83,7 +83,7 @@ class IndexCache(MachineBound):
         return _trimmed, (self._names,)
 
     def entries(self, name: str) -> list[Path]:
-        """The places where an entry may be, the writable one first."""
+        """Returns the places where an entry may be, the writable one first."""
         return [root / name for root in dict.fromkeys([self.writable, self.root])]
 
     def trim(self) -> None:
@@ -107,12 +107,14 @@ def _limit() -> float:
 
 
 class Chunk(NamedTuple):
-    rows: int  # damaged ones too
+    """Some rows of a file that are read together."""
+
+    rows: int  # This counts damaged rows too.
     offset: int = 0
     size: int = 0
-    spooled: int = 0  # whether `offset` is among the blobs, not in the file
-    origin: int = 0  # its first line, byte or row group
-    extra: int = 0  # the offset of its notes, or else for the format's own use
+    spooled: int = 0  # If set, `offset` is among the blobs, and not in the file.
+    origin: int = 0  # This is its first line, byte or row group.
+    extra: int = 0  # This is the offset of its notes, or else is for the format's own use.
     checksum: int = 0
 
 
@@ -151,7 +153,8 @@ class Scan(ABC):
 
     def is_plain(self, start: bytes) -> bool:
         """Whether a file that begins so is to be taken as not compressed."""
-        return start.startswith(b"x^")  # a column's name, and zlib's mark at levels 2 to 5
+        # That may begin a column's name, and is also zlib's mark at levels 2 to 5.
+        return start.startswith(b"x^")
 
 
 class Indexer:
@@ -161,7 +164,7 @@ class Indexer:
     stop = threading.Event()
 
     def submit(self, task: ScanTask) -> ScanTask:
-        """The result waits for the task's end."""
+        """Starts a task, and returns a function that waits for its result."""
         return task
 
     def advance(self, nbytes: int, *, is_download: bool = False) -> None:
@@ -169,6 +172,8 @@ class Indexer:
 
 
 class Index(MachineBound):
+    """The chunks of one file, and what has been learnt about its columns."""
+
     def __init__(self, file: File, stamp: Stamp, scan: Scan, cache: IndexCache) -> None:
         self.file, self.name, self.stamp = file, file.name, stamp
         self._scan, self._cache = scan, cache
@@ -203,11 +208,14 @@ class Index(MachineBound):
         return False
 
     def part(self, scan: Scan) -> "Index":
-        """Another index of the same file, built by whichever process needs it first."""
+        """Returns another index of the same file, built by whichever process needs it first."""
         return Index(self.file, self.stamp, scan, self._cache).load_or_build()
 
     def load_or_build(self) -> Self:
-        """Of several processes that need it at once, one builds it and the others wait."""
+        """Loads the index.
+
+        If several processes lack it at once, one builds it and the others wait.
+        """
         if not self.load():
             with self._writing(), locked(self._open_blobs(), 1, _PATIENCE_SECONDS):
                 if not self.load():
@@ -246,7 +254,10 @@ class Index(MachineBound):
             )
 
     def build(self, indexer: Indexer, *, resume: bool = True) -> None:
-        """From the last checkpoint. What lies before that is cut up again, but not examined."""
+        """Goes on from the last checkpoint.
+
+        What lies before that is cut up again, but not examined.
+        """
         entry = self._entries[0]
         fresh = _State(is_whole=False, chunks=[], facts={}, blob_bytes=0)
         state = (resume and _read_state(entry)) or fresh
@@ -331,7 +342,7 @@ _mending = threading.Lock()
 
 
 def _packed(task: ScanTask) -> ScannedChunk:
-    """With its data and notes as the blobs to write."""
+    """Runs a task, and turns its data and its notes into the blobs to write."""
     chunk, found, data, notes = task()
     if data:
         chunk = chunk._replace(checksum=checksum(data))

@@ -21,13 +21,13 @@ from keras_sharedfeed.measure.watchdog import TICK
 from keras_sharedfeed.system import machine
 from keras_sharedfeed.system.helper import HelperProcess
 
-_QUIET_SECONDS = 1.0  # before the bar appears
-_SPREAD_BYTES = 32 * 10**6  # worth starting processes for
-_MOST_CORES = 16  # more would wait for those that cut
+_QUIET_SECONDS = 1.0  # The bar appears after this time.
+_SPREAD_BYTES = 32 * 10**6  # So much is worth starting processes for.
+_MOST_CORES = 16  # More would only wait for the threads that cut the files into chunks.
 
 
 def index_files(files: list[File], scan: Scan) -> list[Index]:
-    """Of those that have rows."""
+    """Returns the indexes of the files that have rows."""
     stamps = in_parallel(
         lambda f: f.store.listed_stamp(f.path) or f.store.stamp(f.path), files, any_remote(files)
     )
@@ -42,7 +42,7 @@ def index_files(files: list[File], scan: Scan) -> list[Index]:
         try:
             _ParallelIndexer(missing, scan).build()
         except BaseException:
-            cache.release()  # a traceback would hold it
+            cache.release()  # Otherwise a traceback would hold it.
             raise
     cache.trim()
     if not (filled := [index for index in indexes if len(index.chunks)]):
@@ -57,7 +57,7 @@ class _ParallelIndexer(Indexer):
     """
 
     def __init__(self, indexes: list[Index], scan: Scan) -> None:
-        from tqdm.auto import tqdm  # here, since producers import this module
+        from tqdm.auto import tqdm  # Producers import this module, and need no bar.
 
         self.stop = threading.Event()
         cores = max(1, min(int(machine.cores()), _MOST_CORES))
@@ -66,7 +66,7 @@ class _ParallelIndexer(Indexer):
         self.lead = max(2, 4 * cores // cutters)
         self._indexes, self._lock = indexes, threading.Lock()
         total = sum(index.stamp.size or 0 for index in indexes)
-        self._helpers = defaultdict[int, HelperProcess](HelperProcess)  # by thread
+        self._helpers = defaultdict[int, HelperProcess](HelperProcess)  # Each thread has its own.
         self._is_spread = scan.reads_all and cores > 1 and total > _SPREAD_BYTES
         self._cutters = ThreadPoolExecutor(cutters)
         # Threads that take the GIL from each other are slower than one.
@@ -92,7 +92,7 @@ class _ParallelIndexer(Indexer):
                     pass
                 future.result()
         finally:
-            self.stop.set()  # after an error or Ctrl-C, each build saves what it has
+            self.stop.set()  # After an error or Ctrl-C, each build saves what it has.
             begin.set()
             self._cutters.shutdown(cancel_futures=True)
             self._examiners.shutdown()

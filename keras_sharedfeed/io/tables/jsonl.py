@@ -36,7 +36,8 @@ _CELLS = 1 << 22  # Arrow may give a chunk so many, with one for each key in eac
 _SAMPLED = 8  # The keys of one line in so many are counted.
 _NAMED = 64  # So many keys of a chunk that are not read are noted, for messages.
 _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{16,}\s*[,\]}]")
-_KEYS_A_LINE = 16  # a chunk has a line for so many keys, since each key costs something in each
+# A chunk has at least one line for so many keys, since each key costs something in each chunk.
+_KEYS_A_LINE = 16
 
 
 def read_jsonl(
@@ -46,7 +47,7 @@ def read_jsonl(
     columns: Names = None,
     storage_options: StorageOptions = None,
 ) -> Source:
-    """JSON Lines files of any size, plain or compressed, as a source for `SharedQueueDataset`.
+    """Reads JSON Lines of any size, plain or compressed, as a source for `SharedQueueDataset`.
 
     ```python
     rows = sf.read_jsonl("reviews/*.jsonl.gz", label="stars", columns=["text"])
@@ -77,6 +78,8 @@ def _merged(one: ColumnProfile, other: ColumnProfile) -> ColumnProfile:
 
 
 class JsonLines(ArrowTable):
+    """The source that `read_jsonl` returns."""
+
     merged = staticmethod(_merged)
 
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
@@ -115,13 +118,15 @@ class JsonLines(ArrowTable):
 
 @dataclass
 class LineScan(Scan):
+    """Indexes a JSON Lines file."""
+
     wanted: list[str] | None
 
     def tasks(self, content: Content, facts: Facts) -> Iterator[ScanTask]:
         blocks, in_place = as_utf8(content, None, "Save it as UTF-8")
         offset, line, rest = 0, 1, b""
         facts.setdefault("profiles", {})
-        for block in itertools.chain(filter(None, blocks), [b""]):  # b"" marks the end
+        for block in itertools.chain(filter(None, blocks), [b""]):  # An empty block marks the end.
             rest += block
             if not offset and rest.startswith(codecs.BOM_UTF8):
                 offset, rest = len(codecs.BOM_UTF8), rest.removeprefix(codecs.BOM_UTF8)
@@ -179,7 +184,7 @@ def _parse(
     is_read: Callable[[str], bool],
     as_text: Collection[object],
 ) -> tuple[pa.Table, int, list[str], dict[str, ColumnProfile]]:
-    """The good lines, their number, the others' faults, and the columns left as JSON text."""
+    """Returns the good lines, their number, the others' faults, and columns left as JSON text."""
     lines = data.splitlines()
     filled = [text for text in map(bytes.strip, lines) if text]
     # Arrow would take any number of objects on a line, and one across lines.
@@ -218,11 +223,11 @@ def _parse(
 
 
 def _by_arrow(data: bytes) -> pa.Table | None:
-    """None if it takes a closer look."""
+    """Parses a chunk quickly, and returns None if it needs a closer look."""
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
     try:
         table = pyarrow.json.read_json(pa.BufferReader(data), options)
-        if "timestamp" in str(table.schema.types):  # text must not change for looking like a time
+        if "timestamp" in str(table.schema.types):  # Text that looks like a time must stay text.
             schema = pa.schema(_without_times(pa.struct(table.schema)))
             parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
             table = pyarrow.json.read_json(pa.BufferReader(data), options, parsing)

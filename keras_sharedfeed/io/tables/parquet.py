@@ -38,15 +38,16 @@ from keras_sharedfeed.sources.source import Source
 
 _SMALL_BYTES = 4 * CHUNK_BYTES
 _SHORT_BYTES = 64
-_SLACK_BYTES = 100  # by which old writers understate a column's size
+_SLACK_BYTES = 100  # Old writers understate a column's size by up to this.
 
-_CHUNKS_PROFILED = 16  # at once
+_CHUNKS_PROFILED = 16  # So many chunks are profiled at once.
 
-_CHECKED_BYTES = 16 * 10**6  # so little is read at once, to find damage before training
+_CHECKED_BYTES = 16 * 10**6  # Files this small are read whole, to find damage before training.
 _FOOTERS_HELD = 64
-_SPOOLS_AT_ONCE = 4  # each takes some tens of MB
+_SPOOLS_AT_ONCE = 4  # Each takes some tens of MB.
 
-_SpoolKey: TypeAlias = tuple[int, int | None]  # a file, and one of its row groups or all
+# This is a file, and one of its row groups or all of them.
+_SpoolKey: TypeAlias = tuple[int, int | None]
 
 _parsing = threading.Lock()
 _footers = weakref.WeakKeyDictionary[Index, pq.FileMetaData]()
@@ -101,7 +102,7 @@ def _batches(
     keys: list[str],
     rows: int,
 ) -> Iterator[pa.Table]:
-    """Of so many `rows`, with those columns. Raises `Damaged`."""
+    """Yields a row group's columns, in tables of `rows` rows. Raises `Damaged`."""
     group = footer.row_group(number)
     offset = group.column(0).data_page_offset
     with _telling_damage(f"{name}, offset {offset}: row group {number} is damaged"):
@@ -126,7 +127,7 @@ def _batches(
 
 
 def _repeated_texts(group: pq.RowGroupMetaData, keys: list[str]) -> list[str]:
-    """The columns that are stored as a dictionary. Expanded, they may be of any size."""
+    """Returns the columns that are stored as a dictionary. Expanded, they may be of any size."""
     wanted, most = {*keys}, _SMALL_BYTES + 4 * group.num_rows
     return [
         column.path_in_schema
@@ -164,7 +165,7 @@ def _size(group: pq.RowGroupMetaData) -> int:
 
 
 def _spans_of(group: pq.RowGroupMetaData, keys: list[str], size: int) -> list[range]:
-    """The bytes in which those columns lie, in a file of that size."""
+    """Returns the bytes in which those columns lie, in a file of that size."""
     tops, spans = {key.partition(".")[0] for key in keys}, []
     for column in map(group.column, range(group.num_columns)):
         if column.path_in_schema.partition(".")[0] in tops:
@@ -238,7 +239,7 @@ def _profiled(table: pa.Table, keys: list[str]) -> ScannedChunk:
 def _settled(
     field: pa.Field, groups: list[pq.RowGroupMetaData], leaves: dict[str, int]
 ) -> ColumnProfile | None:
-    """None if only its values can tell: by the lengths of lists, nulls or large numbers."""
+    """Returns a column's profile from the footer, or None if only its values can tell."""
     kind, path, shape = field.type, field.name, list[int]()
     while pa.types.is_fixed_size_list(kind):
         kind, path, shape = kind.value_type, f"{path}.list.element", [*shape, kind.list_size]
@@ -264,6 +265,8 @@ def _settled(
 
 @dataclass
 class Spool(Scan):
+    """Copies large row groups into the index cache, as chunks that can be read one by one."""
+
     origins: ColumnOrigins
     group: int | None  # None: all
     reads_all = False
@@ -305,7 +308,7 @@ def _unpacked(spool: Index, chunk: Chunk) -> list[list[pa.Array]]:
 
 
 def _spooled(runs: list[list[pa.Array]], size: int, rows: range) -> ScannedChunk:
-    """Those `rows` of columns of one `size`: a record with a list for each run."""
+    """Returns these `rows` of columns of one `size`, as a record with a list for each run."""
     names, lists = [], []
     for number, group in enumerate(runs):
         for run in group:
@@ -326,7 +329,7 @@ def read_parquet(
     columns: Names = None,
     storage_options: StorageOptions = None,
 ) -> Source:
-    """Parquet files of any size, as a source for `SharedQueueDataset`.
+    """Reads Parquet files of any size, as a source for `SharedQueueDataset`.
 
     ```python
     rows = sf.read_parquet("sales/", label="bought")
@@ -350,6 +353,8 @@ def read_parquet(
 
 
 class Parquet(ArrowTable):
+    """The source that `read_parquet` returns."""
+
     def __init__(self, indexes: list[Index], label: Names, columns: Names) -> None:
         super().__init__(indexes, label, columns)
         self._spools: dict[_SpoolKey, Index] = {}

@@ -87,7 +87,7 @@ def spelt(asked: Iterable[str], names: Sequence[str], path: str) -> list[str]:
 
 
 def wanted(label: Names, columns: Names) -> list[str] | None:
-    """The folded names of the columns that will be read. None: all."""
+    """Returns the folded names of the columns that will be read, or None for all."""
     return None if columns is None else sorted({*map(folded, listed(label) + listed(columns))})
 
 
@@ -96,7 +96,7 @@ def folded(name: str) -> str:
 
 
 def _matches(known: list[str], own: list[str]) -> dict[str, int]:
-    """The place among `own` of each known name that has one."""
+    """Returns the place among `own` of each known name that has one."""
     places = {name: place for place, name in enumerate(own)}
     found = {name: places.pop(name) for name in known if name in places}
     spare = defaultdict(list)

@@ -49,7 +49,7 @@ _HEAD, _TAIL = struct.Struct("<QI"), struct.Struct("<I")
 _LENGTH_END = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")  # Its checksum follows, and is not zero.
 
 EMPTY = ColumnProfile("null", [0], False)
-_DTYPES = "null", "bytes", "float32", "int64"  # by kind
+_DTYPES = "null", "bytes", "float32", "int64"  # A feature's kind is its place here.
 _GOOD, _CHECKSUM, _MALFORMED, _UNFRAMED = range(4)
 _REASONS = {
     _CHECKSUM: "the record fails its checksum",
@@ -78,7 +78,8 @@ def _segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int
     A stretch in which no record can be found has only its offset.
     """
     data, offset, wanted = b"", 0, 0
-    heads: dict[bytes, int] = {}  # the length of each that has passed; many records share theirs
+    # Many records have the same head, so the length of each that has passed its check is kept.
+    heads: dict[bytes, int] = {}
     while (more := file.read(max(CHUNK_BYTES, wanted - len(data)))) or data:
         data += more
         lengths: list[int] = []
@@ -103,7 +104,7 @@ def _segments(path: str, file: IO[bytes]) -> Iterator[tuple[int, bytes, list[int
 
 
 def _failing(data: bytes, start: Array, end: Array) -> Array:
-    """Which of these records' data fail their checksums."""
+    """Tells which of these records' data fail their checksums."""
     parts = map(data.__getitem__, map(slice, start.tolist(), end.tolist()))
     crc = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(start))
     stored = np.ndarray(len(data) - TAIL + 1, "<u4", data, strides=[1])[end]
@@ -120,7 +121,10 @@ def _length(path: str, offset: int, head: bytes) -> int:
 
 
 def _next_head(file: IO[bytes], data: bytes) -> tuple[int, bytes]:
-    """How far on the next record starts, and the bytes from there. A length ends in four zeros."""
+    """Finds the next record by the four zeros that end its length.
+
+    Returns how far on it starts, and the bytes from there.
+    """
     skipped, at = 0, 5
     while True:
         while (end := _LENGTH_END.search(data, at)) and (at := end.start()) + 8 <= len(data):
@@ -135,6 +139,8 @@ def _next_head(file: IO[bytes], data: bytes) -> tuple[int, bytes]:
 
 @dataclass
 class RecordScan(Scan):
+    """Indexes a TFRecord file."""
+
     raw: bool
     wanted: list[str] | None
 
@@ -168,7 +174,7 @@ class RecordScan(Scan):
         return ScannedChunk(chunk, found, data, notes.tobytes())
 
     def _examine(self, data: bytes, start: Array, end: Array, verdicts: Array) -> Facts:
-        """The good records. Those that cannot be read with them get their verdict."""
+        """Profiles the good records. Those that cannot be read with them get their verdict."""
         asked = {*(self.wanted or ())}
         wanted = (lambda name: folded(name) in asked) if asked else None
 
@@ -225,7 +231,7 @@ def read_tfrecord(
     raw: bool = False,
     storage_options: StorageOptions = None,
 ) -> Source:
-    """TFRecord files of any size, plain or compressed, as a source for `SharedQueueDataset`.
+    """Reads TFRecord files of any size, plain or compressed, as a source for `SharedQueueDataset`.
 
     ```python
     rows = sf.read_tfrecord("shards/", label="label", features={"image": ("uint8", (8, 8))})
@@ -255,12 +261,16 @@ def read_tfrecord(
 
 
 class RawRecords(Table):
+    """The source that `read_tfrecord` returns with `raw=True`."""
+
     def _decode(self, file: int, chunk: Chunk, data: bytes) -> Decoded:
         start, end, damage = _good_records(self._indexes[file], chunk)
         return Decoded([as_objects([*map(data.__getitem__, map(slice, start, end))])[None]], damage)
 
 
 class Examples(Table):
+    """The source that `read_tfrecord` returns for `tf.train.Example`s."""
+
     def __init__(
         self, indexes: list[Index], label: Names, columns: Names, declared: Mapping[str, Spec]
     ) -> None:

@@ -217,7 +217,7 @@ class Supervisor:
 
 
 def blame(task: Task, sample: int, circumstances: str) -> str | None:
-    """The message to fail with, or None if the task is to be issued again."""
+    """Returns the message to fail with, or None if the task is to be issued again."""
     task.deaths += (sample,)
     if (deaths := task.deaths.count(sample)) >= DEATHS_A_SAMPLE or task.cancelled_at is not None:
         return (

@@ -43,8 +43,10 @@ class Options(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """One of a file's first rows, and where it lies."""
+
     cells: list[str]
-    start: int  # lines before it
+    start: int  # So many lines come before it.
     end: int
     filled: int
 
@@ -97,13 +99,13 @@ def body_chunks(
 
 
 def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:
-    """The size of so many lines and of a byte-order mark, and the rest of the block after them."""
+    """Passes over a byte-order mark and `lines` lines. Returns their size, and the block's rest."""
     block = next(blocks, b"")
     rest = block.removeprefix(codecs.BOM_UTF8)
     size = len(block) - len(rest)
     while lines and block:
         parts = rest.splitlines(keepends=True)
-        if len(parts) <= lines:  # the last may go on in the next block
+        if len(parts) <= lines:  # The last may go on in the next block.
             parts, block = parts[:-1], next(blocks, b"")
             rest += block
         taken = sum(map(len, parts[:lines]))
@@ -112,7 +114,7 @@ def _skip(blocks: Iterator[bytes], lines: int) -> tuple[int, bytes]:
 
 
 def _rows(lines: Iterable[str], start: int, sep: str, quote: str) -> list[_Row]:
-    """The first that are not blank."""
+    """Returns the first rows that are not blank."""
     rows, found, before = reader(lines, sep, quote), list[_Row](), start
     while len(found) < _ROWS_SAMPLED and (cells := next(rows, None)) is not None:
         filled = sum(map(bool, map(str.strip, cells)))
@@ -155,7 +157,7 @@ def _separator(path: str, read: Callable[[str], list[_Row]]) -> str:
 
 
 def _header(path: str, rows: list[_Row], options: Options) -> int | None:
-    """Its place among `rows`."""
+    """Returns the header's place among `rows`, or None."""
     if not isinstance(header := options.header, str):
         if header is not None and header >= len(rows):
             raise BadValue(f"header={header}, but {path} has only {len(rows)} rows near its start.")
@@ -222,20 +224,20 @@ def _is_like(cell: str, below: str) -> bool:
 
 
 def _width(rows: list[_Row]) -> int:
-    """The most common; the larger if that is a tie, as between a title and a header."""
+    """Returns the most common width. In a tie, as of a title and a header, the larger wins."""
     counts = Counter(len(row.cells) for row in rows)
     return max(counts, key=lambda width: (counts[width], width))
 
 
 def _top(rows: list[_Row]) -> int:
-    """The first row that is not a title."""
+    """Returns the place of the first row that is not a title."""
     width = _width(rows)
     full = (n for n, row in enumerate(rows) if not _is_title(row, rows[n + 1 :], width))
     return next(full) if width > 1 and not all(_is_sparse(row, width) for row in rows) else 0
 
 
 def _is_title(row: _Row, below: list[_Row], width: int) -> bool:
-    """Its shape raises the question, and the next full row answers it: is that a header?"""
+    """A row that is shaped like a title is one if the next full row is a header."""
     size, is_sparse = len(row.cells), _is_sparse(row, width)
     if is_sparse and not width - 1 <= size <= width:
         return bool(below)

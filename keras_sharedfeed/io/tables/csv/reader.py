@@ -47,6 +47,8 @@ _QUOTE = Default('"')
 
 @dataclass
 class CsvScan(Scan):
+    """Indexes a CSV file."""
+
     options: Options
     spelling: Spelling
 
@@ -108,7 +110,7 @@ def _check_rows_are_certain(index: Index, options: Options) -> None:
 
 
 def _doubtful_lines(data: bytes, dialect: Dialect, has_headers: bool) -> dict[str, int]:
-    """The first of a chunk's lines of each kind, counted from 0."""
+    """Returns the chunk's first doubtful line of each kind, counted from 0."""
     sep, quote, width = dialect.sep.encode(), dialect.quote.encode(), len(dialect.names)
     found: dict[str, int] = {}
 
@@ -154,7 +156,7 @@ class FileColumns(NamedTuple):
         return cls(index, Dialect(*index.facts["dialect"]), places, evidence, constants, has_commas)
 
     def cite(self, place: int, kind: str) -> str:
-        """A column's first value of that kind, and its line."""
+        """Returns a column's first value of that kind, and its line."""
         (value, origin), index = self.evidence[place][kind], self.indexed
         shown = f"{value.strip()!r:.40}"
         for chunk in map(Chunk._make, index.chunks.tolist()):
@@ -168,7 +170,7 @@ class FileColumns(NamedTuple):
 def _column_kind(
     name: str, places: list[tuple[FileColumns, int]], declared: str | None, spelling: Spelling
 ) -> tuple[str, str | None, bool]:
-    """A column's dtype, its separator of thousands, and whether it is plain numbers.
+    """Returns a column's dtype, its separator of thousands, and whether it is plain numbers.
 
     Each file may have its own separator and decimal mark, but a column gets one dtype.
     """
@@ -238,7 +240,7 @@ def read_csv(
     skip_blank_lines: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> Source:
-    """CSV files of any size, plain or compressed, as a source for `SharedQueueDataset`.
+    """Reads CSV files of any size, plain or compressed, as a source for `SharedQueueDataset`.
 
     ```python
     rows = sf.read_csv("sales/*.csv", label="bought")
@@ -305,6 +307,8 @@ def read_csv(
 
 
 class Csv(Table):
+    """The source that `read_csv` returns."""
+
     def __init__(
         self, indexes: list[Index], label: Names, columns: Names, dtype: Dtypes, spelling: Spelling
     ) -> None:

@@ -26,12 +26,15 @@ if TYPE_CHECKING:
 UNIT = "\x1f"  # This is ASCII's unit separator.
 SPACES = r"\s+"
 
-_NARROW = 256  # columns that are quicker to handle one by one
+_NARROW = 256  # Up to so many columns are quicker to handle one by one.
 _PADDING = " \t\xa0\ufeff"
 
 
 def replacer(sep: str, quote: str, sample: str) -> Callable[[str], str]:
-    """For one line. `sep` is a regular expression, unless the `sample` holds it as it is."""
+    """Returns a function that replaces a line's separators.
+
+    `sep` is a regular expression, unless the `sample` holds it as it is.
+    """
     q = re.escape(quote)
     quoted = f"{q}(?:[^{q}]|{q}{q})*{q}" if quote else ""
     try:
@@ -65,19 +68,21 @@ def replaced_in(blocks: Iterator[bytes], replace: Callable[[str], str]) -> Itera
 
 
 class Dialect(NamedTuple):
+    """How the rows of one CSV file are written."""
+
     sep: str
     quote: str  # It is empty if quotes are plain text.
     names: list[str]
-    header: list[str] | None  # a row like it is left out
+    header: list[str] | None  # A row like this is left out.
     keeps_blanks: bool
-    spaced: bool  # a space follows each separator
+    spaced: bool  # A space follows each separator.
     is_strict: bool  # The user has not said that quotes enclose fields.
 
 
 def whole_rows(
     path: str, blocks: Iterator[bytes], dialect: Dialect, line: int
 ) -> Iterator[tuple[bytes, int]]:
-    """Chunks, each with the number of its first line."""
+    """Yields chunks of whole rows, each with the number of its first line."""
     rest = b""
     for block in blocks:
         rest += block
@@ -155,7 +160,7 @@ class Cells(NamedTuple):
 
 
 def parse(path: str, data: bytes, dialect: Dialect, line: int) -> tuple[Cells, list[str], bool]:
-    """The cells, the fault of each row that does not fit, and whether headers were dropped."""
+    """Returns the cells, the fault of each unfit row, and whether headers were dropped."""
     width = len(dialect.names)
     has_blank_line = width == 1 and re.search(rb"^[\r\n]|\n[\r\n]|\r\r", data)
     cells = None if width > _NARROW or has_blank_line else _by_arrow(data, dialect)
@@ -172,7 +177,7 @@ def reader(lines: Iterable[str], sep: str, quote: str) -> "Reader":
 
 
 def _by_arrow(data: bytes, dialect: Dialect) -> Cells | None:
-    """Quicker for few columns. None if a row does not fit."""
+    """Parses few columns quickly, and returns None if a row does not fit."""
     keys = [str(n) for n in range(len(dialect.names))]
     lines = {"newlines_in_values": True, "ignore_empty_lines": not dialect.keeps_blanks}
     types = dict.fromkeys(keys, pa.string())

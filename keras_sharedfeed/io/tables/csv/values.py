@@ -21,8 +21,9 @@ _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", "?", ".", "..", "missing", "ni
 # The first that fits a value is its kind.
 _PATTERNS = {
     "int": r"[+-]?\d{1,15}",
-    "long": r"[+-]?\d+",  # beyond int64. One that is only beyond a float's precision is "big"
-    "dot3": r"[+-]?[1-9]\d{0,2}\.\d{3}",  # a decimal, or a thousand
+    # This is beyond int64. A number that is only beyond a float's precision is "big".
+    "long": r"[+-]?\d+",
+    "dot3": r"[+-]?[1-9]\d{0,2}\.\d{3}",  # This may be a decimal, or a thousand.
     "comma3": r"[+-]?[1-9]\d{0,2},\d{3}",
     "dot": r"(?i)[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)",
     "comma": r"(?i)[+-]?\d*,\d+(e[+-]?\d+)?",
@@ -63,6 +64,8 @@ class Spelling(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """The type that a column's values show, or the doubt that they leave."""
+
     dtype: str  # NumPy's, or "str"
     doubt: str = ""  # This kind of value leaves open whether it is text, or which numbers.
     remedy: str = ""
@@ -74,7 +77,7 @@ UNEVEN = Verdict("str", "", "Its files differ in their separators, so read them 
 
 
 def examine(cells: Cells, spelling: Spelling) -> Array:
-    """The kind of each cell, as a bit. Numbers come in few shapes, so each is looked at once."""
+    """Returns each cell's kind, as a bit. Numbers come in few shapes, so each is looked at once."""
     flat = cells.flat
     _, offsets, text = flat.buffers()
     nines = pa.py_buffer(bytes(text or b"").translate(_NINES))
@@ -84,7 +87,7 @@ def examine(cells: Cells, spelling: Spelling) -> Array:
     has_digit = np.asarray(pc.match_substring(shapes.dictionary, "9"))
     kinds[has_digit & (kinds & _bits({"missing", "big", "long", "dot3", "comma3"}) > 0)] = 0
     kinds = kinds.take(shapes.indices.to_numpy())
-    if (again := np.flatnonzero(kinds == 0)).size:  # their kind depends on their digits
+    if (again := np.flatnonzero(kinds == 0)).size:  # The kind of these depends on their digits.
         kinds[again] = _kinds(flat.take(again), spelling)
     return np.reshape(kinds, (cells.width, -1))
 
@@ -92,10 +95,11 @@ def examine(cells: Cells, spelling: Spelling) -> Array:
 class ColumnKinds(NamedTuple):
     """What a chunk shows of each column."""
 
-    kinds: Array  # as bits
-    is_numeric: Array  # for half of its values or more
-    has_codes: Array  # such as "A/5 21171" beside "113803"
-    firsts: dict[str, pa.Array]  # kind -> the first such value of each column that has one
+    kinds: Array  # Each kind is a bit.
+    is_numeric: Array  # Half of its values or more are numbers.
+    has_codes: Array  # It has codes, such as "A/5 21171" beside "113803".
+    # For each kind, this has the first such value of each column that has one.
+    firsts: dict[str, pa.Array]
 
     @classmethod
     def of(cls, cells: Cells, kinds: Array) -> "ColumnKinds":
@@ -136,7 +140,7 @@ def is_plain(evidence: Evidence) -> bool:
 
 
 def decide(evidence: Evidence, spelling: Spelling, sep: str, commas: bool) -> Verdict:
-    """`commas`: whether any column surely has decimal commas."""
+    """Decides a column's type. `commas` says whether any column surely has decimal commas."""
     kinds = evidence.keys() - _GAPS
     with_commas, with_dots = kinds & {"comma", "comma3"}, kinds & {"dot", "dot3"}
     may_group = with_dots == {"dot3"} and commas and not spelling.decimal
@@ -168,7 +172,7 @@ def decide(evidence: Evidence, spelling: Spelling, sep: str, commas: bool) -> Ve
 
 
 def misfit(dtype: str, evidence: Evidence) -> str | None:
-    """A kind of value that this dtype cannot hold at all. Ranges are checked as it is read."""
+    """Returns a kind of value that this dtype cannot hold. Ranges are checked as it is read."""
     floats = _GAPS | _NUMBERS if np.dtype(dtype).kind == "f" else set()
     grouped = {"millions", "comma3"} if "millions" in evidence else set()
     return next(
@@ -218,7 +222,7 @@ def _kinds(values: pa.Array, spelling: Spelling) -> Array:
 def _whole_kinds(values: pa.Array) -> Array:
     sizes = abs(pc.utf8_ltrim(values, "+").cast(pa.float64()).to_numpy())
     fits = sizes < 2.0**63
-    for place in np.flatnonzero(sizes == 2.0**63):  # which a float cannot tell
+    for place in np.flatnonzero(sizes == 2.0**63):  # A float cannot tell whether these fit.
         fits[place] = -(2**63) <= int(values[place].as_py()) < 2**63
     return np.select([sizes < 2.0**53, fits], [_BIT["int"], _BIT["big"]], _BIT["long"])
 
@@ -228,7 +232,7 @@ def _fits(values: pa.Array, pattern: str) -> Array:
 
 
 def _cleaned(column: pa.Array, spelling: Spelling) -> tuple[pa.Array, Array]:
-    """Trimmed and without separators of thousands; and the kind of each that is missing."""
+    """Returns the values without spaces or thousands separators, and each missing one's kind."""
     values = pc.replace_substring(pc.utf8_trim_whitespace(column), "\N{MINUS SIGN}", "-")
     missing = [word.lower() for word in ("", *spelling.missing())]
     words = pa.array(missing + spelling.absent())
@@ -242,7 +246,7 @@ def _cleaned(column: pa.Array, spelling: Spelling) -> tuple[pa.Array, Array]:
 
 def _cast(column: pa.Array, target: pa.DataType) -> pa.Array | None:
     try:
-        column[:8].cast(target)  # failing on a whole column is slow
+        column[:8].cast(target)  # Failing on a whole column is slow.
         return column.cast(target)
     except pa.ArrowInvalid:
         return None
