@@ -58,6 +58,11 @@ def check_cliffs(cliffs, folder):
     cliffs.ragged(1), cliffs.patches(1), cliffs.interleaves(1)
 
 
+def check_moving_over(moving_over, folder):
+    moving_over.VALUES, moving_over.ROWS = 200, 8
+    moving_over.windows(1), moving_over.tf_data(1)
+
+
 def check_text(text, folder):
     text.SECONDS, text.DOCUMENTS, text.STEP, text.LENGTHS = 0.01, 200, 20, 1000
     text.packing(1), text.resuming(1), text.buckets(1)
