@@ -23,9 +23,14 @@ def anchor(heading):
     return re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-")
 
 
-RECIPES = {
-    anchor(section.partition("\n")[0]): blocks(section)
-    for section in read("docs/recipes.md").split("\n## ")[1:]
+# A whole program imports the package. Each is known by its page and its heading.
+PROGRAMS = {
+    f"{page.stem}#{anchor(section.splitlines()[0])}": block
+    for page in PAGES
+    if page.stem not in ("README", "tutorial")
+    for section in re.split(r"(?m)^##? (?=[A-Z].*\n\n)", read(page))
+    for block in blocks(section)
+    if "import keras_sharedfeed" in block
 }
 pytestmark = pytest.mark.filterwarnings("error::keras_sharedfeed.FeedWarning")
 
@@ -67,14 +72,24 @@ def test_the_tutorial(run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe_learns(run, name):
-    model = (found := run(RECIPES[name]))["model"]
-    if name == "a-hand-written-loop":
+@pytest.mark.parametrize("name", sorted(PROGRAMS))
+def test_each_whole_program_learns(run, name):
+    model = (found := run([PROGRAMS[name]]))["model"]
+    if name == "tensorboard#your-own-loop":
         assert model.evaluate(found["x"], found["y"], verbose=0) < 1e-3
     else:
         first, *_, last = model.history.history["loss"]
         assert last < first
+
+
+def test_no_whole_program_is_left_untested():
+    pages = [page for page in PAGES if page.stem not in ("README", "tutorial")]
+    assert len(PROGRAMS) == sum(read(page).count("\nimport keras_sharedfeed") for page in pages) > 0
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/(\w+\.md)", read("README.md")))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
 
 
 def test_the_reference_has_every_public_name_and_is_current():
