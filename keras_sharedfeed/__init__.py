@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from keras_sharedfeed.queues.shared_queue import SharedQueue as SharedQueue
     from keras_sharedfeed.sources.interleave import interleave as interleave
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names are loaded on first use, so that a producer, which imports the package, needs no framework.
 _EXPORTS = {
