@@ -124,14 +124,21 @@ def test_the_wait_and_its_line_are_found_in_any_input(tmp_path, kind):
 @pytest.mark.quiet
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_wait_is_what_the_steps_leave_of_the_time(tmp_path, count):
-    step = 0.01 if count == 1 else 0.0
-    callbacks = BusyDevice(step), sf.GPUIdleLogger(tmp_path, "epoch")
+    """A sleep lasts at least as long as was asked, and on a busy machine much longer."""
+
+    def note(*_):
+        times.append(time.perf_counter())
+
+    step, times = 0.01 if count == 1 else 0.0, []
+    stopwatch = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_test_begin=note)
+    callbacks = stopwatch, BusyDevice(step), sf.GPUIdleLogger(tmp_path, "epoch")
     _, history, *_ = train(
         tf_data, *callbacks, load=lambda index: rows(index, 0.03), steps_per_execution=count
     )
     _, seconds = scalars(tmp_path / "feed/train")["idle/input_wait_seconds"][-1]
-    assert seconds == pytest.approx(0.03, abs=0.006)
-    assert history["input_wait"][-1] == pytest.approx(0.03 / (0.033 + step), abs=0.12)
+    period = (times[-1] - times[-2]) / 11
+    assert 0.029 < seconds < period - step
+    assert history["input_wait"][-1] == pytest.approx(seconds / period, abs=0.12)
 
 
 @all_backends

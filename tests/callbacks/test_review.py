@@ -46,13 +46,20 @@ def test_the_runs_time_is_divided_whole(tmp_path):
     def save(epoch, logs):
         time.sleep(0.8)
 
-    monitor, model = sf.FeedMonitor(tmp_path, verbose=0), slow_to_trace()
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=save), monitor]
+    def stopwatch(times):
+        hooks = "on_epoch_begin", "on_epoch_end", "on_train_batch_begin", "on_train_batch_end"
+        return keras.callbacks.LambdaCallback(
+            **dict.fromkeys(hooks, lambda *_, **__: times.append(time.perf_counter()))
+        )
+
+    monitor, model, starts, ends = sf.FeedMonitor(tmp_path, verbose=0), slow_to_trace(), [], []
+    saver = keras.callbacks.LambdaCallback(on_epoch_end=save)
+    callbacks = [stopwatch(starts), saver, monitor, stopwatch(ends)]
     began = time.perf_counter()
     model.fit(Batches(10, 0.03), epochs=2, callbacks=callbacks, verbose=0)
     took, found = time.perf_counter() - began, monitor.diagnosis
     assert sum(found.seconds.values()) == pytest.approx(took, abs=0.2)
-    assert found.seconds["callbacks"] == pytest.approx(1.6, abs=0.1)
+    assert 1.6 < found.seconds["callbacks"] < sum(ends) - sum(starts) + 0.1
     assert found.seconds["input_wait"] == pytest.approx(0.55, abs=0.2)
     assert found.seconds["compiling"] > 1
     assert found.bottleneck == "Callbacks hold up the steps"
