@@ -6,6 +6,7 @@ announced, while JAX and TensorFlow fetch inside the step function.
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -55,7 +56,7 @@ class PlainSteps(Steps):
         clock = StepClock(self.call, fetches.timer, self.device)
         with clock.timing(self._adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
-            while True:
+            for number in itertools.count():
                 fetches.begin_step()
                 if (step := fetches.wait_for(next, stock, None)) is None:
                     return
@@ -65,7 +66,10 @@ class PlainSteps(Steps):
                         self._take(batch)
                 elif self._backend == "jax":
                     batches = self._fetched(batches)
-                clock.callbacks_begin()
+                # Before an epoch's first step, Keras drops the last epoch's `tf.data` iterator.
+                # That may wait a quarter of a second for its threads, through no callback's fault.
+                if number or self._backend != "tensorflow":
+                    clock.callbacks_begin()
                 yield first, last, batches
                 clock.callbacks_end()
                 step = batches = batch = None  # Keras would not hold them through the next fetch.

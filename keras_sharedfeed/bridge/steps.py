@@ -96,7 +96,7 @@ class StepClock:
     def __init__(self, call: Call, timer: StepTimer, device: Device) -> None:
         self._call, self._timer, self._device = call, timer, device
         self._callbacks, self._is_watched = IdleClock(timer.timeline), bool(timer.watchers)
-        self._cpu = 0.0
+        self._cpu: float | None = None  # It is None until callbacks have first begun.
 
     @contextlib.contextmanager
     def timing(self, adapt: Callable[[StepFunction], StepFunction]) -> Iterator[None]:
@@ -130,6 +130,6 @@ class StepClock:
             self._cpu = time.thread_time()
 
     def callbacks_end(self) -> None:
-        if self._is_watched:
+        if self._cpu is not None:
             self._timer.callbacks += self._callbacks.stop()
             self._timer.callbacks_cpu += time.thread_time() - self._cpu
