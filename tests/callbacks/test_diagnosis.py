@@ -37,7 +37,8 @@ def diagnose(tmp_path, capsys):
     """The last epoch's text, and what was printed."""
 
     def run(data, step, verbose=1, model=None, **options):
-        callbacks = [BusyDevice(step), sf.FeedMonitor(tmp_path, verbose=verbose)]
+        run.device = BusyDevice(step)
+        callbacks = [run.device, sf.FeedMonitor(tmp_path, verbose=verbose)]
         (model or linear()).fit(data, epochs=2, callbacks=callbacks, verbose=0, **options)
         _, (_, text) = scalars(tmp_path / "feed/train")["diagnosis"]
         return text.decode(), capsys.readouterr().out
@@ -74,8 +75,9 @@ def test_a_source_that_waits_gets_a_count_beyond_the_cores(dataset, diagnose, on
     text, printed = diagnose(dataset(Disk(), 1, workers=1), 0.015)
     assert text.startswith("Producers wait on I/O")
     assert "The source takes" in text
-    assert 4 <= number("workers=#", text) <= 6
-    assert number("that many: #x", text) == pytest.approx(4, rel=0.25)
+    gain = 0.06 / np.mean(diagnose.device.took[20:])  # On a busy host, steps take over 0.015 s.
+    assert gain <= number("workers=#", text) <= 6
+    assert number("that many: #x", text) == pytest.approx(gain, rel=0.25)
     assert (
         printed.count("FeedMonitor: Producers wait on I/O: ") == 1 and "time.sleep(0.06)" in printed
     )

@@ -75,15 +75,16 @@ class BusyDevice(keras.callbacks.Callback):
 
     def __init__(self, seconds):
         super().__init__()
-        self.seconds = seconds
+        self.seconds, self.took = seconds, []
 
     def on_train_begin(self, logs=None):
         self.stock = stock = self.model.train_function
 
         @functools.wraps(stock)
         def step(*arguments):
-            outputs = stock(*arguments)
+            began, outputs = time.perf_counter(), stock(*arguments)
             time.sleep(self.seconds)
+            self.took.append(time.perf_counter() - began)
             return outputs
 
         self.model.train_function = step
