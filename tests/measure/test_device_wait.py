@@ -71,8 +71,11 @@ def test_a_callback_that_waits_for_each_step_changes_nothing(paced, train):
         def on_train_batch_end(self, batch, logs=None):
             assert logs["loss"] >= 0
 
+    # The device now also idles while the host begins each step, which is no wait for input.
+    anyway, _ = train(paced(0.0, workers=1), Reader())
     idle, logged = train(paced(0.08, workers=1), Reader())
-    assert logged["idle/input_wait_fraction"] == pytest.approx(idle, abs=0.05)
+    for_input = (idle - anyway) / (1 - anyway)
+    assert for_input - 0.02 < logged["idle/input_wait_fraction"] < idle + 0.02
 
 
 def test_auto_starts_no_more_producers_than_the_device_needs(paced, train, monkeypatch):
