@@ -44,6 +44,11 @@ def leave_globals_alone() -> None:
     _thread.shares_globals = True
 
 
+def is_among_threads() -> bool:
+    """Tells whether this thread has been told to leave the global generators alone."""
+    return getattr(_thread, "shares_globals", False)
+
+
 class Randomness:
     """A set of generators that are seeded, saved and restored together.
 
@@ -51,7 +56,7 @@ class Randomness:
     """
 
     def __init__(self, numbered: list[tuple[int, SeededGenerator]]) -> None:
-        shares = getattr(_thread, "shares_globals", False)
+        shares = is_among_threads()
         self.numbered = [(n, one) for n, one in numbered if not (shares and one.is_global)]
 
     @classmethod

@@ -1,6 +1,10 @@
 """Generator functions, and several sources interleaved."""
 
+import contextlib
+import functools
 import itertools
+import pickle
+import random
 import time
 
 import numpy as np
@@ -33,6 +37,80 @@ def test_a_shard_parameter_runs_it_in_every_producer(dataset, workers, count):
     assert sorted(index) == list(range(20))
     assert set(counts) == {count}
     assert len(set(draws)) == 20
+
+
+def drawing(kind):
+    """Returns a function that permutes `range(20)` with a generator of that kind."""
+    own = np.random.default_rng(0)
+    return {
+        "rng": lambda rng: rng.permutation(20),
+        "np.random": lambda _: np.random.permutation(20),
+        "random": lambda _: random.sample(range(20), 20),
+        "held": lambda _: own.permutation(20),
+    }[kind]
+
+
+def sliced(permuted, shard, rng):
+    yield from permuted(rng)[shard.index :: shard.count]
+
+
+def counted(permuted, shard, rng):
+    for place, item in enumerate(permuted(rng)):
+        with contextlib.suppress(Exception):
+            if place % shard.count == shard.index:
+                yield item
+
+
+def unpacked(permuted, shard, rng):
+    order = permuted(rng)
+    index, count = shard
+    return iter(order[index::count])
+
+
+@pytest.mark.parametrize("function", [sliced, counted, unpacked])
+@pytest.mark.parametrize("kind", ["rng", "np.random", "random", "held"])
+def test_a_generator_that_shuffles_before_it_divides_is_refused(dataset, kind, function):
+    """Its parts had other orders, so they repeated some items and missed others."""
+    data = dataset(functools.partial(function, drawing(kind)), 4, workers=0)
+    assert sorted(flat(data)) == list(range(20))
+    with pytest.raises(sf.ProducerError, match=r"must read `shard.index` before.*Divide first"):
+        next(iter(sf.shard(data, index=1, count=2)))
+
+
+@pytest.mark.parametrize("executor", [None, "threads"])
+def test_producers_refuse_a_shuffle_before_the_division(dataset, executor):
+    data = dataset(functools.partial(sliced, drawing("rng")), 4, executor=executor)
+    with pytest.raises(sf.ProducerError, match="Each of its 2 parts has other draws"):
+        next(iter(data))
+
+
+@linux
+def test_a_generator_may_shuffle_with_a_seed_of_its_own_before_it_divides(dataset):
+    items = list(range(20))
+
+    def stream(shard, epoch):
+        random.seed(epoch)
+        order = random.sample(items, 20)
+        yield from order[shard.index :: shard.count]
+
+    data = dataset(stream, 4, workers=3)
+    first, second = flat(data), flat(data)
+    assert sorted(first) == sorted(second) == items and first != second
+
+
+@pytest.mark.parametrize("executor", [None, "threads"])
+def test_draws_after_the_division_or_after_the_first_item_are_free(dataset, executor):
+    def divides_first(shard, rng):
+        own = np.arange(20)[shard.index :: shard.count]
+        yield from rng.permutation(own)
+        yield 20 + pickle.loads(pickle.dumps(shard)).index
+
+    def asks_late(shard, rng):
+        yield rng.integers(2, 2**31)
+        yield shard.index
+
+    assert sorted(flat(dataset(divides_first, 4, executor=executor))) == list(range(22))
+    assert len(set(flat(dataset(asks_late, 1, executor=executor)))) == 4
 
 
 def test_passes_of_different_lengths_are_trained_whole(dataset, tmp_path):
