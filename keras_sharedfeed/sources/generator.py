@@ -1,6 +1,7 @@
 """A generator function: a stream that is called anew each pass."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -80,7 +81,7 @@ class _CheckedShard(Shard):
         yield self
         self._before = None
 
-    @property
+    @functools.cached_property
     def index(self) -> int:  # type: ignore[override]
         return next(iter(self))
 
