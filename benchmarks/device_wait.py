@@ -1,5 +1,6 @@
-"""Input wait, "auto" and the estimated gain, against a simulated device under JAX."""
+"""Input wait, "auto", the estimated gain and the monitor's cost, on a simulated JAX device."""
 
+import functools
 import math
 import os
 import re
@@ -11,6 +12,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 import numpy as np
 from harness.readings import last_points
+from harness.rounds import alternate, row
 from harness.simulated import Truth, slow_model
 
 import keras_sharedfeed as sf
@@ -30,6 +32,21 @@ def train(model, build, workers):
         return truth.idle[-1], truth.seconds[-1], last_points(logs)
 
 
+def monitor_cost(rounds=5):
+    """The host prepares a step while the device runs the one before, which can hide its work."""
+    model, arrays = slow_model(0.005), (np.ones((800, 4), "float32"), np.ones(800, "float32"))
+
+    def milliseconds(*callbacks):
+        model.fit(*arrays, 2, epochs=2, callbacks=[truth := Truth(), *callbacks], verbose=0)
+        return 1000 * truth.seconds[-1] / 400
+
+    with tempfile.TemporaryDirectory() as logs:
+        watched = functools.partial(milliseconds, sf.FeedMonitor(logs, verbose=0))
+        times = alternate([watched, milliseconds], rounds)
+    print("\n| | measured | reference | ratio |\n| --- | --: | --: | --: |")
+    row("a step on arrays, with `FeedMonitor` and without", *times, "ms", 2)
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*GPU")
     model = slow_model(STEP)
@@ -46,3 +63,4 @@ if __name__ == "__main__":
             f"| {math.ceil(build / STEP)} | {producers:.0f} | {gains} |",
             flush=True,
         )
+    monitor_cost()

@@ -1,4 +1,4 @@
-"""What the package itself costs: monitoring, start-up, memory, and how they scale."""
+"""What the package itself costs: sampling, start-up, memory, and how they scale."""
 
 import functools
 import itertools
@@ -8,10 +8,9 @@ import time
 
 import numpy as np
 import psutil
-import tensorflow as tf
 from harness import causes
 from harness.rounds import alternate, print_table, row, spread
-from harness.timing import pss, time_fit, trivial_model
+from harness.timing import pss, trivial_model
 from harness.workloads import Small, Waiting
 
 import keras_sharedfeed as sf
@@ -19,50 +18,6 @@ from keras_sharedfeed.producers.contents import Contents
 from keras_sharedfeed.sources.detect import as_source
 
 ROWS = 250_000  # With 1,000 floats in each, they take 1 GB.
-
-
-def monitor(rounds):
-    work = Small()
-    work.step_seconds = 0.003
-
-    def step(data, *callbacks):
-        rate = time_fit(data, work, *callbacks, warm_up=3)["samples_per_second"]
-        return 1000 * work.batch_size / rate
-
-    arrays = np.ones((10_000, *work.shape), "float32"), np.ones(10_000, "float32")
-    plain = tf.data.Dataset.from_tensor_slices(arrays).batch(32, drop_remainder=True).repeat()
-    with tempfile.TemporaryDirectory() as logs, sf.SharedQueueDataset(work, 32) as ours:
-        for name, data, seconds in [
-            ("our dataset", ours, 0.005),
-            ("plain `tf.data`", plain, 0.005),
-            ("plain `tf.data` that never sleeps", plain, 0.0),
-        ]:
-            # The step's seconds include Keras's own part.
-            work.step_seconds = max(0.0, work.step_seconds + seconds - step(data) / 1000)
-            watched = functools.partial(step, data, sf.FeedMonitor(logs, verbose=0))
-            times = alternate([watched, functools.partial(step, data)], 5 * rounds)
-            row(f"a step on {name}, with `FeedMonitor` and without", *times, "ms", 3)
-
-
-def readings(rounds):
-    """The least that any monitor in Python must do: read the clocks, the shapes and the loss."""
-    model = trivial_model((100,))
-    data = tf.data.Dataset.from_tensors((np.ones((32, 100), "float32"), np.ones(32, "float32")))
-    model.make_train_function()
-
-    def milliseconds(nap):
-        seconds = 0.0
-        for batch in data.repeat(500):
-            logs = model.train_function([batch])
-            time.sleep(nap)
-            began = time.perf_counter()
-            [field.shape.as_list() for field in batch], logs["loss"].numpy()
-            time.thread_time(), time.thread_time()
-            seconds += time.perf_counter() - began
-        return 1000 * seconds / 500
-
-    times = alternate([functools.partial(milliseconds, nap) for nap in (0.004, 0)], rounds)
-    row("only reading a step's shapes, loss and clocks, after a sleep and without", *times, "ms", 3)
 
 
 def sampling(rounds):
@@ -213,8 +168,6 @@ def waiting_producers(rounds):
 
 if __name__ == "__main__":
     everything = [
-        monitor,
-        readings,
         sampling,
         start_up,
         small_arrays,

@@ -107,6 +107,11 @@ def check_chaos(chaos, folder):
     assert chaos.compare(kills=1), "the batches or the weights differ"
 
 
+def check_monitor(monitor, folder):
+    monitor.WARM_UP_SECONDS = 0.1
+    assert all(monitor.one_round("tensorflow", "ours", True, 0.1) > 0)
+
+
 def check_overheads(overheads, folder):
     overheads.ROWS = 640
     overheads.changes(1)
