@@ -23,7 +23,7 @@ from keras_sharedfeed.bridge.steps import StepClock
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.measure.timer import IdleClock
+from keras_sharedfeed.measure.timer import CALLBACKS, STEP, TRANSFER
 from keras_sharedfeed.producers.failure import show_cause
 
 
@@ -38,7 +38,7 @@ class LocalFeed(Feed):
         self._per_execution = call.steps_per_execution
         self._stacks = keras.backend.backend() == "jax" and self._per_execution > 1
         self._timer = timer = pipeline.timer()
-        self.timers, self._transfer = [timer], IdleClock(timer.timeline)
+        self.timers = [timer]
         self._batches = pipeline.open(self.reading, timer, preprocessor=self._preprocessor)
         weakref.finalize(self, self._batches.close).atexit = False
 
@@ -77,9 +77,9 @@ class LocalFeed(Feed):
                     self.show(self._hand_over(batch).value())
                 begin = self.epochs.step
                 execution, batch = self._execution(batch), None
-                clock.callbacks_begin()
+                clock.enter(CALLBACKS)
                 yield begin, max(begin, min(last, begin + self._per_execution - 1)), execution
-                clock.callbacks_end()
+                clock.enter(STEP)
         self.settle()
         self._batches.end_epoch()
         self._end_epoch(spent=self._batches.is_spent())
@@ -116,10 +116,10 @@ class LocalFeed(Feed):
         """Returns the batch for the coming step, and sends the one after it on its way."""
         # Only the diagnosis of a GPU asks what the transfer has cost.
         if is_timed := self.device.gpus and self._timer.watchers:
-            self._transfer.start()
+            self._timer.timeline.enter(TRANSFER)
         value = self._stager.receive(batch, self._hand_over)
         if (self._stager.follows(batch) or self._preprocessor) and self.epochs.has_room(1):
             self._stager.stage(self._batches.upcoming(), self._hand_over)
         if is_timed:
-            self._timer.transfer += self._transfer.stop()
+            self._timer.timeline.enter(STEP)
         return value

@@ -20,6 +20,7 @@ from keras_sharedfeed.bridge.devices.device import StepFunction
 from keras_sharedfeed.bridge.feed import Step
 from keras_sharedfeed.bridge.steps import StepClock, Steps, register
 from keras_sharedfeed.measure.fetches import Fetches, rows_in, shapes_of
+from keras_sharedfeed.measure.timer import CALLBACKS, STEP
 
 _ATTRIBUTE = "sharedfeed_steps"
 
@@ -52,7 +53,7 @@ class PlainSteps(Steps):
     def epoch(self, stock: Iterator[Step]) -> Iterator[Step]:
         """Yields what Keras's iterator does."""
         assert self.device is not None
-        fetches, self.is_due = self._fetches, False
+        fetches, count, self.is_due = self._fetches, self.call.steps_per_execution, False
         clock = StepClock(self.call, fetches.timer, self.device)
         with clock.timing(self._adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
@@ -65,32 +66,34 @@ class PlainSteps(Steps):
                     for batch in batches:
                         self._take(batch)
                 elif self._backend == "jax":
-                    batches = self._fetched(batches)
+                    batches = map(self._fetch, itertools.repeat(batches), itertools.repeat(count))
                 # Before an epoch's first step, Keras drops the last epoch's `tf.data` iterator.
                 # That may wait a quarter of a second for its threads, through no callback's fault.
                 if number or self._backend != "tensorflow":
-                    clock.callbacks_begin()
+                    clock.enter(CALLBACKS)
                 yield first, last, batches
-                clock.callbacks_end()
+                clock.enter(STEP)
                 step = batches = batch = None  # Keras would not hold them through the next fetch.
 
-    def _fetched(self, batches: Iterator[object]) -> Iterator[object]:
-        """Newer releases of Keras give JAX all batches of an execution as one item."""
-        count = self.call.steps_per_execution
-        while (item := self._fetches.wait_for(next, batches, None)) is not None:
-            if (group := tensors.jax_group(item, count)) is not None:
-                for batch in group:
-                    self._take(batch)
-            else:
-                if self.viewers:
-                    self.show(keras.tree.map_structure(lambda v: v if v is None else v[0], item))
-                shapes = tuple(shape[1:] for shape in shapes_of(item))
-                self._fetches.add(shapes, count * rows_in(shapes), count)
-            yield item
+    def _fetch(self, batches: Iterator[object], count: int) -> object:
+        """Newer releases of Keras give JAX all `count` batches of an execution as one item."""
+        item = self._fetches.wait_for(next, batches)
+        if count == 1:
+            self._take(item)
+        elif (group := tensors.jax_group(item)) is not None:
+            for batch in group:
+                self._take(batch)
+        else:
+            if self.viewers:
+                self.show(keras.tree.map_structure(lambda v: v if v is None else v[0], item))
+            shapes = tuple(shape[1:] for shape in shapes_of(item))
+            self._fetches.add_several(shapes, count * rows_in(shapes), count)
+        return item
 
     def _take(self, batch: object) -> None:
-        self._fetches.add_batch(batch)
-        self.show(batch)
+        self._fetches.add(shapes_of(batch))
+        if self.viewers:
+            self.show(batch)
 
 
 @functools.cache

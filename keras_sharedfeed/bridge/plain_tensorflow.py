@@ -28,7 +28,7 @@ class TimedFetching:
                 first, _, batch = self._fetches.wait_for(_unpacked, iterator.get_next_as_optional)
                 if batch is None:
                     raise StopIteration
-                self._fetches.add_batch(batch)
+                self._fetches.add(shapes_of(batch))
                 self._show(batch)
                 return stock([batch]) if count == 1 else self._loop(stock, first, iterator)
             if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
@@ -62,7 +62,7 @@ class TimedFetching:
         logs = stock(_InGraph(tf.constant(0), first, rest, self._sums, written))
         wait, rows, steps = self._sums.numpy().tolist()
         self._sums.assign([0.0, 0.0, 0.0])
-        self._fetches.add(self._fetches.shapes, int(rows), int(steps), wait)
+        self._fetches.add_several(self._fetches.shapes, int(rows), int(steps), wait)
         return logs
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from keras_sharedfeed.bridge.compat import patch, replaced
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction
 from keras_sharedfeed.bridge.step_function import KINDS
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.measure.timer import CompileDetector, IdleClock, StepTimer
+from keras_sharedfeed.measure.timer import CALLBACKS, STEP, CompileDetector, StepTimer
 
 _steps: "WeakKeyDictionary[keras.Model, dict[bool, weakref.ref[Steps]]]" = WeakKeyDictionary()
 _compiled: "WeakKeyDictionary[object, CompileDetector]" = WeakKeyDictionary()
@@ -91,12 +91,17 @@ def time_epoch_callbacks() -> None:
 
 
 class StepClock:
-    """Tells a timer of each call of the step function, and of the callbacks around it."""
+    """Tells a timer of each call of the step function, and of the callbacks around it.
+
+    Attributes:
+        enter: It is `Timeline.enter`, or does nothing if no logger asks where the time goes.
+    """
 
     def __init__(self, call: Call, timer: StepTimer, device: Device) -> None:
         self._call, self._timer, self._device = call, timer, device
-        self._callbacks, self._is_watched = IdleClock(timer.timeline), bool(timer.watchers)
-        self._cpu: float | None = None  # It is None until callbacks have first begun.
+        self.enter: Callable[[int], None] = (
+            timer.timeline.enter if timer.watchers else lambda _: None
+        )
 
     @contextlib.contextmanager
     def timing(self, adapt: Callable[[StepFunction], StepFunction]) -> Iterator[None]:
@@ -106,30 +111,25 @@ class StepClock:
         function = adapt(stock := getattr(model, name))
         detector = CompileDetector(for_each_shape=self._call.is_jitted)
         timer.compiling = _compiled.setdefault(stock, detector)
+        awaits_logs = device.ends_with_logs and bool(timer.watchers)
+        begins_late = device.begins_when_launched and self._call.is_jitted
 
         def step(*arguments: object) -> object:
-            self.callbacks_end()
+            self.enter(STEP)
             outputs = function(*arguments)
-            if self._is_watched:
+            if awaits_logs:
                 device.await_logs(outputs)
             timer.timeline.add(device.record_event(outputs))
-            if device.begins_when_launched and self._call.is_jitted:
+            if begins_late and timer.is_late:
                 timer.launched()
-            self.callbacks_begin()
+            self.enter(CALLBACKS)
             return outputs
 
         with replaced(model, name, step):
             try:
                 yield
             finally:
+                # If Keras has left the epoch early, more than callbacks may have run since.
+                timer.timeline.part = STEP
                 timer.lap()
-
-    def callbacks_begin(self) -> None:
-        if self._is_watched:
-            self._callbacks.start()
-            self._cpu = time.thread_time()
-
-    def callbacks_end(self) -> None:
-        if self._cpu is not None:
-            self._timer.callbacks += self._callbacks.stop()
-            self._timer.callbacks_cpu += time.thread_time() - self._cpu
+                timer.tally()

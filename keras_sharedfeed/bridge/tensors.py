@@ -116,9 +116,9 @@ def jax_unstacked(value: object, steps_per_execution: int) -> Iterator[object]:
     return iter([find("PartialBatchList")([value]) if stacks else value])
 
 
-def jax_group(item: Foreign, steps_per_execution: int) -> Sequence[object] | None:
+def jax_group(item: Foreign) -> Sequence[object] | None:
     """Returns the batches in one item that JAX's step function reads, unless they are stacked."""
-    if steps_per_execution == 1 or not _jax_stacks():
+    if not _jax_stacks():
         return [item]
     return item if isinstance(item, find("PartialBatchList")) else None
 

@@ -35,6 +35,7 @@ class Interval:
 
     def peek(self) -> "Interval":
         """Returns what has been measured so far."""
+        self._timer.tally()
         if self._mark:
             self.pause()
             self.resume()

@@ -8,7 +8,7 @@ from typing import TypeVar
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.callbacks.recording import Recording
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.measure.fetches import Fetches
+from keras_sharedfeed.measure.fetches import Fetches, shapes_of
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.reading import Reading
 
@@ -32,7 +32,7 @@ def timed_items(iterable: Iterable[T], fetches: Fetches) -> Generator[T, None, N
     fetches.begin_step()
     items = fetches.wait_for(iter, iterable)
     while (item := fetches.wait_for(next, items, _END)) is not _END:
-        fetches.add_batch(item)
+        fetches.add(shapes_of(item))
         yield item
         del item
         fetches.begin_step()

@@ -4,6 +4,7 @@ Steps are counted here, on the host. Reading the optimizer's count would make th
 the device, and then the device for the host.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -33,12 +34,13 @@ class Schedule:
 
     def __init__(self, update_freq: UpdateFreq) -> None:
         self.unwritten = 0  # So many steps have passed since the last point.
+        self.most_unwritten = update_freq if isinstance(update_freq, int) else math.inf
         self._update_freq = update_freq
         self._began = self._written_at = time.perf_counter()
 
     def is_due(self, *, epoch_ends: bool) -> bool:
         if isinstance(self._update_freq, int):
-            return self.unwritten >= self._update_freq
+            return self.unwritten >= self.most_unwritten
         if epoch_ends or self._update_freq == "epoch":
             return epoch_ends
         now, (least, most) = time.perf_counter(), _AUTO_SECONDS
@@ -67,7 +69,7 @@ class Recording:
         self.review: Review | None = None
         self._note, self._schedule, self._gpus = note, Schedule(update_freq), gpus
         self._steps, self._steps_an_update = note.step * steps_an_update, steps_an_update
-        self._written, self._executions = note.step, 0
+        self._timer, self._written, self._marks = trainers[0].timer, note.step, 0
         self._write_note(restarts=True)
 
     @property
@@ -84,15 +86,23 @@ class Recording:
             self.review.begin_epoch()
 
     def end_execution(self, steps: int) -> None:
-        self._count(steps)
-        if self._schedule.is_due(epoch_ends=False):
+        """Most quick steps are only counted. All else waits until the timer has added them up."""
+        schedule = self._schedule
+        self._steps += steps
+        schedule.unwritten += steps
+        if self._timer.untallied and schedule.unwritten < schedule.most_unwritten:
+            return
+        self._mark_gpus()
+        if schedule.is_due(epoch_ends=False):
             self._write()
         if self.review:
             self.review.before_step(self.step)
 
     def end_steps(self, steps: int, iterations: int = 0) -> None:
         """The epoch's last execution has ended. `iterations` are the optimizer's by now."""
-        self._count(steps)
+        self._steps += steps
+        self._schedule.unwritten += steps
+        self._mark_gpus()
         counted = (self._note.offset + iterations) * self._steps_an_update
         self._steps, self._note.iterations = max(self._steps, counted), iterations
         for writer in self.writers:
@@ -120,13 +130,12 @@ class Recording:
         if self._gpus:
             self._gpus.close()
 
-    def _count(self, steps: int) -> None:
-        self._steps += steps
-        self._schedule.unwritten += steps
-        self._executions += 1
-        first = self.writers[0]
+    def _mark_gpus(self) -> None:
+        self._timer.tally()
+        self._marks += 1
         if self._gpus:  # If the steps cannot be timed, all but the first count.
-            self._gpus.mark(first.timer.was_timed if first.whole.batches else self._executions > 1)
+            is_timed = self.writers[0].whole.batches
+            self._gpus.mark(self._timer.was_timed if is_timed else self._marks > 1)
 
     def _write(self) -> None:
         # TensorBoard discards the points after a step that does not rise.

@@ -19,7 +19,7 @@ from keras_sharedfeed.system import machine
 # Within an epoch, a diagnosis comes so long after the start, and then so long after the last one.
 _FIRST_SECONDS, _LATER_SECONDS = 20.0, 60.0
 _SETTLED_SECONDS = 2.0  # A profile of fewer is too rough to be printed.
-_MEMORY_SECONDS, _MEMORY_COST = 1.0, 0.002  # Reading memory takes this share of a core at most.
+_MEMORY_SECONDS, _MEMORY_COST = 1.0, 0.001  # Reading memory takes this share of a core at most.
 
 
 class Review:
@@ -139,7 +139,9 @@ class Review:
         if not seen[Mark.WATCHED]:
             return whole.callbacks
         blocked = sum(time for at, time in seen.places().items() if at.is_waiting is not False)
-        own = writer.timer.callbacks_cpu + blocked * max(1, whole.seconds / seen[Mark.WATCHED])
+        own = writer.timer.timeline.callbacks_cpu + blocked * max(
+            1, whole.seconds / seen[Mark.WATCHED]
+        )
         return own if own < whole.callbacks / 2 else whole.callbacks
 
     def _diagnose(self, step: int, intervals: list[Interval], *, is_last: bool = False) -> None:

@@ -80,11 +80,13 @@ class BatchTotals:
         self.samples += rows
         self.nbytes += nbytes
         self.wait += wait
+        self.empty += not ready
+        if not capacity:  # The input has no queue.
+            return
         self.fill += min(1.0, ready / capacity)
         self.ready += ready
         self.ready_bytes += ready_bytes
         self.capacity = capacity
-        self.empty += not ready
         self.age += age
         self.max_age = max(self.max_age, age)
         self.age_steps += age_steps

@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from keras_sharedfeed.batches import tree as trees
 from keras_sharedfeed.batches.batch import Cost
+from keras_sharedfeed.batches.composite import Foreign
+from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
-from keras_sharedfeed.measure.timer import IdleClock, StepTimer
+from keras_sharedfeed.measure.timer import FETCH, STEP, StepTimer
 from keras_sharedfeed.system import machine
 
 T = TypeVar("T")
-Shapes = tuple[tuple[int, ...], ...]
+Shapes = tuple[tuple[int | None, ...], ...]
 
-_NO_QUEUE, _NO_COST = QueueFill(), Cost()
+_NO_QUEUE, _NO_COST = QueueFill(capacity=0), Cost()
 
 
 class Fetches:
@@ -24,46 +25,58 @@ class Fetches:
         self.timer = timer = StepTimer(traces=True)
         timer.has_queue, cores = False, machine.cores()
         timer.producers = lambda: ProducerTotals(trainer_cpu=time.process_time(), cores=cores)
-        self._clock = IdleClock(timer.timeline)
-        self.steps, self._wait = 0, 0.0
-        self.shapes: Shapes = ()  # These are of the latest batch.
+        self._timeline, self.steps = timer.timeline, 0
+        # These are the shapes of the latest batch, its rows, and the number of its values.
+        self.shapes: Shapes = ()
+        self._rows = self._size = 0
         self._asked = time.perf_counter()
 
     def begin_step(self) -> None:
         """A wait that no step has had yet, as at the end of the epoch before, is this one's."""
         self.timer.lap()
-        self._asked = time.perf_counter() - self._wait
+        self._asked = time.perf_counter() - self._timeline.idle[FETCH]
 
     def wait_for(self, fetch: Callable[..., T], *arguments: object) -> T:
-        self._clock.start()
+        self._timeline.enter(FETCH)
         try:
             return fetch(*arguments)
         finally:
-            self._wait += self._clock.stop()
+            self._timeline.enter(STEP)
 
-    def add(self, shapes: Shapes, rows: int, steps: int = 1, wait: float = 0.0) -> None:
+    def add(self, shapes: Shapes, rows: int | None = None) -> None:
+        """Notes a step's batch. Without `rows`, they are the length of its first field."""
+        if shapes != self.shapes:
+            known = [[size or 0 for size in shape] for shape in shapes]
+            self.shapes, self._rows, self._size = shapes, rows_in(known), sum(map(math.prod, known))
+        idle, rows = self._timeline.idle, self._rows if rows is None else rows
+        record, idle[FETCH] = BatchRecord(rows, idle[FETCH], _NO_QUEUE, 0.0, 0, _NO_COST), 0.0
+        self.steps += 1
+        self.timer.add(record, self._asked, shapes, self._size)
+
+    def add_several(self, shapes: Shapes, rows: int, steps: int, wait: float = 0.0) -> None:
         """So many steps have got these rows between them. `wait` was measured in another way."""
-        size = sum(map(math.prod, shapes))
-        wait, self._wait = wait + self._wait, 0.0
-        self.steps, self.shapes = self.steps + steps, shapes
+        wait += self._timeline.idle[FETCH]
         for step in range(steps):
-            part = len(range(step, rows, steps))
-            record = BatchRecord(part, wait / steps, _NO_QUEUE, 0.0, 0, _NO_COST)
-            self.timer.add(record, self._asked, shapes, size)
-
-    def add_batch(self, batch: object) -> None:
-        self.add(shapes := shapes_of(batch), rows_in(shapes))
+            self._timeline.idle[FETCH] = wait / steps
+            self.add(shapes, len(range(step, rows, steps)))
 
 
 def shapes_of(batch: object) -> Shapes:
     """Returns the shapes of the fields that have one, whatever else the batch may hold."""
+    shapes = []
+    parts: list[Foreign] = [batch]
     try:
-        leaves = trees.flatten(batch)[1]
-        shapes = [getattr(leaf, "shape", None) for leaf in leaves]
-        return tuple([tuple([size or 0 for size in one]) for one in shapes if one is not None])
+        for part in parts:
+            if isinstance(part, (tuple, list)):
+                parts += part
+            elif not isinstance(part, dict) and (shape := getattr(part, "shape", None)) is not None:
+                shapes.append(tuple(shape))
+            elif is_mapping(part):
+                parts += part.values()
     except Exception:  # It is the user's own object, and plots are not worth a training run.
         return ()
+    return tuple(shapes)
 
 
-def rows_in(shapes: Sequence[tuple[int, ...]]) -> int:
-    return next((int(shape[0]) for shape in shapes if shape), 0)
+def rows_in(shapes: Sequence[Sequence[int | None]]) -> int:
+    return next((int(shape[0] or 0) for shape in shapes if shape), 0)

@@ -11,8 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple
+from typing import Protocol, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.measure.counters import (
@@ -30,25 +29,59 @@ _LEAST_SECONDS = 0.01  # No compiler is quicker.
 _STEPS_REMEMBERED = 1 << 14
 HAND_OVER_SECONDS = 0.0005  # Taking any batch, or calling Keras's own callbacks, may take so long.
 _LONG_REMEMBERED = 500
+# The steps of so many seconds are added up together, while they are held up and otherwise.
+_TALLY_SECONDS = 0.02, 0.4
 _HELD_UP, _HELD_UP_SECONDS = 0.05, 2.0  # It takes this share of about so many recent seconds.
 
+# These are the parts of the host's work. An enum's members would be slower to look up.
+STEP, FETCH, CALLBACKS, TRANSFER = _PARTS = range(4)
 
-class Event(NamedTuple):
-    """The end of all work that a device has been given so far."""
 
-    has_passed: Callable[[], bool]
-    wait: Callable[[], object]
+class Event(Protocol):
+    """The end of all work that a device has been given so far. An array of JAX's is one."""
+
+    def is_ready(self) -> bool: ...
+
+    def block_until_ready(self) -> object: ...
 
 
 class Timeline:
-    """Knows when the device was idle. Without events, each step has ended when its call returns."""
+    """Knows when the device was idle. Without events, each step has ended when its call returns.
+
+    Attributes:
+        part: The part of its work that the host is in.
+        idle: The device's idle seconds during each part but `STEP`, until the reader clears them.
+        callbacks_cpu: The seconds for which the callbacks of all steps have computed.
+    """
 
     def __init__(self) -> None:
+        self.part, self.idle, self.callbacks_cpu = STEP, [0.0 for _ in _PARTS], 0.0
+        self._entered = self._entered_cpu = 0.0
+        # Watching takes a thread, so a part is watched only so many more times after a long one.
+        self._watches = [0 for _ in _PARTS]
         self._steps: deque[Event] = deque(maxlen=2)
         # This gives the end of the latest step, if that is being watched.
         self._ended: Future[float] | None = None
         self._watcher: ThreadPoolExecutor | None = None
         self._cpu_before = 0.0  # This is the consumer thread's CPU time when the watcher set out.
+
+    def enter(self, part: int) -> None:
+        """Notes that the host leaves one part of its work for another."""
+        now, left, since = time.perf_counter(), self.part, self._entered
+        self.part, self._entered = part, now
+        if left != STEP:
+            was_busy = self._ended or (self._steps and not self.is_idle())
+            self.idle[left] += self.idle_since(since) if was_busy else now - since
+            if now - since > HAND_OVER_SECONDS:
+                self._watches[left] = _LONG_REMEMBERED
+        if left == CALLBACKS:
+            self.callbacks_cpu += time.thread_time() - self._entered_cpu
+        if self._watches[part]:
+            self._watches[part] -= 1
+            if self._steps:
+                self.watch()
+        if part == CALLBACKS:
+            self._entered_cpu = time.thread_time()
 
     def add(self, event: Event | None) -> None:
         """A step has been dispatched."""
@@ -80,7 +113,12 @@ class Timeline:
         return ended - began
 
     def is_idle(self) -> bool:
-        return not self._steps or _has_passed(self._steps[-1])
+        try:
+            if self._steps and self._steps[-1].is_ready():
+                self._steps.clear()
+        except Exception:  # The step has failed, and Keras will say so.
+            self._steps.clear()
+        return not self._steps
 
     def idle_since(self, start: float) -> float:
         """Returns the seconds from `start` until now in which the device had no step."""
@@ -95,34 +133,10 @@ class Timeline:
         return min(now - start, sys.getswitchinterval(), time.thread_time() - self._cpu_before)
 
 
-def _has_passed(event: Event) -> bool:
-    with suppress(Exception):  # The step has failed, and Keras will say so.
-        return event.has_passed()
-    return True
-
-
 def _time_of(event: Event) -> float:
-    with suppress(Exception):
-        event.wait()
+    with contextlib.suppress(Exception):  # The step has failed, and Keras will say so.
+        event.block_until_ready()
     return time.perf_counter()
-
-
-class IdleClock:
-    """Measures the device's idle time during one part of the host's work, which each step has."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline, self._since = timeline, 0.0
-        self._watches = 0  # Watching takes a thread, so it lasts only so long after a long time.
-
-    def start(self) -> None:
-        self._since = time.perf_counter()
-        if self._watches:
-            self._timeline.watch()
-
-    def stop(self) -> float:
-        is_long = time.perf_counter() - self._since > HAND_OVER_SECONDS
-        self._watches = _LONG_REMEMBERED if is_long else max(0, self._watches - 1)
-        return self._timeline.idle_since(self._since)
 
 
 class CompileDetector:
@@ -166,11 +180,17 @@ class CompileDetector:
         return usual * max(1.0, self._nbytes / self._usual_nbytes) ** 2
 
 
+# These are the arguments of `StepTimer._add_up`.
+_Lap: TypeAlias = tuple[list[BatchRecord], list[tuple[Hashable, int]], float, float, float, float]
+
+
 class StepTimer:
     """Times one consumer's steps. A step runs from its request for a batch to the next `lap`.
 
     `totals` hear of a batch at once; `watchers` only when its step is over, so that a point in
-    TensorBoard covers whole steps.
+    TensorBoard covers whole steps. While there are watchers, quick steps are added up many at a
+    time, by `tally`. A step leaves the CPU's caches cold, so that each would cost several times as
+    much alone.
     """
 
     def __init__(self, *totals: BatchTotals, traces: bool = False) -> None:
@@ -186,15 +206,17 @@ class StepTimer:
         self.profiles: list[Profile] = []  # These get what producer processes find out.
         self.timeline = Timeline()
         self.compiling = CompileDetector() if traces else None
-        # These are the seconds of the open step.
-        self.callbacks = self.transfer = self.preprocessing = 0.0
-        self.callbacks_cpu = 0.0  # The callbacks of all steps have computed for so long.
-        self.was_timed = False  # It says whether the latest step counted as training time.
+        self.preprocessing = 0.0  # The open step has waited so long for the model's preprocessor.
+        self.was_timed = False  # It says whether the steps that were last added up all counted.
         self._is_warm = not traces  # The first step opens the device, and waits for producers.
         self._open: list[BatchRecord] = []
+        self._shapes: list[tuple[Hashable, int]] = []  # Each of those has its shapes and its size.
+        self.untallied: list[_Lap] = []
+        self._tally_at = 0.0
         self._began = 0.0
         self._deliveries: list[float] = []
         self._works: deque[float] = deque(maxlen=64)  # These are recent steps without their waits.
+        self.is_late = False  # It says whether the device has waited for the latest batch.
         self._overlap = self._delivered = 0.0  # See `launched`.
         self._lost_seconds = self._seconds = 0.0
         self._lost = 2 * _HELD_UP  # Steps count as held up until they have shown otherwise.
@@ -221,28 +243,28 @@ class StepTimer:
     def add(self, record: BatchRecord, asked: float, shapes: Hashable, nbytes: int = 0) -> None:
         if not self._open:
             self._began = asked
-        self._delivered = time.perf_counter()
-        self._overlap = self._delivered - asked - record.wait
+        self.is_late = record.wait > HAND_OVER_SECONDS
+        if self.is_late:
+            self._delivered = time.perf_counter()
+            self._overlap = self._delivered - asked - record.wait
         self._open.append(record)
         for totals in self.totals:
             totals.add(record)
-        if self.compiling:
-            self.compiling.note(shapes, nbytes)
+        self._shapes.append((shapes, nbytes))
 
     def launched(self) -> None:
-        """The device has only now begun the step. That is wait too, if the batch came late.
+        """The device has only now begun the step. That is wait too, if the batch `is_late`.
 
         With the batch on time, the launch would have overlapped the step before.
         """
-        is_late = self._open and self._open[-1].wait > HAND_OVER_SECONDS
-        if is_late and not self.timeline.is_idle():
+        if self._open and not self.timeline.is_idle():
             self._add_wait(min(self._overlap, time.perf_counter() - self._delivered))
 
     def _count_wait_for_gil(self, seconds: float) -> None:
         """Among loading threads, what a step takes beyond the usual is a wait for their GIL."""
         self._works.append(work := seconds - sum([record.wait for record in self._open]))
         if (excess := work - sorted(self._works)[len(self._works) * 3 // 4]) > 0:
-            self.callbacks = max(0.0, self.callbacks - excess)
+            self.timeline.idle[CALLBACKS] = max(0.0, self.timeline.idle[CALLBACKS] - excess)
             self._add_wait(excess)
 
     def _add_wait(self, seconds: float) -> None:
@@ -263,17 +285,54 @@ class StepTimer:
         return self._open[-1] if self._open else None
 
     def lap(self, seconds: float | None = None) -> None:
-        """`seconds` is given for a step that ran elsewhere."""
+        """Ends the step. `seconds` is given for one that ran elsewhere."""
         if not self._open:
             return
-        seconds = time.perf_counter() - self._began if seconds is None else seconds
+        now, is_local, idle = time.perf_counter(), seconds is None, self.timeline.idle
+        seconds = now - self._began if seconds is None else seconds
         if self.is_crowded:
             self._count_wait_for_gil(seconds)
-        records, self._open = self._open, []
-        lost = sum([record.wait for record in records]) + self.callbacks
-        compiled = self.compiling.judge(seconds - lost, len(records)) if self.compiling else 0.0
-        self.was_timed, self._is_warm = self._is_warm and not compiled, True
-        if self.was_timed and seconds:
+        lap = self._open, self._shapes, seconds, idle[CALLBACKS], idle[TRANSFER], self.preprocessing
+        self._open, self._shapes = [], []
+        idle[CALLBACKS] = idle[TRANSFER] = self.preprocessing = 0.0
+        if is_local and self.watchers:
+            self.untallied.append(lap)
+            if now >= self._tally_at:
+                self.tally()
+        else:
+            self.was_timed = self._add_up(*lap)
+
+    def tally(self) -> None:
+        """Brings all totals up to the latest step that has ended."""
+        if self.untallied:
+            laps, self.untallied = self.untallied, []
+            self.was_timed = sum([self._add_up(*lap) for lap in laps]) == len(laps)
+            self._tally_at = time.perf_counter() + _TALLY_SECONDS[not self.is_held_up]
+
+    def settle(self) -> None:
+        """Ends the step, and counts the time that the device still needs for it."""
+        self.lap()
+        self.tally()
+        if seconds := self.timeline.drain():
+            self._count([], seconds, self.was_timed)
+
+    def _add_up(
+        self,
+        records: list[BatchRecord],
+        shapes: list[tuple[Hashable, int]],
+        seconds: float,
+        callbacks: float,
+        transfer: float,
+        preprocessing: float,
+    ) -> bool:
+        """Adds a step to the totals, and returns whether it counts as training time."""
+        lost, compiled = sum([record.wait for record in records]) + callbacks, 0.0
+        if self.compiling:
+            for batch in shapes:
+                self.compiling.note(*batch)
+            compiled = self.compiling.judge(seconds - lost, len(records))
+        is_timed, self._is_warm = self._is_warm and not compiled, True
+        if is_timed and seconds:
             share = max(0.0, lost - 2 * HAND_OVER_SECONDS * len(records)) / seconds
             self._lost += (share - self._lost) * min(1.0, seconds / _HELD_UP_SECONDS)
             self._lost_seconds += share * seconds
@@ -281,18 +340,14 @@ class StepTimer:
         for totals in self.watchers:
             for record in records:
                 totals.add(record)
-            totals.callbacks += self.callbacks * self.was_timed
-            totals.transfer += self.transfer * self.was_timed
-            totals.preprocessing += self.preprocessing * self.was_timed
-        self.callbacks = self.transfer = self.preprocessing = 0.0
-        self._count(records, seconds, compiled)
+            totals.callbacks += callbacks * is_timed
+            totals.transfer += transfer * is_timed
+            totals.preprocessing += preprocessing * is_timed
+        self._count(records, seconds, is_timed, compiled)
+        return is_timed
 
-    def settle(self) -> None:
-        """Ends the step, and counts the time that the device still needs for it."""
-        self.lap()
-        if seconds := self.timeline.drain():
-            self._count([], seconds)
-
-    def _count(self, records: list[BatchRecord], seconds: float, compiled: float = 0.0) -> None:
+    def _count(
+        self, records: list[BatchRecord], seconds: float, is_timed: bool, compiled: float = 0.0
+    ) -> None:
         for totals in (*self.totals, *self.watchers):
-            totals.add_time(records, seconds, not self.was_timed, compiled)
+            totals.add_time(records, seconds, not is_timed, compiled)

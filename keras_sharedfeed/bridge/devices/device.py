@@ -20,6 +20,7 @@ class Device:
     gpus: Sequence[int] = ()  # These are CUDA's numbers of the GPUs that run the steps.
     counts_apart = False  # If True, metrics hold this rank's share and not the cluster's sum.
     begins_when_launched = False  # If True, a compiled step begins only as its call returns.
+    ends_with_logs = False  # If True, only its logs show when a step has ended.
 
     def __init__(self) -> None:
         self._convert = tensors.converter()
@@ -58,7 +59,7 @@ class Device:
         return None
 
     def await_logs(self, outputs: object) -> None:
-        """Waits for a step's logs, if that is all that shows its end and Keras would wait next."""
+        """Waits for a step's logs, as Keras would next. It is needed if `ends_with_logs`."""
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         """Returns the function that runs in the place of Keras's own."""

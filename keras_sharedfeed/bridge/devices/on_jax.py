@@ -1,5 +1,7 @@
 """Runs steps on JAX, where they are asynchronous on every kind of device."""
 
+from typing import cast
+
 import jax
 import keras
 
@@ -37,8 +39,9 @@ class JaxDevice(Device):
 
     def record_event(self, outputs: object = None) -> Event:
         # We wait on the first output, since the second is the state, which the next step consumes.
-        leaves = jax.tree.leaves(outputs[0]) if isinstance(outputs, tuple) else []
-        last = next((leaf for leaf in reversed(leaves) if isinstance(leaf, jax.Array)), None)
-        if last is None:  # A device runs its computations in order, so a new one marks the end.
+        logs = outputs[0] if isinstance(outputs, tuple) else None
+        last = next(reversed(logs.values()), None) if isinstance(logs, dict) else logs
+        if not hasattr(last, "is_ready"):
+            # A device runs its computations in order, so a new one marks the end.
             last = self._count = _increment(self._count)
-        return Event(last.is_ready, last.block_until_ready)
+        return cast(Event, last)

@@ -25,9 +25,11 @@ class TensorFlowDevice(Device):
         super().__init__()
         self._may_loop, self._loops = may_loop, False
         self._names = _device_names(strategy)
-        specs = map(tf.DeviceSpec.from_string, self._names)
+        specs = [*map(tf.DeviceSpec.from_string, self._names)]
         used = [spec.device_index for spec in specs if spec.device_type == "GPU"]
         self.gpus = sorted({visible_gpus()[index] for index in used})
+        is_on_cpu = all(spec.device_type == "CPU" for spec in specs)
+        self.ends_with_logs = not (is_on_cpu and tf.config.experimental.get_synchronous_execution())
         self._copies = BlockingCopies(self.gpus)
 
     def convert(self, batch: Batch) -> Any:

@@ -1,5 +1,8 @@
 """Runs steps on a CUDA device under torch, which returns before a step has ended."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import keras
 import torch
 
@@ -9,6 +12,13 @@ from keras_sharedfeed.bridge.devices.device import Device, Transfer
 from keras_sharedfeed.bridge.staging import BlockingCopies
 from keras_sharedfeed.bridge.tensors import torch_leaf
 from keras_sharedfeed.measure.timer import Event
+
+
+class _CudaEvent(NamedTuple):
+    """One of torch's events, as an `Event`."""
+
+    is_ready: Callable[[], bool]
+    block_until_ready: Callable[[], object]
 
 
 class TorchGpu(Device):
@@ -31,7 +41,7 @@ class TorchGpu(Device):
     def record_event(self, outputs: object = None) -> Event:
         event = torch.cuda.Event(blocking=True)  # Any other kind keeps a core busy while it waits.
         event.record(torch.cuda.current_stream(self._device))
-        return Event(event.query, event.synchronize)
+        return _CudaEvent(event.query, event.synchronize)
 
     def _copy(self, batch: Batch) -> list[object]:
         with keras.device("cpu"):

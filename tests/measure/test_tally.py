@@ -1,0 +1,85 @@
+"""Quick steps are added up many at a time, and every figure still covers each of them."""
+
+import collections
+import types
+
+import numpy as np
+import pytest
+
+from keras_sharedfeed.callbacks.figures import Interval
+from keras_sharedfeed.measure import fetches as fetches_module
+from keras_sharedfeed.measure import timer as timer_module
+from keras_sharedfeed.measure.fetches import Fetches, shapes_of
+from keras_sharedfeed.measure.timer import CALLBACKS, STEP
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Returns a function that moves the timer's clock on, as nothing else does."""
+    now = [0.0]
+    fake = types.SimpleNamespace(perf_counter=lambda: now[0], thread_time=float, process_time=float)
+    for module in (timer_module, fetches_module):
+        monkeypatch.setattr(module, "time", fake)
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+def take_step(fetches, clock, rows=8, wait=0.0001, seconds=0.004, callbacks=0.0002):
+    fetches.wait_for(clock, wait)
+    fetches.add(((rows, 3),))
+    clock(seconds)
+    fetches.timer.timeline.enter(CALLBACKS)
+    clock(callbacks)
+    fetches.timer.timeline.enter(STEP)
+    fetches.begin_step()
+
+
+@pytest.mark.parametrize("steps", [1, 7, 1000])
+def test_an_interval_has_every_step_that_has_ended(clock, steps):
+    fetches = Fetches()
+    interval = Interval(fetches.timer)
+    take_step(fetches, clock)
+    interval.cut()
+    for _ in range(steps):
+        take_step(fetches, clock)
+    assert fetches.timer.untallied
+    totals = interval.cut().totals
+    assert (totals.timed, totals.timed_samples) == (steps, 8 * steps)
+    found = totals.seconds, totals.timed_wait, totals.callbacks
+    assert found == pytest.approx((0.0043 * steps, 0.0001 * steps, 0.0002 * steps))
+    assert not interval.cut().totals.batches
+
+
+def test_a_step_that_compiles_among_quick_ones_is_no_training_time(clock):
+    fetches = Fetches()
+    interval = Interval(fetches.timer)
+    for _ in range(1000):
+        take_step(fetches, clock)
+    interval.cut()
+    for rows, seconds in [(8, 0.004), (5, 0.104), (8, 0.004)]:
+        take_step(fetches, clock, rows, seconds=seconds)
+    assert len(fetches.timer.untallied) == 3
+    totals = interval.cut().totals
+    assert (totals.timed, totals.compiles, totals.compile_seconds) == (2, 1, pytest.approx(0.1))
+    assert not fetches.timer.was_timed  # Or the GPU's idle time would include the compiling.
+
+
+def test_a_long_wait_in_a_healthy_run_is_noticed_at_once(clock):
+    fetches = Fetches()
+    Interval(fetches.timer)
+    for _ in range(1000):
+        take_step(fetches, clock)
+    assert not fetches.timer.is_held_up
+    take_step(fetches, clock, wait=0.5)
+    assert fetches.timer.is_held_up
+
+
+def test_shapes_are_found_in_any_nest_and_a_field_named_shape_is_a_field():
+    pair = collections.namedtuple("Pair", "shape label")(np.ones((2, 3)), [1, 2])
+    batch = types.MappingProxyType({"pair": pair, "more": [np.ones(2), None, "text"]})
+    assert shapes_of(batch) == ((2, 3), (2,))
+
+
+def test_a_length_that_is_unknown_counts_as_no_rows():
+    fetches = Fetches()
+    fetches.add(((None, 3),))
+    assert fetches.timer.latest.rows == 0
