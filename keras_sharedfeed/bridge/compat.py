@@ -24,6 +24,7 @@ _SERVERS = "tensorflow.python.distribute.parameter_server_strategy_v2"
 _SCRIPT_OPS = "tensorflow.python.ops.script_ops"
 _PROFILER = "tensorflow.python.profiler.internal._pywrap_profiler"
 _SAVING = "keras.src.saving.saving_lib"
+_EVENT_FILES = "tensorboard.summary.writer.event_file_writer"
 HUB = "keras_hub.src.utils.pipeline_model"  # It holds the base class of KerasHub's tasks.
 
 # These are the private names that we use, by module. "a|b" has been renamed between releases, and
@@ -122,6 +123,8 @@ PATCHES = {
     "CallbackList.on_epoch_end": ("keras.callbacks", "It is timed as `on_epoch_begin` is."),
     # This is replaced for as long as we trace a tf.data pipeline.
     "ProfilerSession": (_PROFILER, "Only one can run, so ours must end if the user starts theirs."),
+    # This is replaced for as long as we open an event file.
+    "tf": (_EVENT_FILES, "It would import TensorFlow under any backend, only to open a file."),
     # These go into a script of `sharedfeed profile`, and all but the first only with `--steps`.
     "Model.fit": ("keras", "Each call must get a monitor."),
     "Model.export": ("keras", "A half-trained model must not take the place of a good one."),

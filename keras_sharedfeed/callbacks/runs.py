@@ -6,7 +6,6 @@ file says which run that is. The writer is TensorBoard's own, which works under 
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -20,7 +19,7 @@ from types import FrameType, ModuleType
 from typing import Any, TypeAlias
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-from tensorboard.compat import tf
+from tensorboard.compat import tensorflow_stub, tf
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as layout_metadata
@@ -29,6 +28,7 @@ from tensorboard.plugins.scalar import metadata as scalar_metadata
 from tensorboard.plugins.text import metadata as text_metadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+from keras_sharedfeed.bridge.compat import home_of, replaced
 from keras_sharedfeed.callbacks import tags
 from keras_sharedfeed.errors import warn
 
@@ -55,10 +55,16 @@ def canonical(folder: str) -> str:
     return folder if "://" in folder else os.path.realpath(folder)
 
 
+def _file_library(folder: str) -> ModuleType:
+    """A local folder is spared the import of TensorFlow, which takes seconds and much memory."""
+    library: ModuleType = tf if "://" in folder else tensorflow_stub
+    return library
+
+
 def listing(folder: str) -> list[str]:
     # It is missing, or a `EventWriter` will report the error.
     with contextlib.suppress(Exception):
-        return list(tf.io.gfile.listdir(folder))
+        return list(_file_library(folder).io.gfile.listdir(folder))
     return []
 
 
@@ -166,7 +172,11 @@ def _last_file(folder: str) -> EventFileWriter:
 
     Names made within one second sort arbitrarily, so it may have to wait for the next.
     """
-    open_file = functools.partial(EventFileWriter, folder, 1000, _FLUSH_SECONDS)
+
+    def open_file() -> EventFileWriter:
+        with replaced(home_of("tf"), "tf", _file_library(folder)):
+            return EventFileWriter(folder, 1000, _FLUSH_SECONDS)
+
     before, writer = event_files(folder), open_file()
     if before and before[-1:] == event_files(folder)[-1:]:
         writer.close()

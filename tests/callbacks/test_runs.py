@@ -7,7 +7,7 @@ import keras
 import pytest
 from marks import all_backends
 from models import linear
-from support import regression
+from support import regression, run_script, scalars
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.summary.writer import event_file_writer
 
@@ -144,3 +144,9 @@ def test_each_trial_of_keras_tuner_has_its_runs(dataset, tmp_path):
     tuner.search(dataset((X, Y), 2, workers=0), epochs=2, callbacks=[monitor], verbose=0)
     names = [f"trial_{one}/{run}" for one in tuner.oracle.trials for run in ("train", "train_2")]
     assert len(names) == 4 and shown(tmp_path) == {name: [4, 8] for name in names}
+
+
+@pytest.mark.backends("jax", "torch")
+def test_writing_a_run_does_not_import_tensorflow(tmp_path):
+    assert run_script(tmp_path, "callbacks/watched_fit.py").strip() == "False"
+    assert "idle/compile_seconds" in scalars(tmp_path / "logs/feed/train")
