@@ -43,6 +43,7 @@ NAMES = {
     "tensorflow.python.eager.context": ["context", "executor_scope"],
     "tensorflow.python.eager.executor": ["new_executor"],
     _SCRIPT_OPS: ["_py_funcs"],
+    "tensorflow.python.autograph.impl.api": ["_TRANSPILER"],
     _PROFILER: ["ProfilerSession"],
     "tensorflow.tsl.profiler.protobuf.xplane_pb2": ["XSpace"],
 }
@@ -68,6 +69,8 @@ MEMBERS = {
     "Variable": ["_distribute_strategy", "_unique_id"],
     "context()": ["check_alive", "config", "get_server_def", "update_server_def"],
     "_py_funcs": ["_funcs"],
+    "_TRANSPILER": ["_cache"],
+    "_TRANSPILER._cache": ["_cache"],
     "Dataset": ["_functions", "_inputs"],
     "Dataset._functions()": ["function", "output_structure", "_func"],
     "Graph": ["_functions"],

@@ -116,3 +116,25 @@ def test_a_stage_of_image_layers_is_sent_to_augment(diagnose):
 
     advice = diagnose(pipeline(rotated, -1)).advice
     assert advice.startswith("`sf.augment(layers)` does the work of `RandomRotation`")
+
+
+def with_inner_function(x):
+    def load(row):
+        if len(row):
+            time.sleep(0.01)
+        return row
+
+    return tf.ensure_shape(tf.numpy_function(load, [x], x.dtype), [4])
+
+
+def with_lambda(x):
+    slept = tf.py_function(lambda row: time.sleep(0.01) or row, [x], x.dtype)
+    return tf.ensure_shape(slept, [4])
+
+
+@pytest.mark.parametrize(("slow", "offset"), [(with_inner_function, 3), (with_lambda, 1)])
+def test_python_inside_a_mapped_function_is_shown_as_it_was_written(slow, offset):
+    spot = sf.profile(pipeline(slow), 1).hot_spots[0]
+    assert spot.where == where(slow, offset)
+    assert spot.what == inspect.getsourcelines(slow)[0][offset].strip()
+    assert "autograph" not in spot.call

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from keras_sharedfeed.bridge.compat import find, member
 from keras_sharedfeed.measure.stacks import Place, is_users_file
 
 _MOST_SPOTS, _LEAST_SHARE = 8, 0.02
@@ -116,9 +117,9 @@ def duration(seconds: float) -> str:
 
 def hot_spots(places: Mapping[Place, float]) -> tuple[HotSpot, ...]:
     """Sums the places of each line, and returns the lines that matter."""
-    lines: dict[tuple[str, int], dict[Place, float]] = defaultdict(dict)
-    for place, seconds in places.items():
-        lines[place.file, place.line][place] = seconds
+    lines: dict[tuple[str, int], dict[Place, float]] = defaultdict(lambda: defaultdict(float))
+    for place, seconds in zip(map(_as_written, places), places.values(), strict=True):
+        lines[place.file, place.line][place] += seconds
     total, spots = sum(places.values()), []
     for line in sorted(lines.values(), key=lambda one: -sum(one.values()))[:_MOST_SPOTS]:
         if (seconds := sum(line.values())) > _LEAST_SHARE * total:
@@ -138,6 +139,20 @@ def where(file: str, line: int) -> str:
     cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
     name = " ".join(cell) if cell else "/".join(PurePath(file).parts[is_users_file(file) - 2 :])
     return printable(f"{name}:{line}" if line else name)
+
+
+def _as_written(place: Place) -> Place:
+    """Returns the user's own line in place of one that TensorFlow's AutoGraph has made of it.
+
+    AutoGraph rewrites a mapped function with all that is defined inside it, such as the Python that
+    it passes to `tf.numpy_function`.
+    """
+    if "__autograph_generated" in place.file:
+        for versions in [*member(member(find("_TRANSPILER"), "_cache"), "_cache").values()]:
+            for rewritten in [*versions.values()]:
+                if origin := rewritten.source_map.get((place.file, place.line)):
+                    return place._replace(file=origin.loc.filename, line=origin.loc.lineno, span=())
+    return place
 
 
 def _called(place: Place, text: str) -> str:

@@ -42,6 +42,8 @@ missing(
         "Variable": tf.Variable(0),
         "context()": compat.find("context")(),
         "_py_funcs": compat.find("_py_funcs"),
+        "_TRANSPILER": compat.find("_TRANSPILER"),
+        "_TRANSPILER._cache": compat.find("_TRANSPILER")._cache,
         "Dataset": (mapped := tf.data.Dataset.range(1).map(abs)),
         "Dataset._functions()": mapped._functions()[0],
         "Graph": mapped._functions()[0].function.graph,
