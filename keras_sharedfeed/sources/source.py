@@ -127,7 +127,7 @@ class Layout(NamedTuple):
 
 
 class Source(ABC):
-    """A new source derives from `Indexed`, `Stream` or `Wrapper`."""
+    """A new source derives from `Indexed` or `Stream`."""
 
     traits: Traits
 
@@ -293,68 +293,6 @@ class Subscriptable(Indexed):
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There are {len(self)} samples. Received: index {index}.")
         return self.sample(operator.index(index) % len(self))
-
-
-class Wrapper(Indexed):
-    """Adds to an indexed source. To change samples, override all four ways to read them."""
-
-    def __init__(self, source: Indexed) -> None:
-        self.source, self.traits, self.hooks = source, source.traits, source.hooks
-        self.has_preload = source.has_preload
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def sample(self, index: int) -> Any:
-        return self.source.sample(index)
-
-    def rows(self) -> Rows:
-        return self.source.rows()
-
-    def refresh(self) -> None:
-        self.source.refresh()
-
-    def preload(self, indices: Array) -> None:
-        self.source.preload(indices)
-
-    def samples(self, indices: Array) -> Sequence[Any] | None:
-        return self.source.samples(indices)
-
-    def gather(self, indices: Array, allocate: Allocate) -> Batch | None:
-        return self.source.gather(indices, allocate)
-
-    def label(self, index: int) -> str | None:
-        return self.source.label(index)
-
-    def column(self, path: str) -> "Values | None":
-        return self.source.column(path)
-
-    def tree(self) -> Tree:
-        return self.source.tree()
-
-    def label_name(self) -> str | None:
-        return self.source.label_name()
-
-    def check(self, settings: Settings) -> None:
-        self.source.check(settings)
-
-    def name(self, index: int) -> str:
-        return self.source.name(index)
-
-    def given(self) -> object:
-        return self.source.given()
-
-    def layout(self) -> Layout | None:
-        return self.source.layout()
-
-    def classes(self) -> Sequence[str]:
-        return self.source.classes()
-
-    def identity(self) -> dict[str, object]:
-        return self.source.identity()
-
-    def user_code(self) -> object | None:
-        return self.source.user_code()
 
 
 class Stream(Source):

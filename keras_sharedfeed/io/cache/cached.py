@@ -5,11 +5,11 @@ import itertools
 import os
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from keras_sharedfeed.batches.batch import Allocate, Array
+from keras_sharedfeed.batches.batch import Array
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import Tree
 from keras_sharedfeed.checks import auto_number, check_function, supplied
@@ -21,11 +21,12 @@ from keras_sharedfeed.io.cache.places import InMemory, OnDisk
 from keras_sharedfeed.io.cache.records import VERSION, CacheFile
 from keras_sharedfeed.io.storage.redaction import without_secrets
 from keras_sharedfeed.measure.cache_usage import growing, start, usage
+from keras_sharedfeed.plan.order import Rows
 from keras_sharedfeed.plan.randomness import Randomness
 from keras_sharedfeed.plan.settings import Settings
 from keras_sharedfeed.sources.copies import LARGE, Copier, call_on_copy
 from keras_sharedfeed.sources.detect import as_source
-from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Values, Wrapper
+from keras_sharedfeed.sources.source import Indexed, Layout, Subscriptable, Values
 
 _PROBES = 4  # So many stored samples are computed again before a dataset gets any.
 _REPEATS = 8  # A process computes its first so many samples twice, and then the 16th, 32nd ...
@@ -90,7 +91,7 @@ class _Use(NamedTuple):
     recorder: Recorder
 
 
-class Cached(Wrapper, Subscriptable):
+class Cached(Subscriptable):
     """Its store is chosen by a fingerprint, and checked by computing a few samples again."""
 
     def __init__(
@@ -101,7 +102,7 @@ class Cached(Wrapper, Subscriptable):
         max_bytes: int | None,
         depends_on: object,
     ) -> None:
-        super().__init__(source)
+        self.source, self.has_preload = source, source.has_preload
         self.traits = source.traits._replace(is_mutable=False, gives_copies=True)
         self._transform, self._folder, self._max_bytes = transform, folder, max_bytes
         self._depends_on, self._misses, self._name = depends_on, 0, int.from_bytes(os.urandom(8))
@@ -121,6 +122,9 @@ class Cached(Wrapper, Subscriptable):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _token=start.token, _is_copy=True)
+
+    def __len__(self) -> int:
+        return len(self.source)
 
     def cached_from(self, is_lasting: bool) -> tuple[object, ...]:
         declared = dependencies.declared(self._depends_on)
@@ -151,9 +155,6 @@ class Cached(Wrapper, Subscriptable):
         usage.reads += len(views)
         usage.hits += len(views)
         return [sample for _, sample in found]
-
-    def gather(self, indices: Array, allocate: Allocate) -> None:
-        return None
 
     def preload(self, indices: Array) -> None:
         if self.has_preload:
@@ -190,6 +191,27 @@ class Cached(Wrapper, Subscriptable):
 
     def layout(self) -> Layout | None:
         return None if self._transform else self.source.layout()
+
+    def rows(self) -> Rows:
+        return self.source.rows()
+
+    def refresh(self) -> None:
+        self.source.refresh()
+
+    def name(self, index: int) -> str:
+        return self.source.name(index)
+
+    def label(self, index: int) -> str | None:
+        return self.source.label(index)
+
+    def label_name(self) -> str | None:
+        return self.source.label_name()
+
+    def classes(self) -> Sequence[str]:
+        return self.source.classes()
+
+    def identity(self) -> dict[str, object]:
+        return self.source.identity()
 
     def _current(self) -> _Use:
         if self._use and self._token == start.token:
