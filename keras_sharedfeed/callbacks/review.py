@@ -139,9 +139,8 @@ class Review:
         if not seen[Mark.WATCHED]:
             return whole.callbacks
         blocked = sum(time for at, time in seen.places().items() if at.is_waiting is not False)
-        own = writer.timer.timeline.callbacks_cpu + blocked * max(
-            1, whole.seconds / seen[Mark.WATCHED]
-        )
+        computing = writer.timer.timeline.callbacks_cpu
+        own = computing + blocked * max(1, whole.seconds / seen[Mark.WATCHED])
         return own if own < whole.callbacks / 2 else whole.callbacks
 
     def _diagnose(self, step: int, intervals: list[Interval], *, is_last: bool = False) -> None:

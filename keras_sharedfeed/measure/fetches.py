@@ -1,8 +1,10 @@
 """Times the batches of an input that is not ours, which someone else fetches."""
 
+import itertools
 import math
+import numbers
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from keras_sharedfeed.batches.batch import Cost
@@ -13,8 +15,9 @@ from keras_sharedfeed.measure.timer import FETCH, STEP, StepTimer
 from keras_sharedfeed.system import machine
 
 T = TypeVar("T")
-Shapes = tuple[tuple[int | None, ...], ...]
+Shapes = tuple[tuple[object, ...], ...]
 
+_MOST_PARTS = 256  # A batch may hold long lists, or hold itself. Its outer parts come first.
 _NO_QUEUE, _NO_COST = QueueFill(capacity=0), Cost()
 
 
@@ -27,7 +30,7 @@ class Fetches:
         timer.producers = lambda: ProducerTotals(trainer_cpu=time.process_time(), cores=cores)
         self._timeline, self.steps = timer.timeline, 0
         # These are the shapes of the latest batch, its rows, and the number of its values.
-        self.shapes: Shapes = ()
+        self.shapes: tuple[tuple[int, ...], ...] = ()
         self._rows = self._size = 0
         self._asked = time.perf_counter()
 
@@ -46,12 +49,12 @@ class Fetches:
     def add(self, shapes: Shapes, rows: int | None = None) -> None:
         """Notes a step's batch. Without `rows`, they are the length of its first field."""
         if shapes != self.shapes:
-            known = [[size or 0 for size in shape] for shape in shapes]
-            self.shapes, self._rows, self._size = shapes, rows_in(known), sum(map(math.prod, known))
+            self.shapes = tuple(tuple(map(_known, shape)) for shape in shapes)
+            self._rows, self._size = rows_in(shapes), sum(map(math.prod, self.shapes))
         idle, rows = self._timeline.idle, self._rows if rows is None else rows
         record, idle[FETCH] = BatchRecord(rows, idle[FETCH], _NO_QUEUE, 0.0, 0, _NO_COST), 0.0
         self.steps += 1
-        self.timer.add(record, self._asked, shapes, self._size)
+        self.timer.add(record, self._asked, self.shapes, self._size)
 
     def add_several(self, shapes: Shapes, rows: int, steps: int, wait: float = 0.0) -> None:
         """So many steps have got these rows between them. `wait` was measured in another way."""
@@ -66,7 +69,7 @@ def shapes_of(batch: object) -> Shapes:
     shapes = []
     parts: list[Foreign] = [batch]
     try:
-        for part in parts:
+        for part in itertools.islice(parts, _MOST_PARTS):
             if isinstance(part, (tuple, list)):
                 parts += part
             elif not isinstance(part, dict) and (shape := getattr(part, "shape", None)) is not None:
@@ -78,5 +81,10 @@ def shapes_of(batch: object) -> Shapes:
     return tuple(shapes)
 
 
-def rows_in(shapes: Sequence[Sequence[int | None]]) -> int:
-    return next((int(shape[0] or 0) for shape in shapes if shape), 0)
+def rows_in(shapes: Shapes) -> int:
+    return next((_known(shape[0]) for shape in shapes if shape), 0)
+
+
+def _known(size: object) -> int:
+    """A size that is unknown counts as 0. TensorFlow gives None for it, and Dask NaN."""
+    return int(size) if isinstance(size, numbers.Integral) else 0

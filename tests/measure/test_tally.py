@@ -79,7 +79,15 @@ def test_shapes_are_found_in_any_nest_and_a_field_named_shape_is_a_field():
     assert shapes_of(batch) == ((2, 3), (2,))
 
 
-def test_a_length_that_is_unknown_counts_as_no_rows():
+@pytest.mark.parametrize("size", [None, float("nan"), "rows", []])
+def test_a_length_that_is_unknown_counts_as_no_rows(size):
     fetches = Fetches()
-    fetches.add(((None, 3),))
+    fetches.add(shapes_of(types.SimpleNamespace(shape=(size, 3))))
     assert fetches.timer.latest.rows == 0
+    fetches.timer.settle()
+
+
+def test_a_batch_that_holds_itself_has_its_rows():
+    batch = {"x": np.ones((2, 3))}
+    batch["parent"] = batch
+    assert shapes_of(batch)[0] == (2, 3)
