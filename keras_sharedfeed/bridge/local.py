@@ -23,7 +23,7 @@ from keras_sharedfeed.bridge.steps import StepClock
 from keras_sharedfeed.delivery.pipeline import Pipeline
 from keras_sharedfeed.delivery.position import no_data
 from keras_sharedfeed.errors import FeedError
-from keras_sharedfeed.measure.timer import CALLBACKS, STEP, TRANSFER
+from keras_sharedfeed.measure.timeline import CALLBACKS, STEP, TRANSFER
 from keras_sharedfeed.producers.failure import show_cause
 
 

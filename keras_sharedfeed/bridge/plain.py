@@ -20,7 +20,7 @@ from keras_sharedfeed.bridge.devices.device import StepFunction
 from keras_sharedfeed.bridge.feed import Step
 from keras_sharedfeed.bridge.steps import StepClock, Steps, register
 from keras_sharedfeed.measure.fetches import Fetches, rows_in, shapes_of
-from keras_sharedfeed.measure.timer import CALLBACKS, STEP
+from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
 _ATTRIBUTE = "sharedfeed_steps"
 

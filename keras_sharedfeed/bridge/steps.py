@@ -16,7 +16,8 @@ from keras_sharedfeed.bridge.compat import patch, replaced
 from keras_sharedfeed.bridge.devices.device import Device, StepFunction
 from keras_sharedfeed.bridge.step_function import KINDS
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.measure.timer import CALLBACKS, STEP, CompileDetector, StepTimer
+from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
+from keras_sharedfeed.measure.timer import CompileDetector, StepTimer
 
 _steps: "WeakKeyDictionary[keras.Model, dict[bool, weakref.ref[Steps]]]" = WeakKeyDictionary()
 _compiled: "WeakKeyDictionary[object, CompileDetector]" = WeakKeyDictionary()

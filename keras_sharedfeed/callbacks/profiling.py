@@ -14,7 +14,8 @@ from keras_sharedfeed.measure.counters import BatchTotals
 from keras_sharedfeed.measure.fetches import Fetches
 from keras_sharedfeed.measure.sampler import ROOTS, StackSampler
 from keras_sharedfeed.measure.stacks import Profile, Root
-from keras_sharedfeed.measure.timer import HAND_OVER_SECONDS, StepTimer
+from keras_sharedfeed.measure.timeline import HAND_OVER_SECONDS
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.system import machine
 
 _CROWDED = 0.3

@@ -11,7 +11,8 @@ from keras_sharedfeed.batches.batch import Cost
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
-from keras_sharedfeed.measure.timer import FETCH, STEP, StepTimer
+from keras_sharedfeed.measure.timeline import FETCH, STEP
+from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.system import machine
 
 T = TypeVar("T")

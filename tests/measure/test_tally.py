@@ -8,9 +8,10 @@ import pytest
 
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.measure import fetches as fetches_module
+from keras_sharedfeed.measure import timeline as timeline_module
 from keras_sharedfeed.measure import timer as timer_module
 from keras_sharedfeed.measure.fetches import Fetches, shapes_of
-from keras_sharedfeed.measure.timer import CALLBACKS, STEP
+from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def clock(monkeypatch):
     """Returns a function that moves the timer's clock on, as nothing else does."""
     now = [0.0]
     fake = types.SimpleNamespace(perf_counter=lambda: now[0], thread_time=float, process_time=float)
-    for module in (timer_module, fetches_module):
+    for module in (timeline_module, timer_module, fetches_module):
         monkeypatch.setattr(module, "time", fake)
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 

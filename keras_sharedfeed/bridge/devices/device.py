@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge import tensors
-from keras_sharedfeed.measure.timer import Event
+from keras_sharedfeed.measure.timeline import Event
 
 StepFunction: TypeAlias = Callable[..., Any]  # Keras's `train_function` is one.
 Transfer: TypeAlias = Callable[[], Any]  # A call waits for a copy to end, and returns the result.

@@ -8,7 +8,7 @@ import keras
 from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.bridge.tensors import jax_host
-from keras_sharedfeed.measure.timer import Event
+from keras_sharedfeed.measure.timeline import Event
 
 _increment = jax.jit(lambda count: count + 1)
 

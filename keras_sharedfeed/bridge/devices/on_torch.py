@@ -11,7 +11,7 @@ from keras_sharedfeed.batches.batch import Batch
 from keras_sharedfeed.bridge.devices.device import Device, Transfer
 from keras_sharedfeed.bridge.staging import BlockingCopies
 from keras_sharedfeed.bridge.tensors import torch_leaf
-from keras_sharedfeed.measure.timer import Event
+from keras_sharedfeed.measure.timeline import Event
 
 
 class _CudaEvent(NamedTuple):

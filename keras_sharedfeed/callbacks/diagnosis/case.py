@@ -15,7 +15,7 @@ from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.errors import megabytes
 from keras_sharedfeed.measure.policy import ThroughputModel
 from keras_sharedfeed.measure.stacks import Mark, Profile, is_users_file
-from keras_sharedfeed.measure.timer import HAND_OVER_SECONDS
+from keras_sharedfeed.measure.timeline import HAND_OVER_SECONDS
 from keras_sharedfeed.plan.generators import reachable
 from keras_sharedfeed.sources.source import Division
 

@@ -24,7 +24,7 @@ from keras_sharedfeed.callbacks.diagnosis.remedies import (
 )
 from keras_sharedfeed.callbacks.diagnosis.report import Diagnosis, HotSpot, duration, hot_spots
 from keras_sharedfeed.errors import megabytes
-from keras_sharedfeed.measure.timer import HAND_OVER_SECONDS
+from keras_sharedfeed.measure.timeline import HAND_OVER_SECONDS
 from keras_sharedfeed.sources.source import Location
 from keras_sharedfeed.system import machine
 

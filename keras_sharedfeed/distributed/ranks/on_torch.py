@@ -21,7 +21,7 @@ from keras_sharedfeed.bridge.feed import Execution
 from keras_sharedfeed.bridge.peers import Peers
 from keras_sharedfeed.bridge.step_function import has_summed_loss, own_draws, wrapped
 from keras_sharedfeed.distributed.strategies.strategy import lost_worker
-from keras_sharedfeed.measure.timer import Event
+from keras_sharedfeed.measure.timeline import Event
 from keras_sharedfeed.plan.order import key_of
 
 
