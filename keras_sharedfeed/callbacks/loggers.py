@@ -415,8 +415,8 @@ class FeedMonitor(_Logger):
 
     Args:
         log_dir: Runs are written under `log_dir/feed/`.
-        update_freq: A number of steps, "epoch", or "auto": every 0.1 s at first, widening to 2 s,
-            and at each epoch's end.
+        update_freq: A number of steps, "epoch", or "auto": every 0.1 s at first, widening to about
+            2 s, and at each epoch's end.
         verbose: 1 prints the diagnosis when there is something to change; 0 prints nothing.
         samples: So many samples of each epoch's first batch are shown in TensorBoard, as the model
             gets them. That copies your data into the logs.
