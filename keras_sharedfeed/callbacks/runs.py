@@ -6,6 +6,7 @@ file says which run that is. The writer is TensorBoard's own, which works under 
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -15,11 +16,11 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-from tensorboard.compat import tensorflow_stub, tf
+from tensorboard.compat import tf
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as layout_metadata
@@ -55,16 +56,17 @@ def canonical(folder: str) -> str:
     return folder if "://" in folder else os.path.realpath(folder)
 
 
-def _file_library(folder: str) -> ModuleType:
-    """A local folder is spared the import of TensorFlow, which takes seconds and much memory."""
-    library: ModuleType = tf if "://" in folder else tensorflow_stub
-    return library
+def _gfile(folder: str) -> SimpleNamespace:
+    """Returns `tf.io.gfile`, or for a local folder its like, since importing TensorFlow is slow."""
+    makedirs = functools.partial(os.makedirs, exist_ok=True)
+    local = SimpleNamespace(GFile=open, listdir=os.listdir, makedirs=makedirs)
+    return tf.io.gfile if "://" in folder else local
 
 
 def listing(folder: str) -> list[str]:
     # It is missing, or a `EventWriter` will report the error.
     with contextlib.suppress(Exception):
-        return list(_file_library(folder).io.gfile.listdir(folder))
+        return list(_gfile(folder).listdir(folder))
     return []
 
 
@@ -174,7 +176,8 @@ def _last_file(folder: str) -> EventFileWriter:
     """
 
     def open_file() -> EventFileWriter:
-        with replaced(home_of("tf"), "tf", _file_library(folder)):
+        stand_in = SimpleNamespace(io=SimpleNamespace(gfile=_gfile(folder)))
+        with replaced(home_of("tf"), "tf", stand_in):
             return EventFileWriter(folder, 1000, _FLUSH_SECONDS)
 
     before, writer = event_files(folder), open_file()

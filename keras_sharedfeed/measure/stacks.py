@@ -17,9 +17,7 @@ Span: TypeAlias = tuple[int | None, ...]  # These are an expression's two lines 
 # A thread that waits in one of these has left the work to another thread, or to another process.
 _HAND_OVERS = ("queue.", "concurrent.futures.", "multiprocessing.")
 _WAITS = ("threading.", "selectors.")  # The modules above wait in these.
-_AUTOGRAPH = (
-    "tensorflow.python.autograph."  # Code that it has rewritten makes each call through it.
-)
+_AUTOGRAPH = ".autograph."  # Code that TensorFlow has rewritten makes its calls through it.
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _NOT_THE_USERS = (
     "<frozen ",
@@ -120,7 +118,7 @@ class Stack(NamedTuple):
         function, offset = self.frames[depth]
         span = _span(function.code, offset)
         names = (one.name for one, _ in reversed(self.frames[:depth]))
-        inner = [name for name in names if not name.startswith(_AUTOGRAPH)]
+        inner = [name for name in names if _AUTOGRAPH not in name]
         # A decorator's wrapper, such as Keras has around each layer, tells the user nothing.
         callee = next((name for name in inner if "<locals>" not in name), "".join(inner[:1]))
         line = span[0] or function.code.co_firstlineno
