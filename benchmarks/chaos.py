@@ -44,7 +44,9 @@ def kill_producers(kills):
     while len(killed) < kills:
         time.sleep(rng.uniform(0.1, 0.3))
         with contextlib.suppress(psutil.Error, IndexError):
-            victim = rng.choice([p for p in psutil.Process().children() if p not in killed])
+            # A child that has children is the server from which producers are forked.
+            family = psutil.Process().children(recursive=True)
+            victim = rng.choice([p for p in family if p not in killed and not p.children()])
             victim.kill()
             killed.add(victim)
 
