@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+import weakref
 from importlib.machinery import SOURCE_SUFFIXES, FileFinder, SourceFileLoader
 from pathlib import Path
 
@@ -136,9 +137,33 @@ def known_seeds():
         sys.modules["keras"].backend.clear_session(free_memory=False)
 
 
+@pytest.fixture(autouse=True)
+def no_stray_iterators():
+    """Frees the `tf.data` iterators that a test leaves in a reference cycle.
+
+    Freeing one may wait for its autotuner, for about as long as it has lived. Left for later, that
+    would stop whichever thread of another test happened to collect garbage.
+    """
+
+    def noted(data):
+        alive.add(iterator := stock(data))
+        return iterator
+
+    alive = weakref.WeakSet()
+    with pytest.MonkeyPatch.context() as patch:
+        if tf := sys.modules.get("tensorflow"):
+            stock = tf.data.Dataset.__iter__
+            patch.setattr(tf.data.Dataset, "__iter__", noted)
+        yield
+    if alive:
+        gc.collect()
+
+
 @pytest.fixture
 def nvml(monkeypatch):
     """A fake NVML with one GPU, which is busy 30% of the time."""
     from fake_nvml import FakeNvml
 
-    return FakeNvml(monkeypatch)
+    yield (fake := FakeNvml(monkeypatch))
+    if fake.sessions:  # A monitor that has watched a loop would close the next test's NVML.
+        gc.collect()
