@@ -19,7 +19,7 @@ from keras_sharedfeed.bridge.devices.detect import current_device
 from keras_sharedfeed.bridge.devices.device import StepFunction
 from keras_sharedfeed.bridge.feed import Step
 from keras_sharedfeed.bridge.steps import StepClock, Steps, register
-from keras_sharedfeed.measure.fetches import Fetches, rows_in, shapes_of
+from keras_sharedfeed.measure.fetches import FetchTimer, rows_in, shapes_of
 from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
 _ATTRIBUTE = "sharedfeed_steps"
@@ -35,31 +35,31 @@ class PlainSteps(Steps):
 
     @property
     def step(self) -> int:
-        return self._fetches.steps - self._first
+        return self._timer.steps - self._first
 
     def watch(self) -> None:
         if not self.timers and (iterator := self._iterator()):
-            self._fetches = fetches = Fetches()
-            self.device, self.timers = current_device(self.call.strategy), [fetches.timer]
+            self._timer = timer = FetchTimer()
+            self.device, self.timers = current_device(self.call.strategy), [timer]
             self._backend = keras.backend.backend()
             self._adapt: Callable[[StepFunction], StepFunction] = lambda stock: stock
             if self._backend == "tensorflow":
                 from keras_sharedfeed.bridge.plain_tensorflow import TimedFetching
 
-                self._adapt = TimedFetching(self.call, fetches, self.show).step_function
+                self._adapt = TimedFetching(self.call, timer, self.show).step_function
             iterator.__class__ = _watched(iterator.__class__)
-        self.is_due, self._first = True, self._fetches.steps
+        self.is_due, self._first = True, self._timer.steps
 
     def epoch(self, stock: Iterator[Step]) -> Iterator[Step]:
         """Yields what Keras's iterator does."""
         assert self.device is not None
-        fetches, count, self.is_due = self._fetches, self.call.steps_per_execution, False
-        clock = StepClock(self.call, fetches.timer, self.device)
+        timer, count, self.is_due = self._timer, self.call.steps_per_execution, False
+        clock = StepClock(self.call, timer, self.device)
         with clock.timing(self._adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
             for number in itertools.count():
-                fetches.begin_step()
-                if (step := fetches.wait_for(next, stock, None)) is None:
+                timer.lap()
+                if (step := timer.wait_for(next, stock, None)) is None:
                     return
                 first, last, batches = step
                 if self._backend == "torch":
@@ -77,7 +77,7 @@ class PlainSteps(Steps):
 
     def _fetch(self, batches: Iterator[object], count: int) -> object:
         """Newer releases of Keras give JAX all `count` batches of an execution as one item."""
-        item = self._fetches.wait_for(next, batches)
+        item = self._timer.wait_for(next, batches)
         if count == 1:
             self._take(item)
         elif (group := tensors.jax_group(item)) is not None:
@@ -87,11 +87,11 @@ class PlainSteps(Steps):
             if self.viewers:
                 self.show(keras.tree.map_structure(lambda v: v if v is None else v[0], item))
             shapes = tuple(shape[1:] for shape in shapes_of(item))
-            self._fetches.add_several(shapes, count * rows_in(shapes), count)
+            self._timer.note_several(shapes, count * rows_in(shapes), count)
         return item
 
     def _take(self, batch: object) -> None:
-        self._fetches.add(shapes_of(batch))
+        self._timer.note(shapes_of(batch))
         if self.viewers:
             self.show(batch)
 

@@ -10,14 +10,14 @@ from keras_sharedfeed.bridge.call import Call
 from keras_sharedfeed.bridge.compat import replaced
 from keras_sharedfeed.bridge.devices.device import StepFunction
 from keras_sharedfeed.bridge.step_function import is_stock
-from keras_sharedfeed.measure.fetches import Fetches, rows_in, shapes_of
+from keras_sharedfeed.measure.fetches import FetchTimer, rows_in, shapes_of
 
 
 class TimedFetching:
     """Makes step functions that take the same batches as Keras's own, and time each fetch."""
 
-    def __init__(self, call: Call, fetches: Fetches, show: Callable[[object], None]) -> None:
-        self._call, self._fetches, self._show = call, fetches, show
+    def __init__(self, call: Call, timer: FetchTimer, show: Callable[[object], None]) -> None:
+        self._call, self._timer, self._show = call, timer, show
 
     def step_function(self, stock: StepFunction) -> StepFunction:
         count, is_eager = self._call.steps_per_execution, self._call.model.run_eagerly
@@ -25,10 +25,10 @@ class TimedFetching:
 
         def function(iterator: object) -> object:
             if takes_our_fetch and isinstance(iterator, tf.data.Iterator):
-                first, _, batch = self._fetches.wait_for(_unpacked, iterator.get_next_as_optional)
+                first, _, batch = self._timer.wait_for(_unpacked, iterator.get_next_as_optional)
                 if batch is None:
                     raise StopIteration
-                self._fetches.add(shapes_of(batch))
+                self._timer.note(shapes_of(batch))
                 self._show(batch)
                 return stock([batch]) if count == 1 else self._loop(stock, first, iterator)
             if not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
@@ -44,11 +44,11 @@ class TimedFetching:
         """Returns the next `Optional` with its answers ready, since each costs an operation."""
         if not tf.executing_eagerly():
             return fetch()
-        optional, has_value, batch = self._fetches.wait_for(_unpacked, fetch)
+        optional, has_value, batch = self._timer.wait_for(_unpacked, fetch)
         if batch is not None:
             replicas = _by_replica(batch)
             shapes = [*map(shapes_of, replicas)]
-            self._fetches.add(sum(shapes, ()), sum(map(rows_in, shapes)))
+            self._timer.note(sum(shapes, ()), sum(map(rows_in, shapes)))
             self._show(replicas[0])
             vars(optional).update(has_value=lambda: has_value, get_value=lambda: batch)
         return optional
@@ -62,7 +62,7 @@ class TimedFetching:
         logs = stock(_InGraph(tf.constant(0), first, rest, self._sums, written))
         wait, rows, steps = self._sums.numpy().tolist()
         self._sums.assign([0.0, 0.0, 0.0])
-        self._fetches.add_several(self._fetches.shapes, int(rows), int(steps), wait)
+        self._timer.note_several(self._timer.shapes, int(rows), int(steps), wait)
         return logs
 
     @functools.cached_property

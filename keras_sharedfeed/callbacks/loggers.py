@@ -30,7 +30,7 @@ from keras_sharedfeed.callbacks.runs import EventWriter, History, folder_name
 from keras_sharedfeed.checks import whole_number
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadType, FeedWarning, warn
-from keras_sharedfeed.measure.fetches import Fetches
+from keras_sharedfeed.measure.fetches import FetchTimer
 from keras_sharedfeed.measure.gpu_idle import GpuWatch
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.sources.iterables import length_of
@@ -77,7 +77,7 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._runs: dict[str, EventWriter] = {}
         # The loops of `watch` are by our dataset, or for other input by where it is watched.
         self._loops: MutableMapping[object, Loop] | None = None
-        self._plain_loops: dict[Hashable, tuple[Loop, Fetches]] = {}
+        self._plain_loops: dict[Hashable, tuple[Loop, FetchTimer]] = {}
         self._told_of_gpus = self._in_epoch = self._has_validated = self._has_failed = False
         self._batch: int | None = None  # This is the last batch that began in this epoch.
 
@@ -223,10 +223,10 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
                 items: Any = our_batches(pipeline, loop.timer)
             else:
                 if (key := (site, length_of(given))) not in self._plain_loops:
-                    fetches = Fetches()
-                    self._plain_loops[key] = self._new_loop(fetches.timer, None), fetches
-                loop, fetches = self._plain_loops[key]
-                items = timed_items(given, fetches)
+                    timer = FetchTimer()
+                    self._plain_loops[key] = self._new_loop(timer, None), timer
+                loop, timer = self._plain_loops[key]
+                items = timed_items(given, timer)
         if loop is None:
             yield from given
             return

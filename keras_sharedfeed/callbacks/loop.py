@@ -8,7 +8,7 @@ from typing import TypeVar
 from keras_sharedfeed.bridge.devices.device import Device
 from keras_sharedfeed.callbacks.recording import Recording
 from keras_sharedfeed.delivery.pipeline import Pipeline
-from keras_sharedfeed.measure.fetches import Fetches, shapes_of
+from keras_sharedfeed.measure.fetches import FetchTimer, shapes_of
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.reading import Reading
 
@@ -27,15 +27,15 @@ def our_batches(pipeline: Pipeline, timer: StepTimer) -> Generator[object, None,
             timer.timeline.hold_back()
 
 
-def timed_items(iterable: Iterable[T], fetches: Fetches) -> Generator[T, None, None]:
+def timed_items(iterable: Iterable[T], timer: FetchTimer) -> Generator[T, None, None]:
     """Yields the items of any other input as they are."""
-    fetches.begin_step()
-    items = fetches.wait_for(iter, iterable)
-    while (item := fetches.wait_for(next, items, _END)) is not _END:
-        fetches.add(shapes_of(item))
+    timer.lap()
+    items = timer.wait_for(iter, iterable)
+    while (item := timer.wait_for(next, items, _END)) is not _END:
+        timer.note(shapes_of(item))
         yield item
         del item
-        fetches.begin_step()
+        timer.lap()
 
 
 class Loop:

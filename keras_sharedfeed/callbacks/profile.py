@@ -17,7 +17,7 @@ from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.profiling import InputProfiler, new_sampler
 from keras_sharedfeed.delivery.pipeline import Pipeline, pipeline_of
 from keras_sharedfeed.errors import BadValue, empty_source
-from keras_sharedfeed.measure.fetches import Fetches
+from keras_sharedfeed.measure.fetches import FetchTimer
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.plan.order import Shard
 from keras_sharedfeed.plan.reading import Reading
@@ -47,8 +47,8 @@ def profile(data: Foreign, seconds: float = 5) -> Diagnosis:
             timer = pipeline.timer()
             steps = _our_steps(pipeline, timer)
         else:
-            timer = (fetches := Fetches()).timer
-            steps = _plain_steps(_items(data), fetches)
+            timer = FetchTimer()
+            steps = _plain_steps(_items(data), timer)
         timer.compiling, timer.is_always_held_up = None, True
         sampler = stack.enter_context(contextlib.closing(new_sampler()))
         profiler = InputProfiler(functools.partial(loader_of, data, pipeline), timer, sampler)
@@ -80,11 +80,11 @@ def _our_steps(pipeline: Pipeline, timer: StepTimer) -> Generator[None, None, No
                 yield
 
 
-def _plain_steps(items: Iterator[object], fetches: Fetches) -> Generator[None, None, None]:
-    fetches.begin_step()
-    while fetches.wait_for(next, items, items) is not items:
-        fetches.add((), 1)
-        fetches.begin_step()
+def _plain_steps(items: Iterator[object], timer: FetchTimer) -> Generator[None, None, None]:
+    timer.lap()
+    while timer.wait_for(next, items, items) is not items:
+        timer.note((), 1)
+        timer.lap()
         yield
 
 

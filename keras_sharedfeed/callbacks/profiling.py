@@ -11,7 +11,7 @@ from keras_sharedfeed.callbacks.diagnosis.stages import SlowStage
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.callbacks.tracing import Trace
 from keras_sharedfeed.measure.counters import BatchTotals
-from keras_sharedfeed.measure.fetches import Fetches
+from keras_sharedfeed.measure.fetches import FetchTimer
 from keras_sharedfeed.measure.sampler import ROOTS, StackSampler
 from keras_sharedfeed.measure.stacks import Profile, Root
 from keras_sharedfeed.measure.timeline import HAND_OVER_SECONDS
@@ -28,7 +28,7 @@ _TRACE_AGAIN_SECONDS = 600.0
 
 def new_sampler() -> StackSampler:
     """Returns a sampler for the trainer's process."""
-    fetching = f"{Fetches.__module__}.{Fetches.wait_for.__qualname__}"
+    fetching = f"{FetchTimer.__module__}.{FetchTimer.wait_for.__qualname__}"
     return StackSampler(
         ROOTS
         | dict.fromkeys([fetching, *compat.LOADING], Root.LOADING)

@@ -1,7 +1,7 @@
 """What is measured about each batch and step, and its sums."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeAlias
 
 from keras_sharedfeed.batches.batch import Cost
@@ -30,8 +30,8 @@ class BatchRecord(NamedTuple):
     nbytes: int = 0
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "BatchRecord":
-        return cls(*fields)._replace(fill=QueueFill(*fields[2]), cost=Cost(*fields[5]))
+    def from_json(cls, values: list[Any]) -> "BatchRecord":
+        return cls(*values)._replace(fill=QueueFill(*values[2]), cost=Cost(*values[5]))
 
 
 @dataclass(slots=True, eq=False)
@@ -110,6 +110,17 @@ class BatchTotals:
             if records:
                 self.quickest = min(self.quickest, (seconds - wait) / len(records))
 
+    def merge(self, later: "BatchTotals") -> None:
+        """Adds the totals of the steps that came after these."""
+        if not self.batches:
+            self.first_wait = later.first_wait
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.capacity, self.cost = later.capacity or self.capacity, self.cost.plus(later.cost)
+        self.max_age = max(self.max_age, later.max_age)
+        self.max_build = max(self.max_build, later.max_build)
+        self.quickest = min(self.quickest, later.quickest)
+
     def mean(self, total: float) -> float:
         return total / self.batches if self.batches else 0.0
 
@@ -125,6 +136,10 @@ class BatchTotals:
     @property
     def wait_fraction(self) -> float:
         return min(1.0, self.timed_wait / self.seconds) if self.seconds else 0.0
+
+
+_NO_SUMS = "first_wait", "capacity", "cost", "max_age", "max_build", "quickest"
+_SUMS = [field.name for field in fields(BatchTotals) if field.name not in _NO_SUMS]
 
 
 @dataclass(slots=True)

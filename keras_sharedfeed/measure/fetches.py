@@ -11,7 +11,7 @@ from keras_sharedfeed.batches.batch import Cost
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
-from keras_sharedfeed.measure.timeline import FETCH, STEP
+from keras_sharedfeed.measure.timeline import FETCH, HAND_OVER_SECONDS, STEP
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.system import machine
 
@@ -22,47 +22,45 @@ _MOST_PARTS = 256  # A batch may hold long lists, or hold itself. Its outer part
 _NO_QUEUE, _NO_COST = QueueFill(capacity=0), Cost()
 
 
-class Fetches:
-    """Counts the time in `wait_for` as the input wait of the next step that `add` hears of."""
+class FetchTimer(StepTimer):
+    """Counts the time in `wait_for` as the input wait of the next step that `note` hears of."""
+
+    has_queue = False
 
     def __init__(self) -> None:
-        self.timer = timer = StepTimer(traces=True)
-        timer.has_queue, cores = False, machine.cores()
-        timer.producers = lambda: ProducerTotals(trainer_cpu=time.process_time(), cores=cores)
-        self._timeline, self.steps = timer.timeline, 0
+        super().__init__(traces=True)
+        self.steps, cores = 0, machine.cores()
+        self.producers = lambda: ProducerTotals(trainer_cpu=time.process_time(), cores=cores)
         # These are the shapes of the latest batch, its rows, and the number of its values.
         self.shapes: tuple[tuple[int, ...], ...] = ()
         self._rows = self._size = 0
-        self._asked = time.perf_counter()
-
-    def begin_step(self) -> None:
-        """A wait that no step has had yet, as at the end of the epoch before, is this one's."""
-        self.timer.lap()
-        self._asked = time.perf_counter() - self._timeline.idle[FETCH]
 
     def wait_for(self, fetch: Callable[..., T], *arguments: object) -> T:
-        self._timeline.enter(FETCH)
+        self.timeline.enter(FETCH)
         try:
             return fetch(*arguments)
         finally:
-            self._timeline.enter(STEP)
+            self.timeline.enter(STEP)
 
-    def add(self, shapes: Shapes, rows: int | None = None) -> None:
+    def note(self, shapes: Shapes, rows: int | None = None) -> None:
         """Notes a step's batch. Without `rows`, they are the length of its first field."""
         if shapes != self.shapes:
             self.shapes = tuple(tuple(map(_known, shape)) for shape in shapes)
             self._rows, self._size = rows_in(shapes), sum(map(math.prod, self.shapes))
-        idle, rows = self._timeline.idle, self._rows if rows is None else rows
-        record, idle[FETCH] = BatchRecord(rows, idle[FETCH], _NO_QUEUE, 0.0, 0, _NO_COST), 0.0
+        idle, rows = self.timeline.idle, self._rows if rows is None else rows
+        wait, idle[FETCH] = idle[FETCH], 0.0
+        if wait > HAND_OVER_SECONDS or self.is_late:
+            self._note_wait(wait, self._began)
+        self._open.append(BatchRecord(rows, wait, _NO_QUEUE, 0.0, 0, _NO_COST))
+        self._shapes.append((self.shapes, self._size))
         self.steps += 1
-        self.timer.add(record, self._asked, self.shapes, self._size)
 
-    def add_several(self, shapes: Shapes, rows: int, steps: int, wait: float = 0.0) -> None:
+    def note_several(self, shapes: Shapes, rows: int, steps: int, wait: float = 0.0) -> None:
         """So many steps have got these rows between them. `wait` was measured in another way."""
-        wait += self._timeline.idle[FETCH]
+        wait += self.timeline.idle[FETCH]
         for step in range(steps):
-            self._timeline.idle[FETCH] = wait / steps
-            self.add(shapes, len(range(step, rows, steps)))
+            self.timeline.idle[FETCH] = wait / steps
+            self.note(shapes, len(range(step, rows, steps)))
 
 
 def shapes_of(batch: object) -> Shapes:

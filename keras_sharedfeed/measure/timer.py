@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 from keras_sharedfeed.batches.batch import Batch
@@ -16,7 +16,13 @@ from keras_sharedfeed.measure.counters import (
     QueueFill,
 )
 from keras_sharedfeed.measure.stacks import Profile
-from keras_sharedfeed.measure.timeline import CALLBACKS, HAND_OVER_SECONDS, TRANSFER, Timeline
+from keras_sharedfeed.measure.timeline import (
+    CALLBACKS,
+    FETCH,
+    HAND_OVER_SECONDS,
+    TRANSFER,
+    Timeline,
+)
 
 _SHAPES_REMEMBERED = 1 << 12
 _FACTOR = 3  # A step with new shapes has compiled if it takes this many times the usual.
@@ -34,21 +40,19 @@ class CompileDetector:
         """With `for_each_shape`, the step is known to compile for each shape, as XLA does."""
         self._for_each_shape = for_each_shape
         self._shapes: set[Hashable] = set()
-        self._is_new = False
         self._nbytes = self._usual_nbytes = 0.0
         self._usual: float | None = None  # A step that does not compile takes so many seconds.
         self._quickest: float | None = None  # While that is unknown, the quickest step stands in.
 
-    def note(self, shapes: Hashable, nbytes: int) -> None:
-        """Notes a batch of the coming execution."""
-        self._nbytes = max(1, nbytes)
-        if shapes not in self._shapes and len(self._shapes) < _SHAPES_REMEMBERED:
-            self._shapes.add(shapes)
-            self._is_new = True
+    def judge(self, batches: Sequence[tuple[Hashable, int]], seconds: float) -> float:
+        """Returns how much of an execution's time went into compiling.
 
-    def judge(self, seconds: float, steps: int) -> float:
-        """Returns how much of an execution's time went into compiling."""
-        is_new, self._is_new, each = self._is_new, False, seconds / steps
+        Each of its batches has its shapes and its size.
+        """
+        known, steps, self._nbytes = len(self._shapes), len(batches), batches[-1][1] or 1
+        for shapes, _ in batches if known < _SHAPES_REMEMBERED else ():
+            self._shapes.add(shapes)
+        is_new, each = len(self._shapes) > known, seconds / steps
         if is_new and seconds > _LEAST_SECONDS and each > _FACTOR * self._expected():
             if len(self._shapes) > 1 and not self._for_each_shape:
                 self._quickest = each  # Every shape may be new, and none of them compile.
@@ -68,7 +72,9 @@ class CompileDetector:
         return usual * max(1.0, self._nbytes / self._usual_nbytes) ** 2
 
 
-# These are the arguments of `StepTimer._add_up`.
+# These are a step's batches, the shapes and the size of each, its seconds, and the seconds of them
+# that the device lost to callbacks, to the transfer and to the preprocessor. A named tuple would be
+# slower to make.
 _Lap: TypeAlias = tuple[list[BatchRecord], list[tuple[Hashable, int]], float, float, float, float]
 
 
@@ -81,9 +87,10 @@ class StepTimer:
     much alone.
     """
 
+    has_queue = True  # If not, its batches have no fill, age or cost.
+
     def __init__(self, *totals: BatchTotals, traces: bool = False) -> None:
         self.totals = totals
-        self.has_queue = True  # If not, its batches have no fill, age or cost.
         self.is_always_held_up = False
         self.is_crowded = False  # If so, several loading threads are taking turns at the GIL.
         self.worker: int | None = None  # This is the consumer's number in a cluster.
@@ -131,14 +138,16 @@ class StepTimer:
     def add(self, record: BatchRecord, asked: float, shapes: Hashable, nbytes: int = 0) -> None:
         if not self._open:
             self._began = asked
-        self.is_late = record.wait > HAND_OVER_SECONDS
-        if self.is_late:
-            self._delivered = time.perf_counter()
-            self._overlap = self._delivered - asked - record.wait
+        if record.wait > HAND_OVER_SECONDS or self.is_late:
+            self._note_wait(record.wait, asked)
         self._open.append(record)
+        self._shapes.append((shapes, nbytes))
         for totals in self.totals:
             totals.add(record)
-        self._shapes.append((shapes, nbytes))
+
+    def _note_wait(self, wait: float, asked: float) -> None:
+        self.is_late, self._delivered = wait > HAND_OVER_SECONDS, time.perf_counter()
+        self._overlap = self._delivered - asked - wait
 
     def launched(self) -> None:
         """The device has only now begun the step. That is wait too, if the batch `is_late`.
@@ -173,69 +182,65 @@ class StepTimer:
         return self._open[-1] if self._open else None
 
     def lap(self, seconds: float | None = None) -> None:
-        """Ends the step. `seconds` is given for one that ran elsewhere."""
+        """Ends the step. `seconds` is given for one that ran elsewhere.
+
+        A wait that no step has had yet, as at the end of the epoch before, is the next one's.
+        """
+        now, began, idle = time.perf_counter(), self._began, self.timeline.idle
+        self._began = now - idle[FETCH]
         if not self._open:
             return
-        now, is_local, idle = time.perf_counter(), seconds is None, self.timeline.idle
-        seconds = now - self._began if seconds is None else seconds
+        took = now - began if seconds is None else seconds
         if self.is_crowded:
-            self._count_wait_for_gil(seconds)
-        lap = self._open, self._shapes, seconds, idle[CALLBACKS], idle[TRANSFER], self.preprocessing
+            self._count_wait_for_gil(took)
+        lap = self._open, self._shapes, took, idle[CALLBACKS], idle[TRANSFER], self.preprocessing
         self._open, self._shapes = [], []
         idle[CALLBACKS] = idle[TRANSFER] = self.preprocessing = 0.0
-        if is_local and self.watchers:
+        if self.watchers:
             self.untallied.append(lap)
-            if now >= self._tally_at:
+            if now >= self._tally_at or seconds is not None:
                 self.tally()
         else:
-            self.was_timed = self._add_up(*lap)
+            self.was_timed = self._add_up(lap, self.totals)
 
     def tally(self) -> None:
         """Brings all totals up to the latest step that has ended."""
-        if self.untallied:
-            laps, self.untallied = self.untallied, []
-            self.was_timed = sum([self._add_up(*lap) for lap in laps]) == len(laps)
-            self._tally_at = time.perf_counter() + _TALLY_SECONDS[not self.is_held_up]
+        if not self.untallied:
+            return
+        laps, self.untallied, self.was_timed, new = self.untallied, [], True, BatchTotals()
+        for lap in laps:
+            for record in lap[0]:
+                new.add(record)
+            self.was_timed &= self._add_up(lap, (new, *self.totals))
+        for totals in self.watchers:
+            totals.merge(new)
+        self._tally_at = time.perf_counter() + _TALLY_SECONDS[not self.is_held_up]
 
     def settle(self) -> None:
         """Ends the step, and counts the time that the device still needs for it."""
         self.lap()
         self.tally()
         if seconds := self.timeline.drain():
-            self._count([], seconds, self.was_timed)
+            for totals in (*self.totals, *self.watchers):
+                totals.add_time([], seconds, not self.was_timed)
 
-    def _add_up(
-        self,
-        records: list[BatchRecord],
-        shapes: list[tuple[Hashable, int]],
-        seconds: float,
-        callbacks: float,
-        transfer: float,
-        preprocessing: float,
-    ) -> bool:
-        """Adds a step to the totals, and returns whether it counts as training time."""
-        lost, compiled = sum([record.wait for record in records]) + callbacks, 0.0
-        if self.compiling:
-            for batch in shapes:
-                self.compiling.note(*batch)
-            compiled = self.compiling.judge(seconds - lost, len(records))
+    def _add_up(self, lap: _Lap, all_totals: tuple[BatchTotals, ...]) -> bool:
+        """Adds a step's time to these totals, and returns whether it counts as training time."""
+        records, shapes, seconds, callbacks, transfer, preprocessing = lap
+        lost = callbacks
+        for record in records:
+            lost += record.wait
+        compiled = self.compiling.judge(shapes, seconds - lost) if self.compiling else 0.0
         is_timed, self._is_warm = self._is_warm and not compiled, True
         if is_timed and seconds:
             share = max(0.0, lost - 2 * HAND_OVER_SECONDS * len(records)) / seconds
             self._lost += (share - self._lost) * min(1.0, seconds / _HELD_UP_SECONDS)
             self._lost_seconds += share * seconds
             self._seconds += seconds
-        for totals in self.watchers:
-            for record in records:
-                totals.add(record)
-            totals.callbacks += callbacks * is_timed
-            totals.transfer += transfer * is_timed
-            totals.preprocessing += preprocessing * is_timed
-        self._count(records, seconds, is_timed, compiled)
-        return is_timed
-
-    def _count(
-        self, records: list[BatchRecord], seconds: float, is_timed: bool, compiled: float = 0.0
-    ) -> None:
-        for totals in (*self.totals, *self.watchers):
+        for totals in all_totals:
             totals.add_time(records, seconds, not is_timed, compiled)
+            if is_timed:
+                totals.callbacks += callbacks
+                totals.transfer += transfer
+                totals.preprocessing += preprocessing
+        return is_timed

@@ -30,7 +30,7 @@ def test_a_model_that_compiles_for_each_length_is_told_of_pad_to_multiple(
 def compiled(steps, **options):
     """`steps` are (length, seconds)."""
     detector = CompileDetector(**options)
-    return [detector.note(n, 100 * n) or round(detector.judge(took, 1), 3) for n, took in steps]
+    return [round(detector.judge([(n, 100 * n)], took), 3) for n, took in steps]
 
 
 def test_a_short_last_batch_counts_only_beyond_a_usual_step():

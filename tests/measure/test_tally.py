@@ -10,7 +10,7 @@ from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.measure import fetches as fetches_module
 from keras_sharedfeed.measure import timeline as timeline_module
 from keras_sharedfeed.measure import timer as timer_module
-from keras_sharedfeed.measure.fetches import Fetches, shapes_of
+from keras_sharedfeed.measure.fetches import FetchTimer, shapes_of
 from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
 
@@ -24,25 +24,25 @@ def clock(monkeypatch):
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 
-def take_step(fetches, clock, rows=8, wait=0.0001, seconds=0.004, callbacks=0.0002):
-    fetches.wait_for(clock, wait)
-    fetches.add(((rows, 3),))
+def take_step(timer, clock, rows=8, wait=0.0001, seconds=0.004, callbacks=0.0002):
+    timer.wait_for(clock, wait)
+    timer.note(((rows, 3),))
     clock(seconds)
-    fetches.timer.timeline.enter(CALLBACKS)
+    timer.timeline.enter(CALLBACKS)
     clock(callbacks)
-    fetches.timer.timeline.enter(STEP)
-    fetches.begin_step()
+    timer.timeline.enter(STEP)
+    timer.lap()
 
 
 @pytest.mark.parametrize("steps", [1, 7, 1000])
 def test_an_interval_has_every_step_that_has_ended(clock, steps):
-    fetches = Fetches()
-    interval = Interval(fetches.timer)
-    take_step(fetches, clock)
+    timer = FetchTimer()
+    interval = Interval(timer)
+    take_step(timer, clock)
     interval.cut()
     for _ in range(steps):
-        take_step(fetches, clock)
-    assert fetches.timer.untallied
+        take_step(timer, clock)
+    assert timer.untallied
     totals = interval.cut().totals
     assert (totals.timed, totals.timed_samples) == (steps, 8 * steps)
     found = totals.seconds, totals.timed_wait, totals.callbacks
@@ -51,27 +51,27 @@ def test_an_interval_has_every_step_that_has_ended(clock, steps):
 
 
 def test_a_step_that_compiles_among_quick_ones_is_no_training_time(clock):
-    fetches = Fetches()
-    interval = Interval(fetches.timer)
+    timer = FetchTimer()
+    interval = Interval(timer)
     for _ in range(1000):
-        take_step(fetches, clock)
+        take_step(timer, clock)
     interval.cut()
     for rows, seconds in [(8, 0.004), (5, 0.104), (8, 0.004)]:
-        take_step(fetches, clock, rows, seconds=seconds)
-    assert len(fetches.timer.untallied) == 3
+        take_step(timer, clock, rows, seconds=seconds)
+    assert len(timer.untallied) == 3
     totals = interval.cut().totals
     assert (totals.timed, totals.compiles, totals.compile_seconds) == (2, 1, pytest.approx(0.1))
-    assert not fetches.timer.was_timed  # Or the GPU's idle time would include the compiling.
+    assert not timer.was_timed  # Or the GPU's idle time would include the compiling.
 
 
 def test_a_long_wait_in_a_healthy_run_is_noticed_at_once(clock):
-    fetches = Fetches()
-    Interval(fetches.timer)
+    timer = FetchTimer()
+    Interval(timer)
     for _ in range(1000):
-        take_step(fetches, clock)
-    assert not fetches.timer.is_held_up
-    take_step(fetches, clock, wait=0.5)
-    assert fetches.timer.is_held_up
+        take_step(timer, clock)
+    assert not timer.is_held_up
+    take_step(timer, clock, wait=0.5)
+    assert timer.is_held_up
 
 
 def test_shapes_are_found_in_any_nest_and_a_field_named_shape_is_a_field():
@@ -82,10 +82,10 @@ def test_shapes_are_found_in_any_nest_and_a_field_named_shape_is_a_field():
 
 @pytest.mark.parametrize("size", [None, float("nan"), "rows", []])
 def test_a_length_that_is_unknown_counts_as_no_rows(size):
-    fetches = Fetches()
-    fetches.add(shapes_of(types.SimpleNamespace(shape=(size, 3))))
-    assert fetches.timer.latest.rows == 0
-    fetches.timer.settle()
+    timer = FetchTimer()
+    timer.note(shapes_of(types.SimpleNamespace(shape=(size, 3))))
+    assert timer.latest.rows == 0
+    timer.settle()
 
 
 def test_a_batch_that_holds_itself_has_its_rows():
