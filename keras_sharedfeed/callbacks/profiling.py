@@ -59,6 +59,7 @@ class InputProfiler:
     def follow(self, recent: BatchTotals | None = None) -> None:
         """This is called before each step. With `recent`, it may trace a `tf.data` pipeline."""
         timer, is_held_up = self._timer, self._timer.is_held_up
+        timer.timeline.reads_cpu = is_held_up
         self._sampler.watches_graphs = self._tf_data is not None
         timer.is_crowded = is_held_up and not timer.has_queue and self._sampler.crowding > _CROWDED
         self._sampler.aim(self._profile if is_held_up else None)

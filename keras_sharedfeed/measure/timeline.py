@@ -33,11 +33,12 @@ class Timeline:
         part: The part of its work that the host is in.
         idle: The device's idle seconds during each part but `STEP`, until the reader clears them.
         callbacks_cpu: The seconds for which the callbacks of all steps have computed.
+        reads_cpu: Whether those are read, which takes system calls. If not, all their time counts.
     """
 
     def __init__(self) -> None:
         self.part, self.idle, self.callbacks_cpu = STEP, [0.0 for _ in _PARTS], 0.0
-        self._entered = self._entered_cpu = 0.0
+        self._entered, self._entered_cpu, self.reads_cpu = 0.0, 0.0, False
         # Watching takes a thread, so a part is watched only so many more times after a long one.
         self._watches = [0 for _ in _PARTS]
         self._steps: deque[Event] = deque(maxlen=2)
@@ -56,13 +57,14 @@ class Timeline:
             if now - since > HAND_OVER_SECONDS:
                 self._watches[left] = _LONG_REMEMBERED
         if left == CALLBACKS:
-            self.callbacks_cpu += time.thread_time() - self._entered_cpu
+            cpu = self._entered_cpu
+            self.callbacks_cpu += time.thread_time() - cpu if cpu else now - since
         if self._watches[part]:
             self._watches[part] -= 1
             if self._steps:
                 self.watch()
         if part == CALLBACKS:
-            self._entered_cpu = time.thread_time()
+            self._entered_cpu = self.reads_cpu and time.thread_time()
 
     def add(self, event: Event | None) -> None:
         """A step has been dispatched."""
