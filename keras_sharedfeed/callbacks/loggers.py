@@ -79,7 +79,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._loops: MutableMapping[object, Loop] | None = None
         self._plain_loops: dict[Hashable, tuple[Loop, FetchTimer]] = {}
         self._told_of_gpus = self._in_epoch = self._has_validated = self._has_failed = False
-        self._batch: int | None = None  # This is the last batch that began in this epoch.
+        self._batch: int | None = None  # This epoch's steps before this batch have been counted.
+        self._due_batch = 0.0  # A point is due before this batch.
 
     def __setstate__(self, state: dict[str, object]) -> None:
         hook.install()  # It must be there before `fit` is called.
@@ -125,15 +126,13 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             steps.watch()
         # No sooner, since a backup is restored when training begins.
         self._recording = self._recording or self._record_fit(steps, resumes=epoch > 0)
-        self._in_epoch, self._has_validated, self._batch = True, False, None
+        self._in_epoch, self._has_validated, self._batch, self._due_batch = True, False, None, 0
         self._recording.begin_epoch()
         self._await_samples(steps, self._recording.writers)
 
-    @_harmless
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self._recording and self._batch is not None:
-            self._recording.end_execution(batch - self._batch)
-        self._batch = batch
+        if not (batch < self._due_batch and self._recording and self._recording.timer.untallied):
+            self._advance(batch)
 
     @_harmless
     def on_test_begin(self, logs: Logs = None) -> None:
@@ -312,16 +311,23 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             self._told_of_gpus = True
             warn(message)
 
+    @_harmless
+    def _advance(self, batch: int) -> None:
+        if self._recording and self._batch is not None:
+            self._due_batch = batch + self._recording.advance(batch - self._batch)
+        self._batch, self._in_epoch = batch, True  # A callback may have evaluated in mid-epoch.
+
     def _end_steps(self) -> int:
         """Ends the epoch's last execution, and returns the number of its steps."""
         if not (self._in_epoch and self._recording):
             return 0
-        self._in_epoch, count = False, 0
+        self._in_epoch, self._due_batch, count = False, 0, 0
         if steps := steps_of(self.model, training=True):
             steps.settle()
         if self._batch is not None:
             # If the steps cannot be timed, the optimizer knows the rest.
             count = steps.step - self._batch if steps and steps.step else 1
+            self._batch += count
         self._recording.end_steps(count, self._iterations())
         if self._review:
             self._review.between_epochs()

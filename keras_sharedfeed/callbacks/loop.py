@@ -42,8 +42,7 @@ class Loop:
     """The user's loop over one input. Each pass is an epoch of its recording."""
 
     def __init__(self, device: Device, recording: Recording) -> None:
-        self.recording, self._device = recording, device
-        self.timer = recording.writers[0].timer
+        self.recording, self.timer, self._device = recording, recording.timer, device
 
     def one_pass(
         self,
@@ -52,18 +51,20 @@ class Loop:
         show: Callable[[object], None],
     ) -> Iterator[T]:
         """A pass that is left early is written and reviewed too. `guard` contains our faults."""
-        recording, steps = self.recording, 0
+        recording, steps, due = self.recording, 0, 0.0
         with guard():
             recording.begin_epoch()
         try:
             with contextlib.closing(items):
                 for item in items:
-                    with guard():
-                        if steps:
-                            recording.end_execution(steps)
-                        else:
-                            show(item)
-                    steps = 1
+                    if steps >= due or not self.timer.untallied:
+                        with guard():
+                            if steps:
+                                due = recording.advance(steps)
+                            else:
+                                show(item)
+                        steps = 0
+                    steps += 1
                     yield item
                     del item
                     self.timer.timeline.add(self._device.record_event())

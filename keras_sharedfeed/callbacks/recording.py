@@ -69,7 +69,7 @@ class Recording:
         self.review: Review | None = None
         self._note, self._schedule, self._gpus = note, Schedule(update_freq), gpus
         self._steps, self._steps_an_update = note.step * steps_an_update, steps_an_update
-        self._timer, self._written, self._marks = trainers[0].timer, note.step, 0
+        self.timer, self._written, self._marks = trainers[0].timer, note.step, 0
         self._write_note(restarts=True)
 
     @property
@@ -85,24 +85,21 @@ class Recording:
         if self.review:
             self.review.begin_epoch()
 
-    def end_execution(self, steps: int) -> None:
-        """Most quick steps are only counted. All else waits until the timer has added them up."""
-        schedule = self._schedule
-        self._steps += steps
-        schedule.unwritten += steps
-        if self._timer.untallied and schedule.unwritten < schedule.most_unwritten:
-            return
-        self._mark_gpus()
-        if schedule.is_due(epoch_ends=False):
+    def advance(self, steps: int) -> float:
+        """Notes that so many steps have ended, and returns how many more may before a point is due.
+
+        The next call can wait until then, as long as the `timer` has steps that are `untallied`.
+        """
+        self._count(steps)
+        if self._schedule.is_due(epoch_ends=False):
             self._write()
         if self.review:
             self.review.before_step(self.step)
+        return self._schedule.most_unwritten - self._schedule.unwritten
 
     def end_steps(self, steps: int, iterations: int = 0) -> None:
         """The epoch's last execution has ended. `iterations` are the optimizer's by now."""
-        self._steps += steps
-        self._schedule.unwritten += steps
-        self._mark_gpus()
+        self._count(steps)
         counted = (self._note.offset + iterations) * self._steps_an_update
         self._steps, self._note.iterations = max(self._steps, counted), iterations
         for writer in self.writers:
@@ -130,12 +127,15 @@ class Recording:
         if self._gpus:
             self._gpus.close()
 
-    def _mark_gpus(self) -> None:
-        self._timer.tally()
+    def _count(self, steps: int) -> None:
+        """Brings the step, the timer's totals and the GPUs' training time up to date."""
+        self._steps += steps
+        self._schedule.unwritten += steps
+        self.timer.tally()
         self._marks += 1
         if self._gpus:  # If the steps cannot be timed, all but the first count.
             is_timed = self.writers[0].whole.batches
-            self._gpus.mark(self._timer.was_timed if is_timed else self._marks > 1)
+            self._gpus.mark(self.timer.was_timed if is_timed else self._marks > 1)
 
     def _write(self) -> None:
         # TensorBoard discards the points after a step that does not rise.

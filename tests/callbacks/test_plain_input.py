@@ -157,6 +157,18 @@ def test_evaluate_is_logged_and_a_callback_may_use_the_model(tmp_path):
     assert step == 33 and rate > 0
 
 
+def test_steps_are_counted_once_though_a_callback_evaluates_with_the_monitor_in_mid_epoch(tmp_path):
+    def look(batch, logs):
+        if batch == 5:
+            model.evaluate(X, Y, callbacks=[monitor], verbose=0)
+
+    model, monitor = linear(), sf.FeedMonitor(tmp_path, "epoch", verbose=0)
+    looker = keras.callbacks.LambdaCallback(on_train_batch_end=look)
+    model.fit(X, Y, 4, epochs=2, callbacks=[monitor, looker], verbose=0)
+    points = scalars(tmp_path / "feed/train")["idle/input_wait_seconds"]
+    assert [step for step, _ in points] == [6, 11, 17, 22]
+
+
 @all_backends
 def test_an_error_of_the_input_reaches_the_user_as_it_does_unwatched(tmp_path):
     def load(index):
