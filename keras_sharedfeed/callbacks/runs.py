@@ -12,6 +12,7 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +40,7 @@ _FLUSH_SECONDS = 1
 _NAME_LENGTH = 60  # This counts characters, which may take four bytes each.
 
 _writers: "weakref.WeakValueDictionary[str, EventWriter]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()  # Without it, two threads could leave TensorBoard with a stand-in.
 
 _VERSION = 1  # This is the version of a note's format.
 
@@ -177,7 +179,7 @@ def _last_file(folder: str) -> EventFileWriter:
 
     def open_file() -> EventFileWriter:
         stand_in = SimpleNamespace(io=SimpleNamespace(gfile=_gfile(folder)))
-        with replaced(home_of("tf"), "tf", stand_in):
+        with _opening, replaced(home_of("tf"), "tf", stand_in):
             return EventFileWriter(folder, 1000, _FLUSH_SECONDS)
 
     before, writer = event_files(folder), open_file()
