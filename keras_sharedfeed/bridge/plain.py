@@ -53,47 +53,48 @@ class PlainSteps(Steps):
     def epoch(self, stock: Iterator[Step]) -> Iterator[Step]:
         """Yields what Keras's iterator does."""
         assert self.device is not None
-        timer, count, self.is_due = self._timer, self.call.steps_per_execution, False
+        timer, enter, self.is_due = self._timer, self._timer.timeline.enter, False
+        is_torch, is_jax = self._backend == "torch", self._backend == "jax"
+        take = self._take if self.call.steps_per_execution == 1 else self._take_several
+        nexts = itertools.repeat(next)
         clock = StepClock(self.call, timer, self.device)
         with clock.timing(self._adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
-            for number in itertools.count():
-                timer.lap()
-                if (step := timer.wait_for(next, stock, None)) is None:
-                    return
+            # Before an epoch's first step, Keras drops the last epoch's `tf.data` iterator. That
+            # may wait a quarter of a second for its threads, through no callback's fault.
+            before_step = CALLBACKS if is_torch or is_jax else STEP
+            timer.lap()
+            while step := timer.wait_for(next, stock, None):
                 first, last, batches = step
-                if self._backend == "torch":
+                if is_torch:
                     for batch in batches:
                         self._take(batch)
-                elif self._backend == "jax":
-                    batches = map(self._fetch, itertools.repeat(batches), itertools.repeat(count))
-                # Before an epoch's first step, Keras drops the last epoch's `tf.data` iterator.
-                # That may wait a quarter of a second for its threads, through no callback's fault.
-                if number or self._backend != "tensorflow":
-                    clock.enter(CALLBACKS)
+                elif is_jax:
+                    batches = map(take, map(timer.wait_for, nexts, itertools.repeat(batches)))
+                enter(before_step)
                 yield first, last, batches
-                clock.enter(STEP)
+                enter(STEP)
                 step = batches = batch = None  # Keras would not hold them through the next fetch.
+                before_step = CALLBACKS
+                timer.lap()
 
-    def _fetch(self, batches: Iterator[object], count: int) -> object:
-        """Newer releases of Keras give JAX all `count` batches of an execution as one item."""
-        item = self._timer.wait_for(next, batches)
-        if count == 1:
-            self._take(item)
-        elif (group := tensors.jax_group(item)) is not None:
-            for batch in group:
-                self._take(batch)
-        else:
-            if self.viewers:
-                self.show(keras.tree.map_structure(lambda v: v if v is None else v[0], item))
-            shapes = tuple(shape[1:] for shape in shapes_of(item))
-            self._timer.note_several(shapes, count * rows_in(shapes), count)
-        return item
-
-    def _take(self, batch: object) -> None:
+    def _take(self, batch: object) -> object:
         self._timer.note(shapes_of(batch))
         if self.viewers:
             self.show(batch)
+        return batch
+
+    def _take_several(self, item: object) -> object:
+        """Newer releases of Keras give JAX all batches of an execution as one item."""
+        if (group := tensors.jax_group(item)) is not None:
+            for batch in group:
+                self._take(batch)
+            return item
+        if self.viewers:
+            self.show(keras.tree.map_structure(lambda v: v if v is None else v[0], item))
+        count, shapes = self.call.steps_per_execution, tuple(one[1:] for one in shapes_of(item))
+        self._timer.note_several(shapes, count * rows_in(shapes), count)
+        return item
 
 
 @functools.cache
