@@ -1,15 +1,18 @@
 """Quick steps are added up many at a time, and every figure still covers each of them."""
 
 import collections
+import dataclasses
 import types
 
 import numpy as np
 import pytest
 
+from keras_sharedfeed.batches.batch import Cost
 from keras_sharedfeed.callbacks.figures import Interval
 from keras_sharedfeed.measure import fetches as fetches_module
 from keras_sharedfeed.measure import timeline as timeline_module
 from keras_sharedfeed.measure import timer as timer_module
+from keras_sharedfeed.measure.counters import BatchRecord, BatchTotals, QueueFill
 from keras_sharedfeed.measure.fetches import FetchTimer, shapes_of
 from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
@@ -72,6 +75,20 @@ def test_a_long_wait_in_a_healthy_run_is_noticed_at_once(clock):
     assert not timer.is_held_up
     take_step(timer, clock, wait=0.5)
     assert timer.is_held_up
+
+
+@pytest.mark.parametrize("cut", range(4))
+def test_merged_totals_are_those_of_all_their_steps(cut):
+    def totals_of(numbers):
+        totals = BatchTotals()
+        for n in numbers:
+            totals.add(record := BatchRecord(n, n / 4, QueueFill(n, n, 8), n, n, Cost(n, n), n))
+            totals.add_time([record], n, traced=n == 4, compiled=n == 4)
+        return totals
+
+    numbers = [2, 4, 1]
+    (merged := totals_of(numbers[:cut])).merge(totals_of(numbers[cut:]))
+    assert dataclasses.asdict(merged) == dataclasses.asdict(totals_of(numbers))
 
 
 def test_shapes_are_found_in_any_nest_and_a_field_named_shape_is_a_field():
