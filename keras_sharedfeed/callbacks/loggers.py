@@ -131,7 +131,8 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._await_samples(steps, self._recording.writers)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if not (batch < self._due_batch and self._recording and self._recording.timer.untallied):
+        """Most quick steps are left for later, when the timer has added them up."""
+        if not (self._recording and self._recording.timer.untallied and batch < self._due_batch):
             self._advance(batch)
 
     @_harmless

@@ -171,3 +171,18 @@ def test_real_tensorboard_serves_every_tag(dataset, tmp_path, nvml):
     finally:
         board.kill()
         board.communicate()
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.parametrize("update_freq", [40, "epoch"])
+def test_quick_steps_are_all_counted_without_the_optimizer(dataset, tmp_path, wrap, update_freq):
+    class Untrained(keras.Sequential):
+        def train_step(self, data):
+            return self.test_step(data)
+
+    (model := Untrained([keras.layers.Dense(1)])).compile("sgd", "mse")
+    x, y = regression(100)
+    data = {"x": dataset((x, y), 1, workers=0)} if wrap else {"x": x, "y": y, "batch_size": 1}
+    model.fit(**data, epochs=2, callbacks=[sf.GPUIdleLogger(tmp_path, update_freq)], verbose=0)
+    steps = [step for step, _ in scalars(tmp_path / "feed/train")["idle/input_wait_seconds"]]
+    assert steps == ([100, 200] if update_freq == "epoch" else [40, 80, 120, 160, 200])
