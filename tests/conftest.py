@@ -160,6 +160,17 @@ def no_stray_iterators():
 
 
 @pytest.fixture
+def no_autotuner(monkeypatch):
+    """Turns off the autotuner of `tf.data`, for which one epoch in twenty would wait at its end."""
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        options, stock = tf.data.Options(), tf.data.Dataset.__iter__
+        options.autotune.enabled = False
+        monkeypatch.setattr(tf.data.Dataset, "__iter__", lambda d: stock(d.with_options(options)))
+
+
+@pytest.fixture
 def nvml(monkeypatch):
     """A fake NVML with one GPU, which is busy 30% of the time."""
     from fake_nvml import FakeNvml

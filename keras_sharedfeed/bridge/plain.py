@@ -23,6 +23,9 @@ from keras_sharedfeed.measure.fetches import FetchTimer, rows_in, shapes_of
 from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
 _ATTRIBUTE = "sharedfeed_steps"
+# Freeing an epoch's `tf.data` iterator waits for its threads, at times for as long as it has lived.
+# Keras would do that among the next epoch's callbacks. We hold it for one more step, to time that.
+_HELD = "sharedfeed_batches"
 
 
 class PlainSteps(Steps):
@@ -55,14 +58,12 @@ class PlainSteps(Steps):
         assert self.device is not None
         timer, enter, self.is_due = self._timer, self._timer.timeline.enter, False
         is_torch, is_jax = self._backend == "torch", self._backend == "jax"
+        has_old_iterator = self._backend == "tensorflow" and self.call.role == "train"
         take = self._take if self.call.steps_per_execution == 1 else self._take_several
         nexts = itertools.repeat(next)
         clock = StepClock(self.call, timer, self.device)
         with clock.timing(self._adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
-            # Before an epoch's first step, Keras drops the last epoch's `tf.data` iterator. That
-            # may wait a quarter of a second for its threads, through no callback's fault.
-            before_step = CALLBACKS if is_torch or is_jax else STEP
             timer.lap()
             while step := timer.wait_for(next, stock, None):
                 first, last, batches = step
@@ -71,12 +72,14 @@ class PlainSteps(Steps):
                         self._take(batch)
                 elif is_jax:
                     batches = map(take, map(timer.wait_for, nexts, itertools.repeat(batches)))
-                enter(before_step)
+                enter(CALLBACKS)
                 yield first, last, batches
                 enter(STEP)
-                step = batches = batch = None  # Keras would not hold them through the next fetch.
-                before_step = CALLBACKS
                 timer.lap()
+                if has_old_iterator:
+                    has_old_iterator = False
+                    timer.wait_for(setattr, self._iterator(), _HELD, batches)
+                step = batches = batch = None  # Keras would not hold them through the next fetch.
 
     def _take(self, batch: object) -> object:
         self._timer.note(shapes_of(batch))

@@ -33,7 +33,7 @@ def computing(seconds):
 
 
 @pytest.fixture
-def diagnose(tmp_path, capsys):
+def diagnose(tmp_path, capsys, no_autotuner):
     """The last epoch's text, and what was printed."""
 
     def run(data, step, verbose=1, model=None, **options):

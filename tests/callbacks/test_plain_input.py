@@ -110,7 +110,7 @@ def test_any_input_is_logged_and_trains_as_it_does_unwatched(tmp_path, kind, opt
 @pytest.mark.quiet
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize("kind", LOADERS)
-def test_the_wait_and_its_line_are_found_in_any_input(tmp_path, kind):
+def test_the_wait_and_its_line_are_found_in_any_input(tmp_path, kind, no_autotuner):
     monitor = sf.FeedMonitor(tmp_path, "epoch", verbose=0)
     train(kind, monitor, load=lambda index: rows(index, 0.06))
     found = monitor.diagnosis
@@ -123,7 +123,7 @@ def test_the_wait_and_its_line_are_found_in_any_input(tmp_path, kind):
 @pytest.mark.backends("tensorflow", "torch")
 @pytest.mark.quiet
 @pytest.mark.parametrize("count", [1, 3])
-def test_the_wait_is_what_the_steps_leave_of_the_time(tmp_path, count):
+def test_the_wait_is_what_the_steps_leave_of_the_time(tmp_path, count, no_autotuner):
     """A sleep lasts at least as long as was asked, and on a busy machine much longer."""
 
     def note(*_):
@@ -139,6 +139,26 @@ def test_the_wait_is_what_the_steps_leave_of_the_time(tmp_path, count):
     period = (times[-1] - times[-2]) / 11
     assert 0.029 < seconds < period - step
     assert history["input_wait"][-1] == pytest.approx(seconds / period, abs=0.12)
+
+
+@pytest.mark.quiet
+def test_the_end_of_an_epochs_tf_data_iterator_is_input_wait(tmp_path):
+    def batches():
+        try:
+            yield from map(rows, itertools.cycle(range(11)))
+        finally:
+            time.sleep(1)
+            ended.append(True)
+
+    tf, ended = library("tensorflow"), []
+    spec = tf.TensorSpec((ROWS, *X.shape[1:])), tf.TensorSpec((ROWS, *Y.shape[1:]))
+    data = tf.data.Dataset.from_generator(batches, output_signature=spec)
+    data = data.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)).take(5)
+    callbacks = [sf.GPUIdleLogger(tmp_path, "epoch")]
+    linear().fit(data, epochs=2, shuffle=False, callbacks=callbacks, verbose=0)
+    assert len(ended) == 2  # No iterator outlives `fit`.
+    _, seconds = scalars(tmp_path / "feed/train")["idle/input_wait_seconds"][-1]
+    assert 5 * seconds > 0.5
 
 
 @all_backends

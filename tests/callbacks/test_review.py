@@ -30,7 +30,7 @@ class Batches(keras.utils.PyDataset):
 
 
 @pytest.mark.quiet
-def test_slow_validation_is_named_beside_quick_training(tmp_path):
+def test_slow_validation_is_named_beside_quick_training(tmp_path, no_autotuner):
     monitor = sf.FeedMonitor(tmp_path, verbose=0)
     options = {"validation_data": Batches(10, 0.05), "callbacks": [monitor], "verbose": 0}
     history = linear().fit(X, Y, 4, epochs=2, **options).history
@@ -42,7 +42,7 @@ def test_slow_validation_is_named_beside_quick_training(tmp_path):
 
 
 @pytest.mark.quiet
-def test_the_runs_time_is_divided_whole(tmp_path):
+def test_the_runs_time_is_divided_whole(tmp_path, no_autotuner):
     def save(epoch, logs):
         time.sleep(0.8)
 

@@ -26,8 +26,11 @@ class Model(keras.Sequential):
 tf.config.experimental.set_synchronous_execution(False)
 FakeNvml(pytest.MonkeyPatch())
 (model := Model([keras.Input((4,)), keras.layers.Dense(1)])).compile("sgd", "mse")
-data, monitor = regression(25 * 32), sf.FeedMonitor("logs", verbose=0)
+data, monitor = regression(50 * 32), sf.FeedMonitor("logs", verbose=0)
 if sys.argv[1] == "wrapped":
     data = [sf.SharedQueueDataset(data, 32, executor="threads")]
-model.fit(*data, epochs=2, verbose=0, callbacks=[monitor])
+else:
+    data = [*data, 32]
+# Both epochs read one pass, since the end of a `tf.data` iterator is at times a long wait.
+model.fit(*data, epochs=2, steps_per_epoch=25, verbose=0, callbacks=[monitor])
 print(monitor.diagnosis)
