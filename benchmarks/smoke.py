@@ -109,7 +109,7 @@ def check_chaos(chaos, folder):
 
 def check_monitor(monitor, folder):
     monitor.WARM_UP_SECONDS = 0.1
-    assert all(monitor.one_round("tensorflow", "ours", True, 0.1) > 0)
+    assert all(monitor.one_round("ours", 0.1) > 0)
 
 
 def check_overheads(overheads, folder):
