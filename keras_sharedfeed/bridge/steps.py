@@ -114,18 +114,16 @@ class StepClock:
         timer.compiling = _compiled.setdefault(stock, detector)
         awaits_logs = device.ends_with_logs and bool(timer.watchers)
         begins_late = device.begins_when_launched and self._call.is_jitted
-        enter, is_asynchronous = self.enter, device.is_asynchronous
 
         def step(*arguments: object) -> object:
-            enter(STEP)
+            self.enter(STEP)
             outputs = function(*arguments)
             if awaits_logs:
                 device.await_logs(outputs)
-            if is_asynchronous:
-                timer.timeline.add(device.record_event(outputs))
+            timer.timeline.add(device.record_event(outputs))
             if begins_late and timer.is_late:
                 timer.launched()
-            enter(CALLBACKS)
+            self.enter(CALLBACKS)
             return outputs
 
         with replaced(model, name, step):

@@ -19,7 +19,6 @@ class Device:
 
     gpus: Sequence[int] = ()  # These are CUDA's numbers of the GPUs that run the steps.
     counts_apart = False  # If True, metrics hold this rank's share and not the cluster's sum.
-    is_asynchronous = False  # If True, a step may run on after its call, and has an event.
     begins_when_launched = False  # If True, a compiled step begins only as its call returns.
     ends_with_logs = False  # If True, only its logs show when a step has ended.
 

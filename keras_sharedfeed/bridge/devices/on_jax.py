@@ -16,7 +16,7 @@ _increment = jax.jit(lambda count: count + 1)
 class JaxDevice(Device):
     """JAX's default device, or this process's devices in the current distribution."""
 
-    is_asynchronous = begins_when_launched = True
+    begins_when_launched = True
 
     def __init__(self, *, is_jitted: bool = False) -> None:
         super().__init__()

@@ -24,8 +24,6 @@ class _CudaEvent(NamedTuple):
 class TorchGpu(Device):
     """One GPU. Copies to it have a stream of their own, so they do not wait behind the steps."""
 
-    is_asynchronous = True
-
     def __init__(self, device: "torch.device") -> None:
         super().__init__()
         self._device, self.gpus = device, [device.index]

@@ -54,7 +54,7 @@ class TorchRank(Device):
     def __init__(self, call: Call, peers: Peers) -> None:
         super().__init__()
         self._call, self._peers, self._local = call, peers, current_device()
-        self.gpus, self.is_asynchronous = self._local.gpus, self._local.is_asynchronous
+        self.gpus = self._local.gpus
 
     def stages(self, batch: Batch) -> bool:
         return self._local.stages(batch)
