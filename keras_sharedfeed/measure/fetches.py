@@ -11,7 +11,7 @@ from keras_sharedfeed.batches.batch import Cost
 from keras_sharedfeed.batches.composite import Foreign
 from keras_sharedfeed.batches.tree import is_mapping
 from keras_sharedfeed.measure.counters import BatchRecord, ProducerTotals, QueueFill
-from keras_sharedfeed.measure.timeline import FETCH, HAND_OVER_SECONDS, STEP
+from keras_sharedfeed.measure.timeline import FETCH, STEP
 from keras_sharedfeed.measure.timer import StepTimer
 from keras_sharedfeed.system import machine
 
@@ -49,10 +49,8 @@ class FetchTimer(StepTimer):
             self._rows, self._size = rows_in(shapes), sum(map(math.prod, self.shapes))
         idle, rows = self.timeline.idle, self._rows if rows is None else rows
         wait, idle[FETCH] = idle[FETCH], 0.0
-        if wait > HAND_OVER_SECONDS or self.is_late:
-            self._note_wait(wait, self._began)
-        self._open.append(BatchRecord(rows, wait, _NO_QUEUE, 0.0, 0, _NO_COST))
-        self._shapes.append((self.shapes, self._size))
+        record = BatchRecord(rows, wait, _NO_QUEUE, 0.0, 0, _NO_COST)
+        self.add(record, self._began, self.shapes, self._size)
         self.steps += 1
 
     def note_several(self, shapes: Shapes, rows: int, steps: int, wait: float = 0.0) -> None:

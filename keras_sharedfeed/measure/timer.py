@@ -139,15 +139,12 @@ class StepTimer:
         if not self._open:
             self._began = asked
         if record.wait > HAND_OVER_SECONDS or self.is_late:
-            self._note_wait(record.wait, asked)
+            self.is_late, self._delivered = record.wait > HAND_OVER_SECONDS, time.perf_counter()
+            self._overlap = self._delivered - asked - record.wait
         self._open.append(record)
         self._shapes.append((shapes, nbytes))
         for totals in self.totals:
             totals.add(record)
-
-    def _note_wait(self, wait: float, asked: float) -> None:
-        self.is_late, self._delivered = wait > HAND_OVER_SECONDS, time.perf_counter()
-        self._overlap = self._delivered - asked - wait
 
     def launched(self) -> None:
         """The device has only now begun the step. That is wait too, if the batch `is_late`.
