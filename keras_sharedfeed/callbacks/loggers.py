@@ -80,7 +80,6 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
         self._plain_loops: dict[Hashable, tuple[Loop, FetchTimer]] = {}
         self._told_of_gpus = self._in_epoch = self._has_validated = self._has_failed = False
         self._batch: int | None = None  # This epoch's steps before this batch have been counted.
-        self._due_batch = 0.0  # A point is due before this batch.
 
     def __setstate__(self, state: dict[str, object]) -> None:
         hook.install()  # It must be there before `fit` is called.
@@ -126,14 +125,15 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             steps.watch()
         # No sooner, since a backup is restored when training begins.
         self._recording = self._recording or self._record_fit(steps, resumes=epoch > 0)
-        self._in_epoch, self._has_validated, self._batch, self._due_batch = True, False, None, 0
+        self._in_epoch, self._has_validated, self._batch = True, False, None
         self._recording.begin_epoch()
         self._await_samples(steps, self._recording.writers)
 
+    @_harmless
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        """Most quick steps are left for later, when the timer has added them up."""
-        if not (self._recording and self._recording.timer.untallied and batch < self._due_batch):
-            self._advance(batch)
+        if self._recording and self._batch is not None:
+            self._recording.advance(batch - self._batch)
+        self._batch, self._in_epoch = batch, True  # A callback may have evaluated in mid-epoch.
 
     @_harmless
     def on_test_begin(self, logs: Logs = None) -> None:
@@ -312,17 +312,11 @@ class _Logger(keras.callbacks.Callback):  # type: ignore[misc]
             self._told_of_gpus = True
             warn(message)
 
-    @_harmless
-    def _advance(self, batch: int) -> None:
-        if self._recording and self._batch is not None:
-            self._due_batch = batch + self._recording.advance(batch - self._batch)
-        self._batch, self._in_epoch = batch, True  # A callback may have evaluated in mid-epoch.
-
     def _end_steps(self) -> int:
         """Ends the epoch's last execution, and returns the number of its steps."""
         if not (self._in_epoch and self._recording):
             return 0
-        self._in_epoch, self._due_batch, count = False, 0, 0
+        self._in_epoch, count = False, 0
         if steps := steps_of(self.model, training=True):
             steps.settle()
         if self._batch is not None:

@@ -51,20 +51,18 @@ class Loop:
         show: Callable[[object], None],
     ) -> Iterator[T]:
         """A pass that is left early is written and reviewed too. `guard` contains our faults."""
-        recording, steps, due = self.recording, 0, 0.0
+        recording, steps = self.recording, 0
         with guard():
             recording.begin_epoch()
         try:
             with contextlib.closing(items):
                 for item in items:
-                    if steps >= due or not self.timer.untallied:
-                        with guard():
-                            if steps:
-                                due = recording.advance(steps)
-                            else:
-                                show(item)
-                        steps = 0
-                    steps += 1
+                    with guard():
+                        if steps:
+                            recording.advance(steps)
+                        else:
+                            show(item)
+                    steps = 1
                     yield item
                     del item
                     self.timer.timeline.add(self._device.record_event())

@@ -85,21 +85,24 @@ class Recording:
         if self.review:
             self.review.begin_epoch()
 
-    def advance(self, steps: int) -> float:
-        """Notes that so many steps have ended, and returns how many more may before a point is due.
-
-        The next call can wait until then, as long as the `timer` has steps that are `untallied`.
-        """
-        self._count(steps)
-        if self._schedule.is_due(epoch_ends=False):
+    def advance(self, steps: int) -> None:
+        """Most quick steps are only counted. All else waits until the timer has added them up."""
+        schedule = self._schedule
+        self._steps += steps
+        schedule.unwritten += steps
+        if self.timer.untallied and schedule.unwritten < schedule.most_unwritten:
+            return
+        self._tally()
+        if schedule.is_due(epoch_ends=False):
             self._write()
         if self.review:
             self.review.before_step(self.step)
-        return self._schedule.most_unwritten - self._schedule.unwritten
 
     def end_steps(self, steps: int, iterations: int = 0) -> None:
         """The epoch's last execution has ended. `iterations` are the optimizer's by now."""
-        self._count(steps)
+        self._steps += steps
+        self._schedule.unwritten += steps
+        self._tally()
         counted = (self._note.offset + iterations) * self._steps_an_update
         self._steps, self._note.iterations = max(self._steps, counted), iterations
         for writer in self.writers:
@@ -127,10 +130,8 @@ class Recording:
         if self._gpus:
             self._gpus.close()
 
-    def _count(self, steps: int) -> None:
-        """Brings the step, the timer's totals and the GPUs' training time up to date."""
-        self._steps += steps
-        self._schedule.unwritten += steps
+    def _tally(self) -> None:
+        """Brings the timer's totals and the GPUs' training time up to date."""
         self.timer.tally()
         self._marks += 1
         if self._gpus:  # If the steps cannot be timed, all but the first count.
