@@ -89,7 +89,7 @@ class Fit(threading.Thread):
 
 def one_round(kind, seconds):
     """Returns the mean seconds of a step of each fit."""
-    fits, nap = [Fit(kind, is_watched) for is_watched in (True, False, False)], 0.0
+    fits, nap = [Fit(kind, is_watched) for is_watched in (True, False, False)], STEP_SECONDS
     for duration in (WARM_UP_SECONDS, seconds):
         times, ends = [], time.perf_counter() + duration
         while time.perf_counter() < ends:
