@@ -161,7 +161,7 @@ def no_stray_iterators():
 
 @pytest.fixture
 def no_autotuner(monkeypatch):
-    """Turns off the autotuner of `tf.data`, for which one epoch in twenty would wait at its end."""
+    """Turns off the autotuner of `tf.data`, for which an epoch now and then waits at its end."""
     if BACKEND == "tensorflow":
         import tensorflow as tf
 

@@ -56,9 +56,9 @@ class PlainSteps(Steps):
     def epoch(self, stock: Iterator[Step]) -> Iterator[Step]:
         """Yields what Keras's iterator does."""
         assert self.device is not None
-        timer, enter, self.is_due = self._timer, self._timer.timeline.enter, False
+        timer, self.is_due = self._timer, False
         is_torch, is_jax = self._backend == "torch", self._backend == "jax"
-        has_old_iterator = self._backend == "tensorflow" and self.call.role == "train"
+        must_hold = self._backend == "tensorflow" and self.call.role == "train"
         take = self._take if self.call.steps_per_execution == 1 else self._take_several
         nexts = itertools.repeat(next)
         clock = StepClock(self.call, timer, self.device)
@@ -72,12 +72,12 @@ class PlainSteps(Steps):
                         self._take(batch)
                 elif is_jax:
                     batches = map(take, map(timer.wait_for, nexts, itertools.repeat(batches)))
-                enter(CALLBACKS)
+                clock.enter(CALLBACKS)
                 yield first, last, batches
-                enter(STEP)
+                clock.enter(STEP)
                 timer.lap()
-                if has_old_iterator:
-                    has_old_iterator = False
+                if must_hold:  # That frees the iterator of the epoch before.
+                    must_hold = False
                     timer.wait_for(setattr, self._iterator(), _HELD, batches)
                 step = batches = batch = None  # Keras would not hold them through the next fetch.
 
