@@ -8,6 +8,7 @@ has the monitor, the second is the reference, and the third is a control for the
 import argparse
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import queue
@@ -25,7 +26,12 @@ WARM_UP_SECONDS = 6.0  # The stack sampler runs for a fit's first few hundred st
 # This is a point every 2 s, as "auto" writes from a run's 40th second on. "auto" itself goes by the
 # clock, which also runs during the turns of the other fits.
 UPDATE_FREQ = 400
-INPUTS = {"tensorflow": ["ours", "tf.data"], "jax": ["ours", "arrays"], "torch": ["ours", "arrays"]}
+# A "loop" is written by hand, and the monitor watches it.
+INPUTS = {
+    "tensorflow": ["ours", "tf.data", "loop"],
+    "jax": ["ours", "arrays", "loop"],
+    "torch": ["ours", "arrays", "loop"],
+}
 
 
 def open_input(kind):
@@ -36,6 +42,8 @@ def open_input(kind):
         return sf.SharedQueueDataset(arrays, 32)
     if kind == "arrays":
         return contextlib.nullcontext(arrays)
+    if kind == "loop":
+        return contextlib.nullcontext(itertools.repeat([array[:32] for array in arrays]))
     import tensorflow as tf
 
     return contextlib.nullcontext(tf.data.Dataset.from_tensor_slices(arrays).batch(32))
@@ -82,9 +90,15 @@ class Fit(threading.Thread):
 
         model.train_function = step
         with tempfile.TemporaryDirectory() as logs, open_input(kind) as data:
-            callbacks = [sf.FeedMonitor(logs, UPDATE_FREQ, verbose=0)] if is_watched else []
-            given = data if kind == "arrays" else [data]
-            model.fit(*given, epochs=10**6, shuffle=False, callbacks=callbacks, verbose=0)
+            monitor = sf.FeedMonitor(logs, UPDATE_FREQ, verbose=0)
+            if kind == "loop":
+                for batch in monitor.watch(data) if is_watched else data:
+                    model.train_on_batch(*batch)
+                    if model.stop_training:
+                        break
+            else:
+                given, callbacks = data if kind == "arrays" else [data], [monitor] * is_watched
+                model.fit(*given, epochs=10**6, shuffle=False, callbacks=callbacks, verbose=0)
 
 
 def one_round(kind, seconds):
