@@ -128,7 +128,7 @@ def print_row(backend, kind, rounds, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=INPUTS, default=list(INPUTS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=10.0, help="of each round")
     args = parser.parse_args()
     print("| backend | input | a step | the monitor adds, in % | the control adds, in % |")
