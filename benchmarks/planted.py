@@ -312,6 +312,9 @@ def measure(name):
     row = {"is_found": found.bottleneck == program.finding, "finding": found.bottleneck}
     if not program.finding.startswith(("Recompiling", "Callbacks")):
         row["wait"] = found.input_wait, max(0.0, 1 - steps_alone() / steps)
+    if program.finding == "Healthy" and row["wait"][1] > 0.1:
+        # Now and then, the end of an epoch does wait for the autotuner of `tf.data`.
+        row["is_found"] = "autotuner" in found.advice
     spots = found.hot_spots
     if "worker processes" in found.evidence:
         spots = sf.profile(program.arguments()["x"].dataset, 3).hot_spots

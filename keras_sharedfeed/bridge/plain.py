@@ -7,6 +7,8 @@ announced, while JAX and TensorFlow fetch inside the step function.
 import contextlib
 import functools
 import itertools
+import operator
+import time
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -24,7 +26,7 @@ from keras_sharedfeed.measure.timeline import CALLBACKS, STEP
 
 _ATTRIBUTE = "sharedfeed_steps"
 # Freeing an epoch's `tf.data` iterator waits for its threads, at times for as long as it has lived.
-# Keras would do that among the next epoch's callbacks. We hold it for one more step, to time that.
+# Keras would do that among the next epoch's callbacks. We hold it until the step, to time that.
 _HELD = "sharedfeed_batches"
 
 
@@ -58,15 +60,20 @@ class PlainSteps(Steps):
         assert self.device is not None
         timer, self.is_due = self._timer, False
         is_torch, is_jax = self._backend == "torch", self._backend == "jax"
-        must_hold = self._backend == "tensorflow" and self.call.role == "train"
+        must_hold = not is_torch and self.call.role == "train"
+        held: list[object] = vars(self._iterator()).setdefault(_HELD, [])
         take = self._take if self.call.steps_per_execution == 1 else self._take_several
         nexts = itertools.repeat(next)
         clock = StepClock(self.call, timer, self.device)
-        with clock.timing(self._adapt), contextlib.ExitStack() as stack:
+        adapt = functools.partial(self._step_function, held)
+        with clock.timing(adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
             timer.lap()
             while step := timer.wait_for(next, stock, None):
                 first, last, batches = step
+                if must_hold:
+                    must_hold = False
+                    held.append(batches)
                 if is_torch:
                     for batch in batches:
                         self._take(batch)
@@ -76,10 +83,20 @@ class PlainSteps(Steps):
                 yield first, last, batches
                 clock.enter(STEP)
                 timer.lap()
-                if must_hold:  # That frees the iterator of the epoch before.
-                    must_hold = False
-                    timer.wait_for(setattr, self._iterator(), _HELD, batches)
                 step = batches = batch = None  # Keras would not hold them through the next fetch.
+
+    def _step_function(self, held: list[object], stock: StepFunction) -> StepFunction:
+        """Returns one that first frees the iterator of the epoch before, if that is `held`."""
+        function, timer = self._adapt(stock), self._timer
+
+        def step(*arguments: object) -> object:
+            if len(held) > 1:
+                began = time.perf_counter()
+                timer.wait_for(operator.delitem, held, 0)
+                timer.closing = time.perf_counter() - began
+            return function(*arguments)
+
+        return step
 
     def _take(self, batch: object) -> object:
         self._timer.note(shapes_of(batch))

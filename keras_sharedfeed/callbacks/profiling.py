@@ -86,7 +86,7 @@ class InputProfiler:
         case = Case(interval, loader, Profile(self._profile), self._stage, batches)
         if case.is_elsewhere:
             cpu = max(0.0, machine.children_cpu() - self._children_cpu) / max(1, batches)
-        return dataclasses.replace(case, children_cpu=cpu)
+        return dataclasses.replace(case, children_cpu=cpu, closing=self._timer.closing)
 
     def age(self) -> None:
         """Makes what is known so far count for little beside what follows."""

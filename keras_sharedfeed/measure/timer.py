@@ -102,6 +102,7 @@ class StepTimer:
         self.timeline = Timeline()
         self.compiling = CompileDetector() if traces else None
         self.preprocessing = 0.0  # The open step has waited so long for the model's preprocessor.
+        self.closing = 0.0  # Freeing Keras's iterator of the epoch before has taken so long.
         self.was_timed = False  # It says whether the steps that were last added up all counted.
         self._is_warm = not traces  # The first step opens the device, and waits for producers.
         self._open: list[BatchRecord] = []

@@ -141,24 +141,50 @@ def test_the_wait_is_what_the_steps_leave_of_the_time(tmp_path, count, no_autotu
     assert history["input_wait"][-1] == pytest.approx(seconds / period, abs=0.12)
 
 
+@all_backends
 @pytest.mark.quiet
 def test_the_end_of_an_epochs_tf_data_iterator_is_input_wait(tmp_path):
     def batches():
+        unended.append(True)
         try:
             yield from map(rows, itertools.cycle(range(11)))
         finally:
             time.sleep(1)
-            ended.append(True)
+            unended.pop()
 
-    tf, ended = library("tensorflow"), []
+    tf, unended = library("tensorflow"), []
     spec = tf.TensorSpec((ROWS, *X.shape[1:])), tf.TensorSpec((ROWS, *Y.shape[1:]))
     data = tf.data.Dataset.from_generator(batches, output_signature=spec)
-    data = data.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)).take(5)
-    callbacks = [sf.GPUIdleLogger(tmp_path, "epoch")]
-    linear().fit(data, epochs=2, shuffle=False, callbacks=callbacks, verbose=0)
-    assert len(ended) == 2  # No iterator outlives `fit`.
+    data = data.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)).take(8)
+    monitor = sf.FeedMonitor(tmp_path, "epoch", verbose=0)
+    linear().fit(data, epochs=2, shuffle=False, callbacks=[monitor], verbose=0)
+    assert not unended  # No iterator outlives `fit`.
     _, seconds = scalars(tmp_path / "feed/train")["idle/input_wait_seconds"][-1]
-    assert 5 * seconds > 0.5
+    assert 8 * seconds > 0.5
+    assert monitor.diagnosis.bottleneck == "Waiting at the start of each pass"
+    assert "`dataset.repeat()`" in monitor.diagnosis.advice
+
+
+@pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.quiet
+def test_an_iterator_that_is_slow_to_close_is_named_and_closed_before_the_next_batch(tmp_path):
+    class SlowToClose(library("torch").utils.data.DataLoader):
+        def __iter__(self):
+            events.append("opened")
+            try:
+                while True:
+                    yield from super().__iter__()
+            finally:
+                time.sleep(0.5)
+                events.append("closed")
+
+    events, monitor = [], sf.FeedMonitor(tmp_path, "epoch", verbose=0)
+    loader = SlowToClose([*zip(X, Y, strict=True)], ROWS)
+    linear().fit(loader, epochs=2, shuffle=False, callbacks=[monitor], verbose=0)
+    if keras.backend.backend() == "jax":  # Under TensorFlow, Keras itself opens the next one early.
+        assert events[-4:] == ["opened", "closed"] * 2
+    assert monitor.diagnosis.bottleneck == "Waiting at the start of each pass"
+    assert "closing the iterator" in monitor.diagnosis.advice
 
 
 @all_backends

@@ -44,6 +44,7 @@ class Case:
         stage: The slowest stage, if the input is a `tf.data` pipeline that has been traced.
         steps: The number of steps that the run has taken on this input.
         children_cpu: The CPU time of all processes that the trainer has started.
+        closing: The seconds that it took to free Keras's iterator of the epoch before.
         callbacks: The profile of the run's callbacks.
         seconds: The parts of the run's wall time.
         parts: Those that these steps belong to.
@@ -57,6 +58,7 @@ class Case:
     stage: SlowStage | None = None
     steps: int = 0
     children_cpu: float = 0.0
+    closing: float = 0.0
     callbacks: Profile = field(default_factory=Profile)
     seconds: Mapping[str, float] = field(default_factory=dict)
     parts: tuple[str, str] = "steps", "input_wait"

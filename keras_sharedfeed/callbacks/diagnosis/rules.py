@@ -308,6 +308,17 @@ RULES = (
                 "`sf.SharedQueueDataset({loader.indexed})` stay.",
                 lambda c: c.loader.workers and c.loader.indexed,
             ),
+            Remedy(
+                "After each pass, `tf.data` may wait for its autotuner, and fills its buffers "
+                "anew. Pass `dataset.repeat()`, with `steps_per_epoch`.",
+                lambda c: c.loader.tf_data is not None and not c.loader.is_wrapped,
+            ),
+            Remedy(
+                "Most of that goes into closing the iterator of the pass before, which under "
+                "TensorFlow may wait for the autotuner of `tf.data`. "
+                "`sf.SharedQueueDataset({loader.indexed})` has no such wait.",
+                lambda c: c.loader.indexed and c.closing > c.totals.first_wait / 2,
+            ),
             Remedy("Make passes longer, or do less between them."),
         ],
     ),
