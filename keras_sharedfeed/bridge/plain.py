@@ -65,7 +65,7 @@ class PlainSteps(Steps):
         take = self._take if self.call.steps_per_execution == 1 else self._take_several
         nexts = itertools.repeat(next)
         clock = StepClock(self.call, timer, self.device)
-        adapt = functools.partial(self._step_function, held)
+        adapt = functools.partial(self._step_function, held) if must_hold else self._adapt
         with clock.timing(adapt), contextlib.ExitStack() as stack:
             stack.callback(self.settle)  # Or the wait for the last steps would pass for a callback.
             timer.lap()
